@@ -1,0 +1,120 @@
+# Needs Python 3.11 to 3.13 and make. Everything else is installed into .venv and .venvs on first use.
+PYTHON ?= python3
+VENV ?= .venv
+OUT ?= out
+PACKED ?= packed
+MEGATRON ?= megatron
+BIN := $(VENV)/bin
+ORACLE := .venvs/oracle
+PEERS := .venvs/peers
+HEAVY := .venvs/heavy
+
+# The shell reads these from the environment, so paths may hold spaces and quotes.
+export TOKENIZER CORPUS OUT PACKED MEGATRON
+PRESETS := $(basename $(notdir $(wildcard conf/tokenizer/*.yaml)))
+TOKENIZER_KEY = $(if $(TOKENIZER),$(if $(filter-out $(PRESETS),$(TOKENIZER)),"tokenizer.path=$$TOKENIZER",tokenizer=$(TOKENIZER)))
+CORPUS_KEY = $(if $(filter-out sample,$(CORPUS)),"corpus.path=$$CORPUS",$(if $(findstring corpus.path=,$(ARGS))$(findstring corpus.dataset=,$(ARGS)),,corpus=sample))
+OUT_KEY = "output.dir=$$OUT"
+KEYS = $(TOKENIZER_KEY) $(CORPUS_KEY) $(OUT_KEY) $(ARGS)
+# A bucket needs the s3 extra.
+READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(OUT) $(ARGS)),$(VENV)/.s3)
+
+.DEFAULT_GOAL := help
+.PHONY: help run refresh validate train tokenize stats plan verify gc submit pack export \
+	test test-heavy lint bench docs clean
+
+help: ## Show this
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@printf '\n  %s\n' 'TOKENIZER=  a preset, folder, file or Hub id (default: whitespace-32k)'
+	@printf '  %s\n' 'CORPUS=     a file, folder, glob or URL (default: the sample)' \
+		'OUT=        the output folder (default: out)' \
+		'ARGS=       further keys, such as ARGS="workers=4 encode.bos=true"'
+
+run: $(READY) ## Validate, tokenize and show statistics
+	@$(BIN)/tokenmill run $(KEYS)
+
+refresh: run ## Tokenize only what changed, and publish (the same command)
+
+validate: $(READY) ## Check the tokenizer
+	@$(BIN)/tokenmill validate $(TOKENIZER_KEY) $(ARGS)
+
+train: $(READY) ## Learn a vocabulary into OUT/tokenizer
+	@$(BIN)/tokenmill train $(KEYS)
+
+tokenize: $(READY) ## Write the missing parts and publish
+	@$(BIN)/tokenmill tokenize $(KEYS)
+
+plan: $(READY) ## Say what a run would do
+	@$(BIN)/tokenmill plan $(KEYS)
+
+stats: $(READY) ## Print the summary of OUT and write its report
+	@$(BIN)/tokenmill stats $(OUT_KEY) $(ARGS)
+
+verify: $(READY) ## Check OUT against its manifest
+	@$(BIN)/tokenmill verify $(OUT_KEY) $(ARGS)
+
+gc: $(READY) ## Delete old snapshots of OUT
+	@$(BIN)/tokenmill gc $(OUT_KEY) $(ARGS)
+
+submit: $(READY) $(VENV)/.slurm ## Run as a Slurm job array
+	@$(BIN)/tokenmill run executor=slurm $(KEYS)
+
+pack: $(READY) ## Pack OUT into fixed-length rows, in PACKED (default: packed)
+	@$(BIN)/tokenmill pack $(OUT_KEY) "pack.dir=$$PACKED" $(ARGS)
+
+export: $(READY) ## Export OUT for Megatron, to MEGATRON (default: megatron)
+	@$(BIN)/tokenmill export $(OUT_KEY) "export.dir=$$MEGATRON" $(ARGS)
+
+test: $(VENV)/.dev $(ORACLE)/.installed ## Run the tests
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+
+test-heavy: $(VENV)/.dev $(HEAVY)/.installed ## Check against Megatron and PyTorch (a large download)
+	$(BIN)/pytest -m heavy $(ARGS)
+
+lint: $(VENV)/.dev ## Run ruff, mypy and the check of the layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed $(PEERS)/.installed ## Time us and our peers on CORPUS (see docs/performance.md)
+	$(BIN)/python scripts/bench/bench.py "$$CORPUS" --peers $(PEERS)/bin/python $(ARGS)
+
+docs: $(VENV)/.installed ## Regenerate docs/rules.md
+	$(BIN)/python -m pipeline.rules.page > docs/rules.md
+
+clean: ## Remove environments and caches; never a corpus or an output
+	rm -rf .venv .venvs .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis
+	find pipeline scripts tests -name __pycache__ -prune -exec rm -rf {} +
+
+PIP = -m pip install --quiet --disable-pip-version-check
+
+$(VENV)/.installed: pyproject.toml
+	@echo "Installing tokenmill into $(VENV)" >&2
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python $(PIP) --editable . >&2
+	@touch $@
+
+$(VENV)/.s3 $(VENV)/.slurm: $(VENV)/.%: $(VENV)/.installed
+	@$(BIN)/python $(PIP) --editable '.[$*]' >&2
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(BIN)/python $(PIP) --editable '.[dev,s3,slurm]'
+	@touch $@
+
+# These need tokenizers 0.23, so they cannot share our environment.
+$(ORACLE)/.installed:
+	$(PYTHON) -m venv $(ORACLE)
+	$(ORACLE)/bin/python $(PIP) 'tokenizers>=0.23,<0.24' 'transformers>=5,<6'
+	@touch $@
+
+$(PEERS)/.installed:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python $(PIP) 'tokenizers>=0.23,<0.24' datatrove==0.10.1 datasets orjson
+	@touch $@
+
+$(HEAVY)/.installed:
+	$(PYTHON) -m venv $(HEAVY)
+	$(HEAVY)/bin/python $(PIP) torch==2.13.0 megatron-core==0.16.1 datasets
+	@touch $@

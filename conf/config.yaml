@@ -1,0 +1,7 @@
+# Keys, types and defaults are the dataclasses in pipeline/config.py (registered as `schema`).
+defaults:
+  - schema
+  - tokenizer: whitespace-32k
+  - corpus: files
+  - executor: local
+  - _self_

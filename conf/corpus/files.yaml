@@ -1,0 +1,2 @@
+# Your own data: set corpus.path or corpus.dataset.
+path: null

@@ -1,0 +1,2 @@
+# A pool of worker processes on this machine.
+name: local

@@ -1,0 +1,2 @@
+# A byte-level BPE with single and pair templates; 32,000 entries.
+preset: byte-bpe

@@ -1,0 +1,2 @@
+# Paired system, user, assistant and think markers; 32,000 entries.
+preset: chat-roles

@@ -1,0 +1,90 @@
+"""From the words of a command line to an exit code."""
+
+import logging
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+import pipeline
+from pipeline.cli.usage import help_text
+from pipeline.config import Config
+from pipeline.errors import ConfigError, TokenmillError, from_os_error, printable
+from pipeline.progress import log_to_stderr
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise _Terminated
+
+
+def run_command_line(words: list[str]) -> int:
+    if not words or words == ["help"] or {"-h", "--help"} & set(words):
+        print(help_text(), end="")
+        return 0 if words else ConfigError.exit_code
+    if "--version" in words:
+        print(f"tokenmill {pipeline.__version__}")
+        return 0
+    signal.signal(signal.SIGTERM, _terminate)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    log_to_stderr()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return _run(words)
+    except TokenmillError as error:
+        return _fail(error)
+    except (KeyboardInterrupt, _Terminated) as stop:
+        print("\nStopped. Finished parts are kept: run the same command to go on.", file=sys.stderr)
+        return 128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM)
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _fail(error: TokenmillError) -> int:
+    print(f"error: {printable(str(error))}", file=sys.stderr)
+    return error.exit_code
+
+
+def _run(words: list[str]) -> int:
+    from pipeline.cli.arguments import parse_arguments
+    from pipeline.cli.compose import compose
+    from pipeline.cli.results import as_json, as_text, exit_code
+
+    arguments = parse_arguments(words)
+    configs = compose(arguments)
+    if arguments.command in ("run", "tokenize", "train"):
+        _check_sweep(configs)
+    stage = getattr(pipeline, "statistics" if arguments.command == "stats" else arguments.command)
+    results: list[Any] = []
+    codes = [0]
+    for config in configs:  # one job of a sweep may fail, and the others still run
+        try:
+            result = stage(config)
+        except (TokenmillError, OSError) as cause:
+            error = from_os_error(cause) if isinstance(cause, OSError) else cause
+            codes.append(_fail(error))
+            results.append({"error": error.message, "remedy": error.remedy, "exit_code": error.exit_code})
+            continue
+        codes.append(exit_code(result))
+        results.append(result)
+        if config.format != "json":
+            print(as_text(result, config), flush=True)
+    if configs and configs[0].format == "json":
+        print(as_json(results if arguments.multirun else results[0]), flush=True)
+    return next(filter(None, codes), 0)
+
+
+def _check_sweep(configs: list[Config]) -> None:
+    """Jobs that differ in their tokenizer would each replace, or be refused by, the one before."""
+    first: dict[str | None, Config] = {}
+    for config in configs:
+        other = first.setdefault(config.output.dir, config)
+        if (other.tokenizer, other.train, other.corpus) != (config.tokenizer, config.train, config.corpus):
+            raise ConfigError(
+                f"Several jobs of this sweep would write to {config.output.dir}.",
+                "Give each its own folder: 'output.dir=out/${tokenizer.preset}' or 'output.dir=out/${hydra:job.num}'",
+            )

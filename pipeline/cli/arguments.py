@@ -1,0 +1,123 @@
+"""Turn what a person types into what Hydra's grammar wants, so that no value needs inner quotes."""
+
+import difflib
+import os
+import re
+from dataclasses import dataclass, field
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from pipeline.cli.usage import COMMANDS
+from pipeline.config import CONF_DIR, Config, flatten, text_keys
+from pipeline.errors import ConfigError
+
+_DEFAULTS = flatten(Config())
+_GROUPS = ("tokenizer", "corpus", "executor")
+_FLAGS_WITH_VALUE = (
+    "--cfg",
+    "-c",
+    "--package",
+    "-p",
+    "--config-dir",
+    "-cd",
+    "--config-name",
+    "-cn",
+    "--config-path",
+    "-cp",
+)
+_OVERRIDE = re.compile(r"(\+{0,2})([\w.@/-]+)=(.*)", re.DOTALL)
+_PATH_LISTS = ("corpus.path", "compare.dirs")
+
+
+@dataclass
+class Arguments:
+    command: str = "run"
+    flags: list[str] = field(default_factory=list)
+    overrides: list[str] = field(default_factory=list)
+    multirun: bool = False
+
+
+def parse_arguments(words: list[str]) -> Arguments:
+    parsed = Arguments(multirun=bool({"-m", "--multirun"} & set(words)))
+    own_configs = any(word.startswith(("--config-", "-cd", "-cn", "-cp", "hydra.searchpath")) for word in words)
+    plain, rest = [], iter(words)
+    for word in rest:
+        if word.startswith("-"):
+            takes_value = word in _FLAGS_WITH_VALUE or (word in ("--info", "-i") and "defaults" in "".join(words))
+            parsed.flags += [word, next(rest, "")] if takes_value else [word]
+        elif match := _OVERRIDE.fullmatch(word):
+            parsed.overrides.append(_override(*match.groups(), sweeps=parsed.multirun, own_configs=own_configs))
+        else:
+            plain.append(word)
+    if plain:
+        parsed.command = _command(plain.pop(0))
+    if plain and parsed.command != "compare":
+        raise ConfigError(
+            f"{plain[0]} is not of the form key=value.", "Quote a value that has spaces. See `tokenmill --help`."
+        )
+    if plain:
+        parsed.overrides.append(f"compare.dirs=[{','.join(map(_quoted, plain))}]")
+    return parsed
+
+
+def _nearest(word: str, choices: list[str]) -> str:
+    return difflib.get_close_matches(word, choices, n=1, cutoff=0)[0]
+
+
+def _command(word: str) -> str:
+    if word not in COMMANDS:
+        raise ConfigError(
+            f"There is no command {word}.", f"Did you mean {_nearest(word, list(COMMANDS))}? See `tokenmill --help`."
+        )
+    return word
+
+
+def unknown_key(key: str) -> ConfigError:
+    same_name = [known for known in _DEFAULTS if known.endswith(f".{key}") or known == key.rpartition(".")[2]]
+    nearest = same_name[0] if len(same_name) == 1 else _nearest(key, list(_DEFAULTS))
+    return ConfigError(f"There is no key {key}.", f"Did you mean {nearest}? `tokenmill --cfg job` lists them all.")
+
+
+def _override(prefix: str, key: str, value: str, *, sweeps: bool, own_configs: bool) -> str:
+    if key.startswith("executor.sbatch."):
+        return f"++{key}={_quoted(value)}"
+    if key in _GROUPS and not own_configs:
+        _check_choices(key, value.split(",") if sweeps else [value])
+    elif key not in _DEFAULTS:
+        is_hydras = key.startswith(("hydra.", "hydra/")) or (own_configs and "." not in key)
+        if not is_hydras:
+            raise unknown_key(key)
+    elif value != "null" and not re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
+        value = _value(key, value, sweeps=sweeps)
+    return f"{prefix}{key}={value}"
+
+
+def _check_choices(group: str, names: list[str]) -> None:
+    choices = sorted(path.stem for path in (CONF_DIR / group).glob("*.yaml"))
+    for name in names:
+        if name not in choices and not name.startswith("glob("):
+            path = "" if group == "executor" else f" For your own, use {group}.path={name}"
+            raise ConfigError(f"There is no {group} named {name}.", f"Choose one of: {', '.join(choices)}.{path}")
+
+
+def _value(key: str, value: str, *, sweeps: bool) -> str:
+    literal = os.path.lexists(value)  # a path that exists is never a list or a sweep
+    is_list = isinstance(_DEFAULTS[key], list)
+    if (is_list or key in _PATH_LISTS) and value.startswith("[") and value.endswith("]") and not literal:
+        return _list(value[1:-1])
+    if is_list:
+        return f"[{_quoted(value)}]" if literal else _list(value)
+    if key not in text_keys():
+        return value
+    if sweeps and not literal and not re.search(r"\$\{[^}]*,", value):
+        return ",".join(map(_quoted, value.split(",")))
+    return _quoted(value)
+
+
+def _list(items: str) -> str:
+    found = re.findall(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+))\s*(?:,|$)""", items)
+    return f"[{','.join(_quoted(single or double or bare.strip()) for single, double, bare in found)}]"
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()

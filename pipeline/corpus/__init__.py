@@ -1,0 +1,1 @@
+"""Find a corpus's files, divide them into units of work, and read their records."""

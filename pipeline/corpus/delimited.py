@@ -1,0 +1,118 @@
+"""CSV and TSV, as spreadsheets and scripts save them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from pipeline.config import CorpusConfig
+from pipeline.corpus.records import INVALID_UTF8, Bad, Record, no_such_field, spelling, too_large, wanted_fields
+from pipeline.corpus.streams import BLOCK_BYTES, BlockStream, UnreadableError
+
+_HEADER_WITHIN_LINES = 20
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+class _Lines:
+    """Feeds `csv.reader`, counts lines, and skips the rest of a record that passes the limit."""
+
+    def __init__(self, source: Iterator[bytes], limit: int, *, quoted: bool) -> None:
+        self._text = io.TextIOWrapper(io.BufferedReader(BlockStream(source)), "utf-8", "surrogateescape", newline="")
+        self._limit, self._quoted = limit, quoted
+        self.count = self._length = self._quotes = 0
+
+    def start_record(self) -> int:
+        self._length = self._quotes = 0
+        return self.count + 1
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        pieces: list[str] = []
+        while piece := self._text.readline(BLOCK_BYTES):
+            self._length += len(piece)
+            self._quotes += piece.count('"') if self._quoted else 0
+            pieces = [*pieces, piece] if self._length <= self._limit else []
+            if piece[-1] in "\r\n":
+                self.count += 1
+                if pieces or self._quotes % 2 == 0:
+                    break
+        if self._length > self._limit:
+            if self._quotes % 2:
+                raise UnreadableError("a quote is never closed; if quotes are ordinary text, set corpus.quoted=false")
+            raise _TooLargeError
+        if not pieces:
+            raise StopIteration
+        return "".join(pieces)
+
+
+def read_delimited(source: Iterator[bytes], format: str, corpus: CorpusConfig) -> Iterator[Record]:
+    head = next(source)
+    if not head.strip():
+        return
+    limit = int(corpus.max_record_mb * 1e6)
+    csv.field_size_limit(max(csv.field_size_limit(), limit))
+    header_line, dialect, header = _find_header(head, format, corpus)
+    feed = _Lines(chain([head], source), limit, quoted=corpus.quoted)
+    while feed.count < header_line:
+        feed.start_record()
+        next(feed)
+    rows = csv.reader(feed, strict=True, **dialect)
+    names = [spelling(header, field) for field in wanted_fields(corpus)]
+    if twice := [name for name in names if name is not None and header.count(name) > 1]:
+        raise UnreadableError(f"its header has the column {twice[0]!r} twice")
+    while True:
+        line = feed.start_record()
+        try:
+            cells = next(rows)
+        except StopIteration:
+            return
+        except _TooLargeError:
+            yield line, too_large(corpus)
+            continue
+        except csv.Error as error:
+            hint = "if quotes are ordinary text, set corpus.quoted=false"
+            if feed.count > line or "end of data" in str(error):  # where the next record starts is now unknown
+                raise UnreadableError(f"the quote that opens on line {line} is not closed properly; {hint}") from None
+            yield line, Bad(f"malformed quoting ({error}); {hint}")
+            continue
+        if "".join(cells).strip():  # spreadsheets write an empty row as its delimiters
+            yield line, _record(cells, header)
+
+
+def _record(cells: list[str], header: list[str]) -> dict[str, str] | Bad:
+    named = max(place for place, name in enumerate(header) if name) + 1
+    # A stray delimiter shifts the cells, and the text would be cut short without a word.
+    if len(cells) < named or any(cells[len(header) :]):
+        return Bad(
+            f"the row has {len(cells)} cells and the header {len(header)}; check its quoting and corpus.delimiter"
+        )
+    if any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells):
+        return Bad(INVALID_UTF8)
+    return dict(zip(header, cells, strict=False))
+
+
+def _find_header(head: bytes, format: str, corpus: CorpusConfig) -> tuple[int, dict[str, Any], list[str]]:
+    """The first line that names the text field, with the delimiter that makes it do so."""
+    quoting = csv.QUOTE_MINIMAL if corpus.quoted else csv.QUOTE_NONE
+    delimiters = corpus.delimiter or ("\t,;|" if format == "tsv" else ",;\t|")
+    widest: list[str] = []
+    for number, line in enumerate(head[: 1 << 16].splitlines()[:_HEADER_WITHIN_LINES], 1):
+        for delimiter in delimiters:
+            dialect = {"delimiter": delimiter, "quoting": quoting}
+            cells = next(csv.reader([line.decode("utf-8", "replace")], **dialect), [])  # type: ignore[arg-type]
+            # A header written as `id, text` says that the rows have that space too.
+            padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+            cells = [cell.strip().strip('"') for cell in cells]
+            if spelling(cells, corpus.text_field) is not None:
+                return number, dialect | {"skipinitialspace": padded}, cells
+            if len(cells) > len(widest) and (number == 1 or len(widest) < 2):
+                widest = cells
+    raise UnreadableError(f"its header has {no_such_field(corpus.text_field, widest)}")

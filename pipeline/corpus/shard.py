@@ -1,0 +1,132 @@
+"""A shard is one input file: what its name says about it, and how to tell that it has changed."""
+
+import os
+import re
+import time
+from typing import Any
+
+import msgspec
+import xxhash
+
+from pipeline.errors import CorpusError, SourceChangedError
+from pipeline.remote import RemoteFile, filesystem, is_url, retry
+
+FORMATS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".txt": "text",
+    ".text": "text",
+}
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+# File times tick coarsely (2 s on FAT), so a write in the same tick as our read leaves no trace.
+_SETTLING_NS = 2_000_000_000
+_ETAG = "etag:"
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """`source` is the path relative to the corpus root. `stamp` changes whenever the file may have."""
+
+    source: str
+    location: str
+    size: int
+    stamp: str
+    format: str
+    compression: str | None
+
+
+class Identity(msgspec.Struct, frozen=True, array_like=True):
+    """A file's content digest, and the stamp that vouches for it (empty if none can)."""
+
+    stamp: str
+    digest: str
+
+
+def kind_of(name: str) -> tuple[str | None, str | None]:
+    """The format and the compression that a file's name says."""
+    stem, suffix = os.path.splitext(name.lower())
+    if suffix in COMPRESSIONS:
+        return FORMATS.get(os.path.splitext(stem)[1]), COMPRESSIONS[suffix]
+    return FORMATS.get(suffix), None
+
+
+def local_stamp(stat: os.stat_result) -> str:
+    """No program can set ctime, so this changes even if a rewrite restores the size and mtime."""
+    return f"{stat.st_size}:{stat.st_ino}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
+def remote_stamp(info: dict[str, Any]) -> str:
+    """Listings and HEAD requests agree on the ETag, unlike on fsspec's `ukey`."""
+    for key in ("ETag", "etag", "blob_id", "Last-Modified"):
+        if info.get(key):
+            return _ETAG + re.sub(r'^W/|"', "", str(info[key])) + f":{info.get('size')}"
+    return ""
+
+
+def listed_identity(shard: Shard) -> Identity | None:
+    """An object store names the content in its listing, so nothing need be read."""
+    return Identity(shard.stamp, shard.stamp) if shard.stamp.startswith(_ETAG) else None
+
+
+def unsettled_seconds(shard: Shard) -> float:
+    """How long it is until a further write is sure to change the stamp."""
+    if is_url(shard.location):
+        return 0
+    return min(_SETTLING_NS, max(0, int(shard.stamp.rpartition(":")[2]) + _SETTLING_NS - time.time_ns())) / 1e9
+
+
+def identify(shard: Shard) -> Identity:
+    """Hash a shard's content, as it was when listed."""
+    if listed := listed_identity(shard):
+        return listed
+    remote = is_url(shard.location)
+    settled = not remote and unsettled_seconds(shard) == 0
+    digest = xxhash.xxh3_128()
+    try:
+        with RemoteFile(shard.location, sequential=True) if remote else open(shard.location, "rb", 0) as file:
+            while block := file.read(min(1 << 20, shard.size + 4096)):
+                digest.update(block)
+    except FileNotFoundError:
+        raise _changed(shard) from None
+    except OSError as error:
+        remedy = "Mend its permissions, or leave it out with corpus.exclude."
+        raise CorpusError(f"Cannot read {shard.source}: {error.strerror}.", remedy) from None
+    _check_stamp(shard)
+    return Identity(shard.stamp if settled else "", digest.hexdigest())
+
+
+def check_unchanged(shard: Shard, identity: Identity) -> None:
+    """Raise if the shard is no longer the content that `identity` names."""
+    if identity.stamp:
+        _check_stamp(shard)
+    elif identify(shard).digest != identity.digest:
+        raise _changed(shard)
+
+
+def present_stamp(shard: Shard) -> str | None:
+    """The shard's stamp now, or None if it is gone."""
+    try:
+        if not is_url(shard.location):
+            return local_stamp(os.stat(shard.location))
+        fs, path = filesystem(shard.location)
+        return remote_stamp(retry(shard.location, lambda: fs.info(path)))
+    except FileNotFoundError:
+        return None
+
+
+def _check_stamp(shard: Shard) -> None:
+    if present_stamp(shard) != shard.stamp:
+        raise _changed(shard)
+
+
+def _changed(shard: Shard) -> SourceChangedError:
+    return SourceChangedError(
+        f"{shard.source} changed while it was being read.",
+        "Run again when it is complete. Write files under a hidden or .tmp name, and rename them when done.",
+    )

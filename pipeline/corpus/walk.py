@@ -1,0 +1,206 @@
+"""Enumerate the files under a local path or a URL, leaving out what is not data."""
+
+import fnmatch
+import glob
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from stat import S_ISDIR, S_ISREG
+from typing import Any
+
+from pipeline.config import MARKER, CorpusConfig
+from pipeline.corpus.shard import local_stamp, remote_stamp
+from pipeline.errors import CorpusError, redact
+from pipeline.remote import filesystem, is_http, is_url, retry
+
+_NOT_DATA = {
+    "hidden": r"\..*|__MACOSX",
+    "temporary": r".*(\.(tmp|temp|part|partial|crdownload|swp|bak|lock|incomplete)|~)|~\$.*|_temporary",
+    "metadata": r"readme(\.\w+)?|_success|_(common_)?metadata|_(committed|started)_\w+|_delta_log"
+    r"|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow",
+}
+_NOT_DATA_PATTERN = re.compile("|".join(f"(?P<{k}>{v})" for k, v in _NOT_DATA.items()), re.IGNORECASE | re.DOTALL)
+_SAVED_DATASET = "state.json"
+
+
+@dataclass(frozen=True)
+class Found:
+    """A file. `real` is the same for all names of one file; `named` if the user gave it by name."""
+
+    location: str
+    real: str
+    size: int
+    stamp: str
+    named: bool = False
+
+
+class Walker:
+    """Finds the files of one `corpus.path` entry, and notes in `passed_over` what it leaves out."""
+
+    def __init__(self, corpus: CorpusConfig) -> None:
+        self.passed_over: dict[str, list[str]] = defaultdict(list)
+        self._split = corpus.split
+        self._exclude = corpus.exclude
+        self._root = ""
+
+    def walk(self, path: str) -> tuple[str, list[Found]]:
+        """The folder that sources are relative to, and the files."""
+        if is_url(path):
+            found = list(self._remote(path))
+        else:
+            found = list(self._local(os.path.abspath(os.path.expanduser(path.removeprefix("file://"))), path))
+        return self._root, found
+
+    def _relative(self, path: str) -> str:
+        return path[len(self._root) :].lstrip("/")
+
+    def _skips(self, path: str, *, named: bool = False) -> bool:
+        relative, name = self._relative(path), path.rpartition("/")[2]
+        not_data = None if named else _NOT_DATA_PATTERN.fullmatch(name)
+        reason = "excluded" if matches(self._exclude, relative, path) else not_data and not_data.lastgroup
+        if reason:
+            self.passed_over[reason].append(relative)
+        return bool(reason)
+
+    def _local(self, path: str, given: str) -> Iterator[Found]:
+        if os.path.isdir(path):
+            self._root = path
+            yield from self._folder(path, os.path.realpath(path), frozenset())
+        elif os.path.lexists(path):
+            self._root = os.path.dirname(path)
+            if not self._skips(path, named=True):
+                yield from self._entry(path, os.path.realpath(path), frozenset(), named=True)
+        else:
+            # The longest prefix that exists is taken literally: folders may have brackets in their names.
+            self._root = path
+            while not os.path.isdir(self._root):
+                self._root = os.path.dirname(self._root)
+            names = glob.glob(self._relative(path), root_dir=self._root, recursive=True)
+            if not names:
+                raise _missing(given)
+            for name in sorted(names):
+                match = os.path.join(self._root, name).rstrip("/")
+                if self._clear_way(match, lambda folder: os.path.exists(f"{folder}/{MARKER}")):
+                    yield from self._entry(match, os.path.realpath(match), frozenset())
+
+    def _clear_way(self, path: str, is_output: Any) -> bool:
+        """Whether neither the file nor any folder between it and the root is to be left out."""
+        place = self._root.rstrip("/")
+        for name in self._relative(path).split("/"):
+            if is_output(place):
+                self.passed_over["tokenmill output"].append(self._relative(place) or ".")
+                return False
+            place = f"{place}/{name}"
+            if self._skips(place):
+                return False
+        return True
+
+    def _entry(self, path: str, real: str, above: frozenset[str], *, named: bool = False) -> Iterator[Found]:
+        try:
+            stat = os.stat(path)
+        except OSError as error:
+            if os.path.lexists(path):  # a broken link may be a missing mount; a deleted file is just gone
+                raise _unreadable(self._relative(path), error) from None
+            return
+        if S_ISDIR(stat.st_mode):
+            yield from self._folder(path, real, above)
+        elif S_ISREG(stat.st_mode):
+            yield Found(path, real, stat.st_size, local_stamp(stat), named)
+        else:
+            self.passed_over["not a regular file"].append(self._relative(path))
+
+    def _folder(self, path: str, real: str, above: frozenset[str]) -> Iterator[Found]:
+        if real in above:
+            return  # a link back up
+        try:
+            with os.scandir(path) as scan:
+                entries = {entry.name: entry for entry in scan}
+        except OSError as error:
+            raise _unreadable(self._relative(path) or path, error) from None
+        if MARKER in entries:
+            self.passed_over["tokenmill output"].append(self._relative(path) or ".")
+            return
+        wanted = self._dataset_members(path, entries.keys())
+        above |= {real}
+        for name, entry in sorted(entries.items()):
+            if self._skips(entry.path):
+                continue
+            if wanted is not None and name not in wanted:
+                self.passed_over["not part of the saved dataset"].append(self._relative(entry.path))
+                continue
+            inner = os.path.realpath(entry.path) if entry.is_symlink() else f"{real}/{name}"
+            yield from self._entry(entry.path, inner, above)
+
+    def _dataset_members(self, folder: str, names: Any) -> set[str] | None:
+        """In a folder of `save_to_disk`, the files or the split that belong to the dataset."""
+        if "dataset_dict.json" in names and self._split:
+            wanted = {self._split}
+        elif _SAVED_DATASET in names and "dataset_info.json" in names:
+            try:
+                with open(f"{folder}/{_SAVED_DATASET}", "rb") as file:
+                    wanted = {entry["filename"] for entry in json.load(file)["_data_files"]}
+            except (ValueError, KeyError, TypeError):
+                raise CorpusError(f"{folder}/{_SAVED_DATASET} is corrupt.", "Save the dataset again.") from None
+        else:
+            return None
+        if missing := sorted(wanted - set(names)):
+            raise CorpusError(
+                f"The saved dataset {folder} has no {missing[0]}.", "Check corpus.split, or save the dataset again."
+            )
+        return wanted
+
+    def _remote(self, url: str) -> Iterator[Found]:
+        fs, path = filesystem(url)
+        prefix = url.partition("://")[0] + "://"
+        try:
+            if is_http(url):
+                self._root, info = redact(url).rpartition("/")[0], retry(url, lambda: fs.info(path))
+                yield Found(url, redact(url), info["size"] or 0, remote_stamp(info), named=True)
+                return
+            base = re.sub(r"/[^/]*[*?\[].*", "", path, flags=re.DOTALL)
+            files = retry(url, lambda: fs.find(path, detail=True))
+            if not files and base != path:
+                files = retry(url, lambda: fs.glob(path, detail=True))
+            else:
+                base = path
+        except FileNotFoundError:
+            raise _missing(url) from None
+        if not files:
+            raise _missing(url)
+        named = list(files) == [path]
+        # fsspec drops a URL's host and user from the path for some schemes, and keeps it for others.
+        prefix = url.rstrip("/").removesuffix(path) if url.rstrip("/").endswith(path) else prefix
+        self._root = redact(prefix + (path.rpartition("/")[0] if named else base))
+        shown = redact(prefix)
+        outputs = {shown + name.removesuffix(f"/{MARKER}") for name in files if name.endswith(f"/{MARKER}")}
+        for name, info in sorted(files.items()):
+            if info["type"] != "file" or name.endswith("/"):
+                continue
+            if (
+                not self._skips(shown + name, named=True)
+                if named
+                else self._clear_way(shown + name, outputs.__contains__)
+            ):
+                yield Found(prefix + name, shown + name, info["size"], remote_stamp(info), named)
+
+
+def matches(patterns: list[str], relative: str, path: str = "") -> bool:
+    """Whether a name or a shell pattern fits the path, its relative form or its last part."""
+    names = (relative, relative.rpartition("/")[2], path)
+    for pattern in patterns:
+        pattern = pattern.removeprefix("./").rstrip("/")
+        forms = (pattern, pattern.removeprefix("**/"))
+        if pattern in names or any(fnmatch.fnmatchcase(name, form) for name in names if name for form in forms):
+            return True
+    return False
+
+
+def _missing(path: str) -> CorpusError:
+    return CorpusError(f"corpus.path={path} does not exist, or matches nothing.", "Check the path and its mount.")
+
+
+def _unreadable(name: str, error: OSError) -> CorpusError:
+    return CorpusError(f"Cannot read {name}: {error.strerror}.", "Mend it, or leave it out with corpus.exclude.")

@@ -1,0 +1,139 @@
+"""A pool of worker processes that survives their death, and does not outlive the driver.
+
+The standard pools hang or give up when a worker is killed, and cannot say what it was doing.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, Self
+
+import tokenizers
+
+from pipeline.errors import TokenmillError, WorkerError
+from pipeline.progress import Progress, log
+
+ATTEMPTS = 3
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """`function(context, *arguments(), report)`. The arguments are made when a worker is free."""
+
+    name: str
+    function: Callable[..., Any]
+    arguments: Callable[[], tuple[Any, ...]]
+
+
+class Pool:
+    """`fork` is much the faster start, and is unsafe once a remote file system's threads are running."""
+
+    def __init__(self, context: object, size: int, *, fork: bool) -> None:
+        self._context, self._size = context, size
+        self._start_method: Any = multiprocessing.get_context("fork" if fork and sys.platform == "linux" else "spawn")
+        self._processes: dict[Connection, BaseProcess] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process in self._processes.values():
+            process.kill()
+        for connection in list(self._processes):
+            self._bury(connection)
+
+    def _start(self) -> Connection:
+        ours, theirs = self._start_method.Pipe()
+        process = self._start_method.Process(target=_serve, args=(self._context, theirs, os.getpid()), daemon=True)
+        process.start()
+        theirs.close()
+        self._processes[ours] = process
+        return ours  # type: ignore[no-any-return]
+
+    def _bury(self, connection: Connection) -> str:
+        process = self._processes.pop(connection)
+        process.join()
+        connection.close()
+        code = process.exitcode or 0
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+    def run(self, calls: Iterable[Call], progress: Progress) -> Iterator[tuple[Call, Any]]:
+        """Yield each call as it ends, with its result or with the exception that it raised."""
+        queue, deaths = deque(calls), Counter[Call]()
+        busy: dict[Connection, Call] = {}
+        while queue or busy:
+            while queue and len(busy) < self._size:
+                connection = next((c for c in self._processes if c not in busy), None) or self._start()
+                call = busy[connection] = queue.popleft()
+                with suppress(ConnectionError):  # if it is dead, receiving finds that out
+                    connection.send((call.name, call.function, call.arguments()))
+            progress.advance(0)
+            for ready in [
+                connection for connection in wait(list(busy), timeout=1) if isinstance(connection, Connection)
+            ]:
+                try:
+                    final, value = ready.recv()
+                except (EOFError, OSError):
+                    call, fate = busy.pop(ready), self._bury(ready)
+                    deaths[call] += 1
+                    if deaths[call] < ATTEMPTS:
+                        log.warning("the worker on %s %s; trying again", call.name, fate)
+                        queue.appendleft(call)
+                    else:
+                        remedy = "If memory ran out, lower workers or corpus.max_record_mb. Finished parts are kept."
+                        yield (
+                            call,
+                            WorkerError(f"The worker on {call.name} died {ATTEMPTS} times; the last {fate}.", remedy),
+                        )
+                    continue
+                if final:
+                    yield busy.pop(ready), value
+                else:
+                    progress.advance(*value)
+
+
+def _serve(context: object, connection: Connection, driver: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us too, and the driver decides
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _die_with(driver)
+    tokenizers.set_max_threads(1)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            name, function, arguments = connection.recv()
+            try:
+                result = function(context, *arguments, lambda *figures: connection.send((False, figures)))
+            except (TokenmillError, OSError) as error:
+                result = error
+            except MemoryError:
+                result = WorkerError(
+                    f"The worker on {name} ran out of memory.", "Lower workers or corpus.max_record_mb."
+                )
+            except BaseException:  # a panic in a Rust library is not an Exception
+                result = WorkerError(f"The worker on {name} failed:\n{traceback.format_exc()}", "Please report this.")
+            connection.send((True, result))
+
+
+def _die_with(driver: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    else:
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if os.getppid() != driver:
+        os._exit(1)
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

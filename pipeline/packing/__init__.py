@@ -1,0 +1,1 @@
+"""What is made from a published snapshot for training: packed rows and Megatron files."""

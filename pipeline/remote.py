@@ -1,0 +1,124 @@
+"""Access to fsspec URLs, with bounded retries."""
+
+import io
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pipeline.errors import ConfigError, StorageError, TokenmillError, redact
+from pipeline.progress import log
+
+T = TypeVar("T")
+RETRY_PAUSES = (0.5, 2.0, 8.0)
+_BLOCK_BYTES = 8 << 20
+# The server answered, so asking again changes nothing.
+_ANSWERS = (FileNotFoundError, FileExistsError, TokenmillError)
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"(?!file://)[a-z][a-z0-9+.-]*://", path) is not None
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """The file system of a URL and the path in it. Listings are not cached: others write too."""
+    import fsspec
+
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if is_http(url):
+        options["encoded"] = "?" in url  # quoting a signed URL again would break its signature
+    elif url.startswith(("s3://", "s3a://")):
+        if redact(url) != url:
+            raise ConfigError(
+                f"The S3 URL {url} carries credentials or a query.",
+                "Remove them. Credentials come from the AWS environment variables, a profile or a role.",
+            )
+        # s3fs and `retry` both repeat a request already; a third layer would take many minutes.
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
+    try:
+        fs, path = fsspec.core.url_to_fs(url, **options)
+    except (ImportError, ValueError) as error:
+        remedy = "For S3, run `pip install '.[s3]'` in the checkout. Other schemes need their fsspec package."
+        raise ConfigError(f"Cannot open {url}: {error}.", remedy) from None
+    return fs, path
+
+
+def retry(url: str, action: Callable[[], T]) -> T:
+    """Run a request, repeating it a few times if the network or the server fails."""
+    pauses = iter(RETRY_PAUSES)
+    while True:
+        try:
+            return action()
+        except _ANSWERS:
+            raise
+        except Exception as error:  # each fsspec backend has exception types of its own
+            denied = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
+            pause = None if denied else next(pauses, None)
+            reason = redact(str(error)) or type(error).__name__
+            if pause is None:
+                raise StorageError(
+                    f"Cannot reach {url}: {reason}",
+                    "Check the endpoint and your credentials, then run again. Finished parts are kept.",
+                ) from None
+            log.warning("%s: %s; trying again in %g s", redact(url), reason, pause)
+            time.sleep(pause)
+
+
+class RemoteFile(io.RawIOBase):
+    """A remote file that reopens and goes on from the same byte when a read fails."""
+
+    def __init__(self, url: str, size: int | None = None, *, sequential: bool = False) -> None:
+        self._url, self._size, self._position = url, size, 0
+        self._file: Any = None
+        # A web server need not serve ranges, so a sequential reader starts with a plain stream.
+        self._stream = sequential and is_http(url)
+
+    def _opened(self) -> Any:
+        if self._file is None:
+            fs, path = filesystem(self._url)
+            self._file = fs.open(path, "rb", block_size=0 if self._stream else _BLOCK_BYTES)
+        return self._file
+
+    def _read(self, count: int) -> bytes:
+        try:
+            file = self._opened()
+            if not self._stream:
+                file.seek(self._position)
+            return bytes(file.read(count))
+        except Exception:
+            self._file, self._stream = None, self._stream and self._position == 0
+            raise
+
+    def readinto(self, buffer: Any) -> int:
+        data = retry(self._url, lambda: self._read(len(buffer)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END:
+            offset += self._size or retry(self._url, lambda: int(self._opened().size))
+        elif whence == io.SEEK_CUR:
+            offset += self._position
+        if self._stream and offset != self._position:
+            self._file, self._stream = None, offset == 0
+        self._position = offset
+        return offset
+
+    def tell(self) -> int:
+        return self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        super().close()

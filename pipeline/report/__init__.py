@@ -1,0 +1,1 @@
+"""How statistics are shown: in a terminal, and as a page."""

@@ -1,0 +1,121 @@
+"""Statistics as plain lines that fit one screen."""
+
+import textwrap
+from typing import Any
+
+from pipeline.progress import size
+from pipeline.report.text import CLASS_NAMES, compact, one_line, percent, visible
+from pipeline.stats.summary import Stats
+
+_WIDTH = 100
+_SPECIAL_ROWS = 4
+_ATTENTION_ROWS = 3
+
+
+def table(rows: list[list[str]]) -> list[str]:
+    """The first column is set left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
+
+
+def _line(label: str, text: str) -> str:
+    line = f"{label:<12}{text}"
+    return line if len(line) <= _WIDTH else line[: _WIDTH - 1] + "…"
+
+
+def summary(stats: Stats) -> list[str]:
+    records, lengths, vocabulary = stats["records"], stats["lengths"], stats["vocabulary"]
+    lines = [
+        _line(
+            "Documents",
+            f"{stats['documents']:,} of {records['read']:,} records ({records['empty']:,} empty, "
+            f"{records['rejected']:,} rejected)",
+        ),
+        _line(
+            "Tokens",
+            f"{stats['tokens']:,} from {size(stats['text_bytes'])} of text, "
+            f"{stats['bytes_per_token']:.2f} bytes a token",
+        ),
+    ]
+    if not stats["documents"]:
+        return lines
+    unk = f"; unk {stats['unk']['rate']:.3%}" if stats["unk"] else ""
+    lines += [
+        _line(
+            "Lengths",
+            f"median {lengths['percentiles']['p50']:,}, p99 {lengths['percentiles']['p99']:,}, "
+            f"longest {lengths['max']:,}",
+        ),
+        _line(
+            "Vocabulary",
+            f"{vocabulary['used']:,} of {vocabulary['size']:,} entries used ({percent(vocabulary['coverage'])}){unk}",
+        ),
+    ]
+    if change := stats["change"]:
+        gaps = [f"{change[name]['now'] - change[name]['before']:+,} {name}" for name in ("documents", "tokens")]
+        lines.append(_line("Change", ", ".join(gaps) + " since the previous snapshot"))
+    lines += _whitespace(stats) + _special_tokens(stats["special_tokens"])
+    for item in stats["attention"][:_ATTENTION_ROWS]:
+        lines += textwrap.wrap(
+            one_line(item["message"]), _WIDTH, initial_indent="! ", subsequent_indent="  ", max_lines=2
+        )
+    if len(stats["attention"]) > _ATTENTION_ROWS:
+        lines.append(f"! and {len(stats['attention']) - _ATTENTION_ROWS} more, in the report")
+    return lines
+
+
+def _whitespace(stats: Stats) -> list[str]:
+    whitespace, saved = stats["whitespace"], stats["estimates"]["saved_by_added_whitespace"]
+    classes = [
+        f"{CLASS_NAMES[name]} {percent(row['share'])}" for name, row in whitespace["by_class"].items() if row["tokens"]
+    ]
+    lines = [_line("Whitespace", ", ".join([f"{percent(whitespace['share'])} of tokens", *classes]))]
+    if top := sorted((row for row in whitespace["by_token"] if row["count"]), key=lambda row: -row["count"])[:6]:
+        lines.append(_line("", "   ".join(f"{visible(row['text'])} {compact(row['count'])}" for row in top)))
+    if saved:
+        added = [row for row in whitespace["by_token"] if row["added"]]
+        used = sum(row["count"] > 0 for row in added)
+        lines.append(
+            _line(
+                "",
+                f"{used} of {len(added)} added whitespace tokens used; "
+                f"they save an estimated {percent(saved['share'])}",
+            )
+        )
+    return lines
+
+
+def _special_tokens(tokens: list[Stats]) -> list[str]:
+    keys = ("inserted", "from_text", "literals")
+    active = sorted((t for t in tokens if any(t[key] for key in keys)), key=lambda t: -sum(t[key] for key in keys))
+    unused = sum(not token["used"] for token in tokens)
+    more = f"; {len(active) - _SPECIAL_ROWS} more in the report" if len(active) > _SPECIAL_ROWS else ""
+    rows = [
+        [f"{visible(t['token'])[:32]} {'/'.join(t['roles'])}", *(f"{t[key]:,}" for key in keys)]
+        for t in active[:_SPECIAL_ROWS]
+    ]
+    shown = table([["", "inserted", "from text", "literals"], *rows]) if rows else []
+    return [
+        _line("Special", f"{len(tokens) - unused} of {len(tokens)} tokens used{more}"),
+        *(_line("", row) for row in shown),
+    ]
+
+
+def comparison(outputs: list[dict[str, Any]]) -> list[str]:
+    fewest = min(output["tokens"] for output in outputs) or 1
+    rows = {
+        "": lambda o: one_line(o["dir"]),
+        "tokenizer": lambda o: one_line(o["tokenizer"])[-32:],
+        "vocabulary": lambda o: f"{o['vocabulary']:,}",
+        "  in use": lambda o: percent(o["coverage"]),
+        "documents": lambda o: f"{o['documents']:,}",
+        "tokens": lambda o: f"{o['tokens']:,}",
+        "  against the fewest": lambda o: f"{o['tokens'] / fewest - 1:+.1%}",
+        "bytes per token": lambda o: f"{o['bytes_per_token']:.2f}",
+        "whitespace share": lambda o: percent(o["whitespace_share"]),
+        "unk rate": lambda o: percent(o["unk_rate"]),
+        "special: inserted": lambda o: f"{o['special_inserted']:,}",
+        "special: from text": lambda o: f"{o['special_from_text']:,}",
+        "special: literals": lambda o: f"{o['special_literals']:,}",
+    }
+    return table([[label, *map(cell, outputs)] for label, cell in rows.items()])

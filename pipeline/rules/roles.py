@@ -1,0 +1,192 @@
+"""Rules on the roles of special tokens, and on the framing that follows from them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+
+from pipeline.rules.rule import Problem, Subject, grouped, rule
+from pipeline.tokenizer.files import CONFIG, GENERATION, MODEL, ROLES, SPECIAL_MAP, TOKENIZER
+from pipeline.tokenizer.roles import config_ids, lookalikes
+from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizer.template import template
+
+_END_OF_TURN = re.compile(r"im_end|eot|end_?of_?turn|\|end\|", re.IGNORECASE)
+
+
+def _shared(spec: Spec, role: str, other: str) -> Iterator[Problem]:
+    if role in spec.roles and other in spec.roles and spec.roles[role].token == spec.roles[other].token:
+        first = spec.roles[role]
+        yield Problem(first.kind, first.key, f"{role} and {other} are both {first.token!r}")
+
+
+@rule(
+    "error", "Name an eos_token in tokenizer_config.json, or set encode.eos=false to go without.", needs_vocabulary=True
+)
+def no_document_separator(subject: Subject) -> Iterator[Problem]:
+    """Nothing would mark where one document ends and the next begins."""
+    slots = subject.framing.slots
+    if subject.config.encode.eos is not False and slots[0].token is None and slots[-1].token is None:
+        yield Problem(CONFIG, "eos_token", "there is no EOS token, and no template marks a document's start or end")
+
+
+@rule("error", "Name the token in tokenizer_config.json, or leave the key at auto.", needs_vocabulary=True)
+def framing_token_missing(subject: Subject) -> Iterator[Problem]:
+    """`encode.bos` or `encode.eos` is true, and the tokenizer has no such token."""
+    encode, slots = subject.config.encode, subject.framing.slots
+    for role, wanted, slot in (("bos", encode.bos, slots[0]), ("eos", encode.eos, slots[-1])):
+        if wanted is True and slot.token is None:
+            yield Problem(CONFIG, f"{role}_token", f"encode.{role} is true, and there is no {role.upper()} token")
+
+
+@rule("error", "Keep the token once in the post-processor.", needs_vocabulary=True)
+def doubled_bos_or_eos(subject: Subject) -> Iterator[Problem]:
+    """The template puts the same token twice before, or twice after, a document."""
+    slots = subject.framing.slots
+    texts = [place for place, slot in enumerate(slots) if slot.text is not None] or [0]
+    for side in (slots[: texts[0]], slots[texts[-1] + 1 :]):
+        if len({slot.id for slot in side}) < len(side):
+            yield Problem(TOKENIZER, "post_processor", f"documents would be framed as {subject.framing.describe()}")
+            return
+
+
+@rule("error", "Give the template $A once, and for a pair $B once.", needs_vocabulary=True, waivable=False)
+def template_drops_text(subject: Subject) -> Iterator[Problem]:
+    """The template leaves out a text, or repeats it."""
+    wanted = [0, 1] if subject.config.corpus.pair_field is not None else [0]
+    if sorted(slot.text for slot in subject.framing.slots if slot.text is not None) != wanted:
+        yield Problem(TOKENIZER, "post_processor", f"documents would be framed as {subject.framing.describe()}")
+
+
+@rule("warning", "Add a pair template with a separator to tokenizer.json.", needs_vocabulary=True)
+def pair_without_separator(subject: Subject) -> Iterator[Problem]:
+    """`corpus.pair_field` is set, and no token stands between the two texts."""
+    slots = subject.framing.slots
+    if any(a.text is not None and b.text is not None for a, b in pairwise(slots)):
+        yield Problem(TOKENIZER, "post_processor", f"pairs would be framed as {subject.framing.describe()}")
+
+
+@rule("error", "Give unk a token of its own.")
+def unk_is_eos_or_bos(subject: Subject) -> Iterator[Problem]:
+    """Unknown text would read as a document boundary. Only a note where unk cannot occur."""
+    spec = subject.spec
+    loads = spec.has_vocabulary and not isinstance(spec.loaded, str)
+    produced = subject.surfaces.unk_id() if loads else None
+    for role in ("eos", "bos"):
+        if produced is not None and produced == spec.role_id(role):
+            yield Problem(TOKENIZER, "model", f"unknown text becomes {spec.roles[role].token!r}, which is {role}")
+            return
+    for problem in [*_shared(spec, "unk", "eos"), *_shared(spec, "unk", "bos")][:1]:
+        note = "the model never produces it" if loads else "harmless with a byte-level vocabulary"
+        yield Problem(problem.kind, problem.key, f"{problem.message}; {note}", "info")
+
+
+@rule("warning", "Make the model's config agree with the tokenizer, or generation will not stop where documents end.")
+def role_id_differs_from_model_config(subject: Subject) -> list[Problem]:
+    """A BOS, EOS or pad id in config.json or generation_config.json is not the tokenizer's."""
+    spec, seen = subject.spec, []
+    for kind in (MODEL, GENERATION):
+        for role in ("bos", "eos", "pad"):
+            if role in spec.roles:
+                token, ids = spec.roles[role].token, config_ids(spec.files, kind, role)
+                real = spec.model_vocab.get(token, spec.declared[token]["id"])
+                if ids and real is not None and real not in ids:
+                    given = ids if len(ids) > 1 else ids[0]
+                    seen.append((kind, f"{role}_token_id", f"{kind} has {role} {given}, and {token!r} is {real}"))
+    return grouped(seen, "ids differ")
+
+
+@rule("warning", "Make the files agree. tokenmill follows tokenizer_config.json.")
+def roles_differ_between_files(subject: Subject) -> list[Problem]:
+    """Two files give one role to different tokens."""
+    spec = subject.spec
+    seen = [
+        (item.kind, item.key, f"{item.role} is {item.content!r} here and {chosen.token!r} in {chosen.kind}")
+        for item in spec.declarations
+        if item.role and item.content and (chosen := spec.roles[item.role]).token != item.content
+    ]
+    return grouped(seen, "roles differ")
+
+
+@rule("warning", "Make the files agree. tokenmill follows tokenizer.json; `transformers` follows the config.")
+def flags_differ_between_files(subject: Subject) -> list[Problem]:
+    """Two files give a token different flags, such as `normalized` or `lstrip`."""
+    first: dict[tuple[str, str], tuple[bool, str]] = {}
+    seen = []
+    for item in subject.spec.declarations:
+        for flag, value in item.flags.items():
+            earlier, kind = first.setdefault((item.content, flag), (value, item.kind))
+            if earlier != value:
+                seen.append((item.kind, item.key, f"{flag} of {item.content!r} is {value} here, {earlier} in {kind}"))
+    return grouped(seen, "flags differ")
+
+
+@rule("warning", 'Set "special": true on it.')
+def role_token_not_special(subject: Subject) -> list[Problem]:
+    """A role's token has `special: false`, so other tools turn its string in any document into the
+    token. tokenmill treats it as special."""
+    roles = {role.token for role in subject.spec.roles.values()}
+    seen = [
+        (item.kind, item.key, repr(item.content))
+        for item in subject.spec.declarations
+        if item.content in roles and item.flags.get("special") is False
+    ]
+    return grouped(seen, "role tokens with special: false")
+
+
+@rule("warning", "Make them agree, or choose with encode.bos and encode.eos.")
+def add_token_flag_contradicts_template(subject: Subject) -> list[Problem]:
+    """`add_bos_token` or `add_eos_token` says one thing and the template another. `transformers` 4
+    follows the flag, and 5 the template."""
+    spec, seen = subject.spec, []
+    slots = template(spec.stored)
+    for role, slot in (("bos", slots[0]), ("eos", slots[-1])):
+        flag = spec.config.get(f"add_{role}_token")
+        adds = role in spec.roles and slot.token == spec.roles[role].token
+        if spec.stored and flag is not None and flag != adds:
+            does = "adds" if adds else "adds no"
+            detail = f"add_{role}_token is {str(flag).lower()}, and the template {does} {role.upper()}"
+            seen.append((CONFIG, f"add_{role}_token", detail))
+    return grouped(seen, "the config contradicts the template")
+
+
+@rule("warning", "For pretraining, use the base model's tokenizer, whose EOS ends a document.")
+def eos_is_end_of_turn(subject: Subject) -> Iterator[Problem]:
+    """EOS is a chat model's end-of-turn token, so every document would end like a turn."""
+    eos = subject.spec.roles.get("eos")
+    if eos and _END_OF_TURN.search(eos.token):
+        yield Problem(eos.kind, eos.key, f"EOS is the chat end-of-turn token {eos.token!r}")
+
+
+@rule("warning", "Remove the repeats. Ids count distinct tokens, so later ones are lower than their place suggests.")
+def special_token_listed_twice(subject: Subject) -> list[Problem]:
+    """A list of special tokens holds the same one twice."""
+    listed = Counter((item.kind, item.key, item.content) for item in subject.spec.declarations)
+    return grouped([(kind, key, repr(token)) for (kind, key, token), n in listed.items() if n > 1], "listed twice")
+
+
+@rule("warning", "Assign the token to its role in tokenizer_config.json, if that is what it is for.")
+def role_lookalike_unassigned(subject: Subject) -> list[Problem]:
+    """A token is named like a role's, such as `<|unk|>`, while that role is empty or shares a token."""
+    spec, seen = subject.spec, []
+    holders = Counter(role.token for role in spec.roles.values())
+    idle = [text for text, token in spec.declared.items() if token["special"] and text not in holders]
+    for role in ROLES:
+        held = spec.roles[role].token if role in spec.roles else None
+        if held is None or (holders[held] > 1 and not lookalikes(role, [held])):
+            kind = CONFIG if spec.config or not spec.files.data(SPECIAL_MAP) else SPECIAL_MAP
+            for token in lookalikes(role, idle)[:1]:
+                seen.append((kind, f"{role}_token", f"{token!r} ({role} is {repr(held) if held else 'not set'})"))
+    return grouped(seen, "tokens that look like a role's and do not have it")
+
+
+@rule("info", "Mask padding by position, not by id, or the model never learns to end a document.")
+def pad_is_eos(subject: Subject) -> Iterator[Problem]:
+    """Pad and EOS are one token."""
+    return _shared(subject.spec, "pad", "eos")
+
+
+@rule("info", "Nothing to do, unless your training code tells a start from an end by id.")
+def bos_is_eos(subject: Subject) -> Iterator[Problem]:
+    """BOS and EOS are one token."""
+    return _shared(subject.spec, "bos", "eos")

@@ -1,0 +1,81 @@
+"""What a rule is: a function named after a defect, whose docstring is its documentation."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from pipeline.config import Config
+from pipeline.errors import some
+from pipeline.tokenizer.framing import Framing, choose_framing
+from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizer.surfaces import Surfaces
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is checked. `awaits_vocabulary`: one will be trained before anything is encoded."""
+
+    spec: Spec
+    config: Config
+    for_run: bool = False
+    awaits_vocabulary: bool = False
+
+    @cached_property
+    def surfaces(self) -> Surfaces:
+        return Surfaces(self.spec)
+
+    @cached_property
+    def framing(self) -> Framing:
+        return choose_framing(self.spec, self.config.encode, pair=self.config.corpus.pair_field is not None)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a rule saw, and in which kind of file. `severity` overrides the rule's."""
+
+    kind: str
+    key: str
+    message: str
+    severity: Severity | None = None
+
+
+Check = Callable[[Subject], Iterable[Problem]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    severity: Severity
+    remedy: str
+    description: str
+    check: Check
+    needs_vocabulary: bool
+    waivable: bool
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(
+    severity: Severity, remedy: str, *, needs_vocabulary: bool = False, waivable: bool = True
+) -> Callable[[Check], Check]:
+    def register(check: Check) -> Check:
+        name, description = check.__name__.replace("_", "-"), " ".join((check.__doc__ or "").split())
+        RULES[name] = Rule(name, severity, remedy, description, check, needs_vocabulary, waivable)
+        return check
+
+    return register
+
+
+def quoted(tokens: Iterable[str]) -> str:
+    return some(map(repr, tokens))
+
+
+def grouped(seen: list[tuple[str, str, str]], message: str) -> list[Problem]:
+    """One problem for any number of (kind, key, detail), placed where the first of them is."""
+    if not seen:
+        return []
+    return [Problem(seen[0][0], seen[0][1], f"{message}: {some(dict.fromkeys(d for _, _, d in seen))}")]

@@ -1,0 +1,1 @@
+"""Counts that add up across parts, and the statistics that follow from their sum."""

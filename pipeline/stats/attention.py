@@ -1,0 +1,105 @@
+"""The few things in the statistics that a person should act on, in plain words, the gravest first."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.errors import plural, some
+
+Stats = dict[str, Any]
+_UNK_RATE = 0.001
+_SPLIT_RUN_SHARE = 0.05
+_DRIFT = 0.2
+
+
+def attention(stats: Stats) -> list[dict[str, str]]:
+    checks = (_losses, _special_tokens, _framing, _whitespace, _corpus)
+    return [
+        {"topic": topic, "message": message, "advice": advice}
+        for check in checks
+        for topic, message, advice in check(stats)
+    ]
+
+
+def _losses(stats: Stats) -> Iterator[tuple[str, str, str]]:
+    records, estimates = stats["records"], stats["estimates"]
+    if records["rejected"]:
+        message = f"{records['rejected']:,} of {plural(records['read'], 'record')} could not be read."
+        yield "rejects", message, "rejects.jsonl has the file, line and reason of each."
+    if stats["unk"] and stats["unk"]["rate"] > _UNK_RATE:
+        message = f"{stats['unk']['rate']:.2%} of the tokens are unk: text that the tokenizer cannot spell."
+        yield ("unk", message, "Use a tokenizer that covers these scripts and symbols, or leave those sources out.")
+    for key, what in (("other_loss", "lose or change characters"), ("whitespace_loss", "lose whitespace")):
+        if estimates[key]["sampled"]:
+            message = (
+                f"About {estimates[key]['share']:.0%} of the documents {what} when encoded "
+                f"({estimates[key]['sampled']:,} of {estimates['sampled_documents']:,} sampled)."
+            )
+            yield ("round-trip", message, "The model never sees what is lost. `tokenmill validate` names the cause.")
+    if absent := [field for field, count in stats["kept_fields"].items() if not count]:
+        yield ("fields", f"No record has the field {some(absent)}.", "Check the spelling in corpus.keep_fields.")
+
+
+def _special_tokens(stats: Stats) -> Iterator[tuple[str, str, str]]:
+    seen = sorted((t for t in stats["special_tokens"] if t["literals"]), key=lambda token: -token["literals"])
+
+    def names(tokens: list[Stats]) -> str:
+        return some((f"{token['token']} in {plural(token['documents'], 'document')}" for token in tokens), 3)
+
+    if stats["special_tokens_mode"] == "text":
+        if seen:
+            advice = "They stayed ordinary text. If this is rendered chat data, set encode.special_tokens=match."
+            yield "special-tokens", f"The text holds the strings of special tokens: {names(seen)}.", advice
+    elif reserved := [token for token in seen if token["reserved"]]:
+        advice = "The model will be trained on them. Clean them out, unless they have been given a meaning."
+        yield "reserved-tokens", f"Reserved tokens turn up in the data: {names(reserved)}.", advice
+    if broken := [marker for marker in stats["markers"] if marker["unbalanced_documents"]]:
+        pairs = (f"{m['open']}…{m['close']} in {plural(m['unbalanced_documents'], 'document')}" for m in broken)
+        yield (
+            "markers",
+            f"Markers are left unbalanced: {some(pairs, 3)}.",
+            "Look for turns that were cut short or rendered wrongly.",
+        )
+
+
+def _framing(stats: Stats) -> Iterator[tuple[str, str, str]]:
+    for role, verb in (("bos", "start"), ("eos", "end")):
+        if count := stats["doubled"][role]:
+            message = f"{role.upper()} is doubled at the {verb} of {plural(count, 'document')}: the text has its own."
+            yield "framing", message, f"Set encode.{role}=false if every document has it."
+
+
+def _whitespace(stats: Stats) -> Iterator[tuple[str, str, str]]:
+    runs = stats["whitespace"]["split_runs"]
+    if runs["share"] > _SPLIT_RUN_SHARE:
+        spare = (runs["tokens"] - runs["runs"]) / stats["tokens"]
+        message = f"{runs['share']:.0%} of all tokens go to runs of whitespace that take several tokens each."
+        yield (
+            "whitespace",
+            message,
+            f"A tokenizer with one token for each such run would need {spare:.0%} fewer tokens.",
+        )
+
+
+def _corpus(stats: Stats) -> Iterator[tuple[str, str, str]]:
+    for key, noun in (("folders", "folder"), ("sources", "file")):
+        if count := stats[key]["outliers"]:
+            row = stats[key]["listed"][0]
+            figure = row["outlier"][0]
+            value = f"{row[figure]:.2f}" if figure == "bytes_per_token" else f"{row[figure]:.1%}"
+            message = (
+                f"{plural(count, noun)} {'differs' if count == 1 else 'differ'} sharply from the rest; "
+                f"the largest is {row['source']} ({figure.replace('_', ' ')}: {value})."
+            )
+            yield "outliers", message, "Look for encoded blobs, tables, markup or another language."
+            break
+    moved = [
+        f"{name.replace('_', ' ')} {stats['change'][name]['relative']:+.0%}"
+        for name in ("tokens", "bytes_per_token", "whitespace_share")
+        if stats["change"] and abs(stats["change"][name]["relative"] or 0) > _DRIFT
+    ]
+    if moved:
+        yield (
+            "change",
+            f"Since the previous snapshot: {', '.join(moved)}.",
+            "Check that the change in the corpus was meant.",
+        )

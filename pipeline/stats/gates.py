@@ -1,0 +1,107 @@
+"""What must hold before a snapshot is published."""
+
+from collections.abc import Callable, Iterator
+
+from pipeline.config import CorpusConfig, GatesConfig
+from pipeline.corpus.records import Reject
+from pipeline.errors import CorpusError, GateError, plural, some
+from pipeline.stats.counts import FIRST_REJECTS, SourceCounts
+from pipeline.stats.sources import rates
+
+_DRIFTING = ("documents", "tokens", "bytes_per_token", "whitespace_share")
+_KEPT = "Nothing was published. The finished parts are kept, so the next run reuses them."
+
+
+def _sum(sources: list[SourceCounts]) -> SourceCounts:
+    total = SourceCounts("")
+    for source in sources:
+        total.add(source)
+    return total
+
+
+def check_records(
+    sources: list[SourceCounts], rejects: list[Reject], text_files: set[str], corpus: CorpusConfig
+) -> None:
+    """`rejects` are the first ones. A plain text file may be all bad, since it is often one record."""
+    total = _sum(sources)
+    read = total.documents + total.empty + total.rejected
+
+    def places(chosen: list[Reject]) -> str:
+        return "".join(f"\n  {r.source}:{r.line}: {r.reason}" for r in chosen[:FIRST_REJECTS])
+
+    ruined = [s.source for s in sources if s.rejected and not s.documents + s.empty and s.source not in text_files]
+    if ruined:
+        raise CorpusError(
+            "Every record is bad in "
+            f"{some(ruined)}:{places([r for r in rejects if r.source in ruined[:FIRST_REJECTS]])}",
+            f"Mend the cause, or leave the file out with corpus.exclude. {_KEPT}",
+        )
+    if read and total.rejected / read > corpus.max_bad_fraction:
+        raise CorpusError(
+            f"{total.rejected:,} of {plural(read, 'record')} ({total.rejected / read:.2%}) are bad, which is over "
+            f"corpus.max_bad_fraction={corpus.max_bad_fraction:g}:{places(rejects)}",
+            f"Mend them, or raise corpus.max_bad_fraction. {_KEPT}",
+        )
+    if not total.documents:
+        raise CorpusError(
+            f"The corpus has no documents: {plural(len(sources), 'file')} with {plural(total.empty, 'empty text')} "
+            f"and {plural(total.rejected, 'bad record')}.{places(rejects)}",
+            "Check corpus.path and corpus.text_field. Nothing was published.",
+        )
+
+
+def check_gates(sources: list[SourceCounts], before: list[SourceCounts] | None, gates: GatesConfig) -> None:
+    """`before` has the sources of the previous snapshot, if there is one to drift from."""
+    failures = list(_ceilings(sources, gates))
+    if before is not None and gates.max_drift is not None:
+        failures += _drift(sources, before, gates.max_drift)
+    if failures:
+        raise GateError("\n".join(failures), f"Mend or exclude these sources, or change the gate. {_KEPT}")
+
+
+def _figures(counts: SourceCounts) -> dict[str, float]:
+    return rates(counts) | {
+        "documents": counts.documents,
+        "tokens": counts.tokens,
+        "special_literals": counts.special_literals,
+    }
+
+
+def _blame(sources: list[SourceCounts], excess: Callable[[SourceCounts], float], figure: str) -> str:
+    worst = sorted((source for source in sources if excess(source) > 0), key=excess, reverse=True)
+    return some(f"{source.source} ({_figures(source)[figure]:.6g})" for source in worst)
+
+
+def _ceilings(sources: list[SourceCounts], gates: GatesConfig) -> Iterator[str]:
+    total = _figures(_sum(sources))
+    unk, whitespace = gates.max_unk_rate, gates.max_whitespace_share
+    checks: list[tuple[str, float | None, Callable[[SourceCounts], float]]] = [
+        ("unk_rate", unk, lambda s: s.unk_tokens - (unk or 0) * s.tokens),
+        ("whitespace_share", whitespace, lambda s: s.whitespace_tokens - (whitespace or 0) * s.tokens),
+        ("special_literals", gates.max_special_literals, lambda s: s.special_literals),
+    ]
+    for figure, ceiling, excess in checks:
+        if ceiling is not None and total[figure] > ceiling:
+            yield (
+                f"gates.max_{figure}={ceiling:g} failed at {total[figure]:.6g}. Caused by: "
+                f"{_blame(sources, excess, figure)}."
+            )
+
+
+def _drift(sources: list[SourceCounts], before: list[SourceCounts], ceiling: float) -> list[str]:
+    old, new = _figures(_sum(before)), _figures(_sum(sources))
+    moved = [
+        f"{name} {old[name]:.6g} to {new[name]:.6g}"
+        for name in _DRIFTING
+        if abs(new[name] - old[name]) > ceiling * old[name]
+    ]
+    if not moved:
+        return []
+    earlier, later = ({source.source: source for source in side} for side in (before, sources))
+    gaps = {
+        name: later.get(name, SourceCounts(name)).tokens - earlier.get(name, SourceCounts(name)).tokens
+        for name in sorted(earlier.keys() | later.keys())
+        if earlier.get(name) != later.get(name)
+    }
+    causes = some(f"{name} ({gaps[name]:+,} tokens)" for name in sorted(gaps, key=lambda name: -abs(gaps[name])))
+    return [f"gates.max_drift={ceiling:g} failed: {', '.join(moved)}. Caused by: {causes}."]

@@ -1,0 +1,1 @@
+"""Tokenizer files in; a merged spec, framing, trained vocabularies and engines out."""

@@ -1,0 +1,90 @@
+"""The interface of an engine, and the reference engine: the `tokenizers` library."""
+
+from typing import Protocol, cast
+
+import numpy as np
+from tokenizers import CompiledTokenizer
+
+from pipeline.arrays import Ints
+from pipeline.errors import TokenizerError
+from pipeline.tokenizer.files import Json
+from pipeline.tokenizer.roles import model_unk
+from pipeline.tokenizer.spec import Spec, compile_tokenizer
+
+
+class Engine(Protocol):
+    name: str
+
+    def encode(self, texts: list[str]) -> list[Ints]:
+        """The ids of each text, without framing."""
+
+
+class TokenizersEngine:
+    name = "tokenizers"
+
+    def __init__(self, spec: Spec, special_tokens: str) -> None:
+        self._origin = spec.files.origin
+        self._as_text = special_tokens == "text"
+        hidden = _reachable_specials(spec) if self._as_text else set()
+        self._compiled = compile_tokenizer(_rename(spec.effective, hidden)) if hidden else spec.compiled
+
+    def encode(self, texts: list[str]) -> list[Ints]:
+        try:
+            encodings = self._compiled.encode_batch(
+                texts, add_special_tokens=False, encode_special_tokens=self._as_text
+            )
+        except ValueError as error:
+            raise TokenizerError(
+                f"{self._origin} cannot encode a document: {error}",
+                "Give its model an unk token that is in the vocabulary.",
+            ) from None
+        return cast("list[Ints]", [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
+
+
+def plain_ids(compiled: CompiledTokenizer, text: str, *, as_text: bool = False) -> list[int]:
+    """The ids of one text, without framing. Empty if the model cannot encode it."""
+    try:
+        return compiled.encode(text, add_special_tokens=False, encode_special_tokens=as_text).ids
+    except ValueError:
+        return []
+
+
+def merged_specials(spec: Spec) -> set[str]:
+    """The special tokens that a BPE model builds from ordinary text."""
+    reached = {t for t in _spelled(spec) if spec.model_type == "BPE"}
+    if reached and spec.model.get("ignore_merges"):
+        merged = {m.replace(" ", "") if isinstance(m, str) else "".join(m) for m in spec.model["merges"]}
+        return {token for token in reached if len(token) == 1 or token in merged}
+    return reached
+
+
+def _spelled(spec: Spec) -> set[str]:
+    """The special tokens whose id comes out of the model itself, given their string."""
+    return {
+        token
+        for token, id in spec.special.items()
+        if token != model_unk(spec.stored) and id in plain_ids(spec.compiled, f"{token}\n{token}", as_text=True)
+    }
+
+
+def _reachable_specials(spec: Spec) -> set[str]:
+    """The special tokens that a model would look up as whole entries, even in text mode."""
+    if spec.model_type == "Unigram":
+        return set(spec.special) & set(spec.model_vocab)
+    return _spelled(spec) - merged_specials(spec)
+
+
+def _rename(tokenizer: Json, hidden: set[str]) -> Json:
+    """A private copy in which these tokens keep their ids, under names that no text holds."""
+    names = {token: f"\U0010fffe\x00{number}\U0010ffff" for number, token in enumerate(sorted(hidden))}
+    vocab = tokenizer["model"]["vocab"]
+    if isinstance(vocab, list):
+        vocab = [[names.get(piece, piece), score] for piece, score in vocab]
+    else:
+        vocab = {names.get(token, token): id for token, id in vocab.items()}
+    added = [
+        token | {"content": names[token["content"]], "normalized": False} if token["content"] in names else token
+        for token in tokenizer["added_tokens"]
+    ]
+    model = tokenizer["model"] | {"vocab": vocab}
+    return tokenizer | {"added_tokens": added, "post_processor": None, "model": model}

@@ -1,0 +1,91 @@
+"""Decide which token is BOS, EOS, pad and so on."""
+
+import re
+from dataclasses import dataclass
+
+from pipeline.tokenizer.declared import Declaration
+from pipeline.tokenizer.files import GENERATION, MODEL, ROLES, TOKENIZER, Files, Json
+from pipeline.tokenizer.template import steps, template
+
+# The usual names of each role's token, without brackets, the most telling first.
+_NAMES = {
+    "bos": ("bos", "s", "startoftext", "beginoftext", "beginofsentence"),
+    "eos": ("eos", "/s", "endoftext", "endofsentence"),
+    "unk": ("unk",),
+    "pad": ("pad", "padding"),
+    "sep": ("sep",),
+    "cls": ("cls",),
+    "mask": ("mask",),
+}
+
+
+@dataclass(frozen=True)
+class Role:
+    """A role's token, and the file and key that gave it the role."""
+
+    token: str
+    kind: str
+    key: str
+
+
+def lookalikes(role: str, tokens: list[str]) -> list[str]:
+    """The tokens whose name suggests the role, the likeliest first."""
+    bare = {token: re.sub(r"[<>\[\]|｜▁_ ]", "", token).lower() for token in tokens if token[0] in "<["}
+    return [token for name in _NAMES[role] for token in bare if bare[token] == name]
+
+
+def model_unk(tokenizer: Json) -> str | None:
+    """The token that the model gives for text that it cannot spell."""
+    model = tokenizer.get("model", {})
+    vocab, index = model.get("vocab"), model.get("unk_id")
+    if isinstance(vocab, list):
+        return vocab[index][0] if index is not None and index < len(vocab) else None
+    return model.get("unk_token") or None
+
+
+def resolve_roles(files: Files, found: list[Declaration], added: dict[str, Json]) -> dict[str, Role]:
+    """Roles as the configs name them.
+
+    Old repositories name none, because a Python class supplied them. Then they come from the
+    model config's ids, the template and, last, the tokens' usual names.
+    """
+    roles: dict[str, Role] = {}
+    for item in found:
+        if item.role and item.content:
+            roles.setdefault(item.role, Role(item.content, item.kind, item.key))
+    named = bool(roles)
+    tokenizer = files.data(TOKENIZER)
+    unk, vocab = model_unk(tokenizer), tokenizer.get("model", {}).get("vocab", {})
+    if unk and (isinstance(vocab, list) or unk in vocab or unk in added):
+        roles.setdefault("unk", Role(unk, TOKENIZER, "model"))
+    special = {token["id"]: content for content, token in added.items() if token["special"]}
+    special.pop(None, None)
+    for role in ("bos", "eos", "pad") if not named else ("eos",):
+        for kind in (MODEL, GENERATION):
+            ids = config_ids(files, kind, role)
+            if ids and ids[0] in special:
+                roles.setdefault(role, Role(special[ids[0]], kind, f"{role}_token_id"))
+    if not named:
+        for role, token in _template_roles(tokenizer).items():
+            roles.setdefault(role, Role(token, TOKENIZER, "post_processor"))
+        for role in ROLES:
+            for token in lookalikes(role, list(special.values())):
+                roles.setdefault(role, Role(token, TOKENIZER, "added_tokens"))
+    return {role: roles[role] for role in ROLES if role in roles}
+
+
+def config_ids(files: Files, kind: str, role: str) -> list[int]:
+    """The ids that a model or generation config gives for a role. Old configs use -1 for none."""
+    value = files.data(kind).get(f"{role}_token_id")
+    return [id for id in (value if isinstance(value, list) else [value]) if id is not None and id >= 0]
+
+
+def _template_roles(tokenizer: Json) -> dict[str, str]:
+    roles = {}
+    slots = template(tokenizer)
+    for token, marker, framing in ((slots[0].token, "cls", "bos"), (slots[-1].token, "sep", "eos")):
+        if token:
+            roles[marker if lookalikes(marker, [token]) else framing] = token
+    for step in steps(tokenizer.get("post_processor")):
+        roles |= {role: step[role][0] for role in ("cls", "sep") if step.get(role, [""])[0]}
+    return roles

@@ -1,0 +1,203 @@
+"""A tokenizer's files merged into one description that validation and the engines share."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import xxhash
+from tokenizers import CompiledTokenizer, Tokenizer
+
+from pipeline.errors import TokenizerError
+from pipeline.tokenizer.declared import FLAGS, Declaration, added_tokens, declarations
+from pipeline.tokenizer.files import CHAT_TEMPLATE, CONFIG, MODEL, TOKENIZER, Files, Json
+from pipeline.tokenizer.roles import Role, resolve_roles
+from pipeline.tokenizer.shapes import drop_mistyped
+from pipeline.tokenizer.template import steps
+from pipeline.version import FORMAT_VERSION
+
+COMPONENTS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+_KEPT_SETTINGS = (
+    "chat_template",
+    "clean_up_tokenization_spaces",
+    "model_max_length",
+    "model_input_names",
+    "padding_side",
+    "add_bos_token",
+    "add_eos_token",
+)
+
+
+def compile_tokenizer(tokenizer: Json) -> CompiledTokenizer:
+    return Tokenizer.from_str(msgspec.json.encode(tokenizer).decode()).compile()
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Nothing here raises for a faulty tokenizer: the rules look at it first, and say what is wrong."""
+
+    files: Files
+    mistyped: list[tuple[str, str, str]]
+    declarations: list[Declaration]
+    declared: dict[str, Json]
+    roles: dict[str, Role]
+
+    @classmethod
+    def merge(cls, files: Files) -> "Spec":
+        files, mistyped = drop_mistyped(files)
+        found = declarations(files)
+        declared = added_tokens(found)
+        roles = resolve_roles(files, found, declared)
+        named = [Declaration(r.token, r.kind, r.key, None, {}, named_special=True) for r in roles.values()]
+        return cls(files, mistyped, found, added_tokens(found + named), roles)
+
+    def __reduce__(self) -> tuple[Any, tuple[Files]]:
+        return Spec.merge, (self.files,)  # leave the compiled tokenizer behind
+
+    @property
+    def config(self) -> Json:
+        return self.files.data(CONFIG)
+
+    @property
+    def stored(self) -> Json:
+        """tokenizer.json as it was read."""
+        return self.files.data(TOKENIZER)
+
+    @property
+    def model(self) -> Json:
+        return self.stored.get("model") or {}
+
+    @cached_property
+    def model_type(self) -> str:
+        """Old files leave the type out."""
+        if self.model.get("type"):
+            return str(self.model["type"])
+        if isinstance(self.model.get("vocab"), list):
+            return "Unigram"
+        if "merges" in self.model:
+            return "BPE"
+        return "WordPiece" if "max_input_chars_per_word" in self.model else "WordLevel"
+
+    @cached_property
+    def model_vocab(self) -> dict[str, int]:
+        vocab = self.model.get("vocab", {})
+        return {piece: id for id, (piece, _) in enumerate(vocab)} if isinstance(vocab, list) else vocab
+
+    @cached_property
+    def has_vocabulary(self) -> bool:
+        return any(token not in self.declared for token in self.model_vocab)
+
+    def step_types(self, component: str) -> list[str]:
+        return [step["type"] for step in steps(self.stored.get(component))]
+
+    @property
+    def byte_level(self) -> bool:
+        return "ByteLevel" in self.step_types("pre_tokenizer") + self.step_types("normalizer")
+
+    @cached_property
+    def added(self) -> dict[str, Json]:
+        """The added tokens in force, by content and in order of id.
+
+        Those that only a config declares count if the vocabulary has them, or if they take the
+        next free id. The rest are left out, and a rule reports them.
+        """
+        stored = {token["content"] for token in self.stored.get("added_tokens") or []}
+        tokens = {content: token for content, token in self.declared.items() if content in stored}
+        free = 1 + max([*self.model_vocab.values(), *(token["id"] for token in tokens.values())], default=-1)
+        for token in sorted(self.declared.values(), key=lambda token: token["id"] or 0):
+            content = token["content"]
+            if content not in stored and content in self.model_vocab:
+                tokens[content] = token | {"id": self.model_vocab[content]}
+            elif content not in stored and token["id"] == free:
+                tokens[content] = token
+                free += 1
+        return dict(sorted(tokens.items(), key=lambda item: item[1]["id"]))
+
+    @cached_property
+    def effective(self) -> Json:
+        """The tokenizer.json that we encode with: nothing in it cuts, pads or is random."""
+        return {
+            "version": "1.0",
+            "truncation": None,
+            "padding": None,
+            "added_tokens": list(self.added.values()),
+            **{name: self.stored.get(name) for name in COMPONENTS},
+            "model": self.model | {"type": self.model_type} | ({"dropout": None} if "merges" in self.model else {}),
+        }
+
+    @cached_property
+    def loaded(self) -> CompiledTokenizer | str:
+        """The compiled tokenizer, or the library's reason for refusing it."""
+        try:
+            return compile_tokenizer(self.effective)
+        except ValueError as error:
+            return str(error)
+
+    @property
+    def compiled(self) -> CompiledTokenizer:
+        if isinstance(self.loaded, str):
+            raise TokenizerError(f"{self.files.origin} does not load: {self.loaded}", "Run `tokenmill validate`.")
+        return self.loaded
+
+    @cached_property
+    def vocab(self) -> dict[str, int]:
+        """Every token with the id that the library really gave it."""
+        return self.model_vocab | {token.content: id for id, token in self.compiled.added_tokens.items()}
+
+    @cached_property
+    def size(self) -> int:
+        """One more than the largest id."""
+        return max(self.vocab.values()) + 1
+
+    def dtype(self, chosen: str = "auto") -> str:
+        return chosen if chosen != "auto" else "uint16" if self.size <= 2**16 else "uint32"
+
+    @cached_property
+    def special(self) -> dict[str, int]:
+        return {content: self.vocab[content] for content, token in self.added.items() if token["special"]}
+
+    def role_id(self, role: str) -> int | None:
+        return self.vocab.get(self.roles[role].token) if role in self.roles else None
+
+    def declared_size(self) -> tuple[int, str] | None:
+        """The `vocab_size` of a config, and the kind of file that gives it."""
+        for kind in (MODEL, CONFIG):
+            if self.files.data(kind).get("vocab_size"):
+                return self.files.data(kind)["vocab_size"], kind
+        return None
+
+    @cached_property
+    def digest(self) -> str:
+        """Names the content that decides ids, however the JSON was laid out. Part of the recipe."""
+        model = {key: value for key, value in self.effective["model"].items() if value or key == "unk_id"}
+        merges = [m if isinstance(m, str) else " ".join(m) for m in model.pop("merges", [])]
+        vocab = model.pop("vocab")
+        if isinstance(vocab, dict):
+            vocab = sorted(vocab, key=vocab.__getitem__), sorted(vocab.values())
+        content = [self.effective | {"model": model}, vocab, merges]
+        return xxhash.xxh3_128_hexdigest(msgspec.json.encode(content, order="sorted"))
+
+    def export(self) -> dict[str, bytes]:
+        """A folder that `transformers` loads with the same ids and roles.
+
+        The JSON is ours because `Tokenizer.save` writes format 2.0, which `transformers` cannot
+        read. The class is the generic one, because model classes rebuild the pre-tokenizer.
+        """
+        roles = {f"{name}_token": role.token for name, role in self.roles.items() if role.token in self.vocab}
+        config = {
+            "format_version": FORMAT_VERSION,
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **roles,
+            "additional_special_tokens": [token for token in self.special if token not in roles.values()],
+            **{key: self.config[key] for key in _KEPT_SETTINGS if self.config.get(key) is not None},
+            "added_tokens_decoder": {
+                str(token["id"]): {key: token[key] for key in ("content", *FLAGS)} for token in self.added.values()
+            },
+        }
+        exported = {
+            TOKENIZER: msgspec.json.encode(self.effective),
+            CONFIG: msgspec.json.format(msgspec.json.encode(config)),
+        }
+        if self.files.chat_template is not None:
+            exported[CHAT_TEMPLATE] = self.files.chat_template.encode()
+        return exported

@@ -1,0 +1,103 @@
+"""The text that each vocabulary entry stands for.
+
+It comes from the entry itself, not from `decode`, which turns a lone `▁` into nothing.
+"""
+
+import re
+from functools import cached_property
+
+from pipeline.tokenizer.roles import model_unk
+from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizer.template import steps
+
+# Unicode's White_Space. `str.isspace` also takes U+001C to U+001F.
+WHITESPACE = (
+    "\t\n\x0b\x0c\r \x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
+    "\u2028\u2029\u202f\u205f\u3000"
+)
+UTF8_BYTES = [byte for byte in range(0xF5) if byte not in (0xC0, 0xC1)]
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_SHIFTED = [byte for byte in range(256) if byte not in _PRINTABLE]
+# Byte-level vocabularies write a printable byte as itself, and the others from U+0100 on.
+BYTE_ALPHABET = {byte: chr(byte) for byte in _PRINTABLE} | {b: chr(256 + n) for n, b in enumerate(_SHIFTED)}
+_BYTE_OF = {character: byte for byte, character in BYTE_ALPHABET.items()}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def to_alphabet(data: bytes) -> str:
+    return data.decode("latin-1").translate(BYTE_ALPHABET)
+
+
+def from_alphabet(token: str) -> bytes:
+    try:
+        return bytes(map(_BYTE_OF.__getitem__, token))
+    except KeyError:
+        return token.encode()
+
+
+def is_whitespace(text: str) -> bool:
+    return bool(text) and not text.strip(WHITESPACE)
+
+
+class Surfaces:
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self._byte_level = spec.byte_level
+        self._space_mark = self._find_space_mark()
+
+    def _find_space_mark(self) -> str:
+        for step in (*steps(self._spec.stored.get("pre_tokenizer")), *steps(self._spec.stored.get("normalizer"))):
+            if step["type"] == "Metaspace":
+                return str(step.get("replacement", "▁"))
+            if step["type"] == "Replace" and step.get("content") == "▁":
+                return "▁"
+        return " "
+
+    def of(self, token: str) -> str:
+        """The token's text. A byte that is only part of a character is written as `\\xNN`."""
+        spec = self._spec
+        if token in spec.special or (self._byte_level and token in spec.added):
+            return token
+        if self._byte_level:
+            return from_alphabet(token).decode("utf-8", "backslashreplace")
+        if spec.model.get("byte_fallback") and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1]).decode("utf-8", "backslashreplace")
+        return token.replace(self._space_mark, " ")
+
+    @cached_property
+    def whitespace(self) -> dict[int, str]:
+        """The surface of every whitespace token, by id."""
+        parts = WHITESPACE + self._space_mark + to_alphabet(WHITESPACE.encode())
+        candidates = [t for t in self._spec.vocab if not t.strip(parts) or t.startswith("<0x")]
+        surfaces = {self._spec.vocab[t]: self.of(t) for t in candidates if t not in self._spec.special}
+        return {id: text for id, text in sorted(surfaces.items()) if is_whitespace(text)}
+
+    @cached_property
+    def added_whitespace(self) -> dict[str, int]:
+        ids = {token: self._spec.vocab[token] for token in self._spec.added}
+        return {token: id for token, id in ids.items() if id in self.whitespace}
+
+    def space_led(self) -> list[int]:
+        """The ids of the ordinary tokens that start with a space."""
+        marks = (" ", BYTE_ALPHABET[0x20] if self._byte_level else self._space_mark, "<0x20>")
+        vocab, added = self._spec.vocab, self._spec.added
+        return [
+            id
+            for token, id in vocab.items()
+            if token.startswith(marks)
+            and (token not in added or (token not in self._spec.special and self.of(token)[0] == " "))
+        ]
+
+    def missing_bytes(self) -> list[int]:
+        """The bytes of UTF-8 text that have no token of their own."""
+        vocab = self._spec.model_vocab
+        if self._byte_level:
+            return [byte for byte in UTF8_BYTES if BYTE_ALPHABET[byte] not in vocab]
+        if self._spec.model.get("byte_fallback"):
+            return [b for b in UTF8_BYTES if f"<0x{b:02X}>" not in vocab and (b > 0x7F or chr(b) not in vocab)]
+        return UTF8_BYTES
+
+    def unk_id(self) -> int | None:
+        """The id that stands for text which the model cannot spell, if there can be such text."""
+        unk = model_unk(self._spec.stored)
+        return self._spec.vocab.get(unk) if unk and self.missing_bytes() else None

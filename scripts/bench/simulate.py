@@ -1,0 +1,95 @@
+"""Plan and publish a very large corpus that does not exist: simulate.py OUT SHARDS
+
+The listing and the receipts are synthetic, each receipt a copy of a real one under another name.
+Everything else is the driver's own code. Prints the seconds of each step as JSON.
+"""
+
+import json
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import msgspec
+
+from pipeline import Config, OutputConfig, TokenizerConfig
+from pipeline.corpus.listing import Listing
+from pipeline.corpus.shard import Shard
+from pipeline.corpus.units import divide
+from pipeline.stages.build import Baseline, Build
+from pipeline.stages.refresh import refresh
+from pipeline.stages.validate import load_tokenizer, require_valid
+from pipeline.store.disk import DiskStorage
+from pipeline.store.output import Output
+from pipeline.store.parts import PARTS, Receipt, receipt_path, slot_of, unit_id
+from pipeline.store.recipe import digest
+from pipeline.store.storage import Entry
+
+
+class SimulatedParts(DiskStorage):
+    """A real folder, except that parts/ is made up. Counts the files that are asked for."""
+
+    def __init__(self, root: str, model: bytes) -> None:
+        super().__init__(root)
+        self.reads: Counter[str] = Counter()
+        self.shards: dict[str, Shard] = {}
+        self._model, self._receipt = model, msgspec.json.decode(model, type=Receipt)
+
+    def read(self, path: str) -> bytes | None:
+        self.reads[path.partition("/")[0]] += 1
+        if not path.startswith(f"{PARTS}/"):
+            return super().read(path)
+        id = Path(path).stem
+        shard, (source, identity) = self.shards[id], next(iter(self._receipt.sources.items()))
+        names = {self._receipt.unit: id, source: shard.source, identity.digest: shard.stamp}
+        data = self._model
+        for old, new in names.items():
+            data = data.replace(old.encode(), new.encode())
+        return data
+
+    def files(self, folder: str) -> dict[str, Entry]:
+        if folder != PARTS:
+            return super().files(folder)
+        found = {receipt_path(id): Entry(len(self._model), 0) for id in self.shards}
+        for file in self._receipt.files():
+            found |= {file.path.replace(self._receipt.unit, id): Entry(file.bytes, 0) for id in self.shards}
+        return found
+
+
+def simulate(real: str, count: int, folder: str) -> dict[str, float]:
+    """`real` is an output with default settings, whose first receipt is the model."""
+    model = Output(real)
+    config = Config(tokenizer=TokenizerConfig(path=f"{real}/tokenizer"), output=OutputConfig(dir=folder))
+    subject = load_tokenizer(config, for_run=True)
+    validation, output = require_valid(subject), Output(folder)
+    output.claim()
+    output.storage = storage = SimulatedParts(
+        folder, model.storage.read(receipt_path(model.manifest().units[0])) or b""
+    )
+    names = (f"crawl-{n // 1000:03}/shard-{n:06}.jsonl.gz" for n in range(count))
+    listing = Listing(
+        "simulated", [Shard(n, f"s3://corpus/{n}", 10**8, f"etag:{n}", "jsonl", "gzip") for n in names], {}
+    )
+
+    def start() -> Build:
+        baseline = Baseline(output, config)
+        return Build(baseline, baseline.complete(subject, validation, listing), listing)
+
+    recipe_id = digest(start().recipe)
+    for unit in divide(listing.shards, config.corpus):
+        storage.shards[unit_id(slot_of(unit, recipe_id), [unit.shards[0].stamp])] = unit.shards[0]
+    figures: dict[str, float] = {}
+    for expected in ("published", "unchanged"):
+        storage.reads.clear()
+        began = time.perf_counter()
+        result = refresh(start())
+        if (result.status, result.made) != (expected, 0):
+            raise SystemExit(f"expected {expected}, and got {result}")
+        figures |= {f"{expected}_seconds": time.perf_counter() - began, f"{expected}_reads": storage.reads.total()}
+    return figures | {"report_bytes": Path(folder, "report.html").stat().st_size}
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch:
+        print(json.dumps(simulate(sys.argv[1], int(sys.argv[2]), scratch)))
