@@ -75,6 +75,10 @@ class Worker:
     def _examiner(self) -> Examiner:
         return Examiner(self.spec, self.engines.reference, self.config.encode.special_tokens)
 
+    def prepare(self) -> None:
+        """Build now what every process would otherwise build for itself after the fork."""
+        _ = self._counter, self._examiner
+
     def survey(self, unit: Unit, report: Report) -> Survey:
         shard = unit.shards[0]
         if shard.size > _WORTH_WAITING_BYTES:  # or every piece would hash the whole file again

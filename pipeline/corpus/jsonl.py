@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-import msgspec
+from jiter import from_json
 
 from pipeline.config import CorpusConfig
 from pipeline.corpus.records import INVALID_UTF8, Bad, Record, too_large
 from pipeline.corpus.streams import UnreadableError, lines
 
-_decode = msgspec.json.Decoder().decode
 _STRUCTURE = re.compile(rb'["\[\]{},]')
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _ARRAY = re.compile(rb"\s*\[")
@@ -21,11 +20,11 @@ _INDENTED_OBJECT = re.compile(rb'\s*\{[ \t]*[\r\n]\s+"')
 
 def parse(data: bytes) -> Any:
     try:
-        return _decode(data)
-    except (ValueError, RecursionError):
+        return from_json(data, cache_mode="keys")
+    except ValueError:
         pass
-    # The slower parser also takes NaN, raw control characters and lone surrogates, which do no
-    # harm in a field that is not read.
+    # The slower parser also takes raw control characters, deeper nesting, and lone surrogates,
+    # which do no harm in a field that is not read.
     try:
         return json.loads(data.decode("utf-8-sig"), strict=False)
     except UnicodeDecodeError:

@@ -59,8 +59,8 @@ def read_unit(unit: Unit, span: Span | None, corpus: CorpusConfig) -> Iterator[B
                 result = sorter.sort(record, source, row)
                 if isinstance(result, Document):
                     batch.documents.append(result)
-                    batch.text_bytes += sum(map(len, result.utf8))
-                    size += sum(map(len, filter(None, (result.id, *result.kept))))
+                    batch.text_bytes += result.size
+                    size += len(result.id or "") + (sum(map(len, filter(None, result.kept))) if result.kept else 0)
                 elif result is None:
                     batch.empty.append(source)
                 else:

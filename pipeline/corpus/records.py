@@ -29,12 +29,13 @@ class Reject(msgspec.Struct, frozen=True):
 
 
 class Document(msgspec.Struct, gc=False):
-    """`texts` is the text, then its pair if there is one. `utf8` is the same as bytes."""
+    """`texts` is the text, then its pair if there is one. `utf8` is the same as bytes, `size` long in all."""
 
     source: str
     row: int
     texts: tuple[str, ...]
     utf8: tuple[bytes, ...]
+    size: int
     id: str | None
     kept: tuple[str | None, ...]
 
@@ -79,40 +80,51 @@ def no_such_field(field: str, names: Any) -> str:
 class Sorter:
     def __init__(self, corpus: CorpusConfig) -> None:
         self._corpus = corpus
-        self._fields = text_fields(corpus)
         self._limit = int(corpus.max_record_mb * 1e6)
 
     def sort(self, record: Any, source: str, row: int) -> Document | Bad | None:
         """A document, the reason to reject the record, or None for an empty text."""
         if type(record) is not dict:
             return record if isinstance(record, Bad) else Bad(f"the record is {_kind(record)}, not an object")
-        texts, utf8 = [], []
-        for field in self._fields:
-            text = record[field] if field in record else lookup(record, field)
-            try:
-                if type(text) is bytes:
-                    data, text = text, text.decode()
-                elif type(text) is str:
-                    data = text.encode()
-                elif text is MISSING:
-                    return Bad(no_such_field(field, record))
-                else:
-                    return Bad(f"{field!r} is {_kind(text)}, not a string")
-            except UnicodeDecodeError:
-                return Bad(f"{field!r} is not valid UTF-8")
-            except UnicodeEncodeError:
-                return Bad(f"{field!r} holds a lone surrogate, which is not Unicode text")
-            if len(data) > self._limit:
-                return too_large(self._corpus)
-            texts.append(self._line_ends(text))
-            utf8.append(data if texts[-1] is text else texts[-1].encode())
-        if not any(texts):
-            return None
-        kept = tuple(_as_string(lookup(record, field)) for field in self._corpus.keep_fields)
-        return Document(source, row, tuple(texts), tuple(utf8), _as_string(lookup(record, self._corpus.id_field)), kept)
+        corpus = self._corpus
+        first = self._text(record, corpus.text_field)
+        if isinstance(first, Bad):
+            return first
+        id = record.get(corpus.id_field)
+        if type(id) is not str:
+            id = _as_string(lookup(record, corpus.id_field))
+        document = Document(source, row, first[:1], first[1:], len(first[1]), id, ())
+        if corpus.pair_field is not None:
+            second = self._text(record, corpus.pair_field)
+            if isinstance(second, Bad):
+                return second
+            document.texts += second[:1]
+            document.utf8 += second[1:]
+            document.size += len(second[1])
+        if corpus.keep_fields:
+            document.kept = tuple(_as_string(lookup(record, field)) for field in corpus.keep_fields)
+        if document.size > self._limit:
+            return too_large(corpus)
+        return document if document.size else None
 
-    def _line_ends(self, text: str) -> str:
-        return text.replace("\r\n", "\n").replace("\r", "\n") if self._corpus.newlines == "lf" else text
+    def _text(self, record: dict[str, Any], field: str) -> tuple[str, bytes] | Bad:
+        text = record[field] if field in record else lookup(record, field)
+        try:
+            if type(text) is bytes and self._corpus.newlines == "keep":
+                return text.decode(), text
+            if type(text) is bytes:
+                text = text.decode()
+            if type(text) is not str:
+                return Bad(
+                    no_such_field(field, record) if text is MISSING else f"{field!r} is {_kind(text)}, not a string"
+                )
+            if self._corpus.newlines == "lf":
+                text = text.replace("\r\n", "\n").replace("\r", "\n")
+            return text, text.encode()
+        except UnicodeDecodeError:
+            return Bad(f"{field!r} is not valid UTF-8")
+        except UnicodeEncodeError:
+            return Bad(f"{field!r} holds a lone surrogate, which is not Unicode text")
 
 
 def _as_string(value: Any) -> str | None:

@@ -54,6 +54,7 @@ def make_units(worker: Worker, units: list[Unit]) -> Outcome:
     count = min(worker.config.workers or usable_cpus(), len(units))
     log.info("engine: %s (%s)", engines.active.name, engines.reason)
     log.info("tokenizing %s in %s with %s", size(total), plural(len(units), "unit"), plural(count, "worker"))
+    worker.prepare()
     surveys: dict[str, Survey] = {}
 
     def arguments(unit: Unit) -> tuple[Unit, Survey | None, bool]:

@@ -4,6 +4,7 @@ from itertools import groupby
 
 import ahocorasick_rs
 import numpy as np
+import numpy.typing as npt
 
 from pipeline.arrays import Ints, offsets_of
 from pipeline.corpus.reader import Batch
@@ -15,6 +16,8 @@ from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.surfaces import Surfaces
 
 _EXCERPT_MARGIN = 40
+# One table lookup for each token costs as much as this many vector comparisons.
+_CHEAPER_TO_COMPARE = 12
 
 
 def count_records(tally: Tally, batch: Batch, keep_fields: list[str]) -> None:
@@ -36,7 +39,7 @@ def count_sizes(tally: Tally, documents: list[Document], framed: Framed) -> list
         ids = slice(int(framed.offsets[start]), int(framed.offsets[start + len(group)]))
         source.documents += len(group)
         source.tokens += ids.stop - ids.start
-        source.text_bytes += sum(len(data) for document in group for data in document.utf8)
+        source.text_bytes += sum([document.size for document in group])
         places.append((name, ids))
         start += len(group)
     return places
@@ -48,7 +51,8 @@ class TokenCounter:
     def __init__(self, spec: Spec, framing: Framing, special_tokens: str) -> None:
         surfaces = Surfaces(spec)
         self._is_whitespace = np.zeros(spec.size, bool)
-        self._is_whitespace[list(surfaces.whitespace)] = True
+        self._whitespace_ids = np.array(list(surfaces.whitespace), np.intp)
+        self._is_whitespace[self._whitespace_ids] = True
         self._unk = surfaces.unk_id()
         self._literals = [(token.encode(), id) for token, id in spec.special.items()]
         self._finder = ahocorasick_rs.BytesAhoCorasick([data for data, _ in self._literals])
@@ -66,14 +70,13 @@ class TokenCounter:
         places: list[tuple[str, slice]],
     ) -> None:
         """`texts` has the ids before framing, and `places` is what `count_sizes` returned."""
-        ids = framed.ids.astype(np.intp)
-        histogram = np.bincount(ids, minlength=len(tally.tokens))
+        histogram = np.bincount(framed.ids, minlength=len(tally.tokens))
         tally.tokens += histogram
         tally.inserted.update(framed.inserted)
         lengths = np.diff(framed.offsets)
         tally.lengths += np.bincount(lengths[lengths < LONG_DOCUMENT], minlength=LONG_DOCUMENT)
         tally.long_lengths.update(lengths[lengths >= LONG_DOCUMENT].tolist())
-        whitespace = self._is_whitespace.take(ids)
+        whitespace = self._whitespace_mask(framed.ids, histogram)
         for name, span in places:
             tally.source(name).whitespace_tokens += int(np.count_nonzero(whitespace[span]))
             if self._unk is not None:
@@ -87,13 +90,22 @@ class TokenCounter:
         if present:
             _count_unbalanced(tally, documents, texts, present)
 
+    def _whitespace_mask(self, ids: Ints, histogram: Ints) -> npt.NDArray[np.bool_]:
+        present = self._whitespace_ids[histogram[self._whitespace_ids] > 0].tolist()
+        if len(present) > _CHEAPER_TO_COMPARE:
+            return self._is_whitespace.take(ids)
+        mask = np.zeros(len(ids), bool)
+        for id in present:
+            mask |= ids == id
+        return mask
+
     def _count_literals(self, tally: Tally, documents: list[Document]) -> None:
-        pieces = [data for document in documents for data in document.utf8]
-        matches = self._finder.find_matches_as_indexes(b"".join(pieces), overlapping=True)
+        text = b"".join([data for document in documents for data in document.utf8])
+        matches = self._finder.find_matches_as_indexes(text, overlapping=True)
         if not matches:
             return
         found = np.array(matches)
-        ends = offsets_of([len(data) for data in pieces])[:: len(documents[0].utf8)][1:]
+        ends = offsets_of([document.size for document in documents])[1:]
         owners = np.searchsorted(ends, found[:, 1], side="right")
         # The search only says where to look: a match may straddle two documents, or overlap itself.
         for owner, pattern in sorted(set(zip(owners.tolist(), found[:, 0].tolist(), strict=True))):
@@ -113,7 +125,7 @@ def _doubled(framed: Framed, texts: list[Ints], id: int, edge: int) -> int:
     return sum(len(row) > 1 and row[edge] == row[-2 if edge else 1] for row in rows)
 
 
-def _count_split_runs(tally: Tally, whitespace: np.ndarray, offsets: Ints) -> None:
+def _count_split_runs(tally: Tally, whitespace: npt.NDArray[np.bool_], offsets: Ints) -> None:
     """Runs of whitespace that take more than one token."""
     follows = np.zeros(len(whitespace) + 1, bool)
     np.logical_and(whitespace[1:], whitespace[:-1], out=follows[1 : len(whitespace)])

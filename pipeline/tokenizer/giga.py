@@ -21,7 +21,7 @@ _CL100K = (
 )
 # Its cache of words has no bound, so the engine is loaded afresh when the process has grown this much.
 _GROWTH_BYTES = 140 << 20
-_CHECK_EVERY_CHARACTERS = 2 << 20
+_CHECK_EVERY_CHARACTERS = 4 << 20
 _UNSEEN, _SAFE, _RISKY = 2, 0, 1
 
 
@@ -77,8 +77,15 @@ class GigatokenEngine:
         ]
         normalized = any(token["normalized"] for token in plain)
         given = [token for token in plain if token["normalized"] == normalized]
-        others = {unicodedata.normalize("NFC", t["content"]) for t in tokens if t not in given}
-        others |= {t["content"] for t in tokens if t not in given}
+        # In text mode a special token's string matters only where it could hide a token that does match.
+        matching = {character for t in tokens if not t["special"] for character in t["content"]}
+        others = {
+            form
+            for token in tokens
+            if token not in given
+            for form in (token["content"], unicodedata.normalize("NFC", token["content"]))
+            if special_tokens == "match" or not matching.isdisjoint(form)
+        }
         self._others = ahocorasick_rs.AhoCorasick(sorted(others)) if others else None
         self._json = msgspec.json.encode(
             spec.effective | {"added_tokens": given, "normalizer": None, "post_processor": None}
@@ -105,11 +112,11 @@ class GigatokenEngine:
             return False
         points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
         classes = self._classes.take(points)
-        if classes.max() == _UNSEEN:
-            for point in set(points[classes == _UNSEEN].tolist()):
-                self._classes[point] = _RISKY if self._is_risky(chr(point)) else _SAFE
-            classes = self._classes.take(points)
-        return bool(classes.any())
+        if not np.count_nonzero(classes):
+            return False
+        for point in set(points[classes == _UNSEEN].tolist()):
+            self._classes[point] = _RISKY if self._is_risky(chr(point)) else _SAFE
+        return bool(self._classes.take(points).any())
 
     def _is_risky(self, character: str) -> bool:
         # The two libraries have the tables of different Unicode versions, both newer than Python's.

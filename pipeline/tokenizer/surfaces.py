@@ -68,7 +68,8 @@ class Surfaces:
     def whitespace(self) -> dict[int, str]:
         """The surface of every whitespace token, by id."""
         parts = WHITESPACE + self._space_mark + to_alphabet(WHITESPACE.encode())
-        candidates = [t for t in self._spec.vocab if not t.strip(parts) or t.startswith("<0x")]
+        shape = re.compile(f"[{re.escape(parts)}]+|<0x..>")
+        candidates = filter(shape.fullmatch, self._spec.vocab)
         surfaces = {self._spec.vocab[t]: self.of(t) for t in candidates if t not in self._spec.special}
         return {id: text for id, text in sorted(surfaces.items()) if is_whitespace(text)}
 
