@@ -1,7 +1,12 @@
-"""Learn a byte-level BPE with gigatoken's trainer, which is deterministic and splits as GPT-2 does."""
+"""Learn a byte-level BPE with rustbpe, which is deterministic.
 
-import os
+gigatoken's trainer slows down with the square of the number of tied pairs: it takes minutes for a
+large vocabulary from a small corpus, where this takes seconds.
+"""
+
 import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.assemble import Layout, assemble, entries, select_merges
@@ -10,8 +15,9 @@ from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.surfaces import to_alphabet
 from pipeline.tokenizer.template import steps
 
-_SEPARATOR = b"\xff"  # never part of UTF-8 text
-_SPARE_MERGES = 64  # two merges can give the same token
+# How the ByteLevel pre-tokenizer splits text.
+_GPT2_SPLIT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_SPARE_MERGES = 64  # an entry that spells an added token is left out
 
 
 def check_trainable(skeleton: Spec) -> None:
@@ -35,27 +41,38 @@ def check_trainable(skeleton: Spec) -> None:
 
 
 def learn(skeleton: Spec, layout: Layout, size: int, sample: list[bytes]) -> Json:
-    """Train on the sample. Run this in a process of its own: it silences stdout for good."""
-    import gigatoken
+    import rustbpe
 
-    text = _SEPARATOR.join(sample)
+    texts: Iterator[str] = (piece.decode() for piece in sample)
     if layout.added:
         # The encoder cuts added tokens out first, longest first. Entries that hold one are wasted.
-        longest_first = sorted((token.encode() for token in layout.added), key=len, reverse=True)
-        text = re.sub(b"|".join(map(re.escape, longest_first)), _SEPARATOR, text)
-    with open(os.devnull, "wb") as sink:  # the trainer prints its timings
-        os.dup2(sink.fileno(), 1)
-        os.dup2(sink.fileno(), 2)
-    wanted = 256 + layout.merges_needed(size) + _SPARE_MERGES
-    _, learned = gigatoken.train_bpe(text, wanted, [], separator=_SEPARATOR)
-    merges = select_merges(layout, ((to_alphabet(a), to_alphabet(b)) for a, b in learned), size)
-    reached = entries(layout, merges)
-    if reached < size:
-        top = max((token["id"] for token in layout.added.values()), default=0)
-        smaller = f", or set train.vocab_size={reached} or less" if top < reached else ""
-        raise TokenizerError(
-            f"The corpus is too small for {size:,} entries: a sample of {sum(map(len, sample)):,} bytes "
-            f"gives only {reached:,}.",
-            f"Use more text, raise train.sample_mb, borrow with tokenizer.vocabulary=PATH{smaller}.",
-        )
-    return assemble(skeleton, layout, merges)
+        added = re.compile("|".join(map(re.escape, sorted(layout.added, key=len, reverse=True))))
+        texts = (between for text in texts for between in added.split(text))
+    trainer = rustbpe.Tokenizer()
+    trainer.train_from_iterator(texts, 256 + layout.merges_needed(size) + _SPARE_MERGES, pattern=_GPT2_SPLIT)
+    learned = [to_alphabet(bytes(token)) for token, _ in trainer.get_mergeable_ranks()[256:]]
+    reached = len(layout.added) + 256 + sum(token not in layout.added for token in learned)
+    if reached >= size:
+        merges = select_merges(layout, _merges_of(learned), size)
+        if (reached := entries(layout, merges)) == size:
+            return assemble(skeleton, layout, merges)
+    top = max((token["id"] for token in layout.added.values()), default=0)
+    smaller = f", or set train.vocab_size={reached} or less" if top < reached else ""
+    raise TokenizerError(
+        f"The corpus is too small for {size:,} entries: a sample of {sum(map(len, sample)):,} bytes "
+        f"gives only {reached:,}.",
+        f"Use more text, raise train.sample_mb, borrow with tokenizer.vocabulary=PATH{smaller}.",
+    )
+
+
+def _merges_of(entries_in_order: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """rustbpe gives only the entries. Each was merged from the two pieces that earlier merges leave of it."""
+    ranks: dict[tuple[str, str], int] = {}
+    for entry in entries_in_order:
+        pieces = list(entry)
+        while len(pieces) > 2:
+            _, place = min((ranks[pair], place) for place, pair in enumerate(pairwise(pieces)) if pair in ranks)
+            pieces[place : place + 2] = [pieces[place] + pieces[place + 1]]
+        left, right = pieces
+        ranks[left, right] = len(ranks)
+        yield left, right
