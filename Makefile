@@ -66,7 +66,7 @@ export: $(READY) ## Export OUT for Megatron, to MEGATRON (default: megatron)
 	@$(BIN)/tokenmill export $(OUT_KEY) "export.dir=$$MEGATRON" $(ARGS)
 
 test: $(VENV)/.dev $(ORACLE)/.installed ## Run the tests
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 test-heavy: $(VENV)/.dev $(HEAVY)/.installed ## Check against Megatron and PyTorch (a large download)
 	$(BIN)/pytest -m heavy $(ARGS)

@@ -89,6 +89,8 @@ def _override(prefix: str, key: str, value: str, *, sweeps: bool, own_configs: b
             raise unknown_key(key)
     elif value != "null" and not re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
         value = _value(key, value, sweeps=sweeps)
+    if own_configs and key in _DEFAULTS:
+        prefix = "++"  # a user's config need not have the key
     return f"{prefix}{key}={value}"
 
 

@@ -1,6 +1,8 @@
 """report.html: one file, with no script and no request. Every value goes through Jinja's escaping."""
 
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.progress import size
 from pipeline.report.text import CLASS_NAMES, compact, one_line, percent, visible
@@ -8,8 +10,12 @@ from pipeline.rules import Validation
 from pipeline.stats.summary import Stats
 from pipeline.store.manifest import Manifest
 
+if TYPE_CHECKING:
+    from jinja2 import Template
 
-def render_report(stats: Stats, manifest: Manifest, validation: Validation) -> bytes:
+
+@cache
+def template() -> "Template":
     import jinja2
 
     environment = jinja2.Environment(
@@ -22,9 +28,11 @@ def render_report(stats: Stats, manifest: Manifest, validation: Validation) -> b
     environment.filters.update(
         n="{:,}".format, compact=compact, percent=percent, size=size, visible=visible, line=one_line
     )
-    page = environment.get_template("report.html.jinja").render(
-        stats=stats, manifest=manifest, validation=validation, **_charts(stats)
-    )
+    return environment.get_template("report.html.jinja")
+
+
+def render_report(stats: Stats, manifest: Manifest, validation: Validation) -> bytes:
+    page = template().render(stats=stats, manifest=manifest, validation=validation, **_charts(stats))
     return page.encode("utf-8", "backslashreplace")
 
 

@@ -9,7 +9,7 @@ from pipeline.tokenizer.engine import plain_ids
 from pipeline.tokenizer.files import CONFIG, TOKENIZER
 from pipeline.tokenizer.probes import SCRIPT_PROBES, WHITESPACE_PROBES
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.surfaces import UTF8_BYTES, from_alphabet
+from pipeline.tokenizer.surfaces import UTF8_BYTES, from_alphabet, to_alphabet
 
 
 def _round_trip(spec: Spec, text: str) -> str:
@@ -108,9 +108,11 @@ def decoder_corrupts_text(subject: Subject) -> list[Problem]:
         return []
     for text in [*SCRIPT_PROBES.values(), *WHITESPACE_PROBES.values(), *spec.added]:
         back = _round_trip(spec, text)
+        # `tokenizers` 1.0 forgives two faults that earlier versions, and so `transformers`, do not.
         if text in spec.added and "ByteLevel" in spec.step_types("decoder"):
-            # Before 1.0, and so in `transformers`, this decoder reads an added token as bytes too.
             back = from_alphabet(text).decode("utf-8", "replace")
+        elif text not in spec.added and spec.byte_level and "ByteLevel" not in spec.step_types("decoder"):
+            back = to_alphabet(text.encode())
         if back.strip(" ") != text.strip(" ") and _spelled(subject, text).strip(" ") == text.strip(" "):
             seen.append((TOKENIZER, "decoder", f"{text[:30]!r} decodes as {back[:30]!r}"))
     return grouped(seen, "the decoder corrupts text")

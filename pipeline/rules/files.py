@@ -68,7 +68,7 @@ def empty_vocabulary(subject: Subject) -> Iterator[Problem]:
 
 @rule("error", "Restore the file from its source. Merges and vocabulary must come from one training.", waivable=False)
 def tokenizer_does_not_load(subject: Subject) -> Iterator[Problem]:
-    """`tokenizers` refuses the file: a merge names a missing token, say, or a step is unknown."""
+    """`tokenizers` refuses the file: a merge names a missing token, say, or a template leaves out its text."""
     if subject.spec.has_vocabulary and isinstance(subject.spec.loaded, str):
         yield Problem(TOKENIZER, "model", f"`tokenizers` says: {subject.spec.loaded[:300]}")
 

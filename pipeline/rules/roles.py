@@ -50,14 +50,6 @@ def doubled_bos_or_eos(subject: Subject) -> Iterator[Problem]:
             return
 
 
-@rule("error", "Give the template $A once, and for a pair $B once.", needs_vocabulary=True, waivable=False)
-def template_drops_text(subject: Subject) -> Iterator[Problem]:
-    """The template leaves out a text, or repeats it."""
-    wanted = [0, 1] if subject.config.corpus.pair_field is not None else [0]
-    if sorted(slot.text for slot in subject.framing.slots if slot.text is not None) != wanted:
-        yield Problem(TOKENIZER, "post_processor", f"documents would be framed as {subject.framing.describe()}")
-
-
 @rule("warning", "Add a pair template with a separator to tokenizer.json.", needs_vocabulary=True)
 def pair_without_separator(subject: Subject) -> Iterator[Problem]:
     """`corpus.pair_field` is set, and no token stands between the two texts."""

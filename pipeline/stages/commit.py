@@ -50,6 +50,7 @@ def commit(build: Build, ids: list[str], *, made: int, all_published: bool) -> R
     """`all_published`: the current snapshot has each of these units, whole."""
     previous, tokenizer_files = build.baseline.manifest, build.spec.export()
     same = previous is not None and previous.units == ids and _same_files(build, previous, tokenizer_files)
+    same = same and not build.baseline.state.lost
     gathered = None if same and all_published else _gather(build, ids)
     if previous and same and (gathered is None or gathered.parts == previous.parts):
         mend_copies(build.output, previous)

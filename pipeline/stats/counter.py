@@ -122,7 +122,7 @@ def _doubled(framed: Framed, texts: list[Ints], id: int, edge: int) -> int:
         for a, b, ids in zip(framed.offsets, framed.offsets[1:], texts, strict=False)
         if len(ids) and ids[edge] == id
     )
-    return sum(len(row) > 1 and row[edge] == row[-2 if edge else 1] for row in rows)
+    return sum(1 for row in rows if len(row) > 1 and row[edge] == row[-2 if edge else 1])
 
 
 def _count_split_runs(tally: Tally, whitespace: npt.NDArray[np.bool_], offsets: Ints) -> None:

@@ -49,10 +49,11 @@ def open_storage(root: str) -> Storage:
 
 @dataclass(frozen=True)
 class State:
-    """What state.json says: every snapshot ever committed, the current one last."""
+    """What state.json says: every snapshot ever committed, the current one last. `lost` if it is a guess."""
 
     history: list[int]
     version: str | None
+    lost: bool = False
 
     @property
     def current(self) -> int | None:
@@ -102,7 +103,8 @@ class Output:
             return State(msgspec.json.decode(data)["snapshots"], version)
         except (ValueError, KeyError, TypeError):
             if forgiving:
-                return State([int(name) for name in self.storage.children("snapshots") if name.isdigit()], version)
+                numbers = [int(name) for name in self.storage.children("snapshots") if name.isdigit()]
+                return State(numbers, version, lost=True)
             raise DamagedError(f"{self.root}/{STATE} is missing or corrupt.", _REBUILD) from None
 
     def snapshots(self, state: State) -> list[int]:

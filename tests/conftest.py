@@ -1,0 +1,65 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import servers, tiny
+from tests.support.mill import Mill
+
+# No client may call a metadata or telemetry service, or find a developer's real credentials.
+for name in [name for name in os.environ if name.startswith(("AWS_", "SLURM_", "SBATCH_"))]:
+    del os.environ[name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes compiles the package anew
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_ACCESS_KEY_ID": "test-key-id",
+    "AWS_SECRET_ACCESS_KEY": "test-secret-key",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_tokenizer(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def mill(tmp_path, tiny_tokenizer):
+    return Mill(tmp_path, tiny_tokenizer)
+
+
+@pytest.fixture(scope="session")
+def new_mill(tmp_path_factory, tiny_tokenizer):
+    return lambda tokenizer=tiny_tokenizer: Mill(tmp_path_factory.mktemp("mill"), tokenizer)
+
+
+@pytest.fixture(scope="session")
+def s3_port():
+    with servers.moto() as port:
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
+        yield port
+
+
+@pytest.fixture
+def s3(s3_port):
+    import s3fs
+
+    return s3fs.S3FileSystem(use_listings_cache=False)
+
+
+@pytest.fixture
+def bucket(s3, tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    s3.mkdir(name)
+    return f"s3://{name}"

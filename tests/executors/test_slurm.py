@@ -1,0 +1,124 @@
+"""A real one-node Slurm, without accounting."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import needs, texts
+from tests.support.mill import cli, until
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+
+def slurm(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    script = needs.shared("tools/slurm.sh")
+    needs.program("slurmctld")
+    folder = Path(tempfile.mkdtemp(prefix="slurm-"))  # munge refuses a path that others cannot enter
+    # An array may have three tasks, so that more units than MaxArraySize are cheap to come by.
+    small = folder / "slurm.sh"
+    small.write_text(script.read_text().replace("\nKillWait=", "\nMaxArraySize=3\nKillWait="))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        try:
+            subprocess.run(["bash", small, "up", folder], check=True)
+            yield
+        finally:
+            subprocess.run(["bash", small, "down", folder], check=True)
+            shutil.rmtree(folder)
+
+
+@pytest.fixture
+def batch(mill):
+    for number in range(6):
+        mill.write(f"{number}.jsonl", [str(number), *texts.real(5)])
+    mill.keys |= {"workers": 1}
+    return mill
+
+
+def submit(mill, *words):
+    return cli("executor=slurm", "format=json", *mill.words(), *words)
+
+
+def queue():
+    return slurm("squeue", "--noheader", "--array", "--format=%i").split()
+
+
+def test_it_waits_and_publishes_the_rows_of_a_local_run(batch):
+    done = submit(batch, "executor.tasks=50", "executor.partition=debug", "executor.sbatch.comment=two words")
+    assert done.returncode == 0, done.stderr
+    assert "submitted 3 tasks" in done.stderr and json.loads(done.stdout)["made"] == 6
+    assert batch.result() == batch.from_scratch()
+    assert "Comment=two words" in slurm("scontrol", "show", "job", re.search(r"as job (\d+)", done.stderr)[1])
+    assert json.loads(submit(batch).stdout)["status"] == "unchanged"
+
+
+def test_a_cancelled_task_is_named_and_submitting_again_does_only_its_share(batch):
+    process = batch.start(executor="slurm", executor__tasks=2, executor__sbatch__hold="true")
+    jobs = until(lambda: len(jobs := queue()) == 3 and jobs)
+    (victim,) = [job for job in jobs if job.endswith("_1")]
+    second = submit(batch)
+    assert (second.returncode, "still in Slurm's queue" in second.stderr) == (75, True)
+    slurm("scancel", victim)
+    slurm("scontrol", "release", ",".join(job for job in jobs if job != victim))
+    _, log = process.communicate(timeout=120)
+    assert process.returncode == 9
+    assert re.search(rf"Task 1 did not finish 3.jsonl, 4.jsonl, 5.jsonl.*\n  Log: .*{victim}_0_log.out", log)
+    assert not (batch.out / "state.json").exists()
+    result = json.loads(submit(batch, "executor.tasks=1").stdout)
+    assert (result["made"], result["reused"]) == (3, 3)
+    assert batch.result() == batch.from_scratch()
+
+
+def test_a_requeued_task_goes_on_from_its_finished_parts(batch):
+    for number in range(6, 30):
+        batch.write(f"{number}.jsonl", texts.real(40) * 12)
+    batch.keys["encode__engine"] = "tokenizers"
+    result = json.loads(submit(batch, "executor.tasks=1", "executor.wait=false").stdout)
+    job = result["submission"]["array_job"]
+    until(lambda: len(batch.receipts()) > 1)
+    slurm("scontrol", "requeue", job)
+    until(lambda: "PENDING" in slurm("squeue", "--noheader", f"--job={job}", "--format=%T"))
+    finished = {path: path.stat().st_mtime_ns for path in batch.receipts()}
+    assert len(finished) < 30
+    until(lambda: not queue(), 120)
+    assert all(path.stat().st_mtime_ns == mtime for path, mtime in finished.items())
+    batch.run(output__dir=batch.folder / "local", workers=2)
+    assert batch.json("manifest")["parts"] == json.loads((batch.folder / "local/manifest.json").read_text())["parts"]
+    assert batch.json("stats") == json.loads((batch.folder / "local/stats.json").read_text())
+
+
+def test_a_corrupt_shard_is_named_with_its_task_and_log(batch):
+    batch.write("9.jsonl.gz", b"not gzip")
+    done = submit(batch, "executor.tasks=1")
+    assert done.returncode == 9
+    assert "Task 0 did not finish 9.jsonl.gz. 9.jsonl.gz is truncated" in done.stderr
+    assert "9.jsonl.gz is truncated" in Path(re.search(r"Log: (.*)", done.stderr)[1]).read_text()
+
+
+def test_ctrl_c_says_what_is_queued_and_how_to_cancel_it(batch):
+    process = batch.start(executor="slurm", executor__tasks=2, executor__sbatch__hold="true")
+    next(line for line in process.stderr if "submitted" in line)
+    until(lambda: "nanosleep" in Path(f"/proc/{process.pid}/wchan").read_text() or not queue())
+    os.killpg(process.pid, signal.SIGINT)
+    log = process.stderr.read()
+    assert (process.wait(30), "3 pending" in log) == (130, True), log
+    slurm(*re.search(r"scancel \S+", log)[0].split())
+    until(lambda: not queue())
+
+
+def test_a_job_that_slurm_refuses_gets_its_reason(batch):
+    done = submit(batch, "executor.partition=absent")
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    assert "partition" in done.stderr.lower()

@@ -1,0 +1,133 @@
+import json
+import shutil
+
+import datasets
+import pytest
+
+import pipeline
+from pipeline.errors import ConfigError, DamagedError
+from tests.support.mill import Mill, contents
+from tests.support.needs import ROOT
+
+
+@pytest.fixture
+def built(mill):
+    mill.write("a.jsonl", ["first " * 50])
+    mill.write("b.jsonl", b'{"text": "second"}\nbad\n')
+    mill.keys["corpus__max_bad_fraction"] = 0.5
+    mill.run()
+    return mill
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-8])
+
+
+@pytest.mark.parametrize("damage", [cut, lambda path: path.unlink()], ids=["short", "missing"])
+def test_a_short_or_missing_part_is_refused_by_load_and_remade(built, damage):
+    expected = built.result()
+    damage(built.out / built.json("manifest")["parts"][0]["path"])
+    with pytest.raises(DamagedError):
+        pipeline.load(built.out)
+    assert built.run().made == 1
+    assert built.verify().ok and built.result() == expected
+
+
+@pytest.mark.parametrize("damage", [flip, cut, lambda path: path.unlink()], ids=["flipped", "short", "missing"])
+@pytest.mark.parametrize(
+    "pattern", ["parts/*.arrow", "parts/*.rejects", "snapshots/*/stats.json", "snapshots/*/tokenizer/tokenizer.json"]
+)
+def test_verify_finds_damage_and_the_next_run_mends_it(built, pattern, damage):
+    expected, path = built.result(), min(built.out.glob(pattern))
+    damage(path)
+    result = built.verify()
+    assert not result.ok and path.name in result.problems[0]
+    built.run()
+    assert built.verify().ok and built.result() == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        (lambda manifest: manifest.update(tokens=1), "not its totals"),
+        (lambda manifest: manifest["parts"][0].update(rows=9), "has 1 rows"),
+        (lambda manifest: manifest["tokenizer"].update(size=50), "has the id"),
+    ],
+)
+def test_verify_checks_rows_ids_and_totals(built, change, shown):
+    manifest = built.json("manifest")
+    change(manifest)
+    (built.out / "snapshots/000001/manifest.json").write_text(json.dumps(manifest))
+    done = built.cli("verify")
+    assert (done.returncode, shown in done.stdout) == (7, True)
+
+
+def test_a_lost_state_is_named_and_rebuild_recovers_without_tokenizing(built):
+    expected = built.result()
+    (built.out / "state.json").unlink()
+    with pytest.raises(DamagedError, match="output.rebuild=true"):
+        built.run()
+    assert built.run(output__rebuild=True).made == 0
+    assert built.result() == expected
+
+
+def test_gc_keeps_the_last_and_the_pinned_and_all_that_is_not_ours(built):
+    history = {1: built.rows()}
+    for number in range(2, 6):
+        built.write("a.jsonl", [f"version {number}"])
+        built.run()
+        history[number] = built.rows()
+    built.pin(snapshot=2)
+    foreign = [built.out / name for name in ("notes.txt", "parts/cache-1.arrow", "snapshots/000001/mine.txt")]
+    for path in foreign:
+        path.write_text("mine")
+    before = contents(built.out)
+    rehearsal = built.gc(gc__keep=2, gc__dry_run=True)
+    assert contents(built.out) == before
+    result = built.gc(gc__keep=2)
+    assert (result.kept, result.dropped) == ([2, 4, 5], [1, 3])
+    assert set(before) - set(contents(built.out)) == set(result.files) == set(rehearsal.files)
+    assert all(path.exists() for path in foreign) and len(built.receipts()) == 4
+    for number in result.kept:
+        assert pipeline.load(built.out, number).to_list() == history[number]
+    with pytest.raises(ConfigError, match="no snapshot 1"):
+        pipeline.load(built.out, 1)
+    built.unpin(snapshot=2)
+    assert built.gc(gc__keep=2).dropped == [2]
+
+
+def test_gc_spares_the_parts_of_tasks_that_await_their_publish(built):
+    built.write("c.jsonl", ["made by a task"])
+    built.run(task__index=0, task__count=1)
+    assert built.gc(gc__keep=1).files == []
+    assert built.run().made == 0
+
+
+def test_an_output_of_format_1_opens_and_refreshes(tmp_path):
+    """The fixture was written by the first release, and must never be written again."""
+    fixture = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "fixture")
+    mill = Mill(tmp_path, fixture / "tokenizer")
+    shutil.copytree(fixture / "corpus", mill.corpus, dirs_exist_ok=True)
+    (fixture / "output").rename(mill.out)
+    mill.keys["corpus__max_bad_fraction"] = 0.5
+    assert mill.texts() == ["the first\n    document", "a second, with </s> in it", "Grüße"]
+    assert datasets.load_from_disk(mill.out).to_list() == pipeline.load(mill.out).to_list() == mill.rows()
+    assert len(pipeline.load(mill.out, snapshot=1)) == 2
+    assert mill.verify().ok and mill.statistics()["records"] == {"read": 5, "empty": 1, "rejected": 1}
+    assert mill.run().status == "unchanged"
+    mill.write("c.jsonl", ["added later"])
+    assert mill.run().made == 1
+    assert mill.result() == mill.from_scratch()
+    assert mill.gc(gc__keep=1).dropped == [1, 2] and mill.verify().ok
+
+
+def test_a_later_format_is_refused(built):
+    (built.out / "tokenmill.json").write_text('{"format_version": 99, "kind": "output"}')
+    with pytest.raises(pipeline.TokenmillError, match="Upgrade tokenmill"):
+        built.run()

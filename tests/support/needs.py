@@ -1,0 +1,56 @@
+"""Things from outside the project. Without one a test skips, except in CI, where it fails."""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+HUB = {
+    "gpt2": "openai-community/gpt2",
+    "roberta": "FacebookAI/roberta-base",
+    "bert": "google-bert/bert-base-uncased",
+    "t5": "google-t5/t5-small",
+    "pythia": "EleutherAI/pythia-70m",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared(path):
+    found = ROOT.parent / "shared" / path
+    if not found.exists():
+        missing(f"../shared/{path} is not beside this checkout")
+    return found
+
+
+def program(name):
+    return shutil.which(name) or missing(f"{name} is not installed")
+
+
+def environment(name, target):
+    python = ROOT / ".venvs" / name / "bin/python"
+    return python if python.exists() else missing(f".venvs/{name} is missing: run `make {target}`")
+
+
+@functools.cache
+def _download(repo):
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, allow_patterns=["tokenizer*.json", "*config.json", "special_tokens*.json"]))
+    except Exception as error:
+        return f"cannot fetch {repo} from the Hub: {error}"
+
+
+def tokenizer(name):
+    """The folder of a Hub tokenizer by its short name, or of one in ../shared."""
+    if name not in HUB:
+        return shared(f"real-tokenizers/{name}")
+    folder = _download(HUB[name])
+    return missing(folder) if isinstance(folder, str) else folder

@@ -1,0 +1,45 @@
+"""Ask `tokenizers` 0.23 and `transformers`, in an environment of their own, what the ids should be."""
+
+import json
+import subprocess
+import sys
+
+
+def ask(question, **arguments):
+    from tests.support.needs import environment
+
+    command = [environment("oracle", "test"), "-I", __file__, question]
+    answer = subprocess.run(command, input=json.dumps(arguments, default=str), capture_output=True, text=True)
+    assert answer.returncode == 0, answer.stderr
+    return json.loads(answer.stdout)
+
+
+def encode(folder, texts, as_text=True, template=True):
+    """A text may be a pair. Gives the ids, the vocabulary's entries and the type ids of each."""
+    import tokenizers
+
+    assert tokenizers.__version__.startswith("0.23")
+    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = as_text
+    inputs = [text if isinstance(text, str) else tuple(text) for text in texts]
+    encodings = tokenizer.encode_batch(inputs, add_special_tokens=template)
+    return {"ids": [e.ids for e in encodings], "types": [e.type_ids for e in encodings], "vocab": tokenizer.get_vocab()}
+
+
+def auto(folders, texts):
+    """What `AutoTokenizer` makes of each folder."""
+    from transformers import AutoTokenizer
+
+    answers = []
+    for folder in folders:
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        ids = tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        roles = {key.removesuffix("_token"): value for key, value in tokenizer.special_tokens_map.items()}
+        answers.append({"ids": ids, "roles": roles, "size": len(tokenizer)})
+    return answers
+
+
+if __name__ == "__main__":
+    json.dump(globals()[sys.argv[1]](**json.load(sys.stdin)), sys.stdout)

@@ -1,0 +1,74 @@
+"""Servers for tests, all on loopback."""
+
+import socket
+import socketserver
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.support.mill import until
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _answers(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+
+
+@contextmanager
+def moto():
+    port = free_port()
+    command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            until(lambda: _answers(port))
+            yield port
+        finally:
+            server.kill()
+
+
+@contextmanager
+def serving(server):
+    with server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    """Stands before a server and notes its requests. While `is_down()`, it cuts every connection."""
+
+    daemon_threads = True
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Forward)
+        self.upstream, self.requests, self.is_down, self.cuts = upstream, [], lambda: False, 0
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+
+
+class _Forward(socketserver.BaseRequestHandler):
+    def handle(self):
+        with socket.create_connection(("127.0.0.1", self.server.upstream)) as upstream:
+            threading.Thread(target=self._pump, args=(upstream, self.request), daemon=True).start()
+            self._pump(self.request, upstream)
+
+    def _pump(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                if data.startswith((b"GET ", b"HEAD ", b"PUT ", b"POST ", b"DELETE ")):
+                    self.server.requests.append(data.partition(b" HTTP")[0].decode())
+                if self.server.is_down():
+                    self.server.cuts += 1
+                    break
+                sink.sendall(data)
+        for end in (source, sink):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)

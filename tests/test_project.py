@@ -1,0 +1,115 @@
+"""What lies around the package: its installs, make targets, scheduler examples and manual."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pipeline
+from pipeline import errors
+from pipeline.config import flatten
+from pipeline.store.output import Output
+from tests.support import needs
+from tests.support.needs import ROOT
+
+BIN = Path(sys.executable).parent
+SOURCES = ("conf", "pipeline", "scripts", "tests", "pyproject.toml", "README.md", "Makefile")
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    folder = tmp_path / "checkout"
+    folder.mkdir()
+    for name in SOURCES:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
+    return folder
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_runs_outside_the_checkout(mill, checkout, way):
+    pip, site = [sys.executable, "-m", "pip"], mill.folder / "site"
+    if way == "wheel":
+        run(*pip, "wheel", "--no-deps", "--no-build-isolation", checkout, cwd=mill.folder)
+        (source,) = mill.folder.glob("*.whl")
+    else:
+        git = [needs.program("git"), "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+            run(*git, *words)
+        source = f"git+{checkout.as_uri()}"
+    run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, source)
+    shutil.rmtree(checkout)
+    outside = {"cwd": mill.folder, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert run(sys.executable, "-c", "import pipeline.config as c; print(c.CONF_DIR)", **outside).startswith(str(site))
+    keys = ["corpus=sample", "corpus.include=ast.py", "tokenizer=chat-roles", "train.vocab_size=400", "output.dir=out"]
+    run(site / "bin/tokenmill", *keys, **outside)
+    assert mill.rows()[0]["source"] == "ast.py" and (mill.out / "report.html").exists()
+
+
+def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout, tiny_tokenizer):
+    (checkout / ".venv").mkdir()
+    (checkout / ".venv/bin").symlink_to(BIN)
+    (checkout / ".venv/.installed").touch()
+    corpus = mill.write("it's a corpus/a.jsonl", ["text"]).parent
+    variables = [f"TOKENIZER={tiny_tokenizer}", f"CORPUS={corpus}", "ARGS=workers=1"]
+    targets = ["validate", "plan", "tokenize", "refresh", "stats", "verify", "gc", "pack", "export", "help", "clean"]
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("MAKE", "MFLAGS"))}
+    shown = run(needs.program("make"), *targets, *variables, cwd=checkout, env=environment)
+    assert "Nothing changed" in shown and "make submit" in shown
+    assert set(os.listdir(checkout)) == {*SOURCES, "out", "packed", "megatron"}
+    assert len(pipeline.load(checkout / "out")) == 1
+
+
+def localized(name, mill):
+    """An example of scripts/, with its paths changed as its comment says."""
+    text = (ROOT / "scripts" / name).read_text().replace("/data/tokenizer", str(mill.keys["tokenizer__path"]))
+    text = text.replace("/opt/tokenmill/.venv/bin", str(BIN)).replace("/opt/tokenmill", str(ROOT))
+    return text.replace("/data/tokens", str(mill.out)).replace("/data/", f"{mill.folder}/")
+
+
+def test_the_cron_line_is_silent_unless_the_refresh_fails(mill):
+    _, setting, job = localized("tokenmill.cron", mill).splitlines()
+    command = ["env", "-i", "PATH=/usr/bin:/bin", setting, "sh", "-c", job.split(maxsplit=5)[5]]
+    assert "exited with 4" in run(*command)
+    mill.write("a.jsonl", ["text"])
+    assert run(*command) == "" and mill.texts() == ["text"]
+    with Output(str(mill.out)).storage.exclusive():
+        assert run(*command) == ""
+
+
+def test_the_systemd_units_are_valid_and_their_command_works(mill):
+    units = [mill.folder / name for name in ("tokenmill.service", "tokenmill.timer")]
+    for unit in units:
+        unit.write_text(localized(unit.name, mill))
+    run(needs.program("systemd-analyze"), "verify", "--recursive-errors=no", *units)
+    mill.write("a.jsonl", ["text"])
+    run("env", *" ".join(re.findall("(?:Environment|ExecStart)=(.*)", units[0].read_text())).split())
+    assert mill.texts() == ["text"]
+
+
+def test_the_manual_has_every_key_exit_code_and_statistic(mill):
+    def page(name):
+        return (ROOT / f"docs/{name}.md").read_text()
+
+    assert not [key for key in flatten(pipeline.Config()) if f"`{key}`" not in page("configuration")]
+    assert not [name for name in pipeline.__all__ if name.islower() and f"`{name}" not in page("python")]
+    for kind in errors.TokenmillError.__subclasses__():
+        assert f"| {kind.exit_code} |" in page("unattended")
+    mill.write("a.jsonl", ["text"])
+    assert not [field for field in mill.run().stats if f"`{field}" not in page("statistics")]
+    assert not [field for field in mill.json("manifest") if f"`{field}`" not in page("output")]
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)

@@ -1,0 +1,127 @@
+"""The output never depends on the engine."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+
+from pipeline.errors import ConfigError
+from pipeline.stages.validate import load_tokenizer
+from pipeline.tokenizer.engines import choose_engines
+from pipeline.tokenizer.giga import GigatokenEngine, unsupported
+from tests.support import needs, texts, tiny
+from tests.support.mill import configure
+from tests.support.parity import assert_engines_agree
+
+FAST = ["gpt2", "roberta", "pythia", "pythia-410m", "minimind", "olmo2-dolma2", "swe-gpt"]
+
+
+def engines_of(folder, mode="text"):
+    config = configure(tokenizer__path=folder, encode__special_tokens=mode)
+    return choose_engines(load_tokenizer(config, for_run=True).spec, config.encode)
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_both_engines_agree(name):
+    assert_engines_agree(needs.tokenizer(name))
+
+
+def test_no_real_tokenizer_reaches_gigatoken_untested():
+    specs = {
+        folder.name: load_tokenizer(configure(tokenizer__path=folder), for_run=True).spec
+        for folder in needs.shared("real-tokenizers").glob("*/")
+    }
+    fast = {name for name, spec in specs.items() if spec.has_vocabulary and not unsupported(spec)}
+    assert fast == set(FAST) - set(needs.HUB)
+
+
+@pytest.mark.parametrize("mode", ["text", "match"])
+@pytest.mark.parametrize("normalizer", [None, {"type": "NFC"}])
+def test_both_engines_agree_on_added_tokens_that_overlap_or_have_flags(tmp_path, mode, normalizer):
+    rng = random.Random(1)
+    contents = ["ab", "abc", "bcd", "<s>a", "s>", "\n ", "é", "e\u0301x", "  b", "<x>"]
+    for round in range(25):
+        files = tiny.files()
+        tokenizer = files["tokenizer.json"]
+        tokenizer["normalizer"], first = normalizer, tokenizer["added_tokens"][-1]["id"] + 1
+        for id, content in enumerate(rng.sample([c for c in contents if c != "é"], 4), first):
+            flags = {flag: rng.random() < 0.2 for flag in ("lstrip", "rstrip", "single_word", "normalized", "special")}
+            tokenizer["added_tokens"].append(tiny.added(id, content, **flags))
+        engines = engines_of(tiny.save(tmp_path / str(round), files), mode)
+        assert engines.active.name == "gigatoken"
+        assert engines.agree(texts.awkward(200, round, [*contents, *"abcdx \n", "    ", "<s>", "</s>"]))
+
+
+@pytest.mark.parametrize("name", ["bert", "t5", "smollm2"])
+def test_auto_says_why_it_takes_tokenizers_and_forcing_is_refused(mill, name):
+    mill.write("a.jsonl", ["some text"])
+    with pytest.raises(ConfigError, match=r"encode.engine=gigatoken cannot encode .* exactly: it"):
+        mill.run(tokenizer__path=needs.tokenizer(name), encode__engine="gigatoken")
+    assert not mill.out.exists()
+    mill.run(tokenizer__path=needs.tokenizer(name))
+    engine = mill.json("manifest")["engine"]
+    assert engine["name"] == "tokenizers"
+    assert engine["reason"].startswith("not gigatoken, because it")
+
+
+def test_the_engine_is_not_in_the_recipe(mill):
+    mill.write("a.jsonl", texts.awkward(50))
+    mill.run(encode__engine="gigatoken")
+    assert mill.json("manifest")["engine"]["name"] == "gigatoken"
+    assert mill.result() == mill.from_scratch(encode__engine="tokenizers")
+    assert mill.run(encode__engine="tokenizers").status == "unchanged"
+
+
+def faulty(monkeypatch, trigger):
+    encode = GigatokenEngine.encode
+
+    def wrong(self, given):
+        return [ids[:-1] if trigger in text else ids for text, ids in zip(given, encode(self, given), strict=True)]
+
+    monkeypatch.setattr(GigatokenEngine, "encode", wrong)
+
+
+def test_a_failed_parity_probe_leaves_gigatoken_out(monkeypatch, tiny_tokenizer):
+    faulty(monkeypatch, "\t")
+    engines = engines_of(tiny_tokenizer)
+    assert (engines.active.name, "parity probe" in engines.reason) == ("tokenizers", True)
+
+
+def test_a_difference_in_mid_run_redoes_the_part_and_the_run_stays_with_tokenizers(mill, monkeypatch, caplog):
+    mill.write("a.jsonl", [f"poison {n}" * 20 for n in range(100)])
+    mill.write("b.jsonl", ["harmless"])
+    expected = mill.from_scratch()
+    faulty(monkeypatch, "poison")
+    mill.run(workers=1)
+    assert mill.result() == expected
+    assert mill.json("manifest")["engine"]["units"] == {"tokenizers": 2}
+    assert "disagreed on a sampled document of a.jsonl" in caplog.text
+
+
+NEVER_REPEATING = """
+import sys
+import numpy as np, psutil
+from pipeline import Config, TokenizerConfig
+from pipeline.stages.validate import load_tokenizer
+from pipeline.tokenizer import giga
+from pipeline.tokenizer.engines import choose_engines
+
+giga._GROWTH_BYTES, giga._CHECK_EVERY_CHARACTERS = int(sys.argv[2]), 1
+config = Config(tokenizer=TokenizerConfig(path=sys.argv[1]))
+engine, rng = choose_engines(load_tokenizer(config, for_run=True).spec, config.encode).active, np.random.default_rng(0)
+sizes = []
+for _ in range(20):
+    sizes.append(psutil.Process().memory_info().rss)
+    letters = rng.integers(97, 123, 1 << 20, np.uint8)
+    letters[::9] = 32
+    engine.encode([letters.tobytes().decode()])
+print(max(sizes) - sizes[0] >> 20)
+"""
+
+
+def test_the_cache_is_bounded_on_text_that_never_repeats(tiny_tokenizer):
+    def growth(limit):
+        return int(subprocess.check_output([sys.executable, "-c", NEVER_REPEATING, tiny_tokenizer, str(limit)]))
+
+    assert growth(16 << 20) < growth(1 << 40) / 2
