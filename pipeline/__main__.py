@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from contextlib import suppress
 
 
 def prepare_process() -> None:
@@ -16,7 +17,11 @@ def main() -> None:
     prepare_process()
     from pipeline.cli.app import run_command_line
 
-    sys.exit(run_command_line(sys.argv[1:]))
+    code = run_command_line(sys.argv[1:])
+    # Every file is closed by now, and freeing the tokenizers piece by piece takes a tenth of a second.
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,12 @@ import logging
 import os
 import signal
 import sys
+from functools import partial
+from importlib import import_module
 from typing import Any, NoReturn
 
 import pipeline
+from pipeline.cli.aside import aside
 from pipeline.cli.usage import help_text
 from pipeline.config import Config
 from pipeline.errors import ConfigError, TokenmillError, from_os_error, printable
@@ -42,6 +45,8 @@ def run_command_line(words: list[str]) -> int:
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        return _fail(from_os_error(error))
 
 
 def _fail(error: TokenmillError) -> int:
@@ -49,16 +54,28 @@ def _fail(error: TokenmillError) -> int:
     return error.exit_code
 
 
-def _run(words: list[str]) -> int:
+def _read(words: list[str]) -> tuple[str, bool, list[Config]]:
     from pipeline.cli.arguments import parse_arguments
     from pipeline.cli.compose import compose
-    from pipeline.cli.results import as_json, as_text, exit_code
 
     arguments = parse_arguments(words)
-    configs = compose(arguments)
-    if arguments.command in ("run", "tokenize", "train"):
+    return arguments.command, arguments.multirun, compose(arguments)
+
+
+def _warm_up() -> None:
+    """Load what a run needs, which takes about as long as Hydra does."""
+    for module in ("pipeline.cli.results", "pipeline.stages.run", "pyarrow.parquet", "gigatoken"):
+        import_module(module)
+    import_module("pipeline.report.html").template()
+
+
+def _run(words: list[str]) -> int:
+    command, multirun, configs = aside(partial(_read, words), meanwhile=_warm_up)
+    from pipeline.cli.results import as_json, as_text, exit_code
+
+    if command in ("run", "tokenize", "train"):
         _check_sweep(configs)
-    stage = getattr(pipeline, "statistics" if arguments.command == "stats" else arguments.command)
+    stage = getattr(pipeline, "statistics" if command == "stats" else command)
     results: list[Any] = []
     codes = [0]
     for config in configs:  # one job of a sweep may fail, and the others still run
@@ -74,7 +91,7 @@ def _run(words: list[str]) -> int:
         if config.format != "json":
             print(as_text(result, config), flush=True)
     if configs and configs[0].format == "json":
-        print(as_json(results if arguments.multirun else results[0]), flush=True)
+        print(as_json(results if multirun else results[0]), flush=True)
     return next(filter(None, codes), 0)
 
 

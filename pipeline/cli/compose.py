@@ -22,29 +22,37 @@ def compose(arguments: Arguments) -> list[Config]:
     """One config; several for `--multirun`; none if Hydra has answered a flag such as `--cfg`."""
     ConfigStore.instance().store(name="schema", node=Config)
     OmegaConf.register_new_resolver("stdlib", lambda: sysconfig.get_path("stdlib"), replace=True)
+    try:
+        if arguments.flags or any("hydra" in override for override in arguments.overrides):
+            return _as_application(arguments)
+        # `hydra.main` would compose twice.
+        with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+            return [_typed(hydra.compose("config", arguments.overrides))]
+    except Exception as error:  # Hydra passes on the errors of OmegaConf, YAML and its own parser
+        raise _explained(error) from None
+
+
+def _typed(composed: DictConfig) -> Config:
+    """Merging again catches what `+key=` and a config without our schema let through."""
+    typed = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed))
+    assert isinstance(typed, Config)
+    return typed
+
+
+def _as_application(arguments: Arguments) -> list[Config]:
+    """This changes `sys.argv` and the environment, so it is for a process of its own."""
     configs: list[Config] = []
 
     @hydra.main(version_base="1.3", config_path=str(CONF_DIR), config_name="config")
     def collect(composed: DictConfig) -> None:
-        # Merging again catches what `+key=` and a config without our schema let through.
-        typed = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed))
-        assert isinstance(typed, Config)
-        configs.append(typed)
+        configs.append(_typed(composed))
 
     given = {override.partition("=")[0] for override in arguments.overrides}
     with tempfile.TemporaryDirectory() as sweep:
         defaults = [item for item in (*_NO_LITTER, f"hydra.sweep.dir='{sweep}'") if item.partition("=")[0] not in given]
-        argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
         sys.argv = ["tokenmill", *arguments.flags, *defaults, *arguments.overrides]
         os.environ["HYDRA_FULL_ERROR"] = "1"  # have Hydra raise, where it would print and exit
-        try:
-            collect()
-        except Exception as error:  # Hydra passes on the errors of OmegaConf, YAML and its own parser
-            raise _explained(error) from None
-        finally:
-            sys.argv = argv
-            if full_error is None:
-                del os.environ["HYDRA_FULL_ERROR"]
+        collect()
     return configs
 
 
