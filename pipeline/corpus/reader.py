@@ -23,7 +23,7 @@ from pipeline.corpus.units import Unit
 from pipeline.errors import CorpusError
 from pipeline.remote import is_http
 
-BATCH_BYTES = 1 << 20
+BATCH_BYTES = 2 << 20
 _COST_OF_A_RECORD = 128
 _CORRUPT: tuple[Any, ...] = (
     OSError,
