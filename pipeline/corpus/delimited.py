@@ -12,6 +12,7 @@ from pipeline.corpus.records import INVALID_UTF8, Bad, Record, no_such_field, sp
 from pipeline.corpus.streams import BLOCK_BYTES, BlockStream, UnreadableError
 
 _HEADER_WITHIN_LINES = 20
+_SPACES = re.compile(" *")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -26,9 +27,11 @@ class _Lines:
         self._text = io.TextIOWrapper(io.BufferedReader(BlockStream(source)), "utf-8", "surrogateescape", newline="")
         self._limit, self._quoted = limit, quoted
         self.count = self._length = self._quotes = 0
+        self.record: list[str] = []
 
     def start_record(self) -> int:
         self._length = self._quotes = 0
+        self.record = []
         return self.count + 1
 
     def __iter__(self) -> "_Lines":
@@ -50,7 +53,8 @@ class _Lines:
             raise _TooLargeError
         if not pieces:
             raise StopIteration
-        return "".join(pieces)
+        self.record.append("".join(pieces))
+        return self.record[-1]
 
 
 def read_delimited(source: Iterator[bytes], format: str, corpus: CorpusConfig) -> Iterator[Record]:
@@ -84,7 +88,19 @@ def read_delimited(source: Iterator[bytes], format: str, corpus: CorpusConfig) -
             yield line, Bad(f"malformed quoting ({error}); {hint}")
             continue
         if "".join(cells).strip():  # spreadsheets write an empty row as its delimiters
+            if dialect["skipinitialspace"]:
+                cells = list(_with_indentation(cells, "".join(feed.record), quoted=corpus.quoted))
             yield line, _record(cells, header)
+
+
+def _with_indentation(cells: list[str], record: str, *, quoted: bool) -> Iterator[str]:
+    """`csv` skips every space before a cell, and only the first belongs to the delimiter."""
+    start = 0
+    for cell in cells:
+        spaces = _SPACES.match(record, start).end() - start  # type: ignore[union-attr]
+        in_quotes = quoted and record.startswith('"', start + spaces)
+        yield cell if in_quotes else " " * (spaces - (start > 0)) + cell
+        start += spaces + len(cell) + (cell.count('"') + 2 if in_quotes else 0) + 1
 
 
 def _record(cells: list[str], header: list[str]) -> dict[str, str] | Bad:

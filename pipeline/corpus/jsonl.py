@@ -15,6 +15,7 @@ from pipeline.corpus.streams import UnreadableError, lines
 _STRUCTURE = re.compile(rb'["\[\]{},]')
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _ARRAY = re.compile(rb"\s*\[")
+_INDENTED_ARRAY = re.compile(rb"\s*\[[ \t]*[\r\n]\s*\{")
 _INDENTED_OBJECT = re.compile(rb'\s*\{[ \t]*[\r\n]\s+"')
 
 
@@ -38,8 +39,10 @@ def parse(data: bytes) -> Any:
 
 
 def is_lines(head: bytes, format: str) -> bool:
-    """C4 and Dolma name JSON Lines `.json`, so for that name the content decides."""
-    return format == "jsonl" or not (_ARRAY.match(head) or _INDENTED_OBJECT.match(head))
+    """C4 and Dolma name JSON Lines `.json`, so the content decides. Under `.jsonl` it must leave no doubt."""
+    if format == "jsonl":
+        return not _INDENTED_ARRAY.match(head)
+    return not (_ARRAY.match(head) or _INDENTED_OBJECT.match(head))
 
 
 def read_json(source: Iterator[bytes], format: str, corpus: CorpusConfig) -> Iterator[Record]:

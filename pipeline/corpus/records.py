@@ -85,7 +85,8 @@ class Sorter:
     def sort(self, record: Any, source: str, row: int) -> Document | Bad | None:
         """A document, the reason to reject the record, or None for an empty text."""
         if type(record) is not dict:
-            return record if isinstance(record, Bad) else Bad(f"the record is {_kind(record)}, not an object")
+            hint = " (if the file is one JSON array, set corpus.format=json)" if isinstance(record, list) else ""
+            return record if isinstance(record, Bad) else Bad(f"the record is {_kind(record)}, not an object{hint}")
         corpus = self._corpus
         first = self._text(record, corpus.text_field)
         if isinstance(first, Bad):

@@ -1,5 +1,6 @@
 """report.html: one file, with no script and no request. Every value goes through Jinja's escaping."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,7 +27,7 @@ def template() -> "Template":
         lstrip_blocks=True,
     )
     environment.filters.update(
-        n="{:,}".format, compact=compact, percent=percent, size=size, visible=visible, line=one_line
+        n="{:,}".format, compact=compact, percent=percent, size=size, visible=visible, line=one_line, framing=_framing
     )
     return environment.get_template("report.html.jinja")
 
@@ -61,6 +62,12 @@ def _charts(stats: Stats) -> dict[str, list[Stats]]:
         "top_tokens": _bars([(visible(row["text"]), row["count"]) for row in stats["vocabulary"]["top"][:10]], tokens),
         "lengths": _bars(lengths, stats["documents"]),
     }
+
+
+def _framing(described: str) -> str:
+    """The recipe's `<s>(0) A </s>(1)?` as `<s> text </s>`."""
+    words = (re.sub(r"(\(\d+\))?(:\d+)?\??$", "", word) for word in described.split(" "))
+    return " ".join({"A": "text", "B": "pair"}.get(word, word) for word in words)
 
 
 def _power(length: int) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-_SIGNS = {" ": "·", "\t": "→", "\n": "↵", "\r": "␍"}
+_SIGNS = {" ": "·", "\t": "→", "\n": "↵"}
 CLASS_NAMES = {
     "spaces": "spaces",
     "tabs": "tabs",

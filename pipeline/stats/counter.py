@@ -151,15 +151,21 @@ def _count_unbalanced(
         depth = np.cumsum(steps)
         dips = np.minimum.reduceat(depth, firsts) < (depth - steps)[firsts]
         for place in np.flatnonzero(dips | (np.add.reduceat(steps, firsts) != 0)):
-            marker = closer if dips[place] else opener
-            _sight(tally.unbalanced.setdefault(open_id, Sighting()), documents[owners[place]], 1, marker.encode())
+            own = steps[firsts[place] : firsts[place + 1] if place + 1 < len(firsts) else None]
+            depths = np.append(0, np.cumsum(own))
+            # The first to close nothing, or else the first that stays open.
+            culprit = np.argmax(depths < 0) - 1 if dips[place] else np.flatnonzero(depths == 0)[-1]
+            marker, skip = closer if dips[place] else opener, int(np.count_nonzero(own[:culprit] == own[culprit]))
+            sighting = tally.unbalanced.setdefault(open_id, Sighting())
+            _sight(sighting, documents[owners[place]], 1, marker.encode(), skip)
 
 
-def _sight(sighting: Sighting, document: Document, count: int, literal: bytes) -> None:
+def _sight(sighting: Sighting, document: Document, count: int, literal: bytes, skip: int = 0) -> None:
+    """The excerpt is around the literal's first occurrence after `skip` others."""
     sighting.count += count
     sighting.documents += 1
     if len(sighting.places) < FIRST_PLACES:
-        data = next((data for data in document.utf8 if literal in data), document.utf8[0])
-        at = max(0, data.find(literal))
+        data = b"\n".join(document.utf8)
+        at = max(0, len(data) - len(data.split(literal, skip + 1)[-1]) - len(literal))
         excerpt = data[max(0, at - _EXCERPT_MARGIN) : at + len(literal) + _EXCERPT_MARGIN]
         sighting.places.append(Place(document.source, document.row, excerpt.decode("utf-8", "ignore")))

@@ -51,6 +51,7 @@ VARIANTS = {
     "members.jsonl.gz": gzip.compress(LINES[:50]) + gzip.compress(LINES[50:]),
     "frames.jsonl.zst": zstd.compress(LINES[:50]) + zstd.compress(LINES[50:]),
     "window.jsonl.zst": long_window(LINES),
+    "array.jsonl": json.dumps(RECORDS, indent=1).encode(),
     "bom.json": b"\xef\xbb\xbf" + json.dumps(RECORDS).encode(),
     "objects.json": "\n".join(json.dumps(record, indent=1) for record in RECORDS).encode(),
     "bom.csv": b"\xef\xbb\xbf" + CSV,
@@ -129,6 +130,21 @@ def test_a_source_tree_is_read_as_text(mill):
         mill.write(name, name)
     mill.run(corpus__format="text")
     assert mill.texts() == ["Makefile", "data.json", "src/a.c"]
+
+
+def test_a_space_after_each_delimiter_is_not_part_of_the_text_and_indentation_is(mill):
+    mill.write("a.csv", 'id, note, text\n1, "a ""b"",\nc",   indented\n 2, , "  quoted, too"\n3,x,tight\n')
+    mill.run()
+    assert mill.texts() == ["  indented", "  quoted, too", "tight"]
+    assert [row["id"] for row in mill.rows()] == ["1", " 2", "3"]
+
+
+def test_an_array_on_one_line_of_a_jsonl_file_names_the_key_that_reads_it(mill):
+    mill.write("a.jsonl", json.dumps(RECORDS))
+    with pytest.raises(CorpusError, match="corpus.format=json"):
+        mill.run()
+    mill.run(corpus__format="json")
+    assert mill.texts() == TEXTS
 
 
 def test_a_tsv_with_bare_quotes_names_the_key_that_reads_it(mill):

@@ -88,3 +88,10 @@ def test_a_failed_gate_names_its_source_publishes_nothing_and_keeps_the_parts(mi
     assert (caught.value.exit_code, mill.json("manifest")["snapshot"]) == (6, 1)
     result = mill.run()
     assert (result.snapshot, result.made) == (2, 0)
+
+
+def test_the_excerpt_of_an_unbalanced_document_shows_the_marker_at_fault(mill):
+    sound = "<|user|>" + "." * 50 + "<|/user|>" + "." * 50
+    mill.write("a.jsonl", [sound, f"{sound}<|user|>open{'.' * 50}{sound}", f"{sound}stray<|/user|>{'.' * 50}{sound}"])
+    (marker,) = mill.run(encode__special_tokens="match").stats["markers"]
+    assert [place["excerpt"].strip(".") for place in marker["places"]] == ["<|user|>open", "stray<|/user|>"]
