@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
-import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints
@@ -25,9 +24,10 @@ class Documents:
     lengths: Ints
 
     def take(self, order: Ints) -> "Documents":
-        offsets = arrays.numbers(arrays.offsets_of(self.lengths))
-        whole = pa.LargeListArray.from_arrays(offsets, arrays.numbers(self.ids))
-        return Documents(*arrays.unnest(whole.take(arrays.numbers(order))))
+        """By slices: Arrow's `take` would first build an index of 8 bytes for every token."""
+        offsets = arrays.offsets_of(self.lengths)
+        spans = zip(offsets[order].tolist(), offsets[order + 1].tolist(), strict=True)
+        return Documents(np.concatenate([self.ids[:0], *(self.ids[a:b] for a, b in spans)]), self.lengths[order])
 
 
 def seeded_keys(seed: int, start: int, count: int) -> Keys:

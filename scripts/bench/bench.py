@@ -18,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from timing import Contender, race, time_once
 
 HERE = Path(__file__).resolve().parent
@@ -172,6 +173,7 @@ def main() -> None:
         parser.error(f"{options.corpus} has no folder gz. Run: make bench CORPUS=FOLDER")
     compileall.compile_dir(HERE.parents[1] / "pipeline", quiet=1)
     os.environ |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    disable_progress_bars()
     print("| Measure | Figure | Target | | Medians |\n| --- | ---: | --- | --- | --- |")
     for section in options.only:
         with tempfile.TemporaryDirectory() as work:
