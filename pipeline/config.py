@@ -74,6 +74,10 @@ class CorpusConfig(_Section):
     max_removed_fraction: float = 0.5
     split_mb: float = 24
 
+    @property
+    def max_record_bytes(self) -> int:
+        return int(self.max_record_mb * 1e6)
+
     def paths(self) -> list[str]:
         given = self.path if isinstance(self.path, list) else [self.path]
         return [str(path) for path in given if path not in (None, "")]

@@ -19,8 +19,8 @@ from pipeline.stats.counts import Tally
 from pipeline.stats.sample import Examiner, Sample
 from pipeline.store.parts import Receipt, UnitWriter, damage_path, receipt_path, slot_of, to_arrow, unit_id
 from pipeline.store.storage import Storage, write
-from pipeline.tokenizer.engines import Engines, choose_engines
 from pipeline.tokenizer.framing import Framing
+from pipeline.tokenizer.selection import Engines, choose_engines
 from pipeline.tokenizer.spec import Spec
 
 # Bytes of input consumed, bytes of text and tokens, since the last report.

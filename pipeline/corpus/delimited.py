@@ -8,10 +8,22 @@ from itertools import chain
 from typing import Any
 
 from pipeline.config import CorpusConfig
-from pipeline.corpus.records import INVALID_UTF8, Bad, Record, no_such_field, spelling, too_large, wanted_fields
+from pipeline.corpus.records import (
+    INVALID_UTF8,
+    Bad,
+    Record,
+    no_such_field,
+    spelling,
+    text_fields,
+    too_large,
+    wanted_fields,
+)
+from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import BLOCK_BYTES, BlockStream, UnreadableError
+from pipeline.progress import log
 
 _HEADER_WITHIN_LINES = 20
+_HINT = "if quotes are ordinary text, set corpus.quoted=false"
 _SPACES = re.compile(" *")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -49,7 +61,7 @@ class _Lines:
                     break
         if self._length > self._limit:
             if self._quotes % 2:
-                raise UnreadableError("a quote is never closed; if quotes are ordinary text, set corpus.quoted=false")
+                raise UnreadableError(f"a quote is never closed; {_HINT}")
             raise _TooLargeError
         if not pieces:
             raise StopIteration
@@ -57,13 +69,13 @@ class _Lines:
         return self.record[-1]
 
 
-def read_delimited(source: Iterator[bytes], format: str, corpus: CorpusConfig) -> Iterator[Record]:
+def read_delimited(source: Iterator[bytes], shard: Shard, corpus: CorpusConfig) -> Iterator[Record]:
     head = next(source)
     if not head.strip():
         return
-    limit = int(corpus.max_record_mb * 1e6)
+    limit = corpus.max_record_bytes
     csv.field_size_limit(max(csv.field_size_limit(), limit))
-    header_line, dialect, header = _find_header(head, format, corpus)
+    header_line, dialect, header = _find_header(head, shard.format, corpus)
     feed = _Lines(chain([head], source), limit, quoted=corpus.quoted)
     while feed.count < header_line:
         feed.start_record()
@@ -72,6 +84,9 @@ def read_delimited(source: Iterator[bytes], format: str, corpus: CorpusConfig) -
     names = [spelling(header, field) for field in wanted_fields(corpus)]
     if twice := [name for name in names if name is not None and header.count(name) > 1]:
         raise UnreadableError(f"its header has the column {twice[0]!r} twice")
+    named = max(place for place, name in enumerate(header) if name) + 1
+    ends_with_text = header[named - 1] in names[: len(text_fields(corpus))]
+    suspicious = dialect["delimiter"] == "\t" and len(header) > 1  # many a TSV has no quoting
     while True:
         line = feed.start_record()
         try:
@@ -82,15 +97,28 @@ def read_delimited(source: Iterator[bytes], format: str, corpus: CorpusConfig) -
             yield line, too_large(corpus)
             continue
         except csv.Error as error:
-            hint = "if quotes are ordinary text, set corpus.quoted=false"
-            if feed.count > line or "end of data" in str(error):  # where the next record starts is now unknown
-                raise UnreadableError(f"the quote that opens on line {line} is not closed properly; {hint}") from None
-            yield line, Bad(f"malformed quoting ({error}); {hint}")
+            # After any of these, where the next record starts is unknown.
+            if feed.count > line or "end of data" in str(error) or feed.record[0].count('"') % 2:
+                raise UnreadableError(f"the quote that opens on line {line} is not closed properly; {_HINT}") from None
+            yield line, Bad(f"malformed quoting ({error}); {_HINT}")
             continue
-        if "".join(cells).strip():  # spreadsheets write an empty row as its delimiters
-            if dialect["skipinitialspace"]:
-                cells = list(_with_indentation(cells, "".join(feed.record), quoted=corpus.quoted))
-            yield line, _record(cells, header)
+        # Spreadsheets write an empty row as its delimiters. A lone quoted cell is a text, however blank.
+        if not "".join(cells).strip() and (len(cells) != 1 or '"' not in feed.record[0]):
+            continue
+        if suspicious and len(feed.record) > 1 and all(row.count("\t") == len(header) - 1 for row in feed.record):
+            log.warning("%s:%d: a quote joins lines that each look like a row; %s", shard.source, line, _HINT)
+            suspicious = False
+        if dialect["skipinitialspace"]:
+            cells = list(_with_indentation(cells, "".join(feed.record), quoted=corpus.quoted))
+        # A stray delimiter shifts the cells, and the text would be cut short without a word.
+        spills = len(cells) > len(header) or any(cells[named:]) if ends_with_text else any(cells[len(header) :])
+        if len(cells) < named or spills:
+            counts = f"the row has {len(cells)} cells and the header {named}"
+            yield line, Bad(f"{counts}; check its quoting and corpus.delimiter")
+        elif any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells):
+            yield line, Bad(INVALID_UTF8)
+        else:
+            yield line, dict(zip(header, cells, strict=False))
 
 
 def _with_indentation(cells: list[str], record: str, *, quoted: bool) -> Iterator[str]:
@@ -103,23 +131,12 @@ def _with_indentation(cells: list[str], record: str, *, quoted: bool) -> Iterato
         start += spaces + len(cell) + (cell.count('"') + 2 if in_quotes else 0) + 1
 
 
-def _record(cells: list[str], header: list[str]) -> dict[str, str] | Bad:
-    named = max(place for place, name in enumerate(header) if name) + 1
-    # A stray delimiter shifts the cells, and the text would be cut short without a word.
-    if len(cells) < named or any(cells[len(header) :]):
-        return Bad(
-            f"the row has {len(cells)} cells and the header {len(header)}; check its quoting and corpus.delimiter"
-        )
-    if any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells):
-        return Bad(INVALID_UTF8)
-    return dict(zip(header, cells, strict=False))
-
-
 def _find_header(head: bytes, format: str, corpus: CorpusConfig) -> tuple[int, dict[str, Any], list[str]]:
     """The first line that names the text field, with the delimiter that makes it do so."""
     quoting = csv.QUOTE_MINIMAL if corpus.quoted else csv.QUOTE_NONE
     delimiters = corpus.delimiter or ("\t,;|" if format == "tsv" else ",;\t|")
     widest: list[str] = []
+    filled: dict[str, list[int]] = {delimiter: [] for delimiter in delimiters}  # each earlier line's cells
     for number, line in enumerate(head[: 1 << 16].splitlines()[:_HEADER_WITHIN_LINES], 1):
         for delimiter in delimiters:
             dialect = {"delimiter": delimiter, "quoting": quoting}
@@ -128,7 +145,20 @@ def _find_header(head: bytes, format: str, corpus: CorpusConfig) -> tuple[int, d
             padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
             cells = [cell.strip().strip('"') for cell in cells]
             if spelling(cells, corpus.text_field) is not None:
-                return number, dialect | {"skipinitialspace": padded}, cells
+                if _is_title(filled[delimiter], sum(map(bool, cells))):
+                    return number, dialect | {"skipinitialspace": padded}, cells
+                raise UnreadableError(
+                    f"its header has {no_such_field(corpus.text_field, widest)}. "
+                    f"If line {number} is the header, remove the lines above it"
+                )
+            filled[delimiter].append(sum(map(bool, cells)))
             if len(cells) > len(widest) and (number == 1 or len(widest) < 2):
                 widest = cells
     raise UnreadableError(f"its header has {no_such_field(corpus.text_field, widest)}")
+
+
+def _is_title(above: list[int], width: int) -> bool:
+    """Whether lines with so many cells cannot be a header and its rows, one of which happens to say `text`."""
+    if width > 1:
+        return max(above, default=0) < width
+    return not above or (max(above) <= 1 and not above[-1])

@@ -15,6 +15,7 @@ from pipeline.corpus.streams import UnreadableError, lines
 _STRUCTURE = re.compile(rb'["\[\]{},]')
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _ARRAY = re.compile(rb"\s*\[")
+_NEXT_RECORD = re.compile(rb'\}\s*\{\s*"\w+"\s*:')
 _INDENTED_ARRAY = re.compile(rb"\s*\[[ \t]*[\r\n]\s*\{")
 _INDENTED_OBJECT = re.compile(rb'\s*\{[ \t]*[\r\n]\s+"')
 
@@ -54,22 +55,26 @@ def read_json(source: Iterator[bytes], format: str, corpus: CorpusConfig) -> Ite
 
 
 def read_lines(source: Iterator[bytes], corpus: CorpusConfig, lines_before: int = 0) -> Iterator[Record]:
-    every_line = chain.from_iterable(lines(source, int(corpus.max_record_mb * 1e6)))
+    every_line = chain.from_iterable(lines(source, corpus.max_record_bytes))
     for number, line in enumerate(every_line, lines_before + 1):
         if isinstance(line, int):
             yield number, too_large(corpus)
         elif not line.isspace():
-            yield number, parse(line)
+            record = parse(line)
+            # Two, as an interrupted write leaves them, are one reject. More would hide a larger loss.
+            if type(record) is Bad and len(_NEXT_RECORD.findall(line)) > 1:
+                raise UnreadableError(f"several records run together on line {number}; check its line ends")
+            yield number, record
 
 
 class _Value:
     """The bytes of one record as they come in, given up when they pass the limit."""
 
     def __init__(self, corpus: CorpusConfig) -> None:
-        self._corpus, self._limit = corpus, int(corpus.max_record_mb * 1e6)
+        self._corpus, self._limit = corpus, corpus.max_record_bytes
         self._pieces: list[bytes] = []
         self._length, self._line, self._first_line = 0, 1, 1
-        self._key, self._keys = f'"{corpus.text_field.rpartition(".")[2]}"'.encode(), 0
+        self._key, self._keys = f'"{corpus.text_field.rpartition(".")[2]}"'.encode().lower(), 0
 
     def add(self, data: bytes) -> None:
         if not self._length:
@@ -78,7 +83,7 @@ class _Value:
             self._line, data = self._first_line, stripped
         self._line += data.count(b"\n")
         self._length += len(data)
-        self._keys += data.count(self._key)
+        self._keys += data.lower().count(self._key)
         self._pieces = [*self._pieces, data] if self._length <= self._limit else []
 
     def take(self) -> Iterator[Record]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -60,6 +61,11 @@ def list_corpus(corpus: CorpusConfig) -> Listing:
         by_file[found.real] = first
         if second.source != first.source:
             walker.passed_over["named twice"].append(second.source)
+    if twins := [source for source, count in Counter(s.source for s in by_file.values()).items() if count > 1]:
+        raise CorpusError(
+            f"Several files of the corpus go by the name {twins[0]}. A URL's query is not part of its name.",
+            "Give each file a path of its own, or download them first.",
+        )
     origin = corpus.dataset or ", ".join(redact(path) for path in paths)
     passed_over = {reason: sorted(set(names)) for reason, names in sorted(walker.passed_over.items())}
     return Listing(origin, sorted(by_file.values(), key=lambda shard: shard.source), passed_over)
@@ -71,6 +77,8 @@ def _common_root(roots: list[str]) -> str:
 
 
 def _not_data(found: Found, source: str, corpus: CorpusConfig) -> str | None:
+    if matches(corpus.exclude, source, found.location):  # with several roots, the walk saw shorter names
+        return "excluded"
     if corpus.include and not matches(corpus.include, source):
         return "not in corpus.include"
     if corpus.format != "text" and not found.named and _COMPANIONS.fullmatch(source.rpartition("/")[2]):

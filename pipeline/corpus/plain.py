@@ -9,7 +9,7 @@ from pipeline.corpus.streams import NotTextError, lines
 
 
 def read_plain(source: Iterator[bytes], corpus: CorpusConfig) -> Iterator[Record]:
-    limit = int(corpus.max_record_mb * 1e6)
+    limit = corpus.max_record_bytes
     if corpus.text_unit == "file" and corpus.separator is None:
         yield 1, _whole(source, limit, corpus)
         return

@@ -1,8 +1,11 @@
 """Read a unit's shards, whatever their formats, as batches of documents."""
 
 import lzma
+import shlex
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -83,7 +86,8 @@ def spans_of(unit: Unit, corpus: CorpusConfig) -> list[Span | None]:
 
 @contextmanager
 def _opened(shard: Shard) -> Iterator[IO[bytes]]:
-    remedy = f"Mend or replace it, or go on without it: corpus.exclude=[{shard.source}]"
+    # The whole path, since a bare name would leave out its namesakes in every folder.
+    remedy = f"Mend or replace it, or go on without it: corpus.exclude={shlex.quote(shard.location)}"
     try:
         with open_raw(shard) as file:
             yield file
@@ -106,13 +110,21 @@ def _records(file: IO[bytes], shard: Shard, span: Span | None, corpus: CorpusCon
             iter(lambda: file.read(min(BLOCK_BYTES, span.end - file.tell())), b""), corpus, span.lines_before
         )
     stream = unpacked(file, shard)
-    if shard.format == "parquet":
-        return read_parquet(stream, corpus)
-    if shard.format == "arrow":
-        return read_arrow(stream, corpus)
+    if shard.format in ("parquet", "arrow"):
+        return _table(stream, shard, corpus)
     source = blocks(stream, corpus.encoding)
     if shard.format == "text":
         return read_plain(source, corpus)
     if shard.format in ("csv", "tsv"):
-        return read_delimited(source, shard.format, corpus)
+        return read_delimited(source, shard, corpus)
     return read_json(source, shard.format, corpus)
+
+
+def _table(stream: IO[bytes], shard: Shard, corpus: CorpusConfig) -> Iterator[Record]:
+    with ExitStack() as stack:
+        if shard.compression:  # a table is not read from start to end
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, copy)
+            copy.seek(0)
+            stream = copy
+        yield from read_parquet(stream, corpus) if shard.format == "parquet" else read_arrow(stream, corpus)

@@ -80,7 +80,7 @@ def no_such_field(field: str, names: Any) -> str:
 class Sorter:
     def __init__(self, corpus: CorpusConfig) -> None:
         self._corpus = corpus
-        self._limit = int(corpus.max_record_mb * 1e6)
+        self._limit = corpus.max_record_bytes
 
     def sort(self, record: Any, source: str, row: int) -> Document | Bad | None:
         """A document, the reason to reject the record, or None for an empty text."""

@@ -35,7 +35,7 @@ def find_spans(file: IO[bytes], shard: Shard, pieces: int, corpus: CorpusConfig)
             return [None, *[Span(0, 0)] * (pieces - 1)]
         marks = [(start, 0, 0)]
         offset, count, rows = marks[0]
-        for line in chain.from_iterable(lines(chain([head], source), int(corpus.max_record_mb * 1e6))):
+        for line in chain.from_iterable(lines(chain([head], source), corpus.max_record_bytes)):
             if offset * pieces >= shard.size * len(marks) and len(marks) < pieces:
                 marks.append((offset, count, rows))
             count += 1

@@ -4,7 +4,7 @@ import bz2
 import codecs
 import io
 import lzma
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from backports import zstd
@@ -41,10 +41,25 @@ def unpacked(raw: IO[bytes], shard: Shard) -> Any:
             window = zstd.DecompressionParameter.window_log_max
             return zstd.ZstdFile(raw, options={window: window.bounds()[1]})
         case "bz2":
-            return bz2.BZ2File(raw)
+            return io.BufferedReader(BlockStream(_every_stream(raw, bz2.BZ2Decompressor, padding=b"")))
         case "xz":
-            return lzma.LZMAFile(raw)
+            return io.BufferedReader(BlockStream(_every_stream(raw, lzma.LZMADecompressor, padding=b"\0")))
     return raw
+
+
+def _every_stream(raw: IO[bytes], decompressor: Callable[[], Any], padding: bytes) -> Iterator[bytes]:
+    """`BZ2File` and `LZMAFile` take padding, or a later stream with a damaged start, for the end of the file."""
+    data = raw.read(BLOCK_BYTES)
+    while data:
+        stream = decompressor()
+        while not stream.eof:
+            if stream.needs_input and not (data := data or raw.read(BLOCK_BYTES)):
+                raise EOFError("it ends in the middle of a stream")
+            yield stream.decompress(data, BLOCK_BYTES)
+            data = b""
+        data = stream.unused_data.lstrip(padding)
+        while not data and (more := raw.read(BLOCK_BYTES)):
+            data = more.lstrip(padding)
 
 
 def blocks(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
@@ -93,7 +108,7 @@ def lines(source: Iterator[bytes], limit: int) -> Iterator[list[bytes | int]]:
 
 
 class BlockStream(io.RawIOBase):
-    """Blocks as a file again, for `io.TextIOWrapper`."""
+    """Blocks as a file again."""
 
     def __init__(self, source: Iterator[bytes]) -> None:
         self._source, self._block = source, memoryview(b"")

@@ -55,6 +55,8 @@ def read_arrow(file: Any, corpus: CorpusConfig) -> Iterator[Record]:
         source.seek(source.tell() - 8)
         if source.read(8) != b"\xff\xff\xff\xff\0\0\0\0":
             raise UnreadableError("its Arrow stream has no end marker")
+        if source.read(1):
+            raise UnreadableError("more data follows the end of its Arrow stream; were several files joined?")
 
 
 def _paths(schema: pa.Schema, corpus: CorpusConfig) -> dict[str, tuple[str, ...]]:
@@ -85,7 +87,7 @@ class _Struct(dict[str, Any]):
 def _records(
     batches: Iterable[pa.RecordBatch], paths: dict[str, tuple[str, ...]], corpus: CorpusConfig, before: int
 ) -> Iterator[Record]:
-    limit = int(corpus.max_record_mb * 1e6)
+    limit = corpus.max_record_bytes
     for batch in batches:
         columns = [_column(batch, path) for path in paths.values()]
         for piece in _slices(columns, min(limit, BLOCK_BYTES)):

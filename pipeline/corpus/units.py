@@ -11,6 +11,7 @@ import xxhash
 from pipeline.config import CorpusConfig
 from pipeline.corpus.shard import Shard
 
+# These decide the borders of groups: after a change, every output would redo its small files.
 _SMALL_BYTES = 2 << 20
 _GROUP_BYTES = 16 << 20
 _COST_OF_A_FILE = 8 << 10

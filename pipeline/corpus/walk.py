@@ -19,10 +19,11 @@ from pipeline.remote import filesystem, is_http, is_url, retry
 _NOT_DATA = {
     "hidden": r"\..*|__MACOSX",
     "temporary": r".*(\.(tmp|temp|part|partial|crdownload|swp|bak|lock|incomplete)|~)|~\$.*|_temporary",
-    "metadata": r"readme(\.\w+)?|_success|_(common_)?metadata|_(committed|started)_\w+|_delta_log"
+    "metadata": r"readme(\.\w+)?|_success|_(common_)?metadata|_(committed|started)_\w+"
     r"|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow",
 }
 _NOT_DATA_PATTERN = re.compile("|".join(f"(?P<{k}>{v})" for k, v in _NOT_DATA.items()), re.IGNORECASE | re.DOTALL)
+_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 _SAVED_DATASET = "state.json"
 
 
@@ -61,6 +62,11 @@ class Walker:
         relative, name = self._relative(path), path.rpartition("/")[2]
         not_data = None if named else _NOT_DATA_PATTERN.fullmatch(name)
         reason = "excluded" if matches(self._exclude, relative, path) else not_data and not_data.lastgroup
+        if name in _TABLE_LOGS and reason != "excluded":
+            raise CorpusError(
+                f"{relative} is the log of a {_TABLE_LOGS[name]} table, whose files also hold deleted and old rows.",
+                f"Export the table as plain Parquet. To read every file all the same, set corpus.exclude={name}.",
+            )
         if reason:
             self.passed_over[reason].append(relative)
         return bool(reason)
@@ -158,7 +164,7 @@ class Walker:
         try:
             if is_http(url):
                 self._root, info = redact(url).rpartition("/")[0], retry(url, lambda: fs.info(path))
-                yield Found(url, redact(url), info["size"] or 0, remote_stamp(info), named=True)
+                yield Found(url, url, info["size"] or 0, remote_stamp(info), named=True)
                 return
             base = re.sub(r"/[^/]*[*?\[].*", "", path, flags=re.DOTALL)
             files = retry(url, lambda: fs.find(path, detail=True))
@@ -179,12 +185,10 @@ class Walker:
         for name, info in sorted(files.items()):
             if info["type"] != "file" or name.endswith("/"):
                 continue
-            if (
-                not self._skips(shown + name, named=True)
-                if named
-                else self._clear_way(shown + name, outputs.__contains__)
-            ):
-                yield Found(prefix + name, shown + name, info["size"], remote_stamp(info), named)
+            place = shown + name
+            wanted = not self._skips(place, named=True) if named else self._clear_way(place, outputs.__contains__)
+            if wanted:
+                yield Found(prefix + name, place, info["size"], remote_stamp(info), named)
 
 
 def matches(patterns: list[str], relative: str, path: str = "") -> bool:

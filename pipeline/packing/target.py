@@ -45,6 +45,11 @@ class Target:
         record, sizes = self._present()
         if record.get("fingerprint") == fingerprint and record["files"] == sizes:
             return record["figures"], True
+        if record["files"] and record["settings"].get("name") != settings.get("name"):
+            raise RefusedError(
+                f"{self._name} holds the export {record['settings']['name']}, which this one would replace.",
+                f"Give each export a folder of its own as {self._kind}.dir. Nothing was touched.",
+            )
         with self._staging() as staging:
             fresh = staging / "new"
             fresh.mkdir()

@@ -9,6 +9,7 @@ from pipeline.corpus.listing import UNKNOWN_FORMAT, Listing
 from pipeline.corpus.units import Unit, divide
 from pipeline.errors import DamagedError, RefusedError, plural, some
 from pipeline.progress import log, size
+from pipeline.remote import is_http
 from pipeline.rules import Subject, Validation
 from pipeline.stages.train import Vocabulary, recipe_refusal
 from pipeline.stages.validate import require_valid
@@ -20,7 +21,7 @@ from pipeline.worker import Worker
 
 
 @dataclass(frozen=True)
-class Tokenizer:
+class ValidTokenizer:
     """A tokenizer that has its vocabulary and has passed validation."""
 
     subject: Subject
@@ -54,7 +55,7 @@ class Baseline:
                 raise
         self.digests = Digests(output)
 
-    def complete(self, subject: Subject, validation: Validation, listing: Listing) -> Tokenizer:
+    def complete(self, subject: Subject, validation: Validation, listing: Listing) -> ValidTokenizer:
         """Give the tokenizer its vocabulary, if it is one that is trained."""
         training = None
         if subject.awaits_vocabulary:
@@ -67,7 +68,7 @@ class Baseline:
         for finding in validation.findings:
             if finding.severity == "warning":
                 log.warning("%s: %s", finding.rule, finding.message)
-        return Tokenizer(subject, validation, training)
+        return ValidTokenizer(subject, validation, training)
 
     def difference(self, listing: Listing) -> Difference:
         before = {source.path: source for source in self.manifest.sources} if self.manifest else {}
@@ -99,7 +100,7 @@ class Baseline:
 
 
 class Build:
-    def __init__(self, baseline: Baseline, tokenizer: Tokenizer, listing: Listing) -> None:
+    def __init__(self, baseline: Baseline, tokenizer: ValidTokenizer, listing: Listing) -> None:
         self.baseline, self.tokenizer, self.listing = baseline, tokenizer, listing
         self.output, self.config, self.spec = (baseline.output, tokenizer.subject.config, tokenizer.subject.spec)
         self.recipe: Recipe = make_recipe(self.spec, tokenizer.subject.framing, self.config)
@@ -135,6 +136,8 @@ def log_listing(listing: Listing) -> None:
         plural(len(listing.shards), "file"),
         size(sum(s.size for s in listing.shards)),
     )
+    if empty := [s.source for s in listing.shards if not s.size and s.format != "text" and not is_http(s.location)]:
+        log.warning("%s with no bytes, as a failed write leaves: %s", plural(len(empty), "file"), some(empty, 3))
     if listing.passed_over:
         (log.warning if UNKNOWN_FORMAT in listing.passed_over else log.info)(
             "passed over: %s", listing.describe_passed_over()

@@ -23,7 +23,7 @@ from pipeline.stats.gates import check_gates, check_records
 from pipeline.stats.sources import read_sources, write_sources
 from pipeline.stats.summary import Stats, histogram_parquet, summarize
 from pipeline.store.manifest import Changes, EngineInfo, Manifest, Source, TokenizerInfo
-from pipeline.store.output import NO_ROWS, REPORT, SOURCES, STATS, VALIDATION, to_json
+from pipeline.store.output import NO_ROWS, REJECTS, REPORT, SOURCES, STATS, TOKENS, VALIDATION, to_json
 from pipeline.store.parts import Part, checksum_of, damage_path, parse_receipt, receipt_path, to_arrow
 from pipeline.store.publish import INFO, describe_file, is_whole, mend_copies, next_number, publish, stream
 from pipeline.store.recipe import digest
@@ -127,14 +127,12 @@ def _publish(build: Build, ids: list[str], gathered: _Gathered, tokenizer_files:
         STATS: to_json(stats),
         VALIDATION: to_json(build.tokenizer.validation),
         SOURCES: write_sources(sources),
-        "tokens.parquet": histogram_parquet(tally, spec),
+        TOKENS: histogram_parquet(tally, spec),
         **{f"tokenizer/{name}": content for name, content in tokenizer_files.items()},
         **({} if gathered.parts else {NO_ROWS: _no_rows(build)}),
     }
     staged = {name: stage(storage, content) for name, content in contents.items()}
-    staged["rejects.jsonl"] = stage(
-        storage, chain.from_iterable(stream(storage, file.path) for file in gathered.rejects)
-    )
+    staged[REJECTS] = stage(storage, chain.from_iterable(stream(storage, file.path) for file in gathered.rejects))
     manifest = Manifest(
         snapshot=next_number(build.output, build.baseline.state),
         previous=build.baseline.state.current,

@@ -23,8 +23,9 @@ def gc(config: Config) -> GcResult:
         refuse_if_queued(output)
         state, files = output.state(), storage.files("snapshots") | storage.files(PARTS)
         live = output.snapshots(state)
-        kept = [n for n in live if n in live[-config.gc.keep :] or f"{snapshot_folder(n)}/{PIN}" in files]
         numbers = [int(name) for name in storage.children("snapshots") if name.isdigit()]
+        # A pin holds even where the snapshot is damaged, or state.json no longer lists it.
+        kept = [n for n in numbers if n in live[-config.gc.keep :] or f"{snapshot_folder(n)}/{PIN}" in files]
         doomed = [f"{snapshot_folder(n)}/{name}" for n in numbers if n not in kept for name in SNAPSHOT_FILES]
         needed = {unit for number in kept for unit in output.read_json(number, MANIFEST, Manifest).units}
         # Later parts are a task's, or a stopped run's, and the next run will want them.
@@ -70,7 +71,8 @@ def unpin(config: Config) -> PinResult:
 def _set_pin(config: Config, *, pinned: bool) -> PinResult:
     check(config)
     output = Output(config.output.dir)
-    number = output.manifest(config.snapshot).snapshot
+    is_pinned = config.snapshot is not None and output.is_pinned(config.snapshot)
+    number = config.snapshot if config.snapshot and is_pinned else output.manifest(config.snapshot).snapshot
     path = f"{snapshot_folder(number)}/{PIN}"
     with output.storage.working():
         if pinned:

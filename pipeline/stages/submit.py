@@ -23,12 +23,12 @@ from pipeline.errors import BusyError, ConfigError, TokenmillError, WorkerError,
 from pipeline.executors import slurm
 from pipeline.executors.slurm import Submission
 from pipeline.progress import Progress, log, log_to_stderr
-from pipeline.stages.build import Baseline, Build, Tokenizer
+from pipeline.stages.build import Baseline, Build, ValidTokenizer
 from pipeline.stages.refresh import make_share, refresh
 from pipeline.stages.results import RunResult
 from pipeline.store.disk import DiskStorage
 from pipeline.store.output import Output
-from pipeline.store.parts import PARTS, owner_of, receipt_path, slot_of
+from pipeline.store.parts import PARTS, owner_of, receipt_path, slot_in, slot_of
 from pipeline.store.recipe import digest
 
 _PLAN = "plan.pickle"
@@ -40,7 +40,7 @@ _QUEUE_ERRORS = 10
 @dataclass(frozen=True)
 class _Frozen:
     directory: str
-    tokenizer: Tokenizer
+    tokenizer: ValidTokenizer
     listing: Listing
     shares: list[list[Unit]]
 
@@ -98,7 +98,7 @@ def wait(build: Build, submission: Submission, units: list[Unit]) -> RunResult:
                 try:
                     if not slurm.queued(submission.name):
                         break
-                    progress.advance(sum(sizes.pop(id[:20], 0) for id in _receipts(build.output) - earlier))
+                    progress.advance(sum(sizes.pop(slot_in(id), 0) for id in _receipts(build.output) - earlier))
                     failures = 0
                 except TokenmillError as error:  # a busy controller is no reason to leave
                     if (failures := failures + 1) == _QUEUE_ERRORS:

@@ -11,7 +11,7 @@ from pipeline.stages.refresh import make_share, own_share, refresh
 from pipeline.stages.results import RunResult
 from pipeline.stages.validate import load_tokenizer, require_valid
 from pipeline.store.output import Output
-from pipeline.tokenizer.engines import check_forced_engine
+from pipeline.tokenizer.selection import check_forced_engine
 
 
 def tokenize(config: Config) -> RunResult:

@@ -10,9 +10,9 @@ from pipeline.progress import Progress, log
 from pipeline.stages.results import VerifyResult
 from pipeline.stats.counts import Counts
 from pipeline.store.manifest import Manifest
-from pipeline.store.output import DAMAGE, STATE, STATS, Output, snapshot_folder
+from pipeline.store.output import DAMAGE, MANIFEST, STATE, STATS, Output, snapshot_folder
 from pipeline.store.parts import PARTS, Part, checksum_of, damage_path, owner_of, parse_receipt, receipt_path
-from pipeline.store.publish import stream
+from pipeline.store.publish import damaged_copies, stream
 from pipeline.store.reading import read_ids
 from pipeline.store.storage import Entry, write
 
@@ -33,6 +33,7 @@ def verify(config: Config) -> VerifyResult:
     problems += [
         (f"{snapshot_folder(manifest.snapshot)}/{DAMAGE}", fault) for fault in _snapshot_faults(output, manifest)
     ]
+    problems += [(f"{snapshot_folder(manifest.snapshot)}/{DAMAGE}", fault) for fault in _copy_faults(output, manifest)]
     if problems:
         try:
             with output.storage.working():
@@ -64,11 +65,9 @@ def _part_fault(output: Output, part: Part, entry: Entry | None, vocabulary_size
         return "does not have its checksum"
     if (rows, tokens) != (part.rows, part.tokens):
         return f"has {rows:,} rows and {tokens:,} tokens, not {part.rows:,} and {part.tokens:,}"
-    return (
-        f"has the id {largest}, and the tokenizer's end at {vocabulary_size - 1}"
-        if largest >= vocabulary_size
-        else None
-    )
+    if largest >= vocabulary_size:
+        return f"has the id {largest}, and the tokenizer's largest is {vocabulary_size - 1}"
+    return None
 
 
 def _receipt_faults(output: Output, manifest: Manifest, files: dict[str, Entry]) -> Iterator[tuple[str, str]]:
@@ -114,3 +113,11 @@ def _snapshot_faults(output: Output, manifest: Manifest) -> Iterator[str]:
         yield error.message
     except (KeyError, TypeError) as error:
         yield f"a file of {folder} lacks the field {error}"
+
+
+def _copy_faults(output: Output, manifest: Manifest) -> list[str]:
+    """The files at the top of the output, unless a publish is replacing them or was killed doing so."""
+    if output.storage.read(MANIFEST) != output.read(manifest.snapshot, MANIFEST):
+        return []
+    faults = [f"{name} is missing or does not have its checksum" for name in damaged_copies(output.storage, manifest)]
+    return faults if faults and output.state(forgiving=True).current == manifest.snapshot else []

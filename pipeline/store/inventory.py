@@ -9,7 +9,17 @@ from pipeline.corpus.units import Unit
 from pipeline.progress import Progress
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
-from pipeline.store.parts import PARTS, Part, damage_path, owner_of, parse_receipt, receipt_path, slot_of, unit_id
+from pipeline.store.parts import (
+    PARTS,
+    Part,
+    damage_path,
+    owner_of,
+    parse_receipt,
+    receipt_path,
+    slot_in,
+    slot_of,
+    unit_id,
+)
 from pipeline.store.storage import PRIVATE, write
 from pipeline.version import FORMAT_VERSION
 
@@ -87,7 +97,7 @@ class Inventory:
     def finished(self, units: list[Unit]) -> dict[Unit, str]:
         """The same for parts outside that snapshot: of a run that was stopped, or of other tasks."""
         slots = {slot_of(unit, self._recipe_id) for unit in units}
-        owners = {owner for path in self._files if (owner := owner_of(path)) and owner[:20] in slots}
+        owners = {owner for path in self._files if (owner := owner_of(path)) and slot_in(owner) in slots}
         whole = set()
         paths = [receipt_path(owner) for owner in sorted(owners)]
         for receipt in map(parse_receipt, self._storage.read_many(p for p in paths if p in self._files)):
@@ -101,7 +111,7 @@ class Inventory:
         return published | self.finished([unit for unit in units if unit not in published])
 
     def _match(self, units: list[Unit], ids: set[str]) -> dict[Unit, str]:
-        slots = {id[:20] for id in ids}
+        slots = set(map(slot_in, ids))
         candidates = {unit: slot for unit in units if ids and (slot := slot_of(unit, self._recipe_id)) in slots}
         self._digests.learn(shard for unit in candidates for shard in unit.shards)
         wanted = {unit: unit_id(slot, map(self._digests.of, unit.shards)) for unit, slot in candidates.items()}

@@ -18,6 +18,8 @@ MANIFEST = "manifest.json"
 STATS = "stats.json"
 VALIDATION = "validation.json"
 REPORT = "report.html"
+REJECTS = "rejects.jsonl"
+TOKENS = "tokens.parquet"
 SOURCES = "sources.parquet"
 NO_ROWS = "empty.arrow"
 PIN = "pinned"
@@ -113,6 +115,9 @@ class Output:
         numbers = [number for number in state.history if f"{number:06}" in present]
         states = self.storage.read_many(f"{snapshot_folder(number)}/{STATE}" for number in numbers)
         return [n for n, data in zip(numbers, states, strict=True) if data is not None or n == state.current]
+
+    def is_pinned(self, snapshot: int) -> bool:
+        return self.storage.read(f"{snapshot_folder(snapshot)}/{PIN}") is not None
 
     def read(self, snapshot: int, name: str) -> bytes:
         path = f"{snapshot_folder(snapshot)}/{name}"

@@ -7,8 +7,8 @@ a unit's files start with its id, and its receipt is written last.
 
 import os
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
 
 import msgspec
 import numpy as np
@@ -61,6 +61,10 @@ def slot_of(unit: Unit, recipe_id: str) -> str:
 
 def unit_id(slot: str, digests: Iterable[str]) -> str:
     return f"{slot}-{digest(list(digests))[:20]}"
+
+
+def slot_in(unit: str) -> str:
+    return unit.partition("-")[0]
 
 
 def owner_of(path: str) -> str | None:
@@ -178,6 +182,10 @@ class UnitWriter:
     def discard(self) -> None:
         for scratch in filter(None, (self._rows, self._rejects)):
             scratch.discard()
+
+
+def blocks_of(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(1 << 20), b"")
 
 
 def checksum_of(blocks: Iterable[bytes]) -> str:

@@ -9,10 +9,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.errors import BusyError
+from pipeline.progress import log
 from pipeline.store.disk import DiskStorage
 from pipeline.store.manifest import Manifest, StoredFile
-from pipeline.store.output import DAMAGE, MANIFEST, NO_ROWS, REPORT, STATE, Output, State, snapshot_folder, to_json
-from pipeline.store.parts import checksum_of
+from pipeline.store.output import (
+    DAMAGE,
+    MANIFEST,
+    NO_ROWS,
+    REJECTS,
+    REPORT,
+    SOURCES,
+    STATE,
+    STATS,
+    TOKENS,
+    VALIDATION,
+    Output,
+    State,
+    snapshot_folder,
+    to_json,
+)
+from pipeline.store.parts import blocks_of, checksum_of
 from pipeline.store.storage import Storage, stage, write
 from pipeline.tokenizer.files import CHAT_TEMPLATE
 from pipeline.version import FORMAT_VERSION
@@ -22,11 +38,11 @@ INFO = "dataset_info.json"
 SNAPSHOT_FILES = (
     STATE,
     INFO,
-    "validation.json",
-    "stats.json",
-    "rejects.jsonl",
-    "tokens.parquet",
-    "sources.parquet",
+    VALIDATION,
+    STATS,
+    REJECTS,
+    TOKENS,
+    SOURCES,
     "tokenizer/tokenizer.json",
     "tokenizer/tokenizer_config.json",
     f"tokenizer/{CHAT_TEMPLATE}",
@@ -53,18 +69,18 @@ def dataset_state(files: list[str], fingerprint: str) -> dict[str, object]:
 
 def stream(storage: Storage, path: str) -> Iterator[bytes]:
     with storage.open(path) as file:
-        yield from iter(lambda: file.read(1 << 20), b"")
+        yield from blocks_of(file)
 
 
 def describe_file(local: Path) -> StoredFile:
     with local.open("rb") as file:
-        return StoredFile(local.stat().st_size, checksum_of(iter(lambda: file.read(1 << 20), b"")))
+        return StoredFile(local.stat().st_size, checksum_of(blocks_of(file)))
 
 
 def next_number(output: Output, state: State) -> int:
     """On disk the lock is firm, so the remains of a publish that crashed can be cleared away."""
     storage, number = output.storage, (state.current or 0) + 1
-    if isinstance(storage, DiskStorage):
+    if isinstance(storage, DiskStorage) and not output.is_pinned(number):
         storage.delete(f"{snapshot_folder(number)}/{name}" for name in SNAPSHOT_FILES)
     while storage.read(f"{snapshot_folder(number)}/{MANIFEST}") is not None:
         number += 1
@@ -114,11 +130,24 @@ def is_whole(output: Output, manifest: Manifest) -> bool:
     )
 
 
+def damaged_copies(storage: Storage, manifest: Manifest, unread: str = "") -> list[str]:
+    """The files at the top of the output that are not what the manifest says."""
+    present = {*storage.children(), *storage.files("tokenizer")}
+    return [
+        name
+        for name, file in manifest.files.items()
+        if name not in (NO_ROWS, unread)
+        and (name not in present or checksum_of(stream(storage, name)) != file.checksum)
+    ]
+
+
 def mend_copies(output: Output, manifest: Manifest) -> None:
     storage, folder = output.storage, snapshot_folder(manifest.snapshot)
     names = [name for name in (*manifest.files, REPORT, MANIFEST) if name != NO_ROWS]
     present = {*storage.children(), *storage.files("tokenizer")}
-    if not present.issuperset(names) or storage.read(MANIFEST) != storage.read(f"{folder}/{MANIFEST}"):
+    is_stale = not present.issuperset(names) or storage.read(MANIFEST) != storage.read(f"{folder}/{MANIFEST}")
+    if is_stale or damaged_copies(storage, manifest, unread=REJECTS):  # that file can be huge
+        log.warning("restoring the files at the top of %s from %s", output.root, folder)
         sources = storage.files(folder)
         _put_copies(
             storage, {n: stage(storage, stream(storage, f"{folder}/{n}")) for n in names if f"{folder}/{n}" in sources}

@@ -15,7 +15,7 @@ from pipeline.progress import Progress
 from pipeline.store.disk import DiskStorage
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import NO_ROWS, STATE, Output, snapshot_folder
-from pipeline.store.parts import Part, checksum_of
+from pipeline.store.parts import Part, blocks_of, checksum_of
 from pipeline.store.publish import INFO, stream
 from pipeline.store.recipe import digest
 from pipeline.store.storage import write
@@ -77,7 +77,7 @@ def read_ids(output: Output, part: Part) -> Iterator[tuple[arrays.Ints, arrays.I
         except FileNotFoundError:
             raise _damaged(output, part) from None
         file.seek(0)
-        if checksum_of(iter(lambda: file.read(1 << 20), b"")) != part.checksum:
+        if checksum_of(blocks_of(file)) != part.checksum:
             raise _damaged(output, part)
         file.seek(0)
         for batch in pa.ipc.open_stream(file):

@@ -33,6 +33,9 @@ def unsupported(spec: Spec) -> str | None:
     for option in ("continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"):
         if model.get(option):
             return f"its model sets {option}"
+    # Of two equal merges, the engines give different ones the say.
+    if len({merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]}) < len(model["merges"]):
+        return "it lists a merge twice"
     if Surfaces(spec).missing_bytes():
         return "its vocabulary lacks some bytes"
     if spec.step_types("normalizer") not in ([], ["NFC"]):

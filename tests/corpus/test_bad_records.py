@@ -3,6 +3,7 @@
 import gzip
 import json
 import resource
+import shlex
 import subprocess
 import sys
 from unittest import mock
@@ -108,6 +109,17 @@ CORRUPT = {
     "open-quote.csv": b'text\n"one\ntwo\n',
     "unsaid.jsonl": gzip.compress(formats.lines(MANY)),
     "plain.jsonl.gz": formats.lines(MANY),
+    **{
+        f"later-stream.jsonl{s}": compress(jsonl(["one"])) + bytes(8) + compress(formats.lines(MANY))[8:]
+        for s, compress in formats.COMPRESSORS.items()
+        if s
+    },
+    "joined.arrow": formats.WRITERS["stream.arrow"](MANY) * 2,
+    "mixed-ends.jsonl": formats.lines(MANY) + formats.lines(MANY).replace(b"\n", b"\r"),
+    "stray-quotes.json": b'[{"Text": "a"}, {"Text": "b"c"}, {"Text": "d"}, {"Text": "e"f"}]',
+    "inner-quotes.csv": b'id,text\nx,"He said "hi" and\nthen, he left\nfor good, they say"\n',
+    "no-such-column.csv": b"id,type,content\n1,image,a cat\n2,text,hello\n3,text,world\n",
+    "no-such-lone-column.csv": b"content\na cat\ntext\nhello\n",
 }
 
 
@@ -162,3 +174,35 @@ def test_a_20_mb_book_is_exact(mill, tiny_tokenizer):
     mill.run()
     (ids,) = oracle.ask("encode", folder=tiny_tokenizer, texts=[chapter + "\n."])["ids"]
     assert mill.rows()[0]["input_ids"] == [*ids * count, 1]
+
+
+@pytest.mark.parametrize("roots", [["."], ["en", "de"]])
+def test_the_suggested_exclusion_leaves_out_that_file_alone(mill, roots):
+    mill.write("de/part 0.jsonl.gz", b"corrupt")
+    for name in ("en/part 0.jsonl.gz", "en/de/part 0.jsonl.gz"):
+        mill.write(name, gzip.compress(jsonl([name])))
+    mill.keys["corpus__path"] = [str(mill.corpus / root) for root in roots]
+    with pytest.raises(CorpusError) as caught:
+        mill.run()
+    mill.run(corpus__exclude=shlex.split(caught.value.remedy.splitlines()[0].partition("corpus.exclude=")[2]))
+    assert mill.texts() == ["en/de/part 0.jsonl.gz", "en/part 0.jsonl.gz"]
+
+
+@pytest.mark.parametrize("content", ["id,text,\n1,whole,\n2,one, two\n", "text\nwhole\nDear John,\n"])
+def test_a_text_is_never_cut_at_a_stray_delimiter(mill, content):
+    mill.write("a.csv", content)
+    mill.run(corpus__max_bad_fraction=0.5)
+    assert mill.texts() == ["whole"] and [reject["line"] for reject in mill.rejects()] == [3]
+
+
+def test_blank_quoted_texts_are_records(mill):
+    mill.write("a.csv", 'text\n"  "\n\n""\nlast\n')
+    assert mill.run().stats["records"] == {"read": 3, "empty": 1, "rejected": 0}
+    assert mill.texts() == ["  ", "last"]
+
+
+def test_files_that_are_valid_and_suspicious_are_named(mill):
+    mill.write("a.tsv", 'id\ttext\n1\t"It begins\n2\tmiddle\n3\tit ends"\n')
+    mill.write("b.jsonl.gz", b"")
+    shown = mill.cli().stderr
+    assert "a.tsv:2: a quote joins lines" in shown and "as a failed write leaves: b.jsonl.gz" in shown

@@ -1,8 +1,10 @@
 """Files as people really save them give the clean result, or a message that names the cause."""
 
+import bz2
 import datetime
 import gzip
 import json
+import lzma
 
 import pyarrow as pa
 import pytest
@@ -50,6 +52,8 @@ VARIANTS = {
     "types.jsonl": formats.lines({"id": n, "meta": [1, "x", {}][n], "text": t} for n, t in enumerate(TEXTS)),
     "members.jsonl.gz": gzip.compress(LINES[:50]) + gzip.compress(LINES[50:]),
     "frames.jsonl.zst": zstd.compress(LINES[:50]) + zstd.compress(LINES[50:]),
+    "streams.jsonl.bz2": bz2.compress(LINES[:50]) + bz2.compress(LINES[50:]),
+    "padded.jsonl.xz": lzma.compress(LINES[:50]) + bytes(4) + lzma.compress(LINES[50:]) + bytes(8),
     "window.jsonl.zst": long_window(LINES),
     "array.jsonl": json.dumps(RECORDS, indent=1).encode(),
     "bom.json": b"\xef\xbb\xbf" + json.dumps(RECORDS).encode(),

@@ -101,6 +101,8 @@ def test_a_web_url_is_read_and_its_secrets_are_not_stored(mill, monkeypatch):
         assert done.returncode == 0, done.stderr
         assert (mill.texts(), sources(mill)) == (["from the web"], ["a.jsonl.gz"])
         assert mill.run(corpus__path=f"{base}/a.jsonl.gz?X-Amz-Signature=renewed").status == "unchanged"
+        with pytest.raises(CorpusError, match="Several files"):
+            mill.run(corpus__path=[f"{base}/a.jsonl.gz?shard={number}" for number in range(2)])
         with pytest.raises((CorpusError, StorageError)) as caught:
             mill.run(corpus__path=f"{base}/absent.jsonl?X-Amz-Signature=abc123")
     everything = b"".join(contents(mill.out).values()) + f"{done.stdout}{done.stderr}{caught.value}".encode()
@@ -143,3 +145,11 @@ def test_shares_are_balanced_by_bytes():
     sizes = [sum(unit.size for unit in part) for part in shares]
     assert [unit for part in shares for unit in part] == units
     assert max(sizes) < 1.06 * min(sizes)
+
+
+def test_a_delta_table_is_refused_unless_its_log_is_excluded(mill):
+    mill.write("part-0.parquet", formats.WRITERS["a.parquet"]([{"text": "perhaps deleted"}]))
+    mill.write("_delta_log/0.json", '{"remove": {"path": "part-0.parquet"}}')
+    with pytest.raises(CorpusError, match="(?s)Delta table.*corpus.exclude=_delta_log"):
+        mill.run()
+    assert mill.run(corpus__exclude=["_delta_log"]).documents == 1

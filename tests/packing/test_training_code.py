@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from pipeline.errors import RefusedError
 from tests.support import needs, texts, tiny
 
 # Megatron takes uint16 below 65,500 entries, although up to 65,536 would fit.
@@ -31,6 +32,13 @@ def test_the_files_have_megatrons_layout(mill, filler, dtype):
     index = struct.pack(f"<9sQBQQ{count}i{count}q{count + 1}q", *header, *lengths, *starts, *range(count + 1))
     assert (mill.folder / "megatron/corpus.idx").read_bytes() == index
     assert np.fromfile(mill.folder / "megatron/corpus.bin", dtype).tolist() == [id for row in rows for id in row]
+
+
+def test_an_export_does_not_replace_one_of_another_name(mill):
+    exported(mill, 0)
+    with pytest.raises(RefusedError, match="holds the export corpus"):
+        mill.export(export__dir=mill.folder / "megatron", export__name="valid")
+    assert (mill.folder / "megatron/corpus.bin").exists()
 
 
 def run_heavy(script, folder):

@@ -131,3 +131,40 @@ def test_a_later_format_is_refused(built):
     (built.out / "tokenmill.json").write_text('{"format_version": 99, "kind": "output"}')
     with pytest.raises(pipeline.TokenmillError, match="Upgrade tokenmill"):
         built.run()
+
+
+@pytest.mark.parametrize("verified", [True, False])
+def test_a_damaged_copy_of_the_tokenizer_is_found_and_mended(built, verified):
+    copy = built.out / "tokenizer/tokenizer.json"
+    sound = copy.read_bytes()
+    flip(copy)
+    if verified:
+        assert built.verify().problems == ["tokenizer/tokenizer.json is missing or does not have its checksum"]
+    assert built.run().made == 0
+    assert copy.read_bytes() == sound and built.verify().ok
+
+
+@pytest.mark.parametrize("loss", ["its own state", "a rollback", "the top files"])
+def test_a_pin_holds_whatever_else_is_lost(built, loss):
+    first_state = (built.out / "state.json").read_bytes()
+    built.write("a.jsonl", ["pinned"])
+    built.run()
+    built.pin()
+    parts = [built.out / part["path"] for part in built.json("manifest")["parts"]]
+    built.write("a.jsonl", ["third"])
+    built.run()
+    if loss == "its own state":
+        (built.out / "snapshots/000002/state.json").unlink()
+    elif loss == "a rollback":
+        (built.out / "state.json").write_bytes(first_state)
+    else:
+        (built.out / "state.json").unlink()
+        (built.out / "manifest.json").unlink()
+    before = contents(built.out / "snapshots/000002")
+    for text in ("fourth", "fifth"):
+        built.write("a.jsonl", [text])
+        built.run()
+        built.gc(gc__keep=1)
+    assert contents(built.out / "snapshots/000002") == before and all(part.exists() for part in parts)
+    built.unpin(snapshot=2)
+    assert 2 not in built.gc(gc__keep=1).kept and built.texts()[0] == "fifth"

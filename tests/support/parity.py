@@ -4,7 +4,7 @@ import functools
 import unicodedata
 
 from pipeline.stages.validate import load_tokenizer
-from pipeline.tokenizer.engines import choose_engines
+from pipeline.tokenizer.selection import choose_engines
 from tests.support import texts
 from tests.support.mill import configure
 

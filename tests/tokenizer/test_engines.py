@@ -8,8 +8,8 @@ import pytest
 
 from pipeline.errors import ConfigError
 from pipeline.stages.validate import load_tokenizer
-from pipeline.tokenizer.engines import choose_engines
 from pipeline.tokenizer.giga import GigatokenEngine, unsupported
+from pipeline.tokenizer.selection import choose_engines
 from tests.support import needs, texts, tiny
 from tests.support.mill import configure
 from tests.support.parity import assert_engines_agree
@@ -105,7 +105,7 @@ import numpy as np, psutil
 from pipeline import Config, TokenizerConfig
 from pipeline.stages.validate import load_tokenizer
 from pipeline.tokenizer import giga
-from pipeline.tokenizer.engines import choose_engines
+from pipeline.tokenizer.selection import choose_engines
 
 giga._GROWTH_BYTES, giga._CHECK_EVERY_CHARACTERS = int(sys.argv[2]), 1
 config = Config(tokenizer=TokenizerConfig(path=sys.argv[1]))
@@ -125,3 +125,10 @@ def test_the_cache_is_bounded_on_text_that_never_repeats(tiny_tokenizer):
         return int(subprocess.check_output([sys.executable, "-c", NEVER_REPEATING, tiny_tokenizer, str(limit)]))
 
     assert growth(16 << 20) < growth(1 << 40) / 2
+
+
+def test_a_merge_that_is_listed_twice_keeps_a_tokenizer_from_gigatoken(tmp_path):
+    files = tiny.files()
+    files["tokenizer.json"]["model"]["merges"].append(tiny.MERGES[3])
+    engines = engines_of(tiny.save(tmp_path, files))
+    assert (engines.active.name, engines.reason) == ("tokenizers", "not gigatoken, because it lists a merge twice")
