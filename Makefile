@@ -13,8 +13,10 @@ HEAVY := .venvs/heavy
 export TOKENIZER CORPUS OUT PACKED MEGATRON
 PRESETS := $(basename $(notdir $(wildcard conf/tokenizer/*.yaml)))
 TOKENIZER_KEY = $(if $(TOKENIZER),$(if $(filter-out $(PRESETS),$(TOKENIZER)),"tokenizer.path=$$TOKENIZER",tokenizer=$(TOKENIZER)))
-CORPUS_KEY = $(if $(filter-out sample,$(CORPUS)),"corpus.path=$$CORPUS",$(if $(findstring corpus.path=,$(ARGS))$(findstring corpus.dataset=,$(ARGS)),,corpus=sample))
-OUT_KEY = "output.dir=$$OUT"
+# A config file in ARGS outranks the defaults here.
+OWN_CONFIG = $(findstring --config-,$(ARGS))
+CORPUS_KEY = $(if $(filter-out sample,$(CORPUS)),"corpus.path=$$CORPUS",$(if $(findstring corpus.path=,$(ARGS))$(findstring corpus.dataset=,$(ARGS))$(OWN_CONFIG),,corpus=sample))
+OUT_KEY = $(if $(and $(OWN_CONFIG),$(filter file,$(origin OUT))),,"output.dir=$$OUT")
 KEYS = $(TOKENIZER_KEY) $(CORPUS_KEY) $(OUT_KEY) $(ARGS)
 # A bucket needs the s3 extra.
 READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(OUT) $(ARGS)),$(VENV)/.s3)

@@ -5,7 +5,9 @@
 
 import codecs
 import os
+import re
 from dataclasses import dataclass, field, fields, is_dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -243,15 +245,18 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 def check(config: Config) -> None:
     """Refuse values that have the right type and still make no sense."""
+    for item in fields(Config):
+        if is_dataclass(item.type) and not is_dataclass(getattr(config, item.name)):
+            raise ConfigError(f"Config.{item.name} is not a section.", f"Give a {getattr(item.type, '__name__', '')}.")
     values = flatten(config)
     for key, choices in _CHOICES.items():
         if values[key] not in choices:
             names = ", ".join(str(choice).lower() for choice in choices)
             raise ConfigError(f"{key}={values[key]} is not valid.", f"Choose one of: {names}.")
     for key, (low, high) in _RANGES.items():
-        if values[key] is not None and not low <= values[key] <= high:
+        if values[key] is not None and not (isinstance(values[key], Real) and low <= values[key] <= high):
             bounds = f"at least {low}" if high == _ANY else f"from {low} to {high:,}"
-            raise ConfigError(f"{key}={values[key]} is out of range.", f"It must be {bounds}.")
+            raise ConfigError(f"{key}={values[key]!r} is out of range.", f"It must be {bounds}.")
     index, count = config.task.index, config.task.count
     if (index, count) != (None, None) and (index is None or count is None or not 0 <= index < count):
         raise ConfigError(
@@ -273,12 +278,16 @@ def _check_corpus(corpus: CorpusConfig) -> None:
             "Use a Python codec name, such as utf-8, utf-16 or latin-1.",
         ) from None
     if corpus.delimiter is not None and (len(corpus.delimiter) != 1 or corpus.delimiter in '"\r\n'):
-        raise ConfigError(f"corpus.delimiter={corpus.delimiter!r} is not valid.", "Give one character.")
-    if corpus.separator is not None and (corpus.text_unit == "line" or "\n" in corpus.separator):
+        raise ConfigError(
+            f"corpus.delimiter={corpus.delimiter!r} is not valid.", "Give one character; a tab is $'\\t' in bash."
+        )
+    if corpus.separator is not None and (corpus.text_unit == "line" or re.search(r"\n|\\n", corpus.separator)):
         raise ConfigError(
             "corpus.separator is the content of the one line that stands between two documents.",
             "Give it with no line end, and without corpus.text_unit=line. Leave it empty for a blank line.",
         )
+    if (corpus.config or corpus.revision) and not corpus.dataset:
+        raise ConfigError("corpus.config and corpus.revision choose within corpus.dataset.", "Set that, or drop them.")
     if corpus.paths() and corpus.dataset:
         raise ConfigError("Both corpus.path and corpus.dataset are set.", "Give one of them.")
 

@@ -1,5 +1,6 @@
 """From the words of a command line to an exit code."""
 
+import json
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ from pipeline.cli.usage import help_text
 from pipeline.config import Config
 from pipeline.errors import ConfigError, TokenmillError, from_os_error, printable
 from pipeline.progress import log_to_stderr
+from pipeline.version import FORMAT_VERSION
 
 
 class _Terminated(BaseException):
@@ -38,6 +40,8 @@ def run_command_line(words: list[str]) -> int:
     try:
         return _run(words)
     except TokenmillError as error:
+        if "format=json" in words:
+            print(json.dumps(_as_result(error), indent=1))
         return _fail(error)
     except (KeyboardInterrupt, _Terminated) as stop:
         print("\nStopped. Finished parts are kept: run the same command to go on.", file=sys.stderr)
@@ -52,6 +56,15 @@ def run_command_line(words: list[str]) -> int:
 def _fail(error: TokenmillError) -> int:
     print(f"error: {printable(str(error))}", file=sys.stderr)
     return error.exit_code
+
+
+def _as_result(error: TokenmillError) -> dict[str, object]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "error": error.message,
+        "remedy": error.remedy,
+        "exit_code": error.exit_code,
+    }
 
 
 def _read(words: list[str]) -> tuple[str, bool, list[Config]]:
@@ -84,7 +97,7 @@ def _run(words: list[str]) -> int:
         except (TokenmillError, OSError) as cause:
             error = from_os_error(cause) if isinstance(cause, OSError) else cause
             codes.append(_fail(error))
-            results.append({"error": error.message, "remedy": error.remedy, "exit_code": error.exit_code})
+            results.append(_as_result(error))
             continue
         codes.append(exit_code(result))
         results.append(result)

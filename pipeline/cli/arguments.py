@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from pipeline.cli.own_config import as_keys, locate
 from pipeline.cli.usage import COMMANDS
 from pipeline.config import CONF_DIR, Config, flatten, text_keys
 from pipeline.errors import ConfigError
+from pipeline.progress import log
 
 _DEFAULTS = flatten(Config())
 _GROUPS = ("tokenizer", "corpus", "executor")
@@ -40,15 +42,24 @@ class Arguments:
 def parse_arguments(words: list[str]) -> Arguments:
     parsed = Arguments(multirun=bool({"-m", "--multirun"} & set(words)))
     own_configs = any(word.startswith(("--config-", "-cd", "-cn", "-cp", "hydra.searchpath")) for word in words)
-    plain, rest = [], iter(words)
+    plain, keys, rest = [], [], iter(words)
     for word in rest:
+        if word.startswith("--") and (key := word[2:].partition("=")[0]) in (*_DEFAULTS, *_GROUPS):
+            raise ConfigError(f"There is no flag --{key}.", f"Write it as {key}=VALUE.")
         if word.startswith("-"):
             takes_value = word in _FLAGS_WITH_VALUE or (word in ("--info", "-i") and "defaults" in "".join(words))
             parsed.flags += [word, next(rest, "")] if takes_value else [word]
         elif match := _OVERRIDE.fullmatch(word):
-            parsed.overrides.append(_override(*match.groups(), sweeps=parsed.multirun, own_configs=own_configs))
+            keys.append(match[2])
+            if own_configs and match[2] in _GROUPS and (chosen := as_keys(match[2], match[3])):
+                parsed.overrides[:0] = chosen  # first, so that single keys outrank them
+            else:
+                parsed.overrides.append(_override(*match.groups(), sweeps=parsed.multirun, own_configs=own_configs))
         else:
             plain.append(word)
+    parsed.flags = locate(parsed.flags)
+    if keys.count("corpus.path") > 1:
+        log.warning("only the last corpus.path counts; for several, write corpus.path=[a,b]")
     if plain:
         parsed.command = _command(plain.pop(0))
     if plain and parsed.command != "compare":
@@ -73,6 +84,9 @@ def _command(word: str) -> str:
 
 
 def unknown_key(key: str) -> ConfigError:
+    if key in _DEFAULTS:
+        section, _, name = key.partition(".")
+        return ConfigError(f"A config file cannot have the dotted key {key}.", f"Nest it: `{section}: {{{name}: ...}}`")
     same_name = [known for known in _DEFAULTS if known.endswith(f".{key}") or known == key.rpartition(".")[2]]
     nearest = same_name[0] if len(same_name) == 1 else _nearest(key, list(_DEFAULTS))
     return ConfigError(f"There is no key {key}.", f"Did you mean {nearest}? `tokenmill --cfg job` lists them all.")

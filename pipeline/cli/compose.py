@@ -28,12 +28,17 @@ def compose(arguments: Arguments) -> list[Config]:
         # `hydra.main` would compose twice.
         with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
             return [_typed(hydra.compose("config", arguments.overrides))]
+    except ConfigError:
+        raise
     except Exception as error:  # Hydra passes on the errors of OmegaConf, YAML and its own parser
         raise _explained(error) from None
 
 
 def _typed(composed: DictConfig) -> Config:
     """Merging again catches what `+key=` and a config without our schema let through."""
+    for group, example in (("tokenizer", "preset"), ("corpus", "path"), ("executor", "name")):
+        if isinstance(value := composed.get(group), str):
+            raise ConfigError(f"In a config file, {group} is a section.", f"Write `{group}: {{{example}: {value}}}`.")
     typed = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed))
     assert isinstance(typed, Config)
     return typed

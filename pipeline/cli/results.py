@@ -95,7 +95,7 @@ def _run(result: RunResult) -> list[str]:
         ]
     head = f"Published snapshot {result.snapshot} of {result.output} (files: {result.changes})."
     if result.stats is None:
-        return [head, f"{result.documents:,} documents, {result.tokens:,} tokens; {work}."]
+        return [head, f"{plural(result.documents, 'document')}, {result.tokens:,} tokens; {work}."]
     return [head, *summary(result.stats), f"Report: {result.output.rstrip('/')}/{REPORT}"]
 
 
@@ -118,7 +118,7 @@ def _verify(result: VerifyResult) -> list[str]:
     what = f"Snapshot {result.snapshot} of {result.output}"
     if result.ok:
         return [
-            f"{what} is sound: {plural(result.parts, 'part')}, {result.documents:,} documents, "
+            f"{what} is sound: {plural(result.parts, 'part')}, {plural(result.documents, 'document')}, "
             f"{result.tokens:,} tokens."
         ]
     verdict = (
@@ -141,7 +141,7 @@ def _derived(result: DerivedResult) -> list[str]:
     head = f"{result.dir} is up to date with" if result.up_to_date else f"Wrote {result.dir} from"
     if "splits" not in figures:
         return [
-            f"{head} snapshot {result.snapshot}: {figures['documents']:,} documents, "
+            f"{head} snapshot {result.snapshot}: {plural(figures['documents'], 'document')}, "
             f"{figures['tokens']:,} {figures['dtype']} tokens.",
             f"Megatron's data path: {result.dir.rstrip('/')}/{figures['prefix']}",
         ]

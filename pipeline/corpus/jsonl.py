@@ -41,9 +41,7 @@ def parse(data: bytes) -> Any:
 
 def is_lines(head: bytes, format: str) -> bool:
     """C4 and Dolma name JSON Lines `.json`, so the content decides. Under `.jsonl` it must leave no doubt."""
-    if format == "jsonl":
-        return not _INDENTED_ARRAY.match(head)
-    return not (_ARRAY.match(head) or _INDENTED_OBJECT.match(head))
+    return not ((_INDENTED_ARRAY if format == "jsonl" else _ARRAY).match(head) or _INDENTED_OBJECT.match(head))
 
 
 def read_json(source: Iterator[bytes], format: str, corpus: CorpusConfig) -> Iterator[Record]:

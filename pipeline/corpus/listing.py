@@ -45,6 +45,11 @@ def list_corpus(corpus: CorpusConfig) -> Listing:
         raise ConfigError("No corpus is given.", "Add corpus.path=FOLDER, or corpus=sample for a first try.")
     walker = Walker(corpus)
     walks = [walker.walk(path) for path in paths]
+    if corpus.split and not corpus.dataset and not walker.found_splits:
+        raise ConfigError(
+            f"corpus.split={corpus.split} is set, and corpus.path holds no saved DatasetDict.",
+            "Give a dataset repository as corpus.dataset, or choose files with corpus.include.",
+        )
     if root is None:
         root = _common_root([folder for folder, _ in walks])
     by_file: dict[str, Shard] = {}

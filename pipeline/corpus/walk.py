@@ -19,7 +19,7 @@ from pipeline.remote import filesystem, is_http, is_url, retry
 _NOT_DATA = {
     "hidden": r"\..*|__MACOSX",
     "temporary": r".*(\.(tmp|temp|part|partial|crdownload|swp|bak|lock|incomplete)|~)|~\$.*|_temporary",
-    "metadata": r"readme(\.\w+)?|_success|_(common_)?metadata|_(committed|started)_\w+"
+    "metadata": r"readme(\.(md|markdown|txt|rst|adoc|html|pdf))?|_success|_(common_)?metadata|_(committed|started)_\w+"
     r"|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow",
 }
 _NOT_DATA_PATTERN = re.compile("|".join(f"(?P<{k}>{v})" for k, v in _NOT_DATA.items()), re.IGNORECASE | re.DOTALL)
@@ -44,7 +44,9 @@ class Walker:
     def __init__(self, corpus: CorpusConfig) -> None:
         self.passed_over: dict[str, list[str]] = defaultdict(list)
         self._split = corpus.split
-        self._exclude = corpus.exclude
+        self.found_splits = False
+        # A path as the shell completes it counts too.
+        self._exclude = [*corpus.exclude, *(os.path.abspath(p) for p in corpus.exclude if os.path.lexists(p))]
         self._root = ""
 
     def walk(self, path: str) -> tuple[str, list[Found]]:
@@ -143,7 +145,7 @@ class Walker:
     def _dataset_members(self, folder: str, names: Any) -> set[str] | None:
         """In a folder of `save_to_disk`, the files or the split that belong to the dataset."""
         if "dataset_dict.json" in names and self._split:
-            wanted = {self._split}
+            wanted, self.found_splits = {self._split}, True
         elif _SAVED_DATASET in names and "dataset_info.json" in names:
             try:
                 with open(f"{folder}/{_SAVED_DATASET}", "rb") as file:
@@ -203,7 +205,8 @@ def matches(patterns: list[str], relative: str, path: str = "") -> bool:
 
 
 def _missing(path: str) -> CorpusError:
-    return CorpusError(f"corpus.path={path} does not exist, or matches nothing.", "Check the path and its mount.")
+    remedy = "Check the path and its mount." + (" For several, write corpus.path=[a,b]." if "," in path else "")
+    return CorpusError(f"corpus.path={path} does not exist, or matches nothing.", remedy)
 
 
 def _unreadable(name: str, error: OSError) -> CorpusError:

@@ -52,7 +52,7 @@ def summary(stats: Stats) -> list[str]:
         ),
     ]
     if change := stats["change"]:
-        gaps = [f"{change[name]['now'] - change[name]['before']:+,} {name}" for name in ("documents", "tokens")]
+        gaps = [f"{change[name]['now'] - change[name]['before']:+,} in {name}" for name in ("documents", "tokens")]
         lines.append(_line("Change", ", ".join(gaps) + " since the previous snapshot"))
     lines += _whitespace(stats) + _special_tokens(stats["special_tokens"])
     for item in stats["attention"][:_ATTENTION_ROWS]:
@@ -79,7 +79,7 @@ def _whitespace(stats: Stats) -> list[str]:
             _line(
                 "",
                 f"{used} of {len(added)} added whitespace tokens used; "
-                f"they save an estimated {percent(saved['share'])}",
+                f"they save this vocabulary an estimated {percent(saved['share'])}",
             )
         )
     return lines

@@ -138,7 +138,11 @@ def special_token_splits(subject: Subject) -> Iterator[Problem]:
         yield Problem(TOKENIZER, "added_tokens", f"split into pieces directly after a word: {quoted(split)}")
 
 
-@rule("warning", "Remove the tokens, or change the step that takes their whitespace first.", needs_vocabulary=True)
+@rule(
+    "warning",
+    "For a trained model, change nothing. For a new one, remove the tokens or the step that pre-empts them.",
+    needs_vocabulary=True,
+)
 def whitespace_token_unreachable(subject: Subject) -> Iterator[Problem]:
     """No text produces a whitespace token: a normalizer, the pre-tokenizer or another token gets there first."""
     spec, lost = subject.spec, []

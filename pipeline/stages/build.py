@@ -91,11 +91,18 @@ class Baseline:
         removed, before = self._removed(listing), len(self.manifest.sources)
         allowed = self._config.corpus.max_removed_fraction
         if len(removed) > allowed * before:
-            what = f"{listing.origin} holds no data files, so all" if not listing.shards else f"{len(removed):,}"
+            new = len(listing.shards) - (before - len(removed))
+            now = f"has {plural(new, 'new file')}" if listing.shards else "holds no data files"
+            advice = (
+                "For another corpus, use another output.dir. Sources are named from the folder that all of "
+                "corpus.path share, so a further folder can rename them."
+                if new
+                else "Check corpus.path and its mount."
+            )
             raise RefusedError(
-                f"{what} of the {plural(before, 'source file')} of {self.output.root} are gone: {some(removed, 3)}.",
-                "Check corpus.path and its mount. If this is meant, "
-                f"raise corpus.max_removed_fraction from {allowed:g} to 1.",
+                f"{self.output.root} would lose {len(removed):,} of its {plural(before, 'source file')}: "
+                f"{some(removed, 3)}. {listing.origin} {now}.",
+                f"{advice} If this is meant, raise corpus.max_removed_fraction from {allowed:g} to 1.",
             )
 
 

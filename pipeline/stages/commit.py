@@ -20,7 +20,7 @@ from pipeline.stages.build import Build
 from pipeline.stages.results import RunResult
 from pipeline.stats.counts import Counts, SourceCounts, Tally
 from pipeline.stats.gates import check_gates, check_records
-from pipeline.stats.sources import read_sources, write_sources
+from pipeline.stats.sources import ratio, read_sources, write_sources
 from pipeline.stats.summary import Stats, histogram_parquet, summarize
 from pipeline.store.manifest import Changes, EngineInfo, Manifest, Source, TokenizerInfo
 from pipeline.store.output import NO_ROWS, REJECTS, REPORT, SOURCES, STATS, TOKENS, VALIDATION, to_json
@@ -50,7 +50,7 @@ def commit(build: Build, ids: list[str], *, made: int, all_published: bool) -> R
     """`all_published`: the current snapshot has each of these units, whole."""
     previous, tokenizer_files = build.baseline.manifest, build.spec.export()
     same = previous is not None and previous.units == ids and _same_files(build, previous, tokenizer_files)
-    same = same and not build.baseline.state.lost
+    same = same and not build.baseline.state.lost and not _has_too_many_rejects(build)
     gathered = None if same and all_published else _gather(build, ids)
     if previous and same and (gathered is None or gathered.parts == previous.parts):
         mend_copies(build.output, previous)
@@ -79,6 +79,12 @@ def _same_files(build: Build, previous: Manifest, tokenizer_files: dict[str, byt
     saved = {name: file.checksum for name, file in previous.files.items() if name.startswith("tokenizer/")}
     ignored = {"tokenizer/tokenizer.json": ""}
     return previous.recipe == build.recipe and present | ignored == saved | ignored and is_whole(build.output, previous)
+
+
+def _has_too_many_rejects(build: Build) -> bool:
+    """Whether the limit has been lowered since the publish. A run must then fail as a first one would."""
+    records = build.output.read_json(build.baseline.state.current or 0, STATS)["records"]
+    return ratio(records["rejected"], records["read"]) > build.config.corpus.max_bad_fraction
 
 
 def _gather(build: Build, ids: list[str]) -> _Gathered:

@@ -1,6 +1,6 @@
 """`compare`: the headline figures of several outputs, side by side."""
 
-from pathlib import Path
+import os
 
 from pipeline.config import MARKER, Config, check
 from pipeline.errors import ConfigError
@@ -9,6 +9,7 @@ from pipeline.remote import is_url
 from pipeline.stages.results import Comparison
 from pipeline.stats.summary import headline
 from pipeline.store.output import STATS, Output
+from pipeline.store.parts import PARTS
 
 
 def compare(config: Config) -> Comparison:
@@ -31,6 +32,10 @@ def compare(config: Config) -> Comparison:
 
 
 def _outputs_in(root: str) -> list[str]:
-    if is_url(root) or (Path(root) / MARKER).exists():
-        return [root]
-    return sorted(str(marker.parent) for marker in Path(root).glob(f"*/{MARKER}")) or [root]
+    found = []
+    for folder, below, names in () if is_url(root) else os.walk(root):
+        if MARKER in names:
+            below.clear()
+            if PARTS in os.listdir(folder):  # packed and exported folders are marked too
+                found.append(folder)
+    return sorted(found) or [root]

@@ -48,12 +48,14 @@ def train(config: Config) -> TrainResult:
         trained = vocabulary.stored() is None
         subject = vocabulary.trained(listing)
         require_valid(subject)
+        place = "tokenizer"
         if published is None:
             for name, content in subject.spec.export().items():
                 write(output.storage, f"tokenizer/{name}", content)
         elif published.tokenizer.training != vocabulary.settings:
+            place = vocabulary.path
             log.warning("tokenizer/ stays that of the published rows until a run with output.rebuild=true")
-    return TrainResult(tokenizer=f"{output.root}/tokenizer", entries=len(subject.spec.vocab), trained=trained)
+    return TrainResult(tokenizer=f"{output.root}/{place}", entries=len(subject.spec.vocab), trained=trained)
 
 
 class Vocabulary:
@@ -70,11 +72,11 @@ class Vocabulary:
             "train.sample_mb": float(options.sample_mb),
             "train.seed": options.seed,
         }
-        self._path = f"{_FOLDER}/{digest(self.settings)}.json"
+        self.path = f"{_FOLDER}/{digest(self.settings)}.json"
 
     def stored(self) -> Subject | None:
         """The trained tokenizer, if the output has it."""
-        if data := self._output.storage.read(self._path):
+        if data := self._output.storage.read(self.path):
             return self._complete(msgspec.json.decode(data)["tokenizer"])
         if self._published and self._published.tokenizer.training == self.settings:
             return self._complete(self._output.read_json(self._published.snapshot, f"tokenizer/{TOKENIZER}"))
@@ -115,7 +117,7 @@ class Vocabulary:
             raise tokenizer
         frozen = {"format_version": FORMAT_VERSION, "settings": self.settings, "tokenizer": tokenizer}
         # Tasks that start together may each train. The first to store its result decides for all.
-        self._output.storage.swap(self._path, msgspec.json.encode(frozen), None)
+        self._output.storage.swap(self.path, msgspec.json.encode(frozen), None)
         return self.stored() or self._complete(tokenizer)
 
 

@@ -88,7 +88,7 @@ def _corpus(stats: Stats) -> Iterator[tuple[str, str, str]]:
             value = f"{row[figure]:.2f}" if figure == "bytes_per_token" else f"{row[figure]:.1%}"
             message = (
                 f"{plural(count, noun)} {'differs' if count == 1 else 'differ'} sharply from the rest; "
-                f"the largest is {row['source']} ({figure.replace('_', ' ')}: {value})."
+                f"{'it' if count == 1 else 'the largest'} is {row['source']} ({figure.replace('_', ' ')}: {value})."
             )
             yield "outliers", message, "Look for encoded blobs, tables, markup or another language."
             break

@@ -38,8 +38,8 @@ def check_records(
         )
     if read and total.rejected / read > corpus.max_bad_fraction:
         raise CorpusError(
-            f"{total.rejected:,} of {plural(read, 'record')} ({total.rejected / read:.2%}) are bad, which is over "
-            f"corpus.max_bad_fraction={corpus.max_bad_fraction:g}:{places(rejects)}",
+            f"{total.rejected:,} of {plural(read, 'record')} ({total.rejected / read:.2%}) could not be read, "
+            f"which is over corpus.max_bad_fraction={corpus.max_bad_fraction:g}:{places(rejects)}",
             f"Mend them, or raise corpus.max_bad_fraction. {_KEPT}",
         )
     if not total.documents:

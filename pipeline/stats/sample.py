@@ -5,6 +5,7 @@ Either way it does not depend on how the corpus is sharded.
 """
 
 import heapq
+import re
 from functools import cached_property
 
 import xxhash
@@ -20,6 +21,7 @@ SEED = 1
 ONE_IN = 256
 MOST_CHARACTERS = 16_000
 _THRESHOLD = 2**64 // ONE_IN
+_SPACING = re.compile(f"[{WHITESPACE}]")
 _NO_WHITESPACE = dict.fromkeys(map(ord, WHITESPACE))
 
 
@@ -64,10 +66,11 @@ class Examiner:
             back = self._spec.compiled.decode(ids.tolist(), skip_special_tokens=False)
             lost = back != text
             other = lost and back.translate(_NO_WHITESPACE) != text.translate(_NO_WHITESPACE)
+            spacing = lost and (not other or _SPACING.findall(back) != _SPACING.findall(text))
             saved = 0
             if self._added_whitespace:
                 saved = len(plain_ids(self._without_added_whitespace, text, as_text=self._as_text)) - len(ids)
-            trial = Trial(1, len(ids), saved, int(lost and not other), int(other))
+            trial = Trial(1, len(ids), saved, int(spacing), int(other))
             if key < _THRESHOLD:
                 tally.sampled += trial
             if tally.sampled.documents < LEAST_SAMPLE:

@@ -1,5 +1,6 @@
 """Open an output, and read its snapshots."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -136,7 +137,12 @@ class Output:
 
     def manifest(self, snapshot: int | None = None) -> Manifest:
         """The manifest of a published snapshot: the current one, unless another is named."""
-        state = self.state() if self.is_claimed() else State([], None)
+        marked = self.storage.read(MARKER) is not None
+        if not marked and (inside := re.fullmatch(r"(.*)/snapshots/(\d+)/?", self.root)):
+            raise ConfigError(
+                f"{self.root} is one snapshot of an output.", f"Give {inside[1]} with snapshot={int(inside[2])}."
+            )
+        state = self.state() if marked and self.is_claimed() else State([], None)
         if state.current is None:
             raise ConfigError(
                 f"{self.root} has no published snapshot.", "Check output.dir, or make one with `tokenmill run`."

@@ -21,7 +21,14 @@ def borrow(skeleton: Spec, donor: Spec, vocab_size: int | None) -> Spec:
     extra = [token for token in skeleton.stored.get("added_tokens") or [] if token["content"] not in donor.vocab]
     tokenizer = donor.effective | own | {"added_tokens": donor.effective["added_tokens"] + extra}
     unchanged = with_vocabulary(skeleton, tokenizer, vocab_size)
-    if _fits(skeleton, unchanged, vocab_size) or not _renumberable(donor):
+    if _fits(skeleton, unchanged, vocab_size):
+        return unchanged
+    if not _renumberable(donor):
+        log.warning(
+            "the ids of %s do not fit %s, and only a byte-level BPE can be renumbered: borrow one of those, or train",
+            donor.files.origin,
+            skeleton.files.origin,
+        )
         return unchanged
     layout = lay_out(skeleton, vocab_size)
     pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in donor.model["merges"])
@@ -33,9 +40,11 @@ def borrow(skeleton: Spec, donor: Spec, vocab_size: int | None) -> Spec:
             f"Borrow a larger vocabulary, train one, or set train.vocab_size={size}.",
         )
     log.warning(
-        "%s is renumbered around the tokens that %s declares: its ids differ from the original's",
+        "%s is renumbered around the tokens that %s declares, to %s entries from %s: its ids differ",
         donor.files.origin,
         skeleton.files.origin,
+        f"{size:,}",
+        f"{donor.size:,}",
     )
     return with_vocabulary(skeleton, assemble(skeleton, layout, merges, donor.effective), vocab_size)
 

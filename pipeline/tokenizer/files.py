@@ -72,6 +72,8 @@ def read_files(location: str, revision: str | None = None) -> Files:
         return _read_folder(path, location)
     if path.is_file():
         return _read_one(path, location)
+    if any(location == preset.stem for preset in (CONF_DIR / "presets").glob("*.json")):
+        raise TokenizerError(f"{location} is a preset, not a path.", f"Write tokenizer={location}.")
     if _HUB_ID.fullmatch(location) and not location.endswith((".json", ".model")):
         return _read_folder(_download(location, revision), location)
     raise TokenizerError(

@@ -22,6 +22,7 @@ _CL100K = (
 # Its cache of words has no bound, so the engine is loaded afresh when the process has grown this much.
 _GROWTH_BYTES = 140 << 20
 _CHECK_EVERY_CHARACTERS = 4 << 20
+_SLICE = 1 << 20  # the check takes 13 bytes a character
 _UNSEEN, _SAFE, _RISKY = 2, 0, 1
 
 
@@ -113,6 +114,9 @@ class GigatokenEngine:
             return True
         if text.isascii():
             return False
+        return any(self._has_risky(text[start : start + _SLICE]) for start in range(0, len(text), _SLICE))
+
+    def _has_risky(self, text: str) -> bool:
         points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
         classes = self._classes.take(points)
         if not np.count_nonzero(classes):

@@ -61,7 +61,8 @@ def learn(skeleton: Spec, layout: Layout, size: int, sample: list[bytes]) -> Jso
     raise TokenizerError(
         f"The corpus is too small for {size:,} entries: a sample of {sum(map(len, sample)):,} bytes "
         f"gives only {reached:,}.",
-        f"Use more text, raise train.sample_mb, borrow with tokenizer.vocabulary=PATH{smaller}.",
+        "Use more text (train.sample_mb bounds the sample), give a ready tokenizer as tokenizer.path, "
+        f"borrow with tokenizer.vocabulary=PATH{smaller}.",
     )
 
 

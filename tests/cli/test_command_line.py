@@ -52,6 +52,12 @@ def test_awkward_paths_and_values_need_no_inner_quotes(mill, tmp_path):
         (["corpus.path=absent"], 4, "does not exist"),
         (["corpus.path=empty"], 4, "holds no data files"),
         (["output.dir=corpus"], 5, "not a tokenmill output: a.jsonl"),
+        (["--workers", "2"], 2, "Write it as workers=VALUE"),
+        (["--config-name", "absent"], 2, "no config file absent.yaml"),
+        (["corpus.split=validation"], 2, "no saved DatasetDict"),
+        (["corpus.separator=\\n\\n"], 2, "Leave it empty for a blank line"),
+        (["tokenizer.path=chat-roles"], 3, "tokenizer=chat-roles"),
+        (["stats", "output.dir=out/snapshots/000002"], 2, "Give out with snapshot=2"),
         (["stats"], 2, "no published snapshot"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
@@ -86,11 +92,33 @@ def test_a_config_file_of_the_users_own(mill):
     assert "Did you mean corpus.text_field?" in cli(*flags, *mill.words()).stderr
 
 
+@pytest.mark.parametrize("defaults", ["", "defaults: [config, _self_]\n"])
+def test_a_group_on_the_command_line_outranks_the_users_file(tmp_path, defaults):
+    (tmp_path / "nightly.yaml").write_text(defaults + "tokenizer: {path: theirs}\ncorpus: {path: theirs}\n")
+    words = ["--config-name", "nightly.yaml", "corpus.max_bad_fraction=0.25", "corpus=sample", "tokenizer=byte-bpe"]
+    shown = cli(*words, "executor=slurm", "--cfg", "job", cwd=tmp_path).stdout
+    assert "theirs" not in shown
+    assert all(line in shown for line in ("preset: byte-bpe", "name: slurm", "format: text", "max_bad_fraction: 0.25"))
+
+
+@pytest.mark.parametrize("flag", ["--config-dir", "--config-path"])
+def test_the_users_file_may_be_called_config(mill, flag):
+    mill.write("a.jsonl", ["text"])
+    (mill.folder / "configs").mkdir()
+    (mill.folder / "configs/config.yaml").write_text("encode: {bos: true}\n")
+    assert cli(flag, "configs", "--config-name", "config", *mill.words(), cwd=mill.folder).returncode == 0
+    assert mill.texts() == ["<s>text"]
+
+
+def test_a_mistyped_key_is_reported_as_json_too():
+    assert json.loads(cli("wokers=1", "format=json").stdout)["exit_code"] == 2
+
+
 def test_a_sweep_over_tokenizers_is_compared(mill):
     mill.write("a.jsonl", texts.real())
     sweep = ["--multirun", "tokenizer=chat-roles,byte-bpe", "train.vocab_size=500", "corpus.path=corpus"]
     assert "its own folder" in cli(*sweep, "output.dir=sweep", cwd=mill.folder).stderr
-    done = cli(*sweep, "output.dir=sweep/${tokenizer.preset}", "format=json", cwd=mill.folder)
+    done = cli(*sweep, "output.dir=sweep/${tokenizer.preset}/out", "format=json", cwd=mill.folder)
     runs = {run["output"]: run for run in json.loads(done.stdout)}
     compared = json.loads(cli("compare", "sweep", "format=json", cwd=mill.folder).stdout)["outputs"]
     assert [(row["tokenizer"], row["special_inserted"]) for row in compared] == [("byte-bpe", 40), ("chat-roles", 20)]

@@ -56,6 +56,7 @@ VARIANTS = {
     "padded.jsonl.xz": lzma.compress(LINES[:50]) + bytes(4) + lzma.compress(LINES[50:]) + bytes(8),
     "window.jsonl.zst": long_window(LINES),
     "array.jsonl": json.dumps(RECORDS, indent=1).encode(),
+    "objects.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS).encode(),
     "bom.json": b"\xef\xbb\xbf" + json.dumps(RECORDS).encode(),
     "objects.json": "\n".join(json.dumps(record, indent=1) for record in RECORDS).encode(),
     "bom.csv": b"\xef\xbb\xbf" + CSV,

@@ -5,7 +5,7 @@ import datasets
 import pytest
 
 import pipeline
-from pipeline.errors import ConfigError, DamagedError
+from pipeline.errors import ConfigError, CorpusError, DamagedError
 from tests.support.mill import Mill, contents
 from tests.support.needs import ROOT
 
@@ -125,6 +125,12 @@ def test_an_output_of_format_1_opens_and_refreshes(tmp_path):
     assert mill.run().made == 1
     assert mill.result() == mill.from_scratch()
     assert mill.gc(gc__keep=1).dropped == [1, 2] and mill.verify().ok
+
+
+def test_a_lowered_limit_on_rejects_holds_though_nothing_changed(built):
+    with pytest.raises(CorpusError, match="b.jsonl:2"):
+        built.run(corpus__max_bad_fraction=0)
+    assert built.run().status == "unchanged"
 
 
 def test_a_later_format_is_refused(built):

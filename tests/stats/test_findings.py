@@ -46,9 +46,9 @@ def test_savings_are_estimated(mill):
 
 
 def test_whitespace_loss_is_kept_apart_from_other_loss(mill):
-    mill.write("a.jsonl", ["one two", "one\n\ttwo", "one  two", "One Two"])
+    mill.write("a.jsonl", ["one two", "one\n\ttwo", "one  two", "One Two", "One\nTwo"])
     estimates = mill.run(tokenizer__path=needs.tokenizer("bert")).stats["estimates"]
-    assert (estimates["whitespace_loss"]["sampled"], estimates["other_loss"]["sampled"]) == (2, 1)
+    assert (estimates["whitespace_loss"]["sampled"], estimates["other_loss"]["sampled"]) == (3, 2)
 
 
 def test_an_odd_source_is_marked_and_the_change_is_given(mill):
