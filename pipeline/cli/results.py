@@ -95,7 +95,7 @@ def _run(result: RunResult) -> list[str]:
         ]
     head = f"Published snapshot {result.snapshot} of {result.output} (files: {result.changes})."
     if result.stats is None:
-        return [head, f"{plural(result.documents, 'document')}, {result.tokens:,} tokens; {work}."]
+        return [head, f"{plural(result.documents or 0, 'document')}, {result.tokens:,} tokens; {work}."]
     return [head, *summary(result.stats), f"Report: {result.output.rstrip('/')}/{REPORT}"]
 
 

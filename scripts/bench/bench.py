@@ -27,11 +27,13 @@ OTHER_TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-bas
 
 
 def report(what: str, figure: float, target: str, *timings: object) -> None:
-    """`target` is such as `<= 1.2`."""
-    sign, bound = target.split()
-    met = figure <= float(bound) if sign == "<=" else figure >= float(bound)
+    """`target` is such as `<= 1.2`, or empty."""
+    verdict = ""
+    if target:
+        sign, bound = target.split()
+        verdict = "met" if (figure <= float(bound) if sign == "<=" else figure >= float(bound)) else "MISSED"
     print(
-        f"| {what} | {figure:.2f} | {target} | {'met' if met else 'MISSED'} | {'; '.join(map(str, timings))} |",
+        f"| {what} | {figure:.2f} | {target} | {verdict} | {'; '.join(map(str, timings))} |",
         flush=True,
     )
 
@@ -73,13 +75,15 @@ class Bench:
         """The peers get two shards, and their throughput is compared with ours on all."""
         two = self.copy("two", 2)
         scale = sum(shard.stat().st_size for shard in self.gz.iterdir()) / sum(s.stat().st_size for s in two.iterdir())
-        rivals = [self.rival(f"with_{name}", two, python=self.peers_python) for name in ("datatrove", "datasets")]
-        fast, plain, *peers = race(
+        names = ("old_tokenizers", "datatrove", "datasets")
+        rivals = [self.rival(f"with_{name}", two, python=self.peers_python) for name in names]
+        fast, plain, library, *peers = race(
             [self.ours(self.gz), self.ours(self.gz, "encode.engine=tokenizers"), *rivals], self.rounds
         )
         for name, peer in zip(("datatrove", "datasets.map"), peers, strict=True):
             report(f"our throughput / {name}'s", scale * peer.seconds / fast.seconds, ">= 30", fast, peer)
             report("the same with encode.engine=tokenizers", scale * peer.seconds / plain.seconds, ">= 15", plain, peer)
+            report("tokenizers 0.23 alone / that peer's time", library.seconds / peer.seconds, "", library, peer)
 
     def tokenizers(self) -> None:
         for repo in OTHER_TOKENIZERS:

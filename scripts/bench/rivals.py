@@ -56,6 +56,25 @@ def bare_tokenizers(tokenizer: str, out: Path, shards: list[str]) -> None:
         pool.starmap(_encode_shards, [(tokenizer, out, shards[0::2]), (tokenizer, out, shards[1::2])])
 
 
+def _encode_shard_the_old_way(tokenizer: str, shard: str) -> None:
+    import gzip
+    import json
+
+    import tokenizers
+
+    engine: Any = tokenizers.Tokenizer.from_file(tokenizer)
+    with gzip.open(shard) as file:
+        for lines in iter(lambda: file.readlines(1 << 20), []):
+            engine.encode_batch_fast([json.loads(line)["text"] for line in lines])
+
+
+def with_old_tokenizers(tokenizer: str, out: Path, shards: list[str]) -> None:
+    """The peers' library alone, writing nothing: the least time that anything built on it can take."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    with multiprocessing.Pool(2) as pool:
+        pool.starmap(_encode_shard_the_old_way, [(tokenizer, shard) for shard in shards])
+
+
 def with_datatrove(tokenizer: str, out: Path, shards: list[str]) -> None:
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.readers import JsonlReader
