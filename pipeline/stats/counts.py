@@ -15,6 +15,7 @@ FIRST_PLACES = 3
 FIRST_REJECTS = 5
 LONG_DOCUMENT = 8192
 LEAST_SAMPLE = 50
+_LARGE = 255
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -74,7 +75,7 @@ class Counts(msgspec.Struct, kw_only=True):
     tokens: bytes
     inserted: dict[int, int]
     lengths: bytes
-    long_lengths: dict[int, int]
+    long_lengths: list[int]
     literals: dict[int, Sighting]
     unbalanced: dict[int, Sighting]
     events: dict[str, int]
@@ -85,17 +86,21 @@ class Counts(msgspec.Struct, kw_only=True):
     lowest: list[tuple[int, Trial]]
 
 
-def pack(values: Int64s) -> bytes:
-    width = 4 if values.max(initial=0) < 2**32 else 8
+def _pack(values: Int64s) -> bytes:
+    """A byte for each count, then those that do not fit one. Publishing unpacks one of these for every unit."""
+    data = np.minimum(values, _LARGE).astype(np.uint8).tobytes() + values[values >= _LARGE].astype("<i8").tobytes()
     options: dict[int, int] = {
         zstd.CompressionParameter.checksum_flag: 1,
         zstd.CompressionParameter.compression_level: 1,
     }
-    return bytes([width]) + zstd.compress(values.astype(f"<i{width}").tobytes(), options=options)
+    return zstd.compress(data, options=options)
 
 
-def _unpack(data: bytes) -> npt.NDArray[np.uint32 | np.int64]:
-    return np.frombuffer(zstd.decompress(memoryview(data)[1:]), "<u4" if data[0] == 4 else "<i8")
+def _add_packed(total: Int64s, packed: bytes) -> None:
+    data = zstd.decompress(packed)
+    small = np.frombuffer(data, np.uint8, len(total))
+    total += small
+    total[np.flatnonzero(small == _LARGE)] += np.frombuffer(data, "<i8", offset=len(total)) - _LARGE
 
 
 class Tally:
@@ -119,8 +124,8 @@ class Tally:
         return self.sources.get(name) or self.sources.setdefault(name, SourceCounts(name))
 
     def add(self, counts: Counts) -> None:
-        self.tokens += _unpack(counts.tokens)
-        self.lengths += _unpack(counts.lengths)
+        _add_packed(self.tokens, counts.tokens)
+        _add_packed(self.lengths, counts.lengths)
         self.inserted.update(counts.inserted)
         self.long_lengths.update(counts.long_lengths)
         self.events.update(counts.events)
@@ -152,10 +157,10 @@ class Tally:
 
     def freeze(self) -> Counts:
         return Counts(
-            tokens=pack(self.tokens),
+            tokens=_pack(self.tokens),
             inserted=dict(self.inserted),
-            lengths=pack(self.lengths),
-            long_lengths=dict(self.long_lengths),
+            lengths=_pack(self.lengths),
+            long_lengths=sorted(self.long_lengths.elements()),
             literals=self.literals,
             unbalanced=self.unbalanced,
             events=dict(self.events),

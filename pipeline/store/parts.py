@@ -8,6 +8,7 @@ a unit's files start with its id, and its receipt is written last.
 import os
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any
 
 import msgspec
@@ -117,16 +118,21 @@ class _Scratch:
         self._storage, self._path = storage, storage.scratch()
         self._file, self._hash = self._path.open("wb"), xxhash.xxh3_128()
         self.size = self.rows = self.tokens = self._written_back = 0
+        self._thread = ThreadPoolExecutor(1)
+        self._syncs: list[Future[None]] = []
 
     def write(self, data: Any) -> None:
         self._hash.update(data)
         self.size += self._file.write(data)
-        if self.size - self._written_back > _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk writing now, so that the final fsync has little to wait for.
-            os.posix_fadvise(self._file.fileno(), self._written_back, 0, os.POSIX_FADV_DONTNEED)
+        if self.size - self._written_back > _WRITE_BACK_BYTES and (not self._syncs or self._syncs[-1].done()):
+            # The disk works while we encode, and the final fsync has little to wait for.
+            self._syncs.append(self._thread.submit(os.fsync, self._file.fileno()))
             self._written_back = self.size
 
     def store(self, unit: str, extension: str) -> Part:
+        self._thread.shutdown()
+        for sync in self._syncs:
+            sync.result()  # the kernel reports a failed write only once
         self._file.close()
         checksum = self._hash.hexdigest()
         part = Part(
@@ -136,6 +142,7 @@ class _Scratch:
         return part
 
     def discard(self) -> None:
+        self._thread.shutdown()
         self._path.unlink(missing_ok=True)
 
 

@@ -5,6 +5,7 @@ Everything else is the driver's own code. Prints the seconds of each step as JSO
 """
 
 import json
+import re
 import sys
 import time
 from collections import Counter
@@ -35,18 +36,17 @@ class SimulatedParts(DiskStorage):
         self.reads: Counter[str] = Counter()
         self.shards: dict[str, Shard] = {}
         self._model, self._receipt = model, msgspec.json.decode(model, type=Receipt)
+        source, identity = next(iter(self._receipt.sources.items()))
+        self._names = [name.encode() for name in (self._receipt.unit, source, identity.digest)]
+        self._pieces = re.split(b"(%s)" % b"|".join(map(re.escape, self._names)), model)
 
     def read(self, path: str) -> bytes | None:
         self.reads[path.partition("/")[0]] += 1
         if not path.startswith(f"{PARTS}/"):
             return super().read(path)
         id = Path(path).stem
-        shard, (source, identity) = self.shards[id], next(iter(self._receipt.sources.items()))
-        names = {self._receipt.unit: id, source: shard.source, identity.digest: shard.stamp}
-        data = self._model
-        for old, new in names.items():
-            data = data.replace(old.encode(), new.encode())
-        return data
+        names = dict(zip(self._names, (id, self.shards[id].source, self.shards[id].stamp), strict=True))
+        return b"".join(names[piece].encode() if piece in names else piece for piece in self._pieces)
 
     def files(self, folder: str) -> dict[str, Entry]:
         if folder != PARTS:
