@@ -109,6 +109,12 @@ def to_arrow(documents: list[Document], framed: Framed, keep_fields: list[str]) 
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
+def _write_back(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if hasattr(os, "posix_fadvise"):  # reusing these pages is cheaper than filling the cache with new ones
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 class _Scratch:
     """A scratch file that hashes what is written to it."""
 
@@ -126,7 +132,7 @@ class _Scratch:
         self.size += self._file.write(data)
         if self.size - self._written_back > _WRITE_BACK_BYTES and (not self._syncs or self._syncs[-1].done()):
             # The disk works while we encode, and the final fsync has little to wait for.
-            self._syncs.append(self._thread.submit(os.fsync, self._file.fileno()))
+            self._syncs.append(self._thread.submit(_write_back, self._file.fileno()))
             self._written_back = self.size
 
     def store(self, unit: str, extension: str) -> Part:
