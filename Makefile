@@ -6,24 +6,29 @@ PACKED ?= packed
 MEGATRON ?= megatron
 BIN := $(VENV)/bin
 ORACLE := .venvs/oracle
+ORACLE4 := .venvs/oracle4
+LOWEST := .venvs/lowest
 PEERS := .venvs/peers
 HEAVY := .venvs/heavy
 
-# The shell reads these from the environment, so paths may hold spaces and quotes.
-export TOKENIZER CORPUS OUT PACKED MEGATRON
+# A path is text. Make never expands these, and the shell reads them from the environment.
+OUT_IS_DEFAULT := $(filter file,$(origin OUT))
+PATHS := TOKENIZER CORPUS OUT PACKED MEGATRON
+$(foreach name,$(PATHS),$(eval override $(name) := $$(value $(name))))
+export $(PATHS)
 PRESETS := $(basename $(notdir $(wildcard conf/tokenizer/*.yaml)))
-TOKENIZER_KEY = $(if $(TOKENIZER),$(if $(filter-out $(PRESETS),$(TOKENIZER)),"tokenizer.path=$$TOKENIZER",tokenizer=$(TOKENIZER)))
+TOKENIZER_KEY = $(if $(TOKENIZER),$(if $(filter-out $(PRESETS),$(TOKENIZER)),"tokenizer.path=$$TOKENIZER","tokenizer=$$TOKENIZER"))
 # A config file in ARGS outranks the defaults here.
 OWN_CONFIG = $(findstring --config-,$(ARGS))
 CORPUS_KEY = $(if $(filter-out sample,$(CORPUS)),"corpus.path=$$CORPUS",$(if $(findstring corpus.path=,$(ARGS))$(findstring corpus.dataset=,$(ARGS))$(OWN_CONFIG),,corpus=sample))
-OUT_KEY = $(if $(and $(OWN_CONFIG),$(filter file,$(origin OUT))),,"output.dir=$$OUT")
+OUT_KEY = $(if $(and $(OWN_CONFIG),$(OUT_IS_DEFAULT)),,"output.dir=$$OUT")
 KEYS = $(TOKENIZER_KEY) $(CORPUS_KEY) $(OUT_KEY) $(ARGS)
 # A bucket needs the s3 extra.
-READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(OUT) $(ARGS)),$(VENV)/.s3)
+READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(OUT) $(PACKED) $(MEGATRON) $(ARGS)),$(VENV)/.s3)
 
 .DEFAULT_GOAL := help
 .PHONY: help run refresh validate train tokenize stats plan verify gc submit pack export \
-	test test-heavy lint bench docs clean
+	test test-lowest test-heavy lint bench docs clean
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -67,8 +72,11 @@ pack: $(READY) ## Pack OUT into fixed-length rows, in PACKED (default: packed)
 export: $(READY) ## Export OUT for Megatron, to MEGATRON (default: megatron)
 	@$(BIN)/tokenmill export $(OUT_KEY) "export.dir=$$MEGATRON" $(ARGS)
 
-test: $(VENV)/.dev $(ORACLE)/.installed ## Run the tests
+test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
+
+test-lowest: $(VENV)/.dev $(LOWEST)/.installed ## Run the main job with the oldest versions that we allow
+	$(BIN)/pytest -m lowest $(ARGS)
 
 test-heavy: $(VENV)/.dev $(HEAVY)/.installed ## Check against Megatron and PyTorch (a large download)
 	$(BIN)/pytest -m heavy $(ARGS)
@@ -108,7 +116,18 @@ $(VENV)/.dev: $(VENV)/.installed
 # These need tokenizers 0.23, so they cannot share our environment.
 $(ORACLE)/.installed:
 	$(PYTHON) -m venv $(ORACLE)
-	$(ORACLE)/bin/python $(PIP) 'tokenizers>=0.23,<0.24' 'transformers>=5,<6'
+	$(ORACLE)/bin/python $(PIP) 'tokenizers>=0.23,<0.24' 'transformers>=5,<6' jinja2
+	@touch $@
+
+$(ORACLE4)/.installed:
+	$(PYTHON) -m venv $(ORACLE4)
+	$(ORACLE4)/bin/python $(PIP) 'transformers>=4.57,<5' jinja2
+	@touch $@
+
+$(LOWEST)/.installed: $(VENV)/.dev
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(BIN)/python scripts/lowest_versions.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python $(PIP) --constraint $(LOWEST)/constraints.txt --editable '.[s3,slurm]'
 	@touch $@
 
 $(PEERS)/.installed:

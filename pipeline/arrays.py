@@ -1,17 +1,21 @@
-"""Arrow arrays built straight from buffers.
+"""Between NumPy and Arrow, without copies.
 
-`pyarrow.array` imports pandas on its first call, which would cost every worker a third of a
-second and 40 MB.
+`pyarrow.array`, `pyarrow.scalar` and `to_numpy` import pandas on their first call, which would
+cost every worker a third of a second and 40 MB. So arrays are built straight from buffers.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import xxhash
 
 Ints = npt.NDArray[np.integer[Any]]
+Mask = npt.NDArray[np.bool_]
 
 
 def offsets_of(lengths: Ints | Sequence[int]) -> npt.NDArray[np.int64]:
@@ -26,8 +30,12 @@ def numbers(values: npt.NDArray[Any]) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
 
 
-def lists(values: Ints, offsets: Ints) -> pa.Array:
-    return pa.ListArray.from_arrays(numbers(_narrow(offsets)), numbers(values))
+def view(array: pa.Array) -> Ints:
+    """A numeric array without nulls, as NumPy sees the same memory."""
+    dtype = np.dtype(str(array.type))
+    if not len(array):
+        return np.empty(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 
 
 def strings(values: Sequence[str | None]) -> pa.Array:
@@ -39,18 +47,102 @@ def strings(values: Sequence[str | None]) -> pa.Array:
     return pa.Array.from_buffers(pa.string(), len(data), [valid, offsets, pa.py_buffer(b"".join(data))])
 
 
-def view(array: pa.Array) -> Ints:
-    """A numeric array without nulls, as NumPy sees the same memory."""
-    dtype = np.dtype(str(array.type))
-    if not len(array):
-        return np.empty(0, dtype)
-    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+def take(array: Any, places: Ints) -> Any:
+    """These rows of an array or of a record batch."""
+    return array.take(numbers(places))
 
 
-def unnest(array: pa.Array) -> tuple[Ints, Ints]:
-    """The flat values of a list array, and the length of each list."""
-    offsets = view(array.offsets)
-    return view(array.values)[offsets[0] : offsets[-1]], np.diff(offsets).astype(np.int64)
+def row_hashes(rows: pa.Array, seed: int) -> Ints:
+    """XXH3 of each row of a binary array. Samples and splits are defined by it, and no library has it for columns."""
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows.to_pylist(), repeat(seed)), np.uint64, len(rows))
+
+
+def code_points(utf8: Ints) -> tuple[Ints, Ints]:
+    """Where each character beyond ASCII starts, and its code point."""
+    high = np.flatnonzero(utf8 >= 0x80)
+    values = utf8[high]
+    return high[values >= 0xC0], np.frombuffer(values.tobytes().decode().encode("utf-32-le"), np.uint32)
+
+
+def record_batch(columns: dict[str, pa.Array]) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Rows of unequal length, end to end: the ids of documents, or the bytes of texts. `offsets` starts at 0."""
+
+    values: Ints
+    offsets: Ints
+
+    @classmethod
+    def of(cls, array: pa.Array, dtype: npt.DTypeLike = np.uint8) -> "Ragged":
+        """A view of a list array, or of a string or binary array whose bytes are values of `dtype`."""
+        if pa.types.is_list(array.type):
+            offsets, values = view(array.offsets) if len(array) else np.zeros(1, np.int32), view(array.values)
+            return cls(values[offsets[0] : offsets[-1]], offsets.astype(np.int64) - offsets[0])
+        if not len(array):
+            return cls(np.empty(0, dtype), np.zeros(1, np.int64))
+        width = np.dtype(np.int64 if array.type in (pa.large_binary(), pa.large_string()) else np.int32)
+        offsets = np.frombuffer(array.buffers()[1], width, len(array) + 1, array.offset * width.itemsize)
+        values = np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]].view(dtype)
+        return cls(values, (offsets.astype(np.int64) - offsets[0]) // values.itemsize)
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[npt.NDArray[Any]], dtype: npt.DTypeLike) -> "Ragged":
+        values = np.concatenate(rows, dtype=dtype, casting="unsafe") if rows else np.empty(0, dtype)
+        return cls(values, offsets_of(list(map(len, rows))))
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Ragged"]) -> "Ragged":
+        """The rows of all the pieces, one piece after the other."""
+        if len(pieces) == 1:
+            return pieces[0]
+        lengths = np.concatenate([piece.lengths for piece in pieces])
+        return cls(np.concatenate([piece.values for piece in pieces]), offsets_of(lengths))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> Ints:
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    def equals(self, other: "Ragged") -> bool:
+        return np.array_equal(self.offsets, other.offsets) and np.array_equal(self.values, other.values)
+
+    def rows(self, start: int, end: int) -> "Ragged":
+        offsets = self.offsets[start : end + 1]
+        return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def owners(self, places: Ints) -> Ints:
+        """The row that each of these values is in."""
+        return np.searchsorted(self.offsets, places, side="right") - 1
+
+    def take(self, rows: Ints) -> "Ragged":
+        """As bytes, which Arrow copies a row at a time. For a list it would first index every value."""
+        return Ragged.of(take(self.as_binary(), rows), self.values.dtype)
+
+    def terminated(self, end: Ints) -> Ints:
+        """The values, with these after each row."""
+        stock = Ragged(np.concatenate([self.values, end]), np.append(self.offsets, self.offsets[-1] + len(end)))
+        return stock.take(np.column_stack([np.arange(len(self)), np.full(len(self), len(self))]).ravel()).values
+
+    def as_binary(self) -> pa.Array:
+        offsets = self.offsets.astype(np.int64, copy=False) * self.values.itemsize
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(self.values))]
+        return pa.Array.from_buffers(pa.large_binary(), len(self), buffers)
+
+    def as_strings(self) -> pa.Array:
+        """The values must be UTF-8."""
+        buffers = [None, pa.py_buffer(_narrow(self.offsets)), pa.py_buffer(self.values)]
+        return pa.Array.from_buffers(pa.string(), len(self), buffers)
+
+    def as_lists(self) -> pa.Array:
+        return pa.ListArray.from_arrays(numbers(_narrow(self.offsets)), numbers(self.values))
 
 
 def _narrow(offsets: Ints) -> Ints:

@@ -7,6 +7,7 @@ import codecs
 import os
 import re
 from dataclasses import dataclass, field, fields, is_dataclass
+from decimal import Decimal
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -137,6 +138,33 @@ class GcConfig(_Section):
 
 
 @dataclass(kw_only=True)
+class SelectConfig(_Section):
+    dir: str | None = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+    validation_fraction: float | None = None
+    split_seed: int | None = None
+    split_by: str = "ids"
+
+
+@dataclass(kw_only=True)
+class MixSource(_Section):
+    dir: str | None = None
+    snapshot: int | None = None
+    include: list[str] = field(default_factory=list)
+    weight: float | None = None
+    epochs: float | None = None
+
+
+@dataclass(kw_only=True)
+class MixConfig(_Section):
+    sources: dict[str, MixSource] = field(default_factory=dict)
+    tokens: Any = None  # a number, or a string such as 2B
+    max_epochs: float = 4
+    seed: int = 0
+
+
+@dataclass(kw_only=True)
 class PackConfig(_Section):
     dir: str | None = None
     length: int = 2048
@@ -154,6 +182,7 @@ class PackConfig(_Section):
 class ExportConfig(_Section):
     dir: str | None = None
     name: str = "corpus"
+    drop_masks: bool = False
 
 
 @dataclass(kw_only=True)
@@ -173,6 +202,8 @@ class Config:
     executor: ExecutorConfig = field(default_factory=ExecutorConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
     gc: GcConfig = field(default_factory=GcConfig)
+    select: SelectConfig = field(default_factory=SelectConfig)
+    mix: MixConfig = field(default_factory=MixConfig)
     pack: PackConfig = field(default_factory=PackConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     compare: CompareConfig = field(default_factory=CompareConfig)
@@ -202,16 +233,12 @@ def text_keys() -> set[str]:
 
 
 _CHOICES: dict[str, tuple[object, ...]] = {
-    "corpus.format": ("auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "text"),
     "corpus.text_unit": ("file", "line"),
     "corpus.newlines": ("keep", "lf"),
-    "encode.bos": ("auto", True, False),
-    "encode.eos": ("auto", True, False),
     "encode.special_tokens": ("text", "match"),
     "encode.engine": ("auto", "tokenizers", "gigatoken"),
     "output.dtype": ("auto", "uint16", "uint32"),
-    "executor.name": ("local", "slurm"),
-    "pack.strategy": ("concat", "best_fit"),
+    "pack.strategy": ("concat", "best_fit", "none"),
     "format": ("text", "json"),
 }
 _ANY = float("inf")
@@ -238,6 +265,12 @@ _RANGES: dict[str, tuple[float, float]] = {
     "pack.seed": (0, 2**63),
     "pack.split_seed": (0, 2**63),
     "pack.validation_fraction": (0, 0.999),
+    "select.min_tokens": (0, _ANY),
+    "select.max_tokens": (1, _ANY),
+    "select.validation_fraction": (0, 0.999),
+    "select.split_seed": (0, 2**63),
+    "mix.max_epochs": (0.000001, 10**6),
+    "mix.seed": (0, 2**63),
     "workers": (1, _ANY),
     "snapshot": (1, _ANY),
 }
@@ -250,9 +283,9 @@ def check(config: Config) -> None:
             raise ConfigError(f"Config.{item.name} is not a section.", f"Give a {getattr(item.type, '__name__', '')}.")
     values = flatten(config)
     for key, choices in _CHOICES.items():
-        if values[key] not in choices:
-            names = ", ".join(str(choice).lower() for choice in choices)
-            raise ConfigError(f"{key}={values[key]} is not valid.", f"Choose one of: {names}.")
+        check_choice(key, values[key], choices)
+    for key in ("encode.bos", "encode.eos"):
+        check_framing_choice(key, values[key])
     for key, (low, high) in _RANGES.items():
         if values[key] is not None and not (isinstance(values[key], Real) and low <= values[key] <= high):
             bounds = f"at least {low}" if high == _ANY else f"from {low} to {high:,}"
@@ -266,6 +299,47 @@ def check(config: Config) -> None:
     if index is not None and config.executor.name != "local":
         raise ConfigError("task.index is for your own scheduler.", "Drop it, or drop executor=slurm.")
     _check_corpus(config.corpus)
+    _check_mix(config.mix)
+    if (config.select.min_tokens or 0) > (config.select.max_tokens or _ANY):
+        raise ConfigError("select.min_tokens is more than select.max_tokens.", "No document would be left.")
+
+
+def _check_mix(mix: MixConfig) -> None:
+    token_count(mix.tokens)
+    for name, source in mix.sources.items():
+        key = f"mix.sources.{name}"
+        if not re.fullmatch(r"\w+", name, re.ASCII):
+            raise ConfigError(f"{key} cannot name a split.", "Use only letters, digits and underscores.")
+        if not isinstance(source, MixSource):
+            raise ConfigError(f"{key} is not a section.", "Give a MixSource.")
+        if source.weight is not None and source.epochs is not None:
+            raise ConfigError(f"{key} has both a weight and epochs.", "Give one of them.")
+        for field_name, value in (("weight", source.weight), ("epochs", source.epochs)):
+            if value is not None and not (isinstance(value, Real) and 0 <= value < _ANY):
+                raise ConfigError(f"{key}.{field_name}={value!r} is out of range.", "It must be at least 0.")
+
+
+def token_count(budget: object) -> int | None:
+    if budget is None:
+        return None
+    found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?([kmbgt]?)", re.sub("[_,]", "", str(budget).lower()), re.ASCII)
+    count = int(Decimal(found[1]) * 1000 ** {"": 0, "k": 1, "m": 2, "b": 3, "g": 3, "t": 4}[found[2]]) if found else 0
+    if count < 1:
+        raise ConfigError(f"mix.tokens={budget} is not a number of tokens.", "Write it as 250000, 500M or 1.5B.")
+    return count
+
+
+def check_choice(key: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        names = ", ".join(str(choice).lower() for choice in choices)
+        raise ConfigError(f"{key}={value} is not valid.", f"Choose one of: {names}.")
+
+
+def check_framing_choice(key: str, value: object) -> None:
+    if value not in ("auto", True, False):
+        raise ConfigError(
+            f"{key}={value} is not valid.", f"Choose one of: auto, true, false. To name the token, set {key}_token."
+        )
 
 
 def _check_corpus(corpus: CorpusConfig) -> None:

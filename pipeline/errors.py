@@ -5,7 +5,12 @@ from collections.abc import Iterable
 from itertools import islice
 
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@:]*:[^\s@]*@|(?<=://)[^/\s@]+@")
-_URL_QUERY = re.compile(r"(\w://[^\s?]*)\?[^\s'\")]*=[^\s'\")]*")
+# In an object store `?` is a wildcard or part of a name, unless what follows looks like a secret.
+_URL_QUERY = re.compile(
+    r"((?:https?|ftp)://[^\s?]*|\w://[^\s?]*(?=\?\S*(?:signature|credential|token|key|secret|sig)\w*=))"
+    r"\?[^\s'\")]*=[^\s'\")]*",
+    re.IGNORECASE,
+)
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -106,5 +111,15 @@ def from_os_error(error: OSError) -> StorageError:
     )
 
 
-class SourceChangedError(CorpusError):
+class OutdatedPlanError(TokenmillError):
+    """What a job was planned from no longer holds. The runner plans again, a few times."""
+
+    exit_code = 7
+
+
+class SourceChangedError(CorpusError, OutdatedPlanError):
     """A file changed between its listing and the end of its reading."""
+
+
+class DamagedWorkError(DamagedError, OutdatedPlanError):
+    """Files of a task that had its receipt turned out not to be whole."""

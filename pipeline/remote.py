@@ -24,6 +24,11 @@ def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
+def is_bucket(url: str) -> bool:
+    """A Hub bucket, unlike a repository, has no commits."""
+    return url.startswith("hf://buckets/")
+
+
 def filesystem(url: str) -> tuple[Any, str]:
     """The file system of a URL and the path in it. Listings are not cached: others write too."""
     import fsspec
@@ -31,6 +36,9 @@ def filesystem(url: str) -> tuple[Any, str]:
     options: dict[str, Any] = {"use_listings_cache": False}
     if is_http(url):
         options["encoded"] = "?" in url  # quoting a signed URL again would break its signature
+        if url.partition("?")[0].lower().endswith((".gz", ".gzip", ".tgz")):
+            # Some servers label such a file `Content-Encoding: gzip`, and it must be unpacked only once.
+            options["client_kwargs"] = {"auto_decompress": False, "headers": {"Accept-Encoding": "identity"}}
     elif url.startswith(("s3://", "s3a://")):
         if redact(url) != url:
             raise ConfigError(
@@ -40,7 +48,9 @@ def filesystem(url: str) -> tuple[Any, str]:
         # s3fs and `retry` both repeat a request already; a third layer would take many minutes.
         options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
     try:
-        fs, path = fsspec.core.url_to_fs(url, **options)
+        # Not `url_to_fs`, which takes `::` in a name for a chain of file systems.
+        kind = fsspec.get_filesystem_class(url.partition("://")[0])
+        fs, path = kind(**kind._get_kwargs_from_urls(url) | options), kind._strip_protocol(url)
     except (ImportError, ValueError) as error:
         remedy = "For S3, run `pip install '.[s3]'` in the checkout. Other schemes need their fsspec package."
         raise ConfigError(f"Cannot open {url}: {error}.", remedy) from None
@@ -53,10 +63,16 @@ def retry(url: str, action: Callable[[], T]) -> T:
     while True:
         try:
             return action()
-        except _ANSWERS:
-            raise
-        except Exception as error:  # each fsspec backend has exception types of its own
-            denied = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
+        except Exception as raised:  # each fsspec backend has exception types of its own
+            # For a web server, fsspec reports every failure as a missing file, with the true one as its cause.
+            error = raised.__cause__ or raised if is_http(url) and isinstance(raised, FileNotFoundError) else raised
+            status = getattr(error, "status", None)
+            if status in (404, 410):
+                raise FileNotFoundError(url) from None
+            if isinstance(error, _ANSWERS):
+                raise
+            is_refusal = isinstance(status, int) and status < 500 and status not in (408, 429)
+            denied = is_refusal or isinstance(error, PermissionError) or "Credentials" in type(error).__name__
             pause = None if denied else next(pauses, None)
             reason = redact(str(error)) or type(error).__name__
             if pause is None:

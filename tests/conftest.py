@@ -1,10 +1,14 @@
 import os
+import shutil
+import subprocess
+import tempfile
 import uuid
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import servers, tiny
+from tests.support import needs, servers, tiny
 from tests.support.mill import Mill
 
 # No client may call a metadata or telemetry service, or find a developer's real credentials.
@@ -63,3 +67,22 @@ def bucket(s3, tmp_path, monkeypatch):
     name = f"test-{uuid.uuid4().hex[:12]}"
     s3.mkdir(name)
     return f"s3://{name}"
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A real one-node Slurm, without accounting. Its users belong to the xdist group `slurm`."""
+    script = needs.shared("tools/slurm.sh")
+    needs.program("slurmctld")
+    folder = Path(tempfile.mkdtemp(prefix="slurm-"))  # munge refuses a path that others cannot enter
+    # An array may have three tasks, so that more units than MaxArraySize are cheap to come by.
+    small = folder / "slurm.sh"
+    small.write_text(script.read_text().replace("\nKillWait=", "\nMaxArraySize=3\nKillWait="))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        try:
+            subprocess.run(["bash", small, "up", folder], check=True)
+            yield
+        finally:
+            subprocess.run(["bash", small, "down", folder], check=True)
+            shutil.rmtree(folder)

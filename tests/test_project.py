@@ -59,7 +59,7 @@ def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout
     (checkout / ".venv").mkdir()
     (checkout / ".venv/bin").symlink_to(BIN)
     (checkout / ".venv/.installed").touch()
-    corpus = mill.write("it's a corpus/a.jsonl", ["text"]).parent
+    corpus = mill.write("it's a $b ${c} $(shell touch ran), corpus/a.jsonl", ["text"]).parent
     variables = [f"TOKENIZER={tiny_tokenizer}", f"CORPUS={corpus}", "ARGS=workers=1"]
     targets = ["validate", "plan", "tokenize", "refresh", "stats", "verify", "gc", "pack", "export", "help", "clean"]
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("MAKE", "MFLAGS"))}

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 
 import pipeline
 from pipeline.cli.aside import aside
-from pipeline.cli.usage import help_text
+from pipeline.cli.usage import COMMANDS, command_help, help_text
 from pipeline.config import Config
 from pipeline.errors import ConfigError, TokenmillError, from_os_error, printable
-from pipeline.progress import log_to_stderr
+from pipeline.progress import log, log_to_stderr
 from pipeline.version import FORMAT_VERSION
 
 
@@ -27,8 +27,8 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def run_command_line(words: list[str]) -> int:
-    if not words or words == ["help"] or {"-h", "--help"} & set(words):
-        print(help_text(), end="")
+    if not words or words[0] == "help" or {"-h", "--help"} & set(words):
+        print(next((command_help(word) for word in words if word in COMMANDS), None) or help_text(), end="")
         return 0 if words else ConfigError.exit_code
     if "--version" in words:
         print(f"tokenmill {pipeline.__version__}")
@@ -70,9 +70,14 @@ def _as_result(error: TokenmillError) -> dict[str, object]:
 def _read(words: list[str]) -> tuple[str, bool, list[Config]]:
     from pipeline.cli.arguments import parse_arguments
     from pipeline.cli.compose import compose
+    from pipeline.cli.keys import check_sweep, idle_keys
 
     arguments = parse_arguments(words)
-    return arguments.command, arguments.multirun, compose(arguments)
+    configs = compose(arguments)
+    check_sweep(arguments.command, configs)
+    for warning in dict.fromkeys(w for config in configs for w in idle_keys(arguments.command, arguments.keys, config)):
+        log.warning("%s", warning)
+    return arguments.command, arguments.multirun, configs
 
 
 def _warm_up() -> None:
@@ -86,8 +91,6 @@ def _run(words: list[str]) -> int:
     command, multirun, configs = aside(partial(_read, words), meanwhile=_warm_up)
     from pipeline.cli.results import as_json, as_text, exit_code
 
-    if command in ("run", "tokenize", "train"):
-        _check_sweep(configs)
     stage = getattr(pipeline, "statistics" if command == "stats" else command)
     results: list[Any] = []
     codes = [0]
@@ -102,19 +105,7 @@ def _run(words: list[str]) -> int:
         codes.append(exit_code(result))
         results.append(result)
         if config.format != "json":
-            print(as_text(result, config), flush=True)
+            print(as_text(command, result, config), flush=True)
     if configs and configs[0].format == "json":
         print(as_json(results if multirun else results[0]), flush=True)
     return next(filter(None, codes), 0)
-
-
-def _check_sweep(configs: list[Config]) -> None:
-    """Jobs that differ in their tokenizer would each replace, or be refused by, the one before."""
-    first: dict[str | None, Config] = {}
-    for config in configs:
-        other = first.setdefault(config.output.dir, config)
-        if (other.tokenizer, other.train, other.corpus) != (config.tokenizer, config.train, config.corpus):
-            raise ConfigError(
-                f"Several jobs of this sweep would write to {config.output.dir}.",
-                "Give each its own folder: 'output.dir=out/${tokenizer.preset}' or 'output.dir=out/${hydra:job.num}'",
-            )

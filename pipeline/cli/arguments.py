@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from pipeline.cli.keys import DEFAULTS, unknown_key
 from pipeline.cli.own_config import as_keys, locate
 from pipeline.cli.usage import COMMANDS
-from pipeline.config import CONF_DIR, Config, flatten, text_keys
+from pipeline.config import CONF_DIR, MixSource, check_framing_choice, flatten, text_keys
 from pipeline.errors import ConfigError
 from pipeline.progress import log
 
-_DEFAULTS = flatten(Config())
 _GROUPS = ("tokenizer", "corpus", "executor")
 _FLAGS_WITH_VALUE = (
     "--cfg",
@@ -37,6 +37,7 @@ class Arguments:
     flags: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
     multirun: bool = False
+    keys: list[str] = field(default_factory=list)
 
 
 def parse_arguments(words: list[str]) -> Arguments:
@@ -44,7 +45,7 @@ def parse_arguments(words: list[str]) -> Arguments:
     own_configs = any(word.startswith(("--config-", "-cd", "-cn", "-cp", "hydra.searchpath")) for word in words)
     plain, keys, rest = [], [], iter(words)
     for word in rest:
-        if word.startswith("--") and (key := word[2:].partition("=")[0]) in (*_DEFAULTS, *_GROUPS):
+        if word.startswith("--") and (key := word[2:].partition("=")[0]) in (*DEFAULTS, *_GROUPS):
             raise ConfigError(f"There is no flag --{key}.", f"Write it as {key}=VALUE.")
         if word.startswith("-"):
             takes_value = word in _FLAGS_WITH_VALUE or (word in ("--info", "-i") and "defaults" in "".join(words))
@@ -58,6 +59,8 @@ def parse_arguments(words: list[str]) -> Arguments:
         else:
             plain.append(word)
     parsed.flags = locate(parsed.flags)
+    parsed.keys = [f"{key}=" if key in _GROUPS else key for key in keys if "." in key or key in (*DEFAULTS, *_GROUPS)]
+    parsed.keys = [key for key in parsed.keys if not key.startswith("hydra")]
     if keys.count("corpus.path") > 1:
         log.warning("only the last corpus.path counts; for several, write corpus.path=[a,b]")
     if plain:
@@ -71,39 +74,32 @@ def parse_arguments(words: list[str]) -> Arguments:
     return parsed
 
 
-def _nearest(word: str, choices: list[str]) -> str:
-    return difflib.get_close_matches(word, choices, n=1, cutoff=0)[0]
-
-
 def _command(word: str) -> str:
     if word not in COMMANDS:
-        raise ConfigError(
-            f"There is no command {word}.", f"Did you mean {_nearest(word, list(COMMANDS))}? See `tokenmill --help`."
+        guess = "".join(
+            f"Did you mean {name}? " for name in difflib.get_close_matches(word, COMMANDS, n=1, cutoff=0.65)
         )
+        raise ConfigError(f"There is no command {word}.", f"{guess}See `tokenmill --help`.")
     return word
-
-
-def unknown_key(key: str) -> ConfigError:
-    if key in _DEFAULTS:
-        section, _, name = key.partition(".")
-        return ConfigError(f"A config file cannot have the dotted key {key}.", f"Nest it: `{section}: {{{name}: ...}}`")
-    same_name = [known for known in _DEFAULTS if known.endswith(f".{key}") or known == key.rpartition(".")[2]]
-    nearest = same_name[0] if len(same_name) == 1 else _nearest(key, list(_DEFAULTS))
-    return ConfigError(f"There is no key {key}.", f"Did you mean {nearest}? `tokenmill --cfg job` lists them all.")
 
 
 def _override(prefix: str, key: str, value: str, *, sweeps: bool, own_configs: bool) -> str:
     if key.startswith("executor.sbatch."):
         return f"++{key}={_quoted(value)}"
+    if source := re.fullmatch(r"mix\.sources\.[^.]+\.(.*)", key):
+        if source[1] not in flatten(MixSource()):
+            raise ConfigError(f"There is no key {key}.", f"A source has the keys {', '.join(flatten(MixSource()))}.")
+        like = {"dir": "output.dir", "include": "corpus.include"}.get(source[1], "workers")
+        return f"++{key}={_value(like, value, sweeps=sweeps)}"
     if key in _GROUPS and not own_configs:
         _check_choices(key, value.split(",") if sweeps else [value])
-    elif key not in _DEFAULTS:
+    elif key not in DEFAULTS:
         is_hydras = key.startswith(("hydra.", "hydra/")) or (own_configs and "." not in key)
         if not is_hydras:
             raise unknown_key(key)
-    elif value != "null" and not re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
+    else:
         value = _value(key, value, sweeps=sweeps)
-    if own_configs and key in _DEFAULTS:
+    if own_configs and key in DEFAULTS:
         prefix = "++"  # a user's config need not have the key
     return f"{prefix}{key}={value}"
 
@@ -117,12 +113,16 @@ def _check_choices(group: str, names: list[str]) -> None:
 
 
 def _value(key: str, value: str, *, sweeps: bool) -> str:
-    literal = os.path.lexists(value)  # a path that exists is never a list or a sweep
-    is_list = isinstance(_DEFAULTS[key], list)
+    literal = os.path.lexists(value)  # a path that exists is never a list, a sweep or an interpolation
+    if value == "null" or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
+        return value
+    is_list = isinstance(DEFAULTS[key], list)
     if (is_list or key in _PATH_LISTS) and value.startswith("[") and value.endswith("]") and not literal:
         return _list(value[1:-1])
     if is_list:
         return f"[{_quoted(value)}]" if literal else _list(value)
+    if key in ("encode.bos", "encode.eos") and not re.fullmatch(r"[\w,]*|\$\{.*\}", value):
+        check_framing_choice(key, value)
     if key not in text_keys():
         return value
     if sweeps and not literal and not re.search(r"\$\{[^}]*,", value):
@@ -136,4 +136,6 @@ def _list(items: str) -> str:
 
 
 def _quoted(text: str) -> str:
+    if os.path.lexists(text):
+        text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return QuotedString(text, Quote.single).with_quotes()

@@ -1,4 +1,8 @@
-"""Call a function in a forked process, so that two slow imports can use two cores."""
+"""Call a function in a forked process.
+
+Hydra runs there: it changes `sys.argv`, the environment and the YAML loader, and takes as long to
+import as our own libraries do. A thread would neither contain the one nor overlap the other.
+"""
 
 import os
 import pickle

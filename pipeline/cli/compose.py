@@ -6,11 +6,13 @@ import sysconfig
 import tempfile
 
 import hydra
+import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from pipeline.cli.arguments import Arguments, unknown_key
+from pipeline.cli.arguments import Arguments
+from pipeline.cli.keys import unknown_key
 from pipeline.config import CONF_DIR, Config
 from pipeline.errors import ConfigError
 
@@ -22,6 +24,7 @@ def compose(arguments: Arguments) -> list[Config]:
     """One config; several for `--multirun`; none if Hydra has answered a flag such as `--cfg`."""
     ConfigStore.instance().store(name="schema", node=Config)
     OmegaConf.register_new_resolver("stdlib", lambda: sysconfig.get_path("stdlib"), replace=True)
+    yaml.SafeLoader.add_constructor("tag:yaml.org,2002:int", _integer)
     try:
         if arguments.flags or any("hydra" in override for override in arguments.overrides):
             return _as_application(arguments)
@@ -32,6 +35,11 @@ def compose(arguments: Arguments) -> list[Config]:
         raise
     except Exception as error:  # Hydra passes on the errors of OmegaConf, YAML and its own parser
         raise _explained(error) from None
+
+
+def _integer(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
+    """YAML 1.1 reads `time: 12:00:00` as 43200, in base 60, which Slurm would take for minutes."""
+    return str(node.value) if ":" in node.value else loader.construct_yaml_int(node)
 
 
 def _typed(composed: DictConfig) -> Config:

@@ -7,20 +7,24 @@ import msgspec
 
 from pipeline.config import Config
 from pipeline.errors import DamagedError, RefusedError, TokenizerError, plural, printable, some
+from pipeline.jobs.job import Submission
+from pipeline.packing.megatron import ExportFigures
+from pipeline.packing.pack import PackFigures
 from pipeline.progress import size
-from pipeline.report.terminal import comparison, summary, table
+from pipeline.report.terminal import Compared, comparison, summary, table
 from pipeline.rules import Validation
+from pipeline.selection.job import DerivedResult
 from pipeline.stages.results import (
     Comparison,
-    DerivedResult,
     GcResult,
     PinResult,
     PlanResult,
-    RunResult,
     TrainResult,
     VerifyResult,
 )
-from pipeline.store.output import REPORT, snapshot_folder
+from pipeline.stats.model import Stats
+from pipeline.store.snapshot import REPORT, snapshot_folder
+from pipeline.tokenizing.job import RunResult
 
 
 def exit_code(result: object) -> int:
@@ -38,7 +42,7 @@ def as_json(result: object) -> str:
     return json.dumps(msgspec.to_builtins(result), indent=1)  # ASCII only, so no text can drive a terminal
 
 
-def as_text(result: Any, config: Config) -> str:
+def as_text(command: str, result: Any, config: Config) -> str:
     match result:
         case Validation():
             lines = _validation(result)
@@ -55,13 +59,18 @@ def as_text(result: Any, config: Config) -> str:
             lines = _gc(result)
         case PinResult():
             lines = [f"Snapshot {result.snapshot} of {result.output} is {'pinned' if result.pinned else 'not pinned'}."]
+        case DerivedResult(status="share_done" | "submitted"):
+            lines = _handed_over(f"{plural(result.made, 'task')} made", result.submission)
         case DerivedResult():
-            lines = _derived(result)
+            lines = _packed(result) if command == "pack" else _exported(result)
         case Comparison():
-            lines = comparison(result.outputs)
+            lines = comparison(msgspec.convert(result.outputs, list[Compared]))
         case _:
             folder = f"/{snapshot_folder(config.snapshot)}" if config.snapshot else ""
-            lines = [*summary(result), f"Report: {str(config.output.dir).rstrip('/')}{folder}/{REPORT}"]
+            lines = [
+                *summary(msgspec.convert(result, Stats)),
+                f"Report: {str(config.output.dir).rstrip('/')}{folder}/{REPORT}",
+            ]
     return printable("\n".join(lines))
 
 
@@ -76,17 +85,20 @@ def _validation(result: Validation) -> list[str]:
     return [*lines, f"{result.tokenizer} {'passes' if result.ok else 'fails'}: {result.tally()}."]
 
 
+def _handed_over(work: str, jobs: Submission | None) -> list[str]:
+    if jobs is None:
+        return [f"This task's share is done: {work}. When all tasks have ended, a run without task.index publishes."]
+    return [
+        f"Submitted array job {jobs.array_job} ({plural(jobs.tasks, 'task')}) and publishing job {jobs.publish_job}.",
+        f"Logs: {jobs.log_dir}",
+        f"To cancel: scancel --name={jobs.name}",
+    ]
+
+
 def _run(result: RunResult) -> list[str]:
     work = f"{plural(result.made, 'unit')} made, {result.reused:,} reused"
-    if result.status == "share_done":
-        return [f"This task's share is done: {work}. When all tasks have ended, a run without task.index publishes."]
-    if result.status == "submitted" and (jobs := result.submission):
-        return [
-            f"Submitted array job {jobs.array_job} ({plural(jobs.tasks, 'task')}) and publishing job "
-            f"{jobs.publish_job}.",
-            f"Logs: {jobs.log_dir}",
-            f"To cancel: scancel --name={jobs.name}",
-        ]
+    if result.status in ("share_done", "submitted"):
+        return _handed_over(work, result.submission)
     if result.status == "unchanged":
         mended = f" {plural(result.made, 'damaged unit')} remade." if result.made else ""
         return [
@@ -96,7 +108,7 @@ def _run(result: RunResult) -> list[str]:
     head = f"Published snapshot {result.snapshot} of {result.output} (files: {result.changes})."
     if result.stats is None:
         return [head, f"{plural(result.documents or 0, 'document')}, {result.tokens:,} tokens; {work}."]
-    return [head, *summary(result.stats), f"Report: {result.output.rstrip('/')}/{REPORT}"]
+    return [head, *summary(msgspec.convert(result.stats, Stats)), f"Report: {result.output.rstrip('/')}/{REPORT}"]
 
 
 def _plan(result: PlanResult) -> list[str]:
@@ -111,19 +123,22 @@ def _plan(result: PlanResult) -> list[str]:
         f"To tokenize: {size(result.bytes_to_do)} in {plural(result.units_to_do, 'unit')}; "
         f"{result.units_reused:,} reused."
     )
-    return [*lines, f"A run would be refused. {result.refused}"] if result.refused else lines
+    if result.refused:
+        return [*lines, f"A run would be refused. {result.refused}"]
+    return [
+        *lines,
+        f"A new snapshot would be published: {result.reason}." if result.publishes else "No new snapshot is due.",
+    ]
 
 
 def _verify(result: VerifyResult) -> list[str]:
-    what = f"Snapshot {result.snapshot} of {result.output}"
+    what = f"Snapshot {result.snapshot} of {result.output}" if result.snapshot else result.output
     if result.ok:
         return [
             f"{what} is sound: {plural(result.parts, 'part')}, {plural(result.documents, 'document')}, "
             f"{result.tokens:,} tokens."
         ]
-    verdict = (
-        f"{what} is damaged: {plural(len(result.problems), 'problem')}. The next run remakes what its corpus still has."
-    )
+    verdict = f"{what} is damaged: {plural(len(result.problems), 'problem')}. {result.remedy}"
     return [*result.problems, verdict]
 
 
@@ -136,21 +151,32 @@ def _gc(result: GcResult) -> list[str]:
     ]
 
 
-def _derived(result: DerivedResult) -> list[str]:
-    figures = result.figures
+def _origin(result: DerivedResult, sources: int) -> str:
     head = f"{result.dir} is up to date with" if result.up_to_date else f"Wrote {result.dir} from"
-    if "splits" not in figures:
-        return [
-            f"{head} snapshot {result.snapshot}: {plural(figures['documents'], 'document')}, "
-            f"{figures['tokens']:,} {figures['dtype']} tokens.",
-            f"Megatron's data path: {result.dir.rstrip('/')}/{figures['prefix']}",
-        ]
+    return f"{head} {sources} sources" if sources > 1 else f"{head} snapshot {result.snapshot}"
+
+
+def _packed(result: DerivedResult) -> list[str]:
+    figures = msgspec.convert(result.figures, PackFigures)
     counts = ("documents", "rows", "tokens", "cuts", "padding", "dropped")
     rows = [
-        [name, *(f"{split[key]:,}" for key in counts), f"{split['fill']:.2%}"]
-        for name, split in figures["splits"].items()
+        [name, *(f"{getattr(split, key):,}" for key in counts), f"{split.fill:.2%}"]
+        for name, split in figures.splits.items()
     ]
     return [
-        f"{head} snapshot {result.snapshot}: {figures['strategy']}, length {figures['length']}.",
+        f"{_origin(result, len(figures.sources))}: {figures.strategy}, length {figures.length}.",
         *table([["split", *counts, "fill"], *rows]),
+    ]
+
+
+def _exported(result: DerivedResult) -> list[str]:
+    figures, folder = msgspec.convert(result.figures, ExportFigures), result.dir.rstrip("/")
+    return [
+        f"{_origin(result, len(figures.sources))}: {plural(figures.documents, 'document')}, "
+        f"{figures.tokens:,} {figures.dtype} tokens.",
+        f"Megatron's data path: {folder}/{figures.prefix}",
+        *(
+            f"For {name}, {plural(split.documents, 'document')}: {folder}/{split.prefix}"
+            for name, split in figures.held_out.items()
+        ),
     ]

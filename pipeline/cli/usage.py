@@ -1,21 +1,75 @@
 """The commands, and the text of `--help`."""
 
-from pipeline.config import CONF_DIR
+import json
+from dataclasses import dataclass
 
+from pipeline.config import CONF_DIR, Config, flatten
+
+
+@dataclass(frozen=True)
+class Command:
+    """`keys` has the keys that it reads, a section as `NAME.`, and `writes` the key of the folder that it replaces."""
+
+    summary: str
+    keys: str
+    example: str
+    writes: str = ""
+
+    def reads(self, key: str) -> bool:
+        """A key after a minus sign is an exception to its section."""
+        words = ["format", *self.keys.split()]
+        return f"-{key}" not in words and any(f"{key}.".startswith(word.rstrip(".") + ".") for word in words)
+
+
+_TOKENIZER = "tokenizer. validate. train.vocab_size encode. -encode.engine output.dtype corpus.pair_field"
+_JOB = "executor. task. workers"
+_TOKENIZE = f"tokenizer. train. validate. corpus. encode. output. gates. {_JOB}"
+_SELECT = f"output.dir snapshot select. mix. {_JOB}"
+_RUN = "tokenizer.path=openai-community/gpt2 corpus.path=data/ output.dir=out"
 COMMANDS = {
-    "run": "Validate, tokenize and show statistics (the default). Run it again to resume or refresh",
-    "validate": "Check the tokenizer. Needs no corpus; writes nothing",
-    "train": "Learn the vocabulary of a config that has none, into output.dir/tokenizer",
-    "tokenize": "Validate, write the missing parts and publish a snapshot",
-    "stats": "Print the summary and write report.html, from output.dir alone",
-    "plan": "Say what a run would add, redo, reuse and drop. Writes nothing",
-    "verify": "Check an output against its manifest",
-    "gc": "Delete what no kept snapshot needs",
-    "pin": "Keep a snapshot from gc",
-    "unpin": "Let gc have it again",
-    "compare": "Set outputs side by side: tokenmill compare OUT1 OUT2",
-    "pack": "Make fixed-length training sequences",
-    "export": "Write Megatron .bin and .idx files",
+    "run": Command(
+        "Validate, tokenize and show statistics (the default). Run it again to resume or refresh",
+        _TOKENIZE,
+        _RUN,
+        writes="output.dir",
+    ),
+    "validate": Command(
+        "Check the tokenizer. Needs no corpus; writes nothing", _TOKENIZER, "tokenizer.path=my-tokenizer/"
+    ),
+    "train": Command(
+        "Learn the vocabulary of a config that has none, into output.dir/tokenizer",
+        f"{_TOKENIZER} train. corpus. -corpus.max_bad_fraction -corpus.max_removed_fraction output.dir output.rebuild",
+        "tokenizer=byte-bpe train.vocab_size=16000 corpus.path=data/ output.dir=out",
+        writes="output.dir",
+    ),
+    "tokenize": Command(
+        "Validate, write the missing parts and publish a snapshot", _TOKENIZE, _RUN, writes="output.dir"
+    ),
+    "stats": Command(
+        "Print the summary and write report.html, from output.dir alone", "output.dir snapshot", "output.dir=out"
+    ),
+    "plan": Command(
+        "Say what a run would add, redo, reuse and drop. Writes nothing",
+        "tokenizer. train. validate. corpus. encode. output. -output.part_mb",
+        _RUN,
+    ),
+    "verify": Command("Check an output against its manifest", "output.dir snapshot", "output.dir=out"),
+    "gc": Command("Delete what no kept snapshot needs", "output.dir gc.", "output.dir=out gc.keep=1 gc.dry_run=true"),
+    "pin": Command("Keep a snapshot from gc", "output.dir snapshot", "output.dir=out snapshot=3"),
+    "unpin": Command("Let gc have it again", "output.dir snapshot", "output.dir=out snapshot=3"),
+    "compare": Command("Set outputs side by side", "compare. output.dir", "out-gpt2 out-qwen"),
+    "pack": Command(
+        "Make fixed-length training sequences",
+        f"{_SELECT} -select.dir pack.",
+        "output.dir=out pack.dir=packed pack.length=2048 select.validation_fraction=0.01",
+        writes="pack.dir",
+    ),
+    "export": Command(
+        "Write Megatron .bin and .idx files",
+        f"{_SELECT} -select.dir export.",
+        "output.dir=out export.dir=megatron",
+        writes="export.dir",
+    ),
 }
 
 _HELP = """\
@@ -47,12 +101,24 @@ Examples:
   tokenmill --multirun tokenizer=chat-roles,byte-bpe corpus=sample 'output.dir=sweep/${{tokenizer.preset}}'
 
 `--cfg job` prints every key with its value. `--config-dir`, `--config-name` and `--multirun` are
-Hydra's; see `--hydra-help`. docs/configuration.md explains each key.
+Hydra's; see `--hydra-help`. `tokenmill COMMAND --help` lists the keys of one command, and
+docs/configuration.md explains each key.
 """
+
+
+def command_help(name: str) -> str:
+    command = COMMANDS[name]
+    keys = [
+        f"  {key}={json.dumps(value)}".replace('"', "")
+        for key, value in flatten(Config()).items()
+        if command.reads(key)
+    ]
+    lines = [f"tokenmill {name}: {command.summary}.", "", "Example:", f"  tokenmill {name} {command.example}", ""]
+    return "\n".join([*lines, "Its keys, with their defaults (docs/configuration.md explains them):", *keys, ""])
 
 
 def help_text() -> str:
     return _HELP.format(
-        commands="\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        commands="\n".join(f"  {name:<10}{command.summary}" for name, command in COMMANDS.items()),
         presets=", ".join(sorted(path.stem for path in (CONF_DIR / "tokenizer").glob("*.yaml"))),
     )

@@ -1,28 +1,26 @@
 """CSV and TSV, as spreadsheets and scripts save them."""
 
+import codecs
 import csv
 import io
 import re
 from collections.abc import Iterator
+from functools import partial, reduce
 from itertools import chain
-from typing import Any
+from typing import IO
 
-from pipeline.config import CorpusConfig
-from pipeline.corpus.records import (
-    INVALID_UTF8,
-    Bad,
-    Record,
-    no_such_field,
-    spelling,
-    text_fields,
-    too_large,
-    wanted_fields,
-)
+import numpy as np
+import pyarrow as pa
+
+from pipeline.arrays import Ints, Ragged
+from pipeline.corpus import json_records
+from pipeline.corpus.csv_header import Header, find_header
+from pipeline.corpus.fields import Fields, spelling
+from pipeline.corpus.records import INVALID_UTF8, Bad, Block, Columns, Record, as_strings, in_blocks, too_large
 from pipeline.corpus.shard import Shard
-from pipeline.corpus.streams import BLOCK_BYTES, BlockStream, UnreadableError
+from pipeline.corpus.streams import BLOCK_BYTES, BlockStream, UnreadableError, blocks
 from pipeline.progress import log
 
-_HEADER_WITHIN_LINES = 20
 _HINT = "if quotes are ordinary text, set corpus.quoted=false"
 _SPACES = re.compile(" *")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -69,24 +67,78 @@ class _Lines:
         return self.record[-1]
 
 
-def read_delimited(source: Iterator[bytes], shard: Shard, corpus: CorpusConfig) -> Iterator[Record]:
+def read_delimited(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
+    """Arrow parses the file for as long as it is regular. After an odd row, only `csv` knows where records start."""
+    source = blocks(file, fields.corpus.encoding)
     head = next(source)
     if not head.strip():
         return
-    limit = corpus.max_record_bytes
-    csv.field_size_limit(max(csv.field_size_limit(), limit))
-    header_line, dialect, header = _find_header(head, shard.format, corpus)
-    feed = _Lines(chain([head], source), limit, quoted=corpus.quoted)
-    while feed.count < header_line:
-        feed.start_record()
-        next(feed)
-    rows = csv.reader(feed, strict=True, **dialect)
-    names = [spelling(header, field) for field in wanted_fields(corpus)]
-    if twice := [name for name in names if name is not None and header.count(name) > 1]:
+    header = find_header(head, shard.format, fields)
+    names = {path: name for path in fields.paths if (name := spelling(header.names, path)) is not None}
+    if twice := [name for name in names.values() if header.names.count(name) > 1]:
         raise UnreadableError(f"its header has the column {twice[0]!r} twice")
-    named = max(place for place, name in enumerate(header) if name) + 1
-    ends_with_text = header[named - 1] in names[: len(text_fields(corpus))]
-    suspicious = dialect["delimiter"] == "\t" and len(header) > 1  # many a TSV has no quoting
+    before, data = header.line, head[sum(map(len, head.splitlines(True)[: header.line])) :]
+    while len(data) >= json_records.LEAST_BYTES and (found := _regular_rows(data, header, names, fields)):
+        values, lines, end = found
+        yield Block(len(lines), end, partial(Columns, values, before + 1 + lines))
+        before, data = before + data.count(b"\n", 0, end), data[end:] + next(source, b"")
+    yield from in_blocks(_records(chain([data], source), before, header, shard, fields))
+
+
+def _regular_rows(
+    data: bytes, header: Header, names: dict[str, str], fields: Fields
+) -> tuple[dict[str, pa.Array], Ints, int] | None:
+    """The wanted cells of the whole rows in `data`, the lines before each row, and the last one's end."""
+    import pyarrow.compute as pc
+    import pyarrow.csv
+
+    values, quoted = np.frombuffer(data, np.uint8), fields.corpus.quoted
+    breaks = np.flatnonzero(values == ord("\n"))
+    outside = np.flatnonzero(np.searchsorted(np.flatnonzero((values == ord('"')) & quoted), breaks) % 2 == 0)
+    if not len(outside) or len(data) > fields.corpus.max_record_bytes or not header.delimiter.isascii():
+        return None
+    joins_lines = header.delimiter == "\t" and len(outside) <= outside[-1]  # which may need a warning
+    if header.padded or joins_lines or not all(header.names) or not names.keys() >= set(fields.text_paths):
+        return None
+    end, mark = int(breaks[outside[-1]]) + 1, f"\\x{ord(header.delimiter):02x}"
+    cell = rf'(?:"(?:[^"\r]|""|\r\n)*"|[^"{mark}\r\n]*)' if quoted else rf"[^{mark}\r\n]*"
+    text = as_strings(Ragged(values, np.array([0, end])).as_strings())
+    if text is None or not pc.match_substring_regex(text, rf"^(?:{cell}(?:{mark}{cell})*\r?\n)*$")[0].as_py():
+        return None
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data[:end]),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=end + 1, column_names=header.names),
+            pyarrow.csv.ParseOptions(header.delimiter, quoted and '"', newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(
+                include_columns=list(set(names.values())), column_types=dict.fromkeys(names.values(), pa.string())
+            ),
+        )
+    except pa.ArrowException:
+        return None
+    columns = {path: table[name].combine_chunks() for path, name in names.items()}
+    # Arrow drops a byte-order mark, and a row whose cells are all blank is no record.
+    inked = (pc.match_substring_regex(column, r"[^\pZ\pC]") for column in columns.values())
+    if table.num_rows != len(outside) or data.startswith(codecs.BOM_UTF8) or reduce(pc.or_, inked).false_count:
+        return None
+    return columns, np.append(0, outside[:-1] + 1), end
+
+
+def _records(source: Iterator[bytes], before: int, header: Header, shard: Shard, fields: Fields) -> Iterator[Record]:
+    corpus, names = fields.corpus, header.names
+    csv.field_size_limit(max(csv.field_size_limit(), corpus.max_record_bytes))
+    feed = _Lines(source, corpus.max_record_bytes, quoted=corpus.quoted)
+    feed.count = before
+    rows = csv.reader(
+        feed,
+        strict=True,
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if corpus.quoted else csv.QUOTE_NONE,
+        skipinitialspace=header.padded,
+    )
+    named = max(place for place, name in enumerate(names) if name) + 1
+    ends_with_text = names[named - 1] in [spelling(names, path) for path in fields.text_paths]
+    suspicious = header.delimiter == "\t" and len(names) > 1  # many a TSV has no quoting
     while True:
         line = feed.start_record()
         try:
@@ -105,20 +157,20 @@ def read_delimited(source: Iterator[bytes], shard: Shard, corpus: CorpusConfig) 
         # Spreadsheets write an empty row as its delimiters. A lone quoted cell is a text, however blank.
         if not "".join(cells).strip() and (len(cells) != 1 or '"' not in feed.record[0]):
             continue
-        if suspicious and len(feed.record) > 1 and all(row.count("\t") == len(header) - 1 for row in feed.record):
+        if suspicious and len(feed.record) > 1 and all(row.count("\t") == len(names) - 1 for row in feed.record):
             log.warning("%s:%d: a quote joins lines that each look like a row; %s", shard.source, line, _HINT)
             suspicious = False
-        if dialect["skipinitialspace"]:
+        if header.padded:
             cells = list(_with_indentation(cells, "".join(feed.record), quoted=corpus.quoted))
         # A stray delimiter shifts the cells, and the text would be cut short without a word.
-        spills = len(cells) > len(header) or any(cells[named:]) if ends_with_text else any(cells[len(header) :])
+        spills = len(cells) > len(names) or any(cells[named:]) if ends_with_text else any(cells[len(names) :])
         if len(cells) < named or spills:
             counts = f"the row has {len(cells)} cells and the header {named}"
             yield line, Bad(f"{counts}; check its quoting and corpus.delimiter")
         elif any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells):
             yield line, Bad(INVALID_UTF8)
         else:
-            yield line, dict(zip(header, cells, strict=False))
+            yield line, dict(zip(names, cells, strict=False))
 
 
 def _with_indentation(cells: list[str], record: str, *, quoted: bool) -> Iterator[str]:
@@ -129,36 +181,3 @@ def _with_indentation(cells: list[str], record: str, *, quoted: bool) -> Iterato
         in_quotes = quoted and record.startswith('"', start + spaces)
         yield cell if in_quotes else " " * (spaces - (start > 0)) + cell
         start += spaces + len(cell) + (cell.count('"') + 2 if in_quotes else 0) + 1
-
-
-def _find_header(head: bytes, format: str, corpus: CorpusConfig) -> tuple[int, dict[str, Any], list[str]]:
-    """The first line that names the text field, with the delimiter that makes it do so."""
-    quoting = csv.QUOTE_MINIMAL if corpus.quoted else csv.QUOTE_NONE
-    delimiters = corpus.delimiter or ("\t,;|" if format == "tsv" else ",;\t|")
-    widest: list[str] = []
-    filled: dict[str, list[int]] = {delimiter: [] for delimiter in delimiters}  # each earlier line's cells
-    for number, line in enumerate(head[: 1 << 16].splitlines()[:_HEADER_WITHIN_LINES], 1):
-        for delimiter in delimiters:
-            dialect = {"delimiter": delimiter, "quoting": quoting}
-            cells = next(csv.reader([line.decode("utf-8", "replace")], **dialect), [])  # type: ignore[arg-type]
-            # A header written as `id, text` says that the rows have that space too.
-            padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-            cells = [cell.strip().strip('"') for cell in cells]
-            if spelling(cells, corpus.text_field) is not None:
-                if _is_title(filled[delimiter], sum(map(bool, cells))):
-                    return number, dialect | {"skipinitialspace": padded}, cells
-                raise UnreadableError(
-                    f"its header has {no_such_field(corpus.text_field, widest)}. "
-                    f"If line {number} is the header, remove the lines above it"
-                )
-            filled[delimiter].append(sum(map(bool, cells)))
-            if len(cells) > len(widest) and (number == 1 or len(widest) < 2):
-                widest = cells
-    raise UnreadableError(f"its header has {no_such_field(corpus.text_field, widest)}")
-
-
-def _is_title(above: list[int], width: int) -> bool:
-    """Whether lines with so many cells cannot be a header and its rows, one of which happens to say `text`."""
-    if width > 1:
-        return max(above, default=0) < width
-    return not above or (max(above) <= 1 and not above[-1])

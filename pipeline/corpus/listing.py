@@ -6,12 +6,12 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import takewhile
 
-from pipeline.config import CorpusConfig
+from pipeline.config import CorpusConfig, check_choice
+from pipeline.corpus.formats import FORMATS, SUFFIXES, kind_of
 from pipeline.corpus.hub import data_files
-from pipeline.corpus.shard import FORMATS, Shard, kind_of
+from pipeline.corpus.shard import Shard
 from pipeline.corpus.walk import Found, Walker, matches
 from pipeline.errors import ConfigError, CorpusError, redact, some
-from pipeline.remote import is_url
 
 UNKNOWN_FORMAT = "of no known format"
 # These are data in a source tree, and beside JSON Lines shards they are not.
@@ -34,12 +34,13 @@ class Listing:
             passed = f" Passed over: {self.describe_passed_over()}." if self.passed_over else ""
             raise CorpusError(
                 f"{self.origin} holds no data files.{passed}",
-                f"Check corpus.path. For names that do not end in {', '.join(FORMATS)}, set corpus.format.",
+                f"Check corpus.path. For names that do not end in {', '.join(SUFFIXES)}, set corpus.format.",
             )
         return self
 
 
 def list_corpus(corpus: CorpusConfig) -> Listing:
+    check_choice("corpus.format", corpus.format, ("auto", *FORMATS))
     root, paths = data_files(corpus) if corpus.dataset else (None, corpus.paths())
     if not paths:
         raise ConfigError("No corpus is given.", "Add corpus.path=FOLDER, or corpus=sample for a first try.")
@@ -54,8 +55,7 @@ def list_corpus(corpus: CorpusConfig) -> Listing:
         root = _common_root([folder for folder, _ in walks])
     by_file: dict[str, Shard] = {}
     for found in (found for _, files in walks for found in files):
-        shown = redact(found.location) if is_url(found.location) else found.location
-        source = os.fsencode(shown.removeprefix(root).lstrip("/")).decode("utf-8", "backslashreplace")
+        source = os.fsencode(found.shown.removeprefix(root).lstrip("/")).decode("utf-8", "backslashreplace")
         if reason := _not_data(found, source, corpus):
             walker.passed_over[reason].append(source)
             continue
@@ -82,7 +82,7 @@ def _common_root(roots: list[str]) -> str:
 
 
 def _not_data(found: Found, source: str, corpus: CorpusConfig) -> str | None:
-    if matches(corpus.exclude, source, found.location):  # with several roots, the walk saw shorter names
+    if matches(corpus.exclude, source, found.shown):  # with several roots, the walk saw shorter names
         return "excluded"
     if corpus.include and not matches(corpus.include, source):
         return "not in corpus.include"
@@ -93,6 +93,6 @@ def _not_data(found: Found, source: str, corpus: CorpusConfig) -> str | None:
     if found.named:
         raise CorpusError(
             f"The name of {source} does not say what format it has.",
-            "Set corpus.format to jsonl, json, parquet, arrow, csv, tsv or text.",
+            f"Set corpus.format to one of: {', '.join(FORMATS)}.",
         )
     return UNKNOWN_FORMAT

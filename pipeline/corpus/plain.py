@@ -1,65 +1,88 @@
 """Plain text: a document for each file, for each line, or between separator lines."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
+from typing import IO
 
-from pipeline.config import CorpusConfig
-from pipeline.corpus.records import INVALID_UTF8, Bad, Record, too_large
-from pipeline.corpus.streams import NotTextError, lines
+import numpy as np
+
+from pipeline.arrays import Ragged
+from pipeline.corpus.fields import Fields
+from pipeline.corpus.lines import Lines, LongLine, read_lines
+from pipeline.corpus.records import INVALID_UTF8, Bad, Block, Columns, Record, as_strings, in_blocks, too_large
+from pipeline.corpus.shard import Shard
+from pipeline.corpus.streams import NotTextError, blocks
 
 
-def read_plain(source: Iterator[bytes], corpus: CorpusConfig) -> Iterator[Record]:
-    limit = corpus.max_record_bytes
-    if corpus.text_unit == "file" and corpus.separator is None:
-        yield 1, _whole(source, limit, corpus)
-        return
-    numbered = enumerate(chain.from_iterable(lines(source, limit)), 1)
+def read_plain(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
+    corpus = fields.corpus
+    source = blocks(file, corpus.encoding)
     if corpus.separator is not None:
-        yield from _separated(numbered, corpus.separator.strip().encode(), limit, corpus)
-        return
-    for number, line in numbered:
-        if isinstance(line, int):
-            yield number, too_large(corpus)
-        elif not line.isspace():
-            yield number, _record(_without_end(line), corpus)
+        yield from in_blocks(_separated(source, corpus.separator.strip().encode(), fields))
+    elif corpus.text_unit == "file":
+        yield from in_blocks([(1, _whole(source, fields))])
+    else:
+        for lines in read_lines(source, corpus.max_record_bytes):
+            if isinstance(lines, LongLine):
+                yield from in_blocks([(lines.first, too_large(corpus))])
+            elif len(lines.filled):
+                yield Block(len(lines.filled), lines.size, partial(_parse_lines, lines, fields))
 
 
-def _whole(source: Iterator[bytes], limit: int, corpus: CorpusConfig) -> dict[str, str] | Bad:
+def _parse_lines(lines: Lines, fields: Fields) -> Columns | list[Record]:
+    borders = np.append(0, np.column_stack(lines.content()))
+    texts = Ragged(np.frombuffer(lines.data, np.uint8), borders).take(np.arange(1, len(borders) - 1, 2))
+    numbers, column = lines.first + lines.filled, as_strings(texts.as_strings())
+    # A label that names the text's field, and a second text, take the way of any record.
+    alone = len(fields.texts) == 1 and not any(
+        path.casefold() == fields.paths[0].casefold() for path in fields.paths[1:]
+    )
+    if alone and column is not None and texts.lengths.max() <= fields.corpus.max_record_bytes:
+        return Columns({fields.paths[0]: column}, numbers)
+    return [(line, _record(texts[index].tobytes(), fields)) for index, line in enumerate(numbers.tolist())]
+
+
+def _whole(source: Iterator[bytes], fields: Fields) -> dict[str, str] | Bad:
     data = bytearray()
     try:
         for block in source:
             data += block
-            if len(data) > limit:
-                return too_large(corpus)
+            if len(data) > fields.corpus.max_record_bytes:
+                return too_large(fields.corpus)
     except NotTextError as error:  # a source tree has the odd binary file, which is one bad record
         return Bad(str(error))
-    return _record(data, corpus)
+    return _record(data, fields)
 
 
-def _separated(
-    numbered: Iterator[tuple[int, bytes | int]], separator: bytes, limit: int, corpus: CorpusConfig
-) -> Iterator[Record]:
+def _each_line(source: Iterator[bytes], limit: int) -> Iterator[bytes | LongLine]:
+    for lines in read_lines(source, limit):
+        if isinstance(lines, LongLine):
+            yield lines
+        else:
+            borders = lines.borders.tolist()
+            yield from map(lines.data.__getitem__, map(slice, borders, borders[1:]))
+
+
+def _separated(source: Iterator[bytes], separator: bytes, fields: Fields) -> Iterator[Record]:
+    limit = fields.corpus.max_record_bytes
     data, length, first = bytearray(), 0, 0
-    for number, line in chain(numbered, [(0, separator)]):
-        if isinstance(line, int) or line.strip() != separator:
+    for number, line in enumerate(chain(_each_line(source, limit), [separator]), 1):
+        if isinstance(line, LongLine) or line.strip() != separator:
             first = first if length else number
-            length += line if isinstance(line, int) else len(line)
-            if length <= limit and not isinstance(line, int):
+            length += line.size if isinstance(line, LongLine) else len(line)
+            if length <= limit and not isinstance(line, LongLine):
                 data += line
         elif length:
             if length > limit:
-                yield first, too_large(corpus)
+                yield first, too_large(fields.corpus)
             elif not data.isspace():
-                yield first, _record(_without_end(bytes(data)), corpus)
+                yield first, _record(data.removesuffix(b"\n").removesuffix(b"\r"), fields)
             data, length = bytearray(), 0
 
 
-def _without_end(data: bytes) -> bytes:
-    return data.removesuffix(b"\n").removesuffix(b"\r")
-
-
-def _record(data: bytes | bytearray, corpus: CorpusConfig) -> dict[str, str] | Bad:
+def _record(data: bytes | bytearray, fields: Fields) -> dict[str, str] | Bad:
     try:
-        return {corpus.text_field: data.decode()}
+        return {fields.paths[0]: data.decode()}
     except UnicodeDecodeError:
         return Bad(INVALID_UTF8)

@@ -1,131 +1,102 @@
-"""Sort records into documents, empty texts and rejects. Every record ends as exactly one of them."""
+"""What a format's reader yields: blocks of records, as columns where they are regular and one by one where not."""
 
 import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
+from pipeline.arrays import Ints
 from pipeline.config import CorpusConfig
-from pipeline.errors import some
+from pipeline.corpus.fields import MISSING, Field, Fields, lookup, no_such_field
 
 INVALID_UTF8 = "invalid UTF-8 (if the file is in Latin-1 or another encoding, set corpus.encoding)"
-MISSING: Any = object()
+_BLOCK_BYTES = 1 << 18
+_COST_OF_A_RECORD = 128
 
 
 class Bad(msgspec.Struct):
-    """A record that a reader could not make out."""
+    """A record that cannot be made a document."""
 
     reason: str
 
 
-# What a reader yields: the line where a record starts (its number from 1, in a table), and the record.
+# The line where a record starts (its number from 1, in a table), and its value or `Bad`.
 Record = tuple[int, Any]
 
 
-class Reject(msgspec.Struct, frozen=True):
-    source: str
-    line: int
-    reason: str
+@dataclass(frozen=True)
+class Columns:
+    """Regular records: valid strings by path, none too large, and no null among the texts."""
+
+    values: dict[str, pa.Array]
+    lines: Ints
 
 
-class Document(msgspec.Struct, gc=False):
-    """`texts` is the text, then its pair if there is one. `utf8` is the same as bytes, `size` long in all."""
+@dataclass(frozen=True)
+class Block:
+    """`rows` records in about `size` bytes. Until `parse` is called, passing over them costs little."""
 
-    source: str
-    row: int
-    texts: tuple[str, ...]
-    utf8: tuple[bytes, ...]
+    rows: int
     size: int
-    id: str | None
-    kept: tuple[str | None, ...]
+    parse: Callable[[], Columns | list[Record]]
+
+
+def in_blocks(records: Iterable[Record]) -> Iterator[Block]:
+    """For a reader that goes record by record, and whose records are flat."""
+    held: list[Record] = []
+    size = 0
+    for record in records:
+        held.append(record)
+        size += _COST_OF_A_RECORD + (sum(map(len, record[1].values())) if type(record[1]) is dict else 0)
+        if size >= _BLOCK_BYTES:
+            yield Block(len(held), size, held.copy)
+            held, size = [], 0
+    if held:
+        yield Block(len(held), size, held.copy)
 
 
 def too_large(corpus: CorpusConfig) -> Bad:
     return Bad(f"the record is larger than corpus.max_record_mb={corpus.max_record_mb:g}")
 
 
-def text_fields(corpus: CorpusConfig) -> list[str]:
-    return [corpus.text_field] if corpus.pair_field is None else [corpus.text_field, corpus.pair_field]
-
-
-def wanted_fields(corpus: CorpusConfig) -> list[str]:
-    return [*text_fields(corpus), corpus.id_field, *corpus.keep_fields]
-
-
-def spelling(names: Any, field: str) -> str | None:
-    """The name that is `field`, or the only one that differs from it just in case or padding."""
-    if field in names:
-        return field
-    folded = field.casefold()
-    alike = [name for name in names if name.strip().casefold() == folded]
-    return alike[0] if len(alike) == 1 else None
-
-
-def lookup(record: Any, field: str) -> Any:
-    """The value of a field, which is dotted if it is nested."""
-    if not isinstance(record, dict):
-        return MISSING
-    if (name := spelling(record, field)) is not None:
-        return record[name]
-    outer, dot, inner = field.partition(".")
-    return lookup(record[name], inner) if dot and (name := spelling(record, outer)) is not None else MISSING
-
-
-def no_such_field(field: str, names: Any) -> str:
-    return (
-        f"no field {field!r} (fields: {some((repr(name[:40]) for name in names), 12) or 'none'}); see corpus.text_field"
-    )
-
-
-class Sorter:
-    def __init__(self, corpus: CorpusConfig) -> None:
-        self._corpus = corpus
-        self._limit = corpus.max_record_bytes
-
-    def sort(self, record: Any, source: str, row: int) -> Document | Bad | None:
-        """A document, the reason to reject the record, or None for an empty text."""
-        if type(record) is not dict:
-            hint = " (if the file is one JSON array, set corpus.format=json)" if isinstance(record, list) else ""
-            return record if isinstance(record, Bad) else Bad(f"the record is {_kind(record)}, not an object{hint}")
-        corpus = self._corpus
-        first = self._text(record, corpus.text_field)
-        if isinstance(first, Bad):
-            return first
-        id = record.get(corpus.id_field)
-        if type(id) is not str:
-            id = _as_string(lookup(record, corpus.id_field))
-        document = Document(source, row, first[:1], first[1:], len(first[1]), id, ())
-        if corpus.pair_field is not None:
-            second = self._text(record, corpus.pair_field)
-            if isinstance(second, Bad):
-                return second
-            document.texts += second[:1]
-            document.utf8 += second[1:]
-            document.size += len(second[1])
-        if corpus.keep_fields:
-            document.kept = tuple(_as_string(lookup(record, field)) for field in corpus.keep_fields)
-        if document.size > self._limit:
-            return too_large(corpus)
-        return document if document.size else None
-
-    def _text(self, record: dict[str, Any], field: str) -> tuple[str, bytes] | Bad:
-        text = record[field] if field in record else lookup(record, field)
+def values_of(record: Any, fields: Fields) -> list[str | None] | Bad:
+    """A record's texts and then its labels, or the reason to reject it."""
+    if type(record) is not dict:
+        hint = " (if the file is one JSON array, set corpus.format=json)" if isinstance(record, list) else ""
+        return record if isinstance(record, Bad) else Bad(f"the record is {kind_of(record)}, not an object{hint}")
+    values: list[str | None] = []
+    size = 0
+    for field in fields.texts:
+        text = _text(record, field)
+        if isinstance(text, Bad):
+            return text
+        if fields.corpus.newlines == "lf":
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
         try:
-            if type(text) is bytes and self._corpus.newlines == "keep":
-                return text.decode(), text
-            if type(text) is bytes:
-                text = text.decode()
-            if type(text) is not str:
-                return Bad(
-                    no_such_field(field, record) if text is MISSING else f"{field!r} is {_kind(text)}, not a string"
-                )
-            if self._corpus.newlines == "lf":
-                text = text.replace("\r\n", "\n").replace("\r", "\n")
-            return text, text.encode()
-        except UnicodeDecodeError:
-            return Bad(f"{field!r} is not valid UTF-8")
+            size += len(text) if text.isascii() else len(text.encode())
         except UnicodeEncodeError:
-            return Bad(f"{field!r} holds a lone surrogate, which is not Unicode text")
+            return Bad(f"{field.path!r} holds a lone surrogate, which is not Unicode text")
+        values.append(text)
+    if size > fields.corpus.max_record_bytes:
+        return too_large(fields.corpus)
+    return values + [_as_string(lookup(record, path)) for path in fields.labels.values()]
+
+
+def _text(record: dict[str, Any], field: Field) -> str | Bad:
+    text = lookup(record, field.path)
+    if type(text) is str:
+        return text
+    if text is MISSING:
+        return Bad(no_such_field(field, record))
+    if type(text) is not bytes:
+        return Bad(f"{field.path!r} is {kind_of(text)}, not a string")
+    try:
+        return text.decode()
+    except UnicodeDecodeError:
+        return Bad(f"{field.path!r} is not valid UTF-8")
 
 
 def _as_string(value: Any) -> str | None:
@@ -141,6 +112,20 @@ def _as_string(value: Any) -> str | None:
     return str(value)
 
 
-def _kind(value: Any) -> str:
+def as_strings(column: pa.Array) -> pa.Array | None:
+    """What `_as_string` gives, for the types where Arrow gives the same. None for the others, and for bad UTF-8."""
+    kind = column.type
+    texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    if kind not in (*texts, pa.bool_(), pa.null()) and not pa.types.is_integer(kind):
+        return None
+    try:
+        strings = column if kind == pa.string() else column.cast(pa.string())
+        strings.validate(full=True)
+    except pa.ArrowInvalid:
+        return None
+    return strings
+
+
+def kind_of(value: Any) -> str:
     names = {type(None): "null", dict: "an object", list: "a list", str: "a string", bool: "a boolean"}
     return names.get(type(value), "a number" if isinstance(value, int | float) else f"of type {type(value).__name__}")

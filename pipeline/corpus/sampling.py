@@ -4,9 +4,10 @@ import heapq
 
 import xxhash
 
-from pipeline.config import CorpusConfig, TrainConfig
-from pipeline.corpus.reader import read_unit, spans_of
-from pipeline.corpus.records import Reject
+from pipeline.config import TrainConfig
+from pipeline.corpus.batch import Reject
+from pipeline.corpus.fields import Fields
+from pipeline.corpus.reader import in_batches, read_unit, spans_of
 from pipeline.corpus.spans import Span
 from pipeline.corpus.units import Unit
 from pipeline.errors import CorpusError
@@ -17,7 +18,7 @@ _LEAST_SCAN_BYTES = 2_000_000_000
 _PIECE_CHARACTERS = 16_000
 
 
-def draw_sample(units: list[Unit], corpus: CorpusConfig, train: TrainConfig) -> list[bytes]:
+def draw_sample(units: list[Unit], fields: Fields, train: TrainConfig) -> list[bytes]:
     """The pieces of text with the lowest seeded hashes, up to `train.sample_mb`.
 
     A hash gives the same sample however the corpus is sharded, and takes a repeated piece once.
@@ -34,12 +35,13 @@ def draw_sample(units: list[Unit], corpus: CorpusConfig, train: TrainConfig) -> 
         for place, unit in enumerate(chosen):
             source, floor = unit.shards[0].source, scan - scan // (len(chosen) - place)
             if unit.pieces > 1 and source not in spans:
-                spans[source] = spans_of(unit, corpus)
-            for batch in read_unit(unit, spans[source][unit.piece] if unit.pieces > 1 else None, corpus):
-                read = sum(lowest.offer(text) for document in batch.documents for text in document.texts)
+                spans[source] = spans_of(unit, fields)
+            span = spans[source][unit.piece] if unit.pieces > 1 else None
+            for batch in in_batches(read_unit(unit, span, fields, progress.advance), fields):
+                read = sum(lowest.offer(text) for column in batch.texts for text in column.to_pylist())
                 rejects = rejects or batch.rejects
                 scan -= read
-                progress.advance(batch.consumed, read)
+                progress.advance(0, read)
                 if scan <= floor:
                     break
     if not lowest.pieces:

@@ -1,4 +1,4 @@
-"""A shard is one input file: what its name says about it, and how to tell that it has changed."""
+"""A shard is one input file: where it is, and how to tell that it has changed."""
 
 import os
 import re
@@ -9,22 +9,8 @@ import msgspec
 import xxhash
 
 from pipeline.errors import CorpusError, SourceChangedError
-from pipeline.remote import RemoteFile, filesystem, is_url, retry
+from pipeline.remote import RemoteFile, filesystem, is_bucket, is_url, retry
 
-FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".arrow": "arrow",
-    ".feather": "arrow",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".txt": "text",
-    ".text": "text",
-}
-COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 # File times tick coarsely (2 s on FAT), so a write in the same tick as our read leaves no trace.
 _SETTLING_NS = 2_000_000_000
 _ETAG = "etag:"
@@ -48,14 +34,6 @@ class Identity(msgspec.Struct, frozen=True, array_like=True):
     digest: str
 
 
-def kind_of(name: str) -> tuple[str | None, str | None]:
-    """The format and the compression that a file's name says."""
-    stem, suffix = os.path.splitext(name.lower())
-    if suffix in COMPRESSIONS:
-        return FORMATS.get(os.path.splitext(stem)[1]), COMPRESSIONS[suffix]
-    return FORMATS.get(suffix), None
-
-
 def local_stamp(stat: os.stat_result) -> str:
     """No program can set ctime, so this changes even if a rewrite restores the size and mtime."""
     return f"{stat.st_size}:{stat.st_ino}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
@@ -63,7 +41,7 @@ def local_stamp(stat: os.stat_result) -> str:
 
 def remote_stamp(info: dict[str, Any]) -> str:
     """Listings and HEAD requests agree on the ETag, unlike on fsspec's `ukey`."""
-    for key in ("ETag", "etag", "blob_id", "Last-Modified"):
+    for key in ("ETag", "etag", "blob_id", "xet_hash", "Last-Modified"):
         if info.get(key):
             return _ETAG + re.sub(r'^W/|"', "", str(info[key])) + f":{info.get('size')}"
     return ""
@@ -109,19 +87,23 @@ def check_unchanged(shard: Shard, identity: Identity) -> None:
         raise _changed(shard)
 
 
-def present_stamp(shard: Shard) -> str | None:
-    """The shard's stamp now, or None if it is gone."""
+def has_changed(shard: Shard) -> bool:
+    """Whether the shard's stamp is no longer the listed one. Some mounts number inodes differently on each node."""
     try:
-        if not is_url(shard.location):
-            return local_stamp(os.stat(shard.location))
-        fs, path = filesystem(shard.location)
-        return remote_stamp(retry(shard.location, lambda: fs.info(path)))
+        if is_url(shard.location):
+            fs, path = filesystem(shard.location)
+            if is_bucket(shard.location):  # the Hub's client keeps listings, whatever it is told
+                fs.invalidate_cache()
+            return remote_stamp(retry(shard.location, lambda: fs.info(path))) != shard.stamp
+        size, _, *times = local_stamp(os.stat(shard.location)).split(":")
     except FileNotFoundError:
-        return None
+        return True
+    listed_size, _, *listed_times = shard.stamp.split(":")
+    return (size, times) != (listed_size, listed_times)
 
 
 def _check_stamp(shard: Shard) -> None:
-    if present_stamp(shard) != shard.stamp:
+    if has_changed(shard):
         raise _changed(shard)
 
 

@@ -25,9 +25,8 @@ class NotTextError(UnreadableError):
     """A file does not start as text in the expected encoding does."""
 
 
-def open_raw(shard: Shard) -> IO[bytes]:
+def open_raw(shard: Shard, *, sequential: bool) -> IO[bytes]:
     if is_url(shard.location):
-        sequential = shard.format not in ("parquet", "arrow")
         return io.BufferedReader(RemoteFile(shard.location, shard.size, sequential=sequential))
     return open(shard.location, "rb")
 
@@ -83,28 +82,6 @@ def _refuse_foreign(head: bytes) -> None:
     if wide or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         order = "" if not wide else "-le" if start[0] else "-be"
         raise NotTextError(f"it is UTF-16, not UTF-8: set corpus.encoding=utf-16{order}")
-
-
-def lines(source: Iterator[bytes], limit: int) -> Iterator[list[bytes | int]]:
-    """The lines of each block, with their ends. For one longer than `limit`, only its length."""
-    pending: list[bytes] = []
-    length, ending = 0, None
-    for block in source:
-        if ending is None and (b"\n" in block or b"\r" in block[:-1]):
-            ending = b"\n" if b"\n" in block else b"\r"
-        found: list[Any] = block.splitlines(True) if ending == b"\r" else io.BytesIO(block).readlines()
-        rest = found.pop() if found and not found[-1].endswith((b"\n", ending or b"\n")) else b""
-        if found:
-            length += len(found[0])
-            found[0] = length if length > limit + 2 else b"".join([*pending, found[0]])
-            if len(block) > limit:
-                found[1:] = [line if len(line) <= limit + 2 else len(line) for line in found[1:]]
-            pending, length = [], 0
-            yield found
-        length += len(rest)
-        pending = [*pending, rest] if length <= limit + 2 else []
-    if length:
-        yield [b"".join(pending) if pending else length]
 
 
 class BlockStream(io.RawIOBase):

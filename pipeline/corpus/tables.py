@@ -3,16 +3,21 @@
 import io
 import mmap
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 
-from pipeline.config import CorpusConfig
-from pipeline.corpus.records import MISSING, Record, lookup, no_such_field, text_fields, too_large, wanted_fields
+from pipeline.corpus.fields import MISSING, Fields, lookup, no_such_field
+from pipeline.corpus.json_records import member
+from pipeline.corpus.records import Block, Columns, Record, as_strings, too_large
+from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import BLOCK_BYTES, UnreadableError
 
-_MOST_ROWS = 1024
-_ROWS_BETWEEN_RELEASES = 64
+_MOST_ROWS = 8192
+_MAPPED_BYTES = 96 << 20
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def open_parquet(file: IO[bytes]) -> Any:
@@ -22,12 +27,14 @@ def open_parquet(file: IO[bytes]) -> Any:
     return pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True)
 
 
-def read_parquet(
-    file: IO[bytes], corpus: CorpusConfig, groups: range | None = None, rows_before: int = 0
-) -> Iterator[Record]:
+def read_parquet(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
+    return read_row_groups(file, fields, None, 0)
+
+
+def read_row_groups(file: IO[bytes], fields: Fields, groups: range | None, rows_before: int) -> Iterator[Block]:
     parquet = open_parquet(file)
-    paths = _paths(parquet.schema_arrow, corpus)
-    columns = sorted({".".join(path) for path in paths.values()})
+    places = _places(parquet.schema_arrow, fields)
+    columns = sorted({".".join(place) for place in places.values()})
 
     def batches() -> Iterator[pa.RecordBatch]:
         for index in range(parquet.num_row_groups) if groups is None else groups:
@@ -35,75 +42,121 @@ def read_parquet(
             rows = min(_MOST_ROWS, 1 + BLOCK_BYTES * group.num_rows // max(1, group.total_byte_size))
             yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
 
-    return _records(batches(), paths, corpus, rows_before)
+    return _blocks(batches(), places, fields, rows_before)
 
 
-def read_arrow(file: Any, corpus: CorpusConfig) -> Iterator[Record]:
-    """Either IPC form. A plain local file is mapped, since one batch of it can be gigabytes."""
-    local = isinstance(getattr(file, "raw", None), io.FileIO)
-    mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if local else None
-    source = file if mapped is None else pa.BufferReader(pa.py_buffer(mapped))
+def read_arrow(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
+    """Either IPC form."""
+    source = _MapsLargeReads(file)
     is_file = source.read(6) == b"ARROW1"
     source.seek(0)
     reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
-    batches = (reader.get_batch(index) for index in range(reader.num_record_batches)) if is_file else reader
-    for number, record in _records(batches, _paths(reader.schema, corpus), corpus, 0):
-        yield number, record
-        if mapped is not None and number % _ROWS_BETWEEN_RELEASES == 0:
-            mapped.madvise(mmap.MADV_DONTNEED)  # pages that were read would count as our memory
-    if not is_file:  # a stream that is cut between two batches reads without an error
-        source.seek(source.tell() - 8)
-        if source.read(8) != b"\xff\xff\xff\xff\0\0\0\0":
-            raise UnreadableError("its Arrow stream has no end marker")
-        if source.read(1):
-            raise UnreadableError("more data follows the end of its Arrow stream; were several files joined?")
+    batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else _whole_stream(reader, source)
+    for block in _blocks(batches, _places(reader.schema, fields), fields, 0):
+        yield block
+        source.release()
 
 
-def _paths(schema: pa.Schema, corpus: CorpusConfig) -> dict[str, tuple[str, ...]]:
-    """For each wanted field that the table has, the column and the members that lead to it."""
+class _MapsLargeReads:
+    """One batch can be gigabytes. Only such a one is mapped: if a mapped file is cut, its reader dies of SIGBUS."""
 
-    def tree(fields: Iterable[pa.Field], path: tuple[str, ...]) -> dict[str, Any]:
+    closed = False
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+        self._mapped: mmap.mmap | None = None
+
+    def read(self, size: int) -> bytes | memoryview:
+        if size < _MAPPED_BYTES or not isinstance(getattr(self._file, "raw", None), io.FileIO):
+            return self._file.read(size)
+        self._mapped, start = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ), self._file.tell()
+        self._file.seek(min(start + size, len(self._mapped)))
+        return memoryview(self._mapped)[start : start + size]
+
+    def release(self) -> None:
+        if self._mapped is not None:
+            if self._mapped.size() < len(self._mapped):
+                raise EOFError("it was cut while it was being read")
+            self._mapped.madvise(mmap.MADV_DONTNEED)  # pages that were read would count as our memory
+
+
+def _whole_stream(reader: Any, source: Any) -> Iterator[pa.RecordBatch]:
+    """A stream that is cut between two batches reads without an error."""
+    end_of_batches = source.tell()
+    for batch in reader:
+        end_of_batches = source.tell()
+        yield batch
+    end = source.tell()
+    source.seek(end - len(_END_OF_STREAM))
+    if end == end_of_batches or source.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+        raise UnreadableError("its Arrow stream has no end marker")
+    if source.read(1):
+        raise UnreadableError("more data follows the end of its Arrow stream; were several files joined?")
+
+
+def _places(schema: pa.Schema, fields: Fields) -> dict[str, list[str]]:
+    """For each wanted path that the table has, the column and the members that lead to it."""
+
+    def tree(members: Iterable[pa.Field], above: tuple[str, ...]) -> dict[str, Any]:
         return {
-            f.name: _Struct(tree(f.type, (*path, f.name)), (*path, f.name))
+            f.name: _Struct(tree(f.type, (*above, f.name)), (*above, f.name))
             if pa.types.is_struct(f.type)
-            else (*path, f.name)
-            for f in fields
+            else (*above, f.name)
+            for f in members
         }
 
     columns = tree(schema, ())
-    found = {field: lookup(columns, field) for field in wanted_fields(corpus)}
-    for field in text_fields(corpus):
-        if found[field] is MISSING:
+    found = {path: lookup(columns, path) for path in fields.paths}
+    for field in fields.texts:
+        if found[field.path] is MISSING:
             raise UnreadableError(f"it has {no_such_field(field, schema.names)}")
-    return {field: getattr(place, "path", place) for field, place in found.items() if place is not MISSING}
+    return {path: list(getattr(place, "place", place)) for path, place in found.items() if place is not MISSING}
 
 
 class _Struct(dict[str, Any]):
-    def __init__(self, members: dict[str, Any], path: tuple[str, ...]) -> None:
+    def __init__(self, members: dict[str, Any], place: tuple[str, ...]) -> None:
         super().__init__(members)
-        self.path = path
+        self.place = place
 
 
-def _records(
-    batches: Iterable[pa.RecordBatch], paths: dict[str, tuple[str, ...]], corpus: CorpusConfig, before: int
-) -> Iterator[Record]:
-    limit = corpus.max_record_bytes
+def _blocks(
+    batches: Iterable[pa.RecordBatch], places: dict[str, list[str]], fields: Fields, before: int
+) -> Iterator[Block]:
+    target = min(fields.corpus.max_record_bytes, BLOCK_BYTES)
     for batch in batches:
-        columns = [_column(batch, path) for path in paths.values()]
-        for piece in _slices(columns, min(limit, BLOCK_BYTES)):
-            if len(piece[0]) == 1 and _bytes(piece) > limit + 64:
-                before += 1
-                yield before, too_large(corpus)
-                continue
-            for values in zip(*map(_values, piece), strict=True):
-                before += 1
-                yield before, dict(zip(paths, values, strict=True))
+        columns = [_plain(member(batch, place)) for place in places.values()]
+        for piece in _slices(columns, target) if batch.num_rows else ():
+            values = dict(zip(places, piece, strict=True))
+            yield Block(len(piece[0]), _bytes(piece), partial(_parse, values, fields, before))
+            before += len(piece[0])
 
 
-def _column(batch: pa.RecordBatch, path: tuple[str, ...]) -> pa.Array:
-    column = batch.column(path[0])
-    for name in path[1:]:
-        column = column.flatten()[column.type.get_field_index(name)]
+def _parse(values: dict[str, pa.Array], fields: Fields, before: int) -> Columns | list[Record]:
+    columns, limit = list(values.values()), fields.corpus.max_record_bytes
+    lines = np.arange(before + 1, before + 1 + len(columns[0]))
+    if len(lines) == 1 and _bytes(columns) > limit + 64:
+        return [(before + 1, too_large(fields.corpus))]
+    texts = [values[path] for path in fields.text_paths]
+    if _bytes(texts) <= limit and all(not text.null_count and text.type in _AS_BYTES for text in texts):
+        strings = {path: as_strings(column) for path, column in values.items()}
+        if all(column is not None for column in strings.values()):
+            return Columns(strings, lines)
+    # Strings come as bytes: a file can hold invalid UTF-8, which must cost only its own row.
+    rows = zip(
+        *(c.view(_AS_BYTES[c.type]).to_pylist() if c.type in _AS_BYTES else c.to_pylist() for c in columns), strict=True
+    )
+    return [(line, dict(zip(values, row, strict=True))) for line, row in zip(lines.tolist(), rows, strict=True)]
+
+
+_AS_BYTES = {
+    pa.string(): pa.binary(),
+    pa.binary(): pa.binary(),
+    pa.large_string(): pa.large_binary(),
+    pa.large_binary(): pa.large_binary(),
+}
+
+
+def _plain(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     # A view's slice reports the size of all its buffers, which would make every row look large.
@@ -122,9 +175,3 @@ def _slices(columns: list[pa.Array], target: int) -> Iterator[list[pa.Array]]:
         yield from _slices([column[rows // 2 :] for column in columns], target)
     else:
         yield columns
-
-
-def _values(column: pa.Array) -> list[Any]:
-    """Strings come as bytes: a file can hold invalid UTF-8, which must cost only its own row."""
-    binary = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}.get(column.type)
-    return list((column if binary is None else column.view(binary)).to_pylist())

@@ -28,6 +28,10 @@ class Unit(msgspec.Struct, frozen=True):
         return sum(shard.size for shard in self.shards) // self.pieces
 
     @property
+    def cost(self) -> int:
+        return self.size + _COST_OF_A_FILE * len(self.shards)
+
+    @property
     def name(self) -> str:
         first = self.shards[0].source
         if self.pieces > 1:
@@ -62,14 +66,3 @@ def _pieces(shard: Shard, corpus: CorpusConfig) -> int:
 def _ends_group(shard: Shard) -> bool:
     """Each file decides by its own name and size, so a new file moves no other group's border."""
     return xxhash.xxh3_64_intdigest(shard.source.encode()) % _GROUP_BYTES < shard.size + _COST_OF_A_FILE
-
-
-def share(units: list[Unit], count: int) -> list[list[Unit]]:
-    """Cut the units into `count` consecutive shares of about equal bytes. Some may be empty."""
-    weights = [unit.size + _COST_OF_A_FILE * len(unit.shards) for unit in units]
-    shares: list[list[Unit]] = [[] for _ in range(count)]
-    total, before = sum(weights), 0
-    for unit, weight in zip(units, weights, strict=True):
-        shares[(2 * before + weight) * count // (2 * total)].append(unit)
-        before += weight
-    return shares

@@ -12,9 +12,10 @@ from stat import S_ISDIR, S_ISREG
 from typing import Any
 
 from pipeline.config import MARKER, CorpusConfig
+from pipeline.corpus.hub import Pins
 from pipeline.corpus.shard import local_stamp, remote_stamp
 from pipeline.errors import CorpusError, redact
-from pipeline.remote import filesystem, is_http, is_url, retry
+from pipeline.remote import filesystem, is_bucket, is_http, is_url, retry
 
 _NOT_DATA = {
     "hidden": r"\..*|__MACOSX",
@@ -29,9 +30,13 @@ _SAVED_DATASET = "state.json"
 
 @dataclass(frozen=True)
 class Found:
-    """A file. `real` is the same for all names of one file; `named` if the user gave it by name."""
+    """A file, read at `location` and known by `shown`. `real` is the same for all names of one file.
+
+    It is `named` if the user gave it by name.
+    """
 
     location: str
+    shown: str
     real: str
     size: int
     stamp: str
@@ -48,6 +53,7 @@ class Walker:
         # A path as the shell completes it counts too.
         self._exclude = [*corpus.exclude, *(os.path.abspath(p) for p in corpus.exclude if os.path.lexists(p))]
         self._root = ""
+        self._pins, self._is_dataset = Pins(), bool(corpus.dataset)
 
     def walk(self, path: str) -> tuple[str, list[Found]]:
         """The folder that sources are relative to, and the files."""
@@ -116,7 +122,7 @@ class Walker:
         if S_ISDIR(stat.st_mode):
             yield from self._folder(path, real, above)
         elif S_ISREG(stat.st_mode):
-            yield Found(path, real, stat.st_size, local_stamp(stat), named)
+            yield Found(path, path, real, stat.st_size, local_stamp(stat), named)
         else:
             self.passed_over["not a regular file"].append(self._relative(path))
 
@@ -160,37 +166,44 @@ class Walker:
             )
         return wanted
 
-    def _remote(self, url: str) -> Iterator[Found]:
-        fs, path = filesystem(url)
-        prefix = url.partition("://")[0] + "://"
+    def _remote(self, given: str) -> Iterator[Found]:
+        prefix = given.partition("://")[0] + "://"
         try:
+            url = given if self._is_dataset else self._pins.pinned(given)
+            fs, path = filesystem(url)
+            if is_bucket(url):
+                fs.invalidate_cache()
             if is_http(url):
                 self._root, info = redact(url).rpartition("/")[0], retry(url, lambda: fs.info(path))
-                yield Found(url, url, info["size"] or 0, remote_stamp(info), named=True)
+                yield Found(url, redact(url), url, info["size"] or 0, remote_stamp(info), named=True)
                 return
             base = re.sub(r"/[^/]*[*?\[].*", "", path, flags=re.DOTALL)
-            files = retry(url, lambda: fs.find(path, detail=True))
+            # A dataset names each file, and `info` answers for all of a folder's from one listing.
+            files = retry(url, lambda: {path: fs.info(path)} if self._is_dataset else fs.find(path, detail=True))
             if not files and base != path:
                 files = retry(url, lambda: fs.glob(path, detail=True))
             else:
                 base = path
         except FileNotFoundError:
-            raise _missing(url) from None
+            raise _missing(given) from None
         if not files:
-            raise _missing(url)
+            raise _missing(given)
         named = list(files) == [path]
         # fsspec drops a URL's host and user from the path for some schemes, and keeps it for others.
         prefix = url.rstrip("/").removesuffix(path) if url.rstrip("/").endswith(path) else prefix
-        self._root = redact(prefix + (path.rpartition("/")[0] if named else base))
-        shown = redact(prefix)
-        outputs = {shown + name.removesuffix(f"/{MARKER}") for name in files if name.endswith(f"/{MARKER}")}
+
+        def shown(name: str) -> str:
+            return self._pins.as_given(redact(prefix) + name, given)
+
+        self._root = shown(path.rpartition("/")[0] if named else base)
+        outputs = {shown(name.removesuffix(f"/{MARKER}")) for name in files if name.endswith(f"/{MARKER}")}
         for name, info in sorted(files.items()):
             if info["type"] != "file" or name.endswith("/"):
                 continue
-            place = shown + name
+            place = shown(name)
             wanted = not self._skips(place, named=True) if named else self._clear_way(place, outputs.__contains__)
             if wanted:
-                yield Found(prefix + name, place, info["size"], remote_stamp(info), named)
+                yield Found(prefix + name, place, place, info["size"], remote_stamp(info), named)
 
 
 def matches(patterns: list[str], relative: str, path: str = "") -> bool:

@@ -1,80 +1,72 @@
-"""Make units in a pool of processes on this machine."""
+"""Make tasks in a pool of processes on this machine: all of them, or one share."""
 
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
 
-from pipeline.config import Config
-from pipeline.corpus.units import Unit
-from pipeline.errors import CorpusError, SourceChangedError, TokenmillError, WorkerError, plural
-from pipeline.executors.cpus import usable_cpus
-from pipeline.executors.pool import Call, Pool
-from pipeline.progress import Progress, log, size
-from pipeline.remote import is_url
-from pipeline.worker import DISAGREEMENT, Made, Survey, Worker
+from pipeline.config import ExecutorConfig
+from pipeline.errors import SourceChangedError
+from pipeline.executors.queue import refuse_if_queued
+from pipeline.jobs.job import Handover, Job, Phase, Task, cut_shares
+from pipeline.progress import log
+from pipeline.store.storage import Storage
 
-_SHOWN_FAILURES = 5
-
-
-@dataclass
-class Outcome:
-    """`changed` has the units whose shards changed since the listing; `failed`, those with any other fault."""
-
-    made: dict[Unit, Made] = field(default_factory=dict)
-    changed: list[SourceChangedError] = field(default_factory=list)
-    failed: list[TokenmillError] = field(default_factory=list)
-
-    def note(self, result: object) -> bool:
-        """Whether the call succeeded. A fault of one unit lets the others go on; any other stops all."""
-        if isinstance(result, SourceChangedError):
-            self.changed.append(result)
-        elif isinstance(result, CorpusError | WorkerError):
-            self.failed.append(result)
-        elif isinstance(result, BaseException):
-            raise result
-        return not isinstance(result, BaseException)
-
-    def raise_failures(self) -> None:
-        if self.failed:
-            messages = sorted({error.message for error in self.failed})
-            more = [f"and {len(messages) - _SHOWN_FAILURES:,} more"] if len(messages) > _SHOWN_FAILURES else []
-            first = min(self.failed, key=lambda error: error.message)
-            kept = "Nothing was published; the other files are finished, and kept for the next run."
-            raise type(first)("\n".join(messages[:_SHOWN_FAILURES] + more), f"{first.remedy}\n{kept}")
+R = TypeVar("R")
 
 
-def can_fork(config: Config) -> bool:
-    return not (config.corpus.dataset or any(map(is_url, [*config.corpus.paths(), config.output.dir or ""])))
+@contextmanager
+def alone(storage: Storage) -> Iterator[None]:
+    """Turn this process away if another one is at work here, or a cluster's job soon will be."""
+    with storage.exclusive():
+        refuse_if_queued(storage)
+        yield
 
 
-def make_units(worker: Worker, units: list[Unit]) -> Outcome:
-    outcome = Outcome()
-    if not units:
-        return outcome
-    engines, total = worker.engines, sum(unit.size for unit in units)
-    count = min(worker.config.workers or usable_cpus(), len(units))
-    log.info("engine: %s (%s)", engines.active.name, engines.reason)
-    log.info("tokenizing %s in %s with %s", size(total), plural(len(units), "unit"), plural(count, "worker"))
-    worker.prepare()
-    surveys: dict[str, Survey] = {}
+class Local:
+    def __init__(self, options: ExecutorConfig, workers: int | None) -> None:
+        self.options, self.workers, self.made = options, workers, 0
 
-    def arguments(unit: Unit) -> tuple[Unit, Survey | None, bool]:
-        return unit, surveys.get(unit.shards[0].source), engines.reason != DISAGREEMENT
+    def hold(self, storage: Storage) -> AbstractContextManager[None]:
+        return alone(storage)
 
-    with Pool(worker, count, fork=can_fork(worker.config)) as pool, Progress("tokenizing", total) as progress:
-        split = {unit.shards[0].source: unit for unit in units if unit.pieces > 1}
-        calls = [Call(source, Worker.survey, partial(tuple, [unit])) for source, unit in split.items()]
-        for call, survey in pool.run(calls, progress):
-            if outcome.note(survey):
-                surveys[call.name] = survey
-        ready = [unit for unit in units if unit.pieces == 1 or unit.shards[0].source in surveys]
-        ready.sort(key=lambda unit: -unit.size)  # the small ones fill the gaps at the end
-        work = {Call(unit.name, Worker.make, partial(arguments, unit)): unit for unit in ready}
-        for call, made in pool.run(work, progress):
-            if outcome.note(made):
-                outcome.made[work[call]] = made
-                if made.engine != engines.active.name and engines.active is not engines.reference:
-                    log.warning(
-                        "%s of %s: it was redone with tokenizers, which the run stays with", DISAGREEMENT, call.name
-                    )
-                    engines.fall_back(DISAGREEMENT)
-    return outcome
+    def make(self, job: Job[Any], phase: Phase[Any]) -> Handover | None:
+        self.make_here(phase, phase.missing(phase.tasks()))
+        return None
+
+    def make_here(self, phase: Phase[Any], tasks: Sequence[Task]) -> None:
+        for _ in phase.make(tasks, self.workers) if tasks else ():
+            self.made += 1
+
+    def make_share(self, phase: Phase[Any], share: Sequence[Task]) -> int:
+        """Returns how many of the tasks were made already."""
+        missing = phase.missing(share)
+        try:
+            self.make_here(phase, missing)
+        except SourceChangedError as error:
+            log.warning("%s It is left to the run that publishes.", error.message)
+        return len(share) - len(missing)
+
+    def before_commit(self) -> Handover | None:
+        return None
+
+    def wait(self, result: R) -> R:
+        return result
+
+
+class Share(Local):
+    """One of `count` processes that never meet. It takes no lock, and goes on until a phase needs the others."""
+
+    def __init__(self, options: ExecutorConfig, workers: int | None, index: int, count: int) -> None:
+        super().__init__(options, workers)
+        self._index, self._count, self._reused = index, count, 0
+
+    def hold(self, storage: Storage) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def make(self, job: Job[Any], phase: Phase[Any]) -> Handover | None:
+        tasks = phase.tasks()
+        self._reused += self.make_share(phase, cut_shares(tasks, self._count)[self._index])
+        return self.before_commit() if phase.is_last or phase.missing(tasks) else None
+
+    def before_commit(self) -> Handover:
+        return Handover("share_done", self.made, self._reused)

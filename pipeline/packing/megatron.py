@@ -1,44 +1,173 @@
-"""Megatron's indexed dataset: raw ids in .bin, and where each document lies in .idx."""
+"""The export job. Megatron's indexed dataset has raw ids in .bin, and where each document lies in .idx."""
 
 import struct
-from pathlib import Path
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+import msgspec
 import numpy as np
+import xxhash
 
-from pipeline.arrays import offsets_of
-from pipeline.progress import Progress
-from pipeline.store.manifest import Manifest
-from pipeline.store.output import Output
-from pipeline.store.reading import read_ids
+from pipeline.config import ExportConfig
+from pipeline.errors import ConfigError, RefusedError
+from pipeline.jobs.job import Phase
+from pipeline.jobs.pool import Report
+from pipeline.jobs.work import Receipt, Work, WorkPhase
+from pipeline.progress import log
+from pipeline.selection.documents import IDS
+from pipeline.selection.job import DerivedJob, Files
+from pipeline.selection.order import Blocks, Order, Stretch, arrange, stretches
+from pipeline.selection.select import TRAIN, Choice, Removed, Selection, SourceFigures
+from pipeline.store.derived import DerivedFolder
+from pipeline.store.parts import FileWriter, Part
 
 # Megatron's own rule. It has no uint32.
 _UINT16_BELOW = 65_500
 _DTYPE_CODES = {"uint16": 8, "int32": 4}
+_NO_ROW_LENGTH = 2**62
+_STEP = 1 << 20
 
 
-def write_megatron(folder: Path, name: str, output: Output, manifest: Manifest) -> dict[str, Any]:
-    """Each document is one sequence. The three tables of the index are filled side by side."""
-    dtype = np.dtype("<u2" if manifest.tokenizer.size < _UINT16_BELOW else "<i4")
-    count = manifest.documents
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _DTYPE_CODES[dtype.name], count, count + 1)
-    documents = tokens = 0
-    with (
-        (folder / f"{name}.bin").open("wb") as data,
-        (folder / f"{name}.idx").open("wb") as index,
-        Progress("exporting", manifest.tokens) as progress,
-    ):
-        index.write(header)
-        for ids, lengths in (batch for part in manifest.parts for batch in read_ids(output, part)):
-            data.write(ids.astype(dtype, copy=False).data)
-            index.seek(len(header) + 4 * documents)
-            index.write(lengths.astype("<i4").data)
-            index.seek(len(header) + 4 * count + 8 * documents)
-            index.write(((tokens + offsets_of(lengths)[:-1]) * dtype.itemsize).astype("<i8").data)
-            index.seek(len(header) + 12 * count + 8 * documents)
-            index.write(np.arange(documents, documents + len(lengths), dtype="<i8").data)
-            documents, tokens = documents + len(lengths), tokens + len(ids)
-            progress.advance(len(ids), tokens=len(ids))
-        index.seek(len(header) + 20 * count)
-        index.write(struct.pack("<q", count))
-    return {"prefix": name, "dtype": dtype.name, "documents": documents, "tokens": tokens}
+class ExportedSplit(msgspec.Struct, frozen=True):
+    prefix: str
+    documents: int
+    tokens: int
+
+
+class ExportFigures(msgspec.Struct, frozen=True, kw_only=True):
+    """`prefix`, `documents` and `tokens` are those of the train split."""
+
+    prefix: str
+    dtype: str
+    documents: int
+    tokens: int
+    held_out: dict[str, ExportedSplit] = {}
+    sources: list[SourceFigures] = []
+    removed: Removed = Removed()
+
+
+class ExportJob(DerivedJob[ExportFigures]):
+    def __init__(self, folder: DerivedFolder[ExportFigures], selection: Selection, options: ExportConfig) -> None:
+        if not options.name or "/" in options.name or options.name.startswith("."):
+            raise ConfigError(f"export.name={options.name} is not a file name.", "Give a plain name, such as corpus.")
+        self._name = options.name
+        if any(source.is_chat for source in selection.sources.each) and not options.drop_masks:
+            raise RefusedError(
+                "Megatron's files have no place for assistant_masks, so every token would be trained on.",
+                "Use `tokenmill pack`, which keeps the masks, or set export.drop_masks=true.",
+            )
+        super().__init__(folder, selection, {"name": options.name} | selection.settings())
+        if self.before and self.before.settings.get("name") != options.name:
+            raise RefusedError(
+                f"{self.storage.root} holds the export {self.before.settings.get('name')}, "
+                "which this one would replace.",
+                "Give each export a folder of its own as export.dir. Nothing was touched.",
+            )
+
+    def is_entry(self, name: str) -> bool:
+        return name.endswith(".idx")
+
+    def write(self, choice: Choice) -> Generator[Phase[Any], None, tuple[ExportFigures, Files]]:
+        """Megatron shuffles what it reads, so only a mix is shuffled here, to spread its sources."""
+        selection = self.selection
+        dtype = "uint16" if selection.sources.each[0].snapshot.manifest.tokenizer.size < _UINT16_BELOW else "int32"
+        order = Order(selection.mix.seed if selection.is_mixed else None, _NO_ROW_LENGTH, traced=False)
+        blocks = yield from arrange(choice, order)
+        tasks = stretches(blocks, choice.splits)
+        pieces = WorkPhase(self.work, "exporting", tasks, _PieceWriter(self.work, blocks, dtype), Receipt)
+        yield pieces
+        joins, splits = [], {}
+        for split, name in enumerate(choice.splits):
+            own = [receipt.files for task, receipt in zip(tasks, pieces.receipts(), strict=True) if task.split == split]
+            ids, lengths = (tuple(files[side] for files in own) for side in (0, 1))
+            prefix = self._name if name == TRAIN else f"{self._name}_{name}"
+            splits[name] = ExportedSplit(prefix, sum(file.rows for file in ids), sum(file.tokens for file in ids))
+            joins += [_Join(f"{prefix}.bin", ids, is_index=False), _Join(f"{prefix}.idx", lengths, is_index=True)]
+        joining = WorkPhase(self.work, "joining", joins, _Joiner(self.work, dtype), Receipt, is_last=True)
+        yield joining
+        train = splits.pop(TRAIN)
+        figures = ExportFigures(
+            prefix=train.prefix,
+            dtype=dtype,
+            documents=train.documents,
+            tokens=train.tokens,
+            held_out=splits,
+            sources=choice.figures(),
+            removed=choice.removed(range(len(selection.sources.each))),
+        )
+        return figures, {join.name: receipt.files[0] for join, receipt in zip(joins, joining.receipts(), strict=True)}
+
+    def warn(self, figures: ExportFigures) -> None:
+        if others := [name for name in self.selection.sources.dtypes if name != IDS]:
+            log.warning("Megatron's files hold the ids alone, without %s", " and ".join(others))
+        for name, split in {TRAIN: figures, **figures.held_out}.items():
+            if not split.documents:  # type: ignore[attr-defined]
+                log.warning("the %s split is empty, and Megatron cannot open an empty file", name)
+
+
+@dataclass(frozen=True)
+class _PieceWriter:
+    """Writes the ids of a stretch, and the length of each of its documents."""
+
+    work: Work
+    blocks: Blocks
+    dtype: str
+
+    def __call__(self, task: Stretch, stem: str, report: Report) -> Receipt:
+        ids, lengths = FileWriter(self.work.storage, read_soon=True), FileWriter(self.work.storage, read_soon=True)
+        for documents in chain.from_iterable(self.blocks.read(task.split, block) for block in task.blocks):
+            ids.write(documents.tokens[IDS].astype(np.dtype(self.dtype).newbyteorder("<"), copy=False).data)
+            lengths.write(documents.lengths.astype("<i4").data)
+            ids.rows, ids.tokens = ids.rows + len(documents), ids.tokens + documents.size
+            report(documents.size, 0, documents.size)
+        return Receipt(files=[ids.store(stem, "bin"), lengths.store(stem, "lengths")])
+
+
+@dataclass(frozen=True)
+class _Join:
+    name: str
+    pieces: tuple[Part, ...]
+    is_index: bool
+
+    @property
+    def cost(self) -> int:
+        return sum(piece.bytes for piece in self.pieces)
+
+
+@dataclass(frozen=True)
+class _Joiner:
+    work: Work
+    dtype: str
+
+    def __call__(self, task: _Join, stem: str, report: Report) -> Receipt:
+        total, size = xxhash.xxh3_128(), 0
+
+        def counted(blocks: Iterable[bytes]) -> Iterator[bytes]:
+            nonlocal size
+            for block in blocks:
+                total.update(block)
+                size += len(block)
+                report(len(block), 0, 0)
+                yield block
+
+        self.work.storage.put_stream(
+            counted(self._index(task) if task.is_index else self._bytes(task)), f"{stem}.joined"
+        )
+        return Receipt(files=[Part(f"{stem}.joined", 0, 0, size, f"xxh3-128:{total.hexdigest()}")])
+
+    def _bytes(self, task: _Join) -> Iterator[bytes]:
+        return chain.from_iterable(map(self.work.blocks, task.pieces))
+
+    def _index(self, task: _Join) -> Iterator[bytes]:
+        """A header, each sequence's length, its place in bytes, and the borders of documents: one sequence each."""
+        count, before = task.cost // 4, 0
+        yield b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _DTYPE_CODES[self.dtype], count, count + 1)
+        yield from self._bytes(task)
+        for block in self._bytes(task):
+            sizes = np.frombuffer(block, "<i4").astype("<i8") * np.dtype(self.dtype).itemsize
+            yield (before + np.cumsum(sizes) - sizes).astype("<i8").tobytes()
+            before += int(sizes.sum())
+        for start in range(0, count + 1, _STEP):
+            yield np.arange(start, min(count + 1, start + _STEP), dtype="<i8").tobytes()

@@ -1,12 +1,13 @@
-"""Two ways to lay documents into rows of a fixed length. Neither loses a token."""
+"""Ways to lay documents into rows. None loses a token."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from pipeline.arrays import Ints, offsets_of
-from pipeline.packing.spill import Documents, seeded_keys
+from pipeline.selection.documents import Documents, seeded_keys
 
 
 @dataclass(frozen=True)
@@ -16,58 +17,89 @@ class Rows:
     pieces: Documents
     starts: Ints
 
+    def __len__(self) -> int:
+        return len(self.starts) - 1
 
-class Concat:
-    """Join the documents and cut every `length` tokens. Only the very last row is short."""
+    @property
+    def borders(self) -> Ints:
+        """Where each row's tokens start, and where the last one's end."""
+        return self.pieces.offsets[self.starts]
 
-    def __init__(self, length: int, dtype: str) -> None:
-        self._length = length
-        self.rest = Documents(np.empty(0, dtype), np.empty(0, np.int64))
-
-    def rows(self, documents: Documents) -> Rows:
-        ids = np.concatenate([self.rest.ids, documents.ids])
-        row_borders = np.arange(0, len(ids) + 1, self._length)
-        borders = np.union1d(offsets_of(np.concatenate([self.rest.lengths, documents.lengths])), row_borders)
-        starts, lengths = np.searchsorted(borders, row_borders), np.diff(borders)
-        self.rest = Documents(ids[row_borders[-1] :].copy(), lengths[starts[-1] :].copy())
-        return Rows(Documents(ids[: row_borders[-1]], lengths[: starts[-1]]), starts)
+    def rows(self, start: int, end: int) -> "Rows":
+        starts = self.starts[start : end + 1]
+        return Rows(self.pieces.rows(starts[0], starts[-1]), starts - starts[0])
 
 
-def best_fit(documents: Documents, length: int, seed: int | None, rows_before: int) -> Rows:
+def concat(stream: Iterable[Documents], length: int, skip: int, count: int) -> Iterator[Rows]:
+    """Join the documents, pass over `skip` tokens, and cut the next `count` every `length`. Only the last is short."""
+    rest: Documents | None = None
+    for documents in stream:
+        missing = length - rest.size if rest else 0
+        ends = np.array([skip, skip + count], np.int64)
+        pieces = documents.cut(np.append(np.arange(skip + missing, min(documents.size, skip + count), length), ends))
+        pieces = pieces.rows(*np.searchsorted(pieces.offsets, np.minimum(ends, documents.size)).tolist())
+        skip, count = max(0, skip - documents.size), count - pieces.size
+        if rest:  # only the first row is copied to be joined
+            head = int(np.searchsorted(pieces.offsets, min(missing, pieces.size)))
+            rest, pieces = Documents.joined([rest, pieces.rows(0, head)]), pieces.rows(head, len(pieces))
+            if rest.size == length:
+                yield Rows(rest, np.array([0, len(rest)]))
+                rest = None
+        if not rest:
+            starts = np.searchsorted(pieces.offsets, np.arange(0, pieces.size + 1, length))
+            yield Rows(pieces.rows(0, starts[-1]), starts)
+            rest = pieces.rows(starts[-1], len(pieces))
+        if not count:
+            break
+    if rest:
+        yield Rows(rest, np.array([0, len(rest)]))
+
+
+def cut_long(documents: Documents, lengths: Ints | int) -> Documents:
+    """Cut each document that is longer than its limit into pieces of that length, and a rest."""
+    limits = np.broadcast_to(lengths, len(documents))
+    cuts = np.maximum(documents.lengths - 1, 0) // limits
+    steps = np.arange(1, cuts.sum() + 1) - np.repeat(offsets_of(cuts)[:-1], cuts)
+    return documents.cut(np.repeat(documents.offsets[:-1], cuts) + steps * np.repeat(limits, cuts))
+
+
+def best_fit(pieces: Documents, length: int, seed: int | None) -> Rows:
     """Best-fit decreasing: each piece, longest first, goes into the row that it fills best.
 
-    Only a document longer than a row is cut. The method leaves rows sorted by their longest piece,
-    so they are then shuffled or, with no seed, put in the order of their first pieces.
+    The method leaves rows sorted by their longest piece, so they are then shuffled or, with no
+    seed, put in the order of their first pieces.
     """
-    full, rest = np.divmod(documents.lengths, length)
-    counts = full + (rest > 0)
-    pieces = np.full(int(counts.sum()), length, np.int64)
-    pieces[offsets_of(counts)[1:][rest > 0] - 1] = rest[rest > 0]
     row_of = np.empty(len(pieces), np.int64)
-    longest_first = np.argsort(-pieces, kind="stable")
-    row_of[longest_first] = _assign(pieces[longest_first].tolist(), length)
-    _, first_pieces, sizes = np.unique(row_of, return_index=True, return_counts=True)
-    keys = first_pieces if seed is None else seeded_keys(seed + 1, rows_before, len(sizes))
-    order = np.argsort(keys[row_of], kind="stable")
-    return Rows(Documents(documents.ids, pieces).take(order), offsets_of(sizes[np.argsort(keys)]))
+    sizes, counts = np.unique(pieces.lengths, return_counts=True)
+    row_of[np.argsort(-pieces.lengths, kind="stable")] = _assign(sizes[::-1].tolist(), counts[::-1].tolist(), length)
+    _, first_pieces, per_row = np.unique(row_of, return_index=True, return_counts=True)
+    keys = first_pieces if seed is None else seeded_keys(seed, np.arange(len(per_row)))
+    return Rows(pieces.take(np.argsort(keys[row_of], kind="stable")), offsets_of(per_row[np.argsort(keys)]))
 
 
-def _assign(pieces: list[int], length: int) -> list[int]:
+def _assign(sizes: list[int], counts: list[int], length: int) -> list[int]:
+    """Pieces of one size are placed together: the row that fits one best goes on doing so until it is full."""
     rooms: list[int] = []  # the distinct amounts of free room, sorted
     rows_with: dict[int, list[int]] = {}
-    assigned, count = [], 0
-    for piece in pieces:
-        place = bisect_left(rooms, piece)
-        if place == len(rooms):
-            row, room, count = count, length, count + 1
-        else:
-            room = rooms[place]
-            row = rows_with[room].pop()
-            if not rows_with[room]:
-                del rows_with[room], rooms[place]
-        if room > piece:
-            if room - piece not in rows_with:
-                insort(rooms, room - piece)
-            rows_with.setdefault(room - piece, []).append(row)
-        assigned.append(row)
+    assigned: list[int] = []
+    opened = 0
+    for size, count in zip(sizes, counts, strict=True):
+        while count:
+            place = bisect_left(rooms, size)
+            room = rooms[place] if place < len(rooms) else length
+            each = min(count, room // size)
+            if room == length:
+                rows = list(range(opened, opened + count // each))
+                opened += len(rows)
+            else:
+                rows = rows_with[room][-(count // each) :]
+                del rows_with[room][-len(rows) :]
+                if not rows_with[room]:
+                    del rows_with[room], rooms[place]
+            assigned += rows * each
+            count -= each * len(rows)
+            if left := room - each * size:
+                if left not in rows_with:
+                    insort(rooms, left)
+                rows_with.setdefault(left, []).extend(rows)
     return assigned

@@ -1,6 +1,6 @@
 """report.html: one file, with no script and no request. Every value goes through Jinja's escaping."""
 
-import re
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 from pipeline.progress import size
 from pipeline.report.text import CLASS_NAMES, compact, one_line, percent, visible
 from pipeline.rules import Validation
-from pipeline.stats.summary import Stats
+from pipeline.stats.model import Stats
 from pipeline.store.manifest import Manifest
+from pipeline.store.stored import checksum_of
 
 if TYPE_CHECKING:
     from jinja2 import Template
+
+_SEALED = b"data-sealed"
 
 
 @cache
@@ -27,47 +30,58 @@ def template() -> "Template":
         lstrip_blocks=True,
     )
     environment.filters.update(
-        n="{:,}".format, compact=compact, percent=percent, size=size, visible=visible, line=one_line, framing=_framing
+        n="{:,}".format, compact=compact, percent=percent, size=size, visible=visible, line=one_line
     )
     return environment.get_template("report.html.jinja")
 
 
 def render_report(stats: Stats, manifest: Manifest, validation: Validation) -> bytes:
+    """The page ends with its checksum: it shows the manifest, which therefore cannot hold that."""
     page = template().render(stats=stats, manifest=manifest, validation=validation, **_charts(stats))
-    return page.encode("utf-8", "backslashreplace")
+    data = page.replace("<html ", f"<html {_SEALED.decode()} ", 1).encode("utf-8", "backslashreplace")
+    return data + _seal(data)
 
 
-def _bars(rows: list[tuple[str, int]], total: int) -> list[Stats]:
-    """Each bar's label, count, share of the total, and size as a percentage of the largest."""
+def _seal(page: bytes) -> bytes:
+    return f"\n<!-- {checksum_of([page])} -->\n".encode()
+
+
+def is_whole_report(data: bytes | None) -> bool:
+    """The first release's pages have no checksum."""
+    page, end, rest = (data or b"").rpartition(b"</html>")
+    return bool(end) and (rest == _seal(page + end) if rest or _SEALED in page[:100] else True)
+
+
+@dataclass(frozen=True)
+class _Bar:
+    """`share` is of the total, and `size` a percentage of the largest."""
+
+    label: str
+    count: int
+    share: float
+    size: float
+
+
+def _bars(rows: list[tuple[str, int]], total: int) -> list[_Bar]:
     largest = max((count for _, count in rows), default=0) or 1
-    return [
-        {"label": label, "count": count, "share": count / (total or 1), "size": round(100 * count / largest, 1)}
-        for label, count in rows
-    ]
+    return [_Bar(label, count, count / (total or 1), round(100 * count / largest, 1)) for label, count in rows]
 
 
-def _charts(stats: Stats) -> dict[str, list[Stats]]:
-    whitespace, tokens = stats["whitespace"], stats["tokens"]
-    by_length = {row["length"]: row["tokens"] for row in whitespace["by_run_length"] if row["tokens"]}
+def _charts(stats: Stats) -> dict[str, list[_Bar]]:
+    whitespace, tokens = stats.whitespace, stats.tokens
+    by_length = {row.length: row.tokens for row in whitespace.by_run_length if row.tokens}
     longest = min(max(by_length, default=0), 32)
     runs = [(str(length), by_length.get(length, 0)) for length in range(1, longest + 1)]
     if beyond := sum(count for length, count in by_length.items() if length > longest):
         runs.append((f"{longest + 1}+", beyond))
-    used = sorted((row for row in whitespace["by_token"] if row["count"]), key=lambda row: -row["count"])
-    lengths = [(_power(row["from"]), row["documents"]) for row in stats["lengths"]["histogram"]]
+    lengths = [(_power(row.start), row.documents) for row in stats.lengths.histogram]
     return {
-        "classes": _bars([(CLASS_NAMES[name], row["tokens"]) for name, row in whitespace["by_class"].items()], tokens),
+        "classes": _bars([(CLASS_NAMES[name], row.tokens) for name, row in whitespace.by_class.items()], tokens),
         "runs": _bars(runs, tokens),
-        "top_whitespace": _bars([(visible(row["text"]), row["count"]) for row in used[:6]], tokens),
-        "top_tokens": _bars([(visible(row["text"]), row["count"]) for row in stats["vocabulary"]["top"][:10]], tokens),
-        "lengths": _bars(lengths, stats["documents"]),
+        "top_whitespace": _bars([(visible(row.text), row.count) for row in whitespace.most_used(6)], tokens),
+        "top_tokens": _bars([(visible(row.text), row.count) for row in stats.vocabulary.top[:10]], tokens),
+        "lengths": _bars(lengths, stats.documents),
     }
-
-
-def _framing(described: str) -> str:
-    """The recipe's `<s>(0) A </s>(1)?` as `<s> text </s>`."""
-    words = (re.sub(r"(\(\d+\))?(:\d+)?\??$", "", word) for word in described.split(" "))
-    return " ".join({"A": "text", "B": "pair"}.get(word, word) for word in words)
 
 
 def _power(length: int) -> str:

@@ -1,11 +1,11 @@
 """Statistics as plain lines that fit one screen."""
 
 import textwrap
-from typing import Any
+from collections.abc import Callable
 
 from pipeline.progress import size
 from pipeline.report.text import CLASS_NAMES, compact, one_line, percent, visible
-from pipeline.stats.summary import Stats
+from pipeline.stats.model import Headline, SpecialToken, Stats
 
 _WIDTH = 100
 _SPECIAL_ROWS = 4
@@ -24,74 +24,70 @@ def _line(label: str, text: str) -> str:
 
 
 def summary(stats: Stats) -> list[str]:
-    records, lengths, vocabulary = stats["records"], stats["lengths"], stats["vocabulary"]
+    records, lengths, vocabulary = stats.records, stats.lengths, stats.vocabulary
     lines = [
         _line(
             "Documents",
-            f"{stats['documents']:,} of {records['read']:,} records ({records['empty']:,} empty, "
-            f"{records['rejected']:,} rejected)",
+            f"{stats.documents:,} of {records.read:,} records ({records.empty:,} empty, {records.rejected:,} rejected)",
         ),
         _line(
             "Tokens",
-            f"{stats['tokens']:,} from {size(stats['text_bytes'])} of text, "
-            f"{stats['bytes_per_token']:.2f} bytes a token",
+            f"{stats.tokens:,} from {size(stats.text_bytes)} of text, {stats.bytes_per_token:.2f} bytes a token",
         ),
     ]
-    if not stats["documents"]:
+    if not stats.documents:
         return lines
-    unk = f"; unk {stats['unk']['rate']:.3%}" if stats["unk"] else ""
+    unk = f"; unk {stats.unk.rate:.3%}" if stats.unk else ""
     lines += [
         _line(
             "Lengths",
-            f"median {lengths['percentiles']['p50']:,}, p99 {lengths['percentiles']['p99']:,}, "
-            f"longest {lengths['max']:,}",
+            f"median {lengths.percentiles['p50']:,}, p99 {lengths.percentiles['p99']:,}, longest {lengths.max:,}",
         ),
         _line(
             "Vocabulary",
-            f"{vocabulary['used']:,} of {vocabulary['size']:,} entries used ({percent(vocabulary['coverage'])}){unk}",
+            f"{vocabulary.used:,} of {vocabulary.size:,} entries used ({percent(vocabulary.coverage)}){unk}",
         ),
     ]
-    if change := stats["change"]:
-        gaps = [f"{change[name]['now'] - change[name]['before']:+,} in {name}" for name in ("documents", "tokens")]
+    if change := stats.change:
+        gaps = [f"{change[name].now - change[name].before:+,} in {name}" for name in ("documents", "tokens")]
         lines.append(_line("Change", ", ".join(gaps) + " since the previous snapshot"))
-    lines += _whitespace(stats) + _special_tokens(stats["special_tokens"])
-    for item in stats["attention"][:_ATTENTION_ROWS]:
-        lines += textwrap.wrap(
-            one_line(item["message"]), _WIDTH, initial_indent="! ", subsequent_indent="  ", max_lines=2
-        )
-    if len(stats["attention"]) > _ATTENTION_ROWS:
-        lines.append(f"! and {len(stats['attention']) - _ATTENTION_ROWS} more, in the report")
+    lines += _whitespace(stats) + _special_tokens(stats.special_tokens)
+    for item in stats.attention[:_ATTENTION_ROWS]:
+        lines += textwrap.wrap(one_line(item.message), _WIDTH, initial_indent="! ", subsequent_indent="  ", max_lines=2)
+    if len(stats.attention) > _ATTENTION_ROWS:
+        lines.append(f"! and {len(stats.attention) - _ATTENTION_ROWS} more, in the report")
     return lines
 
 
 def _whitespace(stats: Stats) -> list[str]:
-    whitespace, saved = stats["whitespace"], stats["estimates"]["saved_by_added_whitespace"]
-    classes = [
-        f"{CLASS_NAMES[name]} {percent(row['share'])}" for name, row in whitespace["by_class"].items() if row["tokens"]
-    ]
-    lines = [_line("Whitespace", ", ".join([f"{percent(whitespace['share'])} of tokens", *classes]))]
-    if top := sorted((row for row in whitespace["by_token"] if row["count"]), key=lambda row: -row["count"])[:6]:
-        lines.append(_line("", "   ".join(f"{visible(row['text'])} {compact(row['count'])}" for row in top)))
+    whitespace, saved = stats.whitespace, stats.estimates.saved_by_added_whitespace
+    classes = [f"{CLASS_NAMES[name]} {percent(row.share)}" for name, row in whitespace.by_class.items() if row.tokens]
+    lines = [_line("Whitespace", ", ".join([f"{percent(whitespace.share)} of tokens", *classes]))]
+    if top := whitespace.most_used(6):
+        lines.append(_line("", "   ".join(f"{visible(row.text)} {compact(row.count)}" for row in top)))
     if saved:
-        added = [row for row in whitespace["by_token"] if row["added"]]
-        used = sum(row["count"] > 0 for row in added)
+        added = [row for row in whitespace.by_token if row.added]
+        used = sum(row.count > 0 for row in added)
         lines.append(
             _line(
                 "",
                 f"{used} of {len(added)} added whitespace tokens used; "
-                f"they save this vocabulary an estimated {percent(saved['share'])}",
+                f"they {'cost' if saved.share < 0 else 'save'} this vocabulary an estimated {percent(abs(saved.share))}"
+                f"{' more tokens' if saved.share < 0 else ''}",
             )
         )
     return lines
 
 
-def _special_tokens(tokens: list[Stats]) -> list[str]:
-    keys = ("inserted", "from_text", "literals")
-    active = sorted((t for t in tokens if any(t[key] for key in keys)), key=lambda t: -sum(t[key] for key in keys))
-    unused = sum(not token["used"] for token in tokens)
+def _special_tokens(tokens: list[SpecialToken]) -> list[str]:
+    def counts(token: SpecialToken) -> tuple[int, ...]:
+        return token.inserted, token.from_text, token.literals
+
+    active = sorted((token for token in tokens if any(counts(token))), key=lambda token: -sum(counts(token)))
+    unused = sum(not token.used for token in tokens)
     more = f"; {len(active) - _SPECIAL_ROWS} more in the report" if len(active) > _SPECIAL_ROWS else ""
     rows = [
-        [f"{visible(t['token'])[:32]} {'/'.join(t['roles'])}", *(f"{t[key]:,}" for key in keys)]
+        [f"{visible(t.token)[:32]} {'/'.join(t.roles)}", *(f"{count:,}" for count in counts(t))]
         for t in active[:_SPECIAL_ROWS]
     ]
     shown = table([["", "inserted", "from text", "literals"], *rows]) if rows else []
@@ -101,21 +97,31 @@ def _special_tokens(tokens: list[Stats]) -> list[str]:
     ]
 
 
-def comparison(outputs: list[dict[str, Any]]) -> list[str]:
-    fewest = min(output["tokens"] for output in outputs) or 1
-    rows = {
-        "": lambda o: one_line(o["dir"]),
-        "tokenizer": lambda o: one_line(o["tokenizer"])[-32:],
-        "vocabulary": lambda o: f"{o['vocabulary']:,}",
-        "  in use": lambda o: percent(o["coverage"]),
-        "documents": lambda o: f"{o['documents']:,}",
-        "tokens": lambda o: f"{o['tokens']:,}",
-        "  against the fewest": lambda o: f"{o['tokens'] / fewest - 1:+.1%}",
-        "bytes per token": lambda o: f"{o['bytes_per_token']:.2f}",
-        "whitespace share": lambda o: percent(o["whitespace_share"]),
-        "unk rate": lambda o: percent(o["unk_rate"]),
-        "special: inserted": lambda o: f"{o['special_inserted']:,}",
-        "special: from text": lambda o: f"{o['special_from_text']:,}",
-        "special: literals": lambda o: f"{o['special_literals']:,}",
+class Compared(Headline, kw_only=True):
+    """One output's column in a comparison."""
+
+    dir: str
+    snapshot: int
+    tokenizer: str
+    vocabulary: int
+    coverage: float
+
+
+def comparison(outputs: list[Compared]) -> list[str]:
+    fewest = min(output.tokens for output in outputs) or 1
+    rows: dict[str, Callable[[Compared], str]] = {
+        "": lambda o: one_line(o.dir),
+        "tokenizer": lambda o: one_line(o.tokenizer)[-32:],
+        "vocabulary": lambda o: f"{o.vocabulary:,}",
+        "  in use": lambda o: percent(o.coverage),
+        "documents": lambda o: f"{o.documents:,}",
+        "tokens": lambda o: f"{o.tokens:,}",
+        "  against the fewest": lambda o: f"{o.tokens / fewest - 1:+.1%}",
+        "bytes per token": lambda o: f"{o.bytes_per_token:.2f}",
+        "whitespace share": lambda o: percent(o.whitespace_share),
+        "unk rate": lambda o: percent(o.unk_rate),
+        "special: inserted": lambda o: f"{o.special_inserted:,}",
+        "special: from text": lambda o: f"{o.special_from_text:,}",
+        "special: literals": lambda o: f"{o.special_literals:,}",
     }
     return table([[label, *map(cell, outputs)] for label, cell in rows.items()])

@@ -4,6 +4,7 @@ import difflib
 
 import msgspec
 
+from pipeline.config import ValidateConfig
 from pipeline.errors import ConfigError, plural
 from pipeline.rules import behaviour, files, ids, roles, series  # noqa: F401 (importing registers them)
 from pipeline.rules.rule import RULES, Rule, Severity, Subject
@@ -47,8 +48,8 @@ class Validation(msgspec.Struct, frozen=True, kw_only=True):
         return f"{plural(errors, 'error')}, {plural(warnings, 'warning')}, {plural(notes, 'note')}"
 
 
-def check_tokenizer(subject: Subject) -> Validation:
-    spec, options = subject.spec, subject.config.validate
+def check_tokenizer(subject: Subject, options: ValidateConfig) -> Validation:
+    spec = subject.spec
     _check_waivers(options.ignore)
     findings, skipped = [], []
     for rule in RULES.values():

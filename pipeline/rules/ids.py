@@ -93,11 +93,13 @@ def template_token_mismatch(subject: Subject) -> list[Problem]:
     if spec.has_vocabulary and not isinstance(spec.loaded, str):
         real = spec.vocab
     seen = []
-    for slot in template(spec.stored) + template(spec.stored, pair=True):
-        if slot.token is not None and slot.id is None:
-            seen.append(f"{slot.token!r} is used and not defined")
-        elif slot.token is not None and real.get(slot.token) != slot.id:
-            seen.append(f"{slot.token!r} is inserted as {slot.id}, and its id is {real.get(slot.token, 'undefined')}")
+    for piece in template(spec.stored) + template(spec.stored, pair=True):
+        if piece.token is not None and piece.id is None:
+            seen.append(f"{piece.token!r} is used and not defined")
+        elif piece.token is not None and real.get(piece.token) != piece.id:
+            seen.append(
+                f"{piece.token!r} is inserted as {piece.id}, and its id is {real.get(piece.token, 'undefined')}"
+            )
     return grouped([(TOKENIZER, "post_processor", detail) for detail in seen], "the template is wrong")
 
 
@@ -105,7 +107,7 @@ def template_token_mismatch(subject: Subject) -> list[Problem]:
 def id_beyond_vocab_size(subject: Subject) -> Iterator[Problem]:
     """An id has no row in an embedding of the configured `vocab_size`."""
     spec, declared = subject.spec, subject.spec.declared_size()
-    if declared and not (subject.awaits_vocabulary and subject.config.train.vocab_size):
+    if declared and not (subject.awaits_vocabulary and subject.vocab_size):
         ids = spec.model_vocab | {text: token["id"] or 0 for text, token in spec.declared.items()}
         if beyond := [token for token, id in ids.items() if id >= declared[0]]:
             message = f"vocab_size is {declared[0]}, and ids reach {max(ids.values())}: {quoted(beyond)}"
@@ -115,7 +117,7 @@ def id_beyond_vocab_size(subject: Subject) -> Iterator[Problem]:
 @rule("error", "Use output.dtype=auto.", needs_vocabulary=True, waivable=False)
 def id_beyond_dtype(subject: Subject) -> Iterator[Problem]:
     """The largest id does not fit `output.dtype`, and would wrap around."""
-    if subject.config.output.dtype == "uint16" and subject.spec.dtype() != "uint16":
+    if subject.dtype == "uint16" and subject.spec.dtype() != "uint16":
         yield Problem(TOKENIZER, "model.vocab", f"ids reach {subject.spec.size - 1}, and uint16 ends at 65535")
 
 

@@ -25,27 +25,27 @@ def _shared(spec: Spec, role: str, other: str) -> Iterator[Problem]:
 )
 def no_document_separator(subject: Subject) -> Iterator[Problem]:
     """Nothing would mark where one document ends and the next begins."""
-    slots = subject.framing.slots
-    if subject.config.encode.eos is not False and slots[0].token is None and slots[-1].token is None:
+    pieces = subject.framing.pieces
+    if subject.encode.eos is not False and pieces[0].token is None and pieces[-1].token is None:
         yield Problem(CONFIG, "eos_token", "there is no EOS token, and no template marks a document's start or end")
 
 
 @rule("error", "Name the token in tokenizer_config.json, or leave the key at auto.", needs_vocabulary=True)
 def framing_token_missing(subject: Subject) -> Iterator[Problem]:
     """`encode.bos` or `encode.eos` is true, and the tokenizer has no such token."""
-    encode, slots = subject.config.encode, subject.framing.slots
-    for role, wanted, slot in (("bos", encode.bos, slots[0]), ("eos", encode.eos, slots[-1])):
-        if wanted is True and slot.token is None:
+    encode, pieces = subject.encode, subject.framing.pieces
+    for role, wanted, piece in (("bos", encode.bos, pieces[0]), ("eos", encode.eos, pieces[-1])):
+        if wanted is True and piece.token is None:
             yield Problem(CONFIG, f"{role}_token", f"encode.{role} is true, and there is no {role.upper()} token")
 
 
 @rule("error", "Keep the token once in the post-processor.", needs_vocabulary=True)
 def doubled_bos_or_eos(subject: Subject) -> Iterator[Problem]:
     """The template puts the same token twice before, or twice after, a document."""
-    slots = subject.framing.slots
-    texts = [place for place, slot in enumerate(slots) if slot.text is not None] or [0]
-    for side in (slots[: texts[0]], slots[texts[-1] + 1 :]):
-        if len({slot.id for slot in side}) < len(side):
+    pieces = subject.framing.pieces
+    texts = [place for place, piece in enumerate(pieces) if piece.text is not None] or [0]
+    for side in (pieces[: texts[0]], pieces[texts[-1] + 1 :]):
+        if len({piece.id for piece in side}) < len(side):
             yield Problem(TOKENIZER, "post_processor", f"documents would be framed as {subject.framing.describe()}")
             return
 
@@ -53,8 +53,8 @@ def doubled_bos_or_eos(subject: Subject) -> Iterator[Problem]:
 @rule("warning", "Add a pair template with a separator to tokenizer.json.", needs_vocabulary=True)
 def pair_without_separator(subject: Subject) -> Iterator[Problem]:
     """`corpus.pair_field` is set, and no token stands between the two texts."""
-    slots = subject.framing.slots
-    if any(a.text is not None and b.text is not None for a, b in pairwise(slots)):
+    pieces = subject.framing.pieces
+    if any(a.text is not None and b.text is not None for a, b in pairwise(pieces)):
         yield Problem(TOKENIZER, "post_processor", f"pairs would be framed as {subject.framing.describe()}")
 
 
@@ -131,10 +131,10 @@ def add_token_flag_contradicts_template(subject: Subject) -> list[Problem]:
     """`add_bos_token` or `add_eos_token` says one thing and the template another. `transformers` 4
     follows the flag, and 5 the template."""
     spec, seen = subject.spec, []
-    slots = template(spec.stored)
-    for role, slot in (("bos", slots[0]), ("eos", slots[-1])):
+    pieces = template(spec.stored)
+    for role, piece in (("bos", pieces[0]), ("eos", pieces[-1])):
         flag = spec.config.get(f"add_{role}_token")
-        adds = role in spec.roles and slot.token == spec.roles[role].token
+        adds = role in spec.roles and piece.token == spec.roles[role].token
         if spec.stored and flag is not None and flag != adds:
             does = "adds" if adds else "adds no"
             detail = f"add_{role}_token is {str(flag).lower()}, and the template {does} {role.upper()}"

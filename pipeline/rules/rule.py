@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from pipeline.config import Config
+from pipeline.config import EncodeConfig
 from pipeline.errors import some
-from pipeline.tokenizer.framing import Framing, choose_framing
+from pipeline.tokenizer.framing import Framing
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.surfaces import Surfaces
 
@@ -16,20 +16,26 @@ Severity = Literal["error", "warning", "info"]
 
 @dataclass(frozen=True)
 class Subject:
-    """What is checked. `awaits_vocabulary`: one will be trained before anything is encoded."""
+    """A tokenizer, and how it is to be used. `awaits_vocabulary`: one will be trained before anything is encoded.
+
+    `frame` gives the framing, which there is only if the tokenizer loads.
+    """
 
     spec: Spec
-    config: Config
+    frame: Callable[[Spec], Framing]
+    encode: EncodeConfig
+    dtype: str
+    vocab_size: int | None
     for_run: bool = False
     awaits_vocabulary: bool = False
 
     @cached_property
     def surfaces(self) -> Surfaces:
-        return Surfaces(self.spec)
+        return Surfaces.of_spec(self.spec)
 
     @cached_property
     def framing(self) -> Framing:
-        return choose_framing(self.spec, self.config.encode, pair=self.config.corpus.pair_field is not None)
+        return self.frame(self.spec)
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,18 @@
 
 import os
 
+import msgspec
+
 from pipeline.config import MARKER, Config, check
 from pipeline.errors import ConfigError
 from pipeline.progress import log
 from pipeline.remote import is_url
+from pipeline.report.terminal import Compared
 from pipeline.stages.results import Comparison
-from pipeline.stats.summary import headline
-from pipeline.store.output import STATS, Output
-from pipeline.store.parts import PARTS
+from pipeline.stats.model import Stats
+from pipeline.store.output import Output
+from pipeline.store.receipts import PARTS
+from pipeline.store.snapshot import STATS, Snapshot
 
 
 def compare(config: Config) -> Comparison:
@@ -18,17 +22,22 @@ def compare(config: Config) -> Comparison:
     roots = [root for given in config.compare.dirs or filter(None, [config.output.dir]) for root in _outputs_in(given)]
     if not roots:
         raise ConfigError("There is nothing to compare.", "Name the outputs: tokenmill compare OUT1 OUT2")
-    rows = []
-    for root in roots:
-        output = Output(root)
-        manifest = output.manifest()
-        stats = output.read_json(manifest.snapshot, STATS)
-        about = {"dir": output.root, "snapshot": manifest.snapshot, "tokenizer": manifest.tokenizer.origin}
-        vocabulary = {"vocabulary": stats["vocabulary"]["size"], "coverage": stats["vocabulary"]["coverage"]}
-        rows.append(about | vocabulary | headline(stats))
-    if len({row["text_bytes"] for row in rows}) > 1:
+    rows = [_figures(Output(root).snapshot()) for root in roots]
+    if len({row.text_bytes for row in rows}) > 1:
         log.warning("these outputs hold different text, so their token counts are not comparable")
-    return Comparison(outputs=rows)
+    return Comparison(outputs=msgspec.to_builtins(rows))
+
+
+def _figures(snapshot: Snapshot) -> Compared:
+    stats = snapshot.read_json(STATS, Stats)
+    return Compared(
+        dir=snapshot.storage.root,
+        snapshot=snapshot.number,
+        tokenizer=snapshot.manifest.tokenizer.origin,
+        vocabulary=stats.vocabulary.size,
+        coverage=stats.vocabulary.coverage,
+        **msgspec.structs.asdict(stats.headline()),
+    )
 
 
 def _outputs_in(root: str) -> list[str]:

@@ -1,10 +1,13 @@
 """Open a published snapshot as a `datasets.Dataset`."""
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pipeline.store.output import Output, snapshot_folder
-from pipeline.store.reading import local_copy
+from pipeline.store.disk import DiskStorage
+from pipeline.store.download import download
+from pipeline.store.output import Output
+from pipeline.store.recipe import digest
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -14,12 +17,14 @@ def load(dir: str | os.PathLike[str], snapshot: int | None = None) -> "Dataset":
     """The rows of the current snapshot, or of an older one, memory-mapped.
 
     Unlike `datasets.load_from_disk`, this refuses a part that is cut short, and from S3 it
-    downloads only the parts of this snapshot.
+    downloads only the parts of this snapshot, into the cache of `datasets`.
     """
     import datasets
 
-    output = Output(os.fspath(dir))
-    manifest = output.manifest(snapshot)
-    return datasets.load_from_disk(
-        str(local_copy(output, manifest) / snapshot_folder(manifest.snapshot)), keep_in_memory=False
-    )
+    found = Output(os.fspath(dir)).snapshot(snapshot)
+    if found.storage.folder is None:
+        cache = DiskStorage(os.path.join(datasets.config.HF_DATASETS_CACHE, "tokenmill", digest(found.storage.root)))
+        download(found, cache)
+        found = replace(found, storage=cache)
+    found.require_loadable()
+    return datasets.load_from_disk(f"{found.storage.folder}/{found.folder}", keep_in_memory=False)

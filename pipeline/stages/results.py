@@ -1,10 +1,9 @@
 """What the stages return. `format=json` prints these as they are."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from pipeline.executors.slurm import Submission
 from pipeline.store.manifest import Changes
 from pipeline.version import FORMAT_VERSION
 
@@ -19,23 +18,8 @@ class TrainResult(_Result, frozen=True, kw_only=True):
     trained: bool
 
 
-class RunResult(_Result, frozen=True, kw_only=True):
-    """`made` and `reused` count units. `stats` is filled in by `run`, and not by `tokenize`."""
-
-    status: Literal["published", "unchanged", "share_done", "submitted"]
-    output: str
-    made: int
-    reused: int
-    snapshot: int | None = None
-    documents: int | None = None
-    tokens: int | None = None
-    changes: Changes | None = None
-    submission: Submission | None = None
-    stats: dict[str, Any] | None = None
-
-
 class PlanResult(_Result, frozen=True, kw_only=True):
-    """`refused` says why a run would stop, if it would."""
+    """`refused` says why a run would stop, if it would. `reason` says why it `publishes` a new snapshot, if it does."""
 
     output: str
     snapshot: int | None
@@ -49,16 +33,19 @@ class PlanResult(_Result, frozen=True, kw_only=True):
     trains: bool
     passed_over: dict[str, int]
     refused: str | None
+    publishes: bool
+    reason: str | None
 
 
 class VerifyResult(_Result, frozen=True, kw_only=True):
     output: str
     snapshot: int
     ok: bool
-    parts: int
-    documents: int
-    tokens: int
+    parts: int = 0
+    documents: int = 0
+    tokens: int = 0
     problems: list[str]
+    remedy: str | None
 
 
 class GcResult(_Result, frozen=True, kw_only=True):
@@ -76,14 +63,7 @@ class PinResult(_Result, frozen=True, kw_only=True):
     pinned: bool
 
 
-class DerivedResult(_Result, frozen=True, kw_only=True):
-    """The result of `pack` or `export`. `figures` is what the target's tokenmill.json records too."""
-
-    dir: str
-    snapshot: int
-    up_to_date: bool
-    figures: dict[str, Any]
-
-
 class Comparison(_Result, frozen=True, kw_only=True):
+    """The JSON of each output's figures."""
+
     outputs: list[dict[str, Any]]

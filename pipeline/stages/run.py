@@ -3,9 +3,10 @@
 import msgspec
 
 from pipeline.config import Config
-from pipeline.stages.results import RunResult
 from pipeline.stages.tokenize import tokenize
-from pipeline.store.output import STATS, Output
+from pipeline.store.output import Output
+from pipeline.store.snapshot import STATS, Snapshot
+from pipeline.tokenizing.job import RunResult
 
 
 def run(config: Config) -> RunResult:
@@ -13,4 +14,5 @@ def run(config: Config) -> RunResult:
     result = tokenize(config)
     if result.snapshot is None:
         return result
-    return msgspec.structs.replace(result, stats=Output(config.output.dir).read_json(result.snapshot, STATS))
+    snapshot = Snapshot.open(Output(config.output.dir).storage, result.snapshot)
+    return msgspec.structs.replace(result, stats=snapshot.read_json(STATS, dict))

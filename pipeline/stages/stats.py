@@ -7,21 +7,24 @@ from pipeline.errors import BusyError
 from pipeline.progress import log
 from pipeline.report.html import render_report
 from pipeline.rules import Validation
-from pipeline.store.output import REPORT, STATS, VALIDATION, Output, snapshot_folder
+from pipeline.stats.model import Stats
+from pipeline.store.output import Output
+from pipeline.store.snapshot import REPORT, STATS, VALIDATION
 from pipeline.store.storage import write
 
 
 def statistics(config: Config) -> dict[str, Any]:
-    """The content of stats.json. Writes report.html where it is missing or out of date."""
+    """The JSON of stats.json. Writes report.html where it is missing or out of date."""
     check(config)
     output = Output(config.output.dir)
-    manifest, storage = output.manifest(config.snapshot), output.storage
-    figures: dict[str, Any] = output.read_json(manifest.snapshot, STATS)
-    page = render_report(figures, manifest, output.read_json(manifest.snapshot, VALIDATION, Validation))
+    snapshot, storage = output.snapshot(config.snapshot), output.storage
+    page = render_report(
+        snapshot.read_json(STATS, Stats), snapshot.manifest, snapshot.read_json(VALIDATION, Validation)
+    )
 
     def stale() -> list[str]:
-        top = [REPORT] if manifest.snapshot == output.state().current else []
-        return [path for path in (f"{snapshot_folder(manifest.snapshot)}/{REPORT}", *top) if storage.read(path) != page]
+        top = [REPORT] if snapshot.number == output.head().current else []
+        return [path for path in (f"{snapshot.folder}/{REPORT}", *top) if storage.read(path) != page]
 
     if stale():
         try:
@@ -30,4 +33,4 @@ def statistics(config: Config) -> dict[str, Any]:
                     write(storage, path, page)
         except (BusyError, PermissionError) as error:
             log.warning("%s was not rewritten: %s", REPORT, str(error).splitlines()[0])
-    return figures
+    return snapshot.read_json(STATS, dict)

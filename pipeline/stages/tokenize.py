@@ -1,43 +1,49 @@
 """`tokenize`: validate, make the missing parts, and publish a snapshot."""
 
-from contextlib import nullcontext
-
 from pipeline.config import Config, check
 from pipeline.corpus.listing import list_corpus
-from pipeline.executors.slurm import refuse_if_queued
-from pipeline.stages import submit
-from pipeline.stages.build import Baseline, Build, log_listing
-from pipeline.stages.refresh import make_share, own_share, refresh
-from pipeline.stages.results import RunResult
-from pipeline.stages.validate import load_tokenizer, require_valid
+from pipeline.errors import ConfigError, redact
+from pipeline.executors import choose_executor
+from pipeline.jobs.job import run_job
 from pipeline.store.output import Output
 from pipeline.tokenizer.selection import check_forced_engine
+from pipeline.tokenizing.changes import log_listing, refuse_losses
+from pipeline.tokenizing.job import RunResult, TokenizeJob, read_published
+from pipeline.tokenizing.tokenizer import ValidTokenizer, load_tokenizer, require_valid
+from pipeline.tokenizing.vocabulary import Vocabulary
 
 
 def tokenize(config: Config) -> RunResult:
     check(config)
-    output, task = Output(config.output.dir), config.task
-    if config.executor.name == "slurm":
-        submit.check_submittable(config)
+    output, rebuild = Output(config.output.dir), config.output.rebuild
+    executor = choose_executor(config.executor, config.task, config.workers)
+    if config.executor.name != "local":
+        _refuse_secrets(config.corpus.paths())
     # A mistyped path must leave no folder behind, and a second run must not list before it is turned away.
-    listing = None if output.is_claimed() else list_corpus(config.corpus).require_shards()
+    first_listing = None if output.is_claimed(forgiving=rebuild) else list_corpus(config.corpus).require_shards()
     subject = load_tokenizer(config, for_run=True)
-    validation = require_valid(subject)
+    validation = require_valid(subject, config.validate)
     check_forced_engine(subject.spec, config.encode)
-    output.claim()
-    with output.storage.exclusive() if task.index is None else nullcontext(), output.storage.working():
-        if task.index is None:
-            refuse_if_queued(output)
-        baseline, listing = Baseline(output, config), listing or list_corpus(config.corpus)
-        log_listing(listing)
-        baseline.refuse_losses(listing)
-        build = Build(baseline, baseline.complete(subject, validation, listing), listing)
-        build.refuse_other_recipe()
-        if task.index is not None and task.count is not None:
-            return make_share(build, own_share(build, task.index, task.count))
-        if config.executor.name == "local":
-            return refresh(build)
-        result, units = submit.submit(build)
-    if result.submission is not None and config.executor.wait:
-        return submit.wait(build, result.submission, units)
-    return result
+    output.claim(forgiving=rebuild)
+
+    def plan() -> TokenizeJob:
+        (head, previous), listing = read_published(output, rebuild=rebuild), first_listing or list_corpus(config.corpus)
+        log_listing(listing, config.corpus)
+        refuse_losses(previous, listing, config.corpus.max_removed_fraction)
+        tokenizer = ValidTokenizer(subject.spec, validation)
+        if subject.awaits_vocabulary:
+            tokenizer = Vocabulary(subject, config, output.storage, previous).valid(listing)
+        tokenizer.log()
+        job = TokenizeJob(config, output, head, previous, tokenizer, listing)
+        job.refuse_other_recipe()
+        return job
+
+    return run_job(output.storage, plan, executor)
+
+
+def _refuse_secrets(paths: list[str]) -> None:
+    if secret := [path for path in paths if redact(path) != path]:
+        raise ConfigError(
+            f"corpus.path={secret[0]} carries a password or a signature, which a submission would store on disk.",
+            "Use task.index and task.count in an sbatch script of your own, or credentials from the environment.",
+        )

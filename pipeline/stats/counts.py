@@ -8,13 +8,15 @@ import numpy as np
 import numpy.typing as npt
 from backports import zstd
 
-from pipeline.corpus.records import Reject
+from pipeline.corpus.batch import Reject
 
 Int64s = npt.NDArray[np.int64]
 FIRST_PLACES = 3
 FIRST_REJECTS = 5
 LONG_DOCUMENT = 8192
 LEAST_SAMPLE = 50
+SAMPLE_THRESHOLD = 2**64 // 256
+_SHOWN_LOSSES = 2
 _LARGE = 255
 
 
@@ -24,20 +26,30 @@ class Place(msgspec.Struct, frozen=True):
     excerpt: str
 
 
-class Sighting(msgspec.Struct):
+class Loss(msgspec.Struct, frozen=True, order=True):
+    """An excerpt of a sampled document, and what its ids decode to."""
+
+    source: str
+    row: int
+    whitespace_only: bool
+    before: str
+    after: str
+
+
+class Occurrences(msgspec.Struct):
     """How often something was seen, in how many documents, and where first."""
 
     count: int = 0
     documents: int = 0
     places: list[Place] = []
 
-    def add(self, other: "Sighting") -> None:
+    def add(self, other: "Occurrences") -> None:
         self.count += other.count
         self.documents += other.documents
         self.places += other.places[: FIRST_PLACES - len(self.places)]
 
 
-class SourceCounts(msgspec.Struct):
+class SourceCounts(msgspec.Struct, forbid_unknown_fields=True):
     source: str
     documents: int = 0
     tokens: int = 0
@@ -56,7 +68,7 @@ class SourceCounts(msgspec.Struct):
 SOURCE_FIGURES = SourceCounts.__struct_fields__[1:]
 
 
-class Trial(msgspec.Struct, frozen=True, array_like=True):
+class SampleCounts(msgspec.Struct, frozen=True, array_like=True):
     """What the costly checks found in sampled documents: in one, or summed over many."""
 
     documents: int = 0
@@ -65,25 +77,43 @@ class Trial(msgspec.Struct, frozen=True, array_like=True):
     whitespace_loss: int = 0
     other_loss: int = 0
 
-    def __add__(self, other: "Trial") -> "Trial":
-        return Trial(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
+    def __add__(self, other: "SampleCounts") -> "SampleCounts":
+        return SampleCounts(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
 
 
-class Counts(msgspec.Struct, kw_only=True):
+class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """`tokens` counts each id, inserted or not. `lengths` counts documents by length, below LONG_DOCUMENT."""
 
     tokens: bytes
     inserted: dict[int, int]
     lengths: bytes
     long_lengths: list[int]
-    literals: dict[int, Sighting]
-    unbalanced: dict[int, Sighting]
+    literals: dict[int, Occurrences]
+    unbalanced: dict[int, Occurrences]
     events: dict[str, int]
     kept_fields: dict[str, int]
     sources: list[SourceCounts]
     rejects: list[Reject]
-    sampled: Trial
-    lowest: list[tuple[int, Trial]]
+    sampled: SampleCounts
+    lowest: list[tuple[int, SampleCounts]]
+    losses: list[tuple[int, Loss]] = []
+
+    def add_up_to(self, documents: int, tokens: int, rejected: int, vocabulary_size: int) -> bool:
+        """Whether the counts agree with each other, and with these totals."""
+        tally = Tally(vocabulary_size)
+        try:
+            tally.add(self)
+        except (ValueError, zstd.ZstdError):
+            return False
+        total, ids = tally.total(), [*self.inserted, *self.literals, *self.unbalanced]
+        by_length = int(tally.lengths @ np.arange(LONG_DOCUMENT)) + sum(self.long_lengths)
+        return (
+            all(0 <= id < vocabulary_size for id in ids)
+            and all(count <= tally.tokens[id] for id, count in self.inserted.items())
+            and total.documents == documents == tally.lengths.sum() + len(self.long_lengths)
+            and total.tokens == tokens == tally.tokens.sum() == by_length
+            and total.rejected == rejected
+        )
 
 
 def _pack(values: Int64s) -> bytes:
@@ -111,14 +141,15 @@ class Tally:
         self.inserted: Counter[int] = Counter()
         self.lengths = np.zeros(LONG_DOCUMENT, np.int64)
         self.long_lengths: Counter[int] = Counter()
-        self.literals: dict[int, Sighting] = {}
-        self.unbalanced: dict[int, Sighting] = {}
+        self.literals: dict[int, Occurrences] = {}
+        self.unbalanced: dict[int, Occurrences] = {}
         self.events: Counter[str] = Counter()
         self.kept_fields: Counter[str] = Counter()
         self.sources: dict[str, SourceCounts] = {}
         self.rejects: list[Reject] = []
-        self.sampled = Trial()
-        self.lowest: list[tuple[int, Trial]] = []
+        self.sampled = SampleCounts()
+        self.lowest: list[tuple[int, SampleCounts]] = []
+        self.losses: list[tuple[int, Loss]] = []
 
     def source(self, name: str) -> SourceCounts:
         return self.sources.get(name) or self.sources.setdefault(name, SourceCounts(name))
@@ -131,11 +162,12 @@ class Tally:
         self.events.update(counts.events)
         self.kept_fields.update(counts.kept_fields)
         for mine, theirs in ((self.literals, counts.literals), (self.unbalanced, counts.unbalanced)):
-            for id, sighting in theirs.items():
-                mine.setdefault(id, Sighting()).add(sighting)
+            for id, seen in theirs.items():
+                mine.setdefault(id, Occurrences()).add(seen)
         for source in counts.sources:
             self.source(source.source).add(source)
         self.add_rejects(counts.rejects)
+        self.add_losses(counts.losses)
         self.sampled += counts.sampled
         if self.sampled.documents < LEAST_SAMPLE:
             self.lowest = sorted(self.lowest + counts.lowest, key=lambda item: item[0])[:LEAST_SAMPLE]
@@ -146,11 +178,23 @@ class Tally:
             if len(self.rejects) < FIRST_REJECTS or self.rejects[-1].source != reject.source:
                 self.rejects.append(reject)
 
-    def sample(self) -> Trial:
+    def add_losses(self, losses: list[tuple[int, Loss]]) -> None:
+        """Keep those of each kind whose documents have the lowest hashes."""
+        if losses:
+            ranked = sorted(self.losses + losses)
+            kinds = ([item for item in ranked if item[1].whitespace_only == kind] for kind in (False, True))
+            self.losses = [item for kind in kinds for item in kind[:_SHOWN_LOSSES]]
+
+    def sampled_losses(self) -> list[Loss]:
+        is_small = self.sampled.documents < LEAST_SAMPLE
+        highest = max((key for key, _ in self.lowest), default=0) if is_small else SAMPLE_THRESHOLD - 1
+        return [loss for key, loss in self.losses if key <= highest]
+
+    def sample(self) -> SampleCounts:
         """The documents sampled at the fixed rate or, if those are too few, the lowest hashes."""
         if self.sampled.documents >= LEAST_SAMPLE:
             return self.sampled
-        return sum((trial for _, trial in self.lowest), Trial())
+        return sum((found for _, found in self.lowest), SampleCounts())
 
     def total(self) -> SourceCounts:
         return SourceCounts("", *(sum(getattr(s, name) for s in self.sources.values()) for name in SOURCE_FIGURES))
@@ -169,4 +213,5 @@ class Tally:
             rejects=self.rejects,
             sampled=self.sampled,
             lowest=self.lowest if self.sampled.documents < LEAST_SAMPLE else [],
+            losses=self.losses,
         )

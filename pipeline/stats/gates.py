@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from pipeline.config import CorpusConfig, GatesConfig
-from pipeline.corpus.records import Reject
+from pipeline.corpus.batch import Reject
 from pipeline.errors import CorpusError, GateError, plural, some
 from pipeline.stats.counts import FIRST_REJECTS, SourceCounts
 from pipeline.stats.sources import rates

@@ -4,25 +4,34 @@ The sample is one document in 256 or, if that gives fewer than 50, the 50 with t
 Either way it does not depend on how the corpus is sharded.
 """
 
-import heapq
 import re
+from dataclasses import dataclass
 from functools import cached_property
 
-import xxhash
+import numpy as np
+import pyarrow as pa
 from tokenizers import CompiledTokenizer
 
-from pipeline.corpus.records import Document
-from pipeline.stats.counts import LEAST_SAMPLE, Tally, Trial
-from pipeline.tokenizer.engine import Engine, plain_ids
+from pipeline.arrays import Ragged, row_hashes
+from pipeline.corpus.batch import Batch
+from pipeline.stats.counts import LEAST_SAMPLE, SAMPLE_THRESHOLD, Loss, SampleCounts, Tally
+from pipeline.tokenizer.engine import plain_ids
 from pipeline.tokenizer.spec import Spec, compile_tokenizer
 from pipeline.tokenizer.surfaces import WHITESPACE, Surfaces
 
 SEED = 1
-ONE_IN = 256
 MOST_CHARACTERS = 16_000
-_THRESHOLD = 2**64 // ONE_IN
+_EXCERPT_MARGIN = 30
 _SPACING = re.compile(f"[{WHITESPACE}]")
 _NO_WHITESPACE = dict.fromkeys(map(ord, WHITESPACE))
+
+
+@dataclass(frozen=True, order=True)
+class Picked:
+    key: int
+    source: str
+    row: int
+    text: str
 
 
 class Sample:
@@ -30,48 +39,67 @@ class Sample:
 
     def __init__(self) -> None:
         self._count = 0
-        self._spare: list[tuple[int, str]] = []  # a heap of the lowest hashes above the threshold
+        self._spare: list[Picked] = []  # the lowest hashes above the threshold
 
-    def pick(self, documents: list[Document]) -> list[tuple[int, str]]:
-        """The documents below the threshold, with their hashes."""
-        picked = []
-        for document in documents:
-            key = xxhash.xxh3_64_intdigest(document.utf8[0], SEED)
-            if key < _THRESHOLD:
-                picked.append((key, document.texts[0][:MOST_CHARACTERS]))
-            elif len(self._spare) < LEAST_SAMPLE:
-                heapq.heappush(self._spare, (-key, document.texts[0][:MOST_CHARACTERS]))
-            elif -key > self._spare[0][0]:
-                heapq.heapreplace(self._spare, (-key, document.texts[0][:MOST_CHARACTERS]))
-        self._count += len(picked)
-        return picked
+    def pick(self, batch: Batch) -> list[Picked]:
+        """The documents below the threshold."""
+        texts, keys = Ragged.of(batch.texts[0]), row_hashes(batch.texts[0].view(pa.binary()), SEED)
 
-    def top_up(self) -> list[tuple[int, str]]:
+        def picked(document: int) -> Picked:
+            text = texts[document][: 4 * MOST_CHARACTERS].tobytes().decode("utf-8", "ignore")
+            return Picked(int(keys[document]), *batch.place(document), text[:MOST_CHARACTERS])
+
+        found = list(map(picked, np.flatnonzero(keys < SAMPLE_THRESHOLD).tolist()))
+        self._count += len(found)
+        if self._count < LEAST_SAMPLE:
+            ceiling = self._spare[-1].key if len(self._spare) == LEAST_SAMPLE else 2**64 - 1
+            others = np.flatnonzero((keys >= SAMPLE_THRESHOLD) & (keys <= ceiling))
+            lowest = others[np.argsort(keys[others], kind="stable")[:LEAST_SAMPLE]]
+            self._spare = sorted([*self._spare, *map(picked, lowest.tolist())])[:LEAST_SAMPLE]
+        return found
+
+    def top_up(self) -> list[Picked]:
         """The further documents that bring a small sample to its least size."""
-        return sorted((-key, text) for key, text in self._spare)[: max(0, LEAST_SAMPLE - self._count)]
+        return self._spare[: max(0, LEAST_SAMPLE - self._count)]
 
 
 class Examiner:
-    def __init__(self, spec: Spec, engine: Engine, special_tokens: str) -> None:
-        self._spec, self._engine, self._as_text = spec, engine, special_tokens == "text"
-        self._added_whitespace = Surfaces(spec).added_whitespace
+    def __init__(self, spec: Spec, special_tokens: str) -> None:
+        self._spec, self._as_text = spec, special_tokens == "text"
+        self._added_whitespace = Surfaces.of_spec(spec).added_whitespace
 
     @cached_property
     def _without_added_whitespace(self) -> CompiledTokenizer:
         tokens = [token for text, token in self._spec.added.items() if text not in self._added_whitespace]
         return compile_tokenizer(self._spec.effective | {"added_tokens": tokens, "post_processor": None})
 
-    def examine(self, tally: Tally, picked: list[tuple[int, str]]) -> None:
-        for (key, text), ids in zip(picked, self._engine.encode([text for _, text in picked]), strict=True):
-            back = self._spec.compiled.decode(ids.tolist(), skip_special_tokens=False)
+    def examine(self, tally: Tally, picked: list[Picked], encoded: Ragged) -> None:
+        for index, document in enumerate(picked):
+            text, ids = document.text, encoded[index].tolist()
+            back = self._spec.compiled.decode(ids, skip_special_tokens=False)
             lost = back != text
             other = lost and back.translate(_NO_WHITESPACE) != text.translate(_NO_WHITESPACE)
             spacing = lost and (not other or _SPACING.findall(back) != _SPACING.findall(text))
             saved = 0
             if self._added_whitespace:
                 saved = len(plain_ids(self._without_added_whitespace, text, as_text=self._as_text)) - len(ids)
-            trial = Trial(1, len(ids), saved, int(spacing), int(other))
-            if key < _THRESHOLD:
-                tally.sampled += trial
+            found = SampleCounts(1, len(ids), saved, int(spacing), int(other))
+            if document.key < SAMPLE_THRESHOLD:
+                tally.sampled += found
             if tally.sampled.documents < LEAST_SAMPLE:
-                tally.lowest.append((key, trial))
+                tally.lowest.append((document.key, found))
+            if lost:
+                tally.add_losses([(document.key, _loss(document, back, whitespace_only=not other))])
+
+
+def _loss(document: Picked, back: str, *, whitespace_only: bool) -> Loss:
+    """Both texts around their first difference, or their first in more than whitespace."""
+    sides = [document.text, back]
+    compared = sides if whitespace_only else [side.translate(_NO_WHITESPACE) for side in sides]
+    same = next((n for n, (a, b) in enumerate(zip(*compared, strict=False)) if a != b), min(map(len, compared)))
+    excerpts = []
+    for side in sides:
+        ink = re.match(f"(?:[{WHITESPACE}]*+[^{WHITESPACE}]){{{same}}}", side)
+        at = same if whitespace_only or ink is None else ink.end()
+        excerpts.append(side[max(0, at - _EXCERPT_MARGIN) : at + _EXCERPT_MARGIN])
+    return Loss(document.source, document.row, whitespace_only, *excerpts)

@@ -1,7 +1,6 @@
 """The headline figures by source file and by top-level folder, with outliers marked."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.stats.counts import SOURCE_FIGURES, SourceCounts
+from pipeline.stats.model import Breakdown, SourceRow
 
 MOST_LISTED = 500
 _LEAST_PEERS = 4
@@ -37,15 +37,17 @@ def by_folder(sources: Iterable[SourceCounts]) -> list[SourceCounts]:
     return list(folders.values())
 
 
-def describe(rows: list[SourceCounts]) -> dict[str, Any]:
+def describe(rows: list[SourceCounts]) -> Breakdown:
     """The count of rows and of outliers, and a bounded list: outliers first, then the largest."""
     marks = _outliers(rows)
     order = sorted(range(len(rows)), key=lambda index: (index not in marks, -rows[index].tokens, rows[index].source))
     listed = [
-        msgspec.structs.asdict(rows[index]) | rates(rows[index]) | {"outlier": marks.get(index, [])}
+        msgspec.convert(
+            msgspec.structs.asdict(rows[index]) | rates(rows[index]) | {"outlier": marks.get(index, [])}, SourceRow
+        )
         for index in order[:MOST_LISTED]
     ]
-    return {"count": len(rows), "outliers": len(marks), "listed": listed}
+    return Breakdown(len(rows), len(marks), listed)
 
 
 def _outliers(rows: list[SourceCounts]) -> dict[int, list[str]]:

@@ -1,18 +1,26 @@
-"""Storage on a local or shared file system."""
+"""Storage on a local or shared file system. It relies on renames, and on no lock."""
 
+import errno
 import fcntl
 import os
+import random
+import shutil
 import socket
+import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 import xxhash
 
 from pipeline.errors import BusyError, RefusedError
-from pipeline.store.storage import PRIVATE, Entry, write
+from pipeline.progress import log
+from pipeline.store.scratch import Scratch
+from pipeline.store.storage import PRIVATE, Entry, stage, write
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def sync(path: Path) -> None:
@@ -31,21 +39,13 @@ def make_folder(folder: Path) -> None:
         sync(folder.parent)
 
 
-def try_lock(file: IO[str] | int) -> bool:
-    """The kernel frees such a lock when its holder dies, so none is ever left to remove."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 class DiskStorage:
     def __init__(self, root: str) -> None:
         self.root = root
         self.folder = Path(os.path.abspath(os.path.expanduser(root.removeprefix("file://"))))
         if self.folder.exists() and not self.folder.is_dir():
             raise RefusedError(f"{root} is a file.", "Give a new or empty folder.")
+        self._scratch = Scratch(self.folder / PRIVATE / "scratch")
 
     def read(self, path: str) -> bytes | None:
         try:
@@ -56,6 +56,16 @@ class DiskStorage:
     def read_many(self, paths: Iterable[str]) -> Iterator[bytes | None]:
         return map(self.read, paths)
 
+    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+        for path, start, end in ranges:
+            try:
+                with self.open(path) as file:
+                    file.seek(start)
+                    data = file.read(end - start)
+            except FileNotFoundError:
+                data = b""
+            yield data
+
     def read_versioned(self, path: str) -> tuple[bytes, str] | None:
         data = self.read(path)
         return None if data is None else (data, xxhash.xxh3_128_hexdigest(data))
@@ -63,25 +73,29 @@ class DiskStorage:
     def open(self, path: str) -> IO[bytes]:
         return (self.folder / path).open("rb")
 
+    @contextmanager
+    def local(self, path: str) -> Iterator[Path]:
+        yield self.folder / path
+
     def children(self, folder: str = "") -> list[str]:
         try:
             return sorted(os.listdir(self.folder / folder))
         except FileNotFoundError:
             return []
 
-    def files(self, folder: str) -> dict[str, Entry]:
+    def files(self, folder: str = "") -> dict[str, Entry]:
         found = {}
         for parent, _, names in os.walk(self.folder / folder):
-            prefix = os.path.relpath(parent, self.folder)
+            prefix = f"{os.path.relpath(parent, self.folder)}/".removeprefix("./")
             for name in names:
                 with suppress(FileNotFoundError):
                     stat = os.stat(f"{parent}/{name}")
-                    found[f"{prefix}/{name}"] = Entry(stat.st_size, stat.st_mtime)
+                    found[prefix + name] = Entry(stat.st_size, stat.st_mtime)
         return found
 
     def scratch(self) -> Path:
-        make_folder(self.folder / PRIVATE / "scratch")
-        return self.folder / PRIVATE / "scratch" / uuid.uuid4().hex
+        make_folder(self._scratch.folder)
+        return self._scratch.folder / f"{self._scratch.prefix()}{uuid.uuid4().hex}"
 
     def put(self, local: Path, path: str) -> None:
         target = self.folder / path
@@ -90,55 +104,80 @@ class DiskStorage:
         os.replace(local, target)
         sync(target.parent)
 
+    def put_stream(self, blocks: Iterable[bytes], path: str) -> None:
+        write(self, path, blocks)
+
+    def copy(self, source: str, path: str) -> None:
+        local = self.scratch()
+        try:
+            os.link(self.folder / source, local)
+            os.utime(local)  # or it might look abandoned
+        except OSError:  # not every file system has links
+            shutil.copyfile(self.folder / source, local)
+        self.put(local, path)
+
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
-        with self._lock_file("swap") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        """Offer the new file, delete all other offers, check the version, and rename the offer into place.
+
+        Of two writers, at least one sees the other's offer. If it deletes that in time, the other's
+        rename fails. If not, it finds the version changed. A writer that is paused blocks nobody.
+        """
+        offers, name = self.folder / PRIVATE / "offers", xxhash.xxh3_64_hexdigest(path.encode())
+        make_folder(offers)
+        make_folder((self.folder / path).parent)
+        while True:
+            offer, local = offers / f"{name}-{uuid.uuid4().hex}", stage(self, data)
+            sync(local)
+            os.replace(local, offer)
+            for other in offers.glob(f"{name}-*"):
+                if other != offer:
+                    other.unlink(missing_ok=True)
             present = self.read_versioned(path)
             if (present[1] if present else None) != version:
+                offer.unlink(missing_ok=True)
                 return False
-            write(self, path, data)
-            return True
+            try:
+                os.replace(offer, self.folder / path)
+            except FileNotFoundError:
+                if offer.exists():
+                    raise
+                time.sleep(random.random() / 20)
+            else:
+                sync((self.folder / path).parent)
+                return True
 
     def delete(self, paths: Iterable[str]) -> None:
-        folders: set[Path] = set()
         for path in paths:
             (self.folder / path).unlink(missing_ok=True)
-            folders.update(Path(path).parents[:-1])
-        for folder in sorted(folders, reverse=True):
-            if folder.parts[0] == "snapshots":  # other folders may have a writer about to use them
-                with suppress(OSError):
-                    (self.folder / folder).rmdir()
 
-    @contextmanager
-    def _lock_file(self, name: str) -> Iterator[IO[str]]:
-        make_folder(self.folder / PRIVATE)
-        with (self.folder / PRIVATE / f"{name}.lock").open("a+") as file:
-            try:
-                yield file
-            finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a forked child has it too
+    def remove_folder(self, folder: str) -> None:
+        for parent, _, _ in os.walk(self.folder / folder, topdown=False):
+            with suppress(OSError):
+                os.rmdir(parent)
 
-    def _sweep(self, lock: IO[str]) -> None:
-        if try_lock(lock):
-            self.delete(f"{PRIVATE}/scratch/{name}" for name in self.children(f"{PRIVATE}/scratch"))
+    def abort_uploads(self) -> None:
+        """An unfinished file is a scratch file, which `working` removes."""
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        with self._lock_file("work") as lock:
-            self._sweep(lock)
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            try:
-                yield
-            finally:
-                self._sweep(lock)
+    def working(self) -> AbstractContextManager[None]:
+        return self._scratch.swept()
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        with self._lock_file("run") as lock:
-            if not try_lock(lock):
+        """The kernel frees such a lock when its holder dies, so none is ever left to remove."""
+        make_folder(self.folder / PRIVATE)
+        with (self.folder / PRIVATE / "run.lock").open("a+") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
                 lock.seek(0)
                 holder = lock.read() or "another process"
-                raise BusyError(f"{self.root} is in use by {holder}.", "Run again when that run has ended.")
+                raise BusyError(f"{self.root} is in use by {holder}.", "Run again when that run has ended.") from None
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                log.warning(
+                    "%s has no file locks, so a second run would not be turned away until it commits", self.root
+                )
             lock.truncate(0)
             with suppress(OSError):  # on a full disk, gc must still get the lock
                 os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
@@ -146,3 +185,5 @@ class DiskStorage:
                 yield
             finally:
                 lock.truncate(0)
+                with suppress(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a forked child has it too

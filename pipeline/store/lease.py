@@ -13,10 +13,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
-import psutil
 
 from pipeline.errors import BusyError, StorageError
+from pipeline.store.scratch import is_running
 from pipeline.store.storage import PRIVATE, Storage
+from pipeline.store.stored import decode_or_none
 from pipeline.version import FORMAT_VERSION
 
 PATH = f"{PRIVATE}/lease.json"
@@ -32,14 +33,8 @@ class _Lease(msgspec.Struct):
     format_version: int = FORMAT_VERSION
 
     def is_live(self) -> bool:
-        if time.time() - self.renewed > EXPIRE_SECONDS:
-            return False
-        if self.host != socket.gethostname():
-            return True
-        try:
-            return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
+        is_fresh = abs(time.time() - self.renewed) <= EXPIRE_SECONDS
+        return is_fresh and (self.host != socket.gethostname() or is_running(self.pid))
 
 
 @contextmanager
@@ -48,7 +43,7 @@ def lease(storage: Storage) -> Iterator[None]:
 
     def present() -> tuple[_Lease | None, str | None]:
         stored = storage.read_versioned(PATH)
-        return (msgspec.json.decode(stored[0], type=_Lease), stored[1]) if stored else (None, None)
+        return (decode_or_none(stored[0], _Lease), stored[1]) if stored else (None, None)
 
     def write(version: str | None) -> bool:
         mine = _Lease(holder, socket.gethostname(), os.getpid(), time.time())

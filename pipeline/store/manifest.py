@@ -1,21 +1,24 @@
 """The content of manifest.json."""
 
-from typing import Any
-
 import msgspec
 
 from pipeline.store.parts import Part
-from pipeline.store.recipe import Recipe
+from pipeline.store.receipts import belongs_to
+from pipeline.store.recipe import Recipe, Setting, digest
 from pipeline.version import FORMAT_VERSION
 
 
-class Source(msgspec.Struct, frozen=True):
+class _Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Source(_Strict, frozen=True):
     path: str
     size: int
     digest: str
 
 
-class Changes(msgspec.Struct, frozen=True):
+class Changes(_Strict, frozen=True):
     """Counts of source files, against the previous snapshot."""
 
     added: int
@@ -27,16 +30,23 @@ class Changes(msgspec.Struct, frozen=True):
         return ", ".join(f"{count:,} {name}" for name, count in msgspec.structs.asdict(self).items())
 
 
-class TokenizerInfo(msgspec.Struct, frozen=True):
+class TokenizerInfo(_Strict, frozen=True):
     """`size` is one more than the largest id. `training` says how the vocabulary was learned, if here."""
 
     origin: str
     size: int
     role_ids: dict[str, int]
-    training: dict[str, Any] | None
+    training: dict[str, Setting] | None
 
 
-class EngineInfo(msgspec.Struct, frozen=True):
+class EncoderInfo(_Strict, frozen=True):
+    """`layout` is how a row is laid out, in words for a person."""
+
+    name: str
+    layout: str
+
+
+class EngineInfo(_Strict, frozen=True):
     """The engine last chosen and why, and how many units each engine made."""
 
     name: str
@@ -44,22 +54,26 @@ class EngineInfo(msgspec.Struct, frozen=True):
     units: dict[str, int] = {}
 
 
-class StoredFile(msgspec.Struct, frozen=True):
+class StoredFile(_Strict, frozen=True):
     bytes: int
     checksum: str
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+class Manifest(_Strict, frozen=True, kw_only=True):
+    """The first release wrote neither `encoder` nor `writer`."""
+
     format_version: int = FORMAT_VERSION
     snapshot: int
     previous: int | None
     created: str
+    writer: str = ""
     fingerprint: str
     documents: int
     tokens: int
     changes: Changes
     recipe: Recipe
     tokenizer: TokenizerInfo
+    encoder: EncoderInfo | None = None
     engine: EngineInfo
     software: dict[str, str]
     corpus: str
@@ -68,3 +82,17 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     parts: list[Part]
     units: list[str]
     sources: list[Source]
+
+    def contradiction(self) -> str | None:
+        """Where its fields disagree with each other, if they do."""
+        if not set(map(belongs_to, self.parts)) <= set(self.units):
+            return "has a part that belongs to none of its units"
+        if self.fingerprint != fingerprint_of(self.parts):
+            return "has a fingerprint that is not that of its parts"
+        if (sum(p.rows for p in self.parts), sum(p.tokens for p in self.parts)) != (self.documents, self.tokens):
+            return "has totals that are not those of its parts"
+        return None
+
+
+def fingerprint_of(parts: list[Part]) -> str:
+    return digest([part.checksum for part in parts])[:16]

@@ -1,153 +1,163 @@
-"""Open an output, and read its snapshots."""
+"""Open an output: check that it is one, and read its state and its snapshots."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
 import msgspec
 
 from pipeline.config import MARKER, required
-from pipeline.errors import ConfigError, DamagedError, RefusedError, some
+from pipeline.errors import BusyError, ConfigError, DamagedError, RefusedError, some
 from pipeline.remote import is_url
 from pipeline.store.disk import DiskStorage
-from pipeline.store.manifest import Manifest
-from pipeline.store.storage import PRIVATE, Storage
+from pipeline.store.receipts import PARTS, owner_of
+from pipeline.store.snapshot import MANIFEST, PIN, REBUILD, Snapshot, snapshot_folder
+from pipeline.store.state import STATE, Head, OutputState
+from pipeline.store.storage import PRIVATE, Storage, write
+from pipeline.store.stored import decode, decode_or_none, is_sealed, seal, to_json
 from pipeline.version import FORMAT_VERSION
 
-STATE = "state.json"
-MANIFEST = "manifest.json"
-STATS = "stats.json"
-VALIDATION = "validation.json"
-REPORT = "report.html"
-REJECTS = "rejects.jsonl"
-TOKENS = "tokens.parquet"
-SOURCES = "sources.parquet"
-NO_ROWS = "empty.arrow"
-PIN = "pinned"
-DAMAGE = "damaged"
-_HARMLESS = (PRIVATE, "lost+found", ".DS_Store", ".gitkeep", ".gitignore")
-_REBUILD = "Run again with output.rebuild=true, which publishes afresh and reuses the sound parts."
+HARMLESS = (PRIVATE, "lost+found", ".DS_Store", ".gitkeep", ".gitignore")
 
 
-def to_json(value: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n"
+class Marker(msgspec.Struct, frozen=True):
+    """What every tokenmill.json starts with. `output` is the one that a pack or an export came from."""
+
+    format_version: int
+    kind: str
+    output: str | msgspec.UnsetType = msgspec.UNSET
 
 
-def snapshot_folder(number: int) -> str:
-    return f"snapshots/{number:06}"
-
-
-def open_storage(root: str) -> Storage:
+def open_storage(root: str, key: str = "output.dir") -> Storage:
+    if "::" in root:
+        raise ConfigError(f"{key}={root} holds `::`, which `datasets` cannot open.", "Choose another name.")
     if root.startswith(("s3://", "s3a://")):
         from pipeline.store.s3 import S3Storage
 
         return S3Storage(root)
     if is_url(root):
         raise ConfigError(
-            f"output.dir={root} is not supported: publishing needs a conditional write.",
+            f"{key}={root} is not supported: publishing needs a conditional write.",
             "Use a local or shared folder, or an s3:// URL.",
         )
     return DiskStorage(root)
 
 
-@dataclass(frozen=True)
-class State:
-    """What state.json says: every snapshot ever committed, the current one last. `lost` if it is a guess."""
-
-    history: list[int]
-    version: str | None
-    lost: bool = False
-
-    @property
-    def current(self) -> int | None:
-        return self.history[-1] if self.history else None
+def refuse_later_format(root: str, marker: Marker | None) -> None:
+    if marker and marker.format_version > FORMAT_VERSION:
+        raise RefusedError(
+            f"{root} has format {marker.format_version}, and this tokenmill knows up to {FORMAT_VERSION}.",
+            "Upgrade tokenmill.",
+        )
 
 
 class Output:
-    def __init__(self, root: str | None) -> None:
-        self.storage = open_storage(required(root, "output.dir"))
+    def __init__(self, root: str | None, key: str = "output.dir") -> None:
+        self.storage, self._key = open_storage(required(root, key), key), key
         self.root = self.storage.root
 
-    def is_claimed(self) -> bool:
-        """Whether the folder is a tokenmill output. Raises if it holds anything else."""
-        others = [name for name in self.storage.children() if name not in _HARMLESS]
-        marker = self.storage.read(MARKER)
-        if marker is None and not others:
+    def is_claimed(self, *, forgiving: bool = False) -> bool:
+        """Whether the folder is marked as an output. Raises if it holds anything else.
+
+        With `forgiving`, an output whose marker is damaged counts as one that is still to be claimed.
+        """
+        others = [name for name in self.storage.children() if name not in HARMLESS]
+        if not others:
             return False
-        try:
-            about = msgspec.json.decode(marker or b"{}", type=dict[str, Any])
-        except ValueError:
-            about = {}
-        if about.get("kind") != "output":
+        marker = decode_or_none(self.storage.read(MARKER), Marker)
+        refuse_later_format(self.root, marker)
+        if marker and (marker.kind, marker.format_version > 0) == ("output", True):
+            return True
+        if marker and marker.output:
+            raise RefusedError(
+                f"{self.root} is the folder of `tokenmill {marker.kind}`, not an output.",
+                f"Give the output that it came from: {self._key}={marker.output}",
+            )
+        if not any(owner_of(f"{PARTS}/{name}") for name in self.storage.children(PARTS)):
             raise RefusedError(
                 f"{self.root} holds files that are not a tokenmill output: {some(others)}.",
-                "Give a new or empty folder as output.dir. Nothing was touched.",
+                f"Give a new or empty folder as {self._key}. Nothing was touched.",
             )
-        if about["format_version"] > FORMAT_VERSION:
-            raise RefusedError(
-                f"{self.root} has format {about['format_version']}, and this tokenmill knows up to {FORMAT_VERSION}.",
-                "Upgrade tokenmill.",
-            )
-        return True
+        if not forgiving:
+            raise DamagedError(f"{self.root}/{MARKER} is missing or corrupt.", REBUILD)
+        return False
 
-    def claim(self) -> None:
-        if not self.is_claimed():
+    def claim(self, *, forgiving: bool = False) -> None:
+        if not self.is_claimed(forgiving=forgiving):
             with self.storage.working():
-                self.storage.swap(MARKER, to_json({"format_version": FORMAT_VERSION, "kind": "output"}), None)
+                write(self.storage, MARKER, to_json(Marker(FORMAT_VERSION, "output")))
 
-    def state(self, *, forgiving: bool = False) -> State:
-        """`forgiving` makes up for a lost state.json from the snapshots that are there."""
+    def head(self, *, forgiving: bool = False) -> Head:
+        """`forgiving` makes up for a damaged state.json from the snapshots that are there."""
         committed = MANIFEST in self.storage.children()  # this copy follows the first commit
-        stored = self.storage.read_versioned(STATE)
-        if stored is None and not committed:
-            return State([], None)
-        data, version = stored or (b"", None)
+        data, version = self.storage.read_versioned(STATE) or (None, None)
+        if data is None and not committed:
+            return Head(None, None)
         try:
-            return State(msgspec.json.decode(data)["snapshots"], version)
-        except (ValueError, KeyError, TypeError):
-            if forgiving:
-                numbers = [int(name) for name in self.storage.children("snapshots") if name.isdigit()]
-                return State(numbers, version, lost=True)
-            raise DamagedError(f"{self.root}/{STATE} is missing or corrupt.", _REBUILD) from None
+            state = decode(data, OutputState)
+            if not is_sealed(data or b""):
+                self._cross_check(state)
+        except ValueError as error:
+            if not forgiving:
+                raise DamagedError(f"{self.root}/{STATE} {error}.", REBUILD) from None
+            numbers = self.snapshot_numbers()
+            guess = OutputState(data_files=[], fingerprint="", snapshots=numbers) if numbers else None
+            return Head(guess, version, lost=True)
+        return Head(state, version)
 
-    def snapshots(self, state: State) -> list[int]:
+    def _cross_check(self, state: OutputState) -> None:
+        """The first release's state has no seal, and must say what the snapshot that it names says."""
+        if state.snapshots != sorted(set(state.snapshots)):
+            raise ValueError("lists its snapshots out of order")
+        try:
+            snapshot = Snapshot.open(self.storage, state.snapshots[-1])
+        except DamagedError as error:
+            raise ValueError(f"names a snapshot that cannot be read: {error.message.rstrip('.')}") from None
+        if [file.filename for file in state.data_files] != snapshot.data_files:
+            raise ValueError("does not list its snapshot's parts")
+        previous = state.snapshots[-2] if len(state.snapshots) > 1 else None
+        if (state.fingerprint, previous) != (snapshot.manifest.fingerprint, snapshot.manifest.previous):
+            raise ValueError("disagrees with its snapshot's manifest")
+
+    def change(self, head: Head, change: Callable[[Head], OutputState]) -> None:
+        """Replace the state that was read as `head`. Raises BusyError if a commit or a `gc` came between."""
+        latest = head
+        while not self.storage.swap(STATE, seal(change(latest)), latest.version):
+            latest = self.head()
+            if not head.allows(latest):
+                raise BusyError(
+                    f"Another run or gc changed {self.root} first.", "Run again. The finished parts are kept."
+                )
+
+    def snapshot_numbers(self) -> list[int]:
+        """Of every folder in snapshots/, committed or not."""
+        return [int(name) for name in self.storage.children("snapshots") if name.isascii() and name.isdigit()]
+
+    def snapshots(self, head: Head) -> list[int]:
         """The committed snapshots that have not been collected."""
-        present = set(self.storage.children("snapshots"))
-        numbers = [number for number in state.history if f"{number:06}" in present]
-        states = self.storage.read_many(f"{snapshot_folder(number)}/{STATE}" for number in numbers)
-        return [n for n, data in zip(numbers, states, strict=True) if data is not None or n == state.current]
+        present = set(self.snapshot_numbers()) - head.dropped
+        numbers = [number for number in head.history if number in present]
+        return [n for n in numbers if n == head.current or MANIFEST in self.storage.children(snapshot_folder(n))]
 
     def is_pinned(self, snapshot: int) -> bool:
         return self.storage.read(f"{snapshot_folder(snapshot)}/{PIN}") is not None
 
-    def read(self, snapshot: int, name: str) -> bytes:
-        path = f"{snapshot_folder(snapshot)}/{name}"
-        data = self.storage.read(path)
-        if data is None:
-            raise DamagedError(f"{self.root}/{path} is missing.", _REBUILD)
-        return data
-
-    def read_json(self, snapshot: int, name: str, type: Any = dict[str, Any]) -> Any:
-        try:
-            return msgspec.json.decode(self.read(snapshot, name), type=type)
-        except ValueError as error:
-            raise DamagedError(
-                f"{self.root}/{snapshot_folder(snapshot)}/{name} is corrupt: {error}.", _REBUILD
-            ) from None
-
-    def manifest(self, snapshot: int | None = None) -> Manifest:
-        """The manifest of a published snapshot: the current one, unless another is named."""
-        marked = self.storage.read(MARKER) is not None
-        if not marked and (inside := re.fullmatch(r"(.*)/snapshots/(\d+)/?", self.root)):
+    def published_head(self) -> Head:
+        inside = re.fullmatch(r"(.*)/snapshots/(\d+)/?", self.root)
+        if inside and self.storage.read(MARKER) is None:
             raise ConfigError(
                 f"{self.root} is one snapshot of an output.", f"Give {inside[1]} with snapshot={int(inside[2])}."
             )
-        state = self.state() if marked and self.is_claimed() else State([], None)
-        if state.current is None:
+        is_ours = {MARKER, PARTS} & set(self.storage.children()) and self.is_claimed()
+        head = self.head() if is_ours else Head(None, None)
+        if head.current is None:
             raise ConfigError(
-                f"{self.root} has no published snapshot.", "Check output.dir, or make one with `tokenmill run`."
+                f"{self.root} has no published snapshot.", f"Check {self._key}, or make one with `tokenmill run`."
             )
-        if snapshot not in (None, state.current) and snapshot not in (kept := self.snapshots(state)):
-            raise ConfigError(f"{self.root} has no snapshot {snapshot}.", f"It has: {some(reversed(kept), 10)}.")
-        manifest: Manifest = self.read_json(snapshot or state.current, MANIFEST, Manifest)
-        return manifest
+        return head
+
+    def snapshot(self, number: int | None = None) -> Snapshot:
+        """A published snapshot: the current one, unless another is named."""
+        head = self.published_head()
+        if number not in (None, head.current) and number not in (kept := self.snapshots(head)):
+            raise ConfigError(f"{self.root} has no snapshot {number}.", f"It has: {some(reversed(kept), 10)}.")
+        return Snapshot.open(self.storage, number or head.history[-1])

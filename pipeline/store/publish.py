@@ -4,72 +4,30 @@ The other files at the top of the output are copies that follow the commit. Our 
 only the snapshot that state.json names, and the next run mends copies that a crash left stale.
 """
 
+import re
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
+
+import msgspec
 
 from pipeline.errors import BusyError
 from pipeline.progress import log
-from pipeline.store.disk import DiskStorage
 from pipeline.store.manifest import Manifest, StoredFile
-from pipeline.store.output import (
-    DAMAGE,
-    MANIFEST,
-    NO_ROWS,
-    REJECTS,
-    REPORT,
-    SOURCES,
-    STATE,
-    STATS,
-    TOKENS,
-    VALIDATION,
-    Output,
-    State,
-    snapshot_folder,
-    to_json,
-)
-from pipeline.store.parts import blocks_of, checksum_of
-from pipeline.store.storage import Storage, stage, write
-from pipeline.tokenizer.files import CHAT_TEMPLATE
-from pipeline.version import FORMAT_VERSION
+from pipeline.store.output import Output
+from pipeline.store.scratch import has_ended
+from pipeline.store.snapshot import DAMAGE, MANIFEST, NO_ROWS, REJECTS, REPORT, Snapshot, snapshot_folder
+from pipeline.store.state import INFO, STATE, DatasetState, Head, OutputState
+from pipeline.store.storage import PRIVATE, Storage, blocks_of, stage, stream, write
+from pipeline.store.stored import checksum_of, decode_or_none, seal, to_json
 
-INFO = "dataset_info.json"
+# While this file exists, the copies at the top may be those of two snapshots.
+COPYING = f"{PRIVATE}/copying"
+_TOKENIZER_FILE = r"tokenizer/(tokenizer(_config)?\.json|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja)"
 # Every name that a snapshot's folder can hold. `gc` deletes no others.
-SNAPSHOT_FILES = (
-    STATE,
-    INFO,
-    VALIDATION,
-    STATS,
-    REJECTS,
-    TOKENS,
-    SOURCES,
-    "tokenizer/tokenizer.json",
-    "tokenizer/tokenizer_config.json",
-    f"tokenizer/{CHAT_TEMPLATE}",
-    NO_ROWS,
-    REPORT,
-    DAMAGE,
-    MANIFEST,
+SNAPSHOT_FILE = re.compile(
+    r"(state|dataset_info|validation|stats|manifest)\.json|(tokens|sources)\.parquet|rejects\.jsonl|empty\.arrow"
+    rf"|report\.html|damaged|{_TOKENIZER_FILE}"
 )
-
-
-def dataset_state(files: list[str], fingerprint: str) -> dict[str, object]:
-    """What `datasets.load_from_disk` needs. It caches a user's `.map()` by the fingerprint."""
-    return {
-        "format_version": FORMAT_VERSION,
-        "_data_files": [{"filename": name} for name in files],
-        "_fingerprint": fingerprint,
-        "_format_columns": None,
-        "_format_kwargs": {},
-        "_format_type": None,
-        "_output_all_columns": False,
-        "_split": None,
-    }
-
-
-def stream(storage: Storage, path: str) -> Iterator[bytes]:
-    with storage.open(path) as file:
-        yield from blocks_of(file)
 
 
 def describe_file(local: Path) -> StoredFile:
@@ -77,24 +35,36 @@ def describe_file(local: Path) -> StoredFile:
         return StoredFile(local.stat().st_size, checksum_of(blocks_of(file)))
 
 
-def next_number(output: Output, state: State) -> int:
-    """On disk the lock is firm, so the remains of a publish that crashed can be cleared away."""
-    storage, number = output.storage, (state.current or 0) + 1
-    if isinstance(storage, DiskStorage) and not output.is_pinned(number):
-        storage.delete(f"{snapshot_folder(number)}/{name}" for name in SNAPSHOT_FILES)
-    while storage.read(f"{snapshot_folder(number)}/{MANIFEST}") is not None:
+def next_number(output: Output, head: Head) -> tuple[int, str | None]:
+    """A number that nobody else writes to or deletes, and the version of the manifest that it has, if any.
+
+    A folder is used again only if the publisher that left it is certain to be dead.
+    """
+    number = max([head.current or 0, *head.dropped]) + 1
+    while stored := output.storage.read_versioned(f"{snapshot_folder(number)}/{MANIFEST}"):
+        left = decode_or_none(stored[0], Manifest)
+        # Its publisher may also have committed it, and ended, since `head` was read.
+        if left and has_ended(left.writer) and not output.is_pinned(number) and _is_latest(output, head):
+            return number, stored[1]
         number += 1
-    return number
+    return number, None
 
 
-def publish(output: Output, state: State, manifest: Manifest, staged: dict[str, Path]) -> None:
+def _is_latest(output: Output, head: Head) -> bool:
+    latest = output.head(forgiving=True)
+    return latest.version == head.version or head.allows(latest)
+
+
+def publish(output: Output, head: Head, manifest: Manifest, replaces: str | None, staged: dict[str, Path]) -> None:
     """`staged` has a scratch file for everything in the snapshot but its manifest and state."""
-    storage, folder = output.storage, snapshot_folder(manifest.snapshot)
-    lost = BusyError(f"Another run published to {output.root} first.", "Run again. The finished parts are kept.")
-    manifest_json = to_json(manifest)
+    storage, snapshot = output.storage, Snapshot(output.storage, manifest)
+    folder, manifest_json = snapshot.folder, seal(manifest)
     # Writing the manifest claims the number, so two publishers never share a folder.
-    if not storage.swap(f"{folder}/{MANIFEST}", manifest_json, None):
-        raise lost
+    if not storage.swap(f"{folder}/{MANIFEST}", manifest_json, replaces):
+        raise BusyError(f"Another run published to {output.root} first.", "Run again. The finished parts are kept.")
+    if replaces:
+        left = (path.removeprefix(f"{folder}/") for path in storage.files(folder))
+        storage.delete(f"{folder}/{name}" for name in left if name != MANIFEST and SNAPSHOT_FILE.fullmatch(name))
     # The copies are staged before the commit, so that a full disk cannot strike between the two.
     copies = {
         name: Path(shutil.copyfile(local, storage.scratch())) for name, local in staged.items() if name != NO_ROWS
@@ -102,53 +72,58 @@ def publish(output: Output, state: State, manifest: Manifest, staged: dict[str, 
     copies[MANIFEST] = stage(storage, manifest_json)
     for name, local in staged.items():
         storage.put(local, f"{folder}/{name}")
-    paths = [part.path for part in manifest.parts] or [f"{folder}/{NO_ROWS}"]  # `datasets` needs a file
-    write(
-        storage, f"{folder}/{STATE}", to_json(dataset_state([f"../../{path}" for path in paths], manifest.fingerprint))
-    )
+    write(storage, f"{folder}/{STATE}", to_json(snapshot.dataset_state))
     storage.put(copies.pop(INFO), INFO)
-    commit = dataset_state(paths, manifest.fingerprint) | {"snapshots": [*state.history, manifest.snapshot]}
-    if not storage.swap(STATE, to_json(commit), state.version):
-        raise lost
+    write(storage, COPYING, b"")
+    rows = DatasetState.of(snapshot.data_files, manifest.fingerprint)
+
+    def committed(latest: Head) -> OutputState:
+        return msgspec.structs.replace(
+            latest.state or OutputState(data_files=[], fingerprint="", snapshots=[]),
+            data_files=rows.data_files,
+            fingerprint=rows.fingerprint,
+            snapshots=[*latest.history, manifest.snapshot],
+        )
+
+    output.change(head, committed)
     _put_copies(storage, copies)
+    if (current := output.head().current) not in (None, manifest.snapshot):  # we were paused, and overtaken
+        mend_copies(Snapshot.open(storage, current or 0))
 
 
 def _put_copies(storage: Storage, copies: dict[str, Path]) -> None:
-    """The manifest goes last: while it is stale, the others may be."""
-    if f"tokenizer/{CHAT_TEMPLATE}" not in copies:
-        storage.delete([f"tokenizer/{CHAT_TEMPLATE}"])
-    for name in sorted(copies, key=lambda name: name == MANIFEST):
-        storage.put(copies[name], name)
+    stale = [path for path in storage.files("tokenizer") if path not in copies and re.fullmatch(_TOKENIZER_FILE, path)]
+    storage.delete(stale)
+    for name, local in copies.items():
+        storage.put(local, name)
+    storage.delete([COPYING])
 
 
-def is_whole(output: Output, manifest: Manifest) -> bool:
-    """Whether the snapshot's own files are all there, at their sizes, and `verify` has no complaint."""
-    folder = snapshot_folder(manifest.snapshot)
-    sizes = {path.removeprefix(f"{folder}/"): entry.size for path, entry in output.storage.files(folder).items()}
-    return (
-        DAMAGE not in sizes and STATE in sizes and all(sizes.get(n) == file.bytes for n, file in manifest.files.items())
-    )
+def is_whole(snapshot: Snapshot) -> bool:
+    """Whether the snapshot's own files are sound, and `verify` has no complaint. The rejects can be huge."""
+    present, files = snapshot.storage.files(snapshot.folder), snapshot.manifest.files
+    rejects = present.get(f"{snapshot.folder}/{REJECTS}")
+    if f"{snapshot.folder}/{DAMAGE}" in present or rejects is None or REJECTS not in files:
+        return False
+    return rejects.size == files[REJECTS].bytes and all(snapshot.has(n) for n in (STATE, *files) if n != REJECTS)
 
 
-def damaged_copies(storage: Storage, manifest: Manifest, unread: str = "") -> list[str]:
-    """The files at the top of the output that are not what the manifest says."""
+def damaged_copies(snapshot: Snapshot, unread: str = "") -> list[str]:
+    """The files at the top of the output that are not those of the snapshot."""
+    storage, files = snapshot.storage, snapshot.manifest.files
     present = {*storage.children(), *storage.files("tokenizer")}
-    return [
+    damaged = [name for name in (MANIFEST, REPORT) if storage.read(name) != storage.read(f"{snapshot.folder}/{name}")]
+    return damaged + [
         name
-        for name, file in manifest.files.items()
-        if name not in (NO_ROWS, unread)
-        and (name not in present or checksum_of(stream(storage, name)) != file.checksum)
+        for name, file in files.items()
+        if name != NO_ROWS
+        and (name not in present or (name != unread and checksum_of(stream(storage, name)) != file.checksum))
     ]
 
 
-def mend_copies(output: Output, manifest: Manifest) -> None:
-    storage, folder = output.storage, snapshot_folder(manifest.snapshot)
-    names = [name for name in (*manifest.files, REPORT, MANIFEST) if name != NO_ROWS]
-    present = {*storage.children(), *storage.files("tokenizer")}
-    is_stale = not present.issuperset(names) or storage.read(MANIFEST) != storage.read(f"{folder}/{MANIFEST}")
-    if is_stale or damaged_copies(storage, manifest, unread=REJECTS):  # that file can be huge
-        log.warning("restoring the files at the top of %s from %s", output.root, folder)
-        sources = storage.files(folder)
-        _put_copies(
-            storage, {n: stage(storage, stream(storage, f"{folder}/{n}")) for n in names if f"{folder}/{n}" in sources}
-        )
+def mend_copies(snapshot: Snapshot) -> None:
+    storage, folder = snapshot.storage, snapshot.folder
+    if storage.read(COPYING) is not None or damaged_copies(snapshot, unread=REJECTS):
+        log.warning("restoring the files at the top of %s from %s", storage.root, folder)
+        names = [name for name in (*snapshot.manifest.files, REPORT, MANIFEST) if name != NO_ROWS]
+        _put_copies(storage, {name: stage(storage, stream(storage, f"{folder}/{name}")) for name in names})

@@ -1,57 +1,51 @@
 """The recipe: everything that decides the rows, and nothing else.
 
-Its hash is part of every part's name. A key added later must be left out at its default, or every
-existing output would ask for a rebuild.
+Its hash is part of every part's name. An entry added later must be left out at its default, or
+every existing output would ask for a rebuild.
 """
 
-import codecs
-from typing import Any
+from collections.abc import Mapping
+from typing import Literal
 
 import msgspec
 import xxhash
 
-from pipeline.config import Config
-from pipeline.tokenizer.engine import plain_ids
-from pipeline.tokenizer.framing import Framing
-from pipeline.tokenizer.probes import ALL_PROBES
-from pipeline.tokenizer.spec import Spec
-from pipeline.version import FORMAT_VERSION
-
-Recipe = dict[str, Any]
-_CORPUS_KEYS = (
-    "format",
-    "text_field",
-    "pair_field",
-    "id_field",
-    "keep_fields",
-    "delimiter",
-    "quoted",
-    "text_unit",
-    "separator",
-    "newlines",
-)
+Setting = str | bool | int | float | list[str] | None
+Settings = Mapping[str, Setting]
 
 
 def digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(value, order="sorted"))
 
 
-def make_recipe(spec: Spec, framing: Framing, config: Config) -> Recipe:
-    return {
-        "format_version": FORMAT_VERSION,
-        "tokenizer": spec.digest,
-        # Not the library's version: an upgrade matters only if it changes ids.
-        "ids of probe texts": digest([plain_ids(spec.compiled, text) for text in ALL_PROBES]),
-        "framing": framing.describe(),
-        "encode.special_tokens": config.encode.special_tokens,
-        "output.dtype": spec.dtype(config.output.dtype),
-        "corpus.encoding": codecs.lookup(config.corpus.encoding).name,
-        "corpus.max_record_mb": float(config.corpus.max_record_mb),
-        **{f"corpus.{key}": getattr(config.corpus, key) for key in _CORPUS_KEYS},
-    }
+class _Common(msgspec.Struct, rename={"probes": "ids of probe texts", "dtype": "output.dtype"}):
+    tokenizer: str
+    probes: str
+    dtype: Literal["uint16", "uint32"]
+    framing: str
 
 
-def differences(saved: Recipe, present: Recipe) -> list[str]:
+class Recipe:
+    """`entries` is what the manifest shows. The reader and the encoder each add their own to the common ones."""
+
+    def __init__(self, entries: Settings) -> None:
+        self.entries = dict(entries)
+        common = msgspec.convert(self.entries, _Common)
+        self.tokenizer, self.dtype, self.framing = common.tokenizer, common.dtype, common.framing
+        self.id = digest(self.entries)
+
+    @classmethod
+    def from_stored(cls, value: object) -> "Recipe":
+        return cls(msgspec.convert(value, dict[str, Setting]))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+
+def differences(saved: Settings, present: Settings) -> list[str]:
     return [
         f"{key}: saved {saved.get(key)!r}, present {present.get(key)!r}"
         for key in dict.fromkeys([*present, *saved])

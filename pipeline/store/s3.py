@@ -1,33 +1,38 @@
-"""Storage in an S3 bucket. Objects are uploaded whole from local files, and never streamed out:
-s3fs would publish a partial object if an exception ended a streamed write."""
+"""Storage in an S3 bucket."""
 
 import io
-import shutil
+import os
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from pipeline.errors import StorageError
+from pipeline.progress import log
 from pipeline.remote import RemoteFile, filesystem, retry
 from pipeline.store.lease import lease
-from pipeline.store.storage import Entry
+from pipeline.store.scratch import Scratch
+from pipeline.store.storage import Entry, stage, stream
 
 T = TypeVar("T")
 _REQUESTS_AT_ONCE = 32
 _UPLOAD_CHUNK_BYTES = 16 << 20
-_LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+# An upload has at most 10,000 pieces, so they grow, to reach S3's limit of 5 TB for an object.
+_PIECES_OF_A_SIZE = 1400
+# S3's 409, ConditionalRequestConflict, is not among these: it asks for another try.
+_LOST_RACE = ("PreconditionFailed", "NoSuchKey")
 
 
 class S3Storage:
+    folder = None
+
     def __init__(self, root: str) -> None:
         self.root = root.rstrip("/")
         self._prefix = filesystem(self.root)[1]
-        self._scratch = Path(tempfile.gettempdir())
+        self._scratch = Scratch(Path(tempfile.gettempdir()))
 
     def _request(self, path: str, action: Callable[[Any, str], T]) -> T:
         key = f"{self._prefix}/{path}".rstrip("/")
@@ -51,6 +56,13 @@ class S3Storage:
     def read_many(self, paths: Iterable[str]) -> Iterator[bytes | None]:
         return _in_threads(self.read, paths)
 
+    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+        def read(wanted: tuple[str, int, int]) -> bytes:
+            path, start, end = wanted
+            return self._or_else(path, lambda fs, key: bytes(fs.cat_file(key, start=start, end=end)), b"")
+
+        return _in_threads(read, ranges)
+
     def read_versioned(self, path: str) -> tuple[bytes, str] | None:
         # The ETag is taken first: if the object changes in between, a swap fails, which is safe.
         version = self._or_else(path, lambda fs, key: str(fs.info(key).get("ETag", "")), "")
@@ -60,28 +72,64 @@ class S3Storage:
     def open(self, path: str) -> IO[bytes]:
         return io.BufferedReader(RemoteFile(f"{self.root}/{path}"))
 
+    @contextmanager
+    def local(self, path: str) -> Iterator[Path]:
+        copy = stage(self, stream(self, path))
+        try:
+            yield copy
+        finally:
+            copy.unlink(missing_ok=True)
+
     def children(self, folder: str = "") -> list[str]:
         def names(fs: Any, key: str) -> list[str]:
             return sorted(filter(None, (name[len(key) :].strip("/") for name in fs.ls(key, detail=False))))
 
         return self._or_else(folder, names, [])
 
-    def files(self, folder: str) -> dict[str, Entry]:
+    def files(self, folder: str = "") -> dict[str, Entry]:
         found: dict[str, Any] = self._or_else(folder, lambda fs, key: fs.find(key, detail=True), {})
         return {
             key[len(self._prefix) + 1 :]: Entry(info["size"], info["LastModified"].timestamp())
             for key, info in found.items()
+            if not key.endswith("/")
         }
 
     def scratch(self) -> Path:
-        self._scratch.mkdir(exist_ok=True)
-        return self._scratch / f"tokenmill-{uuid.uuid4().hex}"
+        descriptor, name = tempfile.mkstemp(prefix=self._scratch.prefix(), dir=self._scratch.folder)
+        os.close(descriptor)
+        return Path(name)
 
     def put(self, local: Path, path: str) -> None:
         self._write(
             path, lambda fs, key: fs.put_file(str(local), key, chunksize=_UPLOAD_CHUNK_BYTES, max_concurrency=2)
         )
         local.unlink()
+
+    def put_stream(self, blocks: Iterable[bytes], path: str) -> None:
+        """Not with `fs.open`, which publishes the partial object if an exception ends the write."""
+
+        def call(operation: str, **arguments: object) -> Any:
+            return self._call(path, operation, Key=f"{self._prefix}/{path}".partition("/")[2], **arguments)
+
+        upload, pieces, held = call("create_multipart_upload")["UploadId"], list[dict[str, object]](), bytearray()
+        try:
+            for block in chain(blocks, [None]):
+                held += block or b""
+                is_last = block is None and (held or not pieces)
+                if is_last or len(held) >= _UPLOAD_CHUNK_BYTES << len(pieces) // _PIECES_OF_A_SIZE:
+                    answer = call("upload_part", UploadId=upload, PartNumber=len(pieces) + 1, Body=bytes(held))
+                    pieces.append({"PartNumber": len(pieces) + 1, "ETag": answer["ETag"]})
+                    held.clear()
+            call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": pieces})
+        except Exception:
+            call("abort_multipart_upload", UploadId=upload)
+            raise
+
+    def _call(self, path: str, operation: str, **arguments: object) -> Any:
+        return self._write(path, lambda fs, key: fs.call_s3(operation, Bucket=key.partition("/")[0], **arguments))
+
+    def copy(self, source: str, path: str) -> None:
+        self._write(path, lambda fs, key: fs.cp_file(f"{self._prefix}/{source}", key))
 
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
         def attempt(fs: Any, key: str) -> bool:
@@ -100,20 +148,30 @@ class S3Storage:
     def delete(self, paths: Iterable[str]) -> None:
         list(_in_threads(lambda path: self._or_else(path, lambda fs, key: fs.rm_file(key), None), paths))
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        outer, self._scratch = self._scratch, Path(tempfile.mkdtemp(prefix="tokenmill-"))
+    def remove_folder(self, folder: str) -> None:
+        """A bucket has no folders."""
+
+    def abort_uploads(self) -> None:
+        """S3 charges for their pieces, and no listing of objects shows them.
+
+        If one belongs to a task that is still running, that task starts its upload again.
+        """
+        prefix = f"{self._prefix}/".partition("/")[2]
         try:
-            yield
-        finally:
-            shutil.rmtree(self._scratch, ignore_errors=True)
-            self._scratch = outer
+            while uploads := self._call("", "list_multipart_uploads", Prefix=prefix).get("Uploads"):
+                for upload in uploads:
+                    self._call("", "abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
+        except StorageError as error:  # these requests need permissions of their own
+            log.warning("unfinished uploads were not removed: %s", error.message)
+
+    def working(self) -> AbstractContextManager[None]:
+        return self._scratch.swept()
 
     def exclusive(self) -> AbstractContextManager[None]:
         return lease(self)
 
 
-def _in_threads(action: Callable[[str], T], paths: Iterable[str]) -> Iterator[T]:
+def _in_threads(action: Callable[[Any], T], paths: Iterable[object]) -> Iterator[T]:
     """In order, and only a few hundred ahead of the reader."""
     rest = iter(paths)
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:

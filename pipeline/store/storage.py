@@ -1,4 +1,4 @@
-"""What an output needs from the place where it lies. Paths are relative to the output."""
+"""What a job needs from the place where its files lie. Paths are relative to that place."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -18,20 +18,30 @@ class Storage(Protocol):
 
     root: str
 
+    @property
+    def folder(self) -> Path | None:
+        """Where other programs find the files on this machine, if they do."""
+
     def read(self, path: str) -> bytes | None:
         """The content, or None if there is no such file."""
 
     def read_many(self, paths: Iterable[str]) -> Iterator[bytes | None]: ...
+
+    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+        """The bytes from a start to an end in each file. Fewer, or none, if the file is short or missing."""
 
     def read_versioned(self, path: str) -> tuple[bytes, str] | None:
         """The content, and the version to give to `swap`."""
 
     def open(self, path: str) -> IO[bytes]: ...
 
+    def local(self, path: str) -> AbstractContextManager[Path]:
+        """A local file with this one's content, for reading it more than once."""
+
     def children(self, folder: str = "") -> list[str]:
         """The names directly in a folder."""
 
-    def files(self, folder: str) -> dict[str, Entry]:
+    def files(self, folder: str = "") -> dict[str, Entry]:
         """Every file below a folder, by its whole path."""
 
     def scratch(self) -> Path:
@@ -40,16 +50,28 @@ class Storage(Protocol):
     def put(self, local: Path, path: str) -> None:
         """Move a scratch file into place, atomically and durably."""
 
+    def put_stream(self, blocks: Iterable[bytes], path: str) -> None:
+        """The same for content that need not fit a local disk."""
+
+    def copy(self, source: str, path: str) -> None:
+        """The same for a stored file that never changes, without reading it here."""
+
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
-        """Write only if the file is still at `version`, or still absent if that is None."""
+        """Write only if the file is still at `version`, or still absent if that is None. Needs no lock."""
 
     def delete(self, paths: Iterable[str]) -> None: ...
 
+    def remove_folder(self, folder: str) -> None:
+        """Remove a folder that nobody writes to, unless it has files."""
+
+    def abort_uploads(self) -> None:
+        """Free what writers that were killed have left unfinished."""
+
     def working(self) -> AbstractContextManager[None]:
-        """Held by anything that writes. Scratch files of dead processes go when nobody holds it."""
+        """Held by anything that writes. It removes our scratch files, and those of dead processes."""
 
     def exclusive(self) -> AbstractContextManager[None]:
-        """Held by the one process that may publish or collect. Raises BusyError at once if taken."""
+        """Spares two processes the same work: raises BusyError at once if taken. Only `swap` keeps data safe."""
 
 
 def stage(storage: Storage, content: bytes | Iterable[bytes]) -> Path:
@@ -61,3 +83,12 @@ def stage(storage: Storage, content: bytes | Iterable[bytes]) -> Path:
 
 def write(storage: Storage, path: str, content: bytes | Iterable[bytes]) -> None:
     storage.put(stage(storage, content), path)
+
+
+def blocks_of(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(1 << 20), b"")
+
+
+def stream(storage: Storage, path: str) -> Iterator[bytes]:
+    with storage.open(path) as file:
+        yield from blocks_of(file)

@@ -102,5 +102,5 @@ def with_vocabulary(skeleton: Spec, tokenizer: Json, vocab_size: int | None) -> 
     for kind in (CONFIG, MODEL):
         if vocab_size and "vocab_size" in skeleton.files.data(kind):
             by_kind[kind] = replace(by_kind[kind], data=by_kind[kind].data | {"vocab_size": vocab_size})
-    merged = Spec.merge(Files(skeleton.files.origin, by_kind, [], skeleton.files.chat_template))
+    merged = Spec.merge(Files(skeleton.files.origin, by_kind, [], skeleton.files.templates))
     return replace(merged, mistyped=skeleton.mistyped + merged.mistyped)

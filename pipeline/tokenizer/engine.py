@@ -1,11 +1,12 @@
 """The interface of an engine, and the reference engine: the `tokenizers` library."""
 
-from typing import Protocol, cast
+from typing import Protocol
 
 import numpy as np
+import pyarrow as pa
 from tokenizers import CompiledTokenizer
 
-from pipeline.arrays import Ints
+from pipeline.arrays import Ragged
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.files import Json
 from pipeline.tokenizer.roles import model_unk
@@ -15,7 +16,7 @@ from pipeline.tokenizer.spec import Spec, compile_tokenizer
 class Engine(Protocol):
     name: str
 
-    def encode(self, texts: list[str]) -> list[Ints]:
+    def encode(self, texts: pa.Array) -> Ragged:
         """The ids of each text, without framing."""
 
 
@@ -28,17 +29,17 @@ class TokenizersEngine:
         hidden = _reachable_specials(spec) if self._as_text else set()
         self._compiled = compile_tokenizer(_rename(spec.effective, hidden)) if hidden else spec.compiled
 
-    def encode(self, texts: list[str]) -> list[Ints]:
+    def encode(self, texts: pa.Array) -> Ragged:
         try:
             encodings = self._compiled.encode_batch(
-                texts, add_special_tokens=False, encode_special_tokens=self._as_text
+                texts.to_pylist(), add_special_tokens=False, encode_special_tokens=self._as_text
             )
         except ValueError as error:
             raise TokenizerError(
                 f"{self._origin} cannot encode a document: {error}",
                 "Give its model an unk token that is in the vocabulary.",
             ) from None
-        return cast("list[Ints]", [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
+        return Ragged.from_rows([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings], np.uint32)
 
 
 def plain_ids(compiled: CompiledTokenizer, text: str, *, as_text: bool = False) -> list[int]:

@@ -20,6 +20,7 @@ MODEL = "config.json"
 GENERATION = "generation_config.json"
 KINDS = (TOKENIZER, CONFIG, SPECIAL_MAP, ADDED, MODEL, GENERATION)
 CHAT_TEMPLATE = "chat_template.jinja"
+NAMED_TEMPLATES = "additional_chat_templates"
 ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
 MAX_FILE_BYTES = 256 << 20
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -42,12 +43,12 @@ class File:
 
 @dataclass(frozen=True)
 class Files:
-    """A tokenizer's files by kind, which is the name that such a file usually has."""
+    """A tokenizer's files by kind, which is the name that such a file usually has. `templates` are by path."""
 
     origin: str
     by_kind: dict[str, File]
     slow_vocabularies: list[str] = field(default_factory=list)
-    chat_template: str | None = None
+    templates: dict[str, str] = field(default_factory=dict)
 
     def data(self, kind: str) -> Json:
         return self.by_kind[kind].data if kind in self.by_kind else {}
@@ -88,7 +89,9 @@ def _download(repo: str, revision: str | None) -> Path:
 
     try:
         with disable_progress_bars():
-            folder = snapshot_download(repo, revision=revision, allow_patterns=[*KINDS, CHAT_TEMPLATE])
+            folder = snapshot_download(
+                repo, revision=revision, allow_patterns=[*KINDS, CHAT_TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja"]
+            )
     except Exception as error:  # the Hub client passes on its HTTP library's errors
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
         raise TokenizerError(
@@ -119,8 +122,9 @@ def _read_folder(folder: Path, origin: str) -> Files:
         raise TokenizerError(
             f"{origin} holds no tokenizer files.", f"Expected {TOKENIZER} or {CONFIG} directly inside it."
         )
-    template = present[CHAT_TEMPLATE].read_text("utf-8", "replace") if CHAT_TEMPLATE in present else None
-    return Files(origin, found, slow, template)
+    templates = {CHAT_TEMPLATE: present[CHAT_TEMPLATE]} if CHAT_TEMPLATE in present else {}
+    templates |= {f"{NAMED_TEMPLATES}/{path.name}": path for path in sorted(folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))}
+    return Files(origin, found, slow, {name: path.read_text("utf-8", "replace") for name, path in templates.items()})
 
 
 def _read_one(path: Path, origin: str) -> Files:

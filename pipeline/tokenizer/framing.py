@@ -1,89 +1,104 @@
 """The tokens that are put around each document."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.arrays import Ints, offsets_of
+from pipeline.arrays import Ints, Ragged, offsets_of
 from pipeline.config import EncodeConfig
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.template import Slot, template
+from pipeline.tokenizer.template import Piece, template
 
 
 @dataclass(frozen=True)
 class Framed:
-    """A batch of documents as flat ids, with the number of times each id was inserted."""
+    """The rows of a batch. `columns` has what else there is for each token, as flat as the ids.
 
-    ids: Ints
-    offsets: Ints
-    type_ids: Ints | None
+    For the statistics, `texts` has the ids of each text before framing, and `inserted` counts the
+    ids that framing added. `lengths` has the length of each piece of each row.
+    """
+
+    ids: Ragged
+    texts: list[Ragged]
     inserted: dict[int, int]
+    lengths: Ints
+    columns: dict[str, Ints] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Framing:
-    """`eos_if_absent`: the last slot is our own EOS, which a text that ends with EOS does without."""
+    """`eos_if_absent`: the last piece is our own EOS, which a text that ends with EOS does without."""
 
-    slots: tuple[Slot, ...]
+    pieces: tuple[Piece, ...]
     eos_if_absent: bool = False
 
     def describe(self) -> str:
         """Such as `<s>(1) A </s>(2)`. Part of the recipe."""
         words = [
-            ("AB"[slot.text] if slot.text is not None else f"{slot.token}({slot.id})")
-            + (f":{slot.type_id}" if slot.type_id else "")
-            for slot in self.slots
+            ("AB"[piece.text] if piece.text is not None else f"{piece.token}({piece.id})")
+            + (f":{piece.type_id}" if piece.type_id else "")
+            for piece in self.pieces
         ]
         return " ".join(words) + ("?" if self.eos_if_absent else "")
 
-    def apply(self, texts: list[list[Ints]], dtype: str) -> Framed:
+    def in_words(self) -> str:
+        words = " ".join(piece.token or ("text", "pair")[piece.text or 0] for piece in self.pieces)
+        return words + (", unless the text ends with that token already" if self.eos_if_absent else "")
+
+    def apply(self, texts: list[Ragged], dtype: str) -> Framed:
         """Frame a batch. `texts` has the ids of every first text and, with pairs, of every second."""
-        count, width = len(texts[0]), len(self.slots)
-        pieces: list[Ints] = [np.empty(0, dtype)] * (count * width)
-        for place, slot in enumerate(self.slots):
-            filling = texts[slot.text] if slot.text is not None else [np.array([slot.id], dtype)] * count
-            pieces[place::width] = filling
+        count, width = len(texts[0]), len(self.pieces)
+        # All that a row is made of: each text, each piece's token, and last nothing.
+        tokens = np.array([piece.id or 0 for piece in self.pieces])
+        stock = Ragged(
+            np.concatenate([*(text.values for text in texts), tokens], dtype=dtype, casting="unsafe"),
+            offsets_of(np.concatenate([*(text.lengths for text in texts), [1] * width, [0]])),
+        )
+        order = np.empty((count, width), np.int64)
+        for place, piece in enumerate(self.pieces):
+            is_token = piece.text is None
+            order[:, place] = len(texts) * count + place if is_token else (piece.text or 0) * count + np.arange(count)
         if self.eos_if_absent:
-            for place in range(width - 1, len(pieces), width):
-                if len(pieces[place - 1]) and pieces[place - 1][-1] == self.slots[-1].id:
-                    pieces[place] = pieces[place][:0]
-        lengths = np.fromiter(map(len, pieces), np.int64, len(pieces)).reshape(count, width)
+            last = order[:, -2]
+            has_eos = (stock.lengths[last] > 0) & (stock.values[stock.offsets[last + 1] - 1] == self.pieces[-1].id)
+            order[has_eos, -1] = len(stock) - 1
+        pieces = stock.take(order.ravel())
+        lengths = pieces.lengths.reshape(count, width)
         inserted: dict[int, int] = {}
-        for slot, total in zip(self.slots, lengths.sum(axis=0).tolist(), strict=True):
-            if slot.id is not None:
-                inserted[slot.id] = inserted.get(slot.id, 0) + total
-        type_ids = None
-        if len(texts) > 1:
-            types = np.array([slot.type_id for slot in self.slots], np.uint8)
-            type_ids = np.repeat(np.tile(types, count), lengths.ravel())
-        ids = np.concatenate(pieces, dtype=dtype, casting="unsafe")
-        return Framed(ids, offsets_of(lengths.sum(axis=1)), type_ids, inserted)
+        for piece, total in zip(self.pieces, lengths.sum(axis=0).tolist(), strict=True):
+            if piece.id is not None:
+                inserted[piece.id] = inserted.get(piece.id, 0) + total
+        return Framed(Ragged(pieces.values, pieces.offsets[::width]), texts, inserted, lengths)
+
+    def type_ids(self, framed: Framed) -> Ints:
+        types = np.array([piece.type_id for piece in self.pieces], np.uint8)
+        return np.repeat(np.tile(types, len(framed.ids)), framed.lengths.ravel())
 
 
 def choose_framing(spec: Spec, encode: EncodeConfig, *, pair: bool) -> Framing:
     """Start from the tokenizer's template, and add or remove BOS and EOS as asked."""
-    slots = template(spec.stored, pair=pair)
-    places = [place for place, slot in enumerate(slots) if slot.text is not None] or [0]
-    head, body, tail = slots[: places[0]], slots[places[0] : places[-1] + 1], slots[places[-1] + 1 :]
+    pieces = template(spec.stored, pair=pair)
+    places = [place for place, piece in enumerate(pieces) if piece.text is not None] or [0]
+    head, body, tail = pieces[: places[0]], pieces[places[0] : places[-1] + 1], pieces[places[-1] + 1 :]
     bos, eos = spec.role_id("bos"), spec.role_id("eos")
     if encode.bos is False:
         head = _without(head, bos)
     elif (encode.bos is True or spec.config.get("add_bos_token")) and _lacks(head, bos):
-        head = [Slot(slots[0].type_id, token=spec.roles["bos"].token, id=bos), *head]
+        head = [Piece(pieces[0].type_id, token=spec.roles["bos"].token, id=bos), *head]
     eos_if_absent = False
     if encode.eos is False:
         tail = _without(tail, eos)
     elif _lacks(tail, eos):
         eos_if_absent = encode.eos == "auto" and encode.special_tokens == "match" and not tail
-        tail = [*tail, Slot(slots[-1].type_id, token=spec.roles["eos"].token, id=eos)]
+        tail = [*tail, Piece(pieces[-1].type_id, token=spec.roles["eos"].token, id=eos)]
     return Framing((*head, *body, *tail), eos_if_absent)
 
 
-def _lacks(slots: list[Slot], id: int | None) -> bool:
-    return id is not None and all(slot.id != id for slot in slots)
+def _lacks(pieces: list[Piece], id: int | None) -> bool:
+    return id is not None and all(piece.id != id for piece in pieces)
 
 
-def _without(slots: list[Slot], id: int | None) -> list[Slot]:
+def _without(pieces: list[Piece], id: int | None) -> list[Piece]:
     """Where the role's token is not in the template, what is there plays its part ([CLS], [SEP])."""
-    kept = [slot for slot in slots if slot.id != id]
-    return kept if len(kept) < len(slots) else []
+    kept = [piece for piece in pieces if piece.id != id]
+    return kept if len(kept) < len(pieces) else []

@@ -8,8 +8,10 @@ import ahocorasick_rs
 import msgspec
 import numpy as np
 import psutil
+import pyarrow as pa
 
-from pipeline.arrays import Ints
+from pipeline.arrays import Ints, Ragged, code_points, take
+from pipeline.tokenizer.declared import FLAGS
 from pipeline.tokenizer.engine import Engine
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.surfaces import Surfaces
@@ -22,7 +24,8 @@ _CL100K = (
 # Its cache of words has no bound, so the engine is loaded afresh when the process has grown this much.
 _GROWTH_BYTES = 140 << 20
 _CHECK_EVERY_CHARACTERS = 4 << 20
-_SLICE = 1 << 20  # the check takes 13 bytes a character
+# Stands between texts as an added token. It is unassigned, so a text that holds it goes to the reference.
+_SEPARATOR = "\U0010fffe"
 _UNSEEN, _SAFE, _RISKY = 2, 0, 1
 
 
@@ -37,7 +40,7 @@ def unsupported(spec: Spec) -> str | None:
     # Of two equal merges, the engines give different ones the say.
     if len({merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]}) < len(model["merges"]):
         return "it lists a merge twice"
-    if Surfaces(spec).missing_bytes():
+    if Surfaces.of_spec(spec).missing_bytes():
         return "its vocabulary lacks some bytes"
     if spec.step_types("normalizer") not in ([], ["NFC"]):
         return "it has a normalizer other than NFC"
@@ -90,7 +93,9 @@ class GigatokenEngine:
             for form in (token["content"], unicodedata.normalize("NFC", token["content"]))
             if special_tokens == "match" or not matching.isdisjoint(form)
         }
-        self._others = ahocorasick_rs.AhoCorasick(sorted(others)) if others else None
+        self._others = ahocorasick_rs.BytesAhoCorasick(sorted(map(str.encode, others))) if others else None
+        self._separator_id = spec.size
+        given.append(dict.fromkeys(FLAGS, False) | {"id": spec.size, "content": _SEPARATOR})
         self._json = msgspec.json.encode(
             spec.effective | {"added_tokens": given, "normalizer": None, "post_processor": None}
         )
@@ -103,27 +108,29 @@ class GigatokenEngine:
 
         return gigatoken.Tokenizer.from_json(self._json).backend
 
-    def encode(self, texts: list[str]) -> list[Ints]:
-        self._bound_cache(sum(map(len, texts)))
-        # One call a text: `encode_batch` is no faster, and imports awkward, which takes 0.3 s.
-        fast, slow = self._backend.encode, self._reference.encode
-        return [slow([text])[0] if self._needs_reference(text) else fast(text) for text in texts]
+    def encode(self, texts: pa.Array) -> Ragged:
+        data = Ragged.of(texts)
+        self._bound_cache(len(data.values))
+        is_odd = np.zeros(len(data), bool)
+        is_odd[data.owners(self._odd_places(data.values))] = True
+        odd, plain = np.flatnonzero(is_odd), np.flatnonzero(~is_odd)
+        if not len(odd):
+            return self._encode_joined(data)
+        both = Ragged.joined([self._encode_joined(data.take(plain)), self._reference.encode(take(texts, odd))])
+        return both.take(np.argsort(np.concatenate([plain, odd]), kind="stable"))
 
-    def _needs_reference(self, text: str) -> bool:
-        if self._others is not None and self._others.find_matches_as_strings(text):
-            return True
-        if text.isascii():
-            return False
-        return any(self._has_risky(text[start : start + _SLICE]) for start in range(0, len(text), _SLICE))
+    def _encode_joined(self, texts: Ragged) -> Ragged:
+        """One call for all: `encode_batch` is no faster, and imports awkward, which takes 0.3 s."""
+        ids = self._backend.encode(texts.terminated(np.frombuffer(_SEPARATOR.encode(), np.uint8)).tobytes())
+        ends = np.flatnonzero(ids == self._separator_id)
+        return Ragged(ids, np.append(0, np.column_stack([ends, ends + 1]))).take(np.arange(0, 2 * len(ends), 2))
 
-    def _has_risky(self, text: str) -> bool:
-        points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-        classes = self._classes.take(points)
-        if not np.count_nonzero(classes):
-            return False
-        for point in set(points[classes == _UNSEEN].tolist()):
+    def _odd_places(self, data: Ints) -> Ints:
+        places, points = code_points(data)
+        for point in np.flatnonzero(np.bincount(points[self._classes[points] == _UNSEEN])).tolist():
             self._classes[point] = _RISKY if self._is_risky(chr(point)) else _SAFE
-        return bool(self._classes.take(points).any())
+        matches = self._others.find_matches_as_indexes(data.data, overlapping=True) if self._others else []
+        return np.append(places[self._classes[points] == _RISKY], np.array(matches, np.int64).reshape(-1, 3)[:, 1])
 
     def _is_risky(self, character: str) -> bool:
         # The two libraries have the tables of different Unicode versions, both newer than Python's.

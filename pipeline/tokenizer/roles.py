@@ -82,8 +82,8 @@ def config_ids(files: Files, kind: str, role: str) -> list[int]:
 
 def _template_roles(tokenizer: Json) -> dict[str, str]:
     roles = {}
-    slots = template(tokenizer)
-    for token, marker, framing in ((slots[0].token, "cls", "bos"), (slots[-1].token, "sep", "eos")):
+    pieces = template(tokenizer)
+    for token, marker, framing in ((pieces[0].token, "cls", "bos"), (pieces[-1].token, "sep", "eos")):
         if token:
             roles[marker if lookalikes(marker, [token]) else framing] = token
     for step in steps(tokenizer.get("post_processor")):

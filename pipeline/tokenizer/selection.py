@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
+from pipeline.arrays import strings
 from pipeline.config import EncodeConfig
 from pipeline.errors import ConfigError
 from pipeline.tokenizer.engine import Engine, TokenizersEngine
@@ -26,8 +25,8 @@ class Engines:
     def agree(self, texts: list[str]) -> bool:
         if self.active is self.reference:
             return True
-        pairs = zip(self.active.encode(texts), self.reference.encode(texts), strict=True)
-        return all(np.array_equal(fast, exact) for fast, exact in pairs)
+        column = strings(texts)
+        return self.active.encode(column).equals(self.reference.encode(column))
 
     def fall_back(self, reason: str) -> None:
         self.active, self.reason = self.reference, reason
@@ -68,7 +67,7 @@ def _refuse_if_forced(spec: Spec, encode: EncodeConfig, obstacle: str | None) ->
 
 def _parity_probes(spec: Spec) -> list[str]:
     """Awkward texts, each added token in context, and entries from all over the vocabulary."""
-    surfaces = Surfaces(spec)
+    surfaces = Surfaces.of_spec(spec)
     entries = list(spec.model_vocab)[:: max(1, len(spec.model_vocab) // _PROBED_ENTRIES)]
     return [
         *ALL_PROBES,

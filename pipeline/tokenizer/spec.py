@@ -5,12 +5,15 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 import xxhash
 from tokenizers import CompiledTokenizer, Tokenizer
 
+from pipeline.arrays import Ints, strings, take
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.declared import FLAGS, Declaration, added_tokens, declarations
-from pipeline.tokenizer.files import CHAT_TEMPLATE, CONFIG, MODEL, TOKENIZER, Files, Json
+from pipeline.tokenizer.files import CONFIG, MODEL, TOKENIZER, Files, Json
 from pipeline.tokenizer.roles import Role, resolve_roles
 from pipeline.tokenizer.shapes import drop_mistyped
 from pipeline.tokenizer.template import steps
@@ -32,7 +35,7 @@ def compile_tokenizer(tokenizer: Json) -> CompiledTokenizer:
     return Tokenizer.from_str(msgspec.json.encode(tokenizer).decode()).compile()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Spec:
     """Nothing here raises for a faulty tokenizer: the rules look at it first, and say what is wrong."""
 
@@ -145,6 +148,13 @@ class Spec:
         return self.model_vocab | {token.content: id for id, token in self.compiled.added_tokens.items()}
 
     @cached_property
+    def entries(self) -> tuple[Ints, pa.Array]:
+        """The ids in order, and their tokens."""
+        ids = np.fromiter(self.vocab.values(), np.int64, len(self.vocab))
+        order = np.argsort(ids, kind="stable")
+        return ids[order], take(strings(list(self.vocab)), order)
+
+    @cached_property
     def size(self) -> int:
         """One more than the largest id."""
         return max(self.vocab.values()) + 1
@@ -194,10 +204,11 @@ class Spec:
                 str(token["id"]): {key: token[key] for key in ("content", *FLAGS)} for token in self.added.values()
             },
         }
-        exported = {
+        # `transformers` 4 overwrites the pre-tokenizer's own value with this one, which it takes for false if absent.
+        if (self.stored.get("pre_tokenizer") or {}).get("add_prefix_space"):
+            config["add_prefix_space"] = True
+        return {
             TOKENIZER: msgspec.json.encode(self.effective),
             CONFIG: msgspec.json.format(msgspec.json.encode(config)),
+            **{path: template.encode() for path, template in self.files.templates.items()},
         }
-        if self.files.chat_template is not None:
-            exported[CHAT_TEMPLATE] = self.files.chat_template.encode()
-        return exported

@@ -4,7 +4,7 @@ It comes from the entry itself, not from `decode`, which turns a lone `▁` into
 """
 
 import re
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from pipeline.tokenizer.roles import model_unk
 from pipeline.tokenizer.spec import Spec
@@ -44,6 +44,12 @@ class Surfaces:
         self._spec = spec
         self._byte_level = spec.byte_level
         self._space_mark = self._find_space_mark()
+
+    @staticmethod
+    @lru_cache(maxsize=2)
+    def of_spec(spec: Spec) -> "Surfaces":
+        """Shared, since finding the whitespace tokens takes a pass over the vocabulary."""
+        return Surfaces(spec)
 
     def _find_space_mark(self) -> str:
         for step in (*steps(self._spec.stored.get("pre_tokenizer")), *steps(self._spec.stored.get("normalizer"))):

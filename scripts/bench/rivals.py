@@ -106,12 +106,14 @@ def without_statistics(tokenizer: str, out: Path, shards: list[str]) -> None:
     from pipeline.__main__ import main, prepare_process
 
     prepare_process()
-    from pipeline.stages import commit
+    from dataclasses import make_dataclass
+
     from pipeline.stats.counter import TokenCounter
     from pipeline.stats.sample import Examiner
+    from pipeline.tokenizing import commit
 
-    def totals(tally: Any, *_: object) -> dict[str, int]:
-        return {"documents": tally.total().documents, "tokens": tally.total().tokens}
+    def totals(tally: Any, *_: object) -> object:
+        return make_dataclass("Totals", ["documents", "tokens"])(tally.total().documents, tally.total().tokens)
 
     cuts: list[tuple[object, str, object]] = [
         *((owner, "__init__", lambda *_: None) for owner in (TokenCounter, Examiner)),

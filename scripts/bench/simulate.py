@@ -18,14 +18,15 @@ from pipeline import Config, OutputConfig, TokenizerConfig
 from pipeline.corpus.listing import Listing
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.units import divide
-from pipeline.stages.build import Baseline, Build
-from pipeline.stages.refresh import refresh
-from pipeline.stages.validate import load_tokenizer, require_valid
+from pipeline.executors.local import Local
+from pipeline.jobs.job import run_job
 from pipeline.store.disk import DiskStorage
 from pipeline.store.output import Output
-from pipeline.store.parts import PARTS, Receipt, receipt_path, slot_of, unit_id
-from pipeline.store.recipe import digest
+from pipeline.store.receipts import PARTS, Receipt, key_of, receipt_path, unit_ids
 from pipeline.store.storage import Entry
+from pipeline.store.stored import decode, seal_json
+from pipeline.tokenizing.job import TokenizeJob, read_published
+from pipeline.tokenizing.tokenizer import ValidTokenizer, load_tokenizer, require_valid
 
 
 class SimulatedParts(DiskStorage):
@@ -35,7 +36,8 @@ class SimulatedParts(DiskStorage):
         super().__init__(root)
         self.reads: Counter[str] = Counter()
         self.shards: dict[str, Shard] = {}
-        self._model, self._receipt = model, msgspec.json.decode(model, type=Receipt)
+        self._receipt = decode(model, Receipt)
+        self._model = model = msgspec.json.encode(self._receipt)
         source, identity = next(iter(self._receipt.sources.items()))
         self._names = [name.encode() for name in (self._receipt.unit, source, identity.digest)]
         self._pieces = re.split(b"(%s)" % b"|".join(map(re.escape, self._names)), model)
@@ -46,9 +48,9 @@ class SimulatedParts(DiskStorage):
             return super().read(path)
         id = Path(path).stem
         names = dict(zip(self._names, (id, self.shards[id].source, self.shards[id].stamp), strict=True))
-        return b"".join(names[piece].encode() if piece in names else piece for piece in self._pieces)
+        return seal_json(b"".join(names[piece].encode() if piece in names else piece for piece in self._pieces))
 
-    def files(self, folder: str) -> dict[str, Entry]:
+    def files(self, folder: str = "") -> dict[str, Entry]:
         if folder != PARTS:
             return super().files(folder)
         found = {receipt_path(id): Entry(len(self._model), 0) for id in self.shards}
@@ -62,28 +64,27 @@ def simulate(real: str, count: int, folder: str) -> dict[str, float]:
     model = Output(real)
     config = Config(tokenizer=TokenizerConfig(path=f"{real}/tokenizer"), output=OutputConfig(dir=folder))
     subject = load_tokenizer(config, for_run=True)
-    validation, output = require_valid(subject), Output(folder)
+    tokenizer, output = ValidTokenizer(subject.spec, require_valid(subject, config.validate)), Output(folder)
     output.claim()
     output.storage = storage = SimulatedParts(
-        folder, model.storage.read(receipt_path(model.manifest().units[0])) or b""
+        folder, model.storage.read(receipt_path(model.snapshot().manifest.units[0])) or b""
     )
     names = (f"crawl-{n // 1000:03}/shard-{n:06}.jsonl.gz" for n in range(count))
     listing = Listing(
         "simulated", [Shard(n, f"s3://corpus/{n}", 10**8, f"etag:{n}", "jsonl", "gzip") for n in names], {}
     )
 
-    def start() -> Build:
-        baseline = Baseline(output, config)
-        return Build(baseline, baseline.complete(subject, validation, listing), listing)
+    def start() -> TokenizeJob:
+        return TokenizeJob(config, output, *read_published(output, rebuild=False), tokenizer, listing)
 
-    recipe_id = digest(start().recipe)
+    recipe_id = start().phase.worker.recipe.id
     for unit in divide(listing.shards, config.corpus):
-        storage.shards[unit_id(slot_of(unit, recipe_id), [unit.shards[0].stamp])] = unit.shards[0]
+        storage.shards[next(unit_ids(key_of(unit, recipe_id), [unit.shards[0].stamp]))] = unit.shards[0]
     figures: dict[str, float] = {}
     for expected in ("published", "unchanged"):
         storage.reads.clear()
         began = time.perf_counter()
-        result = refresh(start())
+        result = run_job(storage, start, Local(config.executor, 1))
         if (result.status, result.made) != (expected, 0):
             raise SystemExit(f"expected {expected}, and got {result}")
         figures |= {f"{expected}_seconds": time.perf_counter() - began, f"{expected}_reads": storage.reads.total()}

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.corpus import reader, streams
+from pipeline.corpus import batch, json_records, streams
 from pipeline.errors import CorpusError
 from tests.support import formats, oracle, texts
 from tests.support.mill import COMMAND, jsonl
@@ -64,13 +64,17 @@ FILE = st.tuples(
 
 @settings(max_examples=40)
 @given(st.lists(FILE, min_size=1, max_size=4), st.integers(1, 2000), st.integers(40, 300), st.sampled_from([24, 1e-4]))
-def test_any_mix_of_good_and_bad_records_is_accounted_for(new_mill, files, batch, block, split_mb):
+def test_any_mix_of_good_and_bad_records_is_accounted_for(new_mill, files, batch_bytes, block, split_mb):
     mill, records = new_mill(), []
     for number, (form, suffix, content) in enumerate(files):
         name = f"{number}.{form}{suffix}"
         mill.write(name, formats.COMPRESSORS[suffix](render(form, content)))
         records += [(name, row, record) for row, record in enumerate(content)]
-    with mock.patch.object(reader, "BATCH_BYTES", batch), mock.patch.object(streams, "BLOCK_BYTES", block):
+    with (
+        mock.patch.object(batch, "BATCH_BYTES", batch_bytes),
+        mock.patch.object(streams, "BLOCK_BYTES", block),
+        mock.patch.object(json_records, "LEAST_BYTES", 1),
+    ):
         stats = mill.run(corpus__max_bad_fraction=1, corpus__split_mb=split_mb).stats
     good = [item for item in records if isinstance(item[2], str) and item[2]]
     bad = [name for name, _, record in records if isinstance(record, int)]

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pytest
 
 from pipeline.corpus.shard import Shard
-from pipeline.corpus.units import divide, share
+from pipeline.corpus.units import divide
 from pipeline.errors import CorpusError, StorageError
+from pipeline.jobs.job import cut_shares
 from tests.support import formats, servers
 from tests.support.mill import configure, contents, jsonl
 
@@ -141,7 +142,7 @@ def test_100_000_small_files_give_a_few_units_and_adding_one_redoes_only_its_gro
 
 def test_shares_are_balanced_by_bytes():
     units = divide(shards(400, lambda number: 10**7 * (1 + number // 100)), configure().corpus)
-    shares = share(units, 7)
+    shares = cut_shares(units, 7)
     sizes = [sum(unit.size for unit in part) for part in shares]
     assert [unit for part in shares for unit in part] == units
     assert max(sizes) < 1.06 * min(sizes)

@@ -3,15 +3,13 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import needs, texts
+from tests.support import texts
 from tests.support.mill import cli, until
 
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -21,26 +19,8 @@ def slurm(*command):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
 
 
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    script = needs.shared("tools/slurm.sh")
-    needs.program("slurmctld")
-    folder = Path(tempfile.mkdtemp(prefix="slurm-"))  # munge refuses a path that others cannot enter
-    # An array may have three tasks, so that more units than MaxArraySize are cheap to come by.
-    small = folder / "slurm.sh"
-    small.write_text(script.read_text().replace("\nKillWait=", "\nMaxArraySize=3\nKillWait="))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-        try:
-            subprocess.run(["bash", small, "up", folder], check=True)
-            yield
-        finally:
-            subprocess.run(["bash", small, "down", folder], check=True)
-            shutil.rmtree(folder)
-
-
 @pytest.fixture
-def batch(mill):
+def batch(mill, cluster):
     for number in range(6):
         mill.write(f"{number}.jsonl", [str(number), *texts.real(5)])
     mill.keys |= {"workers": 1}
@@ -122,3 +102,26 @@ def test_a_job_that_slurm_refuses_gets_its_reason(batch):
     done = submit(batch, "executor.partition=absent")
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)
     assert "partition" in done.stderr.lower()
+
+
+def test_a_users_dependency_holds_back_the_tasks_and_no_inherited_variable_hides_them(batch):
+    theirs = slurm("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true").strip()
+    batch.environment = {"SBATCH_JOB_NAME": "mine", "SQUEUE_STATES": "RUNNING", "SLURM_ARRAY_JOB_ID": "99999"}
+    batch.environment["SLURM_ARRAY_TASK_ID"] = "7"
+    batch.out = batch.keys["output__dir"] = batch.folder / 'it\'s "a" $b `c` #d; e'
+    process = batch.start(executor="slurm", executor__tasks=1, executor__sbatch__dependency=f"afterok:{theirs}")
+    until(lambda: len(queue()) == 3)
+    assert batch.cli(executor="slurm").returncode == 75 and not batch.receipts()
+    slurm("scontrol", "release", theirs)
+    _, log = process.communicate(timeout=120)
+    assert process.returncode == 0, log
+    batch.write("later.jsonl", ["more"])
+    assert batch.cli(executor="slurm").returncode == 0
+    first, second = sorted(batch.out.glob("slurm/*"))
+    batch.gc(gc__keep=1)
+    assert (first.exists(), second.exists()) == (False, True)
+
+
+def test_a_log_path_that_slurm_would_expand_is_refused_before_anything_is_queued(batch):
+    done = submit(batch, f"output.dir={batch.folder}/top-10%ile")
+    assert (done.returncode, "executor.log_dir" in done.stderr, queue()) == (2, True, [])

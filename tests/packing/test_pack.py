@@ -12,7 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.errors import ConfigError, DamagedError, RefusedError
-from pipeline.packing import dataset
+from pipeline.packing import rows as row_files
+from pipeline.packing.strategies import _assign
+from pipeline.selection import documents as windows
+from pipeline.selection import exchange
+from pipeline.store.stored import decode
 from tests.support import tiny
 from tests.support.crashes import crash_at
 from tests.support.mill import contents, read_table
@@ -61,7 +65,7 @@ def joined(rows):
 def test_no_token_is_lost_or_doubled(source, tmp_path_factory, strategy, length, fraction, shuffle, pad, window):
     folder = tmp_path_factory.mktemp("packed")
     keys = {"strategy": strategy, "length": length, "validation_fraction": fraction, "shuffle": shuffle, "pad": pad}
-    with mock.patch.object(dataset, "WINDOW_TOKENS", window):
+    with mock.patch.object(windows, "WINDOW", window):
         figures = source.pack(pack__dir=folder, **{f"pack__{key}": value for key, value in keys.items()}).figures
     splits = {name: read_table(folder / name).to_pylist() for name in figures["splits"]}
     original = [tuple(row["input_ids"]) for row in source.rows()]
@@ -90,7 +94,7 @@ def packed(mill, folder, **keys):
 
 def test_the_shuffle_follows_the_seed_alone_and_crosses_the_corpus(source, tmp_path):
     first = packed(source, tmp_path / "a", length=64)
-    with mock.patch.object(dataset, "WINDOW_TOKENS", 2000):
+    with mock.patch.object(windows, "WINDOW", 2000):
         assert packed(source, tmp_path / "b", length=64) == first != packed(source, tmp_path / "c", length=64, seed=1)
     origin = {tuple(row["input_ids"]): row["source"] for row in source.rows()}
     assert len({origin[document] for document in joined(first["train"])[:50]}) >= 10
@@ -116,6 +120,60 @@ def test_a_dropped_last_row_is_counted_and_an_empty_split_opens(source, tmp_path
     assert (
         json.loads((tmp_path / "tokenmill.json").read_text())["figures"]["splits"]["train"]["dropped"] == total % 1000
     )
+
+
+def test_a_shuffle_of_several_passes_gives_the_same_rows_and_no_run_has_more_segments(source, tmp_path, caplog):
+    caplog.set_level("INFO")
+    first = packed(source, tmp_path / "a", length=64, validation_fraction=0.2)
+    with mock.patch.object(windows, "WINDOW", 1200), mock.patch.multiple(exchange, FAN_OUT=3, PASS_BYTES=9000):
+        source.pack(
+            pack__dir=tmp_path / "b", pack__length=64, pack__validation_fraction=0.2, task__index=0, task__count=1
+        )
+        receipts = [
+            decode(path.read_bytes(), exchange.Runs) for path in tmp_path.glob("b/.tokenmill/work/*/shuffling*/*.json")
+        ]
+        assert packed(source, tmp_path / "b", length=64, validation_fraction=0.2) == first
+    assert "shuffling 3" in caplog.text
+    assert max(len(table) for receipt in receipts for table in receipt.segments) == 3 * exchange._SEGMENT.itemsize
+
+
+def test_a_pack_rolls_over_to_further_files(source, tmp_path):
+    first = packed(source, tmp_path / "a", length=64)
+    with mock.patch.multiple(row_files, FILE_BYTES=8000, _BATCH_TOKENS=1000):
+        assert packed(source, tmp_path / "b", length=64) == first
+    assert len(list(tmp_path.glob("a/train/*.arrow"))) == 1 < len(list(tmp_path.glob("b/train/*.arrow")))
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=60))
+def test_placing_equal_pieces_together_fills_rows_as_placing_them_one_by_one_does(pieces):
+    pieces, rooms = sorted(pieces, reverse=True), []
+    for piece in pieces:
+        best = min((room for room in rooms if room >= piece), default=None)
+        rooms.append(20 - piece if best is None else rooms.pop(rooms.index(best)) - piece)
+    used = Counter()
+    for piece, row in zip(pieces, _assign(*map(list, zip(*Counter(pieces).items(), strict=True)), 20), strict=True):
+        used[row] += piece
+    assert sorted(20 - count for count in used.values()) == sorted(rooms)
+
+
+@pytest.mark.parametrize(
+    ("keys", "shown"),
+    [
+        ({"validation_fraction": 0.1}, "was 0.3"),
+        ({"split_seed": 1}, "split_seed"),
+        ({}, "recipe"),
+        ({"validation_fraction": 0.4}, None),
+    ],
+)
+def test_repacking_warns_if_it_moves_held_out_documents_into_train(mill, caplog, keys, shown):
+    mill.write("a.jsonl", documents(20))
+    mill.run()
+    packed(mill, mill.folder / "p", validation_fraction=0.3)
+    if not keys:
+        mill.run(encode__bos=True, output__rebuild=True)
+    packed(mill, mill.folder / "p", **{"validation_fraction": 0.3} | keys)
+    warnings = [message for message in caplog.messages if "move into train" in message]
+    assert [shown in message for message in warnings] == [True] * bool(shown)
 
 
 def test_best_fit_fills_its_rows(source, tmp_path):
@@ -144,15 +202,28 @@ class TestBothTargets:
             getattr(source, command)(**{f"{command}__dir": tmp_path})
         assert contents(tmp_path) == {"mine.txt": b"mine"}
 
-    def test_it_is_whole_or_absent_after_a_crash(self, source, tmp_path, command):
-        def derive():
-            return getattr(source, command)(**{f"{command}__dir": tmp_path / "target"})
+    def test_a_crash_leaves_the_old_files_or_the_new_or_none_that_open(self, source, tmp_path, command):
+        def derive(fraction):
+            return getattr(source, command)(**{f"{command}__dir": tmp_path}, select__validation_fraction=fraction)
 
-        found = []
-        while crash_at(len(found), derive):
-            found.append(contents(tmp_path / "target"))
-        assert derive().up_to_date and found
-        assert all(state in ({}, contents(tmp_path / "target")) for state in found)
+        def readable():
+            if command == "export":
+                return [
+                    (path.read_bytes(), path.with_suffix(".bin").read_bytes())
+                    for path in sorted(tmp_path.glob("*.idx"))
+                ]
+            splits = ("train", "validation") if (tmp_path / "dataset_dict.json").exists() else ()
+            return [read_table(tmp_path / split).to_pylist() for split in splits]
+
+        new, old = ((derive(fraction), readable())[1] for fraction in (0.5, 0.1))
+        for number in itertools.count():
+            if not crash_at(number, lambda: derive(0.5), steps=["replace"]):
+                break
+            found = readable()
+            assert all(part in old for part in found) or all(part in new for part in found)
+            derive(0.1)
+            assert readable() == old
+        assert number > 5 and derive(0.5).up_to_date and readable() == new
 
     def test_a_damaged_part_is_not_passed_on(self, mill, command):
         mill.write("a.jsonl", ["aaaa"])
@@ -161,7 +232,7 @@ class TestBothTargets:
         part.write_bytes(part.read_bytes().replace(b"g\0g\0", b"g\0h\0"))
         with pytest.raises(DamagedError):
             getattr(mill, command)(**{f"{command}__dir": mill.folder / "target"})
-        assert not (mill.folder / "target").exists()
+        assert [path.name for path in (mill.folder / "target").iterdir()] == [".tokenmill"]
 
 
 @pytest.mark.parametrize(

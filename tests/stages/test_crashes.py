@@ -13,8 +13,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from pipeline import worker
 from pipeline.errors import WorkerError
+from pipeline.tokenizing import worker
 from tests.support import texts
 from tests.support.crashes import crash_at
 from tests.support.mill import cli, until

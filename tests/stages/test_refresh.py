@@ -10,9 +10,9 @@ import pyarrow as pa
 import pytest
 
 import pipeline
-from pipeline import worker
 from pipeline.corpus import shard
 from pipeline.errors import RefusedError, SourceChangedError
+from pipeline.tokenizing import worker
 from tests.support import texts, tiny
 from tests.support.mill import contents, jsonl
 

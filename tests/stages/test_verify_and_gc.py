@@ -6,6 +6,7 @@ import pytest
 
 import pipeline
 from pipeline.errors import ConfigError, CorpusError, DamagedError
+from pipeline.store.stored import seal_json
 from tests.support.mill import Mill, contents
 from tests.support.needs import ROOT
 
@@ -55,15 +56,16 @@ def test_verify_finds_damage_and_the_next_run_mends_it(built, pattern, damage):
 @pytest.mark.parametrize(
     ("change", "shown"),
     [
-        (lambda manifest: manifest.update(tokens=1), "not its totals"),
-        (lambda manifest: manifest["parts"][0].update(rows=9), "has 1 rows"),
+        (lambda manifest: manifest.update(tokens=1), "not those of its parts"),
+        (lambda manifest: manifest["parts"][0].update(rows=9) or manifest.update(documents=10), "has 1 rows"),
         (lambda manifest: manifest["tokenizer"].update(size=50), "has the id"),
     ],
 )
 def test_verify_checks_rows_ids_and_totals(built, change, shown):
     manifest = built.json("manifest")
     change(manifest)
-    (built.out / "snapshots/000001/manifest.json").write_text(json.dumps(manifest))
+    del manifest["seal"]
+    (built.out / "snapshots/000001/manifest.json").write_bytes(seal_json(json.dumps(manifest).encode()))
     done = built.cli("verify")
     assert (done.returncode, shown in done.stdout) == (7, True)
 

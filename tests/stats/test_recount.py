@@ -10,7 +10,7 @@ from unittest import mock
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.corpus import reader
+from pipeline.corpus import batch as batches
 from tests.support import needs, oracle, texts, tiny
 
 TEXTS = texts.real(12) + texts.awkward(200) + ["word " * 9000]
@@ -107,7 +107,7 @@ def test_figures_and_estimates_do_not_depend_on_sharding_batches_or_workers(new_
         mill, given = new_mill(), texts.awkward(count)
         for number in range(shards):
             mill.write(f"{number}.jsonl", given[len(given) * number // shards : len(given) * (number + 1) // shards])
-        with mock.patch.object(reader, "BATCH_BYTES", batch):
+        with mock.patch.object(batches, "BATCH_BYTES", batch):
             stats = mill.run(workers=workers, encode__special_tokens="match").stats
         for item in stats["special_tokens"] + stats["markers"]:
             item["places"] = [place["excerpt"] for place in item["places"]]

@@ -115,3 +115,42 @@ def test_wrong_places_get_a_message(mill, bucket):
     with pytest.raises(ConfigError, match="carries credentials") as caught:
         mill.run(output__dir=bucket.replace("//", "//key:hunter2@"))
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_conflict_is_no_lost_race(mill, bucket, relay):
+    body, refused = b"<Error><Code>ConditionalRequestConflict</Code><Message>again</Message></Error>", set()
+
+    def conflict(head):
+        key = head.split()[1]
+        if head.startswith("put") and "\nif-" in head and key not in refused:
+            refused.add(key)
+            return b"HTTP/1.1 409 Conflict\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+
+    relay.answer = conflict
+    mill.write("a.jsonl", ["text"])
+    done = mill.cli(output__dir=f"{bucket}/out")
+    assert (done.returncode, len(refused)) == (0, 3), done.stderr
+
+
+def test_gc_aborts_the_uploads_that_a_kill_left_and_no_others(mill, bucket, s3):
+    mill.write("a.jsonl", ["text"])
+    mill.run(output__dir=f"{bucket}/out", workers=1)
+    name = bucket.removeprefix("s3://")
+    for key in ("out/parts/half.arrow", "outside/theirs"):
+        s3.call_s3("create_multipart_upload", Bucket=name, Key=key)
+    mill.gc(output__dir=f"{bucket}/out")
+    assert [upload["Key"] for upload in s3.list_multipart_uploads(name)] == ["outside/theirs"]
+
+
+def test_a_stream_of_many_pieces_arrives_whole_or_not_at_all(bucket, s3):
+    def blocks(fails):
+        yield from (bytes([number]) * (1 << 20) for number in range(20))
+        if fails:
+            raise ValueError
+
+    storage = open_storage(bucket)
+    with pytest.raises(ValueError):
+        storage.put_stream(blocks(True), "file")
+    assert storage.read("file") is None and not s3.list_multipart_uploads(bucket.removeprefix("s3://"))
+    storage.put_stream(blocks(False), "file")
+    assert storage.read("file") == b"".join(blocks(False))

@@ -8,9 +8,9 @@ import pytest
 
 import pipeline
 from pipeline.errors import BusyError, RefusedError
-from pipeline.stages import commit
 from pipeline.store.output import Output, open_storage
 from pipeline.store.storage import write
+from pipeline.tokenizing import commit
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -77,7 +77,7 @@ def test_refresh_verify_gc_load_and_pack(mill, root):
     storage = open_storage(root)
     assert len(storage.files("parts")) == 4 and not storage.files("snapshots/000001")
     assert mill.pack(pack__dir=mill.folder / "packed").figures["splits"]["train"]["tokens"] == stats["tokens"]
-    part = Output(root).manifest().parts[0]
+    part = Output(root).snapshot().manifest.parts[0]
     with storage.working():
         write(storage, part.path, bytes(part.bytes))
     assert mill.verify().problems == [f"{part.path} does not have its checksum"]

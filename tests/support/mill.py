@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -28,6 +29,11 @@ def configure(**keys):
 
 def cli(*words, **options):
     return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=150, **options)
+
+
+def _heed_ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and its children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def jsonl(texts):
@@ -82,7 +88,9 @@ class Mill:
     def start(self, command="run", **keys):
         """A real process, in a group of its own as under a shell."""
         words, pipe, env = [*COMMAND, command, *self.words(**keys)], subprocess.PIPE, os.environ | self.environment
-        return subprocess.Popen(words, stdout=pipe, stderr=pipe, text=True, start_new_session=True, env=env)
+        return subprocess.Popen(
+            words, stdout=pipe, stderr=pipe, text=True, start_new_session=True, env=env, preexec_fn=_heed_ctrl_c
+        )
 
     def rows(self, out=None):
         return read_table(out or self.out).to_pylist()

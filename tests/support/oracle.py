@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 
-def ask(question, **arguments):
+def ask(question, environment_name="oracle", **arguments):
     from tests.support.needs import environment
 
-    command = [environment("oracle", "test"), "-I", __file__, question]
+    command = [environment(environment_name, "test"), "-I", __file__, question]
     answer = subprocess.run(command, input=json.dumps(arguments, default=str), capture_output=True, text=True)
     assert answer.returncode == 0, answer.stderr
     return json.loads(answer.stdout)
@@ -37,7 +37,7 @@ def auto(folders, texts):
         tokenizer = AutoTokenizer.from_pretrained(folder)
         ids = tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
         roles = {key.removesuffix("_token"): value for key, value in tokenizer.special_tokens_map.items()}
-        answers.append({"ids": ids, "roles": roles, "size": len(tokenizer)})
+        answers.append({"ids": ids, "roles": roles, "size": len(tokenizer), "templates": tokenizer.chat_template})
     return answers
 
 

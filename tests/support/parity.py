@@ -3,8 +3,8 @@
 import functools
 import unicodedata
 
-from pipeline.stages.validate import load_tokenizer
 from pipeline.tokenizer.selection import choose_engines
+from pipeline.tokenizing.tokenizer import load_tokenizer
 from tests.support import texts
 from tests.support.mill import configure
 

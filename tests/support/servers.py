@@ -51,7 +51,8 @@ class Relay(socketserver.ThreadingTCPServer):
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Forward)
         self.upstream, self.requests, self.is_down, self.cuts = upstream, [], lambda: False, 0
-        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+        self.url, self.heads = f"http://127.0.0.1:{self.server_address[1]}", []
+        self.answer = lambda head: None  # a reply of its own, in place of the server's
 
 
 class _Forward(socketserver.BaseRequestHandler):
@@ -65,6 +66,11 @@ class _Forward(socketserver.BaseRequestHandler):
             while data := source.recv(1 << 16):
                 if data.startswith((b"GET ", b"HEAD ", b"PUT ", b"POST ", b"DELETE ")):
                     self.server.requests.append(data.partition(b" HTTP")[0].decode())
+                    self.server.heads.append(data.partition(b"\r\n\r\n")[0].decode().lower())
+                    if reply := self.server.answer(self.server.heads[-1]):
+                        source.sendall(reply)
+                        source.recv(1 << 16)
+                        break
                 if self.server.is_down():
                     self.server.cuts += 1
                     break

@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
+from pipeline.arrays import Ragged
 from pipeline.errors import ConfigError
-from pipeline.stages.validate import load_tokenizer
 from pipeline.tokenizer.giga import GigatokenEngine, unsupported
 from pipeline.tokenizer.selection import choose_engines
+from pipeline.tokenizing.tokenizer import load_tokenizer
 from tests.support import needs, texts, tiny
 from tests.support.mill import configure
 from tests.support.parity import assert_engines_agree
@@ -77,7 +78,9 @@ def faulty(monkeypatch, trigger):
     encode = GigatokenEngine.encode
 
     def wrong(self, given):
-        return [ids[:-1] if trigger in text else ids for text, ids in zip(given, encode(self, given), strict=True)]
+        ids = encode(self, given)
+        rows = [ids[n][:-1] if trigger in text else ids[n] for n, text in enumerate(given.to_pylist())]
+        return Ragged.from_rows(rows, "uint32")
 
     monkeypatch.setattr(GigatokenEngine, "encode", wrong)
 
@@ -96,14 +99,15 @@ def test_a_difference_in_mid_run_redoes_the_part_and_the_run_stays_with_tokenize
     mill.run(workers=1)
     assert mill.result() == expected
     assert mill.json("manifest")["engine"]["units"] == {"tokenizers": 2}
-    assert "disagreed on a sampled document of a.jsonl" in caplog.text
+    assert "disagreed on a sampled document" in caplog.text
 
 
 NEVER_REPEATING = """
 import sys
 import numpy as np, psutil
 from pipeline import Config, TokenizerConfig
-from pipeline.stages.validate import load_tokenizer
+from pipeline.tokenizing.tokenizer import load_tokenizer
+from pipeline.arrays import strings
 from pipeline.tokenizer import giga
 from pipeline.tokenizer.selection import choose_engines
 
@@ -115,7 +119,7 @@ for _ in range(20):
     sizes.append(psutil.Process().memory_info().rss)
     letters = rng.integers(97, 123, 1 << 20, np.uint8)
     letters[::9] = 32
-    engine.encode([letters.tobytes().decode()])
+    engine.encode(strings([letters.tobytes().decode()]))
 print(max(sizes) - sizes[0] >> 20)
 """
 
@@ -132,3 +136,19 @@ def test_a_merge_that_is_listed_twice_keeps_a_tokenizer_from_gigatoken(tmp_path)
     files["tokenizer.json"]["model"]["merges"].append(tiny.MERGES[3])
     engines = engines_of(tiny.save(tmp_path, files))
     assert (engines.active.name, engines.reason) == ("tokenizers", "not gigatoken, because it lists a merge twice")
+
+
+@pytest.mark.parametrize("found_by", ["the sample", "the user"])
+def test_what_an_engine_made_is_made_again_once_it_is_caught(mill, monkeypatch, found_by):
+    mill.write("a.jsonl", [*(f"plain {n}" for n in range(2000)), "one zebra"])
+    expected = mill.from_scratch()
+    faulty(monkeypatch, "zebra")
+    mill.run()
+    assert mill.result() != expected
+    if found_by == "the sample":
+        mill.write("b.jsonl", ["zebra, sampled"])
+        mill.run()
+    else:
+        mill.run(encode__engine="tokenizers", output__rebuild=True)
+    assert mill.rows()[:2001] == expected[0] and "gigatoken" not in mill.json("manifest")["engine"]["units"]
+    assert mill.run().status == "unchanged"

@@ -107,3 +107,19 @@ def test_the_dtype_is_the_smallest_that_fits(mill, tmp_path, largest, dtype):
     mill.run(tokenizer__path=tiny.save(tmp_path / "large", files))
     assert mill.rows()[0]["input_ids"] == [largest, tiny.EOS]
     assert read_table(mill.out).schema.field("input_ids").type.value_type == dtype
+
+
+@pytest.mark.parametrize("environment", ["oracle4", "oracle"], ids=["transformers 4", "transformers 5"])
+def test_the_exported_tokenizer_keeps_its_prefix_space_and_all_its_templates(mill, environment):
+    files = tiny.files() | {"chat_template.jinja": "plain"}
+    files["tokenizer.json"]["pre_tokenizer"]["add_prefix_space"] = True
+    folder = tiny.save(mill.folder / "tokenizer", files)
+    tiny.save(folder / "additional_chat_templates", {"tool_use.jinja": "tools"})
+    mill.write("a.jsonl", ["the world"])
+    mill.run(tokenizer__path=folder)
+    (answer,) = oracle.ask("auto", environment, folders=[mill.out / "tokenizer"], texts=["the world"])
+    assert answer["ids"] == [mill.rows()[0]["input_ids"][:-1]] and mill.texts() == [" the world"]
+    assert answer["templates"] == {"default": "plain", "tool_use": "tools"}
+    (folder / "additional_chat_templates/tool_use.jinja").unlink()
+    assert mill.run(tokenizer__path=folder).made == 0 and mill.gc(gc__keep=1).dropped == [1]
+    assert not list(mill.out.rglob("tool_use.jinja"))

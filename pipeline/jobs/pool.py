@@ -20,27 +20,31 @@ from typing import Any, Self
 
 import tokenizers
 
-from pipeline.errors import TokenmillError, WorkerError
+from pipeline.errors import CorpusError, SourceChangedError, TokenmillError, WorkerError
+from pipeline.jobs.cpus import usable_cpus
 from pipeline.progress import Progress, log
 
+# How much of a call's cost is done, and the bytes of text and the tokens, since its last report.
+Report = Callable[[int, int, int], None]
 ATTEMPTS = 3
+_SHOWN_FAILURES = 5
 _PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """`function(context, *arguments(), report)`. The arguments are made when a worker is free."""
+    """`function(context, *arguments, report)`."""
 
     name: str
     function: Callable[..., Any]
-    arguments: Callable[[], tuple[Any, ...]]
+    arguments: tuple[Any, ...]
 
 
 class Pool:
     """`fork` is much the faster start, and is unsafe once a remote file system's threads are running."""
 
-    def __init__(self, context: object, size: int, *, fork: bool) -> None:
-        self._context, self._size = context, size
+    def __init__(self, context: object, workers: int | None, most_calls: int, *, fork: bool) -> None:
+        self._context, self.size = context, min(workers or usable_cpus(), most_calls)
         self._start_method: Any = multiprocessing.get_context("fork" if fork and sys.platform == "linux" else "spawn")
         self._processes: dict[Connection, BaseProcess] = {}
 
@@ -73,11 +77,11 @@ class Pool:
         queue, deaths = deque(calls), Counter[Call]()
         busy: dict[Connection, Call] = {}
         while queue or busy:
-            while queue and len(busy) < self._size:
+            while queue and len(busy) < self.size:
                 connection = next((c for c in self._processes if c not in busy), None) or self._start()
                 call = busy[connection] = queue.popleft()
                 with suppress(ConnectionError):  # if it is dead, receiving finds that out
-                    connection.send((call.name, call.function, call.arguments()))
+                    connection.send((call.name, call.function, call.arguments))
             progress.advance(0)
             for ready in [
                 connection for connection in wait(list(busy), timeout=1) if isinstance(connection, Connection)
@@ -101,6 +105,33 @@ class Pool:
                     yield busy.pop(ready), value
                 else:
                     progress.advance(*value)
+
+
+class Failures:
+    """A fault of one call lets the others go on, so that their work is kept. Any other error stops all."""
+
+    def __init__(self) -> None:
+        self._errors: list[TokenmillError] = []
+
+    def sift(self, outcomes: Iterable[tuple[Call, Any]]) -> Iterator[tuple[Call, Any]]:
+        """The calls that succeeded."""
+        for call, outcome in outcomes:
+            if isinstance(outcome, CorpusError | WorkerError):
+                self._errors.append(outcome)
+            elif isinstance(outcome, BaseException):
+                raise outcome
+            else:
+                yield call, outcome
+
+    def raise_any(self) -> None:
+        if lasting := [error for error in self._errors if not isinstance(error, SourceChangedError)]:
+            messages = sorted({error.message for error in lasting})
+            more = [f"and {len(messages) - _SHOWN_FAILURES:,} more"] if len(messages) > _SHOWN_FAILURES else []
+            first = min(lasting, key=lambda error: error.message)
+            kept = "Nothing was published; the other files are finished, and kept for the next run."
+            raise type(first)("\n".join(messages[:_SHOWN_FAILURES] + more), f"{first.remedy}\n{kept}")
+        if self._errors:
+            raise self._errors[0]
 
 
 def _serve(context: object, connection: Connection, driver: int) -> None:

@@ -1,0 +1,123 @@
+"""Which keys each command reads, and what to say of a key that it does not."""
+
+import difflib
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from pipeline.cli.usage import COMMANDS
+from pipeline.config import Config, flatten
+from pipeline.errors import ConfigError
+
+DEFAULTS = flatten(Config())
+# What other tools call our keys.
+_ELSEWHERE = {
+    "output.dir": ("out", "output", "output_dir", "out_dir", "output.path", "output.folder"),
+    "corpus.path": ("input", "data", "data_dir", "corpus.dir", "corpus.files"),
+    "corpus.text_field": ("corpus.text", "corpus.field", "corpus.text_key", "corpus.text_column", "text_key"),
+    "pack.length": ("seq_len", "seq_length", "max_length", "pack.seq_len", "pack.seq_length", "pack.max_length"),
+    "pack.dir": ("pack.path",),
+    "export.dir": ("export.path",),
+    "tokenizer.path": ("model", "tokenizer.name", "tokenizer.dir"),
+    "workers": ("num_proc", "num_workers", "jobs", "threads"),
+}
+# A key that a command does not read, and the one that does there what the user is likely to want.
+_INSTEAD = {
+    "pack.validation_fraction": "select.validation_fraction",
+    "pack.split_seed": "select.split_seed",
+    "pack.seed": "mix.seed",
+    "corpus.include": "mix.sources.NAME.include",
+    "corpus.exclude": "mix.sources.NAME.include",
+    "corpus.path": "output.dir",
+    "pack.dir": "export.dir",
+    "export.dir": "pack.dir",
+}
+
+
+def _is_split(config: Config) -> bool:
+    return bool(config.select.validation_fraction or config.pack.validation_fraction)
+
+
+# Keys that take effect only beside another, and the words for that other.
+_NEEDS: list[tuple[tuple[str, ...], Callable[[Config], object], str]] = [
+    (("executor.",), lambda c: c.executor.name != "local", "without executor=slurm"),
+    (("tokenizer.preset", "tokenizer="), lambda c: not c.tokenizer.path, "beside tokenizer.path"),
+    (
+        ("tokenizer.revision",),
+        lambda c: c.tokenizer.path and not os.path.exists(c.tokenizer.path),
+        "unless tokenizer.path is a Hub id",
+    ),
+    (
+        ("train.sample_mb", "train.seed"),
+        lambda c: c.tokenizer.vocabulary == "train" or not (c.tokenizer.path or c.tokenizer.vocabulary),
+        "without a preset or tokenizer.vocabulary=train",
+    ),
+    (("gates.",), lambda c: c.task.index is None, "beside task.index: give it to the run that publishes"),
+    (("pack.pad_id",), lambda c: c.pack.pad, "without pack.pad=true"),
+    (("pack.seed",), lambda c: c.pack.shuffle, "with pack.shuffle=false"),
+    (("pack.length",), lambda c: c.pack.strategy != "none", "with pack.strategy=none: see select.max_tokens"),
+    (("pack.split_seed", "select.split_seed", "select.split_by"), _is_split, "without select.validation_fraction"),
+    (("mix.max_epochs", "mix.seed"), lambda c: c.mix.sources or c.mix.tokens, "without mix.sources or mix.tokens"),
+]
+# In a sweep, these change how a result is made, and not the result.
+_SAME_RESULT = ("workers", "format", "task.", "executor.", "gates.", "validate.", "encode.engine", "output.rebuild")
+
+
+def idle_keys(command: str, given: list[str], config: Config) -> Iterator[str]:
+    """A warning for the keys on the command line that have no effect. A choice from a group ends with `=`."""
+    reads, idle = COMMANDS[command].reads, defaultdict(list)
+    for key in dict.fromkeys(given):
+        name = key.removesuffix("=")
+        if not reads(key.replace("=", ".")):
+            other = _INSTEAD.get(name, "")
+            readers = ", ".join(n for n, c in COMMANDS.items() if c.reads(key.replace("=", ".")))
+            idle[f"on `{command}`"].append(f"{name} (see {other})" if reads(other) else f"{name} (it is for {readers})")
+        elif config.mix.sources and reads("mix.sources") and key in ("output.dir", "snapshot"):
+            idle["beside mix.sources, where each source has a dir and a snapshot"].append(name)
+        elif key != "executor.name":
+            for keys, applies, when in _NEEDS:
+                if key.startswith(keys) and not applies(config):
+                    idle[when].append(name)
+    return (f"no effect {when}: {'; '.join(keys)}" for when, keys in idle.items())
+
+
+def check_sweep(command: str, configs: list[Config]) -> None:
+    """Jobs that differ in their result would each replace, or be refused by, the one before."""
+    about, first = COMMANDS[command], dict[str, dict[str, object]]()
+    for config in configs if about.writes else ():
+        values = flatten(config)
+        folder = values.pop(about.writes)
+        decisive = {
+            key: value for key, value in values.items() if about.reads(key) and not key.startswith(_SAME_RESULT)
+        }
+        other = first.setdefault(os.path.realpath(folder), decisive) if folder else decisive
+        if differing := [key for key in decisive if decisive[key] != other[key]]:
+            raise ConfigError(
+                f"Several jobs of this sweep would write to {folder}.",
+                f"Give each its own folder: '{about.writes}={folder}/${{{differing[0]}}}' "
+                f"or '{about.writes}={folder}/${{hydra:job.num}}'",
+            )
+
+
+def unknown_key(key: str) -> ConfigError:
+    if key in DEFAULTS:
+        section, _, name = key.partition(".")
+        return ConfigError(f"A config file cannot have the dotted key {key}.", f"Nest it: `{section}: {{{name}: ...}}`")
+    meant = _meant(key)
+    guess = f"Did you mean {meant}? " if meant else ""
+    return ConfigError(f"There is no key {key}.", f"{guess}`tokenmill --cfg job` lists them all.")
+
+
+def _meant(key: str) -> str | None:
+    """Another tool's name for a key, a key in the wrong section, or a slip of a letter or two. Never a wild guess."""
+    if named := [ours for ours, theirs in _ELSEWHERE.items() if key in theirs]:
+        return named[0]
+    section, _, name = key.rpartition(".")
+    same_name = [known for known in DEFAULTS if known.rpartition(".")[2] == name]
+    if len(same_name) == 1:
+        return same_name[0]
+    sections = [known.rpartition(".")[0] for known in same_name or DEFAULTS]
+    for near in difflib.get_close_matches(section, sections, n=1, cutoff=0.8):
+        own = {known.rpartition(".")[2]: known for known in DEFAULTS if known.rpartition(".")[0] == near}
+        return next((own[found] for found in difflib.get_close_matches(name, own, n=1, cutoff=0.82)), None)
+    return None

@@ -1,0 +1,51 @@
+"""One text a row, or a pair of texts, framed as the tokenizer's template and `encode.bos` and `encode.eos` say."""
+
+from typing import ClassVar
+
+from pipeline.config import CorpusConfig, EncodeConfig
+from pipeline.corpus.batch import Batch
+from pipeline.corpus.fields import Field, Fields
+from pipeline.store.recipe import Settings
+from pipeline.tokenizer.engine import Engine
+from pipeline.tokenizer.framing import Framed, choose_framing
+from pipeline.tokenizer.spec import Spec
+
+
+class TextEncoder:
+    name: ClassVar[str] = "text"
+
+    def __init__(self, spec: Spec, corpus: CorpusConfig, encode: EncodeConfig) -> None:
+        self._corpus = corpus
+        self.framing = choose_framing(spec, encode, pair=len(self.fields(corpus).texts) > 1)
+
+    @staticmethod
+    def fields(corpus: CorpusConfig) -> Fields:
+        return Fields((Field("corpus.text_field", corpus.text_field),), corpus)
+
+    def recipe(self) -> Settings:
+        return {
+            "framing": self.framing.describe(),
+            "corpus.text_field": self._corpus.text_field,
+            "corpus.pair_field": self._corpus.pair_field,
+        }
+
+    def layout(self) -> str:
+        return self.framing.in_words()
+
+    def encode(self, batch: Batch, engine: Engine, dtype: str) -> tuple[Batch, Framed]:
+        return batch, self.framing.apply([engine.encode(texts) for texts in batch.texts], dtype)
+
+
+class PairEncoder(TextEncoder):
+    """Adds the column `token_type_ids`, which says which of the two texts each token is from."""
+
+    name: ClassVar[str] = "pair"
+
+    @staticmethod
+    def fields(corpus: CorpusConfig) -> Fields:
+        return Fields((*TextEncoder.fields(corpus).texts, Field("corpus.pair_field", str(corpus.pair_field))), corpus)
+
+    def encode(self, batch: Batch, engine: Engine, dtype: str) -> tuple[Batch, Framed]:
+        batch, framed = super().encode(batch, engine, dtype)
+        framed.columns["token_type_ids"] = self.framing.type_ids(framed)
+        return batch, framed

@@ -1,0 +1,114 @@
+"""Phases whose files are needed only until the job commits. They lie in one folder, named after the job's inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import msgspec
+import pyarrow as pa
+
+from pipeline.errors import DamagedError, DamagedWorkError, plural
+from pipeline.jobs.job import Task
+from pipeline.jobs.pool import Call, Failures, Pool, Report
+from pipeline.progress import Progress, log
+from pipeline.store.download import checked_blocks
+from pipeline.store.parts import Part
+from pipeline.store.snapshot import read_part
+from pipeline.store.storage import Storage, write
+from pipeline.store.stored import decode_or_none, is_sealed, seal
+
+T = TypeVar("T", bound=Task)
+R = TypeVar("R", bound="Receipt")
+RUN_AGAIN = "Run again to make it anew."
+
+
+class Receipt(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A task's last write. Each phase adds the fields that the next one is planned from."""
+
+    files: list[Part] = []
+
+
+@dataclass(frozen=True)
+class Work:
+    """`fork` says whether workers may be forked, which they may not once a bucket is in use."""
+
+    storage: Storage
+    folder: str
+    fork: bool
+
+    def read(self, file: Part) -> Iterator[pa.RecordBatch]:
+        with self._deleted_if_damaged(file):
+            yield from read_part(self.storage, file, RUN_AGAIN)
+
+    def blocks(self, file: Part) -> Iterator[bytes]:
+        with self._deleted_if_damaged(file):
+            yield from checked_blocks(self.storage, file, RUN_AGAIN)
+
+    @contextmanager
+    def _deleted_if_damaged(self, file: Part) -> Iterator[None]:
+        """Its task then counts as missing."""
+        try:
+            yield
+        except DamagedError as error:
+            self.storage.delete([file.path])
+            raise DamagedWorkError(error.message, RUN_AGAIN) from None
+
+
+@dataclass
+class WorkPhase(Generic[T, R]):
+    """`function(task, stem, report)` writes files whose paths start with `stem`, and returns the receipt."""
+
+    work: Work
+    title: str
+    planned: Sequence[T]
+    function: Callable[[T, str, Report], R]
+    kind: type[R]
+    is_last: bool = False
+    _receipts: dict[str, R] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._folder = f"{self.work.folder}/{self.title.replace(' ', '-')}"
+        self._stems = {task.name: f"{self._folder}/{number:06}" for number, task in enumerate(self.planned)}
+
+    def tasks(self) -> Sequence[T]:
+        return self.planned
+
+    def missing(self, tasks: Sequence[T]) -> list[T]:
+        storage = self.work.storage
+        sizes = {path: entry.size for path, entry in storage.files(self._folder).items()}
+        paths = {task.name: f"{self._stems[task.name]}.json" for task in tasks if task.name not in self._receipts}
+        paths = {name: path for name, path in paths.items() if path in sizes}
+        for name, data in zip(paths, storage.read_many(paths.values()), strict=True):
+            receipt = decode_or_none(data, self.kind) if is_sealed(data or b"") else None
+            if receipt and all(sizes.get(file.path) == file.bytes for file in receipt.files):
+                self._receipts[name] = receipt
+        return [task for task in tasks if task.name not in self._receipts]
+
+    def make(self, tasks: Sequence[T], workers: int | None) -> Iterator[T]:
+        calls = {Call(task.name, WorkPhase._make_one, (task,)): task for task in tasks}
+        failures = Failures()
+        with (
+            Pool(self, workers, len(tasks), fork=self.work.fork) as pool,
+            Progress(self.title, sum(task.cost for task in tasks)) as progress,
+        ):
+            log.info("%s: %s with %s", self.title, plural(len(tasks), "task"), plural(pool.size, "worker"))
+            for call, receipt in failures.sift(pool.run(calls, progress)):
+                self._receipts[call.name] = receipt
+                yield calls[call]
+        failures.raise_any()
+
+    def _make_one(self, task: T, report: Report) -> R:
+        stem = self._stems[task.name]
+        receipt = self.function(task, stem, report)
+        write(self.work.storage, f"{stem}.json", seal(receipt, indented=False))
+        return receipt
+
+    def is_outdated(self, task: T) -> bool:
+        return False
+
+    def receipts(self) -> list[R]:
+        """Of a phase that is complete, in the order of its tasks."""
+        if len(self._receipts) < len(self.planned) and self.missing(self.planned):
+            raise DamagedWorkError(f"{self.work.storage.root}/{self._folder} has lost files.", RUN_AGAIN)
+        return [self._receipts[task.name] for task in self.planned]

@@ -1,0 +1,153 @@
+"""The pack job: selected documents as the rows of a `DatasetDict` folder."""
+
+from collections import Counter
+from collections.abc import Generator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from pipeline.config import PackConfig
+from pipeline.errors import ConfigError
+from pipeline.jobs.job import Phase
+from pipeline.jobs.work import WorkPhase
+from pipeline.packing.rows import Packed, Packer, row_schema
+from pipeline.progress import log
+from pipeline.selection.job import DerivedJob, Files
+from pipeline.selection.order import Order, arrange, stretches
+from pipeline.selection.select import Choice, Removed, Selection, SourceFigures
+from pipeline.stats.sources import ratio
+from pipeline.store.derived import DerivedFolder
+from pipeline.store.manifest import TokenizerInfo, fingerprint_of
+from pipeline.store.parts import empty_part
+from pipeline.store.state import INFO, STATE, DatasetState
+from pipeline.store.stored import to_json
+from pipeline.version import FORMAT_VERSION
+
+_SPLITS = "dataset_dict.json"
+_RELEASED_KEYS = ("length", "strategy", "drop_last", "pad", "shuffle", "seed")
+
+
+class IndexFile(msgspec.Struct, frozen=True):
+    """The file that names the documents behind the next `rows` rows."""
+
+    path: str
+    rows: int
+
+
+class SplitFigures(msgspec.Struct, frozen=True, kw_only=True):
+    """`too_long` counts conversations that were left out. Their tokens are among those `dropped`."""
+
+    documents: int
+    rows: int
+    tokens: int
+    padding: int
+    dropped: int
+    cuts: int
+    fill: float
+    too_long: int = 0
+
+
+class PackFigures(msgspec.Struct, frozen=True, kw_only=True):
+    length: int
+    strategy: str
+    splits: dict[str, SplitFigures]
+    sources: list[SourceFigures] = []
+    removed: Removed = Removed()
+    index: dict[str, list[IndexFile]] = {}
+
+
+class PackJob(DerivedJob[PackFigures]):
+    def __init__(self, folder: DerivedFolder[PackFigures], selection: Selection, options: PackConfig) -> None:
+        if options.drop_last and options.strategy != "concat":
+            raise ConfigError("pack.drop_last is for pack.strategy=concat.", "No other has a single short row.")
+        if options.pad and options.strategy == "none":
+            raise ConfigError("pack.strategy=none gives rows of no fixed length to pad to.", "Drop pack.pad.")
+        self._options, self._pad_id = options, _pad_id(options, selection.sources.each[0].snapshot.manifest.tokenizer)
+        settings: dict[str, Any] = {key: getattr(options, key) for key in _RELEASED_KEYS} | {"pad_id": self._pad_id}
+        # These two stand where the first release had them, so that its packs are up to date.
+        chosen = selection.settings()
+        settings |= {
+            key: chosen.get("select", {}).pop(key, zero)
+            for key, zero in (("validation_fraction", 0.0), ("split_seed", 0))
+        }
+        super().__init__(folder, selection, settings | {key: value for key, value in chosen.items() if value})
+
+    def is_entry(self, name: str) -> bool:
+        return name == _SPLITS
+
+    def write(self, choice: Choice) -> Generator[Phase[Any], None, tuple[PackFigures, Files]]:
+        options, sources = self._options, self.selection.sources
+        blocks = yield from arrange(
+            choice, Order(options.seed if options.shuffle else None, options.length, traced=True)
+        )
+        tasks, schema = stretches(blocks, choice.splits), row_schema(sources.dtypes)
+        conversations = [number for number, source in enumerate(sources.each) if source.is_chat]
+        packer = Packer(self.work, blocks, options, self._pad_id, schema, conversations)
+        phase = WorkPhase(self.work, "packing", tasks, packer, Packed, is_last=True)
+        yield phase
+        files: Files = {_SPLITS: to_json({"format_version": FORMAT_VERSION, "splits": choice.splits})}
+        figures = PackFigures(
+            length=options.length,
+            strategy=options.strategy,
+            splits={},
+            sources=choice.figures(),
+            removed=choice.removed(range(len(sources.each))),
+            index={},
+        )
+        for split, name in enumerate(choice.splits):
+            receipts = [r for task, r in zip(tasks, phase.receipts(), strict=True) if task.split == split]
+            figures.splits[name] = self._figures(receipts, choice.in_split("documents", split))
+            figures.index[name] = _add_split(files, name, [receipt for receipt in receipts if receipt.files], schema)
+        return figures, files
+
+    def _figures(self, receipts: list[Packed], documents: int) -> SplitFigures:
+        counts = sum((Counter(receipt.counts) for receipt in receipts), Counter[str]())
+        room = counts["tokens"] if self._options.strategy == "none" else counts["rows"] * self._options.length
+        padding = 0 if self._pad_id is None else room - counts["tokens"]
+        own = {name: counts[name] for name in SplitFigures.__struct_fields__}
+        return msgspec.convert(
+            own | {"documents": documents, "padding": padding, "fill": ratio(counts["tokens"], room)}, SplitFigures
+        )
+
+    def warn(self, figures: PackFigures) -> None:
+        is_chat = any(source.is_chat for source in self.selection.sources.each)
+        for name, split in figures.splits.items():
+            if not split.rows:
+                log.warning("the %s split is empty", name)
+            if split.too_long:
+                log.warning(
+                    "%s conversations of %s are longer than pack.length=%d, and were left out",
+                    *(f"{split.too_long:,}", name, figures.length),
+                )
+            if is_chat and split.cuts and figures.strategy == "concat":
+                log.warning(
+                    "pack.strategy=concat cuts conversations of %s across rows; best_fit keeps them whole", name
+                )
+
+
+def _add_split(files: Files, name: str, receipts: list[Packed], schema: pa.Schema) -> list[IndexFile]:
+    """With the fingerprint in their names, a pickled reader of an earlier pack cannot get these rows."""
+    parts = [part for receipt in receipts for part in receipt.data]
+    fingerprint = fingerprint_of([file for receipt in receipts for file in receipt.files])
+    data: Files = {f"data-{fingerprint}-{number:05}.arrow": part for number, part in enumerate(parts)}
+    data = data or {
+        f"data-{fingerprint_of([])}-{len(schema)}.arrow": empty_part(pa.RecordBatch.from_pylist([], schema))
+    }
+    files |= {f"{name}/{path}": content for path, content in data.items()}
+    files[f"{name}/{INFO}"] = to_json({"format_version": FORMAT_VERSION})
+    files[f"{name}/{STATE}"] = to_json(DatasetState.of(list(data), fingerprint))
+    index = [IndexFile(f"index/{name}-{fingerprint}-{n:05}.index", r.counts["rows"]) for n, r in enumerate(receipts)]
+    files |= {entry.path: receipt.files[-1] for entry, receipt in zip(index, receipts, strict=True)}
+    return index
+
+
+def _pad_id(options: PackConfig, tokenizer: TokenizerInfo) -> int | None:
+    if not options.pad:
+        return None
+    roles = tokenizer.role_ids
+    id = options.pad_id if options.pad_id is not None else roles.get("pad", roles.get("eos"))
+    if id is None or id >= tokenizer.size:
+        problem = "The tokenizer has no pad or EOS token" if id is None else f"pack.pad_id={id} is not a token"
+        raise ConfigError(f"{problem}.", f"Set pack.pad_id to an id below {tokenizer.size}.")
+    return id

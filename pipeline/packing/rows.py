@@ -1,0 +1,112 @@
+"""One task of a pack: lay a stretch of documents into rows, and write them and their index."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline import arrays
+from pipeline.arrays import Ragged
+from pipeline.config import PackConfig
+from pipeline.jobs.pool import Report
+from pipeline.jobs.work import Receipt, Work
+from pipeline.packing.strategies import Rows, best_fit, concat, cut_long
+from pipeline.selection.documents import IDS, Documents
+from pipeline.selection.order import Blocks, Stretch
+from pipeline.store.parts import Part, PartWriter
+
+FILE_BYTES = 1 << 30
+_BATCH_TOKENS = 2_000_000
+INDEX_COLUMNS = ["origin", "source", "row", "id", "start"]
+
+
+class Packed(Receipt, frozen=True, kw_only=True):
+    """`files` has the rows' files, and last the index."""
+
+    counts: dict[str, int]
+
+    @property
+    def data(self) -> list[Part]:
+        return self.files[:-1]
+
+
+def row_schema(dtypes: dict[str, str]) -> pa.Schema:
+    columns = {name: pa.list_(pa.from_numpy_dtype(dtype)) for name, dtype in dtypes.items()}
+    return pa.schema({IDS: columns[IDS], "seq_lengths": pa.list_(pa.int32())} | columns)
+
+
+@dataclass(frozen=True)
+class Packer:
+    """`conversations` has the numbers of the sources whose documents are of no use in pieces."""
+
+    work: Work
+    blocks: Blocks
+    options: PackConfig
+    pad_id: int | None
+    schema: pa.Schema
+    conversations: list[int]
+
+    def __call__(self, task: Stretch, stem: str, report: Report) -> Packed:
+        data, index = (
+            PartWriter(self.work.storage, stem, FILE_BYTES),
+            PartWriter(self.work.storage, stem, 2**62, "zstd"),
+        )
+        counts: Counter[str] = Counter()
+        for rows in self._concat(task, counts) if self.options.strategy == "concat" else self._fit(task, counts):
+            counts["cuts"] += int(np.count_nonzero(arrays.view(rows.pieces.about["start"])))
+            ends = np.flatnonzero(np.diff(rows.borders[1:] // _BATCH_TOKENS, append=-1)) + 1
+            for start, end in zip([0, *ends.tolist()], ends.tolist(), strict=False):
+                batch = rows.rows(start, end)
+                numbers = counts["rows"] + np.repeat(np.arange(len(batch)), np.diff(batch.starts))
+                index.add(
+                    batch.pieces.about.select(INDEX_COLUMNS).append_column("packed_row", arrays.numbers(numbers)), 0
+                )
+                data.add(self._columns(batch), batch.pieces.size)
+                counts.update(rows=len(batch), tokens=batch.pieces.size)
+        report(task.cost, 0, 0)
+        return Packed(files=[*data.finish(), *index.finish()], counts=dict(counts))
+
+    def _concat(self, task: Stretch, counts: Counter[str]) -> Iterator[Rows]:
+        """A task has the rows that start among its tokens. To fill the last one, it reads on into the next blocks."""
+        length, tokens = self.options.length, self.blocks.tokens(task.split)
+        start, end = (-(-place // length) * length for place in (task.before, task.before + task.cost))
+        later = np.flatnonzero(tokens[task.blocks.start :]) + task.blocks.start
+        stream = chain.from_iterable(self.blocks.read(task.split, block) for block in later.tolist())
+        for rows in concat(stream, length, start - task.before, end - start) if start < end else ():
+            if self.options.drop_last and rows.pieces.size < length * len(rows):
+                counts.update(
+                    dropped=rows.pieces.size, cuts=int(np.count_nonzero(arrays.view(rows.pieces.about["start"])))
+                )
+            else:
+                yield rows
+
+    def _fit(self, task: Stretch, counts: Counter[str]) -> Iterator[Rows]:
+        options = self.options
+        for documents in chain.from_iterable(self.blocks.read(task.split, block) for block in task.blocks):
+            if options.strategy == "none":
+                pieces = documents.cut(np.zeros(0, np.int64))
+                yield Rows(pieces, np.arange(len(pieces) + 1))
+            elif len(pieces := cut_long(self._without_long_conversations(documents, counts), options.length)):
+                seed = int(arrays.view(documents.about["key"])[0]) if options.shuffle else None
+                yield best_fit(pieces, options.length, seed)
+
+    def _without_long_conversations(self, documents: Documents, counts: Counter[str]) -> Documents:
+        is_long = (documents.lengths > self.options.length) & np.isin(
+            arrays.view(documents.about["origin"]), self.conversations
+        )
+        counts.update(too_long=int(is_long.sum()), dropped=int(documents.lengths[is_long].sum()))
+        return documents.take(np.flatnonzero(~is_long))
+
+    def _columns(self, rows: Rows) -> pa.RecordBatch:
+        columns = {name: Ragged(values, rows.borders) for name, values in rows.pieces.tokens.items()}
+        if self.pad_id is not None:
+            is_real = np.arange(self.options.length) < np.diff(rows.borders)[:, None]
+            for name, column in columns.items():
+                padded = np.full(is_real.shape, self.pad_id if name == IDS else 0, column.values.dtype)
+                padded[is_real] = column.values
+                columns[name] = Ragged(padded.ravel(), np.arange(len(rows) + 1) * self.options.length)
+        columns["seq_lengths"] = Ragged(rows.pieces.lengths.astype(np.int32), rows.starts)
+        return pa.RecordBatch.from_arrays([columns[name].as_lists() for name in self.schema.names], schema=self.schema)

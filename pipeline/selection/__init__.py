@@ -1,0 +1,1 @@
+"""Choose among the rows of outputs: filter, split and mix them, and put them in order."""

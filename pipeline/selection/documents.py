@@ -1,0 +1,111 @@
+"""Documents in memory, on their way from an output to a pack or an export."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline import arrays
+from pipeline.arrays import Ints, Ragged
+
+IDS = "input_ids"
+# How much is held at once: a few copies of this many tokens. A document or a row costs as much as 40.
+WINDOW = 8_000_000
+COST_OF_A_PIECE = 40
+
+
+def seeded_keys(seed: int, positions: Ints) -> Ints:
+    """SplitMix64, by position. NumPy's generators may change between releases, and this may not."""
+    steps = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    return scramble(scramble(np.array([seed % 2**64], np.uint64)) + steps)
+
+
+def scramble(value: Ints) -> Ints:
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@dataclass(frozen=True)
+class Documents:
+    """`tokens` has the ids and every other column with a value for each token. `about` has a row for each document."""
+
+    tokens: dict[str, Ints]
+    offsets: Ints
+    about: pa.RecordBatch
+
+    @classmethod
+    def from_arrow(cls, rows: pa.RecordBatch, dtypes: dict[str, str]) -> "Documents":
+        columns = {name: Ragged.of(rows[name], dtype) for name, dtype in dtypes.items()}
+        values = {name: column.values for name, column in columns.items()}
+        return cls(values, columns[IDS].offsets, rows.drop_columns(list(dtypes)))
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Documents"]) -> "Documents":
+        if len(pieces) == 1:
+            return pieces[0]
+        tokens = {name: np.concatenate([piece.tokens[name] for piece in pieces]) for name in pieces[0].tokens}
+        offsets = arrays.offsets_of(np.concatenate([piece.lengths for piece in pieces]))
+        return cls(tokens, offsets, pa.concat_batches([piece.about for piece in pieces]))
+
+    def to_arrow(self) -> pa.RecordBatch:
+        columns = {name: self.column(name).as_binary() for name in self.tokens}
+        return arrays.record_batch(columns | dict(zip(self.about.schema.names, self.about.columns, strict=True)))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    @property
+    def size(self) -> int:
+        return int(self.offsets[-1])
+
+    def column(self, name: str) -> Ragged:
+        return Ragged(self.tokens[name], self.offsets)
+
+    def with_about(self, name: str, values: Ints) -> "Documents":
+        about = self.about.drop_columns([name]) if name in self.about.schema.names else self.about
+        return Documents(self.tokens, self.offsets, about.append_column(name, arrays.numbers(values)))
+
+    def take(self, rows: Ints) -> "Documents":
+        if len(rows) == len(self) and np.array_equal(rows, np.arange(len(self))):
+            return self
+        tokens = {name: self.column(name).take(rows).values for name in self.tokens}
+        return Documents(tokens, arrays.offsets_of(self.lengths[rows]), arrays.take(self.about, rows))
+
+    def rows(self, start: int, end: int) -> "Documents":
+        offsets = self.offsets[start : end + 1]
+        tokens = {name: values[offsets[0] : offsets[-1]] for name, values in self.tokens.items()}
+        return Documents(tokens, offsets - offsets[0], self.about[start:end])
+
+    def cut(self, places: Ints) -> "Documents":
+        """Pieces that also end at these tokens. `start` in `about` says where in its document each one starts."""
+        borders = np.concatenate([self.offsets, places[places < self.size]])
+        borders.sort(kind="stable")
+        borders = borders[np.diff(borders, prepend=-1) > 0]
+        owners = self.column(IDS).owners(borders[:-1])
+        pieces = Documents(self.tokens, borders, arrays.take(self.about, owners))
+        before = arrays.view(pieces.about["start"]) if "start" in self.about.schema.names else 0
+        return pieces.with_about("start", before + borders[:-1] - self.offsets[owners])
+
+
+def weight_of(tokens: int, documents: int, row_length: int) -> int:
+    return tokens + COST_OF_A_PIECE * (documents + tokens // row_length)
+
+
+def in_windows(stream: Iterable[Documents], row_length: int) -> Iterator[Documents]:
+    held: list[Documents] = []
+    weight = 0
+    for documents in filter(len, stream):
+        held.append(documents)
+        weight += weight_of(documents.size, len(documents), row_length)
+        if weight >= WINDOW:
+            window, held, weight = Documents.joined(held), [], 0
+            yield window
+    if held:
+        window, held = Documents.joined(held), []
+        yield window

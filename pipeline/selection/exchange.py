@@ -1,0 +1,141 @@
+"""Deal rows into numbered buckets on disk, when they do not fit in memory.
+
+A task sorts a window of rows by bucket, and writes it as one file, a run, of at most 256 segments.
+If there are more buckets than that, a segment holds a range of them, and a further pass deals each
+range again. So the cost of a window does not grow with the number of buckets.
+"""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import xxhash
+
+from pipeline import arrays
+from pipeline.arrays import Ints
+from pipeline.errors import DamagedWorkError
+from pipeline.jobs.job import Phase
+from pipeline.jobs.pool import Report
+from pipeline.jobs.work import RUN_AGAIN, Receipt, Work, WorkPhase
+from pipeline.store.parts import FileWriter, Part
+
+FAN_OUT = 256
+PASS_BYTES = 32 << 20
+BUCKET = "bucket"
+_SEGMENT = np.dtype([(name, "<u8") for name in ("run", "group", "start", "end", "checksum", "rows", "tokens")])
+
+
+class Runs(Receipt, frozen=True, kw_only=True):
+    """`segments` has a table for each of the files."""
+
+    segments: list[bytes] = msgspec.field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Range:
+    """A task that is some consecutive items of a list."""
+
+    name: str
+    cost: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Rows have a column `bucket`. A segment holds `width` buckets, and `segments` is ordered by those groups.
+
+    The bytes of the column `counted`, over `itemsize`, are added up for each segment as its tokens.
+    """
+
+    work: Work
+    schema: pa.Schema
+    width: int
+    counted: tuple[str, int] | None = None
+    runs: Sequence[Part] = ()
+    segments: npt.NDArray[np.void] | None = None
+
+    @classmethod
+    def of(cls, work: Work, schema: pa.Schema, buckets: int, counted: tuple[str, int] | None = None) -> "Exchange":
+        width = 1
+        while buckets > width * FAN_OUT:
+            width *= FAN_OUT
+        return cls(work, schema, width, counted)
+
+    def write(self, rows: pa.RecordBatch, stem: str, into: Runs) -> None:
+        """Add a run of these rows to a task's receipt. Rows of one bucket stay in their order."""
+        if not rows.num_rows:
+            return
+        groups = arrays.view(rows[BUCKET]) // self.width
+        order, first = np.argsort((groups - groups.min()).astype(np.uint16), kind="stable"), int(groups.min())
+        counts = np.bincount(groups - first)
+        borders, file = arrays.offsets_of(counts), FileWriter(self.work.storage, read_soon=True)
+        table = np.zeros(np.count_nonzero(counts), _SEGMENT)
+        for index, group in enumerate(np.flatnonzero(counts).tolist()):
+            segment = arrays.take(rows, order[borders[group] : borders[group + 1]])
+            data, start = segment.serialize(), file.size
+            file.write(data)
+            tokens = len(arrays.Ragged.of(segment[self.counted[0]]).values) // self.counted[1] if self.counted else 0
+            table[index] = 0, first + group, start, file.size, xxhash.xxh3_64_intdigest(data), len(segment), tokens
+        into.files.append(file.store(stem, "run"))
+        into.segments.append(table.tobytes())
+
+    def finish(self, title: str, receipts: Sequence[Runs]) -> Generator[Phase[Any], None, "Exchange"]:
+        """The further passes, if any are needed, and then the exchange from which single buckets can be read."""
+        exchange, number = self._with(receipts), 1
+        while exchange.width > 1:
+            number += 1
+            following = replace(exchange, width=exchange.width // FAN_OUT)
+            phase = WorkPhase(self.work, f"{title} {number}", list(exchange._passes()), following._deal_again, Runs)
+            yield phase
+            exchange = following._with(phase.receipts())
+        return exchange
+
+    def _with(self, receipts: Sequence[Runs]) -> "Exchange":
+        tables = [np.frombuffer(table, _SEGMENT) for receipt in receipts for table in receipt.segments]
+        segments = np.concatenate([np.zeros(0, _SEGMENT), *tables])
+        segments["run"] = np.repeat(np.arange(len(tables)), list(map(len, tables)))
+        runs = [file for receipt in receipts for file in receipt.files]
+        return replace(self, runs=runs, segments=segments[np.argsort(segments["group"], kind="stable")])
+
+    @property
+    def _table(self) -> npt.NDArray[np.void]:
+        assert self.segments is not None
+        return self.segments
+
+    def _passes(self) -> Iterator[Range]:
+        before = arrays.offsets_of((self._table["end"] - self._table["start"]).astype(np.int64))
+        is_first = np.diff(self._table["group"].astype(np.int64), prepend=-1) > 0
+        starts = np.flatnonzero(is_first | (np.diff(before[:-1] // PASS_BYTES, prepend=-1) > 0)).tolist()
+        for start, end in zip(starts, [*starts[1:], len(self._table)], strict=False):
+            yield Range(f"segments {start + 1} to {end}", int(before[end] - before[start]), start, end)
+
+    def _deal_again(self, task: Range, stem: str, report: Report) -> Runs:
+        runs = Runs()
+        self.write(pa.concat_batches(list(self._read(task.start, task.end))), stem, runs)
+        report(task.cost, 0, 0)
+        return runs
+
+    def totals(self, figure: str, buckets: int) -> Ints:
+        """The `rows` or `tokens` of each bucket."""
+        totals = np.zeros(buckets, np.int64)
+        np.add.at(totals, self._table["group"].astype(np.int64), self._table[figure].astype(np.int64))
+        return totals
+
+    def read(self, bucket: int) -> Iterator[pa.RecordBatch]:
+        """A bucket's rows, in the order of the tasks that wrote them."""
+        start, end = np.searchsorted(self._table["group"], np.array([bucket, bucket + 1], np.uint64)).tolist()
+        return self._read(start, end)
+
+    def _read(self, start: int, end: int) -> Iterator[pa.RecordBatch]:
+        segments, storage = self._table[start:end], self.work.storage
+        ranges = [(self.runs[run].path, a, b) for run, a, b in segments[["run", "start", "end"]].tolist()]
+        for data, (path, _, _), checksum in zip(storage.read_ranges(ranges), ranges, segments["checksum"], strict=True):
+            if xxhash.xxh3_64_intdigest(data) != checksum:
+                storage.delete([path])
+                raise DamagedWorkError(f"{storage.root}/{path} is missing or damaged.", RUN_AGAIN)
+            yield pa.ipc.read_record_batch(pa.py_buffer(data), self.schema)

@@ -1,0 +1,148 @@
+"""What the jobs `select`, `pack` and `export` share: a selection, a folder, and the way from the one to the other."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from typing import Any, Generic, Literal, Self, TypeVar
+
+import msgspec
+
+from pipeline.jobs.job import Handover, Phase, Submission
+from pipeline.jobs.work import Work
+from pipeline.progress import log
+from pipeline.selection import documents, exchange
+from pipeline.selection.select import Choice, Selection
+from pipeline.store.derived import WORK, DerivedFolder, Record
+from pipeline.store.parts import Part
+from pipeline.store.recipe import digest
+from pipeline.version import FORMAT_VERSION, __version__
+
+F = TypeVar("F")
+Files = dict[str, Part | bytes]
+
+
+class DerivedResult(msgspec.Struct, frozen=True, kw_only=True):
+    """`figures` is the JSON that the folder's tokenmill.json has too. It is empty until the job has committed."""
+
+    format_version: int = FORMAT_VERSION
+    dir: str
+    snapshot: int
+    up_to_date: bool
+    figures: dict[str, Any]
+    status: Literal["published", "unchanged", "share_done", "submitted"]
+    made: int = 0
+    submission: Submission | None = None
+
+
+class DerivedJob(ABC, Generic[F]):
+    """`settings` is all that decides the files, besides the sources' rows."""
+
+    def __init__(self, folder: DerivedFolder[F], selection: Selection, settings: dict[str, Any]) -> None:
+        self.folder, self.storage, self.selection, self.settings = folder, folder.storage, selection, settings
+        self._origins = [source.origin for source in selection.sources.each]
+        self.fingerprint = self._fingerprint(self._origins[0].fingerprint, settings)
+        places = [self.storage, *(source.snapshot.storage for source in selection.sources.each)]
+        # Tasks are cut by these sizes, so the files of a run with others are of no use.
+        layout = digest([self.fingerprint, __version__, documents.WINDOW, exchange.FAN_OUT, exchange.PASS_BYTES])[:16]
+        self.work = Work(self.storage, f"{WORK}/{layout}", fork=all(place.folder for place in places))
+        self.before, _ = folder.read()
+        self._result: tuple[F, Files] | None = None
+
+    def _fingerprint(self, first: str, settings: dict[str, Any]) -> str:
+        recipe = self.selection.sources.each[0].snapshot.manifest.recipe
+        # The order of the sources counts, and a digest sorts the keys of the settings.
+        mixed = [(o.name, o.fingerprint, o.recipe) for o in self._origins if self.selection.sources.is_mix]
+        return digest([self.folder.kind, first, recipe.entries, settings, *mixed])[:16]
+
+    @abstractmethod
+    def write(self, choice: Choice) -> Generator[Phase[Any], None, tuple[F, Files]]:
+        """The phases that follow the selection, and then the figures and the folder's files."""
+
+    @abstractmethod
+    def is_entry(self, name: str) -> bool:
+        """Whether a reader starts from this file."""
+
+    def warn(self, figures: F) -> None:
+        """Of what the figures show that the user may not expect."""
+
+    def _is_up_to_date(self) -> bool:
+        return bool(
+            self.before and self.before.fingerprint == self.fingerprint and self.folder.is_complete(self.before)
+        )
+
+    def phases(self) -> Iterator[Phase[Any]]:
+        self._result = None
+        if not self._is_up_to_date():
+            choice = yield from self.selection.phases(self.work)
+            self._result = yield from self.write(choice)
+
+    def reread(self) -> Self:
+        """The folder may have changed while the job waited for its lock."""
+        self.before, _ = self.folder.read()
+        return self
+
+    def plan_again(self) -> None:
+        """The receipts are read anew with each call of `phases`."""
+
+    def commit(self, made: int) -> DerivedResult:
+        if self._result is None:
+            assert self.before is not None
+            self.folder.clear_work()
+            self.warn(self.before.figures)
+            return self._outcome("unchanged", self.before.figures, 0)
+        (figures, files), first = self._result, self._origins[0]
+        record = Record(
+            kind=self.folder.kind,
+            output=first.output,
+            snapshot=first.snapshot,
+            snapshot_fingerprint=first.fingerprint,
+            fingerprint=self.fingerprint,
+            sources=self._origins,
+            settings=self.settings,
+            figures=figures,
+        )
+        self.folder.publish(record, files, self.is_entry)
+        self.warn(figures)
+        return self._outcome("published", figures, made)
+
+    def unfinished(self, handover: Handover) -> DerivedResult:
+        return msgspec.structs.replace(
+            self._outcome(handover.status, {}, handover.made), submission=handover.submission
+        )
+
+    def _outcome(
+        self, status: Literal["published", "unchanged", "share_done", "submitted"], figures: object, made: int
+    ) -> DerivedResult:
+        return DerivedResult(
+            dir=self.storage.root,
+            snapshot=self._origins[0].snapshot,
+            up_to_date=status == "unchanged",
+            figures=msgspec.to_builtins(figures),
+            status=status,
+            made=made,
+        )
+
+    def warn_of_leaks(self) -> None:
+        """A model that was judged on the folder's held-out documents may now be trained on them."""
+        if self.before is None or self.before.fingerprint == self.fingerprint:
+            return
+        old, new = self.before.settings | self.before.settings.get("select", {}), self.selection.options
+        if not old.get("validation_fraction"):
+            return
+        fraction, seed, by = old["validation_fraction"], old.get("split_seed", 0), old.get("split_by", "ids")
+        causes = []
+        if (new.validation_fraction or 0) < fraction:
+            causes.append(f"validation_fraction was {fraction:g} and is {new.validation_fraction:g}")
+        if (new.split_seed, new.split_by) != (seed, by):
+            causes.append(f"split_seed and split_by were {seed} and {by}, and are {new.split_seed} and {new.split_by}")
+        if new.split_by == "ids" and self._has_new_ids(self.before):
+            causes.append("the tokenizer or recipe has changed the ids that decide the split (see select.split_by)")
+        if causes:
+            log.warning(
+                "documents that %s held out for validation move into train: %s", self.storage.root, "; ".join(causes)
+            )
+
+    def _has_new_ids(self, before: Record[F]) -> bool:
+        if not before.sources:  # the first release recorded the recipe only in the fingerprint
+            return before.fingerprint != self._fingerprint(before.snapshot_fingerprint, before.settings)
+        recipes = {origin.name: origin.recipe for origin in before.sources}
+        return any(recipes.get(origin.name, origin.recipe) != origin.recipe for origin in self._origins)

@@ -1,0 +1,129 @@
+"""How many tokens a mix takes of each source, and which documents fill a pass that is not whole."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain
+
+import numpy as np
+import xxhash
+
+from pipeline.arrays import Ints
+from pipeline.config import MixConfig, token_count
+from pipeline.errors import ConfigError, RefusedError
+from pipeline.jobs.pool import Report
+from pipeline.jobs.work import Receipt, Work
+from pipeline.selection.census import Census, Fate
+from pipeline.selection.documents import seeded_keys
+from pipeline.selection.sources import PartGroup, Source
+
+_BIN_BITS = 16
+
+
+def _exact(number: float) -> Fraction:
+    return Fraction(str(number))
+
+
+def quotas(sources: list[Source], available: list[int], mix: MixConfig) -> list[int]:
+    """Sources with a number of passes come first. The others share the rest of the budget by their weights."""
+    weights = {n: _exact(s.options.weight) for n, s in enumerate(sources) if s.options.weight is not None}
+    passes = {
+        n: _exact(1 if s.options.epochs is None else s.options.epochs)
+        for n, s in enumerate(sources)
+        if n not in weights
+    }
+    for index, count in passes.items():
+        if count > _exact(mix.max_epochs):
+            raise RefusedError(
+                f"{sources[index].name} is to have {float(count):g} passes, and mix.max_epochs is {mix.max_epochs:g}.",
+                "Lower its epochs, or raise mix.max_epochs.",
+            )
+    taken = {index: int(count * available[index]) for index, count in passes.items()}
+    fixed, budget, total = sum(taken.values()), token_count(mix.tokens), sum(weights.values())
+    if budget is not None and (not total or budget < fixed):
+        problem = (
+            f"is less than the {fixed:,} tokens that the sources with epochs take"
+            if total
+            else "has no source with a weight to fill it"
+        )
+        raise ConfigError(f"mix.tokens={mix.tokens} {problem}.", "Change the budget, or give sources a weight.")
+    if total:
+        once, scarcest = min((available[n] * total / weight, n) for n, weight in weights.items() if weight)
+        name = sources[scarcest].name
+        if not once:
+            raise ConfigError(
+                f"The source {name} has a weight, and no tokens to train on.",
+                "Check its include patterns and the select.* keys.",
+            )
+        most = once * _exact(mix.max_epochs)
+        rest = min(once, most) if budget is None else Fraction(budget - fixed)
+        if rest > most:
+            raise RefusedError(
+                f"mix.tokens={mix.tokens} needs {float(rest / once):.2f} passes over {name}, and mix.max_epochs is "
+                f"{mix.max_epochs:g}. The largest budget that fits is {fixed + int(most):,} tokens.",
+                f"Set mix.tokens={fixed + int(most)}, lower the weight of {name}, or raise mix.max_epochs.",
+            )
+        taken |= {index: int(rest * weight / total) for index, weight in weights.items()}
+    return [taken.get(index, 0) for index in range(len(sources))]
+
+
+def lots(source: Source, seed: int, positions: Ints) -> Ints:
+    """The documents with the lowest lots get the pass that is not whole."""
+    return seeded_keys(xxhash.xxh3_64_intdigest(f"lots of {source.name}".encode(), seed), positions)
+
+
+class LastPass(Receipt, frozen=True, kw_only=True):
+    """It takes the documents whose lots are below `cut`."""
+
+    cut: int = 0
+    documents: int = 0
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """A task: find the documents of a source that come closest to `wanted` tokens, without exceeding them."""
+
+    name: str
+    cost: int
+    source: int
+    wanted: int
+
+
+@dataclass(frozen=True)
+class LastPassFinder:
+    work: Work
+    sources: list[Source]
+    groups: list[PartGroup]
+    censuses: list[Census]
+    seed: int
+
+    def __call__(self, task: Remainder, stem: str, report: Report) -> LastPass:
+        """In two readings, which hold only a histogram of the lots and then one of its bins."""
+        tokens, documents = np.zeros((2, 1 << _BIN_BITS), np.int64)
+        shift = np.uint64(64 - _BIN_BITS)
+        for drawn, lengths in self._candidates(task.source):
+            bins = (drawn >> shift).astype(np.int64)
+            tokens += np.bincount(bins, lengths, len(tokens)).astype(np.int64)
+            documents += np.bincount(bins, minlength=len(tokens))
+        last = int(np.searchsorted(np.cumsum(tokens), task.wanted, side="right"))
+        inside = (
+            zip(drawn[own].tolist(), lengths[own].tolist(), strict=True)
+            for drawn, lengths in self._candidates(task.source)
+            for own in [drawn >> shift == last]
+        )
+        taken, count = int(tokens[:last].sum()), int(documents[:last].sum())
+        for lot, length in sorted(chain.from_iterable(inside)):
+            if taken + length > task.wanted:
+                report(task.cost, 0, 0)
+                return LastPass(cut=lot, documents=count, tokens=taken)
+            taken, count = taken + length, count + 1
+        raise AssertionError("a remainder is less than a whole pass")
+
+    def _candidates(self, source: int) -> Iterator[tuple[Ints, Ints]]:
+        for group, census in zip(self.groups, self.censuses, strict=True):
+            position = group.first
+            for fates, lengths in census.read(self.work) if group.source == source else ():
+                trained = np.flatnonzero(fates == Fate.TRAIN)
+                yield lots(self.sources[source], self.seed, position + trained), lengths[trained]
+                position += len(fates)

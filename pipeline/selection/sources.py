@@ -1,0 +1,144 @@
+"""The snapshots that a selection draws on, cut into groups of parts for tasks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline import arrays
+from pipeline.arrays import Mask
+from pipeline.config import MixConfig, MixSource
+from pipeline.corpus.walk import matches
+from pipeline.errors import ConfigError, RefusedError
+from pipeline.selection import documents
+from pipeline.store.derived import Origin
+from pipeline.store.output import Output
+from pipeline.store.parts import Part
+from pipeline.store.snapshot import Snapshot
+
+# What a source's tokens get in a column that only other sources have. Text counts as all trained on.
+ABSENT_VALUES = {"assistant_masks": 1}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    snapshot: Snapshot
+    options: MixSource
+
+    @property
+    def origin(self) -> Origin:
+        manifest = self.snapshot.manifest
+        return Origin(
+            self.name, self.snapshot.storage.root, manifest.snapshot, manifest.fingerprint, manifest.recipe.id
+        )
+
+    @property
+    def is_chat(self) -> bool:
+        encoder = self.snapshot.manifest.encoder
+        return encoder is not None and encoder.name == "chat"
+
+    def includes(self, rows: pa.RecordBatch) -> Mask:
+        """A pattern may fit a row's `source`, or a folder above it."""
+        if not self.options.include:
+            return np.ones(rows.num_rows, bool)
+        files = rows["source"].dictionary_encode()
+        steps = [name.split("/") for name in files.dictionary.to_pylist()]
+        fits = [any(matches(self.options.include, "/".join(s[: n + 1])) for n in range(len(s))) for s in steps]
+        return np.array(fits, bool)[arrays.view(files.indices)]
+
+
+@dataclass(frozen=True)
+class PartGroup:
+    """A task's share of a source. `first` is the position of its first document in the snapshot."""
+
+    name: str
+    number: int
+    source: int
+    parts: tuple[Part, ...]
+    first: int
+
+    @property
+    def cost(self) -> int:
+        return sum(part.tokens for part in self.parts)
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Sources:
+    each: list[Source]
+    is_mix: bool
+
+    @cached_property
+    def dtypes(self) -> dict[str, str]:
+        """The columns that have a value for each token. Any source's type for the ids holds them all."""
+        columns = {name: dtype for source in self.each for name, dtype in source.snapshot.token_columns.items()}
+        return columns | {documents.IDS: min(source.snapshot.manifest.recipe.dtype for source in self.each)}
+
+    @cached_property
+    def groups(self) -> list[PartGroup]:
+        groups: list[PartGroup] = []
+        for index, source in enumerate(self.each):
+            first = 0
+            for parts in _grouped(source.snapshot.manifest.parts):
+                name = f"{source.name}, documents from {first:,}"
+                groups.append(PartGroup(name, len(groups), index, parts, first))
+                first += groups[-1].rows
+        return groups
+
+    def batches(self, group: PartGroup) -> Iterator[tuple[slice, pa.RecordBatch]]:
+        """The group's rows, each batch with its place among them."""
+        start = 0
+        for batch in self.each[group.source].snapshot.batches(parts=group.parts):
+            yield slice(start, start + batch.num_rows), batch
+            start += batch.num_rows
+
+
+def _grouped(parts: list[Part]) -> Iterator[tuple[Part, ...]]:
+    held: list[Part] = []
+    weight = 0
+    for part in parts:
+        held.append(part)
+        weight += part.tokens + documents.COST_OF_A_PIECE * part.rows
+        if weight >= documents.WINDOW:
+            yield tuple(held)
+            held, weight = [], 0
+    if held:
+        yield tuple(held)
+
+
+def open_sources(mix: MixConfig, output_dir: str | None, snapshot: int | None) -> Sources:
+    if not mix.sources:
+        # A budget makes a mix of one source.
+        options = MixSource(dir=output_dir, weight=None if mix.tokens is None else 1)
+        return Sources([Source("output", Output(output_dir).snapshot(snapshot), options)], is_mix=False)
+    each = [
+        Source(name, Output(options.dir, f"mix.sources.{name}.dir").snapshot(options.snapshot), options)
+        for name, options in mix.sources.items()
+    ]
+    first = each[0].snapshot.manifest
+    for source in each:
+        manifest = source.snapshot.manifest
+        if manifest.recipe.tokenizer != first.recipe.tokenizer:
+            raise RefusedError(
+                f"The sources {each[0].name} and {source.name} have different tokenizers: "
+                f"{first.tokenizer.origin} (content {first.recipe.tokenizer:.12}) and "
+                f"{manifest.tokenizer.origin} (content {manifest.recipe.tokenizer:.12}).",
+                f"Tokenize both with one, such as tokenizer.path={each[0].snapshot.storage.root}/tokenizer.",
+            )
+    return Sources(each, is_mix=True)
+
+
+def require_column(sources: Sources, column: str, key: str) -> None:
+    for source in sources.each:
+        names = [field.name for field in source.snapshot.schema if pa.types.is_string(field.type)]
+        if column not in names:
+            raise ConfigError(
+                f"{key}={column} names no column of {source.snapshot.storage.root}.",
+                f"Choose ids, {', '.join(names)}, or tokenize again with the field in corpus.keep_fields.",
+            )

@@ -1,0 +1,196 @@
+"""The content of stats.json, whose fields docs/statistics.md describes."""
+
+import msgspec
+
+from pipeline.stats.counts import Loss, Place, SourceCounts
+from pipeline.version import FORMAT_VERSION
+
+
+class Records(msgspec.Struct):
+    read: int
+    empty: int
+    rejected: int
+
+
+class SpecialToken(msgspec.Struct):
+    id: int
+    token: str
+    roles: list[str]
+    reserved: bool
+    used: bool
+    inserted: int
+    from_text: int
+    literals: int
+    documents: int
+    places: list[Place]
+
+
+class Unk(msgspec.Struct):
+    id: int
+    tokens: int
+    rate: float
+
+
+class MarkerPair(msgspec.Struct):
+    open: str
+    close: str
+    unbalanced_documents: int
+    places: list[Place]
+
+
+class Doubled(msgspec.Struct):
+    bos: int
+    eos: int
+
+
+class Share(msgspec.Struct):
+    tokens: int
+    share: float
+
+
+class RunLength(Share):
+    length: int
+
+
+class SplitRuns(Share):
+    runs: int
+
+
+class WhitespaceToken(msgspec.Struct):
+    id: int
+    text: str
+    count: int
+    added: bool
+
+
+class Whitespace(Share):
+    by_class: dict[str, Share]
+    by_run_length: list[RunLength]
+    split_runs: SplitRuns
+    space_led: Share
+    by_token: list[WhitespaceToken]
+
+    def most_used(self, count: int) -> list[WhitespaceToken]:
+        return sorted((token for token in self.by_token if token.count), key=lambda token: -token.count)[:count]
+
+
+class Sampled(msgspec.Struct):
+    sampled: int
+    share: float
+
+
+class Estimates(msgspec.Struct):
+    estimate: bool
+    seed: int
+    sampled_documents: int
+    saved_by_added_whitespace: Share | None
+    whitespace_loss: Sampled
+    other_loss: Sampled
+    losses: list[Loss] = []
+
+
+class LengthBucket(msgspec.Struct, rename={"start": "from", "end": "to"}):
+    start: int
+    end: int
+    documents: int
+
+
+class Lengths(msgspec.Struct):
+    min: int
+    max: int
+    mean: float
+    percentiles: dict[str, int]
+    histogram: list[LengthBucket]
+
+
+class FrequentToken(msgspec.Struct):
+    id: int
+    text: str
+    count: int
+    share: float
+
+
+class Vocabulary(msgspec.Struct):
+    size: int
+    used: int
+    coverage: float
+    top: list[FrequentToken]
+
+
+class SourceRow(SourceCounts):
+    """`outlier` names the rates in which it stands out."""
+
+    bytes_per_token: float = 0
+    whitespace_share: float = 0
+    unk_rate: float = 0
+    outlier: list[str] = msgspec.field(default_factory=list)
+
+
+class Breakdown(msgspec.Struct):
+    count: int
+    outliers: int
+    listed: list[SourceRow]
+
+
+class Change(msgspec.Struct):
+    before: int | float
+    now: int | float
+    relative: float | None
+
+
+class Attention(msgspec.Struct):
+    topic: str
+    message: str
+    advice: str
+
+
+class Headline(msgspec.Struct, kw_only=True):
+    """The figures by which snapshots and outputs are compared."""
+
+    documents: int
+    tokens: int
+    text_bytes: int
+    bytes_per_token: float
+    whitespace_share: float
+    special_inserted: int
+    special_from_text: int
+    special_literals: int
+    unk_rate: float
+    rejected: int
+
+
+class Stats(msgspec.Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    documents: int
+    tokens: int
+    text_bytes: int
+    bytes_per_token: float
+    records: Records
+    kept_fields: dict[str, int]
+    special_tokens_mode: str
+    special_tokens: list[SpecialToken]
+    unk: Unk | None
+    markers: list[MarkerPair]
+    doubled: Doubled
+    whitespace: Whitespace
+    estimates: Estimates
+    lengths: Lengths
+    vocabulary: Vocabulary
+    sources: Breakdown
+    folders: Breakdown
+    change: dict[str, Change] | None = None
+    attention: list[Attention] = []
+
+    def headline(self) -> Headline:
+        return Headline(
+            documents=self.documents,
+            tokens=self.tokens,
+            text_bytes=self.text_bytes,
+            bytes_per_token=self.bytes_per_token,
+            whitespace_share=self.whitespace.share,
+            special_inserted=sum(token.inserted for token in self.special_tokens),
+            special_from_text=sum(token.from_text for token in self.special_tokens),
+            special_literals=sum(token.literals for token in self.special_tokens),
+            unk_rate=self.unk.rate if self.unk else 0.0,
+            rejected=self.records.rejected,
+        )

@@ -1,0 +1,80 @@
+"""The names of a unit's files in an output, and its receipt.
+
+A unit's id is `KEY-CONTENT`. The key hashes the recipe and the names and sizes of the unit's
+shards, so a listing is enough to find candidates. The content hashes the shards' digests. All of
+a unit's files start with its id, and its receipt is written last.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from pipeline.corpus.shard import Identity
+from pipeline.corpus.units import Unit
+from pipeline.store.parts import Part
+from pipeline.store.recipe import digest
+from pipeline.store.stored import decode_or_none
+from pipeline.version import FORMAT_VERSION
+
+PARTS = "parts"
+_OURS = re.compile(rf"{PARTS}/([0-9a-f]{{20}}-[0-9a-f]{{20}})\.([0-9a-f]{{16}}\.(arrow|rejects)|json|damaged)")
+_MOST_ALIASES = 16
+
+
+class Receipt(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """`counts` is left as JSON, since planning reads many receipts and needs none of it."""
+
+    format_version: int = FORMAT_VERSION
+    unit: str
+    engine: str
+    sources: dict[str, Identity]
+    parts: list[Part]
+    rejects: Part | None
+    counts: msgspec.Raw
+
+    def files(self) -> list[Part]:
+        return [*self.parts, self.rejects] if self.rejects else self.parts
+
+
+def parse_receipt(id: str, data: bytes | None) -> Receipt | None:
+    """None if it is missing or damaged."""
+    receipt = decode_or_none(data, Receipt)
+    is_own = receipt and receipt.unit == id and all(belongs_to(file) == id for file in receipt.files())
+    return receipt if is_own else None
+
+
+def key_of(unit: Unit, recipe_id: str) -> str:
+    return digest([recipe_id, unit.piece, unit.pieces, [(shard.source, shard.size) for shard in unit.shards]])[:20]
+
+
+def key_in(id: str) -> str:
+    return id.partition("-")[0]
+
+
+def unit_ids(key: str, digests: Iterable[str]) -> Iterator[str]:
+    """A unit's id, and then its aliases. It takes an alias if a `gc` may still be deleting its files."""
+    id = f"{key}-{digest(list(digests))[:20]}"
+    for _ in range(_MOST_ALIASES):
+        yield id
+        id = f"{key}-{digest(id)[:20]}"
+
+
+def owner_of(path: str) -> str | None:
+    """The id of the unit that a file belongs to, or None if the file is not ours."""
+    match = _OURS.fullmatch(path)
+    return match[1] if match else None
+
+
+def belongs_to(part: Part) -> str | None:
+    """The part's unit, if its name and its checksum agree."""
+    return owner_of(part.path) if f".{part.checksum.partition(':')[2][:16]}." in part.path else None
+
+
+def receipt_path(id: str) -> str:
+    return f"{PARTS}/{id}.json"
+
+
+def damage_path(id: str) -> str:
+    """While this file exists, the unit counts as missing."""
+    return f"{PARTS}/{id}.damaged"

@@ -1,0 +1,173 @@
+"""The one reader of a published snapshot: its files, and its rows by batches of columns. All of it is checked."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import msgspec
+import pyarrow as pa
+
+from pipeline.errors import DamagedError
+from pipeline.store.manifest import Manifest
+from pipeline.store.parts import Part
+from pipeline.store.state import INFO, STATE, DatasetState
+from pipeline.store.storage import Storage, blocks_of, stream
+from pipeline.store.stored import checksum_of, decode, decode_or_none, is_sealed
+
+T = TypeVar("T")
+MANIFEST = "manifest.json"
+STATS = "stats.json"
+VALIDATION = "validation.json"
+REPORT = "report.html"
+REJECTS = "rejects.jsonl"
+TOKENS = "tokens.parquet"
+SOURCES = "sources.parquet"
+NO_ROWS = "empty.arrow"
+PIN = "pinned"
+DAMAGE = "damaged"
+REBUILD = "Run again with output.rebuild=true, which publishes afresh and reuses the sound parts."
+_RUN_AGAIN = "Run `tokenmill verify`, then `tokenmill run` to make it again."
+
+
+def snapshot_folder(number: int) -> str:
+    return f"snapshots/{number:06}"
+
+
+class _SpecialToken(msgspec.Struct):
+    id: int
+    roles: list[str]
+
+
+class _Vocabulary(msgspec.Struct):
+    size: int
+
+
+class _Witness(msgspec.Struct):
+    """What stats.json says that the manifest says too."""
+
+    special_tokens: list[_SpecialToken]
+    vocabulary: _Vocabulary
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    storage: Storage
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, storage: Storage, number: int) -> "Snapshot":
+        path = f"{snapshot_folder(number)}/{MANIFEST}"
+        data = storage.read(path)
+        try:
+            snapshot = cls(storage, decode(data, Manifest))
+            if snapshot.number != number:
+                raise ValueError(f"is that of snapshot {snapshot.number}")
+            if not is_sealed(data or b"") and (fault := snapshot._cross_check()):
+                raise ValueError(fault)
+        except ValueError as error:
+            raise DamagedError(f"{storage.root}/{path} {error}.", REBUILD) from None
+        return snapshot
+
+    def _cross_check(self) -> str | None:
+        """The first release's manifest has no seal. It must agree with itself, its copy and its statistics."""
+        manifest = self.manifest
+        copy = decode_or_none(self.storage.read(MANIFEST), Manifest)
+        if copy and (copy.snapshot, copy.created) == (manifest.snapshot, manifest.created) and copy != manifest:
+            return f"differs from its copy, {MANIFEST}"
+        if self.has(STATS):
+            witness = self.read_json(STATS, _Witness)
+            roles = {role: token.id for token in witness.special_tokens for role in token.roles}
+            if any(manifest.tokenizer.role_ids.get(role) != id for role, id in roles.items()):
+                return f"has other roles than {STATS}"
+            if manifest.tokenizer.size < witness.vocabulary.size:
+                return f"has a smaller vocabulary than {STATS}"
+        return manifest.contradiction()
+
+    @property
+    def number(self) -> int:
+        return self.manifest.snapshot
+
+    @property
+    def folder(self) -> str:
+        return snapshot_folder(self.number)
+
+    @property
+    def data_files(self) -> list[str]:
+        return [part.path for part in self.manifest.parts] or [f"{self.folder}/{NO_ROWS}"]
+
+    @property
+    def dataset_state(self) -> DatasetState:
+        """The state.json with which `datasets` opens the snapshot's own folder."""
+        return DatasetState.of([f"../../{path}" for path in self.data_files], self.manifest.fingerprint)
+
+    def has(self, name: str) -> bool:
+        """Whether one of the snapshot's own files is there, with its checksum."""
+        path = f"{self.folder}/{name}"
+        if name == STATE:
+            return decode_or_none(self.storage.read(path), DatasetState) == self.dataset_state
+        try:
+            expected = self.manifest.files.get(name)
+            return expected is not None and checksum_of(stream(self.storage, path)) == expected.checksum
+        except FileNotFoundError:
+            return False
+
+    def read(self, name: str) -> bytes:
+        data, expected = self.storage.read(f"{self.folder}/{name}"), self.manifest.files.get(name)
+        if data is None or expected is None or checksum_of([data]) != expected.checksum:
+            raise self._damaged(f"{self.folder}/{name}")
+        return data
+
+    def read_json(self, name: str, kind: type[T]) -> T:
+        try:
+            return decode(self.read(name), kind)
+        except ValueError:
+            raise self._damaged(f"{self.folder}/{name}") from None
+
+    def batches(
+        self, columns: list[str] | None = None, parts: Iterable[Part] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """The rows of all parts, or of these, with all columns, or these."""
+        for part in self.manifest.parts if parts is None else parts:
+            for batch in read_part(self.storage, part, _RUN_AGAIN):
+                yield batch if columns is None else batch.select(columns)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        try:
+            with self.storage.open(self.data_files[0]) as file:
+                return pa.ipc.open_stream(file).schema
+        except (OSError, pa.ArrowException, UnicodeError):
+            raise self._damaged(self.data_files[0]) from None
+
+    @property
+    def token_columns(self) -> dict[str, str]:
+        """The type of each column that has a value for each token."""
+        return {column.name: str(column.type.value_type) for column in self.schema if pa.types.is_list(column.type)}
+
+    def require_loadable(self) -> None:
+        """`datasets` would load a part that is cut between two batches without an error."""
+        for name in (STATE, INFO):
+            if not self.has(name):
+                raise self._damaged(f"{self.folder}/{name}")
+        sizes = self.storage.files("parts")
+        for part in self.manifest.parts:
+            if part.path not in sizes or sizes[part.path].size != part.bytes:
+                raise self._damaged(part.path)
+
+    def _damaged(self, path: str) -> DamagedError:
+        return DamagedError(f"{self.storage.root}/{path} is missing or damaged.", _RUN_AGAIN)
+
+
+def read_part(storage: Storage, part: Part, remedy: str) -> Iterator[pa.RecordBatch]:
+    """The checksum is checked first, since Arrow trusts the offsets that it reads."""
+    damaged = DamagedError(f"{storage.root}/{part.path} is missing or damaged.", remedy)
+    try:
+        with storage.local(part.path) as path:
+            with path.open("rb") as file:
+                if checksum_of(blocks_of(file)) != part.checksum:
+                    raise damaged
+            with pa.OSFile(str(path)) as file:
+                yield from pa.ipc.open_stream(file)
+    except FileNotFoundError:
+        raise damaged from None

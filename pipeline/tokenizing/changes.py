@@ -1,0 +1,84 @@
+"""How a corpus differs from the one that the published snapshot was made of."""
+
+from dataclasses import dataclass
+
+from pipeline.config import CorpusConfig
+from pipeline.corpus.listing import UNKNOWN_FORMAT, Listing
+from pipeline.errors import RefusedError, plural, some
+from pipeline.progress import log, size
+from pipeline.remote import is_http
+from pipeline.store.manifest import Changes
+from pipeline.store.snapshot import Snapshot
+from pipeline.tokenizing.digests import Digests
+
+_FORMAT_KEYS = {
+    "delimiter": ("csv", "tsv"),
+    "quoted": ("csv", "tsv"),
+    "text_unit": ("text",),
+    "separator": ("text",),
+    "encoding": ("jsonl", "json", "csv", "tsv", "text"),
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    added: list[str]
+    changed: list[str]
+    removed: list[str]
+    unchanged: int
+
+    def counts(self) -> Changes:
+        return Changes(len(self.added), len(self.changed), len(self.removed), self.unchanged)
+
+
+def compare_sources(previous: Snapshot | None, listing: Listing, digests: Digests) -> Difference:
+    before = {source.path: source for source in previous.manifest.sources} if previous else {}
+    kept = [shard for shard in listing.shards if shard.source in before]
+    digests.learn(shard for shard in kept if shard.size == before[shard.source].size)
+    changed = [s.source for s in kept if s.size != before[s.source].size or digests.of(s) != before[s.source].digest]
+    added = [shard.source for shard in listing.shards if shard.source not in before]
+    return Difference(added, changed, _removed(previous, listing), len(kept) - len(changed))
+
+
+def _removed(previous: Snapshot | None, listing: Listing) -> list[str]:
+    present = {shard.source for shard in listing.shards}
+    return [source.path for source in previous.manifest.sources if source.path not in present] if previous else []
+
+
+def refuse_losses(previous: Snapshot | None, listing: Listing, allowed: float) -> None:
+    if previous is None:
+        listing.require_shards()
+        return
+    removed, before = _removed(previous, listing), len(previous.manifest.sources)
+    if len(removed) > allowed * before:
+        new = len(listing.shards) - (before - len(removed))
+        now = f"has {plural(new, 'new file')}" if listing.shards else "holds no data files"
+        advice = (
+            "For another corpus, use another output.dir. Sources are named from the folder that all of "
+            "corpus.path share, so a further folder can rename them."
+            if new
+            else "Check corpus.path and its mount."
+        )
+        raise RefusedError(
+            f"{previous.storage.root} would lose {len(removed):,} of its {plural(before, 'source file')}: "
+            f"{some(removed, 3)}. {listing.origin} {now}.",
+            f"{advice} If this is meant, raise corpus.max_removed_fraction from {allowed:g} to 1.",
+        )
+
+
+def _warn_of_idle_keys(listing: Listing, corpus: CorpusConfig) -> None:
+    formats, defaults = {shard.format for shard in listing.shards}, CorpusConfig()
+    for key, needed in _FORMAT_KEYS.items():
+        if formats and formats.isdisjoint(needed) and getattr(corpus, key) != getattr(defaults, key):
+            log.warning("corpus.%s has no effect: no file is read as %s (see corpus.format)", key, " or ".join(needed))
+
+
+def log_listing(listing: Listing, corpus: CorpusConfig) -> None:
+    _warn_of_idle_keys(listing, corpus)
+    total = sum(shard.size for shard in listing.shards)
+    log.info("corpus %s: %s, %s", listing.origin, plural(len(listing.shards), "file"), size(total))
+    if empty := [s.source for s in listing.shards if not s.size and s.format != "text" and not is_http(s.location)]:
+        log.warning("%s with no bytes, as a failed write leaves: %s", plural(len(empty), "file"), some(empty, 3))
+    if listing.passed_over:
+        say = log.warning if UNKNOWN_FORMAT in listing.passed_over else log.info
+        say("passed over: %s", listing.describe_passed_over())

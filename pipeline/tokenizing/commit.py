@@ -1,0 +1,185 @@
+"""Once every unit is made: add up the receipts, apply the gates, and publish a snapshot."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from itertools import chain
+
+import pyarrow as pa
+import tokenizers
+
+from pipeline.config import GatesConfig
+from pipeline.corpus.batch import BatchBuilder
+from pipeline.corpus.listing import Listing
+from pipeline.encoders.encoder import to_rows
+from pipeline.errors import DamagedError, DamagedWorkError, GateError
+from pipeline.progress import log
+from pipeline.report.html import is_whole_report, render_report
+from pipeline.stats.counts import SourceCounts
+from pipeline.stats.gates import check_gates, check_records
+from pipeline.stats.model import Stats
+from pipeline.stats.sources import ratio, read_sources, write_sources
+from pipeline.stats.summary import histogram_parquet, summarize
+from pipeline.store.download import checked_blocks
+from pipeline.store.manifest import EncoderInfo, EngineInfo, Manifest, Source, TokenizerInfo, fingerprint_of
+from pipeline.store.output import Output
+from pipeline.store.parts import Part, empty_part
+from pipeline.store.publish import describe_file, is_whole, mend_copies, next_number, publish
+from pipeline.store.receipts import damage_path, owner_of
+from pipeline.store.scratch import this_process
+from pipeline.store.snapshot import NO_ROWS, REJECTS, REPORT, SOURCES, STATS, TOKENS, VALIDATION, Snapshot
+from pipeline.store.state import INFO, Head
+from pipeline.store.storage import stage, write
+from pipeline.store.stored import checksum_of, to_json
+from pipeline.tokenizing.changes import compare_sources
+from pipeline.tokenizing.gather import Gathered, gather
+from pipeline.tokenizing.phase import UnitPhase
+from pipeline.tokenizing.tokenizer import ValidTokenizer
+from pipeline.version import FORMAT_VERSION, __version__
+
+_MOST_MAPPED_FILES = 60_000
+
+
+@dataclass
+class Commit:
+    """`head` and `previous` are the output as the run found it. The commit fails if it has changed since."""
+
+    output: Output
+    head: Head
+    previous: Snapshot | None
+    tokenizer: ValidTokenizer
+    listing: Listing
+    phase: UnitPhase
+    gates: GatesConfig
+
+    @cached_property
+    def _ids(self) -> list[str]:
+        return [self.phase.ids.get(unit, "") for unit in self.phase.units]
+
+    @cached_property
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        return {f"tokenizer/{name}": content for name, content in self.tokenizer.spec.export().items()}
+
+    def reason(self) -> str | None:
+        """Why the published snapshot will not do, if it will not."""
+        if self.previous is None or self.head.lost:
+            return "there is no readable snapshot"
+        manifest, worker = self.previous.manifest, self.phase.worker
+        if manifest.recipe != worker.recipe or manifest.units != self._ids:
+            return "the rows change"
+        # The recipe covers tokenizer.json. A new role or chat template changes no row, and must still be published.
+        ignored = {"tokenizer/tokenizer.json": ""}
+        present = {name: checksum_of([content]) for name, content in self._tokenizer_files.items()}
+        saved = {name: file.checksum for name, file in manifest.files.items() if name.startswith("tokenizer/")}
+        if present | ignored != saved | ignored:
+            return "the tokenizer's settings or templates have changed"
+        if not is_whole(self.previous) or not is_whole_report(worker.storage.read(f"{self.previous.folder}/{REPORT}")):
+            return "the published snapshot is damaged"
+        records = self.previous.read_json(STATS, Stats).records
+        if ratio(records.rejected, records.read) > worker.fields.corpus.max_bad_fraction:
+            return "corpus.max_bad_fraction has been lowered, so the run would fail as a first one would"
+        return None
+
+    def publish_if_changed(self) -> tuple[Manifest, bool]:
+        """The manifest of the current snapshot afterwards, and whether that is a new one."""
+        previous, is_same = self.previous, self.reason() is None
+        # A damaged unit that was made again has its old id, and nearly always its old parts.
+        gathered = None if is_same and not self.phase.tasks() else self._gather()
+        if previous and is_same and (gathered is None or self._repeats(previous.manifest, gathered)):
+            mend_copies(previous)
+            self.phase.digests.save(self.listing.shards, only_if_costly=True)
+            if self.gates != GatesConfig():
+                check_gates(read_sources(previous.read(SOURCES)), None, self.gates)
+            return previous.manifest, False
+        return self._publish(gathered or self._gather()), True
+
+    def _repeats(self, manifest: Manifest, gathered: Gathered) -> bool:
+        return gathered.parts == manifest.parts and self.phase.inventory.distrusted not in manifest.engine.units
+
+    def _gather(self) -> Gathered:
+        inventory = self.phase.take_inventory()
+        return gather(self.output.storage, self._ids, inventory, self.tokenizer.spec.size, self.previous)
+
+    def _earlier_sources(self) -> list[SourceCounts] | None:
+        if self.gates.max_drift is None or self.head.current is None:
+            return None
+        if self.previous is None or not self.previous.has(SOURCES):
+            raise GateError(
+                f"gates.max_drift cannot compare with snapshot {self.head.current}, whose figures are damaged.",
+                "Check the corpus yourself, and run once with gates.max_drift=null. Nothing was published.",
+            )
+        return read_sources(self.previous.read(SOURCES))
+
+    def _publish(self, gathered: Gathered) -> Manifest:
+        worker, spec, storage, tally = self.phase.worker, self.tokenizer.spec, self.output.storage, gathered.tally
+        shards, corpus, previous = self.listing.shards, worker.fields.corpus, self.previous
+        sources = sorted(tally.sources.values(), key=lambda source: source.source)
+        if shards:
+            check_records(sources, tally.rejects, {s.source for s in shards if s.format == "text"}, corpus)
+        check_gates(sources, self._earlier_sources(), self.gates)
+        earlier = previous.read_json(STATS, Stats) if previous and previous.has(STATS) else None
+        stats = summarize(tally, spec, worker.options.special_tokens, corpus.id_field, earlier)
+        contents = {
+            INFO: to_json({"format_version": FORMAT_VERSION}),
+            STATS: to_json(stats),
+            VALIDATION: to_json(self.tokenizer.validation),
+            SOURCES: write_sources(sources),
+            TOKENS: histogram_parquet(tally, spec),
+            **self._tokenizer_files,
+            **({} if gathered.parts else {NO_ROWS: self._no_rows()}),
+        }
+        staged = {name: stage(storage, content) for name, content in contents.items()}
+        staged[REJECTS] = stage(storage, chain.from_iterable(map(self._rejects_in, gathered.rejects)))
+        number, replaces = next_number(self.output, self.head)
+        manifest = Manifest(
+            snapshot=number,
+            previous=self.head.current,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            writer=this_process(),
+            fingerprint=fingerprint_of(gathered.parts),
+            documents=stats.documents,
+            tokens=stats.tokens,
+            changes=compare_sources(previous, self.listing, self.phase.digests).counts(),
+            recipe=worker.recipe,
+            tokenizer=TokenizerInfo(
+                spec.files.origin,
+                spec.size,
+                {role: id for role in spec.roles if (id := spec.role_id(role)) is not None},
+                self.tokenizer.training,
+            ),
+            encoder=EncoderInfo(worker.encoder.name, worker.encoder.layout()),
+            engine=self._engine(gathered.engines),
+            software={"tokenmill": __version__, "tokenizers": tokenizers.__version__, "pyarrow": pa.__version__},
+            corpus=self.listing.origin,
+            passed_over={reason: len(paths) for reason, paths in self.listing.passed_over.items()},
+            files={name: describe_file(local) for name, local in staged.items()},
+            parts=gathered.parts,
+            units=self._ids,
+            sources=[Source(shard.source, shard.size, self.phase.digests.of(shard)) for shard in shards],
+        )
+        staged[REPORT] = stage(storage, render_report(stats, manifest, self.tokenizer.validation))
+        self.phase.digests.save(shards, only_if_costly=False)
+        publish(self.output, self.head, manifest, replaces, staged)
+        if len(manifest.parts) > _MOST_MAPPED_FILES:
+            log.warning("%s parts: loading them all needs vm.max_map_count raised", f"{len(manifest.parts):,}")
+        return manifest
+
+    def _rejects_in(self, file: Part) -> Iterator[bytes]:
+        try:
+            yield from checked_blocks(self.output.storage, file, "")
+        except DamagedError as error:
+            write(self.output.storage, damage_path(str(owner_of(file.path))), b"")
+            raise DamagedWorkError(error.message, "Run again to remake it.") from None
+
+    def _engine(self, used: Counter[str]) -> EngineInfo:
+        engines = self.phase.worker.engines()
+        if len(used) == 1 and engines.active.name not in used:
+            return EngineInfo(next(iter(used)), "the parts were made by an earlier run or by other tasks", dict(used))
+        return EngineInfo(engines.active.name, engines.reason, dict(used))
+
+    def _no_rows(self) -> bytes:
+        worker = self.phase.worker
+        nothing = BatchBuilder(worker.fields).build()
+        return empty_part(to_rows(*worker.encoder.encode(nothing, worker.engines().reference, worker.recipe.dtype)))

@@ -1,0 +1,91 @@
+"""Check every file of a snapshot."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pipeline.arrays import Ragged
+from pipeline.errors import DamagedError
+from pipeline.progress import Progress
+from pipeline.report.html import is_whole_report
+from pipeline.stats.counts import Tally
+from pipeline.store.output import Output
+from pipeline.store.parts import Part
+from pipeline.store.publish import COPYING, damaged_copies
+from pipeline.store.receipts import PARTS, damage_path, owner_of, parse_receipt, receipt_path
+from pipeline.store.snapshot import DAMAGE, REJECTS, REPORT, SOURCES, Snapshot
+from pipeline.store.state import STATE
+from pipeline.store.storage import Entry, stream
+from pipeline.store.stored import checksum_of, is_sealed
+from pipeline.tokenizing.gather import at_odds, counts_of
+
+
+@dataclass(frozen=True)
+class Fault:
+    """While the file `mark` exists, a run takes the thing for damaged. Without one, a run sees that by itself."""
+
+    message: str
+    mark: str | None
+
+
+def find_faults(output: Output, snapshot: Snapshot) -> Iterator[Fault]:
+    storage, manifest = snapshot.storage, snapshot.manifest
+    files = storage.files(PARTS)
+    if contradiction := manifest.contradiction():
+        yield Fault(f"the manifest {contradiction}", f"{snapshot.folder}/{DAMAGE}")
+    with Progress("verifying", sum(part.bytes for part in manifest.parts)) as progress:
+        for part in manifest.parts:
+            if fault := _part_fault(snapshot, part, files.get(part.path)):
+                yield Fault(f"{part.path} {fault}", damage_path(str(owner_of(part.path))))
+            progress.advance(part.bytes)
+    yield from _receipt_faults(snapshot, files)
+    names = [name for name in (*manifest.files, STATE) if not snapshot.has(name)]
+    mark = f"{snapshot.folder}/{DAMAGE}"
+    for name in names if is_whole_report(storage.read(f"{snapshot.folder}/{REPORT}")) else [*names, REPORT]:
+        yield Fault(f"{snapshot.folder}/{name} is missing or does not have its checksum", mark)
+    copies = damaged_copies(snapshot) if output.head().current == snapshot.number else []
+    # A publish may be replacing them, or have been killed doing so.
+    if copies and storage.read(COPYING) is None and output.head().current == snapshot.number:
+        yield from (
+            Fault(f"{name} is missing or does not have its checksum", mark if name == REJECTS else None)
+            for name in copies
+        )
+
+
+def _part_fault(snapshot: Snapshot, part: Part, entry: Entry | None) -> str | None:
+    if entry is None:
+        return "is missing"
+    if entry.size != part.bytes:
+        return f"has {entry.size:,} bytes, not {part.bytes:,}"
+    rows = tokens = largest = 0
+    try:
+        for batch in snapshot.batches(["input_ids"], [part]):
+            ids = Ragged.of(batch["input_ids"])
+            rows, tokens = rows + len(ids), tokens + len(ids.values)
+            largest = max(largest, int(ids.values.max(initial=0)))
+    except DamagedError:
+        return "does not have its checksum"
+    if (rows, tokens) != (part.rows, part.tokens):
+        return f"has {rows:,} rows and {tokens:,} tokens, not {part.rows:,} and {part.tokens:,}"
+    if largest >= (size := snapshot.manifest.tokenizer.size):
+        return f"has the id {largest}, and the tokenizer's largest is {size - 1}"
+    return None
+
+
+def _receipt_faults(snapshot: Snapshot, files: dict[str, Entry]) -> Iterator[Fault]:
+    storage, manifest = snapshot.storage, snapshot.manifest
+    tally, unsealed = Tally(manifest.tokenizer.size), dict[str, list[str]]()
+    for id, data in zip(manifest.units, storage.read_many(map(receipt_path, manifest.units)), strict=True):
+        receipt, sealed = parse_receipt(id, data), is_sealed(data or b"")
+        counts = counts_of(receipt, sealed=sealed, vocabulary_size=manifest.tokenizer.size) if receipt else None
+        if receipt is None or counts is None:
+            yield Fault(f"{receipt_path(id)} is missing or corrupt", damage_path(id))
+            continue
+        for source in counts.sources:
+            tally.source(source.source).add(source)
+        if not sealed:
+            unsealed[id] = list(receipt.sources)
+        bad = receipt.rejects
+        if bad and (bad.path not in files or checksum_of(stream(storage, bad.path)) != bad.checksum):
+            yield Fault(f"{bad.path} is missing or corrupt", damage_path(id))
+    for id in at_odds(snapshot, unsealed, tally) if unsealed and snapshot.has(SOURCES) else ():
+        yield Fault(f"{receipt_path(id)} disagrees with {SOURCES}", damage_path(id))

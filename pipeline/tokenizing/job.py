@@ -1,0 +1,166 @@
+"""The tokenize job: the output as it is, what it should be, and the way from the one to the other."""
+
+import codecs
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+
+from pipeline.config import Config, CorpusConfig
+from pipeline.corpus.listing import Listing, list_corpus
+from pipeline.corpus.units import Unit, divide
+from pipeline.encoders import choose_encoder
+from pipeline.encoders.encoder import Encoder
+from pipeline.errors import DamagedError
+from pipeline.jobs.job import Handover, Phase, Submission
+from pipeline.store.manifest import Changes
+from pipeline.store.output import Output
+from pipeline.store.recipe import Recipe, differences, digest
+from pipeline.store.snapshot import Snapshot
+from pipeline.store.state import Head
+from pipeline.tokenizer.engine import plain_ids
+from pipeline.tokenizer.probes import ALL_PROBES
+from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizing.changes import refuse_losses
+from pipeline.tokenizing.commit import Commit
+from pipeline.tokenizing.digests import Digests
+from pipeline.tokenizing.phase import UnitPhase
+from pipeline.tokenizing.tokenizer import ValidTokenizer
+from pipeline.tokenizing.vocabulary import can_fork, recipe_refusal
+from pipeline.tokenizing.worker import Worker
+from pipeline.version import FORMAT_VERSION
+
+_READER_KEYS = ("format", "id_field", "keep_fields", "delimiter", "quoted", "text_unit", "separator", "newlines")
+
+
+class RunResult(msgspec.Struct, frozen=True, kw_only=True):
+    """`made` and `reused` count units. `stats` is the JSON of stats.json; `run` fills it in, and `tokenize` not."""
+
+    format_version: int = FORMAT_VERSION
+    status: Literal["published", "unchanged", "share_done", "submitted"]
+    output: str
+    made: int
+    reused: int
+    snapshot: int | None = None
+    documents: int | None = None
+    tokens: int | None = None
+    changes: Changes | None = None
+    submission: Submission | None = None
+    stats: dict[str, object] | None = None
+
+
+def read_published(output: Output, *, rebuild: bool) -> tuple[Head, Snapshot | None]:
+    """The output at the start of a run. With `rebuild`, a snapshot that cannot be read counts as none."""
+    head = output.head(forgiving=rebuild)
+    try:
+        return head, None if head.current is None else Snapshot.open(output.storage, head.current)
+    except DamagedError:
+        if not rebuild:
+            raise
+        return head, None
+
+
+def make_recipe(spec: Spec, encoder: Encoder, corpus: CorpusConfig, special_tokens: str, dtype: str) -> Recipe:
+    return Recipe(
+        {
+            "format_version": FORMAT_VERSION,
+            "tokenizer": spec.digest,
+            # Not the library's version: an upgrade matters only if it changes ids.
+            "ids of probe texts": digest([plain_ids(spec.compiled, text) for text in ALL_PROBES]),
+            **encoder.recipe(),
+            "encode.special_tokens": special_tokens,
+            "output.dtype": spec.dtype(dtype),
+            "corpus.encoding": codecs.lookup(corpus.encoding).name,
+            "corpus.max_record_mb": float(corpus.max_record_mb),
+            **{f"corpus.{key}": getattr(corpus, key) for key in _READER_KEYS},
+        }
+    )
+
+
+class TokenizeJob:
+    def __init__(
+        self,
+        config: Config,
+        output: Output,
+        head: Head,
+        previous: Snapshot | None,
+        tokenizer: ValidTokenizer,
+        listing: Listing,
+    ) -> None:
+        self._config, self._output, self._head, self._previous = config, output, head, previous
+        self._tokenizer, self.storage, self.digests = tokenizer, output.storage, Digests(output.storage)
+        spec, corpus = tokenizer.spec, config.corpus
+        encoder = choose_encoder(corpus)(spec, corpus, config.encode)
+        self._worker = Worker(
+            spec=spec,
+            encoder=encoder,
+            fields=encoder.fields(corpus),
+            options=config.encode,
+            recipe=make_recipe(spec, encoder, corpus, config.encode.special_tokens, config.output.dtype),
+            storage=output.storage,
+            part_bytes=int(config.output.part_mb * 1e6),
+            doomed=head.doomed_units,
+        )
+        self._plan(listing)
+
+    def _plan(self, listing: Listing) -> None:
+        config, self._listing = self._config, listing
+        self.phase = UnitPhase(
+            self._worker,
+            divide(listing.shards, config.corpus),
+            self._previous.manifest if self._previous else None,
+            self.digests,
+            exact_only=config.output.rebuild and config.encode.engine == "tokenizers",
+            fork=can_fork(config),
+        )
+
+    def refuse_other_recipe(self) -> None:
+        saved, recipe = self._previous and self._previous.manifest, self._worker.recipe
+        if not saved or saved.recipe == recipe or self._config.output.rebuild:
+            return
+        before, now = dict(saved.recipe.entries), dict(recipe.entries)
+        if saved.recipe.tokenizer != recipe.tokenizer:
+            for entries, origin in ((before, saved.tokenizer.origin), (now, self._tokenizer.spec.files.origin)):
+                entries["tokenizer"] = f"{origin}, content {entries['tokenizer']:.12}"
+                del entries["ids of probe texts"]
+        raise recipe_refusal(self._output.root, differences(before, now))
+
+    def plan_again(self) -> None:
+        listing = list_corpus(self._config.corpus)
+        refuse_losses(self._previous, listing, self._config.corpus.max_removed_fraction)
+        self._plan(listing)
+
+    def phases(self) -> Iterator[Phase[Unit]]:
+        yield self.phase
+
+    def pending_commit(self) -> Commit:
+        config = self._config
+        return Commit(
+            self._output, self._head, self._previous, self._tokenizer, self._listing, self.phase, config.gates
+        )
+
+    def commit(self, made: int) -> RunResult:
+        manifest, is_new = self.pending_commit().publish_if_changed()
+        return RunResult(
+            status="published" if is_new else "unchanged",
+            output=self._output.root,
+            made=min(made, len(self.phase.units)),
+            reused=max(0, len(self.phase.units) - made),
+            snapshot=manifest.snapshot,
+            documents=manifest.documents,
+            tokens=manifest.tokens,
+            changes=manifest.changes if is_new else Changes(0, 0, 0, len(manifest.sources)),
+        )
+
+    def unfinished(self, handover: Handover) -> RunResult:
+        reused = handover.reused
+        if handover.submission:
+            self.digests.save(self._listing.shards, only_if_costly=True)
+            reused = len(self.phase.ids)
+        return RunResult(
+            status=handover.status,
+            output=self._output.root,
+            made=handover.made,
+            reused=reused,
+            submission=handover.submission,
+        )

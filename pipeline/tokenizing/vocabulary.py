@@ -1,0 +1,130 @@
+"""Learn a vocabulary once, and keep it in the output for every later run."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from pipeline.config import Config
+from pipeline.corpus.listing import Listing
+from pipeline.corpus.sampling import draw_sample
+from pipeline.corpus.units import divide
+from pipeline.encoders import choose_encoder
+from pipeline.errors import DamagedError, RefusedError
+from pipeline.jobs.pool import Call, Pool
+from pipeline.progress import Progress, log, size
+from pipeline.remote import is_url
+from pipeline.rules import Subject
+from pipeline.store.recipe import Setting, differences, digest
+from pipeline.store.snapshot import Snapshot
+from pipeline.store.storage import Storage
+from pipeline.store.stored import decode_or_none, is_sealed, seal
+from pipeline.tokenizer.assemble import DEFAULT_SIZE, Layout, lay_out, with_vocabulary
+from pipeline.tokenizer.files import TOKENIZER, Json
+from pipeline.tokenizer.spec import COMPONENTS, Spec
+from pipeline.tokenizer.training import learn
+from pipeline.tokenizing.tokenizer import ValidTokenizer, require_valid
+from pipeline.version import FORMAT_VERSION
+
+_FOLDER = "vocabularies"
+
+
+class _Trained(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    format_version: int = FORMAT_VERSION
+    settings: dict[str, Setting]
+    tokenizer: dict[str, Any]
+
+
+def can_fork(config: Config) -> bool:
+    return not (config.corpus.dataset or any(map(is_url, [*config.corpus.paths(), config.output.dir or ""])))
+
+
+def recipe_refusal(root: str, found: list[str]) -> RefusedError:
+    return RefusedError(
+        f"{root} was made with a different recipe:\n  " + "\n  ".join(found),
+        "Restore these settings, use another output.dir, or replace every row with output.rebuild=true.",
+    )
+
+
+class Vocabulary:
+    """The vocabulary that a config asks for. The corpus is not among its settings: it may change."""
+
+    def __init__(self, skeleton: Subject, config: Config, storage: Storage, published: Snapshot | None) -> None:
+        self._skeleton, self._config, self._storage, self._published = skeleton, config, storage, published
+        options, spec = config.train, skeleton.spec
+        self._layout = lay_out(spec, options.vocab_size)
+        self._size = self._layout.size or DEFAULT_SIZE
+        self.settings: dict[str, Setting] = {
+            "tokenizer config": digest([list(self._layout.added.values()), [spec.stored.get(n) for n in COMPONENTS]]),
+            "train.vocab_size": self._size,
+            "train.sample_mb": float(options.sample_mb),
+            "train.seed": options.seed,
+        }
+        self.path = f"{_FOLDER}/{digest(self.settings)}.json"
+
+    def stored(self) -> Subject | None:
+        """The trained tokenizer, if the output has it. A snapshot has it too, and vouches for an unsealed one."""
+        data = self._storage.read(self.path)
+        trained = decode_or_none(data, _Trained)
+        if trained and is_sealed(data or b""):
+            return self._complete(trained.tokenizer)
+        published = self._published
+        is_used = published is not None and published.manifest.tokenizer.training == self.settings
+        if published and is_used and published.has(f"tokenizer/{TOKENIZER}"):
+            return self._complete(published.read_json(f"tokenizer/{TOKENIZER}", Json))
+        if trained:
+            return self._complete(trained.tokenizer)
+        if (data is not None or is_used) and not self._config.output.rebuild:
+            raise DamagedError(
+                f"{self._storage.root}/{self.path}, the trained vocabulary, is missing or corrupt.",
+                "Restore it from a backup, or train again and replace every row with output.rebuild=true.",
+            )
+        return None
+
+    def _complete(self, tokenizer: Json) -> Subject:
+        spec = with_vocabulary(self._skeleton.spec, tokenizer, self._skeleton.vocab_size)
+        return replace(self._skeleton, spec=spec, awaits_vocabulary=False)
+
+    def refuse_retraining(self) -> None:
+        """Raise if training would replace a tokenizer that somebody may be using."""
+        origin = self._skeleton.spec.files.origin
+        if self._published:
+            info = self._published.manifest.tokenizer
+            saved = (info.training or {}) | {"tokenizer": info.origin}
+        elif self._storage.children("tokenizer") and (names := self._storage.children(_FOLDER)):
+            other = decode_or_none(self._storage.read(f"{_FOLDER}/{names[0]}"), _Trained)
+            saved = (other.settings if other else {}) | {"tokenizer": origin}
+        else:
+            return
+        if not self._config.output.rebuild:
+            raise recipe_refusal(self._storage.root, differences(saved, self.settings | {"tokenizer": origin}))
+
+    def valid(self, listing: Listing) -> ValidTokenizer:
+        """The tokenizer with this vocabulary, which is trained if the output does not have it."""
+        subject = self._trained(listing)
+        return ValidTokenizer(subject.spec, require_valid(subject, self._config.validate), self.settings)
+
+    def _trained(self, listing: Listing) -> Subject:
+        before = self._storage.read_versioned(self.path)
+        if subject := self.stored():
+            return subject
+        self.refuse_retraining()
+        corpus = self._config.corpus
+        units = divide(listing.require_shards().shards, corpus)
+        sample = draw_sample(units, choose_encoder(corpus).fields(corpus), self._config.train)
+        log.info("training %s entries on a sample of %s", f"{self._size:,}", size(sum(map(len, sample))))
+        with (
+            Pool((self._skeleton.spec, sample), 1, 1, fork=can_fork(self._config)) as pool,
+            Progress("training", None) as progress,
+        ):
+            ((_, tokenizer),) = pool.run([Call("the vocabulary", _learn, (self._layout, self._size))], progress)
+        if isinstance(tokenizer, BaseException):
+            raise tokenizer
+        # Tasks that start together may each train. The first to store its result decides for all.
+        stored = seal(_Trained(settings=self.settings, tokenizer=tokenizer), indented=False)
+        self._storage.swap(self.path, stored, before[1] if before else None)
+        return self.stored() or self._complete(tokenizer)
+
+
+def _learn(context: tuple[Spec, list[bytes]], layout: Layout, entries: int, report: object) -> Json:
+    return learn(context[0], layout, entries, context[1])

@@ -1,0 +1,171 @@
+"""One unit of input in; its parts and their receipt out. The same for every executor."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from pipeline.arrays import strings
+from pipeline.config import EncodeConfig
+from pipeline.corpus.batch import Batch
+from pipeline.corpus.fields import Fields
+from pipeline.corpus.reader import in_batches, read_unit, spans_of
+from pipeline.corpus.shard import Identity, check_unchanged, identify, unsettled_seconds
+from pipeline.corpus.spans import Span
+from pipeline.corpus.units import Unit
+from pipeline.encoders.encoder import Encoder, to_rows
+from pipeline.errors import CorpusError
+from pipeline.jobs.pool import Report
+from pipeline.stats.counter import TokenCounter, count_records
+from pipeline.stats.counts import Tally
+from pipeline.stats.sample import Examiner, Picked, Sample
+from pipeline.store.parts import FileWriter, PartWriter
+from pipeline.store.receipts import PARTS, Receipt, damage_path, key_of, receipt_path, unit_ids
+from pipeline.store.recipe import Recipe
+from pipeline.store.storage import PRIVATE, Storage, write
+from pipeline.store.stored import seal
+from pipeline.tokenizer.selection import Engines, choose_engines
+from pipeline.tokenizer.spec import Spec
+
+_WORTH_WAITING_BYTES = 256 << 20
+
+
+class _DisagreementError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class SplitFile:
+    """What all the pieces of a large file share."""
+
+    identity: Identity
+    spans: list[Span | None]
+
+
+@dataclass(frozen=True)
+class UnitResult:
+    """All that goes back to the driver. The counts are in the stored receipt."""
+
+    id: str
+    identities: list[Identity]
+
+
+@dataclass
+class Worker:
+    """A forked process inherits the compiled tokenizer and tables; a spawned one builds its own."""
+
+    spec: Spec
+    encoder: Encoder
+    fields: Fields
+    options: EncodeConfig
+    recipe: Recipe
+    storage: Storage
+    part_bytes: int
+    doomed: frozenset[str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Worker, tuple(getattr(self, field.name) for field in fields(self))
+
+    @cached_property
+    def _engines(self) -> Engines:
+        return choose_engines(self.spec, self.options)
+
+    @cached_property
+    def _counter(self) -> TokenCounter:
+        return TokenCounter(self.spec, self.encoder.framing, self.options.special_tokens)
+
+    @cached_property
+    def _examiner(self) -> Examiner:
+        return Examiner(self.spec, self.options.special_tokens)
+
+    @property
+    def _distrust_path(self) -> str:
+        return f"{PRIVATE}/distrusted/{self.recipe.id}"
+
+    def disagreement(self) -> str | None:
+        """Where any run with this recipe has caught the fast engine giving other ids than the reference."""
+        unit = self.storage.read(self._distrust_path)
+        return (
+            None if unit is None else f"the engines disagreed on a sampled document of {unit.decode(errors='replace')}"
+        )
+
+    def engines(self) -> Engines:
+        if self._engines.active is not self._engines.reference and (reason := self.disagreement()):
+            self._engines.fall_back(reason)
+        return self._engines
+
+    def prepare(self) -> None:
+        """Build now what every process would otherwise build for itself after the fork."""
+        _ = self._engines, self._counter, self._examiner
+
+    def split(self, unit: Unit, report: Report) -> SplitFile:
+        shard = unit.shards[0]
+        if shard.size > _WORTH_WAITING_BYTES:  # or every piece would hash the whole file again
+            time.sleep(unsettled_seconds(shard))
+        identity = identify(shard)
+        try:
+            return SplitFile(identity, spans_of(unit, self.fields))
+        finally:
+            check_unchanged(shard, identity)
+
+    def make(self, unit: Unit, split: SplitFile | None, report: Report) -> UnitResult:
+        identities = [split.identity] if split else [identify(shard) for shard in unit.shards]
+        ids = unit_ids(key_of(unit, self.recipe.id), [identity.digest for identity in identities])
+        id, span = next(id for id in ids if id not in self.doomed), split.spans[unit.piece] if split else None
+        while True:
+            batches = in_batches(read_unit(unit, span, self.fields, lambda size: report(size, 0, 0)), self.fields)
+            try:
+                self._store(id, batches, unit, identities, report)
+                return UnitResult(id, identities)
+            except _DisagreementError:
+                write(self.storage, self._distrust_path, unit.name.encode())
+
+    def _store(self, id: str, batches: Iterable[Batch], unit: Unit, identities: list[Identity], report: Report) -> None:
+        rows, rejects = PartWriter(self.storage, f"{PARTS}/{id}", self.part_bytes), FileWriter(self.storage)
+        engine, tally, sample = self.engines().active, Tally(self.spec.size), Sample()
+        try:
+            try:
+                for read in batches:
+                    batch, framed = self.encoder.encode(read, engine, self.recipe.dtype)
+                    rejects.write(msgspec.json.Encoder().encode_lines(batch.rejects))
+                    rejects.rows += len(batch.rejects)
+                    count_records(tally, batch, framed.ids, self.fields)
+                    if len(batch):
+                        rows.add(to_rows(batch, framed), len(framed.ids.values))
+                        self._counter.count(tally, batch, framed)
+                        self._check(sample.pick(batch), tally)
+                        report(0, int(batch.sizes.sum()), len(framed.ids.values))
+            except CorpusError:
+                _check_unchanged(unit, identities)  # a file that is still being written looks truncated
+                raise
+            _check_unchanged(unit, identities)
+            self._check(sample.top_up(), tally)
+            receipt = Receipt(
+                unit=id,
+                engine=engine.name,
+                sources={shard.source: identity for shard, identity in zip(unit.shards, identities, strict=True)},
+                parts=rows.finish(),
+                rejects=rejects.store(f"{PARTS}/{id}", "rejects") if rejects.rows else None,
+                counts=msgspec.Raw(msgspec.json.encode(tally.freeze())),
+            )
+        finally:
+            rows.discard()
+            rejects.discard()
+        write(self.storage, receipt_path(id), seal(receipt, indented=False))
+        self.storage.delete([damage_path(id)])
+
+    def _check(self, picked: list[Picked], tally: Tally) -> None:
+        if picked:
+            engines, texts = self._engines, strings([document.text for document in picked])
+            exact = engines.reference.encode(texts)
+            if engines.active is not engines.reference and not engines.active.encode(texts).equals(exact):
+                raise _DisagreementError
+            self._examiner.examine(tally, picked, exact)
+
+
+def _check_unchanged(unit: Unit, identities: list[Identity]) -> None:
+    for shard, identity in zip(unit.shards, identities, strict=True):
+        check_unchanged(shard, identity)
