@@ -13,7 +13,7 @@ HEAVY := .venvs/heavy
 
 # A path is text. Make never expands these, and the shell reads them from the environment.
 OUT_IS_DEFAULT := $(filter file,$(origin OUT))
-PATHS := TOKENIZER CORPUS OUT PACKED MEGATRON
+PATHS := TOKENIZER CORPUS OUT PACKED MEGATRON PROSE
 $(foreach name,$(PATHS),$(eval override $(name) := $$(value $(name))))
 export $(PATHS)
 PRESETS := $(basename $(notdir $(wildcard conf/tokenizer/*.yaml)))
@@ -87,8 +87,9 @@ lint: $(VENV)/.dev ## Run ruff, mypy and the check of the layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed $(PEERS)/.installed ## Time us and our peers on CORPUS (see docs/performance.md)
-	$(BIN)/python scripts/bench/bench.py "$$CORPUS" --peers $(PEERS)/bin/python $(ARGS)
+bench: $(VENV)/.installed $(PEERS)/.installed ## Time us and our peers on CORPUS and PROSE (see docs/performance.md)
+	$(BIN)/python scripts/bench/bench.py --corpus "$$CORPUS" --prose "$$PROSE" --peers $(PEERS)/bin/python \
+		--tokenizers ../shared/recent-tokenizers ../shared/real-tokenizers $(ARGS)
 
 docs: $(VENV)/.installed ## Regenerate docs/rules.md
 	$(BIN)/python -m pipeline.rules.page > docs/rules.md

@@ -14,7 +14,7 @@ from pipeline.arrays import Ints, Ragged
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.records import Bad, Columns, Record, values_of
 
-BATCH_BYTES = 2 << 20
+BATCH_BYTES = 7 << 18  # a little under two blocks
 _COST_OF_A_RECORD = 16
 
 

@@ -109,7 +109,7 @@ def _regular_rows(
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data[:end]),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=end + 1, column_names=header.names),
-            pyarrow.csv.ParseOptions(header.delimiter, quoted and '"', newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=header.delimiter, quote_char=quoted and '"', newlines_in_values=True),
             pyarrow.csv.ConvertOptions(
                 include_columns=list(set(names.values())), column_types=dict.fromkeys(names.values(), pa.string())
             ),

@@ -90,7 +90,8 @@ def _explained(shard: Shard) -> Iterator[None]:
         yield
     except (UnreadableError, *_CORRUPT) as error:
         # The whole path, since a bare name would leave out its namesakes in every folder.
-        remedy = f"Mend or replace it, or go on without it: corpus.exclude={shlex.quote(shard.source if shard.location.startswith('hf://') else shard.location)}"
+        path = shard.source if shard.location.startswith("hf://") else shard.location  # that one holds a commit
+        remedy = f"Mend or replace it, or go on without it: corpus.exclude={shlex.quote(path)}"
         if isinstance(error, UnreadableError):
             raise CorpusError(f"Cannot read {shard.source}: {error}.", remedy) from None
         form = " ".join(filter(None, (shard.compression, shard.format)))

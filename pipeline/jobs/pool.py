@@ -22,6 +22,7 @@ import tokenizers
 
 from pipeline.errors import CorpusError, SourceChangedError, TokenmillError, WorkerError
 from pipeline.jobs.cpus import usable_cpus
+from pipeline.jobs.memory import keep_freed_memory
 from pipeline.progress import Progress, log
 
 # How much of a call's cost is done, and the bytes of text and the tokens, since its last report.
@@ -139,6 +140,7 @@ def _serve(context: object, connection: Connection, driver: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _die_with(driver)
     tokenizers.set_max_threads(1)
+    keep_freed_memory()
     with suppress(EOFError, ConnectionError):
         while True:
             name, function, arguments = connection.recv()

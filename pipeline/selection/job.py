@@ -45,6 +45,7 @@ class DerivedJob(ABC, Generic[F]):
         layout = digest([self.fingerprint, __version__, documents.WINDOW, exchange.FAN_OUT, exchange.PASS_BYTES])[:16]
         self.work = Work(self.storage, f"{WORK}/{layout}", fork=all(place.folder for place in places))
         self.before, _ = folder.read()
+        self._was_damaged = False
         self._result: tuple[F, Files] | None = None
 
     def _fingerprint(self, first: str, settings: dict[str, Any]) -> str:
@@ -81,7 +82,10 @@ class DerivedJob(ABC, Generic[F]):
         return self
 
     def plan_again(self) -> None:
-        """The receipts are read anew with each call of `phases`."""
+        """One damaged file costs its task. After a second, none is trusted."""
+        if self._was_damaged:
+            self.folder.clear_work()
+        self._was_damaged = True
 
     def commit(self, made: int) -> DerivedResult:
         if self._result is None:

@@ -6,7 +6,7 @@ from pipeline.errors import ConfigError, redact
 from pipeline.executors import choose_executor
 from pipeline.jobs.job import run_job
 from pipeline.store.output import Output
-from pipeline.tokenizer.selection import check_forced_engine
+from pipeline.tokenizer.selection import check_forced_engine, preload
 from pipeline.tokenizing.changes import log_listing, refuse_losses
 from pipeline.tokenizing.job import RunResult, TokenizeJob, read_published
 from pipeline.tokenizing.tokenizer import ValidTokenizer, load_tokenizer, require_valid
@@ -22,6 +22,7 @@ def tokenize(config: Config) -> RunResult:
     # A mistyped path must leave no folder behind, and a second run must not list before it is turned away.
     first_listing = None if output.is_claimed(forgiving=rebuild) else list_corpus(config.corpus).require_shards()
     subject = load_tokenizer(config, for_run=True)
+    preload(subject.spec, config.encode)
     validation = require_valid(subject, config.validate)
     check_forced_engine(subject.spec, config.encode)
     output.claim(forgiving=rebuild)

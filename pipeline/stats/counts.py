@@ -113,6 +113,8 @@ class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
             and total.documents == documents == tally.lengths.sum() + len(self.long_lengths)
             and total.tokens == tokens == tally.tokens.sum() == by_length
             and total.rejected == rejected
+            and total.special_literals == sum(seen.count for seen in self.literals.values())
+            and all(seen.documents <= seen.count for seen in self.literals.values())
         )
 
 

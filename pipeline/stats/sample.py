@@ -5,19 +5,17 @@ Either way it does not depend on how the corpus is sharded.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-from tokenizers import CompiledTokenizer
 
 from pipeline.arrays import Ragged, row_hashes
 from pipeline.corpus.batch import Batch
 from pipeline.stats.counts import LEAST_SAMPLE, SAMPLE_THRESHOLD, Loss, SampleCounts, Tally
-from pipeline.tokenizer.engine import plain_ids
-from pipeline.tokenizer.spec import Spec, compile_tokenizer
-from pipeline.tokenizer.surfaces import WHITESPACE, Surfaces
+from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizer.surfaces import WHITESPACE
 
 SEED = 1
 MOST_CHARACTERS = 16_000
@@ -64,14 +62,8 @@ class Sample:
 
 
 class Examiner:
-    def __init__(self, spec: Spec, special_tokens: str) -> None:
-        self._spec, self._as_text = spec, special_tokens == "text"
-        self._added_whitespace = Surfaces.of_spec(spec).added_whitespace
-
-    @cached_property
-    def _without_added_whitespace(self) -> CompiledTokenizer:
-        tokens = [token for text, token in self._spec.added.items() if text not in self._added_whitespace]
-        return compile_tokenizer(self._spec.effective | {"added_tokens": tokens, "post_processor": None})
+    def __init__(self, spec: Spec, count_without_whitespace: Callable[[str], int] | None) -> None:
+        self._spec, self._count_without_whitespace = spec, count_without_whitespace
 
     def examine(self, tally: Tally, picked: list[Picked], encoded: Ragged) -> None:
         for index, document in enumerate(picked):
@@ -80,9 +72,7 @@ class Examiner:
             lost = back != text
             other = lost and back.translate(_NO_WHITESPACE) != text.translate(_NO_WHITESPACE)
             spacing = lost and (not other or _SPACING.findall(back) != _SPACING.findall(text))
-            saved = 0
-            if self._added_whitespace:
-                saved = len(plain_ids(self._without_added_whitespace, text, as_text=self._as_text)) - len(ids)
+            saved = self._count_without_whitespace(text) - len(ids) if self._count_without_whitespace else 0
             found = SampleCounts(1, len(ids), saved, int(spacing), int(other))
             if document.key < SAMPLE_THRESHOLD:
                 tally.sampled += found

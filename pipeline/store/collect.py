@@ -22,7 +22,7 @@ from pipeline.store.state import STATE, Deletion, Head, OutputState
 from pipeline.store.storage import Entry, write
 
 # `datasets` writes the result of a user's `.map()` beside the first part.
-CACHE = re.compile(r"(parts|snapshots/\d+)/cache-\w+\.arrow")
+CACHE = re.compile(r"(parts|snapshots/\d+)/cache-[0-9a-f]{16}\w*\.arrow")
 
 
 @dataclass(frozen=True)

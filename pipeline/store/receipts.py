@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from pipeline.corpus import streams
+from pipeline.corpus.segments import Segment
 from pipeline.corpus.shard import Identity
 from pipeline.corpus.units import Unit
 from pipeline.store.parts import Part
@@ -32,6 +34,7 @@ class Receipt(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     parts: list[Part]
     rejects: Part | None
     counts: msgspec.Raw
+    segment: Segment | None = None
 
     def files(self) -> list[Part]:
         return [*self.parts, self.rejects] if self.rejects else self.parts
@@ -50,6 +53,20 @@ def key_of(unit: Unit, recipe_id: str) -> str:
 
 def key_in(id: str) -> str:
     return id.partition("-")[0]
+
+
+def segment_stem(key: str, segment_bytes: int) -> str:
+    """Segments end where blocks do. So if readers come to cut blocks elsewhere, this must change too."""
+    return stem_in(digest([key, segment_bytes, streams.BLOCK_BYTES]))
+
+
+def segment_key(stem: str, number: int) -> str:
+    return f"{stem}{number:05x}"
+
+
+def stem_in(key: str) -> str:
+    """The start of a key or an id, which all the segments of a unit share."""
+    return key[:15]
 
 
 def unit_ids(key: str, digests: Iterable[str]) -> Iterator[str]:

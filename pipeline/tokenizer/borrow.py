@@ -31,8 +31,7 @@ def borrow(skeleton: Spec, donor: Spec, vocab_size: int | None) -> Spec:
         )
         return unchanged
     layout = lay_out(skeleton, vocab_size)
-    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in donor.model["merges"])
-    merges = select_merges(layout, pairs, layout.size)
+    merges = select_merges(layout, donor.merges.pairs(), layout.size)
     size = entries(layout, merges)
     if layout.size is not None and size < layout.size:
         raise TokenizerError(

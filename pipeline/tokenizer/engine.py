@@ -23,11 +23,14 @@ class Engine(Protocol):
 class TokenizersEngine:
     name = "tokenizers"
 
-    def __init__(self, spec: Spec, special_tokens: str) -> None:
-        self._origin = spec.files.origin
-        self._as_text = special_tokens == "text"
-        hidden = _reachable_specials(spec) if self._as_text else set()
-        self._compiled = compile_tokenizer(_rename(spec.effective, hidden)) if hidden else spec.compiled
+    def __init__(self, compiled: CompiledTokenizer, origin: str, special_tokens: str) -> None:
+        self._compiled, self._origin, self._as_text = compiled, origin, special_tokens == "text"
+
+    @classmethod
+    def of_spec(cls, spec: Spec, special_tokens: str) -> "TokenizersEngine":
+        hidden = reachable_specials(spec) if special_tokens == "text" else set()
+        compiled = compile_tokenizer(_rename(spec.effective, hidden)) if hidden else spec.compiled
+        return cls(compiled, spec.files.origin, special_tokens)
 
     def encode(self, texts: pa.Array) -> Ragged:
         try:
@@ -37,7 +40,8 @@ class TokenizersEngine:
         except ValueError as error:
             raise TokenizerError(
                 f"{self._origin} cannot encode a document: {error}",
-                "Give its model an unk token that is in the vocabulary.",
+                "If a limit of backtracking is exceeded, mend the pre-tokenizer's pattern in tokenizer.json. "
+                "Otherwise see what `tokenmill validate` says with no rule waived.",
             ) from None
         return Ragged.from_rows([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings], np.uint32)
 
@@ -54,7 +58,7 @@ def merged_specials(spec: Spec) -> set[str]:
     """The special tokens that a BPE model builds from ordinary text."""
     reached = {t for t in _spelled(spec) if spec.model_type == "BPE"}
     if reached and spec.model.get("ignore_merges"):
-        merged = {m.replace(" ", "") if isinstance(m, str) else "".join(m) for m in spec.model["merges"]}
+        merged = set(map("".join, spec.merges.pairs()))
         return {token for token in reached if len(token) == 1 or token in merged}
     return reached
 
@@ -68,7 +72,7 @@ def _spelled(spec: Spec) -> set[str]:
     }
 
 
-def _reachable_specials(spec: Spec) -> set[str]:
+def reachable_specials(spec: Spec) -> set[str]:
     """The special tokens that a model would look up as whole entries, even in text mode."""
     if spec.model_type == "Unigram":
         return set(spec.special) & set(spec.model_vocab)

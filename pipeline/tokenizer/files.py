@@ -174,9 +174,20 @@ def _read_json(path: Path) -> File:
     return File(path.name, data, title=title[1] if title else None)
 
 
+def _without_parsing_merges(text: str) -> Any:
+    try:
+        top = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        model = msgspec.json.decode(top["model"], type=dict[str, msgspec.Raw])
+        merges = msgspec.Raw(msgspec.json.format(model["merges"], indent=-1))
+    except (msgspec.ValidationError, KeyError):
+        return msgspec.json.decode(text)
+    parsed = {key: merges if key == "merges" else msgspec.json.decode(value) for key, value in model.items()}
+    return {key: parsed if key == "model" else msgspec.json.decode(value) for key, value in top.items()}
+
+
 def _parse(text: str) -> Any:
     try:
-        return msgspec.json.decode(text)
+        return _without_parsing_merges(text)
     except msgspec.DecodeError:
         # Python writes NaN and Infinity into config files, and its errors name the line.
         data = json.loads(text)

@@ -26,7 +26,7 @@ class _Added(_Token, kw_only=True):
 
 class _Model(msgspec.Struct):
     vocab: dict[str, _Id] | list[tuple[str, float]] = {}
-    merges: list[Any] = []
+    merges: Any = None  # they stay JSON, and the library checks them
     type: str | None = None
     unk_token: str | None = None
     unk_id: _Id | None = None

@@ -14,6 +14,7 @@ from pipeline.arrays import Ints, strings, take
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.declared import FLAGS, Declaration, added_tokens, declarations
 from pipeline.tokenizer.files import CONFIG, MODEL, TOKENIZER, Files, Json
+from pipeline.tokenizer.merges import Merges
 from pipeline.tokenizer.roles import Role, resolve_roles
 from pipeline.tokenizer.shapes import drop_mistyped
 from pipeline.tokenizer.template import steps
@@ -87,6 +88,14 @@ class Spec:
         return {piece: id for id, (piece, _) in enumerate(vocab)} if isinstance(vocab, list) else vocab
 
     @cached_property
+    def model_size(self) -> int:
+        return max(self.model_vocab.values(), default=-1) + 1
+
+    @cached_property
+    def merges(self) -> Merges:
+        return Merges(self.model.get("merges"))
+
+    @cached_property
     def has_vocabulary(self) -> bool:
         return any(token not in self.declared for token in self.model_vocab)
 
@@ -106,7 +115,7 @@ class Spec:
         """
         stored = {token["content"] for token in self.stored.get("added_tokens") or []}
         tokens = {content: token for content, token in self.declared.items() if content in stored}
-        free = 1 + max([*self.model_vocab.values(), *(token["id"] for token in tokens.values())], default=-1)
+        free = max([self.model_size, *(token["id"] + 1 for token in tokens.values())])
         for token in sorted(self.declared.values(), key=lambda token: token["id"] or 0):
             content = token["content"]
             if content not in stored and content in self.model_vocab:
@@ -180,11 +189,11 @@ class Spec:
     def digest(self) -> str:
         """Names the content that decides ids, however the JSON was laid out. Part of the recipe."""
         model = {key: value for key, value in self.effective["model"].items() if value or key == "unk_id"}
-        merges = [m if isinstance(m, str) else " ".join(m) for m in model.pop("merges", [])]
+        model.pop("merges", None)
         vocab = model.pop("vocab")
         if isinstance(vocab, dict):
             vocab = sorted(vocab, key=vocab.__getitem__), sorted(vocab.values())
-        content = [self.effective | {"model": model}, vocab, merges]
+        content = [self.effective | {"model": model}, vocab, self.merges.spaced]
         return xxhash.xxh3_128_hexdigest(msgspec.json.encode(content, order="sorted"))
 
     def export(self) -> dict[str, bytes]:

@@ -56,7 +56,7 @@ class Commit:
 
     @cached_property
     def _ids(self) -> list[str]:
-        return [self.phase.ids.get(unit, "") for unit in self.phase.units]
+        return [id for unit in self.phase.units for id in self.phase.ids.get(unit, [""])]
 
     @cached_property
     def _tokenizer_files(self) -> dict[str, bytes]:
@@ -96,7 +96,7 @@ class Commit:
         return self._publish(gathered or self._gather()), True
 
     def _repeats(self, manifest: Manifest, gathered: Gathered) -> bool:
-        return gathered.parts == manifest.parts and self.phase.inventory.distrusted not in manifest.engine.units
+        return gathered.parts == manifest.parts and self.phase.inventory.trusts(manifest.engine.units)
 
     def _gather(self) -> Gathered:
         inventory = self.phase.take_inventory()
@@ -177,7 +177,7 @@ class Commit:
         engines = self.phase.worker.engines()
         if len(used) == 1 and engines.active.name not in used:
             return EngineInfo(next(iter(used)), "the parts were made by an earlier run or by other tasks", dict(used))
-        return EngineInfo(engines.active.name, engines.reason, dict(used))
+        return EngineInfo(engines.active.name.partition("+")[0], engines.reason, dict(used))
 
     def _no_rows(self) -> bytes:
         worker = self.phase.worker

@@ -45,7 +45,7 @@ def gather(storage: Storage, ids: list[str], inventory: Inventory, size: int, pr
             if not (receipt and counts and inventory.has_whole(id, receipt.files())):
                 broken.append(id)
                 continue
-            if receipt.engine == inventory.distrusted:
+            if not inventory.trusts([receipt.engine]):
                 raise OutdatedPlanError(
                     f"Some parts were made by {receipt.engine}, which was then found to disagree.", "Run again."
                 )

@@ -1,7 +1,10 @@
 """Match the units of a corpus with the parts that an output already has."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
+from pipeline.config import CorpusConfig
+from pipeline.corpus.segments import Segment, are_whole, segment_bytes
 from pipeline.corpus.units import Unit
 from pipeline.store.manifest import Manifest
 from pipeline.store.parts import Part
@@ -13,64 +16,101 @@ from pipeline.store.receipts import (
     owner_of,
     parse_receipt,
     receipt_path,
+    segment_stem,
+    stem_in,
     unit_ids,
 )
 from pipeline.store.storage import Storage
+from pipeline.tokenizer.selection import REFERENCE
 from pipeline.tokenizing.digests import Digests
 
 
 class Inventory:
     """One listing of parts/. Units of the published snapshot cost no further request.
 
-    Units that are `doomed`, or that a `distrusted` engine made, count as missing.
+    A unit has one id or, if it was made in segments, one for each. Those that are `doomed` count as
+    missing, and so does, with `exact_only`, all that a fast engine made.
     """
 
     def __init__(
         self,
         storage: Storage,
         recipe_id: str,
+        corpus: CorpusConfig,
         manifest: Manifest | None,
         digests: Digests,
         doomed: frozenset[str],
-        distrusted: str | None,
+        *,
+        exact_only: bool,
     ) -> None:
-        self._storage, self._recipe_id, self._digests = storage, recipe_id, digests
-        self._doomed, self.distrusted = doomed, distrusted
+        self._storage, self._recipe_id, self._corpus, self._digests = storage, recipe_id, corpus, digests
+        self._doomed, self._exact_only = doomed, exact_only
         self._files = storage.files(PARTS)
         self._published: dict[str, list[Part]] = {}
-        if manifest and distrusted not in (manifest.engine.units or [manifest.engine.name]):
+        if manifest and self.trusts(manifest.engine.units or [manifest.engine.name]):
             self._published = {id: [] for id in manifest.units}
             for part in manifest.parts:
                 self._published[str(owner_of(part.path))].append(part)
+        self.segments_made: dict[Unit, dict[int, str]] = {}
+
+    def trusts(self, engines: Iterable[str]) -> bool:
+        return not self._exact_only or set(engines) <= {REFERENCE}
 
     def has_whole(self, id: str, files: list[Part]) -> bool:
         sizes_match = all(file.path in self._files and self._files[file.path].size == file.bytes for file in files)
         return sizes_match and receipt_path(id) in self._files and damage_path(id) not in self._files
 
-    def published(self, units: Sequence[Unit]) -> dict[Unit, str]:
+    def published(self, units: Sequence[Unit]) -> dict[Unit, list[str]]:
         """The ids of the units that the published snapshot has, whole and for the same content."""
-        return self._match(units, {id for id, parts in self._published.items() if self.has_whole(id, parts)})
+        matches = self._match(units, self._published).items()
+        return {unit: ids for unit, ids in matches if all(self.has_whole(id, self._published[id]) for id in ids)}
 
-    def finished(self, units: Sequence[Unit]) -> dict[Unit, str]:
+    def finished(self, units: Sequence[Unit]) -> dict[Unit, list[str]]:
         """The same for parts outside that snapshot: of a run that was stopped, or of other tasks."""
-        keys = {key_of(unit, self._recipe_id) for unit in units}
+        stems = {stem for unit in units for stem in (stem_in(key_of(unit, self._recipe_id)), self._segment_stem(unit))}
         owners = (
-            {owner for path in self._files if (owner := owner_of(path)) and key_in(owner) in keys} if keys else set()
+            {owner for path in self._files if (owner := owner_of(path)) and stem_in(owner) in stems} if units else set()
         )
         ids = sorted(id for id in owners - self._doomed if receipt_path(id) in self._files)
-        whole = set()
+        whole: dict[str, Segment | None] = {}
         for receipt in map(parse_receipt, ids, self._storage.read_many(map(receipt_path, ids))):
-            if receipt and receipt.engine != self.distrusted and self.has_whole(receipt.unit, receipt.files()):
+            if receipt and self.trusts([receipt.engine]) and self.has_whole(receipt.unit, receipt.files()):
                 self._digests.remember(receipt.sources)
-                whole.add(receipt.unit)
-        return self._match(units, whole)
+                whole[receipt.unit] = receipt.segment
+        found = {}
+        for unit, own in self._match(units, whole).items():
+            segments = [segment for id in own if (segment := whole[id])]
+            if not segments or are_whole(segments):
+                found[unit] = own
+            elif not segments[-1].is_last or len(segments) <= segments[-1].number:
+                self.segments_made[unit] = {segment.number: id for segment, id in zip(segments, own, strict=True)}
+        return found
 
-    def _match(self, units: Sequence[Unit], ids: set[str]) -> dict[Unit, str]:
-        keys = set(map(key_in, ids))
-        candidates = {unit: key for unit in units if ids and (key := key_of(unit, self._recipe_id)) in keys}
+    def _segment_stem(self, unit: Unit) -> str | None:
+        size = segment_bytes(unit, self._corpus)
+        return None if size is None else segment_stem(key_of(unit, self._recipe_id), size)
+
+    def _match(self, units: Sequence[Unit], ids: Iterable[str]) -> dict[Unit, list[str]]:
+        """Among `ids`, the unit's own for its present content, or else those of its segments."""
+        known, by_stem = set(ids), defaultdict(set)
+        for id in known:
+            by_stem[stem_in(id)].add(key_in(id))
+        candidates = {}
+        for unit in units if known else ():
+            key = key_of(unit, self._recipe_id)
+            ways = [
+                sorted(by_stem.get(stem_in(key), set()) & {key}),
+                sorted(by_stem.get(self._segment_stem(unit) or "", ())),
+            ]
+            if any(ways):
+                candidates[unit] = ways
         self._digests.learn(shard for unit in candidates for shard in unit.shards)
-        found = {
-            unit: next((id for id in unit_ids(key, map(self._digests.of, unit.shards)) if id in ids), None)
-            for unit, key in candidates.items()
-        }
-        return {unit: id for unit, id in found.items() if id}
+        found = {}
+        for unit, ways in candidates.items():
+            digests = list(map(self._digests.of, unit.shards))
+            for keys in ways:
+                ours = (next(filter(known.__contains__, unit_ids(key, digests)), "") for key in keys)
+                if own := list(filter(None, ours)):
+                    found[unit] = own
+                    break
+        return found

@@ -141,11 +141,13 @@ class TokenizeJob:
 
     def commit(self, made: int) -> RunResult:
         manifest, is_new = self.pending_commit().publish_if_changed()
+        # A unit in segments counts as so many. One that was made before a second plan is not reused.
+        made = min(len(manifest.units), max(made, sum(id not in self.phase.reused for id in manifest.units)))
         return RunResult(
             status="published" if is_new else "unchanged",
             output=self._output.root,
-            made=min(made, len(self.phase.units)),
-            reused=max(0, len(self.phase.units) - made),
+            made=made,
+            reused=len(manifest.units) - made,
             snapshot=manifest.snapshot,
             documents=manifest.documents,
             tokens=manifest.tokens,
@@ -156,7 +158,7 @@ class TokenizeJob:
         reused = handover.reused
         if handover.submission:
             self.digests.save(self._listing.shards, only_if_costly=True)
-            reused = len(self.phase.ids)
+            reused = len(self.phase.reused)
         return RunResult(
             status=handover.status,
             output=self._output.root,

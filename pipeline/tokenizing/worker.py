@@ -10,24 +10,34 @@ import msgspec
 
 from pipeline.arrays import strings
 from pipeline.config import EncodeConfig
-from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Fields
-from pipeline.corpus.reader import in_batches, read_unit, spans_of
+from pipeline.corpus.reader import FileBlock, in_batches, read_unit, spans_of
+from pipeline.corpus.segments import Segment, in_segments
 from pipeline.corpus.shard import Identity, check_unchanged, identify, unsettled_seconds
 from pipeline.corpus.spans import Span
 from pipeline.corpus.units import Unit
 from pipeline.encoders.encoder import Encoder, to_rows
 from pipeline.errors import CorpusError
+from pipeline.jobs.memory import release_memory
 from pipeline.jobs.pool import Report
 from pipeline.stats.counter import TokenCounter, count_records
 from pipeline.stats.counts import Tally
 from pipeline.stats.sample import Examiner, Picked, Sample
 from pipeline.store.parts import FileWriter, PartWriter
-from pipeline.store.receipts import PARTS, Receipt, damage_path, key_of, receipt_path, unit_ids
+from pipeline.store.receipts import (
+    PARTS,
+    Receipt,
+    damage_path,
+    key_of,
+    receipt_path,
+    segment_key,
+    segment_stem,
+    unit_ids,
+)
 from pipeline.store.recipe import Recipe
 from pipeline.store.storage import PRIVATE, Storage, write
 from pipeline.store.stored import seal
-from pipeline.tokenizer.selection import Engines, choose_engines
+from pipeline.tokenizer.selection import Engines, choose_engines, counter_without_whitespace
 from pipeline.tokenizer.spec import Spec
 
 _WORTH_WAITING_BYTES = 256 << 20
@@ -46,10 +56,20 @@ class SplitFile:
 
 
 @dataclass(frozen=True)
-class UnitResult:
-    """All that goes back to the driver. The counts are in the stored receipt."""
+class Lane:
+    """One of `count` workers on a large compressed file. It takes every `count`-th segment that is not `done`."""
 
-    id: str
+    segment_bytes: int
+    index: int
+    count: int
+    done: frozenset[int]
+
+
+@dataclass(frozen=True)
+class UnitResult:
+    """All that goes back to the driver. `ids` is by segment. The counts are in the stored receipts."""
+
+    ids: dict[int, str]
     identities: list[Identity]
 
 
@@ -79,7 +99,7 @@ class Worker:
 
     @cached_property
     def _examiner(self) -> Examiner:
-        return Examiner(self.spec, self.options.special_tokens)
+        return Examiner(self.spec, counter_without_whitespace(self.spec, self.options))
 
     @property
     def _distrust_path(self) -> str:
@@ -93,13 +113,14 @@ class Worker:
         )
 
     def engines(self) -> Engines:
-        if self._engines.active is not self._engines.reference and (reason := self.disagreement()):
+        if self._engines.is_fast and (reason := self.disagreement()):
             self._engines.fall_back(reason)
         return self._engines
 
     def prepare(self) -> None:
         """Build now what every process would otherwise build for itself after the fork."""
         _ = self._engines, self._counter, self._examiner
+        release_memory()
 
     def split(self, unit: Unit, report: Report) -> SplitFile:
         shard = unit.shards[0]
@@ -107,40 +128,52 @@ class Worker:
             time.sleep(unsettled_seconds(shard))
         identity = identify(shard)
         try:
-            return SplitFile(identity, spans_of(unit, self.fields))
+            return SplitFile(identity, spans_of(unit, self.fields) if unit.pieces > 1 else [None])
         finally:
             check_unchanged(shard, identity)
 
-    def make(self, unit: Unit, split: SplitFile | None, report: Report) -> UnitResult:
+    def make(self, unit: Unit, split: SplitFile | None, lane: Lane | None, report: Report) -> UnitResult:
         identities = [split.identity] if split else [identify(shard) for shard in unit.shards]
-        ids = unit_ids(key_of(unit, self.recipe.id), [identity.digest for identity in identities])
-        id, span = next(id for id in ids if id not in self.doomed), split.spans[unit.piece] if split else None
+        span, key = split.spans[unit.piece] if split else None, key_of(unit, self.recipe.id)
         while True:
-            batches = in_batches(read_unit(unit, span, self.fields, lambda size: report(size, 0, 0)), self.fields)
+            blocks = read_unit(unit, span, self.fields, lambda size: report(size // (lane.count if lane else 1), 0, 0))
             try:
-                self._store(id, batches, unit, identities, report)
-                return UnitResult(id, identities)
-            except _DisagreementError:
-                write(self.storage, self._distrust_path, unit.name.encode())
-
-    def _store(self, id: str, batches: Iterable[Batch], unit: Unit, identities: list[Identity], report: Report) -> None:
-        rows, rejects = PartWriter(self.storage, f"{PARTS}/{id}", self.part_bytes), FileWriter(self.storage)
-        engine, tally, sample = self.engines().active, Tally(self.spec.size), Sample()
-        try:
-            try:
-                for read in batches:
-                    batch, framed = self.encoder.encode(read, engine, self.recipe.dtype)
-                    rejects.write(msgspec.json.Encoder().encode_lines(batch.rejects))
-                    rejects.rows += len(batch.rejects)
-                    count_records(tally, batch, framed.ids, self.fields)
-                    if len(batch):
-                        rows.add(to_rows(batch, framed), len(framed.ids.values))
-                        self._counter.count(tally, batch, framed)
-                        self._check(sample.pick(batch), tally)
-                        report(0, int(batch.sizes.sum()), len(framed.ids.values))
+                if lane is None:
+                    return UnitResult({0: self._store(key, None, blocks, unit, identities, report)}, identities)
+                stem, ids = segment_stem(key, lane.segment_bytes), {}
+                for segment, own in in_segments(blocks, lane.segment_bytes):
+                    if (number := segment.number) % lane.count == lane.index and number not in lane.done:
+                        ids[number] = self._store(segment_key(stem, number), segment, own, unit, identities, report)
+                return UnitResult(ids, identities)
             except CorpusError:
                 _check_unchanged(unit, identities)  # a file that is still being written looks truncated
                 raise
+            except _DisagreementError:
+                write(self.storage, self._distrust_path, unit.name.encode())
+
+    def _store(
+        self,
+        key: str,
+        segment: Segment | None,
+        blocks: Iterable[FileBlock],
+        unit: Unit,
+        identities: list[Identity],
+        report: Report,
+    ) -> str:
+        id = next(id for id in unit_ids(key, [identity.digest for identity in identities]) if id not in self.doomed)
+        rows, rejects = PartWriter(self.storage, f"{PARTS}/{id}", self.part_bytes), FileWriter(self.storage)
+        engine, tally, sample = self.engines().active, Tally(self.spec.size), Sample()
+        try:
+            for read in in_batches(blocks, self.fields):
+                batch, framed = self.encoder.encode(read, engine, self.recipe.dtype)
+                rejects.write(msgspec.json.Encoder().encode_lines(batch.rejects))
+                rejects.rows += len(batch.rejects)
+                count_records(tally, batch, framed.ids, self.fields)
+                if len(batch):
+                    rows.add(to_rows(batch, framed), len(framed.ids.values))
+                    self._counter.count(tally, batch, framed)
+                    self._check(sample.pick(batch), tally)
+                    report(0, int(batch.sizes.sum()), len(framed.ids.values))
             _check_unchanged(unit, identities)
             self._check(sample.top_up(), tally)
             receipt = Receipt(
@@ -150,18 +183,20 @@ class Worker:
                 parts=rows.finish(),
                 rejects=rejects.store(f"{PARTS}/{id}", "rejects") if rejects.rows else None,
                 counts=msgspec.Raw(msgspec.json.encode(tally.freeze())),
+                segment=segment,
             )
         finally:
             rows.discard()
             rejects.discard()
         write(self.storage, receipt_path(id), seal(receipt, indented=False))
         self.storage.delete([damage_path(id)])
+        return id
 
     def _check(self, picked: list[Picked], tally: Tally) -> None:
         if picked:
             engines, texts = self._engines, strings([document.text for document in picked])
             exact = engines.reference.encode(texts)
-            if engines.active is not engines.reference and not engines.active.encode(texts).equals(exact):
+            if engines.is_fast and not engines.active.encode(texts).equals(exact):
                 raise _DisagreementError
             self._examiner.examine(tally, picked, exact)
 

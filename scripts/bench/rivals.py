@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 
-def write_synced(path: Path, batches: Iterable[Any]) -> None:
+def write_synced(path: Path, batches: Iterable[Any], dtype: str = "uint16") -> None:
     with path.open("wb") as file:
         for ids in batches:
-            ids.astype("uint16").tofile(file)
+            ids.astype(dtype, copy=False).tofile(file)
         file.flush()
         os.fsync(file.fileno())
 
@@ -28,7 +28,7 @@ def bare_gigatoken(tokenizer: str, out: Path, shards: list[str]) -> None:
     engine = gigatoken.Tokenizer(tokenizer)
     for first in range(0, len(shards), 4):
         ids = engine.encode_files(source(shards[first : first + 4])).layout.content.data
-        write_synced(out / f"{first}.bin", [ids])
+        write_synced(out / f"{first}.bin", [ids], "uint16" if engine.vocab_size <= 2**16 else "uint32")
 
 
 def _encode_shards(tokenizer: str, out: Path, shards: list[str]) -> None:

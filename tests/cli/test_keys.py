@@ -12,7 +12,7 @@ from tests.support.mill import cli, configure
 
 def test_a_key_without_effect_gets_a_warning_and_no_error(mill):
     mill.write("a.jsonl", ["text"])
-    assert "warning" not in mill.cli().stderr
+    assert "warning:" not in mill.cli().stderr
     words = [f"output.dir={mill.out}", f"export.dir={mill.folder / 'e'}"]
     done = cli("export", *words, "corpus.exclude=a.jsonl", "pack.validation_fraction=0.1", "executor.time=1")
     assert done.returncode == 0
@@ -22,7 +22,7 @@ def test_a_key_without_effect_gets_a_warning_and_no_error(mill):
         "without executor=slurm: executor.time",
     ):
         assert shown in done.stderr
-    assert "warning" not in cli("export", *words).stderr
+    assert "warning:" not in cli("export", *words).stderr
 
 
 def test_every_key_is_read_by_some_command():

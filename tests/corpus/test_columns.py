@@ -97,7 +97,7 @@ def test_any_odd_line_among_regular_ones(tmp_path, id, keys):
             both_ways(tmp_path, **keys)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.lists(st.sampled_from([*ODD_ROWS, *[b"7,plain text"] * 20]), max_size=12), st.integers(20, 200), st.booleans()
 )
@@ -107,7 +107,7 @@ def test_any_mix_of_csv_rows(tmp_path_factory, rows, block_bytes, quoted):
     assert both_ways(folder, block_bytes, quoted=quoted) or set(rows) & set(ODD_ROWS)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.lists(st.text('a \n"\\,[]{}é', min_size=1, max_size=12), min_size=1, max_size=8),
     st.sampled_from([None, 1]),

@@ -128,8 +128,9 @@ def test_a_key_is_text(mill, bucket, s3):
 
 
 def test_an_arrow_stream_cut_after_data_that_looks_like_its_end_is_refused(mill):
-    whole = formats.arrow(pa.table({"text": list("abcd"), "id": [1, 4294967295, 3, 4]}))
-    mill.write("a.arrow", whole[: whole.index(b"\xff\xff\xff\xff\0\0\0\0") + 8])
+    whole = formats.arrow(pa.table({"text": list("ab"), "id": [1, 4294967295]}))
+    assert whole[-16:-8] == whole[-8:]
+    mill.write("a.arrow", whole[:-8])
     with pytest.raises(CorpusError, match="no end marker"):
         mill.run()
 

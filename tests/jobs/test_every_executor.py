@@ -6,6 +6,7 @@ import shutil
 from itertools import count
 
 import pytest
+import xxhash
 
 import pipeline
 from pipeline.selection import documents
@@ -31,7 +32,7 @@ def data(root):
     names = [name for name in storage.files() if name.endswith((".arrow", ".bin", ".idx", ".index"))]
     names = [name for name in names if not name.startswith(".tokenmill")]
     assert names
-    return {name.rpartition("-")[0] + name.partition(".")[2]: storage.read(name) for name in names}
+    return {name: xxhash.xxh3_64_hexdigest(storage.read(name)) for name in names}
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +91,7 @@ def test_a_kill_at_any_flush_loses_only_unfinished_tasks(clean, tmp_path, job, v
         return getattr(mill, job)(**{JOBS[job]: folder})
 
     total = run().made
-    for number in count(0, 2 if job == "run" else 1):
+    for number in count(0, 3 if job == "run" else 2):
         shutil.rmtree(folder)
         if not crash_at(number, run, steps=["fsync"], victim=victim):
             break

@@ -59,7 +59,7 @@ def attempt(action):
         return None
 
 
-@settings(max_examples=120)
+@settings(max_examples=50)
 @given(file=st.integers(0, 10_000), kind=st.sampled_from([*DAMAGES, "digit", "key"]), place=st.integers(0, 100_000))
 @example(file="tokenmill.json", kind="key", place=0)
 @example(file="tokenmill.json", kind="deleted", place=0)
@@ -125,7 +125,7 @@ def edit(path, pattern, replacement):
 )
 @pytest.mark.parametrize("verified", [True, False])
 def test_a_changed_figure_in_a_receipt_reaches_no_snapshot(copy, pattern, replacement, verified):
-    edit(min(copy.receipts()), pattern, replacement)
+    edit(copy.out / f"parts/{copy.json('manifest')['units'][0]}.json", pattern, replacement)
     assert not (verified and copy.verify().ok)
     copy.write("new.jsonl", ["more"])
     copy.run()

@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import time
+import traceback
 from contextlib import nullcontext
 
 import pytest
@@ -108,6 +109,8 @@ class Actor:
             code = 0
         except TokenmillError:
             code = 2
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(code)
 

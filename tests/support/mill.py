@@ -77,6 +77,8 @@ class Mill:
         return configure(**self.keys | keys)
 
     def __getattr__(self, stage):
+        if stage.startswith("_"):
+            raise AttributeError(stage)
         return lambda **keys: getattr(pipeline, stage)(self.config(**keys))
 
     def words(self, **keys):

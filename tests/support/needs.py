@@ -1,8 +1,11 @@
 """Things from outside the project. Without one a test skips, except in CI, where it fails."""
 
+import atexit
 import functools
+import gzip
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,6 +19,7 @@ HUB = {
     "pythia": "EleutherAI/pythia-70m",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
+RECENT = ["claude-legacy", "command-r", "deepseek", "gemma", "glm-4.6", "llama3", "nemo", "o200k-harmony", "qwen2"]
 
 
 def missing(reason):
@@ -48,8 +52,19 @@ def _download(repo):
         return f"cannot fetch {repo} from the Hub: {error}"
 
 
+@functools.cache
+def _unpacked(name):
+    folder = Path(tempfile.mkdtemp(prefix="recent-tokenizer-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    packed = shared(f"recent-tokenizers/{name}/tokenizer.json.gz")
+    (folder / "tokenizer.json").write_bytes(gzip.decompress(packed.read_bytes()))
+    return folder
+
+
 def tokenizer(name):
     """The folder of a Hub tokenizer by its short name, or of one in ../shared."""
+    if name in RECENT:
+        return _unpacked(name)
     if name not in HUB:
         return shared(f"real-tokenizers/{name}")
     folder = _download(HUB[name])

@@ -2,7 +2,10 @@
 
 import functools
 import unicodedata
+from unittest import mock
 
+from pipeline import EncodeConfig
+from pipeline.tokenizer import routing
 from pipeline.tokenizer.selection import choose_engines
 from pipeline.tokenizing.tokenizer import load_tokenizer
 from tests.support import texts
@@ -26,18 +29,35 @@ def every_code_point():
     ]
 
 
-def assert_engines_agree(folder):
+def assert_engines_agree(folder, engine="gigatoken"):
     marks = [chr(point) for point in range(0x2100) if unicodedata.combining(chr(point))]
+    spec = load_tokenizer(configure(tokenizer__path=folder), for_run=True).spec
+    added = [*list(spec.added)[:30], *list(spec.added)[-30:]]
     for mode in ("text", "match"):
-        config = configure(tokenizer__path=folder, encode__special_tokens=mode)
-        spec = load_tokenizer(config, for_run=True).spec
-        engines = choose_engines(spec, config.encode)
-        assert engines.active.name == "gigatoken", engines.reason
+        engines = choose_engines(spec, EncodeConfig(special_tokens=mode))
+        assert engines.active.name == engine, engines.reason
+        mixes = texts.awkward(1500, 1, [*texts.AWKWARD, *added, *added])
         given = [
             *texts.real(),
-            *texts.awkward(1500, 1, [*texts.AWKWARD, *list(spec.added)[:40]]),
-            *texts.awkward(500, 2, [*marks[::7], *"aeoA =<" * 10]),
+            "",
+            *mixes,
+            *(spaces + text for spaces in (" ", "  ") for text in mixes[:250]),
+            *texts.awkward(500, 2, [*marks[::7], *"aeoA =<>" * 10, *added[:9]]),
             *(every_code_point() if mode == "text" else ()),
         ]
-        if not engines.agree(given):
-            raise AssertionError([text for text in given if not engines.agree([text])][:5])
+        assert_same(engines, given)
+        # Every safe place is then a cut.
+        with mock.patch.multiple(routing, PIECE_BYTES=3, _MARGIN=2):
+            assert_same(
+                engines,
+                [
+                    *texts.real(2, 1500),
+                    *mixes[-400:],
+                    *texts.awkward(300, 3, [*"ab日é \n" * 9, *added, *texts.AWKWARD]),
+                ],
+            )
+
+
+def assert_same(engines, given):
+    if not engines.agree(given):
+        raise AssertionError([text for text in given if not engines.agree([text])][:5])

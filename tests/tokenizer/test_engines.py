@@ -1,21 +1,39 @@
 """The output never depends on the engine."""
 
+import json
 import random
 import subprocess
 import sys
 
 import pytest
 
-from pipeline.arrays import Ragged
+from pipeline import EncodeConfig
+from pipeline.arrays import Ragged, strings
 from pipeline.errors import ConfigError
-from pipeline.tokenizer.giga import GigatokenEngine, unsupported
-from pipeline.tokenizer.selection import choose_engines
+from pipeline.tokenizer import routing
+from pipeline.tokenizer.engine import TokenizersEngine
+from pipeline.tokenizer.families import SPLITS, gigatoken_obstacle, split_of
+from pipeline.tokenizer.files import read_files
+from pipeline.tokenizer.giga import GigatokenEngine
+from pipeline.tokenizer.selection import choose_engines, counter_without_whitespace
+from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizing.tokenizer import load_tokenizer
 from tests.support import needs, texts, tiny
 from tests.support.mill import configure
-from tests.support.parity import assert_engines_agree
+from tests.support.parity import assert_engines_agree, assert_same
 
-FAST = ["gpt2", "roberta", "pythia", "pythia-410m", "minimind", "olmo2-dolma2", "swe-gpt"]
+FAST = [
+    "gpt2",
+    "roberta",
+    "pythia",
+    "pythia-410m",
+    "minimind",
+    "olmo2-dolma2",
+    "swe-gpt",
+    "tinyllama-v1.1",
+    "mistral-7b",
+]
+RECENT = ["deepseek", "gemma", "llama3", "nemo", "o200k-harmony", "qwen2"]
 
 
 def engines_of(folder, mode="text"):
@@ -23,9 +41,72 @@ def engines_of(folder, mode="text"):
     return choose_engines(load_tokenizer(config, for_run=True).spec, config.encode)
 
 
-@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize("name", FAST + RECENT)
 def test_both_engines_agree(name):
     assert_engines_agree(needs.tokenizer(name))
+
+
+def changed(name, folder, **steps):
+    tokenizer = json.loads((needs.tokenizer(name) / "tokenizer.json").read_bytes())
+    return tiny.save(folder, {"tokenizer.json": tokenizer | steps})
+
+
+@pytest.mark.parametrize("split", ["Qwen 3.5"])
+def test_both_engines_agree_on_splits_of_which_we_have_no_tokenizer(tmp_path, split):
+    first = {"type": "Split", "pattern": {"Regex": SPLITS[split][0]}, "behavior": "Isolated", "invert": False}
+    steps = {"type": "Sequence", "pretokenizers": [first, tiny.BYTE_LEVEL | {"use_regex": False}]}
+    assert_engines_agree(changed("pythia", tmp_path, pre_tokenizer=steps))
+
+
+def test_every_split_is_tested():
+    names = {
+        "cl100k": "olmo2-dolma2",
+        "Qwen 2": "qwen2",
+        "o200k": "o200k-harmony",
+        "Tekken": "nemo",
+        "DeepSeek V3": "deepseek",
+    }
+    assert {*names, "Qwen 3.5"} == set(SPLITS) and set(names.values()) < {*FAST, *RECENT}
+    for split, name in names.items():
+        assert split_of(Spec.merge(read_files(str(needs.tokenizer(name))))) == split
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "never"])
+def test_both_engines_agree_on_sentencepiece_as_it_is_converted_today(tmp_path, scheme):
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    assert_engines_agree(changed("tinyllama-v1.1", tmp_path, normalizer=None, pre_tokenizer=metaspace))
+
+
+@pytest.mark.parametrize("name", ["bert", "bert-ner"])
+def test_the_table_gives_the_ids_of_berts_normalizer(name):
+    assert_engines_agree(needs.tokenizer(name), "tokenizers+table")
+
+
+@pytest.mark.parametrize("name", ["t5", "smollm2"])
+def test_pieces_give_the_ids_of_the_whole_without_a_fast_engine(name, monkeypatch):
+    engines = engines_of(needs.tokenizer(name))
+    monkeypatch.setattr(routing, "PIECE_BYTES", 3)
+    assert engines.cuts and not engines.is_fast
+    assert_same(engines, [*texts.real(2, 1500), *texts.awkward(500, 3, [*"ab日é \n" * 9, *texts.AWKWARD])])
+
+
+def test_only_the_piece_around_an_odd_character_takes_the_slow_way(monkeypatch):
+    engines, seen, encode = engines_of(needs.tokenizer("pythia")), [], TokenizersEngine.encode
+    long = "".join(texts.real(10))
+    given = [long + "\U0010fffe" + long, "नमस्ते दुनिया e\u0301 " * 50]
+    assert engines.agree(given)
+    monkeypatch.setattr(
+        TokenizersEngine, "encode", lambda self, column: seen.extend(column.to_pylist()) or encode(self, column)
+    )
+    engines.active.encode(strings(given))
+    assert len(seen) == 1 and len(seen[0]) < 2000
+
+
+def test_gemmas_whitespace_tokens_are_weighed_alike_by_both_engines():
+    spec = Spec.merge(read_files(str(needs.tokenizer("gemma"))))
+    fast, exact = (counter_without_whitespace(spec, EncodeConfig(engine=engine)) for engine in ("auto", "tokenizers"))
+    given = [*texts.real(3), *texts.awkward(200, 1, [*texts.AWKWARD, "<table>", "</td>", "▁▁"])]
+    assert isinstance(fast.__self__, GigatokenEngine) and list(map(fast, given)) == list(map(exact, given))
 
 
 def test_no_real_tokenizer_reaches_gigatoken_untested():
@@ -33,7 +114,7 @@ def test_no_real_tokenizer_reaches_gigatoken_untested():
         folder.name: load_tokenizer(configure(tokenizer__path=folder), for_run=True).spec
         for folder in needs.shared("real-tokenizers").glob("*/")
     }
-    fast = {name for name, spec in specs.items() if spec.has_vocabulary and not unsupported(spec)}
+    fast = {name for name, spec in specs.items() if spec.has_vocabulary and not gigatoken_obstacle(spec)}
     assert fast == set(FAST) - set(needs.HUB)
 
 
@@ -79,7 +160,7 @@ def faulty(monkeypatch, trigger):
 
     def wrong(self, given):
         ids = encode(self, given)
-        rows = [ids[n][:-1] if trigger in text else ids[n] for n, text in enumerate(given.to_pylist())]
+        rows = [ids[n][:-1] if trigger in text else ids[n] for n, text in enumerate(given.as_strings().to_pylist())]
         return Ragged.from_rows(rows, "uint32")
 
     monkeypatch.setattr(GigatokenEngine, "encode", wrong)
@@ -109,7 +190,10 @@ from pipeline import Config, TokenizerConfig
 from pipeline.tokenizing.tokenizer import load_tokenizer
 from pipeline.arrays import strings
 from pipeline.tokenizer import giga
-from pipeline.tokenizer.selection import choose_engines
+from pipeline.tokenizer.selection import choose_engines, counter_without_whitespace
+from pipeline import EncodeConfig
+from pipeline.tokenizer.files import read_files
+from pipeline.tokenizer.spec import Spec
 
 giga._GROWTH_BYTES, giga._CHECK_EVERY_CHARACTERS = int(sys.argv[2]), 1
 config = Config(tokenizer=TokenizerConfig(path=sys.argv[1]))

@@ -1,0 +1,110 @@
+"""Share a batch out between a fast engine and the reference, and encode large texts in pieces."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import ahocorasick_rs
+import numpy as np
+import pyarrow as pa
+
+from pipeline.arrays import Ints, Ragged, code_points, offsets_of
+from pipeline.tokenizer.cuts import Cuts
+from pipeline.tokenizer.engine import Engine
+
+# An engine needs tens of times the memory of the text that it is given at once.
+PIECE_BYTES = 1 << 20
+_CALL_BYTES = 3 * PIECE_BYTES
+# What is cut out around an odd place, at the least.
+_MARGIN = 512
+
+
+class FastEngine(Protocol):
+    name: str
+
+    def odd_places(self, utf8: Ints) -> Ints:
+        """Where the text has something on which the engine may differ from the reference."""
+
+    def encode(self, texts: Ragged) -> Ragged:
+        """Of texts that have no odd place."""
+
+
+class Oddities:
+    """Finds strings, and characters for which `is_odd` holds. That is asked once for each, when it is first seen."""
+
+    def __init__(self, strings: set[str], is_odd: Callable[[str], bool] | None) -> None:
+        self._strings = ahocorasick_rs.BytesAhoCorasick(sorted(map(str.encode, strings))) if strings else None
+        self._is_odd, self._seen, self._odd = is_odd, np.zeros(0x110000, bool), np.zeros(0x110000, bool)
+
+    def places(self, utf8: Ints) -> Ints:
+        matches = self._strings.find_matches_as_indexes(utf8.data, overlapping=True) if self._strings else []
+        found: list[Ints] = [np.array(matches, np.int64).reshape(-1, 3)[:, 1]]
+        for start, block in _whole_characters(utf8) if self._is_odd else ():
+            places, points = code_points(block)
+            for point in set(points[~self._seen[points]].tolist()):
+                self._seen[point], self._odd[point] = True, bool(self._is_odd and self._is_odd(chr(point)))
+            found.append(start + places[self._odd[points]])
+        return np.concatenate(found)
+
+
+def _whole_characters(utf8: Ints) -> Iterator[tuple[int, Ints]]:
+    start = 0
+    while start < len(utf8):
+        end = start + _CALL_BYTES
+        while end < len(utf8) and utf8[end] & 0xC0 == 0x80:
+            end += 1
+        yield start, utf8[start:end]
+        start = end
+
+
+class Router:
+    """Only the piece of a text around an odd place goes to the reference."""
+
+    def __init__(self, reference: Engine, fast: FastEngine | None, cuts: Cuts | None) -> None:
+        self.name, self._reference, self._fast, self._cuts = (fast or reference).name, reference, fast, cuts
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        data = Ragged.of(texts)
+        odd = self._fast.odd_places(data.values) if self._fast else np.zeros(0, np.int64)
+        cuts, dropped = self._cut_places(data, odd), self._cuts.dropped if self._cuts else 0
+        borders = (
+            np.sort(np.concatenate([data.offsets, cuts, cuts + dropped]), kind="stable") if len(cuts) else data.offsets
+        )
+        pieces, ways = Ragged(data.values, borders), np.full(len(borders) - 1, int(self._fast is None), np.int8)
+        ways[pieces.owners(odd)] = 1
+        ways[np.searchsorted(borders, cuts)] = -1  # what lies between a cut and the next piece
+        ends = (np.flatnonzero(np.diff(borders[:-1] // _CALL_BYTES)) + 1).tolist() if len(cuts) else []
+        calls = zip([0, *ends], [*ends, len(pieces)], strict=True)
+        ids = Ragged.joined([self._encode(pieces.rows(start, end), ways[start:end]) for start, end in calls])
+        return Ragged(ids.values, ids.offsets[np.arange(len(data) + 1) + 2 * np.searchsorted(cuts, data.offsets)])
+
+    def _encode(self, pieces: Ragged, ways: Ints) -> Ragged:
+        if self._fast and not ways.any():
+            return self._fast.encode(pieces)
+        fast, slow = np.flatnonzero(ways == 0), np.flatnonzero(ways == 1)
+        found = [self._fast.encode(pieces.take(fast))] if self._fast else []
+        found.append(self._reference.encode((pieces if len(slow) == len(pieces) else pieces.take(slow)).as_strings()))
+        order = np.concatenate([fast, slow])
+        ids, lengths = Ragged.joined(found), np.zeros(len(pieces), np.int64)
+        lengths[order] = ids.lengths
+        return Ragged(
+            ids.take(np.argsort(order, kind="stable")).values if len(fast) else ids.values, offsets_of(lengths)
+        )
+
+    def _cut_places(self, data: Ragged, odd: Ints) -> Ints:
+        """The first safe place after each one where a cut is wanted."""
+        if self._cuts is None:
+            return np.zeros(0, np.int64)
+        lengths, wanted = data.lengths, set[int]()
+        for row in np.flatnonzero(lengths > PIECE_BYTES).tolist():
+            wanted.update(range(data.offsets[row] + PIECE_BYTES, data.offsets[row + 1], PIECE_BYTES))
+        near = set((odd[lengths[data.owners(odd)] > 4 * _MARGIN] // _MARGIN).tolist())
+        wanted.update(step * _MARGIN for cell in near for step in (cell - 1, cell + 1) if step > 0 and step not in near)
+        cuts, text, places = [-2], data.values.data, sorted(place for place in wanted if place < len(data.values))
+        for place, limit in zip(places, [*places[1:], len(text)], strict=False):
+            row = int(data.owners(np.array([place]))[0])
+            start, end = data.offsets[row : row + 2].tolist()
+            # Within the text alone, so that the pattern sees nothing of its neighbours.
+            found = self._cuts.pattern.search(text[start:end], max(place, cuts[-1] + 2) - start, limit + 2 - start)
+            if found:
+                cuts.append(start + found.start(1))
+        return np.array(cuts[1:], np.int64)

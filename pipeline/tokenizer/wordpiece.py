@@ -1,0 +1,77 @@
+"""The fast engine for WordPiece: `tokenizers` without BERT's normalizer, which takes most of its time.
+
+That normalizer works a character at a time. So it is asked once what it makes of each, and its
+answers are applied to whole batches.
+"""
+
+import unicodedata
+from functools import cache
+
+import numpy as np
+
+from pipeline.arrays import Ints, Ragged, offsets_of, view
+from pipeline.tokenizer.engine import TokenizersEngine, reachable_specials
+from pipeline.tokenizer.files import Json
+from pipeline.tokenizer.routing import Oddities
+from pipeline.tokenizer.spec import Spec, compile_tokenizer
+from pipeline.tokenizer.surfaces import BYTE_ALPHABET
+
+_REMOVED = 0xFF  # no byte of UTF-8
+
+
+class TableEngine:
+    name = "tokenizers+table"
+
+    def __init__(self, spec: Spec, special_tokens: str) -> None:
+        if reachable_specials(spec):
+            raise ValueError("its model spells a special token")
+        bare: Json = {"added_tokens": [], "post_processor": None}
+        self._model = TokenizersEngine(
+            compile_tokenizer(spec.effective | bare | {"normalizer": None}), spec.files.origin, "match"
+        )
+        # With a vocabulary of bytes and no merges, the ids are the normalized text.
+        spelling = {
+            "pre_tokenizer": {
+                "type": "ByteLevel",
+                "add_prefix_space": False,
+                "trim_offsets": False,
+                "use_regex": False,
+            },
+            "model": {"type": "BPE", "vocab": {letter: byte for byte, letter in BYTE_ALPHABET.items()}, "merges": []},
+        }
+        speller = compile_tokenizer(spec.effective | bare | spelling)
+        self._normalized = cache(lambda character: bytes(speller.encode(character, add_special_tokens=False).ids))
+        self._ascii = bytes(
+            (self._normalized(chr(byte)) or [_REMOVED])[0] if byte < 0x80 else byte for byte in range(256)
+        )
+        matched = {
+            content for content, token in spec.added.items() if special_tokens == "match" or not token["special"]
+        }
+        self._oddities = Oddities(matched, self._is_odd)
+
+    def _is_odd(self, character: str) -> bool:
+        """Marks that stay are put in order among their neighbours. Of a new character we cannot tell if it is one."""
+        return any(
+            unicodedata.combining(c) or unicodedata.category(c) == "Cn" for c in self._normalized(character).decode()
+        )
+
+    def odd_places(self, utf8: Ints) -> Ints:
+        return self._oddities.places(utf8)
+
+    def encode(self, texts: Ragged) -> Ragged:
+        data = np.frombuffer(texts.values.tobytes().translate(self._ascii), np.uint8)
+        # Each character that is beyond ASCII, or removed, becomes a row of its own between the others.
+        starts = np.flatnonzero(data >= 0xC0)
+        first = data[starts]
+        ends = starts + np.where(first == _REMOVED, 1, 2 + (first >= 0xE0).astype(np.int64) + (first >= 0xF0))
+        rows = Ragged(data, np.concatenate([[0], np.column_stack([starts, ends]).ravel(), [len(data)]]))
+        found = rows.take(np.arange(1, len(rows), 2)).as_binary().dictionary_encode()
+        answers = [b"" if c[0] == _REMOVED else self._normalized(c.decode()) for c in found.dictionary.to_pylist()]
+        stock = Ragged.joined(
+            [rows, Ragged(np.frombuffer(b"".join(answers), np.uint8), offsets_of(list(map(len, answers))))]
+        )
+        order = np.arange(len(rows))
+        order[1::2] = len(rows) + view(found.indices)
+        growth = offsets_of(stock.lengths[order[1::2]] - (ends - starts))
+        normalized = Ragged(stock.take(order).values, texts.offsets + growth[np.searchsorted(starts, texts.offsets)])
+        return self._model.encode(normalized.as_strings())
