@@ -16,6 +16,7 @@ import xxhash
 
 Ints = npt.NDArray[np.integer[Any]]
 Mask = npt.NDArray[np.bool_]
+_LONG_ROW = 512
 
 
 def offsets_of(lengths: Ints | Sequence[int]) -> npt.NDArray[np.int64]:
@@ -57,11 +58,15 @@ def row_hashes(rows: pa.Array, seed: int) -> Ints:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows.to_pylist(), repeat(seed)), np.uint64, len(rows))
 
 
-def code_points(utf8: Ints) -> tuple[Ints, Ints]:
-    """Where each character beyond ASCII starts, and its code point."""
-    high = np.flatnonzero(utf8 >= 0x80)
-    values = utf8[high]
-    return high[values >= 0xC0], np.frombuffer(values.tobytes().decode().encode("utf-32-le"), np.uint32)
+def code_points(utf8: Ints, least_lead: int) -> tuple[Ints, Ints]:
+    """Where each character starts whose first byte is at least this (0xC2 or more), and its code point."""
+    places = np.flatnonzero(utf8 >= least_lead)
+    leads = utf8[places].astype(np.int32)
+    points = (leads & 0x1F) << 6 | utf8[places + 1] & 0x3F
+    for extra, lead in ((2, 0xE0), (3, 0xF0)):
+        longer = np.flatnonzero(leads >= lead)
+        points[longer] = (points[longer] & ~(1 << 5 * extra)) << 6 | utf8[places[longer] + extra] & 0x3F
+    return places, points
 
 
 def record_batch(columns: dict[str, pa.Array]) -> pa.RecordBatch:
@@ -126,10 +131,16 @@ class Ragged:
         """As bytes, which Arrow copies a row at a time. For a list it would first index every value."""
         return Ragged.of(take(self.as_binary(), rows), self.values.dtype)
 
-    def terminated(self, end: Ints) -> Ints:
-        """The values, with these after each row."""
-        stock = Ragged(np.concatenate([self.values, end]), np.append(self.offsets, self.offsets[-1] + len(end)))
-        return stock.take(np.column_stack([np.arange(len(self)), np.full(len(self), len(self))]).ravel()).values
+    def terminated(self, end: bytes) -> bytes:
+        """The rows, which are bytes, each with `end` after it. Python copies once, and Arrow is quicker for a row."""
+        if len(self.values) > _LONG_ROW * len(self):
+            borders = self.offsets.tolist()
+            return end.join([*map(self.values.data.__getitem__, map(slice, borders, borders[1:])), b""])
+        values = np.concatenate([self.values, np.frombuffer(end, np.uint8)])
+        stock = Ragged(values, np.append(self.offsets, len(values)))
+        return stock.take(
+            np.column_stack([np.arange(len(self)), np.full(len(self), len(self))]).ravel()
+        ).values.tobytes()
 
     def as_binary(self) -> pa.Array:
         offsets = self.offsets.astype(np.int64, copy=False) * self.values.itemsize

@@ -63,7 +63,9 @@ class CorpusConfig(_Section):
     exclude: list[str] = field(default_factory=list)
     format: str = "auto"
     encoding: str = "utf-8"
-    text_field: str = "text"
+    records_field: str | None = None
+    text_field: Any = "text"  # a string or a list of them
+    text_template: str | None = None
     pair_field: str | None = None
     id_field: str = "id"
     keep_fields: list[str] = field(default_factory=list)
@@ -90,6 +92,8 @@ class CorpusConfig(_Section):
 class EncodeConfig(_Section):
     bos: bool | str = "auto"
     eos: bool | str = "auto"
+    bos_token: str | None = None
+    eos_token: str | None = None
     special_tokens: str = "text"
     engine: str = "auto"
 
@@ -362,6 +366,13 @@ def _check_corpus(corpus: CorpusConfig) -> None:
         )
     if (corpus.config or corpus.revision) and not corpus.dataset:
         raise ConfigError("corpus.config and corpus.revision choose within corpus.dataset.", "Set that, or drop them.")
+    names = corpus.text_field if isinstance(corpus.text_field, list) else [corpus.text_field]
+    if not names or not all(isinstance(name, str | int) for name in names):
+        raise ConfigError(
+            f"corpus.text_field={corpus.text_field} names no field.", "Give a name, or [a,list] of names."
+        )
+    if corpus.text_template is not None and corpus.text_field != "text":
+        raise ConfigError("Both corpus.text_field and corpus.text_template are set.", "Give one of them.")
     if corpus.paths() and corpus.dataset:
         raise ConfigError("Both corpus.path and corpus.dataset are set.", "Give one of them.")
 

@@ -82,7 +82,7 @@ def _read(words: list[str]) -> tuple[str, bool, list[Config]]:
 
 def _warm_up() -> None:
     """Load what a run needs, which takes about as long as Hydra does."""
-    for module in ("pipeline.cli.results", "pipeline.stages.run", "pyarrow.parquet", "gigatoken"):
+    for module in ("pipeline.cli.results", "pipeline.stages.run", "pyarrow.parquet", "pyarrow.compute", "gigatoken"):
         import_module(module)
     import_module("pipeline.report.html").template()
 

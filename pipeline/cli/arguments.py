@@ -28,7 +28,7 @@ _FLAGS_WITH_VALUE = (
     "-cp",
 )
 _OVERRIDE = re.compile(r"(\+{0,2})([\w.@/-]+)=(.*)", re.DOTALL)
-_PATH_LISTS = ("corpus.path", "compare.dirs")
+_PATH_LISTS = ("corpus.path", "corpus.text_field", "compare.dirs")
 
 
 @dataclass

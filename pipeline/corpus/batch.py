@@ -104,13 +104,13 @@ class BatchBuilder:
         self._end_records()
         count = len(block.lines)
         places = [np.full(count, len(self._sources) - 1), np.arange(first_row, first_row + count), block.lines]
-        texts = [block.values[field.path] for field in self._fields.texts]
+        texts = block.texts
         if self._fields.corpus.newlines == "lf":
             import pyarrow.compute as pc
 
             texts = [pc.replace_substring(pc.replace_substring(text, "\r\n", "\n"), "\r", "\n") for text in texts]
         absent = pa.nulls(count, pa.string())
-        strings = [*texts, *(block.values.get(path, absent) for path in self._fields.labels.values())]
+        strings = [*texts, *(block.labels.get(path, absent) for path in self._fields.labels.values())]
         self._chunks.append([*(arrays.numbers(place.astype(np.int64, copy=False)) for place in places), *strings])
         self._size += sum(column.nbytes for column in strings) + count * _COST_OF_A_RECORD
 

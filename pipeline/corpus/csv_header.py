@@ -3,7 +3,8 @@
 import csv
 from dataclasses import dataclass
 
-from pipeline.corpus.fields import Fields, no_such_field, spelling
+from pipeline.corpus.fields import Fields, spelling
+from pipeline.corpus.hints import no_such_field
 from pipeline.corpus.streams import UnreadableError
 
 _HEADER_WITHIN_LINES = 20
@@ -32,17 +33,17 @@ def find_header(head: bytes, format: str, fields: Fields) -> Header:
             cells = next(rows, [])
             padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
             cells = [cell.strip().strip('"') for cell in cells]
-            if spelling(cells, field.path) is not None:
+            if any(spelling(cells, path) is not None for path in field.paths):
                 if _is_title(filled[delimiter], sum(map(bool, cells))):
                     return Header(number, cells, delimiter, padded)
                 raise UnreadableError(
-                    f"its header has {no_such_field(field, widest)}. "
+                    f"its header has {no_such_field(field, dict.fromkeys(widest))}. "
                     f"If line {number} is the header, remove the lines above it"
                 )
             filled[delimiter].append(sum(map(bool, cells)))
             if len(cells) > len(widest) and (number == 1 or len(widest) < 2):
                 widest = cells
-    raise UnreadableError(f"its header has {no_such_field(field, widest)}")
+    raise UnreadableError(f"its header has {no_such_field(field, dict.fromkeys(widest))}")
 
 
 def _is_title(above: list[int], width: int) -> bool:

@@ -5,6 +5,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
 from typing import IO
@@ -12,7 +13,7 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 
-from pipeline.arrays import Ints, Ragged
+from pipeline.arrays import Ragged
 from pipeline.corpus import json_records
 from pipeline.corpus.csv_header import Header, find_header
 from pipeline.corpus.fields import Fields, spelling
@@ -79,16 +80,14 @@ def read_delimited(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Bl
         raise UnreadableError(f"its header has the column {twice[0]!r} twice")
     before, data = header.line, head[sum(map(len, head.splitlines(True)[: header.line])) :]
     while len(data) >= json_records.LEAST_BYTES and (found := _regular_rows(data, header, names, fields)):
-        values, lines, end = found
-        yield Block(len(lines), end, partial(Columns, values, before + 1 + lines))
+        columns, end = found
+        yield Block(len(columns.lines), end, partial(replace, columns, lines=before + 1 + columns.lines))
         before, data = before + data.count(b"\n", 0, end), data[end:] + next(source, b"")
     yield from in_blocks(_records(chain([data], source), before, header, shard, fields))
 
 
-def _regular_rows(
-    data: bytes, header: Header, names: dict[str, str], fields: Fields
-) -> tuple[dict[str, pa.Array], Ints, int] | None:
-    """The wanted cells of the whole rows in `data`, the lines before each row, and the last one's end."""
+def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fields) -> tuple[Columns, int] | None:
+    """The whole rows in `data`, with the number of lines before each, and the last one's end."""
     import pyarrow.compute as pc
     import pyarrow.csv
 
@@ -98,7 +97,7 @@ def _regular_rows(
     if not len(outside) or len(data) > fields.corpus.max_record_bytes or not header.delimiter.isascii():
         return None
     joins_lines = header.delimiter == "\t" and len(outside) <= outside[-1]  # which may need a warning
-    if header.padded or joins_lines or not all(header.names) or not names.keys() >= set(fields.text_paths):
+    if header.padded or joins_lines or not all(header.names) or fields.lacking(names):
         return None
     end, mark = int(breaks[outside[-1]]) + 1, f"\\x{ord(header.delimiter):02x}"
     cell = rf'(?:"(?:[^"\r]|""|\r\n)*"|[^"{mark}\r\n]*)' if quoted else rf"[^{mark}\r\n]*"
@@ -121,7 +120,8 @@ def _regular_rows(
     inked = (pc.match_substring_regex(column, r"[^\pZ\pC]") for column in columns.values())
     if table.num_rows != len(outside) or data.startswith(codecs.BOM_UTF8) or reduce(pc.or_, inked).false_count:
         return None
-    return columns, np.append(0, outside[:-1] + 1), end
+    regular = Columns.of(columns, np.append(0, outside[:-1] + 1), fields)
+    return (regular, end) if regular else None
 
 
 def _records(source: Iterator[bytes], before: int, header: Header, shard: Shard, fields: Fields) -> Iterator[Record]:

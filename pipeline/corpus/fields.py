@@ -1,39 +1,75 @@
 """The fields that are wanted of each record, and how a record's value is found."""
 
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from pipeline.config import CorpusConfig
-from pipeline.errors import ConfigError, some
+from pipeline.errors import ConfigError
 
 MISSING: Any = object()
 # The output's own columns. A kept field of such a name is stored as `record_NAME`.
 _TAKEN = ("input_ids", "length", "source", "row", "id", "token_type_ids")
+_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\", "{{": "{", "}}": "}"}
 
 
 @dataclass(frozen=True)
 class Field:
-    """A text that an encoder reads. `key` is the key that chose its `path`, which is dotted if it is nested."""
+    """What an encoder reads, as `key` chose it. A path is dotted if it is nested.
+
+    It is the first of `paths` that a record has or, with `between`, all of them joined with these
+    texts around them. It is a string, unless `as_json` is set: then it is the JSON of any value.
+    """
 
     key: str
-    path: str
+    paths: tuple[str, ...]
+    between: tuple[str, ...] = ()
+    as_json: bool = False
+    is_optional: bool = False
+
+
+def text_field(corpus: CorpusConfig, *, as_json: bool = False) -> Field:
+    if corpus.text_template is None:
+        paths = corpus.text_field if isinstance(corpus.text_field, list) else [corpus.text_field]
+        return Field("corpus.text_field", tuple(map(str, paths)), as_json=as_json)
+    paths, between = [], [""]
+    for found in re.finditer(r"\{\{|\}\}|\\[nt\\]|\{([^{}!:\[\]]+)\}|.", corpus.text_template, re.DOTALL):
+        if found[1]:
+            paths, between = [*paths, found[1]], [*between, ""]
+        elif found[0] in "{}":
+            raise ConfigError(
+                f"corpus.text_template has a brace at character {found.start() + 1} that holds no field's name.",
+                "Only a name may stand in braces, as in {title}. For a brace in the text, write two.",
+            )
+        else:
+            between[-1] += _ESCAPES.get(found[0], found[0])
+    if not paths:
+        raise ConfigError("corpus.text_template names no field.", r"Write it like this: '{title}\n\n{body}'")
+    return Field("corpus.text_template", tuple(paths), tuple(between), as_json)
 
 
 @dataclass(frozen=True)
 class Fields:
-    """All that is read of a record: an encoder's texts, and labels, which are copied to the output as strings."""
+    """All that is read of a record: an encoder's texts, and labels, which are copied to the output as strings.
+
+    `columns` has the names that the encoder's output takes.
+    """
 
     texts: tuple[Field, ...]
     corpus: CorpusConfig
+    columns: tuple[str, ...] = ()
+
+    def kept_column(self, path: str) -> str:
+        return f"record_{path}" if path in (*_TAKEN, *self.columns) else path
 
     @cached_property
     def labels(self) -> dict[str, str]:
         """The path of each label, by its column in the output."""
         labels = {"id": self.corpus.id_field}
         for path in self.corpus.keep_fields:
-            column = kept_column(path)
+            column = self.kept_column(path)
             if labels.setdefault(column, path) != path:
                 raise ConfigError(
                     f"The kept fields {labels[column]} and {path} would both be stored as the column {column}.",
@@ -43,15 +79,22 @@ class Fields:
 
     @cached_property
     def text_paths(self) -> list[str]:
-        return [field.path for field in self.texts]
+        return list(dict.fromkeys(path for field in self.texts for path in field.paths))
 
     @cached_property
     def paths(self) -> list[str]:
         return list(dict.fromkeys([*self.text_paths, *self.labels.values()]))
 
+    @cached_property
+    def are_strings(self) -> bool:
+        return not any(field.as_json for field in self.texts)
 
-def kept_column(path: str) -> str:
-    return f"record_{path}" if path in _TAKEN else path
+    def lacking(self, present: Collection[str]) -> Field | None:
+        """The first field that a table with just these paths cannot give."""
+        for field in self.texts:
+            if not field.is_optional and not (all if field.between else any)(path in present for path in field.paths):
+                return field
+        return None
 
 
 def spelling(names: Collection[str], field: str) -> str | None:
@@ -64,15 +107,20 @@ def spelling(names: Collection[str], field: str) -> str | None:
 
 
 def lookup(record: Any, path: str) -> Any:
-    """The value at a path, or MISSING."""
+    """The value at a path, or MISSING. A number in the path indexes a list, and -1 is its last item."""
+    outer, dot, inner = path.partition(".")
+    if isinstance(record, list) and is_index(outer) and -len(record) <= int(outer) < len(record):
+        return lookup(record[int(outer)], inner) if dot else record[int(outer)]
     if not isinstance(record, dict):
         return MISSING
     if (name := spelling(record, path)) is not None:
         return record[name]
-    outer, dot, inner = path.partition(".")
-    return lookup(record[name], inner) if dot and (name := spelling(record, outer)) is not None else MISSING
+    if dot and (name := spelling(record, outer)) is not None:
+        return lookup(record[name], inner)
+    # A table gives a nested list under its whole path.
+    lists = (name for name in record if dot and path.startswith(f"{name}.") and isinstance(record[name], list))
+    return next((lookup(record[name], path[len(name) + 1 :]) for name in lists), MISSING)
 
 
-def no_such_field(field: Field, names: Iterable[str]) -> str:
-    listed = some((repr(name[:40]) for name in names), 12) or "none"
-    return f"no field {field.path!r} (fields: {listed}); see {field.key}"
+def is_index(step: str) -> bool:
+    return re.fullmatch(r"-?[0-9]{1,9}", step) is not None

@@ -1,6 +1,5 @@
 """The formats of a corpus. To add one, write its reader and give it a row here."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
@@ -12,6 +11,7 @@ from pipeline.corpus.plain import read_plain
 from pipeline.corpus.records import Block
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.tables import read_arrow, read_parquet
+from pipeline.corpus.wet import read_wet
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,6 @@ FORMATS = {
     "csv": Format((".csv",), read_delimited),
     "tsv": Format((".tsv",), read_delimited),
     "text": Format((".txt", ".text"), read_plain),
+    "wet": Format((".wet",), read_wet),
 }
 SUFFIXES = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
-COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
-
-
-def kind_of(name: str) -> tuple[str | None, str | None]:
-    """The format and the compression that a file's name says."""
-    stem, suffix = os.path.splitext(name.lower())
-    if suffix in COMPRESSIONS:
-        return SUFFIXES.get(os.path.splitext(stem)[1]), COMPRESSIONS[suffix]
-    return SUFFIXES.get(suffix), None

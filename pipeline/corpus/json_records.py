@@ -16,6 +16,7 @@ from pipeline.corpus.records import INVALID_UTF8, Bad, Columns, Record, as_strin
 
 # Below this, a call of Arrow's reader costs more than it saves.
 LEAST_BYTES = 2048
+_LARGE_RECORD_BYTES = 1 << 20
 _SHALLOW = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _LABEL_TYPES = {int: pa.int64(), bool: pa.bool_()}
 
@@ -33,7 +34,7 @@ class JsonBlock:
         return self.data[self.starts[index] : self.ends[index]]
 
     def parse(self, fields: Fields) -> Columns | list[Record]:
-        if len(self.data) >= LEAST_BYTES and (columns := self._columns(fields)):
+        if len(self.data) >= LEAST_BYTES and fields.are_strings and (columns := self._columns(fields)):
             return columns
         return [(line, parse_record(self[index], fields)) for index, line in enumerate(self.lines.tolist())]
 
@@ -52,10 +53,9 @@ class JsonBlock:
         values = _read(self.data, kinds | dict.fromkeys(fields.text_paths, pa.string()))
         if values is None or any(len(column) != len(self.lines) for column in values.values()):
             return None
-        if any(values[path].null_count for path in fields.text_paths):
-            return None
         doubtful = [path for path, column in values.items() if column.null_count or "." in path]
-        return None if doubtful and self._may_be_spelled_otherwise(doubtful, values) else Columns(values, self.lines)
+        columns = Columns.of(values, self.lines, fields)
+        return None if columns and doubtful and self._may_be_spelled_otherwise(doubtful, values) else columns
 
     def _may_be_spelled_otherwise(self, paths: list[str], values: dict[str, pa.Array]) -> bool:
         """Arrow takes names literally. We also take `ID` for `id`, and a key with a dot in it for a nested one."""
@@ -107,9 +107,28 @@ def member(batch: pa.RecordBatch, names: list[str]) -> pa.Array:
     return column
 
 
+def _shallow(data: bytes) -> dict[str, msgspec.Raw] | None:
+    try:
+        return _SHALLOW.decode(data) if data.isascii() or data.decode() else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _glimpse(value: msgspec.Raw) -> object:
+    """Enough of it for an error to say which key would read it."""
+    return {b'"': " " * min(len(value), 100), b"[": [None]}.get(bytes(memoryview(value)[:1]))
+
+
 def parse_record(data: bytes, fields: Fields) -> Any:
     """A record's value, or `Bad`."""
     try:
+        if len(data) > _LARGE_RECORD_BYTES and (shallow := _shallow(data)) is not None:
+            starts = {start.casefold() for path in fields.paths for start in (path, path.partition(".")[0])}
+            is_wanted = {name: name.strip().casefold() in starts for name in shallow}
+            # As objects, a field that nobody reads could take thirty times its size.
+            return {
+                name: from_json(bytes(value)) if is_wanted[name] else _glimpse(value) for name, value in shallow.items()
+            }
         return from_json(data, cache_mode="keys")
     except ValueError:
         pass
@@ -130,7 +149,7 @@ def parse_record(data: bytes, fields: Fields) -> Any:
 
 def _as_arrow_reads_it(data: bytes, fields: Fields) -> dict[str, str | None] | None:
     """Arrow also takes `Inf` and any depth in a field that is not read. A record's fate must not hang on its block."""
-    if not (data.startswith(b"{") and data.endswith(b"}")):
+    if not (data.startswith(b"{") and data.endswith(b"}") and fields.are_strings):
         return None
     kinds = dict.fromkeys(fields.paths, pa.string())
     values = _read(data, kinds) or _read(data, kinds | {fields.corpus.id_field: pa.int64()})

@@ -1,21 +1,43 @@
 """The shards of a corpus, in the order of the output's rows."""
 
+import fnmatch
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 
-from pipeline.config import CorpusConfig, check_choice
-from pipeline.corpus.formats import FORMATS, SUFFIXES, kind_of
-from pipeline.corpus.hub import data_files
-from pipeline.corpus.shard import Shard
-from pipeline.corpus.walk import Found, Walker, matches
-from pipeline.errors import ConfigError, CorpusError, redact, some
+import msgspec
+import xxhash
 
-UNKNOWN_FORMAT = "of no known format"
-# These are data in a source tree, and beside JSON Lines shards they are not.
-_COMPANIONS = re.compile(r"(licen[cs]e|notice|(md5|sha\d+)sums?)\.txt|(manifest|metadata)\.json", re.IGNORECASE)
+from pipeline.config import CorpusConfig, check_choice
+from pipeline.corpus.archives import is_archive, without_unpacked
+from pipeline.corpus.formats import FORMATS, SUFFIXES
+from pipeline.corpus.hub import data_files
+from pipeline.corpus.names import (
+    ARCHIVES,
+    METADATA,
+    UNKNOWN_FORMAT,
+    describe,
+    is_asked_for,
+    is_companion,
+    is_markdown,
+    kind_of,
+    matches,
+)
+from pipeline.corpus.shard import Shard
+from pipeline.corpus.walk import Found, Walker
+from pipeline.errors import ConfigError, CorpusError, redact
+
+_DOLMA = "Dolma attributes"
+
+
+@dataclass(frozen=True)
+class NewReading:
+    """How a file is taken `now`, and as what the first release passed it over, if it did."""
+
+    now: str
+    before: str
 
 
 @dataclass(frozen=True)
@@ -25,16 +47,15 @@ class Listing:
     origin: str
     shards: list[Shard]
     passed_over: dict[str, list[str]]
-
-    def describe_passed_over(self) -> str:
-        return "; ".join(f"{len(paths):,} {why} ({some(paths, 3)})" for why, paths in self.passed_over.items())
+    new_readings: dict[str, NewReading] = field(default_factory=dict)
 
     def require_shards(self) -> "Listing":
         if not self.shards:
-            passed = f" Passed over: {self.describe_passed_over()}." if self.passed_over else ""
+            passed = f" Passed over: {describe(self.passed_over)}." if self.passed_over else ""
             raise CorpusError(
                 f"{self.origin} holds no data files.{passed}",
-                f"Check corpus.path. For names that do not end in {', '.join(SUFFIXES)}, set corpus.format.",
+                f"Check corpus.path. For names that do not end in {', '.join([*SUFFIXES, *ARCHIVES])}, "
+                "set corpus.format.",
             )
         return self
 
@@ -51,29 +72,77 @@ def list_corpus(corpus: CorpusConfig) -> Listing:
             f"corpus.split={corpus.split} is set, and corpus.path holds no saved DatasetDict.",
             "Give a dataset repository as corpus.dataset, or choose files with corpus.include.",
         )
-    if root is None:
-        root = _common_root([folder for folder, _ in walks])
-    by_file: dict[str, Shard] = {}
-    for found in (found for _, files in walks for found in files):
+    root = _common_root([folder for folder, _ in walks]) if root is None else root
+    passed_over, files = walker.passed_over, []
+    new = {source: NewReading("a file that corpus.include names", why) for source, why in walker.asked_for.items()}
+    for found in (found for _, walk in walks for found in walk):
         source = os.fsencode(found.shown.removeprefix(root).lstrip("/")).decode("utf-8", "backslashreplace")
+        if not found.named and is_companion(source, corpus) and is_asked_for(corpus, source):
+            new[source] = NewReading("a file that corpus.include names", METADATA)
         if reason := _not_data(found, source, corpus):
-            walker.passed_over[reason].append(source)
+            passed_over[reason].append(source)
+        else:
+            files.append((found, source))
+    shards = _shards(files, corpus, passed_over)
+    for source in _dolma_attributes(shards):
+        passed_over[_DOLMA].append(shards.pop(source).source)
+        new[source] = NewReading(_DOLMA, "")
+    loose = {source: shard for source, shard in shards.items() if not is_archive(shard)}
+    for source, shard in list(shards.items()):
+        if is_archive(shard) or shard.format == "wet":
+            new[source] = NewReading("a WET file" if shard.format == "wet" else "an archive", UNKNOWN_FORMAT)
+            if own := without_unpacked(shard, loose, corpus) if is_archive(shard) else shard:
+                shards[source] = msgspec.structs.replace(own, rules=_rules(own, corpus))
+            else:
+                passed_over["unpacked beside it"].append(shards.pop(source).source)
+    origin = corpus.dataset or ", ".join(redact(path) for path in paths)
+    reasons = {reason: sorted(set(names)) for reason, names in sorted(passed_over.items())}
+    return Listing(origin, [shards[source] for source in sorted(shards)], reasons, new)
+
+
+def _shards(
+    files: list[tuple[Found, str]], corpus: CorpusConfig, passed_over: dict[str, list[str]]
+) -> dict[str, Shard]:
+    kinds = [kind_of(source, corpus, named=found.named) for found, source in files]
+    has_data = any(format for format, _ in kinds)
+    by_file: dict[str, Shard] = {}
+    for (found, source), (format, compression) in zip(files, kinds, strict=True):
+        if format is None and is_markdown(source) and (found.named or not has_data):
+            format = "text"
+        if format is None and found.named:
+            raise CorpusError(
+                f"The name of {source} does not say what format it has.",
+                f"Set corpus.format to one of: {', '.join(FORMATS)}.",
+            )
+        if format is None:
+            passed_over[UNKNOWN_FORMAT].append(source)
             continue
-        format, compression = kind_of(source)
-        format = corpus.format if corpus.format != "auto" else str(format)
         shard = Shard(source, found.location, found.size, found.stamp, format, compression)
         first, second = sorted((shard, by_file.get(found.real, shard)), key=lambda shard: shard.source)
         by_file[found.real] = first
         if second.source != first.source:
-            walker.passed_over["named twice"].append(second.source)
+            passed_over["named twice"].append(second.source)
     if twins := [source for source, count in Counter(s.source for s in by_file.values()).items() if count > 1]:
         raise CorpusError(
             f"Several files of the corpus go by the name {twins[0]}. A URL's query is not part of its name.",
             "Give each file a path of its own, or download them first.",
         )
-    origin = corpus.dataset or ", ".join(redact(path) for path in paths)
-    passed_over = {reason: sorted(set(names)) for reason, names in sorted(walker.passed_over.items())}
-    return Listing(origin, sorted(by_file.values(), key=lambda shard: shard.source), passed_over)
+    return {shard.source: shard for shard in by_file.values()}
+
+
+def _dolma_attributes(shards: dict[str, Shard]) -> list[str]:
+    """Dolma keeps what it knows of `documents/PATH` in `attributes/NAME/PATH`."""
+    found = {
+        s: m for s in shards if "attributes/" in s and (m := re.fullmatch(r"(.*/)?attributes/[^/]+/(.*?)\.json.*", s))
+    }
+    documents = {source.partition(".json")[0] for source in shards} if found else set()
+    return [source for source, match in found.items() if f"{match[1] or ''}documents/{match[2]}" in documents]
+
+
+def _rules(shard: Shard, corpus: CorpusConfig) -> str:
+    """The patterns choose among an archive's members, so its rows depend on them."""
+    chosen = [corpus.include, corpus.exclude, sorted(shard.skipped)] if is_archive(shard) else []
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode([shard.format, *chosen]))
 
 
 def _common_root(roots: list[str]) -> str:
@@ -85,14 +154,9 @@ def _not_data(found: Found, source: str, corpus: CorpusConfig) -> str | None:
     if matches(corpus.exclude, source, found.shown):  # with several roots, the walk saw shorter names
         return "excluded"
     if corpus.include and not matches(corpus.include, source):
-        return "not in corpus.include"
-    if corpus.format != "text" and not found.named and _COMPANIONS.fullmatch(source.rpartition("/")[2]):
-        return "metadata"
-    if corpus.format != "auto" or kind_of(source)[0]:
-        return None
-    if found.named:
-        raise CorpusError(
-            f"The name of {source} does not say what format it has.",
-            f"Set corpus.format to one of: {', '.join(FORMATS)}.",
-        )
-    return UNKNOWN_FORMAT
+        # An archive is opened if it is given by name, or if a pattern leads into it.
+        heads = ("/".join(pattern.split("/")[: source.count("/") + 1]) for pattern in corpus.include)
+        is_wanted = found.named or any(fnmatch.fnmatchcase(source, head) and "." in head for head in heads)
+        if not (is_wanted and kind_of(source, corpus)[0] in ARCHIVES.values()):
+            return "not in corpus.include"
+    return METADATA if not found.named and is_companion(source, corpus) and not is_asked_for(corpus, source) else None

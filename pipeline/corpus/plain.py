@@ -34,12 +34,8 @@ def _parse_lines(lines: Lines, fields: Fields) -> Columns | list[Record]:
     borders = np.append(0, np.column_stack(lines.content()))
     texts = Ragged(np.frombuffer(lines.data, np.uint8), borders).take(np.arange(1, len(borders) - 1, 2))
     numbers, column = lines.first + lines.filled, as_strings(texts.as_strings())
-    # A label that names the text's field, and a second text, take the way of any record.
-    alone = len(fields.texts) == 1 and not any(
-        path.casefold() == fields.paths[0].casefold() for path in fields.paths[1:]
-    )
-    if alone and column is not None and texts.lengths.max() <= fields.corpus.max_record_bytes:
-        return Columns({fields.paths[0]: column}, numbers)
+    if column is not None and (columns := Columns.of({_name(fields): column}, numbers, fields)):
+        return columns
     return [(line, _record(texts[index].tobytes(), fields)) for index, line in enumerate(numbers.tolist())]
 
 
@@ -81,8 +77,13 @@ def _separated(source: Iterator[bytes], separator: bytes, fields: Fields) -> Ite
             data, length = bytearray(), 0
 
 
+def _name(fields: Fields) -> str:
+    """In a template, a plain file's text goes by `{text}`."""
+    return "text" if fields.texts[0].between else fields.paths[0]
+
+
 def _record(data: bytes | bytearray, fields: Fields) -> dict[str, str] | Bad:
     try:
-        return {fields.paths[0]: data.decode()}
+        return {_name(fields): data.decode()}
     except UnicodeDecodeError:
         return Bad(INVALID_UTF8)

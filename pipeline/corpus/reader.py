@@ -1,40 +1,25 @@
 """Read a unit's shards, whatever their formats, as batches of documents."""
 
-import lzma
-import shlex
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
-import pyarrow as pa
-from backports import zstd
-from isal import isal_zlib
-
+from pipeline.corpus.archives import data_members, is_archive
 from pipeline.corpus.batch import Batch, BatchBuilder
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.formats import FORMATS
 from pipeline.corpus.jsonl import read_json_lines
+from pipeline.corpus.names import UNKNOWN_FORMAT, describe, is_markdown
 from pipeline.corpus.records import Block, in_blocks
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.spans import Span, find_spans
-from pipeline.corpus.streams import BLOCK_BYTES, UnreadableError, open_raw, unpacked
+from pipeline.corpus.streams import BLOCK_BYTES, explained, open_raw, seekable, unpacked
 from pipeline.corpus.tables import read_row_groups
 from pipeline.corpus.units import Unit
-from pipeline.errors import CorpusError
+from pipeline.progress import log
 from pipeline.remote import is_http
 
-_CORRUPT: tuple[Any, ...] = (
-    OSError,
-    EOFError,
-    UnicodeError,
-    lzma.LZMAError,
-    zstd.ZstdError,
-    isal_zlib.error,
-    pa.ArrowException,
-)
 _NO_RECORDS = Block(0, 0, list)
 
 
@@ -50,12 +35,15 @@ class FileBlock:
 def read_unit(unit: Unit, span: Span | None, fields: Fields, on_read: Callable[[int], None]) -> Iterator[FileBlock]:
     """`on_read` is told of the bytes that are read, as they are stored. Each file gives at least one block."""
     for shard in unit.shards:
+        if is_archive(shard):
+            yield from _read_archive(shard, fields, on_read)
+            continue
         yield FileBlock(shard, 0, _NO_RECORDS)
         if span is not None and span.start == span.end:
             continue
         row, reported, share = span.rows_before if span else 0, 0, shard.size // unit.pieces
         start = span.start if span and shard.format != "parquet" else 0
-        with _explained(shard), open_raw(shard, sequential=not FORMATS[shard.format].seeks) as file:
+        with explained(shard), open_raw(shard, sequential=not FORMATS[shard.format].seeks) as file:
             for block in _read_file(file, shard, fields) if span is None else _read_span(file, shard, span, fields):
                 yield FileBlock(shard, row, block)
                 position = min(max(0, file.tell() - start), share)
@@ -68,7 +56,7 @@ def in_batches(blocks: Iterable[FileBlock], fields: Fields) -> Iterator[Batch]:
     builder = BatchBuilder(fields)
     for item in blocks:
         builder.start(item.file.source)
-        with _explained(item.file):
+        with explained(item.file):
             builder.add(item.block.parse(), item.first_row)
         if builder.is_full:
             del item  # a block can be as large as the largest record
@@ -80,23 +68,8 @@ def in_batches(blocks: Iterable[FileBlock], fields: Fields) -> Iterator[Batch]:
 def spans_of(unit: Unit, fields: Fields) -> list[Span | None]:
     """The spans of all the pieces of the file that this unit is a piece of."""
     shard = unit.shards[0]
-    with _explained(shard), open_raw(shard, sequential=not FORMATS[shard.format].seeks) as file:
+    with explained(shard), open_raw(shard, sequential=not FORMATS[shard.format].seeks) as file:
         return find_spans(file, shard, unit.pieces, fields.corpus)
-
-
-@contextmanager
-def _explained(shard: Shard) -> Iterator[None]:
-    try:
-        yield
-    except (UnreadableError, *_CORRUPT) as error:
-        # The whole path, since a bare name would leave out its namesakes in every folder.
-        path = shard.source if shard.location.startswith("hf://") else shard.location  # that one holds a commit
-        remedy = f"Mend or replace it, or go on without it: corpus.exclude={shlex.quote(path)}"
-        if isinstance(error, UnreadableError):
-            raise CorpusError(f"Cannot read {shard.source}: {error}.", remedy) from None
-        form = " ".join(filter(None, (shard.compression, shard.format)))
-        reason = " ".join(str(error).split())[:200]
-        raise CorpusError(f"{shard.source} is truncated, corrupt or not {form}: {reason}", remedy) from None
 
 
 def _read_span(file: IO[bytes], shard: Shard, span: Span, fields: Fields) -> Iterator[Block]:
@@ -108,14 +81,31 @@ def _read_span(file: IO[bytes], shard: Shard, span: Span, fields: Fields) -> Ite
 
 
 def _read_file(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
-    if shard.size == 0 and not is_http(shard.location):  # a web server need not say the size
+    if shard.size == 0 and (shard.is_member or not is_http(shard.location)):  # a web server need not say the size
         yield from in_blocks([(1, {fields.paths[0]: ""})] if shard.format == "text" else [])
         return
     format, stream = FORMATS[shard.format], unpacked(file, shard)
-    with ExitStack() as stack:
-        if format.seeks and shard.compression:
-            copy = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(stream, copy)
-            copy.seek(0)
-            stream = copy
-        yield from format.read(stream, shard, fields)
+    with seekable(stream, shard) if format.seeks else nullcontext(stream) as readable:
+        yield from format.read(readable, shard, fields)
+
+
+def _read_archive(archive: Shard, fields: Fields, on_read: Callable[[int], None]) -> Iterator[FileBlock]:
+    """Markdown is data only where nothing else is, which shows at the archive's end. Then it is read once more."""
+    passed_over, reported, has_data = dict[str, list[str]](), 0, False
+    for markdown in (False, True):
+        if markdown and (has_data or not any(map(is_markdown, passed_over.get(UNKNOWN_FORMAT, ())))):
+            break
+        passed_over.clear()
+        with explained(archive), open_raw(archive, sequential=archive.format == "tar") as raw:
+            for member, file in data_members(raw, archive, fields.corpus, passed_over, markdown=markdown):
+                has_data, row = True, 0
+                yield FileBlock(member, 0, _NO_RECORDS)
+                with explained(member):
+                    for block in _read_file(file, member, fields):
+                        yield FileBlock(member, row, block)
+                        position = min(max(reported, raw.tell()), archive.size)
+                        on_read(position - reported)
+                        row, reported = row + block.rows, position
+    on_read(archive.size - reported)
+    if UNKNOWN_FORMAT in passed_over or not has_data:
+        log.warning("in %s, passed over: %s", archive.source, describe(passed_over) or "nothing, since it is empty")

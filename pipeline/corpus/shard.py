@@ -17,7 +17,10 @@ _ETAG = "etag:"
 
 
 class Shard(msgspec.Struct, frozen=True):
-    """`source` is the path relative to the corpus root. `stamp` changes whenever the file may have."""
+    """`source` is the path relative to the corpus root. `stamp` changes whenever the file may have.
+
+    `rules` names what else decides how it is read, such as which of an archive's members are `skipped`.
+    """
 
     source: str
     location: str
@@ -25,6 +28,9 @@ class Shard(msgspec.Struct, frozen=True):
     stamp: str
     format: str
     compression: str | None
+    rules: str = ""
+    skipped: frozenset[str] = frozenset()
+    is_member: bool = False
 
 
 class Identity(msgspec.Struct, frozen=True, array_like=True):

@@ -4,17 +4,51 @@ import bz2
 import codecs
 import io
 import lzma
+import re
+import shlex
+import shutil
+import tarfile
+import tempfile
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
 from typing import IO, Any
 
+import pyarrow as pa
 from backports import zstd
-from isal import igzip
+from isal import igzip, isal_zlib
 
 from pipeline.corpus.shard import Shard
+from pipeline.errors import CorpusError
 from pipeline.remote import RemoteFile, is_url
 
 BLOCK_BYTES = 1 << 20
 _MAGIC = {b"\x1f\x8b": "gzip (.gz)", b"\x28\xb5\x2f\xfd": "zstd (.zst)", b"\xfd7zXZ": "xz (.xz)", b"PK\x03\x04": "zip"}
+# Containers whose first bytes could pass for text.
+_CONTAINERS = {
+    "a tar archive": re.compile(rb".{257}ustar(\x0000|  \x00)", re.DOTALL),
+    "a WARC or WET file": re.compile(rb"WARC/[01]\.\d+\r\n"),
+    "a Parquet file": re.compile(rb"PAR1\x15"),
+    "an Arrow file": re.compile(rb"ARROW1\x00"),
+    "an SQLite database": re.compile(rb"SQLite format 3\x00"),
+    "an ar or cpio archive": re.compile(rb"!<arch>\n|07070[127][0-9A-Fa-f]{70}"),
+    "a 7z, RAR, bzip2 or LZ4 file": re.compile(rb"7z\xbc\xaf|Rar!\x1a\x07|BZh\d1AY&SY|\x04\x22\x4d\x18"),
+}
+_SPOOLED_BYTES = 64 << 20
+_CORRUPT: tuple[Any, ...] = (
+    OSError,
+    EOFError,
+    UnicodeError,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    isal_zlib.error,
+    pa.ArrowException,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 class UnreadableError(Exception):
@@ -23,6 +57,33 @@ class UnreadableError(Exception):
 
 class NotTextError(UnreadableError):
     """A file does not start as text in the expected encoding does."""
+
+
+@contextmanager
+def explained(shard: Shard) -> Iterator[None]:
+    try:
+        yield
+    except (UnreadableError, *_CORRUPT) as error:
+        # The whole path, since a bare name would leave out its namesakes in every folder.
+        path = shard.source if shard.location.startswith("hf://") else shard.location  # that one holds a commit
+        remedy = f"Mend or replace it, or go on without it: corpus.exclude={shlex.quote(path)}"
+        if isinstance(error, UnreadableError):
+            raise CorpusError(f"Cannot read {shard.source}: {error}.", remedy) from None
+        form = " ".join(filter(None, (shard.compression, shard.format)))
+        reason = " ".join(str(error).split())[:200]
+        raise CorpusError(f"{shard.source} is truncated, corrupt or not {form}: {reason}", remedy) from None
+
+
+@contextmanager
+def seekable(stream: IO[bytes], shard: Shard) -> Iterator[IO[bytes]]:
+    """A table or a zip is not read from start to end. A packed one is copied: to memory, or if large to TMPDIR."""
+    if not shard.compression and not shard.is_member:
+        yield stream
+        return
+    with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES) as copy:
+        shutil.copyfileobj(stream, copy, BLOCK_BYTES)
+        copy.seek(0)
+        yield copy
 
 
 def open_raw(shard: Shard, *, sequential: bool) -> IO[bytes]:
@@ -63,7 +124,11 @@ def _every_stream(raw: IO[bytes], decompressor: Callable[[], Any], padding: byte
 
 def blocks(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
     """The text as UTF-8, without a byte-order mark. Invalid bytes stay invalid, to be rejected."""
-    source = iter(lambda: stream.read(BLOCK_BYTES), b"")
+    first = stream.read(BLOCK_BYTES)
+    for name, start in _CONTAINERS.items():
+        if start.match(first):
+            raise NotTextError(f"it is {name}, which its name does not say")
+    source: Iterator[bytes] = chain([first], iter(lambda: stream.read(BLOCK_BYTES), b""))
     if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
         text = codecs.iterdecode(source, encoding, "surrogateescape")
         source = (piece.encode("utf-8", "surrogatepass") for piece in text)

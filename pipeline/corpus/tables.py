@@ -4,27 +4,38 @@ import io
 import mmap
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain, takewhile
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
-from pipeline.corpus.fields import MISSING, Fields, lookup, no_such_field
+from pipeline.arrays import Ragged, view
+from pipeline.corpus.fields import MISSING, Fields, is_index, lookup
+from pipeline.corpus.hints import no_such_field
 from pipeline.corpus.json_records import member
 from pipeline.corpus.records import Block, Columns, Record, as_strings, too_large
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import BLOCK_BYTES, UnreadableError
 
 _MOST_ROWS = 8192
+_BYTES_OF_AN_INDEX = 4
 _MAPPED_BYTES = 96 << 20
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def open_parquet(file: IO[bytes]) -> Any:
+def open_parquet(file: IO[bytes], as_dictionaries: list[str] | None = None, metadata: Any = None) -> Any:
     import pyarrow.parquet as pq
 
     # With a buffer size, a huge row group is read page by page, not whole.
-    return pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True)
+    return pq.ParquetFile(
+        file,
+        metadata=metadata,
+        read_dictionary=as_dictionaries,
+        buffer_size=BLOCK_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    )
 
 
 def read_parquet(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
@@ -33,16 +44,32 @@ def read_parquet(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Bloc
 
 def read_row_groups(file: IO[bytes], fields: Fields, groups: range | None, rows_before: int) -> Iterator[Block]:
     parquet = open_parquet(file)
+    if not parquet.metadata.num_rows:
+        return iter(())
     places = _places(parquet.schema_arrow, fields)
     columns = sorted({".".join(place) for place in places.values()})
+    # Encoded, a text that repeats takes its room once, and a batch of it could be a thousand times what it seems.
+    packed = open_parquet(file, columns, parquet.metadata)
 
     def batches() -> Iterator[pa.RecordBatch]:
         for index in range(parquet.num_row_groups) if groups is None else groups:
             group = parquet.metadata.row_group(index)
             rows = min(_MOST_ROWS, 1 + BLOCK_BYTES * group.num_rows // max(1, group.total_byte_size))
-            yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
+            is_packed = _mostly_repeats(parquet, index, columns)
+            yield from (packed if is_packed else parquet).iter_batches(rows, [index], columns, use_threads=False)
 
     return _blocks(batches(), places, fields, rows_before)
+
+
+def _mostly_repeats(parquet: Any, index: int, columns: list[str]) -> bool:
+    """Whether a row group's columns are little but their dictionaries, which a writer gives up when they grow."""
+    group = parquet.metadata.row_group(index)
+    for chunk in map(group.column, range(group.num_columns)):
+        if chunk.path_in_schema in columns and chunk.has_dictionary_page and chunk.physical_type == "BYTE_ARRAY":
+            pages = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
+            if pages < _BYTES_OF_AN_INDEX * chunk.num_values + 4096 and chunk.total_uncompressed_size < _MAPPED_BYTES:
+                return True
+    return False
 
 
 def read_arrow(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
@@ -52,7 +79,9 @@ def read_arrow(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]
     source.seek(0)
     reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
     batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else _whole_stream(reader, source)
-    for block in _blocks(batches, _places(reader.schema, fields), fields, 0):
+    filled = (batch for batch in batches if batch.num_rows)
+    first = next(filled, None)
+    for block in () if first is None else _blocks(chain([first], filled), _places(reader.schema, fields), fields, 0):
         yield block
         source.release()
 
@@ -106,11 +135,18 @@ def _places(schema: pa.Schema, fields: Fields) -> dict[str, list[str]]:
         }
 
     columns = tree(schema, ())
-    found = {path: lookup(columns, path) for path in fields.paths}
-    for field in fields.texts:
-        if found[field.path] is MISSING:
-            raise UnreadableError(f"it has {no_such_field(field, schema.names)}")
-    return {path: list(getattr(place, "place", place)) for path, place in found.items() if place is not MISSING}
+    places, present = {}, set()
+    for path in fields.paths:
+        # For a path into a list, the list is read, and each record looks into its own.
+        outer = ".".join(takewhile(lambda step: not is_index(step), path.split(".")))
+        for wanted in (path, outer):
+            if (place := lookup(columns, wanted)) is not MISSING:
+                places[wanted] = list(getattr(place, "place", place))
+                present.add(path)
+                break
+    if field := fields.lacking(present):
+        raise UnreadableError(f"it has {no_such_field(field, dict.fromkeys(schema.names))}")
+    return places
 
 
 class _Struct(dict[str, Any]):
@@ -124,9 +160,10 @@ def _blocks(
 ) -> Iterator[Block]:
     target = min(fields.corpus.max_record_bytes, BLOCK_BYTES)
     for batch in batches:
-        columns = [_plain(member(batch, place)) for place in places.values()]
-        for piece in _slices(columns, target) if batch.num_rows else ():
-            values = dict(zip(places, piece, strict=True))
+        columns = [member(batch, place) for place in places.values()]
+        for piece in _slices([_without_views(column) for column in columns], target) if batch.num_rows else ():
+            plain = (_without_views(c.dictionary_decode()) if pa.types.is_dictionary(c.type) else c for c in piece)
+            values = dict(zip(places, plain, strict=True))
             yield Block(len(piece[0]), _bytes(piece), partial(_parse, values, fields, before))
             before += len(piece[0])
 
@@ -136,11 +173,12 @@ def _parse(values: dict[str, pa.Array], fields: Fields, before: int) -> Columns 
     lines = np.arange(before + 1, before + 1 + len(columns[0]))
     if len(lines) == 1 and _bytes(columns) > limit + 64:
         return [(before + 1, too_large(fields.corpus))]
-    texts = [values[path] for path in fields.text_paths]
-    if _bytes(texts) <= limit and all(not text.null_count and text.type in _AS_BYTES for text in texts):
+    if all(values[path].type in _AS_BYTES for path in fields.text_paths if path in values) and values.keys() <= set(
+        fields.paths
+    ):
         strings = {path: as_strings(column) for path, column in values.items()}
-        if all(column is not None for column in strings.values()):
-            return Columns(strings, lines)
+        if all(column is not None for column in strings.values()) and (regular := Columns.of(strings, lines, fields)):
+            return regular
     # Strings come as bytes: a file can hold invalid UTF-8, which must cost only its own row.
     rows = zip(
         *(c.view(_AS_BYTES[c.type]).to_pylist() if c.type in _AS_BYTES else c.to_pylist() for c in columns), strict=True
@@ -156,15 +194,22 @@ _AS_BYTES = {
 }
 
 
-def _plain(column: pa.Array) -> pa.Array:
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    # A view's slice reports the size of all its buffers, which would make every row look large.
+def _without_views(column: pa.Array) -> pa.Array:
+    """A view's slice reports the size of all its buffers, which would make every row look large."""
     return column.cast(pa.large_binary()) if column.type in (pa.string_view(), pa.binary_view()) else column
 
 
 def _bytes(columns: list[pa.Array]) -> int:
-    return sum(column.nbytes for column in columns)
+    """Their size when they are decoded."""
+    return sum(map(_decoded_bytes, columns))
+
+
+def _decoded_bytes(column: pa.Array) -> int:
+    if not pa.types.is_dictionary(column.type):
+        return int(column.nbytes)
+    if column.type.value_type not in _AS_BYTES:
+        return int(column.dictionary.nbytes * len(column) // max(1, len(column.dictionary)))
+    return int(Ragged.of(column.dictionary).lengths[view(column.indices.drop_null())].sum())
 
 
 def _slices(columns: list[pa.Array], target: int) -> Iterator[list[pa.Array]]:

@@ -9,6 +9,7 @@ import msgspec
 import xxhash
 
 from pipeline.config import CorpusConfig
+from pipeline.corpus.formats import FORMATS
 from pipeline.corpus.shard import Shard
 
 # These decide the borders of groups: after a change, every output would redo its small files.
@@ -45,7 +46,7 @@ def divide(shards: list[Shard], corpus: CorpusConfig) -> list[Unit]:
     group: list[Shard] = []
     for shard in shards:
         pieces = _pieces(shard, corpus)
-        joins = grouping and pieces == 1 and shard.size < _SMALL_BYTES
+        joins = grouping and pieces == 1 and shard.format in FORMATS and shard.size < _SMALL_BYTES
         if joins:
             group.append(shard)
         if group and (not joins or _ends_group(shard)):
@@ -58,6 +59,7 @@ def divide(shards: list[Shard], corpus: CorpusConfig) -> list[Unit]:
 
 def _pieces(shard: Shard, corpus: CorpusConfig) -> int:
     lines = shard.format in ("jsonl", "json") and codecs.lookup(corpus.encoding).name == "utf-8"
+    lines = lines and corpus.records_field is None
     if corpus.split_mb and not shard.compression and (lines or shard.format == "parquet"):
         return max(1, int(shard.size / (corpus.split_mb * 1e6)))
     return 1

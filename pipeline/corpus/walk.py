@@ -1,6 +1,5 @@
 """Enumerate the files under a local path or a URL, leaving out what is not data."""
 
-import fnmatch
 import glob
 import json
 import os
@@ -13,17 +12,11 @@ from typing import Any
 
 from pipeline.config import MARKER, CorpusConfig
 from pipeline.corpus.hub import Pins
+from pipeline.corpus.names import is_asked_for, junk, matches
 from pipeline.corpus.shard import local_stamp, remote_stamp
 from pipeline.errors import CorpusError, redact
 from pipeline.remote import filesystem, is_bucket, is_http, is_url, retry
 
-_NOT_DATA = {
-    "hidden": r"\..*|__MACOSX",
-    "temporary": r".*(\.(tmp|temp|part|partial|crdownload|swp|bak|lock|incomplete)|~)|~\$.*|_temporary",
-    "metadata": r"readme(\.(md|markdown|txt|rst|adoc|html|pdf))?|_success|_(common_)?metadata|_(committed|started)_\w+"
-    r"|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow",
-}
-_NOT_DATA_PATTERN = re.compile("|".join(f"(?P<{k}>{v})" for k, v in _NOT_DATA.items()), re.IGNORECASE | re.DOTALL)
 _TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 _SAVED_DATASET = "state.json"
 
@@ -48,7 +41,8 @@ class Walker:
 
     def __init__(self, corpus: CorpusConfig) -> None:
         self.passed_over: dict[str, list[str]] = defaultdict(list)
-        self._split = corpus.split
+        self.asked_for: dict[str, str] = {}  # what corpus.include saves from being passed over, and as what
+        self._corpus, self._split = corpus, corpus.split
         self.found_splits = False
         # A path as the shell completes it counts too.
         self._exclude = [*corpus.exclude, *(os.path.abspath(p) for p in corpus.exclude if os.path.lexists(p))]
@@ -68,8 +62,10 @@ class Walker:
 
     def _skips(self, path: str, *, named: bool = False) -> bool:
         relative, name = self._relative(path), path.rpartition("/")[2]
-        not_data = None if named else _NOT_DATA_PATTERN.fullmatch(name)
-        reason = "excluded" if matches(self._exclude, relative, path) else not_data and not_data.lastgroup
+        not_data = None if named else junk(name)
+        if not_data and is_asked_for(self._corpus, relative):
+            self.asked_for[relative], not_data = not_data, None
+        reason = "excluded" if matches(self._exclude, relative, path) else not_data
         if name in _TABLE_LOGS and reason != "excluded":
             raise CorpusError(
                 f"{relative} is the log of a {_TABLE_LOGS[name]} table, whose files also hold deleted and old rows.",
@@ -204,17 +200,6 @@ class Walker:
             wanted = not self._skips(place, named=True) if named else self._clear_way(place, outputs.__contains__)
             if wanted:
                 yield Found(prefix + name, place, place, info["size"], remote_stamp(info), named)
-
-
-def matches(patterns: list[str], relative: str, path: str = "") -> bool:
-    """Whether a name or a shell pattern fits the path, its relative form or its last part."""
-    names = (relative, relative.rpartition("/")[2], path)
-    for pattern in patterns:
-        pattern = pattern.removeprefix("./").rstrip("/")
-        forms = (pattern, pattern.removeprefix("**/"))
-        if pattern in names or any(fnmatch.fnmatchcase(name, form) for name in names if name for form in forms):
-            return True
-    return False
 
 
 def _missing(path: str) -> CorpusError:

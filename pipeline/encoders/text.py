@@ -4,11 +4,18 @@ from typing import ClassVar
 
 from pipeline.config import CorpusConfig, EncodeConfig
 from pipeline.corpus.batch import Batch
-from pipeline.corpus.fields import Field, Fields
+from pipeline.corpus.fields import Field, Fields, text_field
 from pipeline.store.recipe import Settings
 from pipeline.tokenizer.engine import Engine
 from pipeline.tokenizer.framing import Framed, choose_framing
 from pipeline.tokenizer.spec import Spec
+
+
+def text_entries(corpus: CorpusConfig) -> Settings:
+    paths = list(text_field(corpus).paths)
+    if corpus.text_template is not None:
+        return {"corpus.text_template": corpus.text_template}
+    return {"corpus.text_field": paths if len(paths) > 1 else paths[0]}
 
 
 class TextEncoder:
@@ -20,12 +27,12 @@ class TextEncoder:
 
     @staticmethod
     def fields(corpus: CorpusConfig) -> Fields:
-        return Fields((Field("corpus.text_field", corpus.text_field),), corpus)
+        return Fields((text_field(corpus),), corpus)
 
     def recipe(self) -> Settings:
         return {
             "framing": self.framing.describe(),
-            "corpus.text_field": self._corpus.text_field,
+            **text_entries(self._corpus),
             "corpus.pair_field": self._corpus.pair_field,
         }
 
@@ -43,7 +50,9 @@ class PairEncoder(TextEncoder):
 
     @staticmethod
     def fields(corpus: CorpusConfig) -> Fields:
-        return Fields((*TextEncoder.fields(corpus).texts, Field("corpus.pair_field", str(corpus.pair_field))), corpus)
+        return Fields(
+            (*TextEncoder.fields(corpus).texts, Field("corpus.pair_field", (str(corpus.pair_field),))), corpus
+        )
 
     def encode(self, batch: Batch, engine: Engine, dtype: str) -> tuple[Batch, Framed]:
         batch, framed = super().encode(batch, engine, dtype)

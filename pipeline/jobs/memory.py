@@ -3,6 +3,8 @@
 import ctypes
 from contextlib import suppress
 
+import pyarrow as pa
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
@@ -10,6 +12,7 @@ def keep_freed_memory() -> None:
     """A worker frees and takes the same few megabytes for every batch. Fresh pages would each cost a fault."""
     with suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
+        pa.set_memory_pool(pa.system_memory_pool())
         mallopt(_MMAP_THRESHOLD, 32 << 20)
         mallopt(_TRIM_THRESHOLD, 96 << 20)
 

@@ -105,13 +105,24 @@ def template_token_mismatch(subject: Subject) -> list[Problem]:
 
 @rule("error", "Raise vocab_size, and resize the model's embedding to match.")
 def id_beyond_vocab_size(subject: Subject) -> Iterator[Problem]:
-    """An id has no row in an embedding of the configured `vocab_size`."""
+    """An id has no row in an embedding of the configured `vocab_size`. Only a note if no row can get that id."""
     spec, declared = subject.spec, subject.spec.declared_size()
     if declared and not (subject.awaits_vocabulary and subject.vocab_size):
         ids = spec.model_vocab | {text: token["id"] or 0 for text, token in spec.declared.items()}
         if beyond := [token for token, id in ids.items() if id >= declared[0]]:
             message = f"vocab_size is {declared[0]}, and ids reach {max(ids.values())}: {quoted(beyond)}"
-            yield Problem(declared[1], "vocab_size", message)
+            framing = (
+                {piece.token for piece in subject.framing.pieces}
+                if spec.has_vocabulary and not isinstance(spec.loaded, str)
+                else None
+            )
+            idle = {
+                text for text, token in spec.declared.items() if token["special"] and text != model_unk(spec.stored)
+            }
+            if framing is not None and subject.encode.special_tokens == "text" and set(beyond) <= idle - framing:
+                yield Problem(declared[1], "vocab_size", f"{message}, which plain text never becomes", "info")
+            else:
+                yield Problem(declared[1], "vocab_size", message)
 
 
 @rule("error", "Use output.dtype=auto.", needs_vocabulary=True, waivable=False)

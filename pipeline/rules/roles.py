@@ -1,17 +1,14 @@
 """Rules on the roles of special tokens, and on the framing that follows from them."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
 from pipeline.rules.rule import Problem, Subject, grouped, rule
 from pipeline.tokenizer.files import CONFIG, GENERATION, MODEL, ROLES, SPECIAL_MAP, TOKENIZER
-from pipeline.tokenizer.roles import config_ids, lookalikes
+from pipeline.tokenizer.roles import CHOSEN, config_ids, ends_a_turn, lookalikes
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.template import template
-
-_END_OF_TURN = re.compile(r"im_end|eot|end_?of_?turn|\|end\|", re.IGNORECASE)
 
 
 def _shared(spec: Spec, role: str, other: str) -> Iterator[Problem]:
@@ -20,9 +17,7 @@ def _shared(spec: Spec, role: str, other: str) -> Iterator[Problem]:
         yield Problem(first.kind, first.key, f"{role} and {other} are both {first.token!r}")
 
 
-@rule(
-    "error", "Name an eos_token in tokenizer_config.json, or set encode.eos=false to go without.", needs_vocabulary=True
-)
+@rule("error", "Name the token with encode.eos_token, or set encode.eos=false to go without.", needs_vocabulary=True)
 def no_document_separator(subject: Subject) -> Iterator[Problem]:
     """Nothing would mark where one document ends and the next begins."""
     pieces = subject.framing.pieces
@@ -30,13 +25,27 @@ def no_document_separator(subject: Subject) -> Iterator[Problem]:
         yield Problem(CONFIG, "eos_token", "there is no EOS token, and no template marks a document's start or end")
 
 
-@rule("error", "Name the token in tokenizer_config.json, or leave the key at auto.", needs_vocabulary=True)
+@rule(
+    "error",
+    "Name the token with encode.bos_token or encode.eos_token, or leave the key at auto.",
+    needs_vocabulary=True,
+)
 def framing_token_missing(subject: Subject) -> Iterator[Problem]:
     """`encode.bos` or `encode.eos` is true, and the tokenizer has no such token."""
     encode, pieces = subject.encode, subject.framing.pieces
     for role, wanted, piece in (("bos", encode.bos, pieces[0]), ("eos", encode.eos, pieces[-1])):
         if wanted is True and piece.token is None:
             yield Problem(CONFIG, f"{role}_token", f"encode.{role} is true, and there is no {role.upper()} token")
+
+
+@rule("warning", "Name the token that ends a document with encode.eos_token.", needs_vocabulary=True)
+def no_end_of_document(subject: Subject) -> Iterator[Problem]:
+    """A token marks where a document starts and none where it ends, so a model never learns to stop."""
+    pieces = subject.framing.pieces
+    if subject.encode.eos == "auto" and pieces[0].token is not None and pieces[-1].token is None:
+        yield Problem(
+            CONFIG, "eos_token", f"there is no EOS token: documents would be framed as {subject.framing.describe()}"
+        )
 
 
 @rule("error", "Keep the token once in the post-processor.", needs_vocabulary=True)
@@ -79,7 +88,7 @@ def role_id_differs_from_model_config(subject: Subject) -> list[Problem]:
     spec, seen = subject.spec, []
     for kind in (MODEL, GENERATION):
         for role in ("bos", "eos", "pad"):
-            if role in spec.roles:
+            if role in spec.roles and spec.roles[role].kind != CHOSEN:
                 token, ids = spec.roles[role].token, config_ids(spec.files, kind, role)
                 real = spec.model_vocab.get(token, spec.declared[token]["id"])
                 if ids and real is not None and real not in ids:
@@ -95,7 +104,10 @@ def roles_differ_between_files(subject: Subject) -> list[Problem]:
     seen = [
         (item.kind, item.key, f"{item.role} is {item.content!r} here and {chosen.token!r} in {chosen.kind}")
         for item in spec.declarations
-        if item.role and item.content and (chosen := spec.roles[item.role]).token != item.content
+        if item.role
+        and item.content
+        and (chosen := spec.roles[item.role]).token != item.content
+        and chosen.kind != CHOSEN
     ]
     return grouped(seen, "roles differ")
 
@@ -142,11 +154,11 @@ def add_token_flag_contradicts_template(subject: Subject) -> list[Problem]:
     return grouped(seen, "the config contradicts the template")
 
 
-@rule("warning", "For pretraining, use the base model's tokenizer, whose EOS ends a document.")
+@rule("warning", "For pretraining, name the token that ends a document, as in 'encode.eos_token=<|endoftext|>'.")
 def eos_is_end_of_turn(subject: Subject) -> Iterator[Problem]:
     """EOS is a chat model's end-of-turn token, so every document would end like a turn."""
     eos = subject.spec.roles.get("eos")
-    if eos and _END_OF_TURN.search(eos.token):
+    if eos and ends_a_turn(eos.token):
         yield Problem(eos.kind, eos.key, f"EOS is the chat end-of-turn token {eos.token!r}")
 
 
@@ -165,6 +177,8 @@ def role_lookalike_unassigned(subject: Subject) -> list[Problem]:
     idle = [text for text, token in spec.declared.items() if token["special"] and text not in holders]
     for role in ROLES:
         held = spec.roles[role].token if role in spec.roles else None
+        if role in spec.files.chosen_roles:
+            continue
         if held is None or (holders[held] > 1 and not lookalikes(role, [held])):
             kind = CONFIG if spec.config or not spec.files.data(SPECIAL_MAP) else SPECIAL_MAP
             for token in lookalikes(role, idle)[:1]:

@@ -58,6 +58,8 @@ def gap_in_numbered_series(subject: Subject) -> list[Problem]:
     seen = [
         (*_place(subject, min(members.values())), f"{name} lacks {gap}")
         for name, members in series.items()
+        # Where the numbers are the ids, other tokens hold those that seem to be missing.
+        if any(subject.spec.declared[token]["id"] != number for number, token in members.items())
         for gap in _gaps(set(members))
     ]
     return grouped(seen, "gaps in numbered tokens")

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Mask
 from pipeline.config import MixConfig, MixSource
-from pipeline.corpus.walk import matches
+from pipeline.corpus.names import matches
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.selection import documents
 from pipeline.store.derived import Origin

@@ -34,7 +34,7 @@ def plan(config: Config) -> PlanResult:
             tokenizer.log()
             job = TokenizeJob(config, output, head, previous, tokenizer, listing)
             to_do, reason = job.phase.missing(job.phase.tasks()), job.pending_commit().reason()
-            job.refuse_other_recipe()
+            job.refuse_other_rows()
         refuse_losses(previous, listing, config.corpus.max_removed_fraction)
     except RefusedError as error:
         refused, reason = str(error), None

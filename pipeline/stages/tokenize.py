@@ -5,6 +5,7 @@ from pipeline.corpus.listing import list_corpus
 from pipeline.errors import ConfigError, redact
 from pipeline.executors import choose_executor
 from pipeline.jobs.job import run_job
+from pipeline.progress import log
 from pipeline.store.output import Output
 from pipeline.tokenizer.selection import check_forced_engine, preload
 from pipeline.tokenizing.changes import log_listing, refuse_losses
@@ -35,8 +36,10 @@ def tokenize(config: Config) -> RunResult:
         if subject.awaits_vocabulary:
             tokenizer = Vocabulary(subject, config, output.storage, previous).valid(listing)
         tokenizer.log()
+        if config.encode.eos is False and config.encode.special_tokens == "text":
+            log.warning("with encode.eos=false, no token marks the end of a document")
         job = TokenizeJob(config, output, head, previous, tokenizer, listing)
-        job.refuse_other_recipe()
+        job.refuse_other_rows()
         return job
 
     return run_job(output.storage, plan, executor)

@@ -70,7 +70,7 @@ def _framing(stats: Stats) -> Iterator[tuple[str, str, str]]:
     for role, verb, count in (("bos", "start", stats.doubled.bos), ("eos", "end", stats.doubled.eos)):
         if count:
             message = f"{role.upper()} is doubled at the {verb} of {plural(count, 'document')}: the text has its own."
-            yield "framing", message, f"Set encode.{role}=false if every document has it."
+            yield "framing", message, f"Leave encode.{role} at auto or, if every document has it, set it to false."
 
 
 def _whitespace(stats: Stats) -> Iterator[tuple[str, str, str]]:

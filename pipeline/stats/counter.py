@@ -5,7 +5,7 @@ import numpy as np
 
 from pipeline.arrays import Ints, Mask, Ragged
 from pipeline.corpus.batch import Batch
-from pipeline.corpus.fields import Fields, kept_column
+from pipeline.corpus.fields import Fields
 from pipeline.stats.counts import FIRST_PLACES, LONG_DOCUMENT, Occurrences, Place, Tally
 from pipeline.tokenizer.framing import Framed, Framing
 from pipeline.tokenizer.markers import marker_pairs
@@ -31,7 +31,7 @@ def count_records(tally: Tally, batch: Batch, ids: Ragged, fields: Fields) -> No
         source.text_bytes += int(batch.sizes[start:end].sum())
     tally.events["without_id"] += batch.labels["id"].null_count
     for path in fields.corpus.keep_fields:
-        tally.kept_fields[path] += len(batch) - batch.labels[kept_column(path)].null_count
+        tally.kept_fields[path] += len(batch) - batch.labels[fields.kept_column(path)].null_count
 
 
 class TokenCounter:

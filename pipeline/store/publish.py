@@ -6,11 +6,12 @@ only the snapshot that state.json names, and the next run mends copies that a cr
 
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from pipeline.errors import BusyError
+from pipeline.errors import BusyError, DamagedError
 from pipeline.progress import log
 from pipeline.store.manifest import Manifest, StoredFile
 from pipeline.store.output import Output
@@ -87,8 +88,15 @@ def publish(output: Output, head: Head, manifest: Manifest, replaces: str | None
 
     output.change(head, committed)
     _put_copies(storage, copies)
-    if (current := output.head().current) not in (None, manifest.snapshot):  # we were paused, and overtaken
-        mend_copies(Snapshot.open(storage, current or 0))
+    _follow_later_commits(output, manifest.snapshot)
+
+
+def _follow_later_commits(output: Output, copied: int) -> None:
+    """A process that was paused may just have put its copies over those of a later commit."""
+    while (current := output.head().current) not in (None, copied):
+        copied = current or 0
+        with suppress(FileNotFoundError, DamagedError):  # that snapshot may have been collected in turn
+            _mend(Snapshot.open(output.storage, copied))
 
 
 def _put_copies(storage: Storage, copies: dict[str, Path]) -> None:
@@ -121,7 +129,13 @@ def damaged_copies(snapshot: Snapshot, unread: str = "") -> list[str]:
     ]
 
 
-def mend_copies(snapshot: Snapshot) -> None:
+def mend_copies(output: Output, snapshot: Snapshot) -> None:
+    with suppress(FileNotFoundError):
+        _mend(snapshot)
+    _follow_later_commits(output, snapshot.number)
+
+
+def _mend(snapshot: Snapshot) -> None:
     storage, folder = snapshot.storage, snapshot.folder
     if storage.read(COPYING) is not None or damaged_copies(snapshot, unread=REJECTS):
         log.warning("restoring the files at the top of %s from %s", storage.root, folder)

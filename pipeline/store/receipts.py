@@ -48,7 +48,8 @@ def parse_receipt(id: str, data: bytes | None) -> Receipt | None:
 
 
 def key_of(unit: Unit, recipe_id: str) -> str:
-    return digest([recipe_id, unit.piece, unit.pieces, [(shard.source, shard.size) for shard in unit.shards]])[:20]
+    shards = [(shard.source, shard.size, *filter(None, [shard.rules])) for shard in unit.shards]
+    return digest([recipe_id, unit.piece, unit.pieces, shards])[:20]
 
 
 def key_in(id: str) -> str:

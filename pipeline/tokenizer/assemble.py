@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from pipeline.errors import TokenizerError, some
-from pipeline.tokenizer.files import CONFIG, MODEL, TOKENIZER, File, Files, Json
+from pipeline.tokenizer.files import CONFIG, MODEL, TOKENIZER, File, Json
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.surfaces import BYTE_ALPHABET, to_alphabet
 
@@ -102,5 +102,5 @@ def with_vocabulary(skeleton: Spec, tokenizer: Json, vocab_size: int | None) -> 
     for kind in (CONFIG, MODEL):
         if vocab_size and "vocab_size" in skeleton.files.data(kind):
             by_kind[kind] = replace(by_kind[kind], data=by_kind[kind].data | {"vocab_size": vocab_size})
-    merged = Spec.merge(Files(skeleton.files.origin, by_kind, [], skeleton.files.templates))
+    merged = Spec.merge(replace(skeleton.files, by_kind=by_kind, slow_vocabularies=[]))
     return replace(merged, mistyped=skeleton.mistyped + merged.mistyped)

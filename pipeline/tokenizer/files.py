@@ -49,6 +49,7 @@ class Files:
     by_kind: dict[str, File]
     slow_vocabularies: list[str] = field(default_factory=list)
     templates: dict[str, str] = field(default_factory=dict)
+    chosen_roles: dict[str, str] = field(default_factory=dict)
 
     def data(self, kind: str) -> Json:
         return self.by_kind[kind].data if kind in self.by_kind else {}

@@ -6,7 +6,9 @@ import numpy as np
 
 from pipeline.arrays import Ints, Ragged, offsets_of
 from pipeline.config import EncodeConfig
+from pipeline.tokenizer.roles import ends_a_turn
 from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizer.surfaces import Surfaces
 from pipeline.tokenizer.template import Piece, template
 
 
@@ -27,10 +29,18 @@ class Framed:
 
 @dataclass(frozen=True)
 class Framing:
-    """`eos_if_absent`: the last piece is our own EOS, which a text that ends with EOS does without."""
+    """`eos_if_absent`: the last piece is our own EOS, which a text that ends with EOS does without.
+
+    So does one that has an id of `line_ends` after its EOS. `bos_if_absent` is the same for the first piece.
+    """
 
     pieces: tuple[Piece, ...]
     eos_if_absent: bool = False
+    bos_if_absent: bool = False
+    line_ends: tuple[int, ...] = ()
+
+    def as_first_released(self) -> "Framing":
+        return Framing(self.pieces, self.eos_if_absent)
 
     def describe(self) -> str:
         """Such as `<s>(1) A </s>(2)`. Part of the recipe."""
@@ -39,11 +49,13 @@ class Framing:
             + (f":{piece.type_id}" if piece.type_id else "")
             for piece in self.pieces
         ]
-        return " ".join(words) + ("?" if self.eos_if_absent else "")
+        words[0] += "?" * self.bos_if_absent
+        return " ".join(words) + "?" * (self.eos_if_absent + bool(self.line_ends))
 
     def in_words(self) -> str:
         words = " ".join(piece.token or ("text", "pair")[piece.text or 0] for piece in self.pieces)
-        return words + (", unless the text ends with that token already" if self.eos_if_absent else "")
+        is_optional = self.eos_if_absent or self.bos_if_absent
+        return words + (", without doubling a token that the text has already" if is_optional else "")
 
     def apply(self, texts: list[Ragged], dtype: str) -> Framed:
         """Frame a batch. `texts` has the ids of every first text and, with pairs, of every second."""
@@ -60,8 +72,14 @@ class Framing:
             order[:, place] = len(texts) * count + place if is_token else (piece.text or 0) * count + np.arange(count)
         if self.eos_if_absent:
             last = order[:, -2]
-            has_eos = (stock.lengths[last] > 0) & (stock.values[stock.offsets[last + 1] - 1] == self.pieces[-1].id)
-            order[has_eos, -1] = len(stock) - 1
+            ends = stock.offsets[last + 1] - 1
+            ends -= np.isin(stock.values[ends], self.line_ends)
+            order[(ends >= stock.offsets[last]) & (stock.values[ends] == self.pieces[-1].id), -1] = len(stock) - 1
+        if self.bos_if_absent:
+            first = order[:, 1]
+            order[(stock.lengths[first] > 0) & (stock.values[stock.offsets[first]] == self.pieces[0].id), 0] = (
+                len(stock) - 1
+            )
         pieces = stock.take(order.ravel())
         lengths = pieces.lengths.reshape(count, width)
         inserted: dict[int, int] = {}
@@ -83,7 +101,7 @@ def choose_framing(spec: Spec, encode: EncodeConfig, *, pair: bool) -> Framing:
     bos, eos = spec.role_id("bos"), spec.role_id("eos")
     if encode.bos is False:
         head = _without(head, bos)
-    elif (encode.bos is True or spec.config.get("add_bos_token")) and _lacks(head, bos):
+    elif (encode.bos is True or encode.bos_token or spec.config.get("add_bos_token")) and _lacks(head, bos):
         head = [Piece(pieces[0].type_id, token=spec.roles["bos"].token, id=bos), *head]
     eos_if_absent = False
     if encode.eos is False:
@@ -91,7 +109,11 @@ def choose_framing(spec: Spec, encode: EncodeConfig, *, pair: bool) -> Framing:
     elif _lacks(tail, eos):
         eos_if_absent = encode.eos == "auto" and encode.special_tokens == "match" and not tail
         tail = [*tail, Piece(pieces[-1].type_id, token=spec.roles["eos"].token, id=eos)]
-    return Framing((*head, *body, *tail), eos_if_absent)
+    bos_if_absent = encode.bos == "auto" and encode.special_tokens == "match" and [piece.id for piece in head] == [bos]
+    line_ends: tuple[int, ...] = ()
+    if eos_if_absent and ends_a_turn(spec.roles["eos"].token):  # chat templates write a line break after it
+        line_ends = tuple(id for id, text in Surfaces.of_spec(spec).whitespace.items() if text in ("\n", "\r\n"))
+    return Framing((*head, *body, *tail), eos_if_absent, bos_if_absent, line_ends)
 
 
 def _lacks(pieces: list[Piece], id: int | None) -> bool:

@@ -74,7 +74,7 @@ class GigatokenEngine:
         self._bound_cache(len(texts.values))
         if not self._joins:
             return Ragged.from_rows(list(map(self._backend.encode, texts.as_binary().to_pylist())), np.uint32)
-        ids = self._backend.encode(texts.terminated(np.frombuffer(_SEPARATOR.encode(), np.uint8)).tobytes())
+        ids = self._backend.encode(texts.terminated(_SEPARATOR.encode()))
         ends = np.flatnonzero(ids == self._separator_id)
         return Ragged(ids, np.append(0, np.column_stack([ends, ends + 1]))).take(np.arange(0, 2 * len(ends), 2))
 

@@ -9,14 +9,19 @@ from pipeline.tokenizer.template import steps, template
 
 # The usual names of each role's token, without brackets, the most telling first.
 _NAMES = {
-    "bos": ("bos", "s", "startoftext", "beginoftext", "beginofsentence"),
-    "eos": ("eos", "/s", "endoftext", "endofsentence"),
+    "bos": ("bos", "s", "startoftext", "beginoftext", "beginofsentence", "bostoken"),
+    "eos": ("eos", "/s", "endoftext", "endofsentence", "eostoken"),
     "unk": ("unk",),
     "pad": ("pad", "padding"),
     "sep": ("sep",),
     "cls": ("cls",),
     "mask": ("mask",),
 }
+# In just this spelling these frame a text. Elsewhere `eot` is the end of a turn.
+_EXACT_NAMES = {"bos": "<SOS>", "eos": "<EOT>"}
+_END_OF_TURN = re.compile(r"im_end|eot|end_?of_?turn|\|(end|return|call|eom_id)\||<turn\|>", re.IGNORECASE)
+# The kind of "file" of a role that the user chose.
+CHOSEN = "your settings"
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,12 @@ class Role:
 def lookalikes(role: str, tokens: list[str]) -> list[str]:
     """The tokens whose name suggests the role, the likeliest first."""
     bare = {token: re.sub(r"[<>\[\]|｜▁_ ]", "", token).lower() for token in tokens if token[0] in "<["}
-    return [token for name in _NAMES[role] for token in bare if bare[token] == name]
+    found = [token for name in _NAMES[role] for token in bare if bare[token] == name]
+    return found + [token for token in tokens if token == _EXACT_NAMES.get(role)]
+
+
+def ends_a_turn(token: str) -> bool:
+    return token != _EXACT_NAMES["eos"] and _END_OF_TURN.search(token) is not None
 
 
 def model_unk(tokenizer: Json) -> str | None:

@@ -34,12 +34,15 @@ class Oddities:
     def __init__(self, strings: set[str], is_odd: Callable[[str], bool] | None) -> None:
         self._strings = ahocorasick_rs.BytesAhoCorasick(sorted(map(str.encode, strings))) if strings else None
         self._is_odd, self._seen, self._odd = is_odd, np.zeros(0x110000, bool), np.zeros(0x110000, bool)
+        # Accented Latin letters are common, and seldom odd. Leaving them out spares most of the work.
+        first = next((chr(point) for point in range(0x80, 0x800) if is_odd and is_odd(chr(point))), "\u0800")
+        self._least_lead = first.encode()[0]
 
     def places(self, utf8: Ints) -> Ints:
         matches = self._strings.find_matches_as_indexes(utf8.data, overlapping=True) if self._strings else []
         found: list[Ints] = [np.array(matches, np.int64).reshape(-1, 3)[:, 1]]
         for start, block in _whole_characters(utf8) if self._is_odd else ():
-            places, points = code_points(block)
+            places, points = code_points(block, self._least_lead)
             for point in set(points[~self._seen[points]].tolist()):
                 self._seen[point], self._odd[point] = True, bool(self._is_odd and self._is_odd(chr(point)))
             found.append(start + places[self._odd[points]])

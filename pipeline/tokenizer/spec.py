@@ -13,9 +13,9 @@ from tokenizers import CompiledTokenizer, Tokenizer
 from pipeline.arrays import Ints, strings, take
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.declared import FLAGS, Declaration, added_tokens, declarations
-from pipeline.tokenizer.files import CONFIG, MODEL, TOKENIZER, Files, Json
+from pipeline.tokenizer.files import CONFIG, MODEL, ROLES, TOKENIZER, Files, Json
 from pipeline.tokenizer.merges import Merges
-from pipeline.tokenizer.roles import Role, resolve_roles
+from pipeline.tokenizer.roles import CHOSEN, Role, resolve_roles
 from pipeline.tokenizer.shapes import drop_mistyped
 from pipeline.tokenizer.template import steps
 from pipeline.version import FORMAT_VERSION
@@ -53,6 +53,10 @@ class Spec:
         declared = added_tokens(found)
         roles = resolve_roles(files, found, declared)
         named = [Declaration(r.token, r.kind, r.key, None, {}, named_special=True) for r in roles.values()]
+        # A token that loses its role to the user's choice stays special.
+        chosen = {role: Role(token, CHOSEN, f"encode.{role}_token") for role, token in files.chosen_roles.items()}
+        found += [Declaration(r.token, r.kind, r.key, None, {}, named_special=True) for r in chosen.values()]
+        roles = {name: role for name in ROLES if (role := chosen.get(name, roles.get(name)))}
         return cls(files, mistyped, found, added_tokens(found + named), roles)
 
     def __reduce__(self) -> tuple[Any, tuple[Files]]:

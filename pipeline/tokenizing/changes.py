@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from pipeline.config import CorpusConfig
-from pipeline.corpus.listing import UNKNOWN_FORMAT, Listing
+from pipeline.corpus.listing import Listing
+from pipeline.corpus.names import ARCHIVES, UNKNOWN_FORMAT, describe
 from pipeline.errors import RefusedError, plural, some
 from pipeline.progress import log, size
 from pipeline.remote import is_http
@@ -13,6 +14,7 @@ from pipeline.tokenizing.digests import Digests
 
 _FORMAT_KEYS = {
     "delimiter": ("csv", "tsv"),
+    "records_field": ("jsonl", "json"),
     "quoted": ("csv", "tsv"),
     "text_unit": ("text",),
     "separator": ("text",),
@@ -69,7 +71,11 @@ def refuse_losses(previous: Snapshot | None, listing: Listing, allowed: float) -
 def _warn_of_idle_keys(listing: Listing, corpus: CorpusConfig) -> None:
     formats, defaults = {shard.format for shard in listing.shards}, CorpusConfig()
     for key, needed in _FORMAT_KEYS.items():
-        if formats and formats.isdisjoint(needed) and getattr(corpus, key) != getattr(defaults, key):
+        if (
+            formats
+            and formats.isdisjoint([*needed, *ARCHIVES.values()])
+            and getattr(corpus, key) != getattr(defaults, key)
+        ):
             log.warning("corpus.%s has no effect: no file is read as %s (see corpus.format)", key, " or ".join(needed))
 
 
@@ -81,4 +87,4 @@ def log_listing(listing: Listing, corpus: CorpusConfig) -> None:
         log.warning("%s with no bytes, as a failed write leaves: %s", plural(len(empty), "file"), some(empty, 3))
     if listing.passed_over:
         say = log.warning if UNKNOWN_FORMAT in listing.passed_over else log.info
-        say("passed over: %s", listing.describe_passed_over())
+        say("passed over: %s", describe(listing.passed_over))

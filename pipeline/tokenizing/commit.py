@@ -13,6 +13,7 @@ import tokenizers
 from pipeline.config import GatesConfig
 from pipeline.corpus.batch import BatchBuilder
 from pipeline.corpus.listing import Listing
+from pipeline.corpus.names import kind_of
 from pipeline.encoders.encoder import to_rows
 from pipeline.errors import DamagedError, DamagedWorkError, GateError
 from pipeline.progress import log
@@ -88,7 +89,7 @@ class Commit:
         # A damaged unit that was made again has its old id, and nearly always its old parts.
         gathered = None if is_same and not self.phase.tasks() else self._gather()
         if previous and is_same and (gathered is None or self._repeats(previous.manifest, gathered)):
-            mend_copies(previous)
+            mend_copies(self.output, previous)
             self.phase.digests.save(self.listing.shards, only_if_costly=True)
             if self.gates != GatesConfig():
                 check_gates(read_sources(previous.read(SOURCES)), None, self.gates)
@@ -117,7 +118,8 @@ class Commit:
         shards, corpus, previous = self.listing.shards, worker.fields.corpus, self.previous
         sources = sorted(tally.sources.values(), key=lambda source: source.source)
         if shards:
-            check_records(sources, tally.rejects, {s.source for s in shards if s.format == "text"}, corpus)
+            texts = {s.source for s in sources if s.rejected and (kind_of(s.source, corpus)[0] or "text") == "text"}
+            check_records(sources, tally.rejects, texts, corpus)
         check_gates(sources, self._earlier_sources(), self.gates)
         earlier = previous.read_json(STATS, Stats) if previous and previous.has(STATS) else None
         stats = summarize(tally, spec, worker.options.special_tokens, corpus.id_field, earlier)

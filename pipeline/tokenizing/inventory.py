@@ -21,6 +21,7 @@ from pipeline.store.receipts import (
     unit_ids,
 )
 from pipeline.store.storage import Storage
+from pipeline.store.stored import is_sealed
 from pipeline.tokenizer.selection import REFERENCE
 from pipeline.tokenizing.digests import Digests
 
@@ -29,7 +30,8 @@ class Inventory:
     """One listing of parts/. Units of the published snapshot cost no further request.
 
     A unit has one id or, if it was made in segments, one for each. Those that are `doomed` count as
-    missing, and so does, with `exact_only`, all that a fast engine made.
+    missing, and so does, with `exact_only`, all that a fast engine made. With `sealed_only`, what the
+    first release made counts only if it is published.
     """
 
     def __init__(
@@ -42,9 +44,10 @@ class Inventory:
         doomed: frozenset[str],
         *,
         exact_only: bool,
+        sealed_only: bool,
     ) -> None:
         self._storage, self._recipe_id, self._corpus, self._digests = storage, recipe_id, corpus, digests
-        self._doomed, self._exact_only = doomed, exact_only
+        self._doomed, self._exact_only, self._sealed_only = doomed, exact_only, sealed_only
         self._files = storage.files(PARTS)
         self._published: dict[str, list[Part]] = {}
         if manifest and self.trusts(manifest.engine.units or [manifest.engine.name]):
@@ -73,7 +76,8 @@ class Inventory:
         )
         ids = sorted(id for id in owners - self._doomed if receipt_path(id) in self._files)
         whole: dict[str, Segment | None] = {}
-        for receipt in map(parse_receipt, ids, self._storage.read_many(map(receipt_path, ids))):
+        for id, data in zip(ids, self._storage.read_many(map(receipt_path, ids)), strict=True):
+            receipt = None if self._sealed_only and not is_sealed(data or b"") else parse_receipt(id, data)
             if receipt and self.trusts([receipt.engine]) and self.has_whole(receipt.unit, receipt.files()):
                 self._digests.remember(receipt.sources)
                 whole[receipt.unit] = receipt.segment

@@ -11,7 +11,7 @@ from pipeline.corpus.listing import Listing, list_corpus
 from pipeline.corpus.units import Unit, divide
 from pipeline.encoders import choose_encoder
 from pipeline.encoders.encoder import Encoder
-from pipeline.errors import DamagedError
+from pipeline.errors import DamagedError, RefusedError
 from pipeline.jobs.job import Handover, Phase, Submission
 from pipeline.store.manifest import Changes
 from pipeline.store.output import Output
@@ -23,6 +23,7 @@ from pipeline.tokenizer.probes import ALL_PROBES
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizing.changes import refuse_losses
 from pipeline.tokenizing.commit import Commit
+from pipeline.tokenizing.corrections import kept_recipe, refuse_new_readings
 from pipeline.tokenizing.digests import Digests
 from pipeline.tokenizing.phase import UnitPhase
 from pipeline.tokenizing.tokenizer import ValidTokenizer
@@ -73,6 +74,7 @@ def make_recipe(spec: Spec, encoder: Encoder, corpus: CorpusConfig, special_toke
             "corpus.encoding": codecs.lookup(corpus.encoding).name,
             "corpus.max_record_mb": float(corpus.max_record_mb),
             **{f"corpus.{key}": getattr(corpus, key) for key in _READER_KEYS},
+            **({} if corpus.records_field is None else {"corpus.records_field": corpus.records_field}),
         }
     )
 
@@ -91,12 +93,19 @@ class TokenizeJob:
         self._tokenizer, self.storage, self.digests = tokenizer, output.storage, Digests(output.storage)
         spec, corpus = tokenizer.spec, config.corpus
         encoder = choose_encoder(corpus)(spec, corpus, config.encode)
+        present = make_recipe(spec, encoder, corpus, config.encode.special_tokens, config.output.dtype)
+        self._refusal: RefusedError | None = None
+        try:
+            recipe = kept_recipe(previous, present, encoder.framing, rebuild=config.output.rebuild)
+        except RefusedError as refusal:
+            recipe, self._refusal = present, refusal
+        self._keeps_earlier_recipe = recipe != present
         self._worker = Worker(
             spec=spec,
             encoder=encoder,
             fields=encoder.fields(corpus),
             options=config.encode,
-            recipe=make_recipe(spec, encoder, corpus, config.encode.special_tokens, config.output.dtype),
+            recipe=recipe,
             storage=output.storage,
             part_bytes=int(config.output.part_mb * 1e6),
             doomed=head.doomed_units,
@@ -111,10 +120,16 @@ class TokenizeJob:
             self._previous.manifest if self._previous else None,
             self.digests,
             exact_only=config.output.rebuild and config.encode.engine == "tokenizers",
+            sealed_only=self._keeps_earlier_recipe,
             fork=can_fork(config),
         )
 
-    def refuse_other_recipe(self) -> None:
+    def refuse_other_rows(self) -> None:
+        """Raise if published rows would change for any reason but a change of their files."""
+        if self._refusal:
+            raise self._refusal
+        if not self._config.output.rebuild:
+            refuse_new_readings(self._previous, self._listing)
         saved, recipe = self._previous and self._previous.manifest, self._worker.recipe
         if not saved or saved.recipe == recipe or self._config.output.rebuild:
             return

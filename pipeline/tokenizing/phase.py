@@ -35,6 +35,7 @@ class UnitPhase:
     previous: Manifest | None
     digests: Digests
     exact_only: bool
+    sealed_only: bool
     fork: bool
     ids: dict[Unit, list[str]] = field(default_factory=dict)
     reused: set[str] = field(default_factory=set)
@@ -57,6 +58,7 @@ class UnitPhase:
             self.digests,
             worker.doomed,
             exact_only=self.exact_only or worker.disagreement() is not None,
+            sealed_only=self.sealed_only,
         )
 
     inventory = cached_property(take_inventory)

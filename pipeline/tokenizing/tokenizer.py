@@ -11,6 +11,7 @@ from pipeline.rules import Subject, Validation, check_tokenizer
 from pipeline.store.recipe import Setting
 from pipeline.tokenizer.assemble import lay_out
 from pipeline.tokenizer.borrow import borrow
+from pipeline.tokenizer.choice import with_chosen_tokens
 from pipeline.tokenizer.files import read_files, read_preset
 from pipeline.tokenizer.framing import Framing
 from pipeline.tokenizer.spec import Spec
@@ -35,6 +36,7 @@ class ValidTokenizer:
 
 def load_tokenizer(config: Config, *, for_run: bool) -> Subject:
     spec, awaits_vocabulary = _read(config.tokenizer, config.train.vocab_size)
+    spec = with_chosen_tokens(spec, config.encode)
     frame = partial(_framing, config.corpus, config.encode)
     return Subject(spec, frame, config.encode, config.output.dtype, config.train.vocab_size, for_run, awaits_vocabulary)
 

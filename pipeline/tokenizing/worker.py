@@ -10,6 +10,7 @@ import msgspec
 
 from pipeline.arrays import strings
 from pipeline.config import EncodeConfig
+from pipeline.corpus.archives import is_archive
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.reader import FileBlock, in_batches, read_unit, spans_of
 from pipeline.corpus.segments import Segment, in_segments
@@ -39,6 +40,7 @@ from pipeline.store.storage import PRIVATE, Storage, write
 from pipeline.store.stored import seal
 from pipeline.tokenizer.selection import Engines, choose_engines, counter_without_whitespace
 from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizing.sorting import SortingWriter
 
 _WORTH_WAITING_BYTES = 256 << 20
 
@@ -162,6 +164,7 @@ class Worker:
     ) -> str:
         id = next(id for id in unit_ids(key, [identity.digest for identity in identities]) if id not in self.doomed)
         rows, rejects = PartWriter(self.storage, f"{PARTS}/{id}", self.part_bytes), FileWriter(self.storage)
+        sorter = SortingWriter(self.storage, rows) if is_archive(unit.shards[0]) else None
         engine, tally, sample = self.engines().active, Tally(self.spec.size), Sample()
         try:
             for read in in_batches(blocks, self.fields):
@@ -170,12 +173,17 @@ class Worker:
                 rejects.rows += len(batch.rejects)
                 count_records(tally, batch, framed.ids, self.fields)
                 if len(batch):
-                    rows.add(to_rows(batch, framed), len(framed.ids.values))
+                    if sorter:
+                        sorter.add(to_rows(batch, framed), batch.source_runs())
+                    else:
+                        rows.add(to_rows(batch, framed), len(framed.ids.values))
                     self._counter.count(tally, batch, framed)
                     self._check(sample.pick(batch), tally)
                     report(0, int(batch.sizes.sum()), len(framed.ids.values))
             _check_unchanged(unit, identities)
             self._check(sample.top_up(), tally)
+            if sorter:
+                sorter.flush()
             receipt = Receipt(
                 unit=id,
                 engine=engine.name,
@@ -186,8 +194,9 @@ class Worker:
                 segment=segment,
             )
         finally:
-            rows.discard()
-            rejects.discard()
+            for writer in (rows, rejects, sorter):
+                if writer:
+                    writer.discard()
         write(self.storage, receipt_path(id), seal(receipt, indented=False))
         self.storage.delete([damage_path(id)])
         return id

@@ -85,11 +85,23 @@ def test_a_paused_gc_deletes_nothing_of_a_run_that_wants_its_units_back(unlocked
     assert unlocked.gc(gc__keep=1).dropped == [2] and unlocked.verify().ok
 
 
+ACTORS = []
+
+
+@pytest.fixture(autouse=True)
+def no_actor_is_left():
+    yield
+    while ACTORS:
+        if (actor := ACTORS.pop()).code is None:
+            actor.send(signal.SIGKILL)
+
+
 class Actor:
     """A real process that stops itself before each change to a file, and is let go one step at a time."""
 
     def __init__(self, action):
         if pid := os.fork():
+            ACTORS.append(self)
             self.pid, self.code = pid, None
             self._wait()
             return

@@ -124,3 +124,10 @@ class Mill:
 def timeless(stats):
     """Statistics without what depends on the previous snapshot."""
     return stats | {"change": None, "attention": [item for item in stats["attention"] if item["topic"] != "change"]}
+
+
+def as_first_released(mill, **changes):
+    """Make the current snapshot look as that release would have written it."""
+    manifest = {key: value for key, value in mill.json("manifest").items() if key not in ("seal", "encoder", "writer")}
+    for path in ("manifest.json", f"snapshots/{manifest['snapshot']:06}/manifest.json"):
+        (mill.out / path).write_text(json.dumps(manifest | changes))

@@ -1,0 +1,128 @@
+"""Which members of an archive are data. They follow the rules of a folder's files."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import accumulate, islice
+from typing import IO
+
+import msgspec
+import xxhash
+
+from pipeline.config import CorpusConfig
+from pipeline.corpus.containers import Member, members
+from pipeline.corpus.names import (
+    ARCHIVES,
+    METADATA,
+    UNKNOWN_FORMAT,
+    is_asked_for,
+    is_companion,
+    is_markdown,
+    junk,
+    kind_of,
+    matches,
+)
+from pipeline.corpus.shard import Shard
+from pipeline.corpus.streams import BLOCK_BYTES, UnreadableError, explained, open_raw, seekable, unpacked
+
+_DEEPEST = 3
+# So much of a tar is searched for a sign that it lies unpacked beside itself.
+_PEEKED_MEMBERS, _PEEKED_BYTES = 1000, 16 << 20
+
+
+def is_archive(shard: Shard) -> bool:
+    return shard.format in ARCHIVES.values()
+
+
+def open_members(raw: IO[bytes], archive: Shard) -> Iterator[Member]:
+    with ExitStack() as stack:
+        stream = unpacked(raw, archive)
+        if archive.format == "zip":
+            stream = stack.enter_context(seekable(stream, archive))
+        yield from members(stream, archive.format)
+
+
+def data_members(
+    raw: IO[bytes],
+    archive: Shard,
+    corpus: CorpusConfig,
+    passed_over: dict[str, list[str]],
+    *,
+    markdown: bool,
+    depth: int = 1,
+) -> Iterator[tuple[Shard, IO[bytes]]]:
+    """Each member as a shard named `ARCHIVE/MEMBER`, with its bytes."""
+    if depth > _DEEPEST:
+        raise UnreadableError(f"it has archives within archives, more than {_DEEPEST} deep")
+    for member in open_members(raw, archive):
+        source = f"{archive.source}/{member.name}"
+        format, compression = kind_of(member.name, corpus)
+        format = "text" if markdown and is_markdown(member.name) else format
+        reason = "unpacked beside it" if member.name in archive.skipped else _not_data(archive, member.name, corpus)
+        if reason or format is None:
+            passed_over.setdefault(reason or UNKNOWN_FORMAT, []).append(source)
+            continue
+        shard = Shard(source, f"{archive.location}/{member.name}", member.size, "", format, compression, is_member=True)
+        if is_archive(shard):
+            with explained(shard):
+                yield from data_members(member.file, shard, corpus, passed_over, markdown=markdown, depth=depth + 1)
+        else:
+            yield shard, member.file
+
+
+def _not_data(archive: Shard, name: str, corpus: CorpusConfig) -> str | None:
+    source, steps = f"{archive.source}/{name}", name.split("/")
+    for inner in accumulate(steps, "{}/{}".format):
+        if matches(corpus.exclude, f"{archive.source}/{inner}", f"{archive.location}/{inner}") or matches(
+            corpus.exclude, inner
+        ):
+            return "excluded"
+    if corpus.include and not any(matches(corpus.include, path) for path in (archive.source, source, name)):
+        return "not in corpus.include"
+    if is_asked_for(corpus, source) or is_asked_for(corpus, name):
+        return None
+    return next(filter(None, map(junk, steps)), METADATA if is_companion(name, corpus) else None)
+
+
+def without_unpacked(archive: Shard, loose: dict[str, Shard], corpus: CorpusConfig) -> Shard | None:
+    """The archive, less the members that the corpus has as files beside it. None if that is all of its data."""
+    folder, name = posixpath.split(archive.source)
+    stem = name[: name.lower().rfind(".tar")] if ".tar" in name.lower() else os.path.splitext(name)[0]
+    places = folder, posixpath.join(folder, stem)
+
+    def twins(member: Member) -> list[Shard]:
+        found = (loose.get(posixpath.join(place, member.name)) for place in places)
+        return [shard for shard in found if shard and shard.size == member.size]
+
+    if not any(source.startswith(f"{folder}/" if folder else "") for source in loose):
+        return archive
+    with explained(archive), open_raw(archive, sequential=archive.format == "tar") as raw:
+        is_suspect = any(source.startswith(f"{places[1]}/") for source in loose)
+        peeked = 0
+        for member in islice(open_members(raw, archive), None if archive.format == "zip" else _PEEKED_MEMBERS):
+            is_suspect, peeked = is_suspect or bool(twins(member)), peeked + member.size * (archive.format == "tar")
+            if is_suspect or peeked > _PEEKED_BYTES:
+                break
+    if not is_suspect:
+        return archive
+    same, has_others = [], False
+    with explained(archive), open_raw(archive, sequential=archive.format == "tar") as raw:
+        for member in open_members(raw, archive):
+            if (found := twins(member)) and _digest(member.file) in map(_digest_of, found):
+                same.append(member.name)
+            else:
+                has_others |= bool(kind_of(member.name, corpus)[0]) and not _not_data(archive, member.name, corpus)
+    return msgspec.structs.replace(archive, skipped=frozenset(same)) if has_others or not same else None
+
+
+def _digest_of(shard: Shard) -> str:
+    with explained(shard), open_raw(shard, sequential=True) as file:
+        return _digest(file)
+
+
+def _digest(file: IO[bytes]) -> str:
+    total = xxhash.xxh3_128()
+    while block := file.read(BLOCK_BYTES):
+        total.update(block)
+    return total.hexdigest()
