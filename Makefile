@@ -87,9 +87,9 @@ lint: $(VENV)/.dev ## Run ruff, mypy and the check of the layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed $(PEERS)/.installed ## Time us and our peers on CORPUS and PROSE (see docs/performance.md)
+bench: $(VENV)/.installed $(PEERS)/.installed $(ORACLE)/.installed ## Time us and our peers on CORPUS and PROSE (see docs/performance.md)
 	$(BIN)/python scripts/bench/bench.py --corpus "$$CORPUS" --prose "$$PROSE" --peers $(PEERS)/bin/python \
-		--tokenizers ../shared/recent-tokenizers ../shared/real-tokenizers $(ARGS)
+		--oracle $(ORACLE)/bin/python --tokenizers ../shared/recent-tokenizers ../shared/real-tokenizers $(ARGS)
 
 docs: $(VENV)/.installed ## Regenerate docs/rules.md
 	$(BIN)/python -m pipeline.rules.page > docs/rules.md

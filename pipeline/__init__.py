@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pipeline.config import (
+    ChatConfig,
     CompareConfig,
     Config,
     CorpusConfig,
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from pipeline.stages.verify import verify
 
 __all__ = [
+    "ChatConfig",
     "CompareConfig",
     "Config",
     "CorpusConfig",

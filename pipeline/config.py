@@ -7,6 +7,7 @@ import codecs
 import os
 import re
 from dataclasses import dataclass, field, fields, is_dataclass
+from datetime import date
 from decimal import Decimal
 from numbers import Real
 from pathlib import Path
@@ -67,6 +68,9 @@ class CorpusConfig(_Section):
     text_field: Any = "text"  # a string or a list of them
     text_template: str | None = None
     pair_field: str | None = None
+    messages_field: str | None = None
+    completion_field: str | None = None
+    tools_field: str = "tools"
     id_field: str = "id"
     keep_fields: list[str] = field(default_factory=list)
     delimiter: str | None = None
@@ -83,6 +87,10 @@ class CorpusConfig(_Section):
     def max_record_bytes(self) -> int:
         return int(self.max_record_mb * 1e6)
 
+    @property
+    def is_chat(self) -> bool:
+        return self.messages_field is not None or self.completion_field is not None
+
     def paths(self) -> list[str]:
         given = self.path if isinstance(self.path, list) else [self.path]
         return [str(path) for path in given if path not in (None, "")]
@@ -96,6 +104,14 @@ class EncodeConfig(_Section):
     eos_token: str | None = None
     special_tokens: str = "text"
     engine: str = "auto"
+
+
+@dataclass(kw_only=True)
+class ChatConfig(_Section):
+    template: str | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    train_on: str = "assistant"
+    date: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -201,6 +217,7 @@ class Config:
     validate: ValidateConfig = field(default_factory=ValidateConfig)
     corpus: CorpusConfig = field(default_factory=CorpusConfig)
     encode: EncodeConfig = field(default_factory=EncodeConfig)
+    chat: ChatConfig = field(default_factory=ChatConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
     gates: GatesConfig = field(default_factory=GatesConfig)
     executor: ExecutorConfig = field(default_factory=ExecutorConfig)
@@ -241,6 +258,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "corpus.newlines": ("keep", "lf"),
     "encode.special_tokens": ("text", "match"),
     "encode.engine": ("auto", "tokenizers", "gigatoken"),
+    "chat.train_on": ("assistant", "last", "all"),
     "output.dtype": ("auto", "uint16", "uint32"),
     "pack.strategy": ("concat", "best_fit", "none"),
     "format": ("text", "json"),
@@ -304,6 +322,10 @@ def check(config: Config) -> None:
         raise ConfigError("task.index is for your own scheduler.", "Drop it, or drop executor=slurm.")
     _check_corpus(config.corpus)
     _check_mix(config.mix)
+    try:
+        date.fromisoformat(config.chat.date or "2000-01-01")
+    except ValueError:
+        raise ConfigError(f"chat.date={config.chat.date} is not a date.", "Write it as 2026-07-31.") from None
     if (config.select.min_tokens or 0) > (config.select.max_tokens or _ANY):
         raise ConfigError("select.min_tokens is more than select.max_tokens.", "No document would be left.")
 
@@ -373,6 +395,8 @@ def _check_corpus(corpus: CorpusConfig) -> None:
         )
     if corpus.text_template is not None and corpus.text_field != "text":
         raise ConfigError("Both corpus.text_field and corpus.text_template are set.", "Give one of them.")
+    if len(given := [key for key in ("pair_field", "messages_field", "completion_field") if getattr(corpus, key)]) > 1:
+        raise ConfigError(f"Both corpus.{given[0]} and corpus.{given[1]} are set.", "Give one of them.")
     if corpus.paths() and corpus.dataset:
         raise ConfigError("Both corpus.path and corpus.dataset are set.", "Give one of them.")
 

@@ -86,6 +86,9 @@ def _command(word: str) -> str:
 def _override(prefix: str, key: str, value: str, *, sweeps: bool, own_configs: bool) -> str:
     if key.startswith("executor.sbatch."):
         return f"++{key}={_quoted(value)}"
+    if key.startswith("chat.variables."):
+        is_typed = re.fullmatch(r"true|false|null|-?[0-9.]+|[\[{'\"].*", value, re.IGNORECASE)
+        return f"++{key}={value if is_typed else _quoted(value)}"
     if source := re.fullmatch(r"mix\.sources\.[^.]+\.(.*)", key):
         if source[1] not in flatten(MixSource()):
             raise ConfigError(f"There is no key {key}.", f"A source has the keys {', '.join(flatten(MixSource()))}.")

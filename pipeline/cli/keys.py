@@ -52,6 +52,12 @@ _NEEDS: list[tuple[tuple[str, ...], Callable[[Config], object], str]] = [
         lambda c: c.tokenizer.vocabulary == "train" or not (c.tokenizer.path or c.tokenizer.vocabulary),
         "without a preset or tokenizer.vocabulary=train",
     ),
+    (("chat.", "corpus.tools_field"), lambda c: c.corpus.is_chat, "without corpus.messages_field or completion_field"),
+    (
+        ("corpus.text_field", "corpus.text_template", "encode.bos", "encode.eos"),
+        lambda c: c.corpus.messages_field is None,
+        "beside corpus.messages_field, since the chat template lays out the rows",
+    ),
     (("gates.",), lambda c: c.task.index is None, "beside task.index: give it to the run that publishes"),
     (("pack.pad_id",), lambda c: c.pack.pad, "without pack.pad=true"),
     (("pack.seed",), lambda c: c.pack.shuffle, "with pack.shuffle=false"),
@@ -76,7 +82,7 @@ def idle_keys(command: str, given: list[str], config: Config) -> Iterator[str]:
             idle["beside mix.sources, where each source has a dir and a snapshot"].append(name)
         elif key != "executor.name":
             for keys, applies, when in _NEEDS:
-                if key.startswith(keys) and not applies(config):
+                if (key in keys or key.startswith(tuple(k for k in keys if k[-1] == "."))) and not applies(config):
                     idle[when].append(name)
     return (f"no effect {when}: {'; '.join(keys)}" for when, keys in idle.items())
 

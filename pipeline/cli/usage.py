@@ -22,8 +22,9 @@ class Command:
 
 
 _TOKENIZER = "tokenizer. validate. train.vocab_size encode. -encode.engine output.dtype corpus.pair_field"
+_TOKENIZER += " chat. corpus.messages_field corpus.completion_field"
 _JOB = "executor. task. workers"
-_TOKENIZE = f"tokenizer. train. validate. corpus. encode. output. gates. {_JOB}"
+_TOKENIZE = f"tokenizer. train. validate. corpus. encode. chat. output. gates. {_JOB}"
 _SELECT = f"output.dir snapshot select. mix. {_JOB}"
 _RUN = "tokenizer.path=openai-community/gpt2 corpus.path=data/ output.dir=out"
 COMMANDS = {
@@ -50,7 +51,7 @@ COMMANDS = {
     ),
     "plan": Command(
         "Say what a run would add, redo, reuse and drop. Writes nothing",
-        "tokenizer. train. validate. corpus. encode. output. -output.part_mb",
+        "tokenizer. train. validate. corpus. encode. chat. output. -output.part_mb",
         _RUN,
     ),
     "verify": Command("Check an output against its manifest", "output.dir snapshot", "output.dir=out"),
@@ -88,7 +89,8 @@ Common keys:
   corpus=sample               Or real text that needs no download
   corpus.text_field=text      The field with the text; dotted if nested
   output.dir=DIR              A new folder, an earlier output, or an s3:// URL
-  encode.special_tokens=text  `match` turns special tokens' strings into the tokens, for chat data
+  corpus.messages_field=NAME  The field with a conversation, for chat data
+  encode.eos_token=TOKEN      The token that ends each document (default: the tokenizer's)
   workers=N                   Default: the CPUs that this process may use
   executor=slurm              Make the parts in a Slurm job array
   format=json                 Print the result as one JSON value

@@ -1,11 +1,12 @@
 """Draw a seeded, bounded sample of text from across a corpus, to train a vocabulary on."""
 
 import heapq
+from collections.abc import Callable, Iterable
 
 import xxhash
 
 from pipeline.config import TrainConfig
-from pipeline.corpus.batch import Reject
+from pipeline.corpus.batch import Batch, Reject
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.reader import in_batches, read_unit, spans_of
 from pipeline.corpus.spans import Span
@@ -18,7 +19,9 @@ _LEAST_SCAN_BYTES = 2_000_000_000
 _PIECE_CHARACTERS = 16_000
 
 
-def draw_sample(units: list[Unit], fields: Fields, train: TrainConfig) -> list[bytes]:
+def draw_sample(
+    units: list[Unit], fields: Fields, texts_of: Callable[[Batch], Iterable[str]], train: TrainConfig
+) -> list[bytes]:
     """The pieces of text with the lowest seeded hashes, up to `train.sample_mb`.
 
     A hash gives the same sample however the corpus is sharded, and takes a repeated piece once.
@@ -38,7 +41,7 @@ def draw_sample(units: list[Unit], fields: Fields, train: TrainConfig) -> list[b
                 spans[source] = spans_of(unit, fields)
             span = spans[source][unit.piece] if unit.pieces > 1 else None
             for batch in in_batches(read_unit(unit, span, fields, progress.advance), fields):
-                read = sum(lowest.offer(text) for column in batch.texts for text in column.to_pylist())
+                read = sum(map(lowest.offer, texts_of(batch)))
                 rejects = rejects or batch.rejects
                 scan -= read
                 progress.advance(0, read)

@@ -49,7 +49,7 @@ def read_row_groups(file: IO[bytes], fields: Fields, groups: range | None, rows_
     places = _places(parquet.schema_arrow, fields)
     columns = sorted({".".join(place) for place in places.values()})
     # Encoded, a text that repeats takes its room once, and a batch of it could be a thousand times what it seems.
-    packed = open_parquet(file, columns, parquet.metadata)
+    packed = open_parquet(file, [leaf.path for leaf in parquet.schema if leaf.path in columns], parquet.metadata)
 
     def batches() -> Iterator[pa.RecordBatch]:
         for index in range(parquet.num_row_groups) if groups is None else groups:

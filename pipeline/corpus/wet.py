@@ -27,7 +27,11 @@ def _records(file: IO[bytes], fields: Fields) -> Iterator[Record]:
     records = WARCIterator(file, no_record_parse=True)
     try:
         for number, record in enumerate(records, 1):
-            if record.rec_headers.get_header("Content-Length") is None or record.rec_type is None or records.err_count:
+            if (
+                not record.rec_headers.get_header("Content-Length", "").isdigit()
+                or record.rec_type is None
+                or records.err_count
+            ):
                 raise EOFError(f"record {number} does not start with its whole header")
             if record.rec_type not in ("conversion", "warcinfo"):
                 raise UnreadableError(

@@ -6,4 +6,8 @@ from pipeline.encoders.text import PairEncoder, TextEncoder
 
 
 def choose_encoder(corpus: CorpusConfig) -> type[Encoder]:
+    if corpus.is_chat:
+        from pipeline.encoders.chat import ChatEncoder
+
+        return ChatEncoder
     return TextEncoder if corpus.pair_field is None else PairEncoder

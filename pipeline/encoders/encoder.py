@@ -1,5 +1,7 @@
 """What an encoder declares and does, and the rows that come of it."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
 import numpy as np
@@ -7,7 +9,8 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ragged
-from pipeline.config import CorpusConfig, EncodeConfig
+from pipeline.chat.templates import ChatFormat
+from pipeline.config import ChatConfig, CorpusConfig, EncodeConfig
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Fields
 from pipeline.store.recipe import Settings
@@ -16,17 +19,36 @@ from pipeline.tokenizer.framing import Framed, Framing
 from pipeline.tokenizer.spec import Spec
 
 
+@dataclass(frozen=True)
+class EncoderOptions:
+    """`saved` is the recipe of the published snapshot, for an entry that must not change by itself."""
+
+    corpus: CorpusConfig
+    encode: EncodeConfig
+    chat: ChatConfig
+    saved: Settings = field(default_factory=dict)
+
+
 class Encoder(Protocol):
-    """It must pickle, and give the same columns for every batch, an empty one included."""
+    """It must pickle, and give the same columns for every batch, an empty one included.
+
+    `special_tokens` is the mode of the engine that it is given.
+    """
 
     name: ClassVar[str]
     framing: Framing
+    special_tokens: str
+    chat: ChatFormat | None
 
-    def __init__(self, spec: Spec, corpus: CorpusConfig, encode: EncodeConfig) -> None: ...
+    def __init__(self, spec: Spec, options: EncoderOptions) -> None: ...
 
     @staticmethod
     def fields(corpus: CorpusConfig) -> Fields:
-        """What it reads of each record. A vocabulary is trained on these too."""
+        """What it reads of each record."""
+
+    @staticmethod
+    def training_texts(batch: Batch) -> Iterator[str]:
+        """What a vocabulary is learned from."""
 
     def recipe(self) -> Settings:
         """Its entries in the recipe, `framing` among them."""

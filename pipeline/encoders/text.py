@@ -1,10 +1,13 @@
 """One text a row, or a pair of texts, framed as the tokenizer's template and `encode.bos` and `encode.eos` say."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
-from pipeline.config import CorpusConfig, EncodeConfig
+from pipeline.chat.templates import ChatFormat
+from pipeline.config import CorpusConfig
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Field, Fields, text_field
+from pipeline.encoders.encoder import EncoderOptions
 from pipeline.store.recipe import Settings
 from pipeline.tokenizer.engine import Engine
 from pipeline.tokenizer.framing import Framed, choose_framing
@@ -20,14 +23,19 @@ def text_entries(corpus: CorpusConfig) -> Settings:
 
 class TextEncoder:
     name: ClassVar[str] = "text"
+    chat: ChatFormat | None = None
 
-    def __init__(self, spec: Spec, corpus: CorpusConfig, encode: EncodeConfig) -> None:
-        self._corpus = corpus
-        self.framing = choose_framing(spec, encode, pair=len(self.fields(corpus).texts) > 1)
+    def __init__(self, spec: Spec, options: EncoderOptions) -> None:
+        self._corpus, self.special_tokens = options.corpus, options.encode.special_tokens
+        self.framing = choose_framing(spec, options.encode, pair=len(self.fields(options.corpus).texts) > 1)
 
     @staticmethod
     def fields(corpus: CorpusConfig) -> Fields:
         return Fields((text_field(corpus),), corpus)
+
+    @staticmethod
+    def training_texts(batch: Batch) -> Iterator[str]:
+        return (text for column in batch.texts for text in column.to_pylist())
 
     def recipe(self) -> Settings:
         return {

@@ -51,6 +51,9 @@ def summary(stats: Stats) -> list[str]:
     if change := stats.change:
         gaps = [f"{change[name].now - change[name].before:+,} in {name}" for name in ("documents", "tokens")]
         lines.append(_line("Change", ", ".join(gaps) + " since the previous snapshot"))
+    if chat := stats.chat:
+        turns = ", ".join(f"{role.turns:,} {name}" for name, role in chat.roles.items())
+        lines.append(_line("Chat", f"{percent(chat.trained_share)} of tokens trained on; turns: {turns}"))
     lines += _whitespace(stats) + _special_tokens(stats.special_tokens)
     for item in stats.attention[:_ATTENTION_ROWS]:
         lines += textwrap.wrap(one_line(item.message), _WIDTH, initial_indent="! ", subsequent_indent="  ", max_lines=2)

@@ -119,7 +119,12 @@ def id_beyond_vocab_size(subject: Subject) -> Iterator[Problem]:
             idle = {
                 text for text, token in spec.declared.items() if token["special"] and text != model_unk(spec.stored)
             }
-            if framing is not None and subject.encode.special_tokens == "text" and set(beyond) <= idle - framing:
+            if (
+                framing is not None
+                and not subject.chat
+                and subject.encode.special_tokens == "text"
+                and set(beyond) <= idle - framing
+            ):
                 yield Problem(declared[1], "vocab_size", f"{message}, which plain text never becomes", "info")
             else:
                 yield Problem(declared[1], "vocab_size", message)

@@ -21,7 +21,7 @@ def _shared(spec: Spec, role: str, other: str) -> Iterator[Problem]:
 def no_document_separator(subject: Subject) -> Iterator[Problem]:
     """Nothing would mark where one document ends and the next begins."""
     pieces = subject.framing.pieces
-    if subject.encode.eos is not False and pieces[0].token is None and pieces[-1].token is None:
+    if not subject.chat and subject.encode.eos is not False and pieces[0].token is None and pieces[-1].token is None:
         yield Problem(CONFIG, "eos_token", "there is no EOS token, and no template marks a document's start or end")
 
 
@@ -34,7 +34,7 @@ def framing_token_missing(subject: Subject) -> Iterator[Problem]:
     """`encode.bos` or `encode.eos` is true, and the tokenizer has no such token."""
     encode, pieces = subject.encode, subject.framing.pieces
     for role, wanted, piece in (("bos", encode.bos, pieces[0]), ("eos", encode.eos, pieces[-1])):
-        if wanted is True and piece.token is None:
+        if not subject.chat and wanted is True and piece.token is None:
             yield Problem(CONFIG, f"{role}_token", f"encode.{role} is true, and there is no {role.upper()} token")
 
 
@@ -158,7 +158,7 @@ def add_token_flag_contradicts_template(subject: Subject) -> list[Problem]:
 def eos_is_end_of_turn(subject: Subject) -> Iterator[Problem]:
     """EOS is a chat model's end-of-turn token, so every document would end like a turn."""
     eos = subject.spec.roles.get("eos")
-    if eos and ends_a_turn(eos.token):
+    if eos and not subject.chat and ends_a_turn(eos.token):
         yield Problem(eos.kind, eos.key, f"EOS is the chat end-of-turn token {eos.token!r}")
 
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from pipeline.chat.answers import AnswerFinder
+from pipeline.chat.templates import ChatFormat
 from pipeline.config import EncodeConfig
-from pipeline.errors import some
+from pipeline.errors import TokenizerError, some
 from pipeline.tokenizer.framing import Framing
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.surfaces import Surfaces
@@ -18,7 +20,7 @@ Severity = Literal["error", "warning", "info"]
 class Subject:
     """A tokenizer, and how it is to be used. `awaits_vocabulary`: one will be trained before anything is encoded.
 
-    `frame` gives the framing, which there is only if the tokenizer loads.
+    `frame` gives the framing, which there is only if the tokenizer loads. With `chat`, its template frames instead.
     """
 
     spec: Spec
@@ -28,6 +30,14 @@ class Subject:
     vocab_size: int | None
     for_run: bool = False
     awaits_vocabulary: bool = False
+    chat: ChatFormat | None = None
+
+    @cached_property
+    def chat_finders(self) -> list[AnswerFinder] | TokenizerError:
+        try:
+            return self.chat.finders if self.chat else []
+        except TokenizerError as error:
+            return error
 
     @cached_property
     def surfaces(self) -> Surfaces:

@@ -1,5 +1,7 @@
 """`tokenize`: validate, make the missing parts, and publish a snapshot."""
 
+from dataclasses import replace
+
 from pipeline.config import Config, check
 from pipeline.corpus.listing import list_corpus
 from pipeline.errors import ConfigError, redact
@@ -23,7 +25,7 @@ def tokenize(config: Config) -> RunResult:
     # A mistyped path must leave no folder behind, and a second run must not list before it is turned away.
     first_listing = None if output.is_claimed(forgiving=rebuild) else list_corpus(config.corpus).require_shards()
     subject = load_tokenizer(config, for_run=True)
-    preload(subject.spec, config.encode)
+    preload(subject.spec, replace(config.encode, special_tokens="match") if subject.chat else config.encode)
     validation = require_valid(subject, config.validate)
     check_forced_engine(subject.spec, config.encode)
     output.claim(forgiving=rebuild)
@@ -36,7 +38,7 @@ def tokenize(config: Config) -> RunResult:
         if subject.awaits_vocabulary:
             tokenizer = Vocabulary(subject, config, output.storage, previous).valid(listing)
         tokenizer.log()
-        if config.encode.eos is False and config.encode.special_tokens == "text":
+        if config.encode.eos is False and config.encode.special_tokens == "text" and not subject.chat:
             log.warning("with encode.eos=false, no token marks the end of a document")
         job = TokenizeJob(config, output, head, previous, tokenizer, listing)
         job.refuse_other_rows()

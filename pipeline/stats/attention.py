@@ -22,6 +22,11 @@ def _losses(stats: Stats) -> Iterator[tuple[str, str, str]]:
     if records.rejected:
         message = f"{records.rejected:,} of {plural(records.read, 'record')} could not be read."
         yield "rejects", message, "rejects.jsonl has the file, line and reason of each."
+    if stats.chat and stats.chat.dropped_tool_calls:
+        message = (
+            f"The chat template leaves out the tool calls of {plural(stats.chat.dropped_tool_calls, 'conversation')}."
+        )
+        yield "tool-calls", message, "Give a template that writes them as chat.template, or leave those records out."
     if stats.unk and stats.unk.rate > _UNK_RATE:
         message = f"{stats.unk.rate:.2%} of the tokens are unk: text that the tokenizer cannot spell."
         yield ("unk", message, "Use a tokenizer that covers these scripts and symbols, or leave those sources out.")
@@ -29,7 +34,8 @@ def _losses(stats: Stats) -> Iterator[tuple[str, str, str]]:
         (estimates.other_loss, "lose or change characters"),
         (estimates.whitespace_loss, "lose whitespace"),
     ):
-        if loss.sampled:
+        # SentencePiece puts a space after each marker of a template, and nothing is lost by that.
+        if loss.sampled and not (stats.chat and loss is estimates.whitespace_loss):
             message = (
                 f"About {loss.share:.0%} of the documents {what} when encoded "
                 f"({loss.sampled:,} of {estimates.sampled_documents:,} sampled)."
@@ -53,6 +59,7 @@ def _special_tokens(stats: Stats) -> Iterator[tuple[str, str, str]]:
     if stats.special_tokens_mode == "text":
         if seen:
             advice = "They stayed ordinary text. If this is rendered chat data, set encode.special_tokens=match."
+            advice = "They stayed ordinary text, and so forge no turn." if stats.chat else advice
             yield "special-tokens", f"The text holds the strings of special tokens: {names(seen)}.", advice
     elif reserved := [token for token in seen if token.reserved]:
         advice = "The model will be trained on them. Clean them out, unless they have been given a meaning."

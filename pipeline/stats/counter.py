@@ -1,5 +1,7 @@
 """Count a batch while it is in the worker's hands, so that statistics need no second pass."""
 
+from dataclasses import replace
+
 import ahocorasick_rs
 import numpy as np
 
@@ -64,7 +66,7 @@ class TokenCounter:
             if self._unk is not None:
                 tally.source(name).unk_tokens += int(np.count_nonzero(ids.values[span] == self._unk))
         _count_split_runs(tally, whitespace, ids.offsets)
-        self._count_literals(tally, batch)
+        self._count_literals(tally, replace(batch, texts=[framed.chat.content]) if framed.chat else batch)
         if self._edges[0] is not None:
             tally.events["doubled_bos"] += _doubled_at_start(ids, framed.texts[0], self._edges[0])
         if self._edges[1] is not None:

@@ -36,6 +36,14 @@ class Loss(msgspec.Struct, frozen=True, order=True):
     after: str
 
 
+class Example(msgspec.Struct, frozen=True):
+    """The start of the first conversation, in stretches that are trained on or not."""
+
+    source: str
+    row: int
+    stretches: list[tuple[str, bool]]
+
+
 class Occurrences(msgspec.Struct):
     """How often something was seen, in how many documents, and where first."""
 
@@ -97,6 +105,7 @@ class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     sampled: SampleCounts
     lowest: list[tuple[int, SampleCounts]]
     losses: list[tuple[int, Loss]] = []
+    example: Example | None = None
 
     def add_up_to(self, documents: int, tokens: int, rejected: int, vocabulary_size: int) -> bool:
         """Whether the counts agree with each other, and with these totals."""
@@ -152,6 +161,7 @@ class Tally:
         self.sampled = SampleCounts()
         self.lowest: list[tuple[int, SampleCounts]] = []
         self.losses: list[tuple[int, Loss]] = []
+        self.example: Example | None = None
 
     def source(self, name: str) -> SourceCounts:
         return self.sources.get(name) or self.sources.setdefault(name, SourceCounts(name))
@@ -170,6 +180,7 @@ class Tally:
             self.source(source.source).add(source)
         self.add_rejects(counts.rejects)
         self.add_losses(counts.losses)
+        self.example = self.example or counts.example
         self.sampled += counts.sampled
         if self.sampled.documents < LEAST_SAMPLE:
             self.lowest = sorted(self.lowest + counts.lowest, key=lambda item: item[0])[:LEAST_SAMPLE]
@@ -216,4 +227,5 @@ class Tally:
             sampled=self.sampled,
             lowest=self.lowest if self.sampled.documents < LEAST_SAMPLE else [],
             losses=self.losses,
+            example=self.example,
         )

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from pipeline.stats.counts import Loss, Place, SourceCounts
+from pipeline.stats.counts import Example, Loss, Place, SourceCounts
 from pipeline.version import FORMAT_VERSION
 
 
@@ -132,6 +132,21 @@ class Breakdown(msgspec.Struct):
     listed: list[SourceRow]
 
 
+class Role(msgspec.Struct):
+    """`tokens` counts all that the template writes for the role's turns."""
+
+    turns: int
+    tokens: int
+
+
+class Chat(msgspec.Struct):
+    roles: dict[str, Role]
+    trained_tokens: int
+    trained_share: float
+    dropped_tool_calls: int
+    example: Example
+
+
 class Change(msgspec.Struct):
     before: int | float
     now: int | float
@@ -178,6 +193,7 @@ class Stats(msgspec.Struct, kw_only=True):
     vocabulary: Vocabulary
     sources: Breakdown
     folders: Breakdown
+    chat: Chat | None = None
     change: dict[str, Change] | None = None
     attention: list[Attention] = []
 

@@ -8,6 +8,7 @@ import numpy as np
 from pipeline import arrays
 from pipeline.stats import model, sample
 from pipeline.stats.attention import attention
+from pipeline.stats.chat import summarize_chat
 from pipeline.stats.counts import Occurrences, Tally
 from pipeline.stats.model import Share, Stats
 from pipeline.stats.sources import by_folder, describe, ratio, to_parquet
@@ -42,6 +43,7 @@ def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, prev
         vocabulary=_vocabulary(tally, spec, surfaces, total.tokens),
         sources=describe(sources),
         folders=describe(by_folder(sources)),
+        chat=summarize_chat(tally, total.tokens),
     )
     stats.change = _change(previous.headline(), stats.headline()) if previous else None
     # Many a corpus has no `id`. Any other name is the user's, and should match something.

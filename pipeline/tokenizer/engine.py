@@ -29,7 +29,7 @@ class TokenizersEngine:
     @classmethod
     def of_spec(cls, spec: Spec, special_tokens: str) -> "TokenizersEngine":
         hidden = reachable_specials(spec) if special_tokens == "text" else set()
-        compiled = compile_tokenizer(_rename(spec.effective, hidden)) if hidden else spec.compiled
+        compiled = compile_tokenizer(renamed(spec.effective, private_names(hidden))) if hidden else spec.compiled
         return cls(compiled, spec.files.origin, special_tokens)
 
     def encode(self, texts: pa.Array) -> Ragged:
@@ -79,17 +79,25 @@ def reachable_specials(spec: Spec) -> set[str]:
     return _spelled(spec) - merged_specials(spec)
 
 
-def _rename(tokenizer: Json, hidden: set[str]) -> Json:
-    """A private copy in which these tokens keep their ids, under names that no text holds."""
-    names = {token: f"\U0010fffe\x00{number}\U0010ffff" for number, token in enumerate(sorted(hidden))}
+def private_names(tokens: set[str]) -> dict[str, str]:
+    """Names that no text holds."""
+    return {token: f"\U0010fffe\x00{number}\U0010ffff" for number, token in enumerate(sorted(tokens))}
+
+
+def renamed(tokenizer: Json, names: dict[str, str]) -> Json:
+    """A private copy in which these tokens keep their ids under other names."""
     vocab = tokenizer["model"]["vocab"]
     if isinstance(vocab, list):
         vocab = [[names.get(piece, piece), score] for piece, score in vocab]
     else:
         vocab = {names.get(token, token): id for token, id in vocab.items()}
     added = [
-        token | {"content": names[token["content"]], "normalized": False} if token["content"] in names else token
+        token | {"content": names[token["content"]], "normalized": token["normalized"] and isinstance(vocab, dict)}
+        if token["content"] in names
+        else token
         for token in tokenizer["added_tokens"]
     ]
     model = tokenizer["model"] | {"vocab": vocab}
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
     return tokenizer | {"added_tokens": added, "post_processor": None, "model": model}

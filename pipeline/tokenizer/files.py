@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,9 @@ def read_preset(name: str | None) -> Files:
         raise ConfigError(
             f"There is no tokenizer preset named {name}.", f"Choose one of {', '.join(presets)}, or set tokenizer.path."
         )
-    return _read_one(presets[name], origin=name)
+    template = presets[name].with_suffix(".jinja")
+    templates = {CHAT_TEMPLATE: template.read_text("utf-8")} if template.exists() else {}
+    return replace(_read_one(presets[name], origin=name), templates=templates)
 
 
 def read_files(location: str, revision: str | None = None) -> Files:

@@ -1,8 +1,10 @@
 """The tokens that are put around each document."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 
 from pipeline.arrays import Ints, Ragged, offsets_of
 from pipeline.config import EncodeConfig
@@ -10,6 +12,15 @@ from pipeline.tokenizer.roles import ends_a_turn
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.surfaces import Surfaces
 from pipeline.tokenizer.template import Piece, template
+
+
+@dataclass(frozen=True)
+class ChatCounts:
+    """What the statistics need of conversations. `content` is where to look for special tokens' strings."""
+
+    events: Counter[str]
+    mask: Ints
+    content: pa.Array
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,7 @@ class Framed:
     inserted: dict[int, int]
     lengths: Ints
     columns: dict[str, Ints] = field(default_factory=dict)
+    chat: ChatCounts | None = None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from pipeline.corpus.batch import BatchBuilder
 from pipeline.corpus.listing import Listing
 from pipeline.corpus.names import kind_of
 from pipeline.encoders.encoder import to_rows
-from pipeline.errors import DamagedError, DamagedWorkError, GateError
+from pipeline.errors import BusyError, DamagedError, DamagedWorkError, GateError
 from pipeline.progress import log
 from pipeline.report.html import is_whole_report, render_report
 from pipeline.stats.counts import SourceCounts
@@ -163,7 +163,12 @@ class Commit:
         )
         staged[REPORT] = stage(storage, render_report(stats, manifest, self.tokenizer.validation))
         self.phase.digests.save(shards, only_if_costly=False)
-        publish(self.output, self.head, manifest, replaces, staged)
+        try:
+            publish(self.output, self.head, manifest, replaces, staged)
+        except FileNotFoundError:
+            if self.head.allows(self.output.head()):
+                raise
+            raise BusyError(f"A gc removed the unfinished snapshot of {self.output.root}.", "Run again.") from None
         if len(manifest.parts) > _MOST_MAPPED_FILES:
             log.warning("%s parts: loading them all needs vm.max_map_count raised", f"{len(manifest.parts):,}")
         return manifest

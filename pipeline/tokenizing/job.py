@@ -10,7 +10,7 @@ from pipeline.config import Config, CorpusConfig
 from pipeline.corpus.listing import Listing, list_corpus
 from pipeline.corpus.units import Unit, divide
 from pipeline.encoders import choose_encoder
-from pipeline.encoders.encoder import Encoder
+from pipeline.encoders.encoder import Encoder, EncoderOptions
 from pipeline.errors import DamagedError, RefusedError
 from pipeline.jobs.job import Handover, Phase, Submission
 from pipeline.store.manifest import Changes
@@ -92,7 +92,8 @@ class TokenizeJob:
         self._config, self._output, self._head, self._previous = config, output, head, previous
         self._tokenizer, self.storage, self.digests = tokenizer, output.storage, Digests(output.storage)
         spec, corpus = tokenizer.spec, config.corpus
-        encoder = choose_encoder(corpus)(spec, corpus, config.encode)
+        saved = previous.manifest.recipe.entries if previous else {}
+        encoder = choose_encoder(corpus)(spec, EncoderOptions(corpus, config.encode, config.chat, saved))
         present = make_recipe(spec, encoder, corpus, config.encode.special_tokens, config.output.dtype)
         self._refusal: RefusedError | None = None
         try:

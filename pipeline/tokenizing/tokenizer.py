@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from functools import partial
 
-from pipeline.config import Config, CorpusConfig, EncodeConfig, TokenizerConfig, ValidateConfig
+from pipeline.chat.templates import choose_format, with_template_of
+from pipeline.config import Config, TokenizerConfig, ValidateConfig
 from pipeline.encoders import choose_encoder
+from pipeline.encoders.encoder import EncoderOptions
 from pipeline.errors import ConfigError, TokenizerError
 from pipeline.progress import log
 from pipeline.rules import Subject, Validation, check_tokenizer
@@ -37,12 +39,18 @@ class ValidTokenizer:
 def load_tokenizer(config: Config, *, for_run: bool) -> Subject:
     spec, awaits_vocabulary = _read(config.tokenizer, config.train.vocab_size)
     spec = with_chosen_tokens(spec, config.encode)
-    frame = partial(_framing, config.corpus, config.encode)
-    return Subject(spec, frame, config.encode, config.output.dtype, config.train.vocab_size, for_run, awaits_vocabulary)
+    corpus, chat = config.corpus, None
+    if corpus.is_chat:
+        spec = with_template_of(spec, config.chat)
+        chat = choose_format(spec, config.chat, None)
+    frame = partial(_framing, EncoderOptions(corpus, config.encode, config.chat))
+    return Subject(
+        spec, frame, config.encode, config.output.dtype, config.train.vocab_size, for_run, awaits_vocabulary, chat
+    )
 
 
-def _framing(corpus: CorpusConfig, encode: EncodeConfig, spec: Spec) -> Framing:
-    return choose_encoder(corpus)(spec, corpus, encode).framing
+def _framing(options: EncoderOptions, spec: Spec) -> Framing:
+    return choose_encoder(options.corpus)(spec, options).framing
 
 
 def _read(options: TokenizerConfig, vocab_size: int | None) -> tuple[Spec, bool]:

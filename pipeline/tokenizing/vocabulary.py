@@ -111,7 +111,8 @@ class Vocabulary:
         self.refuse_retraining()
         corpus = self._config.corpus
         units = divide(listing.require_shards().shards, corpus)
-        sample = draw_sample(units, choose_encoder(corpus).fields(corpus), self._config.train)
+        encoder = choose_encoder(corpus)
+        sample = draw_sample(units, encoder.fields(corpus), encoder.training_texts, self._config.train)
         log.info("training %s entries on a sample of %s", f"{self._size:,}", size(sum(map(len, sample))))
         with (
             Pool((self._skeleton.spec, sample), 1, 1, fork=can_fork(self._config)) as pool,

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,7 @@ from pipeline.encoders.encoder import Encoder, to_rows
 from pipeline.errors import CorpusError
 from pipeline.jobs.memory import release_memory
 from pipeline.jobs.pool import Report
+from pipeline.stats.chat import count_chat
 from pipeline.stats.counter import TokenCounter, count_records
 from pipeline.stats.counts import Tally
 from pipeline.stats.sample import Examiner, Picked, Sample
@@ -91,9 +92,13 @@ class Worker:
     def __reduce__(self) -> tuple[Any, ...]:
         return Worker, tuple(getattr(self, field.name) for field in fields(self))
 
+    @property
+    def _engine_options(self) -> EncodeConfig:
+        return replace(self.options, special_tokens=self.encoder.special_tokens)
+
     @cached_property
     def _engines(self) -> Engines:
-        return choose_engines(self.spec, self.options)
+        return choose_engines(self.spec, self._engine_options)
 
     @cached_property
     def _counter(self) -> TokenCounter:
@@ -101,7 +106,7 @@ class Worker:
 
     @cached_property
     def _examiner(self) -> Examiner:
-        return Examiner(self.spec, counter_without_whitespace(self.spec, self.options))
+        return Examiner(self.spec, counter_without_whitespace(self.spec, self._engine_options))
 
     @property
     def _distrust_path(self) -> str:
@@ -178,6 +183,7 @@ class Worker:
                     else:
                         rows.add(to_rows(batch, framed), len(framed.ids.values))
                     self._counter.count(tally, batch, framed)
+                    count_chat(tally, batch, framed, self.spec)
                     self._check(sample.pick(batch), tally)
                     report(0, int(batch.sizes.sum()), len(framed.ids.values))
             _check_unchanged(unit, identities)

@@ -9,6 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import conversations
 import tokenizing
 from harness import HERE, Bench
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -21,7 +22,14 @@ SECTIONS = {
             *(tokenizing.formats, tokenizing.peers, tokenizing.workers, tokenizing.refresh),
             *(tokenizing.files, tokenizing.driver, tokenizing.other_tokenizers, tokenizing.scale),
         ),
-        "prose": (tokenizing.short, tokenizing.families, tokenizing.wordpiece, tokenizing.one_file),
+        "prose": (
+            tokenizing.short,
+            tokenizing.families,
+            tokenizing.wordpiece,
+            tokenizing.one_file,
+            tokenizing.archives,
+            conversations.chat,
+        ),
     }.items()
     for section in sections
 }
@@ -35,7 +43,8 @@ def main() -> None:
     parser.add_argument("--prose", default="", help="has the folders prose and short, of gzipped JSON Lines")
     parser.add_argument("--tokenizers", type=Path, nargs="+", default=[], help="folders of tokenizers' folders")
     parser.add_argument("--baseline", default="0b26742", help="the commit to compare with (default: the first release)")
-    parser.add_argument("--peers", required=True, help="a Python that has datatrove and transformers")
+    parser.add_argument("--peers", required=True, help="a Python that has datatrove")
+    parser.add_argument("--oracle", required=True, help="a Python that has transformers")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=SECTIONS)
     options = parser.parse_args()
@@ -50,7 +59,9 @@ def main() -> None:
     folders = [folder.resolve() for folder in options.tokenizers]
     for name in names:
         with tempfile.TemporaryDirectory() as work:
-            SECTIONS[name][0](Bench(*corpora, folders, options.baseline, Path(work), options.peers, options.rounds))
+            SECTIONS[name][0](
+                Bench(*corpora, folders, options.baseline, Path(work), options.peers, options.oracle, options.rounds)
+            )
 
 
 if __name__ == "__main__":

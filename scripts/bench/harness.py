@@ -39,6 +39,7 @@ class Bench:
     baseline: str
     work: Path
     peers_python: str
+    oracle_python: str
     rounds: int
 
     def __post_init__(self) -> None:

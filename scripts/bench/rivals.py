@@ -101,6 +101,33 @@ def with_datasets(tokenizer: str, out: Path, shards: list[str]) -> None:
     )
 
 
+def _apply_chat_template(tokenizer: str, out: Path, template: str, shard: str) -> None:
+    import json
+
+    import numpy as np
+    from transformers import AutoTokenizer
+
+    engine, rows = AutoTokenizer.from_pretrained(tokenizer), []
+    with open(shard) as file:
+        for lines in iter(lambda: file.readlines(1 << 20), []):
+            talks = [json.loads(line)["messages"] for line in lines]
+            found = engine.apply_chat_template(
+                talks, chat_template=template, return_dict=True, return_assistant_tokens_mask=True
+            )
+            rows += [np.concatenate(found[column]) for column in ("input_ids", "assistant_masks")]
+    write_synced(out / f"{Path(shard).name}.bin", rows)
+
+
+def with_transformers(tokenizer: str, out: Path, paths: list[str]) -> None:
+    """The first path is the chat template."""
+    from transformers import AutoTokenizer
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    AutoTokenizer.from_pretrained(tokenizer)
+    with multiprocessing.Pool(2) as pool:
+        pool.starmap(_apply_chat_template, [(tokenizer, out, Path(paths[0]).read_text(), shard) for shard in paths[1:]])
+
+
 def without_statistics(tokenizer: str, out: Path, shards: list[str]) -> None:
     """tokenmill with counting, sampling, the summary and the report cut out, to see what they cost."""
     from pipeline.__main__ import main, prepare_process

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 import time
 
 from harness import GPT2, HERE, Bench, report
@@ -55,6 +56,20 @@ def one_file(bench: Bench) -> None:
     for name in (GPT2, "qwen2", "gemma"):
         (timing,) = race([bench.ours(book, repo=name)], 1)
         report(f"MB for one document of 59 MB, {name}", timing.megabytes, "<= 800", timing)
+
+
+def archives(bench: Bench) -> None:
+    """The same records as JSON Lines, in a tar and as one array."""
+    lines = b"".join(gzip.decompress(shard.read_bytes()) for shard in sorted((bench.prose / "short").iterdir())[:4])
+    (bench.work / "a.jsonl").write_bytes(lines)
+    (bench.work / "a.json").write_bytes(b"[%s]" % lines.rstrip().replace(b"\n", b","))
+    (bench.work / "a.jsonl.gz").write_bytes(gzip.compress(lines, 1))
+    with tarfile.open(bench.work / "a.tar.gz", "w:gz", compresslevel=1) as archive:
+        archive.add(bench.work / "a.jsonl", "a.jsonl")
+    names = "a.tar.gz", "a.jsonl.gz", "a.json", "a.jsonl"
+    tar, packed, array, plain = race([bench.ours(bench.work / name, "workers=1") for name in names], bench.rounds)
+    report("time for a .tar.gz / a .jsonl.gz, one worker", tar.seconds / packed.seconds, "<= 1.3", tar, packed)
+    report("time for a JSON array / JSON Lines, one worker", array.seconds / plain.seconds, "<= 2", array, plain)
 
 
 def formats(bench: Bench) -> None:

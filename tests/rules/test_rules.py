@@ -45,8 +45,23 @@ def rename(files, old, new):
     files[new] = files.pop(old)
 
 
+def chat_template(source):
+    return setting(C, chat_template=source)
+
+
+TURNS = "{%% for m in messages %%}{{ m.content }}%s{%% endfor %%}"
+CHAT = {"corpus__messages_field": "messages"}
 # rule: (the change, a value that the message must show, further keys)
 TRIPS = {
+    "no-end-of-document": (
+        lambda f: (f[C].pop("eos_token"), f[T].update(post_processor=tiny.template("<s> $A"))),
+        "<s>(0) A",
+    ),
+    "chat-template-fails": (chat_template("{% for m in messages %}"), "not valid Jinja", CHAT),
+    "chat-mask-uncertain": (chat_template("{{ messages | map(attribute='content') | join }}"), "loop", CHAT),
+    "chat-marker-splits": (chat_template(TURNS % "<|bot|>"), "<|bot|>", CHAT),
+    "answer-does-not-stop": (chat_template(TURNS % "<|/user|>"), "no EOS", CHAT),
+    "chat-doubles-bos": (chat_template("<s><s>" + TURNS % "</s>"), "<s><s>", CHAT),
     "unreadable-file": (lambda f: f.update({T: "version https://git-lfs.github.com/spec/v1"}), "Git LFS"),
     "wrong-field-type": (flags(0, id="zero"), "Expected `int`"),
     "title-above-json": (lambda f: f.update({C: 'My config\n{"eos_token": "</s>"}'}), "My config"),

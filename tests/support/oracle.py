@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 
 def ask(question, environment_name="oracle", **arguments):
@@ -39,6 +40,32 @@ def auto(folders, texts):
         roles = {key.removesuffix("_token"): value for key, value in tokenizer.special_tokens_map.items()}
         answers.append({"ids": ids, "roles": roles, "size": len(tokenizer), "templates": tokenizer.chat_template})
     return answers
+
+
+def chat(folder, templates, talks):
+    """The ids and the mask of each conversation with each template, or None where the template raises."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def apply(template, messages, tools):
+        options = {
+            "return_dict": True,
+            "return_assistant_tokens_mask": "endgeneration" in (template or "endgeneration"),
+        }
+        try:
+            answer = tokenizer.apply_chat_template(messages, tools, chat_template=template, **options)
+        except Exception:
+            return None
+        return answer["input_ids"], answer.get("assistant_masks")
+
+    def shaped(path, messages):
+        as_parts = [m | {"content": [{"type": "text", "text": m.get("content", "")}]} for m in messages]
+        return as_parts if "llava" in str(path) else messages
+
+    return [
+        [apply(path and Path(path).read_text(), shaped(path, m), tools) for m, tools in talks] for path in templates
+    ]
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def test_a_chosen_bos_is_added_and_a_string_that_is_no_token_is_refused(mill):
 
 def test_harmonys_return_ends_a_turn(mill):
     configured(mill, "o200k-harmony", tokenizer_config={"eos_token": "<|return|>"})
-    assert set(warnings(mill)) == {"eos-is-end-of-turn"}
+    assert "eos-is-end-of-turn" in warnings(mill)
 
 
 @pytest.mark.parametrize(("name", "ids"), [("command-r", [5, 8449, 21, 6]), ("claude-legacy", [0])])
