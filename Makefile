@@ -78,7 +78,7 @@ test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 test-lowest: $(VENV)/.dev $(LOWEST)/.installed ## Run the main job with the oldest versions that we allow
 	$(BIN)/pytest -m lowest $(ARGS)
 
-test-heavy: $(VENV)/.dev $(HEAVY)/.installed ## Check against Megatron and PyTorch (a large download)
+test-heavy: $(VENV)/.dev $(HEAVY)/.installed ## Check against Megatron, PyTorch and TRL (a large download)
 	$(BIN)/pytest -m heavy $(ARGS)
 
 lint: $(VENV)/.dev ## Run ruff, mypy and the check of the layers
@@ -138,5 +138,5 @@ $(PEERS)/.installed:
 
 $(HEAVY)/.installed:
 	$(PYTHON) -m venv $(HEAVY)
-	$(HEAVY)/bin/python $(PIP) torch==2.13.0 megatron-core==0.16.1 datasets
+	$(HEAVY)/bin/python $(PIP) torch==2.13.0 megatron-core==0.16.1 datasets transformers trl
 	@touch $@

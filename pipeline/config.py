@@ -159,7 +159,6 @@ class GcConfig(_Section):
 
 @dataclass(kw_only=True)
 class SelectConfig(_Section):
-    dir: str | None = None
     min_tokens: int | None = None
     max_tokens: int | None = None
     validation_fraction: float | None = None

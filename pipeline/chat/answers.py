@@ -115,10 +115,13 @@ class AnswerFinder:
 
     @cached_property
     def _with_tools(self) -> Rendered | None:
-        try:
-            return self.template.render(_WITH_TOOLS, _TOOLS)
-        except BadConversationError:
-            return None
+        """Some templates take a call's arguments only as a JSON string."""
+        function = {"name": "pick", "arguments": f'{{"kind": "{_ARGUMENT}"}}'}
+        as_string = _WITH_TOOLS[1] | {"tool_calls": [_CALL | {"function": function}]}
+        for messages in (_WITH_TOOLS, [_WITH_TOOLS[0], as_string, *_WITH_TOOLS[2:]]):
+            with suppress(BadConversationError):
+                return self.template.render(messages, _TOOLS)
+        return None
 
     @cached_property
     def drops_tool_calls(self) -> bool:

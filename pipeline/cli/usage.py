@@ -61,13 +61,13 @@ COMMANDS = {
     "compare": Command("Set outputs side by side", "compare. output.dir", "out-gpt2 out-qwen"),
     "pack": Command(
         "Make fixed-length training sequences",
-        f"{_SELECT} -select.dir pack.",
+        f"{_SELECT} pack.",
         "output.dir=out pack.dir=packed pack.length=2048 select.validation_fraction=0.01",
         writes="pack.dir",
     ),
     "export": Command(
         "Write Megatron .bin and .idx files",
-        f"{_SELECT} -select.dir export.",
+        f"{_SELECT} export.",
         "output.dir=out export.dir=megatron",
         writes="export.dir",
     ),

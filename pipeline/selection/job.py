@@ -1,4 +1,4 @@
-"""What the jobs `select`, `pack` and `export` share: a selection, a folder, and the way from the one to the other."""
+"""What the jobs `pack` and `export` share: a selection, a folder, and the way from the one to the other."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator

@@ -63,9 +63,7 @@ class Selection:
     def settings(self) -> dict[str, Any]:
         """The keys that are not at their defaults. With the sources' snapshots, they make the same choice again."""
         defaults = asdict(SelectConfig(validation_fraction=0.0, split_seed=0))
-        changed = {
-            key: value for key, value in asdict(replace(self.options, dir=None)).items() if value != defaults[key]
-        }
+        changed = {key: value for key, value in asdict(self.options).items() if value != defaults[key]}
         if not self.is_mixed:
             return {"select": changed} if changed else {}
         sources = {

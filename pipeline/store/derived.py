@@ -1,4 +1,4 @@
-"""The folder of a pack, an export or a selection: files that are made from snapshots, and tokenmill.json about them.
+"""The folder of a pack or an export: files that are made from snapshots, and tokenmill.json about them.
 
 Tasks write under .tokenmill/work. The commit announces the new names in tokenmill.json, copies the
 data into place, and then switches the few files that a reader starts from.

@@ -3,8 +3,7 @@
 import os
 import statistics
 import subprocess
-import tempfile
-import time
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -26,18 +25,24 @@ class Timing:
         return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
 
 
+# A process inherits the peak size of the one that starts it, so a small process starts each contender.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+code = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(code)
+"""
+
+
 def time_once(command: Sequence[object]) -> Timing:
     """The wall time, and the peak resident size of the largest process."""
-    with tempfile.TemporaryFile() as output:
-        start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            output.seek(0)
-            raise SystemExit(f"{process.args!r} failed:\n{output.read().decode()[-2000:]}")
-    return Timing(seconds, usage.ru_maxrss * 1024 / 1e6)
+    words = list(map(str, command))
+    done = subprocess.run([sys.executable, "-c", _LAUNCHER, *words], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{words!r} failed:\n{done.stderr[-2000:]}")
+    seconds, kibibytes = map(float, done.stdout.split())
+    return Timing(seconds, kibibytes * 1024 / 1e6)
 
 
 def race(contenders: list[Contender], rounds: int) -> list[Timing]:

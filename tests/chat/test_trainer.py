@@ -1,0 +1,54 @@
+"""The manual's way from a ShareGPT file to TRL, on a tiny model."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+
+import pytest
+
+from tests.support import needs, tiny
+from tests.support.mill import cli
+
+TEMPLATE = (
+    "{% for m in messages %}<|user|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|user|>assistant\n{% endif %}"
+)
+MAKE_MODEL = """
+from transformers import LlamaConfig, LlamaForCausalLM
+sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+LlamaForCausalLM(LlamaConfig(vocab_size=300, bos_token_id=0, eos_token_id=1, **sizes)).save_pretrained("model")
+"""
+# The tokens that count are those whose logits the trainer's loss depends on.
+CHECK = """
+import json, torch
+batch = trainer.data_collator(list(trainer.train_dataset))
+trainer.model.eval()
+loss = trainer.compute_loss(trainer.model, dict(batch)).item()
+logits = trainer.model(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False).logits
+losses = torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), batch["input_ids"][:, 1:], reduction="none")
+rows = load_from_disk("packed")["train"]
+masked = torch.cat([row[: len(mask) - 1][torch.tensor(mask[1:]).bool()] for row, mask in zip(losses, rows["assistant_masks"])])
+text = trainer.processing_class.decode(batch["labels"][batch["labels"] != -100])
+print(json.dumps([trainer.state.global_step, loss, masked.mean().item(), text]))
+"""  # noqa: E501
+
+
+@pytest.mark.heavy
+def test_the_manuals_code_trains_on_the_answers_alone(tmp_path):
+    python, page = needs.environment("heavy", "test-heavy"), (needs.ROOT / "docs/chat.md").read_text()
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
+    tiny.save(tmp_path / "model", tiny.files() | {"chat_template.jinja": TEMPLATE})
+    answers = [f"Answer {number} is long." * 8 for number in range(16)]
+    turns = [[{"from": "human", "value": "Question? " * 5}, {"from": "gpt", "value": answer}] for answer in answers]
+    records = [json.loads(blocks["json"]), *({"conversations": each} for each in turns)]
+    (tmp_path / "sharegpt.json").write_text(json.dumps(records))
+    for line in blocks["sh"].splitlines():
+        done = cli(*shlex.split(line)[1:], cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+    script, offline = MAKE_MODEL + blocks["python"] + CHECK, os.environ | {"HF_HUB_OFFLINE": "1"}
+    shown = subprocess.check_output([python, "-c", script], cwd=tmp_path, env=offline, text=True)
+    steps, loss, loss_of_masked, text = json.loads(shown.splitlines()[-1])
+    assert steps > 0 and loss == pytest.approx(loss_of_masked, rel=1e-4)
+    assert sorted(text.split("</s>")) == sorted(["", "A quince.", *answers])

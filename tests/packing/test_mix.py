@@ -1,0 +1,83 @@
+"""A mix takes each source's share, repeats evenly, and never trains on what it holds out."""
+
+import re
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline import MixSource
+from pipeline.errors import RefusedError
+from tests.support import tiny
+from tests.support.mill import read_table
+
+SIZES = {"a": 120, "b": 40, "c": 15}
+
+
+@pytest.fixture(scope="module")
+def outputs(new_mill):
+    mills = {name: new_mill() for name in SIZES}
+    for name, mill in mills.items():
+        mill.write("a.jsonl", [f"{name}{number} " * (1 + number % 7) for number in range(SIZES[name])])
+        mill.run()
+    return mills
+
+
+def mixed(outputs, folder, shares, **keys):
+    """How often each document is in each split."""
+    sources = {name: MixSource(dir=outputs[name].out, **share) for name, share in shares.items()}
+    result = outputs["a"].pack(pack__dir=folder, pack__strategy="none", mix__sources=sources, **keys)
+    return {
+        split: list(map(tuple, read_table(folder / split)["input_ids"].to_pylist()))
+        for split in result.figures["splits"]
+    }
+
+
+def documents(mill):
+    return {tuple(row["input_ids"]) for row in mill.rows()}
+
+
+@settings(max_examples=12)
+@given(
+    weights=st.tuples(st.integers(1, 9), st.integers(1, 9)),
+    budget=st.integers(1000, 9000),
+    seed=st.integers(0, 9),
+    fraction=st.sampled_from([0, 0.2]),
+)
+def test_shares_hold_repeats_are_even_and_splits_are_apart(outputs, tmp_path_factory, weights, budget, seed, fraction):
+    shares = {"a": {"weight": weights[0]}, "b": {"weight": weights[1]}, "c": {"epochs": 3}}
+    keys = {"mix__tokens": budget, "mix__seed": seed, "mix__max_epochs": 99, "select__validation_fraction": fraction}
+    splits = mixed(outputs, tmp_path_factory.mktemp("mix"), shares, workers=1, **keys)
+    assert splits == mixed(outputs, tmp_path_factory.mktemp("mix"), shares, workers=2, **keys)
+    uses, tokens = Counter(splits["train"]), {}
+    for name, mill in outputs.items():
+        held_out = set(splits.get(f"validation_{name}", ()))
+        assert held_out <= documents(mill) and not held_out & set(uses)
+        counts = [uses[document] for document in documents(mill) - held_out]
+        assert max(counts) - min(counts) <= 1 and (name != "c" or set(counts) == {3})
+        tokens[name] = sum(uses[document] * len(document) for document in documents(mill))
+    for name, weight in zip("ab", weights, strict=True):
+        share = (budget - tokens["c"]) * weight / sum(weights)
+        assert 0 <= share - tokens[name] <= max(map(len, documents(outputs[name])))
+
+
+def test_too_large_a_budget_is_refused_with_the_largest_that_fits(outputs, tmp_path):
+    shares = {"a": {"weight": 1}, "b": {"weight": 1}}
+    with pytest.raises(RefusedError, match="passes over b") as refusal:
+        mixed(outputs, tmp_path, shares, mix__tokens="1M")
+    largest = int(re.search(r"mix.tokens=(\d+)", refusal.value.remedy)[1])
+    assert largest == 2 * 4 * sum(map(len, documents(outputs["b"])))
+    assert mixed(outputs, tmp_path, shares, mix__tokens=largest)["train"]
+
+
+def test_sources_with_different_tokenizers_are_refused(outputs, mill):
+    mill.write("a.jsonl", ["text"])
+    mill.run(tokenizer__path=tiny.save(mill.folder / "other", tiny.files(5)))
+    with pytest.raises(RefusedError, match="different tokenizers"):
+        mixed(outputs | {"d": mill}, mill.folder / "mix", {"a": {}, "d": {}})
+
+
+def test_the_length_limits_leave_out_shorter_and_longer_documents(outputs, tmp_path):
+    kept = mixed(outputs, tmp_path, {"a": {}}, select__min_tokens=9, select__max_tokens=17)["train"]
+    assert sorted(kept) == sorted(document for document in documents(outputs["a"]) if 9 <= len(document) <= 17)
