@@ -13,7 +13,7 @@ HEAVY := .venvs/heavy
 
 # A path is text. Make never expands these, and the shell reads them from the environment.
 OUT_IS_DEFAULT := $(filter file,$(origin OUT))
-PATHS := TOKENIZER CORPUS OUT PACKED MEGATRON PROSE
+PATHS := TOKENIZER CORPUS OUT PACKED MEGATRON MIX PROSE
 $(foreach name,$(PATHS),$(eval override $(name) := $$(value $(name))))
 export $(PATHS)
 PRESETS := $(basename $(notdir $(wildcard conf/tokenizer/*.yaml)))
@@ -23,11 +23,12 @@ OWN_CONFIG = $(findstring --config-,$(ARGS))
 CORPUS_KEY = $(if $(filter-out sample,$(CORPUS)),"corpus.path=$$CORPUS",$(if $(findstring corpus.path=,$(ARGS))$(findstring corpus.dataset=,$(ARGS))$(OWN_CONFIG),,corpus=sample))
 OUT_KEY = $(if $(and $(OWN_CONFIG),$(OUT_IS_DEFAULT)),,"output.dir=$$OUT")
 KEYS = $(TOKENIZER_KEY) $(CORPUS_KEY) $(OUT_KEY) $(ARGS)
+SOURCE_KEYS = $(if $(MIX),--config-dir "$$(dirname -- "$$MIX")" --config-name "$$(basename -- "$$MIX")",$(if $(findstring mix.sources.,$(ARGS)),,$(OUT_KEY)))
 # A bucket needs the s3 extra.
 READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(OUT) $(PACKED) $(MEGATRON) $(ARGS)),$(VENV)/.s3)
 
 .DEFAULT_GOAL := help
-.PHONY: help run refresh validate train tokenize stats plan verify gc submit pack export \
+.PHONY: help run refresh validate train tokenize stats plan verify gc submit select pack export \
 	test test-lowest test-heavy lint bench docs clean
 
 help: ## Show this
@@ -35,6 +36,7 @@ help: ## Show this
 	@printf '\n  %s\n' 'TOKENIZER=  a preset, folder, file or Hub id (default: whitespace-32k)'
 	@printf '  %s\n' 'CORPUS=     a file, folder, glob or URL (default: the sample)' \
 		'OUT=        the output folder (default: out)' \
+		'MIX=        a config file with a mix for select, pack and export, such as scripts/mix.yaml' \
 		'ARGS=       further keys, such as ARGS="workers=4 encode.bos=true"'
 
 run: $(READY) ## Validate, tokenize and show statistics
@@ -66,11 +68,14 @@ gc: $(READY) ## Delete old snapshots of OUT
 submit: $(READY) $(VENV)/.slurm ## Run as a Slurm job array
 	@$(BIN)/tokenmill run executor=slurm $(KEYS)
 
+select: $(READY) ## Say what pack and export would take of OUT, or of the mix in MIX
+	@$(BIN)/tokenmill select $(SOURCE_KEYS) $(ARGS)
+
 pack: $(READY) ## Pack OUT into fixed-length rows, in PACKED (default: packed)
-	@$(BIN)/tokenmill pack $(OUT_KEY) "pack.dir=$$PACKED" $(ARGS)
+	@$(BIN)/tokenmill pack $(SOURCE_KEYS) "pack.dir=$$PACKED" $(ARGS)
 
 export: $(READY) ## Export OUT for Megatron, to MEGATRON (default: megatron)
-	@$(BIN)/tokenmill export $(OUT_KEY) "export.dir=$$MEGATRON" $(ARGS)
+	@$(BIN)/tokenmill export $(SOURCE_KEYS) "export.dir=$$MEGATRON" $(ARGS)
 
 test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)

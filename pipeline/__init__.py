@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from pipeline.stages.pack import pack
     from pipeline.stages.plan import plan
     from pipeline.stages.run import run
+    from pipeline.stages.select import select
     from pipeline.stages.stats import statistics
     from pipeline.stages.tokenize import tokenize
     from pipeline.stages.train import train
@@ -73,6 +74,7 @@ __all__ = [
     "pin",
     "plan",
     "run",
+    "select",
     "statistics",
     "tokenize",
     "train",

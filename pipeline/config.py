@@ -195,6 +195,9 @@ class PackConfig(_Section):
     seed: int = 0
     validation_fraction: float = 0.0
     split_seed: int = 0
+    fim_rate: float = 0.0
+    fim_spm_rate: float = 0.5
+    fim_tokens: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -286,6 +289,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "pack.seed": (0, 2**63),
     "pack.split_seed": (0, 2**63),
     "pack.validation_fraction": (0, 0.999),
+    "pack.fim_rate": (0, 1),
+    "pack.fim_spm_rate": (0, 1),
     "select.min_tokens": (0, _ANY),
     "select.max_tokens": (1, _ANY),
     "select.validation_fraction": (0, 0.999),

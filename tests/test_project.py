@@ -61,12 +61,38 @@ def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout
     (checkout / ".venv/.installed").touch()
     corpus = mill.write("it's a $b ${c} $(shell touch ran), corpus/a.jsonl", ["text"]).parent
     variables = [f"TOKENIZER={tiny_tokenizer}", f"CORPUS={corpus}", "ARGS=workers=1"]
-    targets = ["validate", "plan", "tokenize", "refresh", "stats", "verify", "gc", "pack", "export", "help", "clean"]
+    targets = [
+        "validate",
+        "plan",
+        "tokenize",
+        "refresh",
+        "stats",
+        "verify",
+        "gc",
+        "select",
+        "pack",
+        "export",
+        "help",
+        "clean",
+    ]
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("MAKE", "MFLAGS"))}
     shown = run(needs.program("make"), *targets, *variables, cwd=checkout, env=environment)
     assert "Nothing changed" in shown and "make submit" in shown
     assert set(os.listdir(checkout)) == {*SOURCES, "out", "packed", "megatron"}
     assert len(pipeline.load(checkout / "out")) == 1
+
+
+def test_the_example_of_a_mix_works_through_make(mill, checkout):
+    (checkout / ".venv").mkdir()
+    (checkout / ".venv/bin").symlink_to(BIN)
+    (checkout / ".venv/.installed").touch()
+    mill.write("a.jsonl", [f"text {number}" for number in range(100)])
+    mill.run()
+    example = re.sub(r"/data/\w+", str(mill.out), (ROOT / "scripts/mix.yaml").read_text()).replace("2B", "4000")
+    (checkout / "my mix.yaml").write_text(example)
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("MAKE", "MFLAGS"))}
+    shown = run(needs.program("make"), "select", "pack", "MIX=my mix.yaml", cwd=checkout, env=environment)
+    assert len(re.findall(r"maths .* 3\.00 ", shown)) == 2 and (checkout / "packed/validation_web").is_dir()
 
 
 def localized(name, mill):

@@ -135,8 +135,9 @@ class AnswerFinder:
         if not answers or _ANSWERS[1] not in answers[-1] or any(_RESULT in answer for answer in answers):
             return "it writes a tool's result along with an answer"
         # What leads up to the answer after a result may be less than in a plain turn, and no more.
-        usual = set(MARKER.findall("".join(self.probe_answers)))
-        if not usual.issuperset(MARKER.findall(answers[-1].partition(_ANSWERS[1])[0])):
+        plain, lead = "".join(self.probe_answers), answers[-1].partition(_ANSWERS[1])[0]
+        usual = set(MARKER.findall(plain))
+        if not usual.issuperset(MARKER.findall(lead)) or MARKER.sub("", lead).strip() not in plain:
             return "it writes the end of a tool's result along with an answer"
         if not self.drops_tool_calls and (
             _ARGUMENT not in answers[0] or (usual and not MARKER.search(answers[0].rpartition(_ARGUMENT)[2]))

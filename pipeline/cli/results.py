@@ -14,11 +14,13 @@ from pipeline.progress import size
 from pipeline.report.terminal import Compared, comparison, summary, table
 from pipeline.rules import Validation
 from pipeline.selection.job import DerivedResult
+from pipeline.selection.select import SourceFigures
 from pipeline.stages.results import (
     Comparison,
     GcResult,
     PinResult,
     PlanResult,
+    SelectResult,
     TrainResult,
     VerifyResult,
 )
@@ -63,6 +65,8 @@ def as_text(command: str, result: Any, config: Config) -> str:
             lines = _handed_over(f"{plural(result.made, 'task')} made", result.submission)
         case DerivedResult():
             lines = _packed(result) if command == "pack" else _exported(result)
+        case SelectResult():
+            lines = _sources(result.sources)
         case Comparison():
             lines = comparison(msgspec.convert(result.outputs, list[Compared]))
         case _:
@@ -156,6 +160,21 @@ def _origin(result: DerivedResult, sources: int) -> str:
     return f"{head} {sources} sources" if sources > 1 else f"{head} snapshot {result.snapshot}"
 
 
+def _sources(sources: list[SourceFigures]) -> list[str]:
+    rows = [
+        [
+            s.name,
+            *(f"{count:,}" for count in (s.available_tokens, s.tokens)),
+            f"{s.epochs:.2f}",
+            f"{s.share:.2%}",
+            *(f"{count:,}" for count in (s.documents, s.validation_documents, s.removed.length)),
+        ]
+        for s in sources
+    ]
+    header = ["source", "tokens available", "taken", "passes", "share", "documents", "held out", "left out by length"]
+    return table([header, *rows])
+
+
 def _packed(result: DerivedResult) -> list[str]:
     figures = msgspec.convert(result.figures, PackFigures)
     counts = ("documents", "rows", "tokens", "cuts", "padding", "dropped")
@@ -166,6 +185,12 @@ def _packed(result: DerivedResult) -> list[str]:
     return [
         f"{_origin(result, len(figures.sources))}: {figures.strategy}, length {figures.length}.",
         *table([["split", *counts, "fill"], *rows]),
+        *(
+            f"Fill-in-the-middle in {name}: {plural(split.fim, 'piece')} rearranged, {split.fim_skipped:,} left alone."
+            for name, split in figures.splits.items()
+            if split.fim or split.fim_skipped
+        ),
+        *(_sources(figures.sources) if len(figures.sources) > 1 else []),
     ]
 
 

@@ -59,6 +59,11 @@ COMMANDS = {
     "pin": Command("Keep a snapshot from gc", "output.dir snapshot", "output.dir=out snapshot=3"),
     "unpin": Command("Let gc have it again", "output.dir snapshot", "output.dir=out snapshot=3"),
     "compare": Command("Set outputs side by side", "compare. output.dir", "out-gpt2 out-qwen"),
+    "select": Command(
+        "Say what pack and export would take of each source",
+        "output.dir snapshot select. mix. workers pack.validation_fraction pack.split_seed",
+        "mix.sources.web.dir=web mix.sources.web.weight=7 mix.sources.code.dir=code mix.sources.code.weight=3",
+    ),
     "pack": Command(
         "Make fixed-length training sequences",
         f"{_SELECT} pack.",

@@ -11,6 +11,7 @@ from pipeline.config import PackConfig
 from pipeline.errors import ConfigError
 from pipeline.jobs.job import Phase
 from pipeline.jobs.work import WorkPhase
+from pipeline.packing.fim import Infiller
 from pipeline.packing.rows import Packed, Packer, row_schema
 from pipeline.progress import log
 from pipeline.selection.job import DerivedJob, Files
@@ -36,7 +37,10 @@ class IndexFile(msgspec.Struct, frozen=True):
 
 
 class SplitFigures(msgspec.Struct, frozen=True, kw_only=True):
-    """`too_long` counts conversations that were left out. Their tokens are among those `dropped`."""
+    """`too_long` counts conversations that were left out. Their tokens are among those `dropped`.
+
+    `fim` counts the pieces that were rearranged, and `fim_skipped` those that were chosen and had to be left alone.
+    """
 
     documents: int
     rows: int
@@ -46,6 +50,8 @@ class SplitFigures(msgspec.Struct, frozen=True, kw_only=True):
     cuts: int
     fill: float
     too_long: int = 0
+    fim: int = 0
+    fim_skipped: int = 0
 
 
 class PackFigures(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,6 +71,9 @@ class PackJob(DerivedJob[PackFigures]):
             raise ConfigError("pack.strategy=none gives rows of no fixed length to pad to.", "Drop pack.pad.")
         self._options, self._pad_id = options, _pad_id(options, selection.sources.each[0].snapshot.manifest.tokenizer)
         settings: dict[str, Any] = {key: getattr(options, key) for key in _RELEASED_KEYS} | {"pad_id": self._pad_id}
+        self._infiller = Infiller.of(selection.sources, options) if options.fim_rate else None
+        if self._infiller:
+            settings |= {key: getattr(options, key) for key in ("fim_rate", "fim_spm_rate", "fim_tokens")}
         # These two stand where the first release had them, so that its packs are up to date.
         chosen = selection.settings()
         settings |= {
@@ -83,7 +92,7 @@ class PackJob(DerivedJob[PackFigures]):
         )
         tasks, schema = stretches(blocks, choice.splits), row_schema(sources.dtypes)
         conversations = [number for number, source in enumerate(sources.each) if source.is_chat]
-        packer = Packer(self.work, blocks, options, self._pad_id, schema, conversations)
+        packer = Packer(self.work, blocks, options, self._pad_id, schema, conversations, self._infiller)
         phase = WorkPhase(self.work, "packing", tasks, packer, Packed, is_last=True)
         yield phase
         files: Files = {_SPLITS: to_json({"format_version": FORMAT_VERSION, "splits": choice.splits})}

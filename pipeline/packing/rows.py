@@ -13,6 +13,7 @@ from pipeline.arrays import Ragged
 from pipeline.config import PackConfig
 from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Receipt, Work
+from pipeline.packing.fim import ROOM, Infiller
 from pipeline.packing.strategies import Rows, best_fit, concat, cut_long
 from pipeline.selection.documents import IDS, Documents
 from pipeline.selection.order import Blocks, Stretch
@@ -48,6 +49,7 @@ class Packer:
     pad_id: int | None
     schema: pa.Schema
     conversations: list[int]
+    infiller: Infiller | None
 
     def __call__(self, task: Stretch, stem: str, report: Report) -> Packed:
         data, index = (
@@ -84,12 +86,18 @@ class Packer:
                 yield rows
 
     def _fit(self, task: Stretch, counts: Counter[str]) -> Iterator[Rows]:
-        options = self.options
+        options, room = self.options, ROOM if self.infiller else 0
         for documents in chain.from_iterable(self.blocks.read(task.split, block) for block in task.blocks):
             if options.strategy == "none":
                 pieces = documents.cut(np.zeros(0, np.int64))
+            else:
+                kept = self._without_long_conversations(documents, counts)
+                pieces = cut_long(kept, options.length - room * (kept.lengths > options.length))
+            if self.infiller:
+                pieces = self.infiller.rearrange(pieces, counts)
+            if options.strategy == "none":
                 yield Rows(pieces, np.arange(len(pieces) + 1))
-            elif len(pieces := cut_long(self._without_long_conversations(documents, counts), options.length)):
+            elif len(pieces):
                 seed = int(arrays.view(documents.about["key"])[0]) if options.shuffle else None
                 yield best_fit(pieces, options.length, seed)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from pipeline.selection.select import Removed, SourceFigures
 from pipeline.store.manifest import Changes
 from pipeline.version import FORMAT_VERSION
 
@@ -16,6 +17,11 @@ class TrainResult(_Result, frozen=True, kw_only=True):
     tokenizer: str
     entries: int
     trained: bool
+
+
+class SelectResult(_Result, frozen=True, kw_only=True):
+    sources: list[SourceFigures]
+    removed: Removed
 
 
 class PlanResult(_Result, frozen=True, kw_only=True):

@@ -61,14 +61,17 @@ class Surfaces:
 
     def of(self, token: str) -> str:
         """The token's text. A byte that is only part of a character is written as `\\xNN`."""
+        return self.bytes_of(token).decode("utf-8", "backslashreplace")
+
+    def bytes_of(self, token: str) -> bytes:
         spec = self._spec
         if token in spec.special or (self._byte_level and token in spec.added):
-            return token
+            return token.encode()
         if self._byte_level:
-            return from_alphabet(token).decode("utf-8", "backslashreplace")
+            return from_alphabet(token)
         if spec.model.get("byte_fallback") and (byte := _BYTE_TOKEN.fullmatch(token)):
-            return bytes.fromhex(byte[1]).decode("utf-8", "backslashreplace")
-        return token.replace(self._space_mark, " ")
+            return bytes.fromhex(byte[1])
+        return token.replace(self._space_mark, " ").encode()
 
     @cached_property
     def whitespace(self) -> dict[int, str]:

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import conversations
+import packing
 import tokenizing
 from harness import HERE, Bench
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -29,6 +30,8 @@ SECTIONS = {
             tokenizing.one_file,
             tokenizing.archives,
             conversations.chat,
+            packing.mix,
+            packing.mix_scale,
         ),
     }.items()
     for section in sections

@@ -30,7 +30,7 @@ AWKWARD = [
     [("user", "Hi"), ("assistant", "<think>\nso\n</think>\n\nHello")],
 ]
 # They write a tool's result, or the end of one, where the assistant's turn is; or they end no call.
-UNCERTAIN_WITH_TOOLS = {"apertus", "command-r-plus-tool-use", "deepseek-r1-distill", "deepseek-v3", "gemma-4"}
+UNCERTAIN_WITH_TOOLS = {"apertus", "command-r-plus-tool-use", "deepseek-r1-distill", "gemma-4"}
 
 
 def records():

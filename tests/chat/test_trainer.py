@@ -15,11 +15,6 @@ TEMPLATE = (
     "{% for m in messages %}<|user|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<|user|>assistant\n{% endif %}"
 )
-MAKE_MODEL = """
-from transformers import LlamaConfig, LlamaForCausalLM
-sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
-LlamaForCausalLM(LlamaConfig(vocab_size=300, bos_token_id=0, eos_token_id=1, **sizes)).save_pretrained("model")
-"""
 # The tokens that count are those whose logits the trainer's loss depends on.
 CHECK = """
 import json, torch
@@ -47,7 +42,7 @@ def test_the_manuals_code_trains_on_the_answers_alone(tmp_path):
     for line in blocks["sh"].splitlines():
         done = cli(*shlex.split(line)[1:], cwd=tmp_path)
         assert done.returncode == 0, done.stderr
-    script, offline = MAKE_MODEL + blocks["python"] + CHECK, os.environ | {"HF_HUB_OFFLINE": "1"}
+    script, offline = tiny.MAKE_MODEL + blocks["python"] + CHECK, os.environ | {"HF_HUB_OFFLINE": "1"}
     shown = subprocess.check_output([python, "-c", script], cwd=tmp_path, env=offline, text=True)
     steps, loss, loss_of_masked, text = json.loads(shown.splitlines()[-1])
     assert steps > 0 and loss == pytest.approx(loss_of_masked, rel=1e-4)

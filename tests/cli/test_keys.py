@@ -38,7 +38,7 @@ def test_every_key_is_read_by_some_command():
         ("verify", {"workers": 2}),
         ("pack", {"pack__pad_id": 0}),
         ("pack", {"select__split_seed": 1}),
-        ("pack", {"select__dir": "x"}),
+        ("pack", {"pack__fim_spm_rate": 1}),
     ],
 )
 def test_the_last_key_is_the_one_named(command, keys):

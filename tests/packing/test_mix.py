@@ -71,6 +71,27 @@ def test_too_large_a_budget_is_refused_with_the_largest_that_fits(outputs, tmp_p
     assert mixed(outputs, tmp_path, shares, mix__tokens=largest)["train"]
 
 
+def test_select_says_what_a_pack_takes_and_any_stretch_has_the_mix(outputs, tmp_path):
+    shares = {"a": {"epochs": 2}, "b": {"epochs": 4}}
+    train = mixed(outputs, tmp_path, shares)["train"]
+    chosen = outputs["a"].select(mix__sources={n: MixSource(dir=outputs[n].out, **s) for n, s in shares.items()})
+    for source in chosen.sources:
+        own = [document for document in train if document in documents(outputs[source.name])]
+        assert (source.documents, source.tokens) == (len(own), sum(map(len, own)))
+        assert source.epochs == shares[source.name]["epochs"]
+    of_b = documents(outputs["b"])
+    assert sum(document in of_b for document in train[: len(train) // 2]) == 2 * len(of_b)
+
+
+def test_shares_of_a_mix_give_the_rows_of_one_run(outputs, tmp_path):
+    shares, keys = {"a": {"weight": 1}, "b": {"weight": 1}}, {"mix__tokens": 2000}
+    sources = {name: MixSource(dir=outputs[name].out, **share) for name, share in shares.items()}
+    for index in (0, 1, 0, 1):
+        share = {"task__index": index, "task__count": 2, "pack__strategy": "none"}
+        outputs["a"].pack(pack__dir=tmp_path / "shared", mix__sources=sources, **share, **keys)
+    assert mixed(outputs, tmp_path / "shared", shares, **keys) == mixed(outputs, tmp_path / "alone", shares, **keys)
+
+
 def test_sources_with_different_tokenizers_are_refused(outputs, mill):
     mill.write("a.jsonl", ["text"])
     mill.run(tokenizer__path=tiny.save(mill.folder / "other", tiny.files(5)))

@@ -1,4 +1,4 @@
-"""What training code reads: Megatron's files, and the DataLoader example of the manual."""
+"""What training code reads: Megatron's files, and the manual's recipes."""
 
 import json
 import re
@@ -59,15 +59,49 @@ print(json.dumps([data[0].dtype.name, [data[n].tolist() for n in range(len(data)
 
 
 @pytest.mark.heavy
-def test_the_manuals_dataloader_example_runs(mill):
-    mill.write("a.jsonl", texts.real(40, 3000))
-    mill.run()
-    mill.pack(pack__dir=mill.folder / "packed", pack__drop_last=True)
-    (example,) = re.findall(r"```python\n(.*?)```", (needs.ROOT / "docs/training.md").read_text(), re.DOTALL)
-    check = """
-assert batch["input_ids"].dtype == torch.int64 and batch["input_ids"].shape[1] == 2048
-starts = batch["position_ids"][:, 1:] == 0
-assert starts.any() and (starts == (batch["input_ids"][:, :-1] == 1)).all()
+def test_megatrons_dataset_keeps_attention_inside_a_document(mill):
+    exported(mill, 0)
+    script = """
+import types
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.core.datasets.utils import Split
+import numpy
+tokenizer = types.SimpleNamespace(eod=1, vocab_size=300, unique_identifiers={})
+config = GPTDatasetConfig(
+    random_seed=0, sequence_length=512, blend=(["megatron/corpus"], None), split="1,0,0", tokenizer=tokenizer,
+    reset_position_ids=True, reset_attention_mask=True, eod_mask_loss=False, path_to_cache="cache",
+)
+data = IndexedDataset("megatron/corpus")
+sample = GPTDataset(data, "megatron/corpus", numpy.arange(len(data), dtype="int32"), None, Split.train, config)[0]
+ends = (sample["tokens"] == 1).long()
+document, sees = ends.cumsum(0) - ends, ~sample["attention_mask"][0]
+assert document.max() > 0 and (sees == (document[:, None] == document).tril()).all()
 print("checked")
 """
-    assert run_heavy(example + check, mill.folder).splitlines()[-1] == "checked"
+    assert run_heavy(script, mill.folder).splitlines()[-1] == "checked"
+
+
+APART = """
+rows = list(trainer.train_dataset)
+batch = trainer.data_collator([next(row for row in rows if len(row["seq_lengths"]) > 2), rows[-1]])
+first = next(row for row in rows if len(row["seq_lengths"]) > 2)["seq_lengths"][0]
+sizes = [sum(row["seq_lengths"]) - len(row["seq_lengths"]) for row in rows]
+assert trainer.state.global_step and (trainer.data_collator(rows)["labels"] != -100).sum() == sum(sizes)
+inputs = {"use_cache": False} | {key: value for key, value in batch.items() if key != "labels"}
+before = trainer.model.eval()(**inputs).logits
+inputs["input_ids"][0, :first] = 7
+changed = (trainer.model(**inputs).logits != before).any(-1)
+assert changed[0, :first].any() and not changed[0, first:].any() and not changed[1].any()
+print("checked")
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("page", "pad"), [("training", False), ("training", True), ("chat", False)])
+def test_the_manuals_recipes_train_and_keep_documents_apart(mill, page, pad):
+    mill.write("a.jsonl", texts.real(20, 60))
+    mill.run(tokenizer__path=tiny.save(mill.folder / "model"))
+    mill.pack(pack__dir=mill.folder / "packed", pack__strategy="best_fit", pack__length=256, pack__pad=pad)
+    (recipe,) = re.findall(r"```python\n(.*?)```", (needs.ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    assert run_heavy(tiny.MAKE_MODEL + recipe + APART, mill.folder).splitlines()[-1] == "checked"

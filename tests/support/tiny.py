@@ -9,6 +9,12 @@ SPECIALS = ["<s>", "</s>", "<pad>", "<|user|>", "<|/user|>", "<|unused0|>"]
 BOS, EOS, PAD = 0, 1, 2
 MERGES = [["Ġ", "t"], ["h", "e"], ["Ġt", "he"], ["i", "n"], ["e", "r"], ["Ġ", "Ġ"], ["Ċ", "Ċ"], ["č", "Ċ"], ["Ċ", "ĉ"]]
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+# For a Python that has PyTorch: a model of this vocabulary.
+MAKE_MODEL = """
+from transformers import LlamaConfig, LlamaForCausalLM
+sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+LlamaForCausalLM(LlamaConfig(vocab_size=300, bos_token_id=0, eos_token_id=1, **sizes)).save_pretrained("model")
+"""
 
 
 def added(id, content, special=True, **flags):

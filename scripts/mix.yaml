@@ -1,0 +1,20 @@
+# A mix of three outputs that have the same tokenizer. Copy this file, and change the folders.
+#
+#     make select MIX=scripts/mix.yaml    # shows what it takes of each source
+#     make pack MIX=scripts/mix.yaml
+mix:
+  tokens: 2B # the budget; without it, the most in which no weighted source repeats
+  sources:
+    web:
+      dir: /data/web
+      weight: 70 # weights divide the tokens that the sources with epochs leave
+    code:
+      dir: /data/code
+      weight: 25
+      # include: [python]   # only the rows whose `source` fits a pattern, or lies in such a folder
+      # snapshot: 3         # an earlier snapshot than the current one
+    maths:
+      dir: /data/maths
+      epochs: 3 # all of it, three times
+select:
+  validation_fraction: 0.001 # gives validation_web, validation_code and validation_maths
