@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from pipeline.checks import check_framing_choice
 from pipeline.cli.keys import DEFAULTS, unknown_key
 from pipeline.cli.own_config import as_keys, locate
 from pipeline.cli.usage import COMMANDS
-from pipeline.config import CONF_DIR, MixSource, check_framing_choice, flatten, text_keys
+from pipeline.config import CONF_DIR, MixSource, flatten, text_keys
 from pipeline.errors import ConfigError
 from pipeline.progress import log
 

@@ -10,7 +10,8 @@ from itertools import takewhile
 import msgspec
 import xxhash
 
-from pipeline.config import CorpusConfig, check_choice
+from pipeline.checks import check_choice
+from pipeline.config import CorpusConfig
 from pipeline.corpus.archives import is_archive, without_unpacked
 from pipeline.corpus.formats import FORMATS, SUFFIXES
 from pipeline.corpus.hub import data_files

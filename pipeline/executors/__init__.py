@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from pipeline.config import ExecutorConfig, TaskConfig, check_choice
+from pipeline.checks import check_choice
+from pipeline.config import ExecutorConfig, TaskConfig
 from pipeline.executors.local import Local, Share
 from pipeline.executors.slurm import Slurm
 from pipeline.jobs.job import Executor

@@ -9,7 +9,8 @@ import numpy as np
 import xxhash
 
 from pipeline.arrays import Ints
-from pipeline.config import MixConfig, token_count
+from pipeline.checks import token_count
+from pipeline.config import MixConfig
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Receipt, Work

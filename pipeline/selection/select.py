@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.arrays import Ints, Ragged
-from pipeline.config import MixConfig, SelectConfig, token_count
+from pipeline.checks import token_count
+from pipeline.config import MixConfig, SelectConfig
 from pipeline.errors import ConfigError
 from pipeline.jobs.job import Phase
 from pipeline.jobs.work import Work, WorkPhase

@@ -4,7 +4,8 @@ import os
 
 import msgspec
 
-from pipeline.config import MARKER, Config, check
+from pipeline.checks import check
+from pipeline.config import MARKER, Config
 from pipeline.errors import ConfigError
 from pipeline.progress import log
 from pipeline.remote import is_url

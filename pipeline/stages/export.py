@@ -1,6 +1,7 @@
 """`export`: Megatron's .bin and .idx files from published snapshots."""
 
-from pipeline.config import Config, PackConfig, check, required
+from pipeline.checks import check, required
+from pipeline.config import Config, PackConfig
 from pipeline.packing.megatron import ExportFigures, ExportJob
 from pipeline.selection.job import DerivedResult
 from pipeline.stages.derive import derive, with_split

@@ -1,6 +1,7 @@
 """`gc`, `pin` and `unpin`: delete what no kept snapshot needs."""
 
-from pipeline.config import Config, check
+from pipeline.checks import check
+from pipeline.config import Config
 from pipeline.executors.local import alone
 from pipeline.executors.slurm import old_logs
 from pipeline.stages.results import GcResult, PinResult

@@ -1,6 +1,7 @@
 """`pack`: training sequences from published snapshots."""
 
-from pipeline.config import Config, check, required
+from pipeline.checks import check, required
+from pipeline.config import Config
 from pipeline.packing.pack import PackFigures, PackJob
 from pipeline.selection.job import DerivedResult
 from pipeline.stages.derive import derive, with_split

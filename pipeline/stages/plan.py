@@ -1,6 +1,7 @@
 """`plan`: say what a run would do. Writes nothing."""
 
-from pipeline.config import Config, check
+from pipeline.checks import check
+from pipeline.config import Config
 from pipeline.corpus.listing import list_corpus
 from pipeline.corpus.units import divide
 from pipeline.errors import RefusedError

@@ -4,7 +4,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.config import Config, check
+from pipeline.checks import check
+from pipeline.config import Config
 from pipeline.executors.local import Local
 from pipeline.jobs.job import Handover, Phase, run_job
 from pipeline.jobs.work import Work

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from pipeline.config import Config, check
+from pipeline.checks import check
+from pipeline.config import Config
 from pipeline.errors import BusyError
 from pipeline.progress import log
 from pipeline.report.html import render_report

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from pipeline.config import Config, check
+from pipeline.checks import check
+from pipeline.config import Config
 from pipeline.corpus.listing import list_corpus
 from pipeline.errors import ConfigError, redact
 from pipeline.executors import choose_executor

@@ -1,6 +1,7 @@
 """`train`: learn a vocabulary, and tokenize nothing."""
 
-from pipeline.config import Config, check
+from pipeline.checks import check
+from pipeline.config import Config
 from pipeline.corpus.listing import list_corpus
 from pipeline.errors import ConfigError
 from pipeline.progress import log

@@ -1,6 +1,7 @@
 """`validate`: load the tokenizer that a config names, and check it."""
 
-from pipeline.config import Config, check
+from pipeline.checks import check
+from pipeline.config import Config
 from pipeline.rules import Validation
 from pipeline.tokenizing.tokenizer import examine, load_tokenizer
 

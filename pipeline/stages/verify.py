@@ -1,6 +1,7 @@
 """`verify`: read a snapshot in full and check it against its manifest."""
 
-from pipeline.config import Config, check
+from pipeline.checks import check
+from pipeline.config import Config
 from pipeline.errors import DamagedError
 from pipeline.progress import log
 from pipeline.stages.results import VerifyResult

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from pipeline.config import MARKER, required
+from pipeline.checks import required
+from pipeline.config import MARKER
 from pipeline.errors import BusyError, ConfigError, DamagedError, RefusedError, some
 from pipeline.remote import is_url
 from pipeline.store.disk import DiskStorage
