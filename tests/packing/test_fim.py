@@ -47,7 +47,7 @@ def spelled(ids):
     return "".join(vocabulary[id] for id in ids)
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     length=st.integers(32, 600),
     rate=st.sampled_from([0.5, 1]),

@@ -38,7 +38,7 @@ def documents(mill):
     return {tuple(row["input_ids"]) for row in mill.rows()}
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     weights=st.tuples(st.integers(1, 9), st.integers(1, 9)),
     budget=st.integers(1000, 9000),

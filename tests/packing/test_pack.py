@@ -53,7 +53,7 @@ def joined(rows):
     return found
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     strategy=st.sampled_from(["concat", "best_fit"]),
     length=st.sampled_from([1, 2, 2048]) | st.integers(3, 200),

@@ -9,6 +9,7 @@ from tests.support.mill import read_table
 
 # The EOS that a document gets beyond its tokenizer's template.
 EXTRA_EOS = {"gpt2": 50256, "roberta": None, "bert": None, "t5": None, "pythia": 0, "tinyllama-v1.1": 2}
+BOS = {"roberta": 0, "tinyllama-v1.1": 1}
 TEXTS = texts.real() + texts.awkward(300)
 T5_SPECIALS = ("</s>", "<unk>", "<pad>", "<extra_id_0>")
 
@@ -22,6 +23,8 @@ def test_ids_equal_the_oracles(mill, name, mode):
     mill.write("b.jsonl", given[100:])
     mill.run(tokenizer__path=folder, encode__special_tokens=mode)
     expected = oracle.ask("encode", folder=folder, texts=given, as_text=mode == "text")["ids"]
+    if mode == "match" and name in BOS:  # a text that brings its own gets no second one
+        expected = [ids[1:] if ids[:2] == [BOS[name]] * 2 else ids for ids in expected]
     if eos is not None:
         expected = [ids if mode == "match" and ids[-1:] == [eos] else [*ids, eos] for ids in expected]
     assert [row["input_ids"] for row in mill.rows()] == expected
