@@ -50,6 +50,7 @@ def test_training_and_a_web_file_that_has_only_a_date(filled):
         site.commit({"a.jsonl.gz": gzip.compress((filled.corpus / "a.jsonl").read_bytes())})
         site.headers |= {"ETag": "", "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
         filled.keys |= {"corpus__path": f"{site.url}/a.jsonl.gz", "tokenizer__path": None, "train__vocab_size": 600}
+        filled.keys |= {"tokenizer": "byte-bpe"}
         old(filled, "run")
         site.requests.clear()
         assert "Nothing changed" in old(filled, "run")

@@ -59,6 +59,9 @@ def parse_arguments(words: list[str]) -> Arguments:
                 parsed.overrides.append(_override(*match.groups(), sweeps=parsed.multirun, own_configs=own_configs))
         else:
             plain.append(word)
+    if names := dict.fromkeys(key.split(".")[2] for key in keys if key.startswith("mix.sources.")):
+        # OmegaConf gives a new source its type in a merge, and not in an assignment.
+        parsed.overrides.insert(0, f"++mix.sources={{{','.join(f'{name}:{{}}' for name in names)}}}")
     parsed.flags = locate(parsed.flags)
     parsed.keys = [f"{key}=" if key in _GROUPS else key for key in keys if "." in key or key in (*DEFAULTS, *_GROUPS)]
     parsed.keys = [key for key in parsed.keys if not key.startswith("hydra")]

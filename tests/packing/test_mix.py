@@ -1,5 +1,6 @@
 """A mix takes each source's share, repeats evenly, and never trains on what it holds out."""
 
+import json
 import re
 from collections import Counter
 
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from pipeline import MixSource
 from pipeline.errors import RefusedError
 from tests.support import tiny
-from tests.support.mill import read_table
+from tests.support.mill import cli, read_table
 
 SIZES = {"a": 120, "b": 40, "c": 15}
 
@@ -81,6 +82,18 @@ def test_select_says_what_a_pack_takes_and_any_stretch_has_the_mix(outputs, tmp_
         assert source.epochs == shares[source.name]["epochs"]
     of_b = documents(outputs["b"])
     assert sum(document in of_b for document in train[: len(train) // 2]) == 2 * len(of_b)
+
+
+@pytest.mark.parametrize("with_file", [False, True])
+def test_a_mix_on_the_command_line(outputs, tmp_path, with_file):
+    (tmp_path / "mix.yaml").write_text(f"mix: {{sources: {{b: {{dir: {outputs['b'].out}, epochs: 4}}}}}}")
+    first = (
+        ["--config-dir", tmp_path, "--config-name", "mix"] if with_file else [f"mix.sources.b.dir={outputs['b'].out}"]
+    )
+    keys = ["b.epochs=2", f"a.dir={outputs['a'].out}", "a.include=[*.jsonl,x]", "a.weight=1"]
+    done = cli("select", *first, *(f"mix.sources.{key}" for key in keys), "format=json")
+    assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
+    assert [(s["name"], s["documents"]) for s in json.loads(done.stdout)["sources"]] == [("b", 80), ("a", 120)]
 
 
 def test_shares_of_a_mix_give_the_rows_of_one_run(outputs, tmp_path):
