@@ -17,7 +17,8 @@ def _mix(bench: Bench, *keys: str) -> Contender:
 
 
 def mix(bench: Bench) -> None:
-    infilled = _mix(bench, "pack.strategy=best_fit", "pack.fim_rate=0.5")
+    markers = "pack.fim_tokens=[<|im_start|>,<|im_end|>,<|endoftext|>]"  # Qwen 2 has none of its own
+    infilled = _mix(bench, "pack.strategy=best_fit", "pack.fim_rate=0.5", markers)
     run, packed, rearranged = race(
         [bench.ours(bench.prose / "prose", repo="qwen2"), _mix(bench), infilled], bench.rounds
     )
