@@ -63,8 +63,7 @@ class Infiller:
         roles = [source.snapshot.manifest.tokenizer.role_ids for source in sources.each]
         framing = frozenset(ids[role] for ids in roles for role in ("bos", "eos", "cls", "sep") if role in ids)
         eos = [roles[0]["eos"]] if "eos" in roles[0] else []
-        conversations = [number for number, source in enumerate(sources.each) if source.is_chat]
-        return cls(spec, _find_markers(spec, options.fim_tokens), framing, eos, options, conversations)
+        return cls(spec, _find_markers(spec, options.fim_tokens), framing, eos, options, sources.conversations)
 
     @cached_property
     def _engines(self) -> Engines:

@@ -53,7 +53,7 @@ class ExportJob(DerivedJob[ExportFigures]):
         if not options.name or "/" in options.name or options.name.startswith("."):
             raise ConfigError(f"export.name={options.name} is not a file name.", "Give a plain name, such as corpus.")
         self._name = options.name
-        if any(source.is_chat for source in selection.sources.each) and not options.drop_masks:
+        if selection.sources.conversations and not options.drop_masks:
             raise RefusedError(
                 "Megatron's files have no place for assistant_masks, so every token would be trained on.",
                 "Use `tokenmill pack`, which keeps the masks, or set export.drop_masks=true.",

@@ -91,8 +91,7 @@ class PackJob(DerivedJob[PackFigures]):
             choice, Order(options.seed if options.shuffle else None, options.length, traced=True)
         )
         tasks, schema = stretches(blocks, choice.splits), row_schema(sources.dtypes)
-        conversations = [number for number, source in enumerate(sources.each) if source.is_chat]
-        packer = Packer(self.work, blocks, options, self._pad_id, schema, conversations, self._infiller)
+        packer = Packer(self.work, blocks, options, self._pad_id, schema, sources.conversations, self._infiller)
         phase = WorkPhase(self.work, "packing", tasks, packer, Packed, is_last=True)
         yield phase
         files: Files = {_SPLITS: to_json({"format_version": FORMAT_VERSION, "splits": choice.splits})}
@@ -120,7 +119,6 @@ class PackJob(DerivedJob[PackFigures]):
         )
 
     def warn(self, figures: PackFigures) -> None:
-        is_chat = any(source.is_chat for source in self.selection.sources.each)
         for name, split in figures.splits.items():
             if not split.rows:
                 log.warning("the %s split is empty", name)
@@ -129,7 +127,7 @@ class PackJob(DerivedJob[PackFigures]):
                     "%s conversations of %s are longer than pack.length=%d, and were left out",
                     *(f"{split.too_long:,}", name, figures.length),
                 )
-            if is_chat and split.cuts and figures.strategy == "concat":
+            if self.selection.sources.conversations and split.cuts and figures.strategy == "concat":
                 log.warning(
                     "pack.strategy=concat cuts conversations of %s across rows; best_fit keeps them whole", name
                 )

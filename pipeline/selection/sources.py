@@ -74,6 +74,11 @@ class Sources:
     each: list[Source]
     is_mix: bool
 
+    @property
+    def conversations(self) -> list[int]:
+        """The numbers of the sources that hold conversations."""
+        return [number for number, source in enumerate(self.each) if source.is_chat]
+
     @cached_property
     def dtypes(self) -> dict[str, str]:
         """The columns that have a value for each token. Any source's type for the ids holds them all."""
