@@ -4,7 +4,7 @@
 cost every worker a third of a second and 40 MB. So arrays are built straight from buffers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -19,11 +19,34 @@ Mask = npt.NDArray[np.bool_]
 _LONG_ROW = 512
 
 
-def offsets_of(lengths: Ints | Sequence[int]) -> npt.NDArray[np.int64]:
+def offsets_of(lengths: Ints | Mask | Sequence[int]) -> npt.NDArray[np.int64]:
     """Where each item starts, and where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def ranks(lengths: Ints) -> Ints:
+    """Each value's place in its row, for rows of these lengths."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+
+
+def changes(values: Ints) -> Mask:
+    """Whether each value is the first, or differs from the one before."""
+    differs = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=differs[1:])
+    return differs
+
+
+def scramble(values: Ints) -> Ints:
+    """The last step of SplitMix64. Seeded orders and stored signatures are defined by it."""
+    values = values ^ values >> np.uint64(30)
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    values ^= values >> np.uint64(27)
+    values *= np.uint64(0x94D049BB133111EB)
+    values ^= values >> np.uint64(31)
+    return values
 
 
 def numbers(values: npt.NDArray[Any]) -> pa.Array:
@@ -99,6 +122,10 @@ class Ragged:
         return cls(values, offsets_of(list(map(len, rows))))
 
     @classmethod
+    def from_bytes(cls, rows: Sequence[bytes]) -> "Ragged":
+        return cls(np.frombuffer(b"".join(rows), np.uint8), offsets_of(list(map(len, rows))))
+
+    @classmethod
     def joined(cls, pieces: Sequence["Ragged"]) -> "Ragged":
         """The rows of all the pieces, one piece after the other."""
         if len(pieces) == 1:
@@ -122,6 +149,16 @@ class Ragged:
     def rows(self, start: int, end: int) -> "Ragged":
         offsets = self.offsets[start : end + 1]
         return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def chunks(self, size: int) -> Iterator["Ragged"]:
+        """Whole rows, with about so many values at a time."""
+        starts = np.flatnonzero(changes(self.offsets[:-1] // size)).tolist()
+        return map(self.rows, starts, [*starts[1:], len(self)])
+
+    def slices(self, starts: Ints, ends: Ints) -> "Ragged":
+        """A row for each stretch of the values. The stretches must be in order, and not overlap."""
+        borders = np.append(0, np.column_stack([starts, ends]))
+        return Ragged(self.values, borders).take(np.arange(1, len(borders) - 1, 2))
 
     def owners(self, places: Ints) -> Ints:
         """The row that each of these values is in."""

@@ -50,6 +50,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "select.max_tokens": (1, _ANY),
     "select.validation_fraction": (0, 0.999),
     "select.split_seed": (0, 2**63),
+    "select.overlap_words": (3, 200),
+    "select.similarity": (0.1, 1),
     "mix.max_epochs": (0.000001, 10**6),
     "mix.seed": (0, 2**63),
     "workers": (1, _ANY),
@@ -64,6 +66,7 @@ def check(config: Config) -> None:
     values = flatten(config)
     for key, choices in _CHOICES.items():
         check_choice(key, values[key], choices)
+    check_choice("select.dedup", config.select.dedup_mode, ("off", "exact", "near"))
     for key in ("encode.bos", "encode.eos"):
         check_framing_choice(key, values[key])
     for key, (low, high) in _RANGES.items():

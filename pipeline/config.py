@@ -157,6 +157,17 @@ class SelectConfig(_Section):
     validation_fraction: float | None = None
     split_seed: int | None = None
     split_by: str = "ids"
+    benchmarks: list[str] = field(default_factory=list)
+    benchmark_fields: list[str] = field(default_factory=list)
+    overlap_words: int = 13
+    dedup: str = "off"
+    similarity: float = 0.8
+    dir: str | None = None
+
+    @property
+    def dedup_mode(self) -> str:
+        """YAML reads a bare `off` as false."""
+        return "off" if str(self.dedup) == "False" else self.dedup
 
 
 @dataclass(kw_only=True)

@@ -11,31 +11,13 @@ from itertools import product
 from typing import Any
 
 from pipeline.chat.conversations import ASSISTANT, BadConversationError, Conversation, Message
+from pipeline.chat.probes import ANSWERS, ARGUMENT, PLAIN, QUESTIONS, RESULT, TOOLS, WITH_CALL, WITH_CALL_AS_STRING
 from pipeline.chat.sandbox import Rendered, Span, Template
 from pipeline.errors import TokenizerError
 
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _NEXT_MARKER = re.compile(rf"\s*(?:{MARKER.pattern})")
 _OPEN_MARKER = re.compile(r"(<[^<>]*|\[[^\[\]]*)\Z")
-_QUESTIONS, _ANSWERS, _RESULT, _ARGUMENT = ("Quince", "Walnut"), ("Apricot", "Damson"), "Raisin", "Medlar"
-_PLAIN = [
-    {"role": role, "content": text}
-    for pair in zip(_QUESTIONS, _ANSWERS, strict=True)
-    for role, text in zip(("user", ASSISTANT), pair, strict=True)
-]
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"kind": {"type": "string", "description": "A kind."}},
-    "required": ["kind"],
-}
-_TOOLS = [{"type": "function", "function": {"name": "pick", "description": "Picks.", "parameters": _PARAMETERS}}]
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "pick", "arguments": {"kind": _ARGUMENT}}}
-_WITH_TOOLS: list[Message] = [
-    _PLAIN[0],
-    {"role": ASSISTANT, "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "name": "pick", "tool_call_id": _CALL["id"], "content": _RESULT},
-    _PLAIN[3],
-]
 
 
 def _common_start(texts: list[str]) -> str:
@@ -48,10 +30,10 @@ def _common_start(texts: list[str]) -> str:
 def _first_probe(template: Template) -> tuple[Rendered, list[Any] | None]:
     """Some templates are for conversations with tools alone, and some read content only as a list of parts."""
     errors = []
-    for wants_parts, tools in product((False, True), (None, _TOOLS)):
+    for wants_parts, tools in product((False, True), (None, TOOLS)):
         template.wants_parts = wants_parts
         try:
-            return template.render(_PLAIN, tools), tools
+            return template.render(PLAIN, tools), tools
         except BadConversationError as error:
             errors.append(error)
     raise TokenizerError(
@@ -67,12 +49,12 @@ class AnswerFinder:
         passes = [self.probe.text[start:end] for index, start, end in self.probe.passes if index % 2]
         self._header = _common_start([self._generation_prompt(), *passes])
         # Some templates let the next turn's marker end an answer.
-        self._needs_next = bool(passes) and passes[0].rstrip().endswith(_ANSWERS[0])
+        self._needs_next = bool(passes) and passes[0].rstrip().endswith(ANSWERS[0])
 
     def _generation_prompt(self) -> str:
         with suppress(BadConversationError):
             bare, prompted = (
-                self.template.render(_PLAIN[:3], self._tools, add_generation_prompt=on).text for on in (False, True)
+                self.template.render(PLAIN[:3], self._tools, add_generation_prompt=on).text for on in (False, True)
             )
             return prompted[len(_common_start([bare, prompted])) :]
         return ""
@@ -102,45 +84,42 @@ class AnswerFinder:
 
     @cached_property
     def probe_answers(self) -> list[str]:
-        return [self.probe.text[start:end] for _, start, end in self.answers(self.probe, _PLAIN)]
+        return [self.probe.text[start:end] for _, start, end in self.answers(self.probe, PLAIN)]
 
     @cached_property
     def doubt(self) -> str | None:
         """Why the answers of a plain conversation cannot be found with certainty, if they cannot."""
         trained = "".join(self.probe_answers)
-        if not all(answer in trained for answer in _ANSWERS if answer in self.probe.text) or _ANSWERS[1] not in trained:
+        if not all(answer in trained for answer in ANSWERS if answer in self.probe.text) or ANSWERS[1] not in trained:
             return "it does not write the answers in a loop over the messages"
-        is_leaking = not self.template.has_tags and any(question in trained for question in _QUESTIONS)
+        is_leaking = not self.template.has_tags and any(question in trained for question in QUESTIONS)
         return "it writes the user's words along with an answer" if is_leaking else None
 
     @cached_property
     def _with_tools(self) -> Rendered | None:
-        """Some templates take a call's arguments only as a JSON string."""
-        function = {"name": "pick", "arguments": f'{{"kind": "{_ARGUMENT}"}}'}
-        as_string = _WITH_TOOLS[1] | {"tool_calls": [_CALL | {"function": function}]}
-        for messages in (_WITH_TOOLS, [_WITH_TOOLS[0], as_string, *_WITH_TOOLS[2:]]):
+        for messages in (WITH_CALL, WITH_CALL_AS_STRING):
             with suppress(BadConversationError):
-                return self.template.render(messages, _TOOLS)
+                return self.template.render(messages, TOOLS)
         return None
 
     @cached_property
     def drops_tool_calls(self) -> bool:
-        return self._with_tools is not None and _ARGUMENT not in self._with_tools.text
+        return self._with_tools is not None and ARGUMENT not in self._with_tools.text
 
     @cached_property
     def _doubt_with_tools(self) -> str | None:
         if self._with_tools is None or self.template.has_tags:
             return None
-        answers = [self._with_tools.text[start:end] for _, start, end in self.answers(self._with_tools, _WITH_TOOLS)]
-        if not answers or _ANSWERS[1] not in answers[-1] or any(_RESULT in answer for answer in answers):
+        answers = [self._with_tools.text[start:end] for _, start, end in self.answers(self._with_tools, WITH_CALL)]
+        if not answers or ANSWERS[1] not in answers[-1] or any(RESULT in answer for answer in answers):
             return "it writes a tool's result along with an answer"
         # What leads up to the answer after a result may be less than in a plain turn, and no more.
-        plain, lead = "".join(self.probe_answers), answers[-1].partition(_ANSWERS[1])[0]
+        plain, lead = "".join(self.probe_answers), answers[-1].partition(ANSWERS[1])[0]
         usual = set(MARKER.findall(plain))
         if not usual.issuperset(MARKER.findall(lead)) or MARKER.sub("", lead).strip() not in plain:
             return "it writes the end of a tool's result along with an answer"
         if not self.drops_tool_calls and (
-            _ARGUMENT not in answers[0] or (usual and not MARKER.search(answers[0].rpartition(_ARGUMENT)[2]))
+            ARGUMENT not in answers[0] or (usual and not MARKER.search(answers[0].rpartition(ARGUMENT)[2]))
         ):
             return "it does not end a tool call"
         return None

@@ -1,5 +1,6 @@
 """Choose the chat template of a run, and say what of it belongs to the recipe."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -93,6 +94,16 @@ def choose_format(spec: Spec, options: ChatConfig, saved_date: object) -> ChatFo
         tokens |= {name: token for name, token in named.items() if isinstance(token, str)}
     today = options.date or (saved_date if isinstance(saved_date, str) else date.today().isoformat())
     return ChatFormat(sources, tokens | dict(options.variables), today, options.train_on)
+
+
+def saved_format(spec: Spec, recipe: Mapping[str, object]) -> ChatFormat | None:
+    """The format that an output's rows were rendered with, given its saved tokenizer."""
+    own, variables = _own_templates(spec), msgspec.json.decode(str(recipe.get("chat.variables", "{}")))
+    for name in [*([None] if _DEFAULT in own else []), *own]:
+        chat = choose_format(spec, ChatConfig(template=name, variables=variables), recipe.get("chat.date"))
+        if chat and chat.recipe()["chat.template"] == recipe.get("chat.template"):
+            return chat
+    return None
 
 
 def with_template_of(spec: Spec, options: ChatConfig) -> Spec:

@@ -64,6 +64,8 @@ _NEEDS: list[tuple[tuple[str, ...], Callable[[Config], object], str]] = [
     (("pack.seed",), lambda c: c.pack.shuffle or c.pack.fim_rate, "with pack.shuffle=false"),
     (("pack.length",), lambda c: c.pack.strategy != "none", "with pack.strategy=none: see select.max_tokens"),
     (("pack.split_seed", "select.split_seed", "select.split_by"), _is_split, "without select.validation_fraction"),
+    (("select.similarity",), lambda c: c.select.dedup == "near", "without select.dedup=near"),
+    (("select.benchmark_fields", "select.overlap_words"), lambda c: c.select.benchmarks, "without select.benchmarks"),
     (("mix.max_epochs", "mix.seed"), lambda c: c.mix.sources or c.mix.tokens, "without mix.sources or mix.tokens"),
 ]
 # In a sweep, these change how a result is made, and not the result.
@@ -81,6 +83,8 @@ def idle_keys(command: str, given: list[str], config: Config) -> Iterator[str]:
             idle[f"on `{command}`"].append(f"{name} (see {other})" if reads(other) else f"{name} (it is for {readers})")
         elif config.mix.sources and reads("mix.sources") and key in ("output.dir", "snapshot"):
             idle["beside mix.sources, where each source has a dir and a snapshot"].append(name)
+        elif command == "select" and not config.select.dir and key.startswith(("executor", "task.")):
+            idle["without select.dir, in which the tasks meet"].append(name)
         elif key != "executor.name":
             for keys, applies, when in _NEEDS:
                 if (key in keys or key.startswith(tuple(k for k in keys if k[-1] == "."))) and not applies(config):

@@ -11,10 +11,11 @@ from pipeline.jobs.job import Submission
 from pipeline.packing.megatron import ExportFigures
 from pipeline.packing.pack import PackFigures
 from pipeline.progress import size
+from pipeline.report.selection import removal_tables, source_table
 from pipeline.report.terminal import Compared, comparison, summary, table
 from pipeline.rules import Validation
+from pipeline.selection.explain import REMOVED
 from pipeline.selection.job import DerivedResult
-from pipeline.selection.select import SourceFigures
 from pipeline.stages.results import (
     Comparison,
     GcResult,
@@ -61,12 +62,12 @@ def as_text(command: str, result: Any, config: Config) -> str:
             lines = _gc(result)
         case PinResult():
             lines = [f"Snapshot {result.snapshot} of {result.output} is {'pinned' if result.pinned else 'not pinned'}."]
-        case DerivedResult(status="share_done" | "submitted"):
+        case DerivedResult() | SelectResult() if result.status in ("share_done", "submitted"):
             lines = _handed_over(f"{plural(result.made, 'task')} made", result.submission)
         case DerivedResult():
             lines = _packed(result) if command == "pack" else _exported(result)
         case SelectResult():
-            lines = _sources(result.sources)
+            lines = _selected(result)
         case Comparison():
             lines = comparison(msgspec.convert(result.outputs, list[Compared]))
         case _:
@@ -160,19 +161,10 @@ def _origin(result: DerivedResult, sources: int) -> str:
     return f"{head} {sources} sources" if sources > 1 else f"{head} snapshot {result.snapshot}"
 
 
-def _sources(sources: list[SourceFigures]) -> list[str]:
-    rows = [
-        [
-            s.name,
-            *(f"{count:,}" for count in (s.available_tokens, s.tokens)),
-            f"{s.epochs:.2f}",
-            f"{s.share:.2%}",
-            *(f"{count:,}" for count in (s.documents, s.validation_documents, s.removed.length)),
-        ]
-        for s in sources
-    ]
-    header = ["source", "tokens available", "taken", "passes", "share", "documents", "held out", "left out by length"]
-    return table([header, *rows])
+def _selected(result: SelectResult) -> list[str]:
+    folder = (result.dir or "").rstrip("/")
+    files = [f"Left out, a row for each document: {folder}/{REMOVED}", f"Report: {folder}/{REPORT}"] if folder else []
+    return [*source_table(result.sources), *removal_tables(result.sources, result.benchmarks), *files]
 
 
 def _packed(result: DerivedResult) -> list[str]:
@@ -190,7 +182,8 @@ def _packed(result: DerivedResult) -> list[str]:
             for name, split in figures.splits.items()
             if split.fim or split.fim_skipped
         ),
-        *(_sources(figures.sources) if len(figures.sources) > 1 else []),
+        *(source_table(figures.sources) if len(figures.sources) > 1 else []),
+        *removal_tables(figures.sources, figures.benchmarks),
     ]
 
 
@@ -204,4 +197,5 @@ def _exported(result: DerivedResult) -> list[str]:
             f"For {name}, {plural(split.documents, 'document')}: {folder}/{split.prefix}"
             for name, split in figures.held_out.items()
         ),
+        *removal_tables(figures.sources, figures.benchmarks),
     ]

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from pipeline.arrays import Ragged
 from pipeline.corpus import json_records
-from pipeline.corpus.csv_header import Header, find_header
+from pipeline.corpus.csv_header import Header, find_header, guess_header
 from pipeline.corpus.fields import Fields, spelling
 from pipeline.corpus.records import INVALID_UTF8, Bad, Block, Columns, Record, as_strings, in_blocks, too_large
 from pipeline.corpus.shard import Shard
@@ -74,7 +74,7 @@ def read_delimited(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Bl
     head = next(source)
     if not head.strip():
         return
-    header = find_header(head, shard.format, fields)
+    header = guess_header(head, shard.format) if fields.whole else find_header(head, shard.format, fields)
     names = {path: name for path in fields.paths if (name := spelling(header.names, path)) is not None}
     if twice := [name for name in names.values() if header.names.count(name) > 1]:
         raise UnreadableError(f"its header has the column {twice[0]!r} twice")
@@ -97,7 +97,7 @@ def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fi
     if not len(outside) or len(data) > fields.corpus.max_record_bytes or not header.delimiter.isascii():
         return None
     joins_lines = header.delimiter == "\t" and len(outside) <= outside[-1]  # which may need a warning
-    if header.padded or joins_lines or not all(header.names) or fields.lacking(names):
+    if header.padded or joins_lines or not all(header.names) or fields.lacking(names) or fields.whole:
         return None
     end, mark = int(breaks[outside[-1]]) + 1, f"\\x{ord(header.delimiter):02x}"
     cell = rf'(?:"(?:[^"\r]|""|\r\n)*"|[^"{mark}\r\n]*)' if quoted else rf"[^{mark}\r\n]*"

@@ -54,12 +54,13 @@ def text_field(corpus: CorpusConfig, *, as_json: bool = False) -> Field:
 class Fields:
     """All that is read of a record: an encoder's texts, and labels, which are copied to the output as strings.
 
-    `columns` has the names that the encoder's output takes.
+    `columns` has the names that the encoder's output takes. With `whole`, a record keeps every field.
     """
 
     texts: tuple[Field, ...]
     corpus: CorpusConfig
     columns: tuple[str, ...] = ()
+    whole: bool = False
 
     def kept_column(self, path: str) -> str:
         return f"record_{path}" if path in (*_TAKEN, *self.columns) else path
@@ -87,7 +88,7 @@ class Fields:
 
     @cached_property
     def are_strings(self) -> bool:
-        return not any(field.as_json for field in self.texts)
+        return not self.whole and not any(field.as_json for field in self.texts)
 
     def lacking(self, present: Collection[str]) -> Field | None:
         """The first field that a table with just these paths cannot give."""

@@ -122,7 +122,7 @@ def _glimpse(value: msgspec.Raw) -> object:
 def parse_record(data: bytes, fields: Fields) -> Any:
     """A record's value, or `Bad`."""
     try:
-        if len(data) > _LARGE_RECORD_BYTES and (shallow := _shallow(data)) is not None:
+        if len(data) > _LARGE_RECORD_BYTES and not fields.whole and (shallow := _shallow(data)) is not None:
             starts = {start.casefold() for path in fields.paths for start in (path, path.partition(".")[0])}
             is_wanted = {name: name.strip().casefold() in starts for name in shallow}
             # As objects, a field that nobody reads could take thirty times its size.

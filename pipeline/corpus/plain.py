@@ -5,8 +5,6 @@ from functools import partial
 from itertools import chain
 from typing import IO
 
-import numpy as np
-
 from pipeline.arrays import Ragged
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.lines import Lines, LongLine, read_lines
@@ -31,8 +29,7 @@ def read_plain(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]
 
 
 def _parse_lines(lines: Lines, fields: Fields) -> Columns | list[Record]:
-    borders = np.append(0, np.column_stack(lines.content()))
-    texts = Ragged(np.frombuffer(lines.data, np.uint8), borders).take(np.arange(1, len(borders) - 1, 2))
+    texts = Ragged.from_bytes([lines.data]).slices(*lines.content())
     numbers, column = lines.first + lines.filled, as_strings(texts.as_strings())
     if column is not None and (columns := Columns.of({_name(fields): column}, numbers, fields)):
         return columns

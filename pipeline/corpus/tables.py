@@ -134,6 +134,8 @@ def _places(schema: pa.Schema, fields: Fields) -> dict[str, list[str]]:
             for f in members
         }
 
+    if fields.whole:
+        return {name: [name] for name in schema.names}
     columns = tree(schema, ())
     places, present = {}, set()
     for path in fields.paths:

@@ -1,6 +1,6 @@
 """Phases whose files are needed only until the job commits. They lie in one folder, named after the job's inputs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -13,7 +13,7 @@ from pipeline.jobs.job import Task
 from pipeline.jobs.pool import Call, Failures, Pool, Report
 from pipeline.progress import Progress, log
 from pipeline.store.download import checked_blocks
-from pipeline.store.parts import Part
+from pipeline.store.parts import Part, PartWriter
 from pipeline.store.snapshot import read_part
 from pipeline.store.storage import Storage, write
 from pipeline.store.stored import decode_or_none, is_sealed, seal
@@ -41,6 +41,14 @@ class Work:
         with self._deleted_if_damaged(file):
             yield from read_part(self.storage, file, RUN_AGAIN)
 
+    def read_whole(self, file: Part) -> pa.RecordBatch:
+        return pa.concat_batches(list(self.read(file)))
+
+    def write(self, rows: pa.RecordBatch, stem: str) -> Part:
+        writer = PartWriter(self.storage, stem, 2**62, "zstd")
+        writer.add(rows, 0)
+        return writer.finish()[0]
+
     def blocks(self, file: Part) -> Iterator[bytes]:
         with self._deleted_if_damaged(file):
             yield from checked_blocks(self.storage, file, RUN_AGAIN)
@@ -53,6 +61,16 @@ class Work:
         except DamagedError as error:
             self.storage.delete([file.path])
             raise DamagedWorkError(error.message, RUN_AGAIN) from None
+
+
+@dataclass(frozen=True)
+class Range:
+    """A task that is some consecutive items of a list, or all that its phase has to do."""
+
+    name: str
+    cost: int
+    start: int = 0
+    end: int = 0
 
 
 @dataclass
@@ -74,15 +92,23 @@ class WorkPhase(Generic[T, R]):
     def tasks(self) -> Sequence[T]:
         return self.planned
 
+    def place(self, task: T) -> tuple[Work, str]:
+        """Where a task's files lie, and their stem."""
+        return self.work, self._stems[task.name]
+
     def missing(self, tasks: Sequence[T]) -> list[T]:
-        storage = self.work.storage
-        sizes = {path: entry.size for path, entry in storage.files(self._folder).items()}
-        paths = {task.name: f"{self._stems[task.name]}.json" for task in tasks if task.name not in self._receipts}
-        paths = {name: path for name, path in paths.items() if path in sizes}
-        for name, data in zip(paths, storage.read_many(paths.values()), strict=True):
-            receipt = decode_or_none(data, self.kind) if is_sealed(data or b"") else None
-            if receipt and all(sizes.get(file.path) == file.bytes for file in receipt.files):
-                self._receipts[name] = receipt
+        unknown: dict[tuple[Storage, str], dict[str, str]] = {}
+        for task in tasks:
+            if task.name not in self._receipts:
+                work, stem = self.place(task)
+                unknown.setdefault((work.storage, stem.rpartition("/")[0]), {})[task.name] = f"{stem}.json"
+        for (storage, folder), wanted in unknown.items():
+            sizes = {path: entry.size for path, entry in storage.files(folder).items()}
+            paths = {name: path for name, path in wanted.items() if path in sizes}
+            for name, data in zip(paths, storage.read_many(paths.values()), strict=True):
+                receipt = decode_or_none(data, self.kind) if is_sealed(data or b"") else None
+                if receipt and all(sizes.get(file.path) == file.bytes for file in receipt.files):
+                    self._receipts[name] = receipt
         return [task for task in tasks if task.name not in self._receipts]
 
     def make(self, tasks: Sequence[T], workers: int | None) -> Iterator[T]:
@@ -99,13 +125,18 @@ class WorkPhase(Generic[T, R]):
         failures.raise_any()
 
     def _make_one(self, task: T, report: Report) -> R:
-        stem = self._stems[task.name]
+        work, stem = self.place(task)
         receipt = self.function(task, stem, report)
-        write(self.work.storage, f"{stem}.json", seal(receipt, indented=False))
+        write(work.storage, f"{stem}.json", seal(receipt, indented=False))
         return receipt
 
     def is_outdated(self, task: T) -> bool:
         return False
+
+    def run(self) -> Generator["WorkPhase[T, R]", None, list[R]]:
+        """For `yield from` in a job's phases."""
+        yield self
+        return self.receipts()
 
     def receipts(self) -> list[R]:
         """Of a phase that is complete, in the order of its tasks."""

@@ -1,22 +1,19 @@
 """Fill-in-the-middle: split a piece of text at two characters, and encode it again with its middle last."""
 
-import tempfile
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Ragged
+from pipeline.arrays import Ints, Ragged, scramble
 from pipeline.config import EncodeConfig, PackConfig
 from pipeline.errors import ConfigError
-from pipeline.selection.documents import IDS, Documents, scramble, seeded_keys
+from pipeline.selection.documents import IDS, Documents, inside_framing, seeded_keys
 from pipeline.selection.sources import Sources
-from pipeline.store.snapshot import Snapshot
-from pipeline.tokenizer.files import TOKENIZER, Files, Json, read_files
+from pipeline.tokenizer.files import TOKENIZER, Files, Json
 from pipeline.tokenizer.selection import Engines, choose_engines
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.surfaces import Surfaces
@@ -42,7 +39,7 @@ class Infiller:
 
     spec: Spec
     markers: list[int]
-    framing: frozenset[int]
+    framing: list[int]
     eos: list[int]
     options: PackConfig
     conversations: list[int]
@@ -59,10 +56,10 @@ class Infiller:
             )
         if "token_type_ids" in sources.dtypes:
             raise ConfigError("Pairs of texts cannot be rearranged.", "Drop pack.fim_rate.")
-        spec = Spec.merge(_without_added_space(_tokenizer_of(sources.each[0].snapshot)))
-        roles = [source.snapshot.manifest.tokenizer.role_ids for source in sources.each]
-        framing = frozenset(ids[role] for ids in roles for role in ("bos", "eos", "cls", "sep") if role in ids)
-        eos = [roles[0]["eos"]] if "eos" in roles[0] else []
+        spec = Spec.merge(_without_added_space(sources.each[0].snapshot.spec().files))
+        roles = sources.each[0].snapshot.manifest.tokenizer.role_ids
+        framing = [id for source in sources.each for id in source.framing]
+        eos = [roles["eos"]] if "eos" in roles else []
         return cls(spec, _find_markers(spec, options.fim_tokens), framing, eos, options, sources.conversations)
 
     @cached_property
@@ -76,7 +73,7 @@ class Infiller:
         for token, id in self.spec.vocab.items():
             if token not in self.spec.special and id not in self.markers:
                 found[id] = surfaces.bytes_of(token)
-        return Ragged(np.frombuffer(b"".join(found), np.uint8), arrays.offsets_of(list(map(len, found))))
+        return Ragged.from_bytes(found)
 
     def _decode(self, ids: Ragged) -> list[bytes]:
         tokens = self._surfaces.take(ids.values)
@@ -109,11 +106,8 @@ class Infiller:
 
     def _rearranged(self, pieces: Ragged, draws: list[list[float]]) -> dict[int, Ints]:
         """Those that decode to their own text again, and still fit a row."""
-        is_framing = np.isin(pieces.values, list(self.framing))
-        starts = pieces.offsets[:-1] + is_framing[pieces.offsets[:-1]]
-        ends = np.maximum(starts, pieces.offsets[1:] - is_framing[pieces.offsets[1:] - 1])
-        bounds = np.append(0, np.column_stack([starts, ends]))
-        texts = self._decode(Ragged(pieces.values[: ends[-1]], bounds))[1::2]
+        starts, ends = inside_framing(pieces, self.framing)
+        texts = self._decode(pieces.slices(starts, ends))
         stretches = [part for text, (_, *cuts) in zip(texts, draws, strict=True) for part in _split(text, cuts)]
         encoded = self._encode(stretches)
         again = self._decode(Ragged(encoded.values, encoded.offsets[::3]))
@@ -163,14 +157,6 @@ def _find_markers(spec: Spec, given: list[str]) -> list[int]:
             return [spec.vocab[name] for name in names]
     absent = ", ".join(name for name in given if name not in spec.vocab)
     raise ConfigError(f"The tokenizer has no {absent or 'known fill-in-the-middle markers'}.", remedy)
-
-
-def _tokenizer_of(snapshot: Snapshot) -> Files:
-    with tempfile.TemporaryDirectory() as folder:
-        for path in map(Path, snapshot.manifest.files):
-            if path.parent.name == "tokenizer":
-                (Path(folder) / path.name).write_bytes(snapshot.read(path.as_posix()))
-        return replace(read_files(folder), origin=snapshot.manifest.tokenizer.origin)
 
 
 def _without_added_space(files: Files) -> Files:

@@ -19,7 +19,8 @@ from pipeline.progress import log
 from pipeline.selection.documents import IDS
 from pipeline.selection.job import DerivedJob, Files
 from pipeline.selection.order import Blocks, Order, Stretch, arrange, stretches
-from pipeline.selection.select import TRAIN, Choice, Removed, Selection, SourceFigures
+from pipeline.selection.select import TRAIN, Choice, Selection
+from pipeline.stats.selection import SelectFigures
 from pipeline.store.derived import DerivedFolder
 from pipeline.store.parts import FileWriter, Part
 
@@ -36,16 +37,14 @@ class ExportedSplit(msgspec.Struct, frozen=True):
     tokens: int
 
 
-class ExportFigures(msgspec.Struct, frozen=True, kw_only=True):
+class ExportFigures(SelectFigures, frozen=True, kw_only=True):
     """`prefix`, `documents` and `tokens` are those of the train split."""
 
     prefix: str
     dtype: str
     documents: int
     tokens: int
-    held_out: dict[str, ExportedSplit] = {}
-    sources: list[SourceFigures] = []
-    removed: Removed = Removed()
+    held_out: dict[str, ExportedSplit] = msgspec.field(default_factory=dict)
 
 
 class ExportJob(DerivedJob[ExportFigures]):
@@ -94,12 +93,12 @@ class ExportJob(DerivedJob[ExportFigures]):
             documents=train.documents,
             tokens=train.tokens,
             held_out=splits,
-            sources=choice.figures(),
-            removed=choice.removed(range(len(selection.sources.each))),
+            **msgspec.structs.asdict(choice.figures()),
         )
         return figures, {join.name: receipt.files[0] for join, receipt in zip(joins, joining.receipts(), strict=True)}
 
     def warn(self, figures: ExportFigures) -> None:
+        super().warn(figures)
         if others := [name for name in self.selection.sources.dtypes if name != IDS]:
             log.warning("Megatron's files hold the ids alone, without %s", " and ".join(others))
         for name, split in {TRAIN: figures, **figures.held_out}.items():

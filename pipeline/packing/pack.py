@@ -16,7 +16,8 @@ from pipeline.packing.rows import Packed, Packer, row_schema
 from pipeline.progress import log
 from pipeline.selection.job import DerivedJob, Files
 from pipeline.selection.order import Order, arrange, stretches
-from pipeline.selection.select import Choice, Removed, Selection, SourceFigures
+from pipeline.selection.select import Choice, Selection
+from pipeline.stats.selection import SelectFigures
 from pipeline.stats.sources import ratio
 from pipeline.store.derived import DerivedFolder
 from pipeline.store.manifest import TokenizerInfo, fingerprint_of
@@ -54,13 +55,11 @@ class SplitFigures(msgspec.Struct, frozen=True, kw_only=True):
     fim_skipped: int = 0
 
 
-class PackFigures(msgspec.Struct, frozen=True, kw_only=True):
+class PackFigures(SelectFigures, frozen=True, kw_only=True):
     length: int
     strategy: str
     splits: dict[str, SplitFigures]
-    sources: list[SourceFigures] = []
-    removed: Removed = Removed()
-    index: dict[str, list[IndexFile]] = {}
+    index: dict[str, list[IndexFile]] = msgspec.field(default_factory=dict)
 
 
 class PackJob(DerivedJob[PackFigures]):
@@ -99,9 +98,8 @@ class PackJob(DerivedJob[PackFigures]):
             length=options.length,
             strategy=options.strategy,
             splits={},
-            sources=choice.figures(),
-            removed=choice.removed(range(len(sources.each))),
             index={},
+            **msgspec.structs.asdict(choice.figures()),
         )
         for split, name in enumerate(choice.splits):
             receipts = [r for task, r in zip(tasks, phase.receipts(), strict=True) if task.split == split]
@@ -119,6 +117,7 @@ class PackJob(DerivedJob[PackFigures]):
         )
 
     def warn(self, figures: PackFigures) -> None:
+        super().warn(figures)
         for name, split in figures.splits.items():
             if not split.rows:
                 log.warning("the %s split is empty", name)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.arrays import Ints, offsets_of
+from pipeline.arrays import Ints, offsets_of, ranks
 from pipeline.selection.documents import Documents, seeded_keys
 
 
@@ -59,8 +59,7 @@ def cut_long(documents: Documents, lengths: Ints | int) -> Documents:
     """Cut each document that is longer than its limit into pieces of that length, and a rest."""
     limits = np.broadcast_to(lengths, len(documents))
     cuts = np.maximum(documents.lengths - 1, 0) // limits
-    steps = np.arange(1, cuts.sum() + 1) - np.repeat(offsets_of(cuts)[:-1], cuts)
-    return documents.cut(np.repeat(documents.offsets[:-1], cuts) + steps * np.repeat(limits, cuts))
+    return documents.cut(np.repeat(documents.offsets[:-1], cuts) + (1 + ranks(cuts)) * np.repeat(limits, cuts))
 
 
 def best_fit(pieces: Documents, length: int, seed: int | None) -> Rows:

@@ -1,4 +1,4 @@
-"""report.html: one file, with no script and no request. Every value goes through Jinja's escaping."""
+"""A report is one file, with no script and no request. Every value goes through Jinja's escaping."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -19,7 +19,7 @@ _SEALED = b"data-sealed"
 
 
 @cache
-def template() -> "Template":
+def template(name: str = "report.html.jinja") -> "Template":
     import jinja2
 
     environment = jinja2.Environment(
@@ -32,7 +32,11 @@ def template() -> "Template":
     environment.filters.update(
         n="{:,}".format, compact=compact, percent=percent, size=size, visible=visible, line=one_line
     )
-    return environment.get_template("report.html.jinja")
+    return environment.get_template(name)
+
+
+def render(name: str, **values: object) -> bytes:
+    return template(name).render(**values).encode("utf-8", "backslashreplace")
 
 
 def render_report(stats: Stats, manifest: Manifest, validation: Validation) -> bytes:

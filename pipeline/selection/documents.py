@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Ragged
+from pipeline.arrays import Ints, Ragged, scramble
 
 IDS = "input_ids"
 # How much is held at once: a few copies of this many tokens. A document or a row costs as much as 40.
@@ -21,10 +21,13 @@ def seeded_keys(seed: int, positions: Ints) -> Ints:
     return scramble(scramble(np.array([seed % 2**64], np.uint64)) + steps)
 
 
-def scramble(value: Ints) -> Ints:
-    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return value ^ (value >> np.uint64(31))
+def inside_framing(ids: Ragged, framing: list[int]) -> tuple[Ints, Ints]:
+    """Where each document's own tokens start and end. One of these ids may stand before them, and one after."""
+    starts, ends = ids.offsets[:-1].copy(), ids.offsets[1:].copy()
+    filled = np.flatnonzero(ids.lengths)
+    starts[filled] += np.isin(ids.values[starts[filled]], framing)
+    ends[filled] -= np.isin(ids.values[ends[filled] - 1], framing)
+    return starts, np.maximum(starts, ends)
 
 
 @dataclass(frozen=True)

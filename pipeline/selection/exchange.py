@@ -5,9 +5,10 @@ If there are more buckets than that, a segment holds a range of them, and a furt
 range again. So the cost of a window does not grow with the number of buckets.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,11 +19,12 @@ import xxhash
 from pipeline import arrays
 from pipeline.arrays import Ints
 from pipeline.errors import DamagedWorkError
-from pipeline.jobs.job import Phase
+from pipeline.jobs.job import Phase, Task
 from pipeline.jobs.pool import Report
-from pipeline.jobs.work import RUN_AGAIN, Receipt, Work, WorkPhase
+from pipeline.jobs.work import RUN_AGAIN, Range, Receipt, Work, WorkPhase
 from pipeline.store.parts import FileWriter, Part
 
+T = TypeVar("T", bound=Task)
 FAN_OUT = 256
 PASS_BYTES = 32 << 20
 BUCKET = "bucket"
@@ -33,16 +35,6 @@ class Runs(Receipt, frozen=True, kw_only=True):
     """`segments` has a table for each of the files."""
 
     segments: list[bytes] = msgspec.field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Range:
-    """A task that is some consecutive items of a list."""
-
-    name: str
-    cost: int
-    start: int
-    end: int
 
 
 @dataclass(frozen=True)
@@ -91,9 +83,22 @@ class Exchange:
             number += 1
             following = replace(exchange, width=exchange.width // FAN_OUT)
             phase = WorkPhase(self.work, f"{title} {number}", list(exchange._passes()), following._deal_again, Runs)
-            yield phase
-            exchange = following._with(phase.receipts())
+            exchange = following._with((yield from phase.run()))
         return exchange
+
+    def deal(
+        self, title: str, tasks: Sequence[T], rows_of: Callable[[T], Iterable[pa.RecordBatch]]
+    ) -> Generator[Phase[Any], None, "Exchange"]:
+        """The phases that deal the rows of these tasks."""
+        receipts = yield from WorkPhase(self.work, title, tasks, partial(self._deal_task, rows_of), Runs).run()
+        return (yield from self.finish(title, receipts))
+
+    def _deal_task(self, rows_of: Callable[[T], Iterable[pa.RecordBatch]], task: T, stem: str, report: Report) -> Runs:
+        runs = Runs()
+        for rows in in_passes(rows_of(task)):
+            self.write(rows, stem, runs)
+        report(task.cost, 0, 0)
+        return runs
 
     def _with(self, receipts: Sequence[Runs]) -> "Exchange":
         tables = [np.frombuffer(table, _SEGMENT) for receipt in receipts for table in receipt.segments]
@@ -139,3 +144,17 @@ class Exchange:
                 storage.delete([path])
                 raise DamagedWorkError(f"{storage.root}/{path} is missing or damaged.", RUN_AGAIN)
             yield pa.ipc.read_record_batch(pa.py_buffer(data), self.schema)
+
+
+def in_passes(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Joined into batches of about PASS_BYTES."""
+    held, size = [], 0
+    for batch in filter(len, batches):
+        held.append(batch)
+        size += batch.nbytes
+        if size >= PASS_BYTES:
+            rows, held, size = pa.concat_batches(held), [], 0
+            yield rows
+    if held:
+        rows, held = pa.concat_batches(held), []
+        yield rows

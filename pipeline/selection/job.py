@@ -1,4 +1,4 @@
-"""What the jobs `pack` and `export` share: a selection, a folder, and the way from the one to the other."""
+"""What the jobs `select`, `pack` and `export` share: a selection, a folder, and the way from the one to the other."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
@@ -6,17 +6,19 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 import msgspec
 
+from pipeline.errors import some
 from pipeline.jobs.job import Handover, Phase, Submission
 from pipeline.jobs.work import Work
 from pipeline.progress import log
 from pipeline.selection import documents, exchange
 from pipeline.selection.select import Choice, Selection
+from pipeline.stats.selection import SelectFigures
 from pipeline.store.derived import WORK, DerivedFolder, Record
 from pipeline.store.parts import Part
 from pipeline.store.recipe import digest
 from pipeline.version import FORMAT_VERSION, __version__
 
-F = TypeVar("F")
+F = TypeVar("F", bound=SelectFigures)
 Files = dict[str, Part | bytes]
 
 
@@ -64,6 +66,8 @@ class DerivedJob(ABC, Generic[F]):
 
     def warn(self, figures: F) -> None:
         """Of what the figures show that the user may not expect."""
+        if unchecked := [file.name for file in figures.benchmarks if file.unchecked == file.strings]:
+            log.warning("no string is long enough to be looked for in %s", some(unchecked))
 
     def _is_up_to_date(self) -> bool:
         return bool(

@@ -123,8 +123,7 @@ class LastPassFinder:
 
     def _candidates(self, source: int) -> Iterator[tuple[Ints, Ints]]:
         for group, census in zip(self.groups, self.censuses, strict=True):
-            position = group.first
-            for fates, lengths in census.read(self.work) if group.source == source else ():
-                trained = np.flatnonzero(fates == Fate.TRAIN)
-                yield lots(self.sources[source], self.seed, position + trained), lengths[trained]
-                position += len(fates)
+            if group.source == source:
+                verdicts = census.read(self.work)
+                trained = np.flatnonzero(verdicts.fates == Fate.TRAIN)
+                yield lots(self.sources[source], self.seed, group.first + trained), verdicts.lengths[trained]

@@ -5,46 +5,26 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
 from pipeline.arrays import Ints, Ragged
 from pipeline.checks import token_count
 from pipeline.config import MixConfig, SelectConfig
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, redact
 from pipeline.jobs.job import Phase
 from pipeline.jobs.work import Work, WorkPhase
-from pipeline.selection.census import Census, CensusTaker, Fate
+from pipeline.selection.benchmarks import Benchmarks, Index
+from pipeline.selection.census import REASONS, Census, CensusTaker, Fate
 from pipeline.selection.documents import IDS, Documents
+from pipeline.selection.duplicates import Duplicates
 from pipeline.selection.mixing import LastPass, LastPassFinder, Remainder, lots, quotas
+from pipeline.selection.signatures import sign
 from pipeline.selection.sources import ABSENT_VALUES, PartGroup, Sources, require_column
+from pipeline.stats.selection import Removed, SelectFigures, SourceFigures
 from pipeline.stats.sources import ratio
 
 TRAIN = "train"
-
-
-class SourceFigures(msgspec.Struct, frozen=True):
-    """What the train split takes of a source. `documents` counts each copy."""
-
-    name: str
-    available_tokens: int
-    tokens: int
-    documents: int
-    epochs: float
-    share: float
-    validation_documents: int
-    validation_tokens: int
-    removed: "Removed"
-
-
-class Removed(msgspec.Struct, frozen=True):
-    """Counts of documents."""
-
-    length: int = 0
-    benchmark: int = 0
-    exact: int = 0
-    near: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +32,10 @@ class Selection:
     sources: Sources
     options: SelectConfig
     mix: MixConfig
+
+    @cached_property
+    def benchmarks(self) -> Benchmarks | None:
+        return Benchmarks.of(self.options) if self.options.benchmarks else None
 
     def __post_init__(self) -> None:
         if self.options.split_by != "ids":
@@ -64,7 +48,11 @@ class Selection:
     def settings(self) -> dict[str, Any]:
         """The keys that are not at their defaults. With the sources' snapshots, they make the same choice again."""
         defaults = asdict(SelectConfig(validation_fraction=0.0, split_seed=0))
-        changed = {key: value for key, value in asdict(self.options).items() if value != defaults[key]}
+        options = asdict(replace(self.options, dir=None, dedup=self.options.dedup_mode))
+        changed = {key: value for key, value in options.items() if value != defaults[key]}
+        if self.benchmarks:
+            changed["benchmarks"] = list(map(redact, self.benchmarks.paths))
+            changed["benchmark_digests"] = self.benchmarks.digests
         if not self.is_mixed:
             return {"select": changed} if changed else {}
         sources = {
@@ -81,16 +69,13 @@ class Selection:
 
     def phases(self, work: Work) -> Generator[Phase[Any], None, "Choice"]:
         groups, each = self.sources.groups, self.sources.each
-        censuses = list(map(Census.of_all, groups))
-        if self.settings():
-            census = WorkPhase(work, "selecting", groups, CensusTaker(work, self.sources, self.options), Census)
-            yield census
-            censuses = census.receipts()
-        choice = Choice(self, work, censuses, [1] * len(each), [LastPass()] * len(each))
-        for index, source in enumerate(each):
+        index = (yield from self.benchmarks.index(work, each[0])) if self.benchmarks else None
+        censuses = yield from self._take_census(work, index)
+        choice = Choice(self, work, index, censuses, [1] * len(each), [LastPass()] * len(each))
+        for number, source in enumerate(each):
             if (
                 source.options.include
-                and choice.count("documents", index, Fate.NOT_INCLUDED) == source.snapshot.manifest.documents
+                and choice.count("documents", number, Fate.NOT_INCLUDED) == source.snapshot.manifest.documents
             ):
                 raise ConfigError(
                     f"mix.sources.{source.name}.include matches no document of {source.snapshot.storage.root}.",
@@ -98,17 +83,30 @@ class Selection:
                 )
         if not self.is_mixed:
             return choice
-        available = [choice.count("tokens", index, Fate.TRAIN) for index in range(len(each))]
+        available = [choice.count("tokens", number, Fate.TRAIN) for number in range(len(each))]
         shares = [
             divmod(quota, tokens or 1)
             for quota, tokens in zip(quotas(each, available, self.mix), available, strict=True)
         ]
         tasks = [Remainder(each[n].name, available[n], n, rest) for n, (_, rest) in enumerate(shares) if rest]
         finder = WorkPhase(work, "mixing", tasks, LastPassFinder(work, each, groups, censuses, self.mix.seed), LastPass)
-        yield finder
-        found = {task.source: receipt for task, receipt in zip(tasks, finder.receipts(), strict=True)}
+        found = {task.source: receipt for task, receipt in zip(tasks, (yield from finder.run()), strict=True)}
         return replace(
             choice, passes=[whole for whole, _ in shares], last=[found.get(n, LastPass()) for n in range(len(each))]
+        )
+
+    def _take_census(self, work: Work, index: Index | None) -> Generator[Phase[Any], None, list[Census]]:
+        sources, options = self.sources, self.options
+        if not self.settings():
+            return list(map(Census.of_all, sources.groups))
+        taker = CensusTaker(work, sources, options, index)
+        censuses = yield from WorkPhase(work, "selecting", sources.groups, taker, Census).run()
+        if options.dedup_mode == "off" or not censuses:
+            return censuses
+        is_near = options.dedup_mode == "near"
+        signatures = yield from sign(work, sources, ["near", "exact"] if is_near else ["exact"])
+        return (
+            yield from Duplicates(work, sources, signatures, censuses).remove(options.similarity if is_near else None)
         )
 
 
@@ -129,6 +127,7 @@ class Choice:
 
     selection: Selection
     work: Work
+    index: Index | None
     censuses: list[Census]
     passes: list[int]
     last: list[LastPass]
@@ -152,31 +151,32 @@ class Choice:
     def _trained(self, figure: str, source: int) -> int:
         return self.passes[source] * self.count(figure, source, Fate.TRAIN) + int(getattr(self.last[source], figure))
 
-    def removed(self, sources: Iterable[int]) -> Removed:
-        fates = (Fate.LENGTH, Fate.BENCHMARK, Fate.EXACT, Fate.NEAR)
-        return Removed(*(sum(self.count("documents", source, fate) for source in sources) for fate in fates))
+    def _removed(self, sources: Iterable[int]) -> Removed:
+        return Removed(*(sum(self.count("documents", source, fate) for source in sources) for fate in REASONS))
 
-    def figures(self) -> list[SourceFigures]:
+    def figures(self) -> SelectFigures:
         total, rows = self.in_split("tokens", 0), []
-        for index, source in enumerate(self.selection.sources.each):
-            available, tokens = self.count("tokens", index, Fate.TRAIN), self._trained("tokens", index)
+        for number, source in enumerate(self.selection.sources.each):
+            available, tokens = self.count("tokens", number, Fate.TRAIN), self._trained("tokens", number)
             row = SourceFigures(
                 name=source.name,
                 available_tokens=available,
                 tokens=tokens,
-                documents=self._trained("documents", index),
+                documents=self._trained("documents", number),
                 epochs=ratio(tokens, available),
                 share=ratio(tokens, total),
-                validation_documents=self.count("documents", index, Fate.VALIDATION),
-                validation_tokens=self.count("tokens", index, Fate.VALIDATION),
-                removed=self.removed([index]),
+                validation_documents=self.count("documents", number, Fate.VALIDATION),
+                validation_tokens=self.count("tokens", number, Fate.VALIDATION),
+                removed=self._removed([number]),
+                removed_tokens=sum(self.count("tokens", number, fate) for fate in REASONS),
+                considered=source.snapshot.manifest.documents - self.count("documents", number, Fate.NOT_INCLUDED),
             )
             rows.append(row)
-        return rows
+        benchmarks = self.index.figures(census.leaks for census in self.censuses) if self.index else []
+        return SelectFigures(sources=rows, removed=self._removed(range(len(rows))), benchmarks=benchmarks)
 
     def fates(self, group: PartGroup) -> Ints:
-        found = [fates for fates, _ in self.censuses[group.number].read(self.work)]
-        return np.concatenate(found) if found else np.zeros(group.rows, np.uint8)
+        return self.censuses[group.number].read(self.work).fates
 
     def read(self, group: PartGroup, about: list[str]) -> Iterator[Taken]:
         """What is taken of a group, with the number of its source as `origin`, and these columns."""

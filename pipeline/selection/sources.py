@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Mask
+from pipeline.arrays import Ints, Mask
+from pipeline.chat.boilerplate import boilerplate
 from pipeline.config import MixConfig, MixSource
 from pipeline.corpus.names import matches
 from pipeline.errors import ConfigError, RefusedError
@@ -17,9 +18,12 @@ from pipeline.store.derived import Origin
 from pipeline.store.output import Output
 from pipeline.store.parts import Part
 from pipeline.store.snapshot import Snapshot
+from pipeline.tokenizer.surfaces import Surfaces
+from pipeline.words.runs import WordReader
 
 # What a source's tokens get in a column that only other sources have. Text counts as all trained on.
 ABSENT_VALUES = {"assistant_masks": 1}
+_SPAN_DOCUMENTS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,21 @@ class Source:
     def is_chat(self) -> bool:
         encoder = self.snapshot.manifest.encoder
         return encoder is not None and encoder.name == "chat"
+
+    @property
+    def framing(self) -> list[int]:
+        """The ids that may stand around a document's own."""
+        roles = self.snapshot.manifest.tokenizer.role_ids
+        return [roles[role] for role in ("bos", "eos", "cls", "sep") if role in roles]
+
+    @cached_property
+    def word_reader(self) -> WordReader:
+        return WordReader(Surfaces(self.snapshot.spec()).spellings(self.snapshot.vocabulary()))
+
+    @cached_property
+    def boilerplate(self) -> list[str]:
+        """What a chat template has written around the content."""
+        return boilerplate(self.snapshot.spec(), self.snapshot.manifest.recipe.entries) if self.is_chat else []
 
     def includes(self, rows: pa.RecordBatch) -> Mask:
         """A pattern may fit a row's `source`, or a folder above it."""
@@ -70,6 +89,21 @@ class PartGroup:
 
 
 @dataclass(frozen=True)
+class Span:
+    """A task that needs no tokens: some groups. Documents are numbered through all sources, from `start` here."""
+
+    name: str
+    number: int
+    groups: tuple[PartGroup, ...]
+    start: int
+    end: int
+
+    @property
+    def cost(self) -> int:
+        return self.end - self.start
+
+
+@dataclass(frozen=True)
 class Sources:
     each: list[Source]
     is_mix: bool
@@ -95,6 +129,25 @@ class Sources:
                 groups.append(PartGroup(name, len(groups), index, parts, first))
                 first += groups[-1].rows
         return groups
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        """Enough to keep a few workers busy, and few enough that an exchange between them has a small table."""
+        spans: list[Span] = []
+        least, first, start, end = min(_SPAN_DOCUMENTS, sum(group.rows for group in self.groups) // 8), 0, 0, 0
+        for count, group in enumerate(self.groups, 1):
+            end += group.rows
+            if end - start >= least or count == len(self.groups):
+                spans.append(Span(f"documents from {start:,}", len(spans), tuple(self.groups[first:count]), start, end))
+                first, start = count, end
+        return spans
+
+    def spans_of(self, numbers: Ints) -> Ints:
+        return np.searchsorted(self._span_ends, numbers, side="right")
+
+    @cached_property
+    def _span_ends(self) -> Ints:
+        return np.array([span.end for span in self.spans], np.int64)
 
     def batches(self, group: PartGroup) -> Iterator[tuple[slice, pa.RecordBatch]]:
         """The group's rows, each batch with its place among them."""

@@ -1,10 +1,11 @@
 """What the stages return. `format=json` prints these as they are."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from pipeline.selection.select import Removed, SourceFigures
+from pipeline.jobs.job import Submission
+from pipeline.stats.selection import BenchmarkFigures, Removed, SourceFigures
 from pipeline.store.manifest import Changes
 from pipeline.version import FORMAT_VERSION
 
@@ -20,8 +21,15 @@ class TrainResult(_Result, frozen=True, kw_only=True):
 
 
 class SelectResult(_Result, frozen=True, kw_only=True):
+    """The figures are empty while the job is left to other processes."""
+
     sources: list[SourceFigures]
     removed: Removed
+    benchmarks: list[BenchmarkFigures]
+    dir: str | None
+    status: Literal["counted", "published", "unchanged", "share_done", "submitted"]
+    made: int
+    submission: Submission | None
 
 
 class PlanResult(_Result, frozen=True, kw_only=True):

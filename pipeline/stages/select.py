@@ -1,46 +1,38 @@
-"""`select`: what a pack or an export would take of each source."""
+"""`select`: what a pack or an export would take of each source, and what it would leave out."""
 
 import tempfile
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from functools import partial
+
+import msgspec
 
 from pipeline.checks import check
-from pipeline.config import Config
-from pipeline.executors.local import Local
-from pipeline.jobs.job import Handover, Phase, run_job
-from pipeline.jobs.work import Work
-from pipeline.selection.select import Selection
-from pipeline.selection.sources import open_sources
-from pipeline.stages.derive import with_split
+from pipeline.config import Config, ExecutorConfig, TaskConfig
+from pipeline.selection.explain import SelectJob
+from pipeline.selection.job import DerivedResult
+from pipeline.stages.derive import derive, with_split
 from pipeline.stages.results import SelectResult
-from pipeline.store.disk import DiskStorage
-
-
-class _SelectJob:
-    """It runs on this machine, in a temporary folder, and publishes nothing."""
-
-    def __init__(self, selection: Selection, folder: str) -> None:
-        self._selection, self.storage = selection, DiskStorage(folder)
-
-    def phases(self) -> Iterator[Phase[Any]]:
-        is_local = all(source.snapshot.storage.folder for source in self._selection.sources.each)
-        self._choice = yield from self._selection.phases(Work(self.storage, "work", fork=is_local))
-
-    def commit(self, made: int) -> SelectResult:
-        sources = self._choice.figures()
-        return SelectResult(sources=sources, removed=self._choice.removed(range(len(sources))))
-
-    def unfinished(self, handover: Handover) -> SelectResult:
-        raise AssertionError("the local executor hands nothing over")
-
-    def plan_again(self) -> None:
-        """Snapshots never change."""
+from pipeline.stats.selection import SelectFigures
+from pipeline.store.derived import DerivedFolder
 
 
 def select(config: Config) -> SelectResult:
+    """Without `select.dir` it only counts, on this machine and in a temporary folder."""
     check(config)
-    sources = open_sources(config.mix, config.output.dir, config.snapshot)
-    selection = Selection(sources, with_split(config.select, config.pack), config.mix)
-    with tempfile.TemporaryDirectory(prefix="tokenmill-select-") as folder:
-        job = _SelectJob(selection, folder)
-        return run_job(job.storage, lambda: job, Local(config.executor, config.workers))
+    if config.select.dir:
+        result = _run(config, config.select.dir)
+    else:
+        with tempfile.TemporaryDirectory(prefix="tokenmill-select-") as folder:
+            result = _run(replace(config, executor=ExecutorConfig(), task=TaskConfig()), folder)
+    return SelectResult(
+        dir=result.dir if config.select.dir else None,
+        status=result.status if config.select.dir else "counted",
+        made=result.made,
+        submission=result.submission,
+        **msgspec.structs.asdict(msgspec.convert(result.figures, SelectFigures)),
+    )
+
+
+def _run(config: Config, location: str) -> DerivedResult:
+    make_job = partial(SelectJob, DerivedFolder(location, "select", SelectFigures), explains=bool(config.select.dir))
+    return derive(config, with_split(config.select, config.pack), make_job)

@@ -15,7 +15,7 @@ from pipeline.errors import BusyError, ConfigError, DamagedError
 from pipeline.progress import log
 from pipeline.store.output import Output
 from pipeline.store.publish import SNAPSHOT_FILE
-from pipeline.store.receipts import PARTS, owner_of, receipt_path
+from pipeline.store.receipts import PARTS, SIGNATURES, owner_of, receipt_path, signed_part
 from pipeline.store.scratch import ABANDONED_SECONDS, has_ended, this_process
 from pipeline.store.snapshot import MANIFEST, PIN, Snapshot, snapshot_folder
 from pipeline.store.state import STATE, Deletion, Head, OutputState
@@ -39,6 +39,7 @@ class Garbage:
 def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
     """Keep the last snapshots, the pinned ones, and parts that were finished since the last publish."""
     storage, live = output.storage, output.snapshots(head)
+    signatures = storage.files(SIGNATURES)
     current = Snapshot.open(storage, head.history[-1])
     files, numbers = storage.files("snapshots") | storage.files(PARTS), output.snapshot_numbers()
     # A pin holds even where the snapshot is damaged, or state.json no longer lists it.
@@ -68,6 +69,10 @@ def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
     units = sorted({owners[path] for path in doomed if path in owners})
     if units:  # nothing says which snapshot a cache is of, and it may hold rows that are deleted here
         doomed.update(filter(CACHE.fullmatch, files))
+    for path, entry in signatures.items():
+        if (part := signed_part(path)) and (part in doomed or part not in files):
+            files[path] = entry
+            doomed.add(path)
     return Garbage(
         kept, [n for n in live if n not in kept], sorted(snapshots), units, {p: files[p] for p in sorted(doomed)}
     )

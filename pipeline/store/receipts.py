@@ -21,6 +21,10 @@ from pipeline.version import FORMAT_VERSION
 
 PARTS = "parts"
 _OURS = re.compile(rf"{PARTS}/([0-9a-f]{{20}}-[0-9a-f]{{20}})\.([0-9a-f]{{16}}\.(arrow|rejects)|json|damaged)")
+SIGNATURES = "signatures"
+_SIGNATURE = re.compile(
+    rf"{SIGNATURES}/([0-9a-f-]{{41}}\.[0-9a-f]{{16}})\.\w+-[0-9a-f]{{8}}\.(json|[0-9a-f]{{16}}\.arrow)"
+)
 _MOST_ALIASES = 16
 
 
@@ -96,3 +100,13 @@ def receipt_path(id: str) -> str:
 def damage_path(id: str) -> str:
     """While this file exists, the unit counts as missing."""
     return f"{PARTS}/{id}.damaged"
+
+
+def signature_stem(part: Part, method: str) -> str:
+    return f"{part.path.removeprefix(f'{PARTS}/').removesuffix('arrow')}{method}"
+
+
+def signed_part(path: str) -> str | None:
+    """The path of the part that a file in signatures/ is about, or None if the file is not ours."""
+    match = _SIGNATURE.fullmatch(path)
+    return f"{PARTS}/{match[1]}.arrow" if match else None

@@ -1,8 +1,10 @@
 """The one reader of a published snapshot: its files, and its rows by batches of columns. All of it is checked."""
 
+import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -14,6 +16,8 @@ from pipeline.store.parts import Part
 from pipeline.store.state import INFO, STATE, DatasetState
 from pipeline.store.storage import Storage, blocks_of, stream
 from pipeline.store.stored import checksum_of, decode, decode_or_none, is_sealed
+from pipeline.tokenizer.files import read_files
+from pipeline.tokenizer.spec import Spec
 
 T = TypeVar("T")
 MANIFEST = "manifest.json"
@@ -123,6 +127,23 @@ class Snapshot:
             return decode(self.read(name), kind)
         except ValueError:
             raise self._damaged(f"{self.folder}/{name}") from None
+
+    def spec(self) -> Spec:
+        """The tokenizer that made the rows."""
+        with tempfile.TemporaryDirectory() as folder:
+            for name in self.manifest.files:
+                if name.startswith("tokenizer/") and ".." not in name.split("/"):
+                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                    Path(folder, name).write_bytes(self.read(name))
+            return Spec.merge(replace(read_files(f"{folder}/tokenizer"), origin=self.manifest.tokenizer.origin))
+
+    def vocabulary(self) -> list[str]:
+        """The token of each id, as the tokenizer's files write it. An id that has none gets an empty one."""
+        import pyarrow.parquet as pq
+
+        table = pq.ParquetFile(pa.BufferReader(self.read(TOKENS))).read(["id", "token"], use_threads=False)
+        tokens = dict(zip(table["id"].to_pylist(), table["token"].to_pylist(), strict=True))
+        return [tokens.get(id, "") for id in range(self.manifest.tokenizer.size)]
 
     def batches(
         self, columns: list[str] | None = None, parts: Iterable[Part] | None = None

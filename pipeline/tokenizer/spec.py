@@ -176,8 +176,13 @@ class Spec:
         return chosen if chosen != "auto" else "uint16" if self.size <= 2**16 else "uint32"
 
     @cached_property
+    def special_texts(self) -> frozenset[str]:
+        """Known without compiling the tokenizer."""
+        return frozenset(content for content, token in self.added.items() if token["special"])
+
+    @cached_property
     def special(self) -> dict[str, int]:
-        return {content: self.vocab[content] for content, token in self.added.items() if token["special"]}
+        return {content: self.vocab[content] for content in self.added if content in self.special_texts}
 
     def role_id(self, role: str) -> int | None:
         return self.vocab.get(self.roles[role].token) if role in self.roles else None

@@ -4,6 +4,7 @@ It comes from the entry itself, not from `decode`, which turns a lone `▁` into
 """
 
 import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 
 from pipeline.tokenizer.roles import model_unk
@@ -65,13 +66,29 @@ class Surfaces:
 
     def bytes_of(self, token: str) -> bytes:
         spec = self._spec
-        if token in spec.special or (self._byte_level and token in spec.added):
+        if token in spec.special_texts or (self._byte_level and token in spec.added):
             return token.encode()
         if self._byte_level:
             return from_alphabet(token)
         if spec.model.get("byte_fallback") and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         return token.replace(self._space_mark, " ").encode()
+
+    def spellings(self, tokens: Iterable[str]) -> Iterator[bytes]:
+        """What each token adds to a text, as far as its words go. A special token or unk only parts two words."""
+        spec = self._spec
+        inner, last = (spec.model.get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix"))
+        keeps_spaces = self._byte_level or self._space_mark != " " or last or " " in spec.model_vocab
+        blank = spec.special_texts | {model_unk(spec.stored)}
+        for token in tokens:
+            if token in blank:
+                yield b" "
+            elif inner and token.startswith(inner):
+                yield self.bytes_of(token.removeprefix(inner))
+            elif last and token.endswith(last):
+                yield self.bytes_of(token.removesuffix(last)) + b" "
+            else:
+                yield self.bytes_of(token) if keeps_spaces else b" " + self.bytes_of(token)
 
     @cached_property
     def whitespace(self) -> dict[int, str]:

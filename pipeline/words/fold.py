@@ -1,0 +1,82 @@
+"""Reduce UTF-8 text to words with spaces between them: no case, no accents and no punctuation.
+
+A word is a stretch of letters and digits. That does not depend on the tokenizer, whereas the space around
+a punctuation mark does: WordPiece forgets it. Each Chinese or Japanese character is a word of its own.
+"""
+
+import re
+import sys
+import unicodedata
+
+import numpy as np
+
+from pipeline import arrays
+from pipeline.arrays import Ints, Ragged
+
+# Ends every text. It is so long that a character which is cut short cannot swallow it.
+END = b"    "
+_UNSPACED = "\u3005-\u3007\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_IS_UNSPACED = re.compile(f"[{_UNSPACED}]").match
+# Roughly the same words, for where their places in a text are wanted.
+WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_ZERO_WIDTH_SPACE = "\u200b"
+_ASCII = bytes(byte if byte > 0x7F or chr(byte).isalnum() else 0x20 for byte in range(256)).lower()
+_UNSEEN, _KEPT = 0, -1
+
+
+def fold_ascii(text: Ragged) -> Ragged:
+    return Ragged(np.frombuffer(text.values.tobytes().translate(_ASCII), np.uint8), text.offsets)
+
+
+def _folded(character: str) -> str:
+    """By way of upper case, which also joins the dotless i with its capital."""
+    parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).upper().casefold())
+    return "".join(map(_folded_part, parts))
+
+
+def _folded_part(part: str) -> str:
+    category = unicodedata.category(part)
+    if category in ("Mn", "Me", "Cf") and part != _ZERO_WIDTH_SPACE:
+        return ""
+    if category[0] not in "LNM":
+        return " "
+    return f" {part} " if _IS_UNSPACED(part) else part
+
+
+class Folder:
+    """Folds all that is not ASCII. It learns each character when it first meets it: all of Unicode takes seconds."""
+
+    def __init__(self) -> None:
+        self._numbers = np.zeros(1 << 21, np.int32)  # for each code point: unseen, kept, or its replacement
+        self._replacements = Ragged(np.zeros(0, np.uint8), np.zeros(2, np.int64))
+
+    def fold(self, text: Ragged) -> Ragged:
+        """Each row must end with `END`."""
+        places, points = arrays.code_points(text.values, 0xC2)
+        numbers = self._numbers[points]
+        if not numbers.all():
+            self._learn(np.unique(points[numbers == _UNSEEN]).tolist())
+            numbers = self._numbers[points]
+        changed = np.flatnonzero(numbers != _KEPT)
+        return self._replace(text, places[changed], numbers[changed]) if len(changed) else text
+
+    def _learn(self, points: list[int]) -> None:
+        new: list[bytes] = []
+        for point in points:
+            character = chr(min(point, sys.maxunicode))
+            if (folded := _folded(character)) == character:
+                self._numbers[point] = _KEPT
+            else:
+                self._numbers[point] = len(self._replacements) + len(new)
+                new.append(folded.encode())
+        self._replacements = Ragged.joined([self._replacements, Ragged.from_bytes(new)])
+
+    def _replace(self, text: Ragged, starts: Ints, numbers: Ints) -> Ragged:
+        leads, size = text.values[starts], len(text.values)
+        ends = np.minimum(starts + 2 + (leads >= 0xE0) + (leads >= 0xF0), np.append(starts[1:], size))
+        stretches = Ragged(text.values, np.concatenate([[0], np.column_stack([starts, ends]).ravel(), [size]]))
+        order = np.arange(len(stretches))
+        order[1::2] = len(stretches) + numbers
+        growth = arrays.offsets_of(self._replacements.lengths[numbers] - (ends - starts))
+        values = Ragged.joined([stretches, self._replacements]).take(order).values
+        return Ragged(values, text.offsets + growth[np.searchsorted(starts, text.offsets)])
