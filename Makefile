@@ -13,7 +13,7 @@ HEAVY := .venvs/heavy
 
 # A path is text. Make never expands these, and the shell reads them from the environment.
 OUT_IS_DEFAULT := $(filter file,$(origin OUT))
-PATHS := TOKENIZER CORPUS OUT PACKED MEGATRON MIX PROSE
+PATHS := TOKENIZER CORPUS OUT PACKED MEGATRON MIX SELECTION PROSE
 $(foreach name,$(PATHS),$(eval override $(name) := $$(value $(name))))
 export $(PATHS)
 PRESETS := $(basename $(notdir $(wildcard conf/tokenizer/*.yaml)))
@@ -25,7 +25,7 @@ OUT_KEY = $(if $(and $(OWN_CONFIG),$(OUT_IS_DEFAULT)),,"output.dir=$$OUT")
 KEYS = $(TOKENIZER_KEY) $(CORPUS_KEY) $(OUT_KEY) $(ARGS)
 SOURCE_KEYS = $(if $(MIX),--config-dir "$$(dirname -- "$$MIX")" --config-name "$$(basename -- "$$MIX")",$(if $(findstring mix.sources.,$(ARGS)),,$(OUT_KEY)))
 # A bucket needs the s3 extra.
-READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(OUT) $(PACKED) $(MEGATRON) $(ARGS)),$(VENV)/.s3)
+READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(OUT) $(PACKED) $(MEGATRON) $(SELECTION) $(ARGS)),$(VENV)/.s3)
 
 .DEFAULT_GOAL := help
 .PHONY: help run refresh validate train tokenize stats plan verify gc submit select pack export \
@@ -68,8 +68,8 @@ gc: $(READY) ## Delete old snapshots of OUT
 submit: $(READY) $(VENV)/.slurm ## Run as a Slurm job array
 	@$(BIN)/tokenmill run executor=slurm $(KEYS)
 
-select: $(READY) ## Say what pack and export would take of OUT, or of the mix in MIX
-	@$(BIN)/tokenmill select $(SOURCE_KEYS) $(ARGS)
+select: $(READY) ## Say what pack and export would take of OUT or MIX; list the rest in SELECTION, if given
+	@$(BIN)/tokenmill select $(SOURCE_KEYS) $(if $(SELECTION),"select.dir=$$SELECTION") $(ARGS)
 
 pack: $(READY) ## Pack OUT into fixed-length rows, in PACKED (default: packed)
 	@$(BIN)/tokenmill pack $(SOURCE_KEYS) "pack.dir=$$PACKED" $(ARGS)
@@ -138,7 +138,7 @@ $(LOWEST)/.installed: $(VENV)/.dev
 
 $(PEERS)/.installed:
 	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python $(PIP) 'tokenizers>=0.23,<0.24' datatrove==0.10.1 datasets orjson
+	$(PEERS)/bin/python $(PIP) 'tokenizers>=0.23,<0.24' datatrove==0.10.1 datasets orjson regex spacy xxhash
 	@touch $@
 
 $(HEAVY)/.installed:

@@ -130,14 +130,20 @@ class _PhraseReader:
 
     def add(self, strings: list[str], items: Ints) -> Ints:
         """Returns which of the strings are too short."""
-        ids = self._engine.encode(arrays.strings(strings))
-        lengths = self._add(ids, items)
-        # A word that becomes unk is gone, so a run that has one is sought as the shorter run that is left of it.
-        for index in np.unique(ids.owners(np.flatnonzero(ids.values == self._unk))).tolist():
-            words = [found.span() for found in WORD.finditer(strings[index])]
-            runs = [strings[index][a:b] for (a, _), (_, b) in zip(words, words[self._size - 1 :], strict=False)]
-            self._add(self._engine.encode(arrays.strings(runs)), np.full(len(runs), items[index]))
+        lengths = self._add(self._engine.encode(arrays.strings(strings)), items)
+        for text, item in zip(strings, items.tolist(), strict=True) if self._unk is not None else ():
+            if not text.isascii():
+                self._add_around_unk(text, item)
         return np.flatnonzero(lengths < min(LEAST_WORDS, self._size))
+
+    def _add_around_unk(self, text: str, item: int) -> None:
+        """What becomes unk is gone, perhaps in only one letter case. Each run is sought as what is left of it."""
+        cases = list({text, text.lower(), text.upper(), text.title()})
+        ids = self._engine.encode(arrays.strings(cases))
+        for case in (case for index, case in enumerate(cases) if self._unk in ids[index]):
+            words = [found.span() for found in WORD.finditer(case)]
+            runs = [case[a:b] for (a, _), (_, b) in zip(words, words[self._size - 1 :], strict=False)] or [case]
+            self._add(self._engine.encode(arrays.strings(runs)), np.full(len(runs), item))
 
     def _add(self, ids: Ragged, items: Ints) -> Ints:
         lengths: list[Ints] = [np.zeros(0, np.int64)]

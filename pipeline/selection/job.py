@@ -10,7 +10,7 @@ from pipeline.errors import some
 from pipeline.jobs.job import Handover, Phase, Submission
 from pipeline.jobs.work import Work
 from pipeline.progress import log
-from pipeline.selection import documents, exchange
+from pipeline.selection import documents, exchange, signatures
 from pipeline.selection.select import Choice, Selection
 from pipeline.stats.selection import SelectFigures
 from pipeline.store.derived import WORK, DerivedFolder, Record
@@ -89,6 +89,8 @@ class DerivedJob(ABC, Generic[F]):
         """One damaged file costs its task. After a second, none is trusted."""
         if self._was_damaged:
             self.folder.clear_work()
+            if self.selection.options.dedup_mode != "off":
+                signatures.forget(self.selection.sources)
         self._was_damaged = True
 
     def commit(self, made: int) -> DerivedResult:

@@ -3,6 +3,7 @@
 import unicodedata
 import uuid
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,7 +21,7 @@ from pipeline.progress import log
 from pipeline.selection.documents import IDS, inside_framing
 from pipeline.selection.sources import Source, Sources, Span
 from pipeline.store.parts import Part, PartWriter
-from pipeline.store.receipts import SIGNATURES, signature_stem
+from pipeline.store.receipts import SIGNATURES, signature_stem, signed_part
 from pipeline.store.recipe import digest
 from pipeline.store.storage import write
 from pipeline.words.sketches import sketch
@@ -80,6 +81,12 @@ def sign(work: Work, sources: Sources, kinds: list[Kind]) -> Generator[Phase[Any
     receipts = yield from _SigningPhase(work, "signing", list(tasks.values()), _Signer(sources), Receipt).run()
     made = {task.name: (task.work, receipt.files[0]) for task, receipt in zip(tasks.values(), receipts, strict=True)}
     return Signatures({key: made[name] for key, name in wanted.items()})
+
+
+def forget(sources: Sources) -> None:
+    for source in sources.each:
+        with suppress(OSError, StorageError):
+            source.snapshot.storage.delete(filter(signed_part, source.snapshot.storage.files(SIGNATURES)))
 
 
 def _home(source: Source, work: Work) -> Work:

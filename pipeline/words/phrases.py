@@ -61,7 +61,7 @@ class Phrases:
         hashes, labels = hashes[order], labels[order]
         del order
         firsts = np.flatnonzero(arrays.changes(hashes))
-        return cls(size, hashes[firsts], np.minimum.reduceat(labels, firsts), openings)
+        return cls(size, hashes[firsts], np.minimum.reduceat(labels, firsts), np.sort(openings))
 
     @cached_property
     def _sieves(self) -> tuple[_Sieve, _Sieve]:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import conversations
 import packing
+import selecting
 import tokenizing
 from harness import HERE, Bench
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -32,6 +33,9 @@ SECTIONS = {
             conversations.chat,
             packing.mix,
             packing.mix_scale,
+            selecting.dedup,
+            selecting.dedup_peer,
+            selecting.dedup_scale,
         ),
     }.items()
     for section in sections

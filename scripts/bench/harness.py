@@ -77,7 +77,7 @@ class Bench:
         return Contender(["env", "-C", code, *self.ours(corpus, repo=repo).command], self.clear)
 
     def derived(self, command: str, *keys: str) -> Contender:
-        """A `pack` or an `export` into a folder that is emptied first."""
+        """A `select`, a `pack` or an `export` into a folder that is emptied first."""
         folder = self.work / command
         words = [*TOKENMILL, command, f"{command}.dir={folder}", "workers=2", *keys]
         return Contender(words, lambda: shutil.rmtree(folder, ignore_errors=True))

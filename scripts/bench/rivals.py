@@ -87,6 +87,22 @@ def with_datatrove(tokenizer: str, out: Path, shards: list[str]) -> None:
     LocalPipelineExecutor(steps, tasks=len(shards), workers=2, logging_dir=str(out / "logs")).run()
 
 
+def minhash_with_datatrove(tokenizer: str, out: Path, shards: list[str]) -> None:
+    """The three stages that find the duplicates, without the fourth, which writes the corpus again."""
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.dedup import minhash
+    from datatrove.pipeline.readers import JsonlReader
+
+    signatures, buckets, removed = (str(out / name) for name in ("signatures", "buckets", "removed"))
+    stages = [
+        ([JsonlReader(str(Path(shards[0]).parent)), minhash.MinhashDedupSignature(signatures)], len(shards)),
+        ([minhash.MinhashDedupBuckets(signatures, buckets)], minhash.MinhashConfig().num_buckets),
+        ([minhash.MinhashDedupCluster(buckets, removed)], 1),
+    ]
+    for number, (steps, tasks) in enumerate(stages):
+        LocalPipelineExecutor(steps, tasks=tasks, workers=2, logging_dir=str(out / f"logs-{number}")).run()
+
+
 def with_datasets(tokenizer: str, out: Path, shards: list[str]) -> None:
     import datasets
     import tokenizers

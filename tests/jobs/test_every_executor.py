@@ -67,6 +67,33 @@ def test_the_result_does_not_depend_on_where_it_is_made(mill, clean, request, ex
     assert not open_storage(f"{root}/pack").files(".tokenmill/work")
 
 
+@pytest.mark.parametrize(
+    ("executor", "place"), [("shares", "disk"), ("local", "s3"), pytest.param("slurm", "disk", marks=SLURM.marks)]
+)
+def test_a_selection_does_not_depend_on_where_it_is_made(mill, request, executor, place):
+    words = texts.prose()
+    for number in range(2):
+        mill.write(f"{number}.jsonl", [" ".join(words[n * 99 : n * 99 + 99 + n % 2 * number]) for n in range(9)])
+    (mill.folder / "e.txt").write_text(" ".join(words[:30]))
+    mill.run()
+    keys = {"select__dedup": "near", "select__benchmarks": [mill.folder / "e.txt"]}
+    assert {row["reason"] for row in mill.removed(**keys)} == {"benchmark", "exact", "near"}
+    root = request.getfixturevalue("bucket") if place == "s3" else mill.folder
+    mill.keys |= {"output__dir": f"{root}/other"}
+    mill.run()
+    keys["select__dir"], made = f"{root}/elsewhere", 1
+    if executor == "slurm":
+        request.getfixturevalue("cluster")
+        keys |= {"executor__name": "slurm", "executor__tasks": 2}
+    while executor == "shares" and made:
+        made = sum(mill.select(**keys, task__index=index, task__count=2).made for index in (1, 0))
+    result = mill.select(**keys)
+    assert (result.status, result.made > 0) == ("published", executor != "shares")
+    for name in ("removed.parquet", "report.html"):
+        assert open_storage(keys["select__dir"]).read(name) == (mill.folder / "selection" / name).read_bytes()
+    assert mill.select(**keys).status == "unchanged" and open_storage(f"{root}/other").files("signatures")
+
+
 def test_type_ids_are_packed_with_the_ids_to_a_bucket(clean, bucket, s3, tmp_path, monkeypatch):
     mill, _ = clean
     monkeypatch.setattr(documents, "WINDOW", 5000)

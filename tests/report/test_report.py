@@ -5,14 +5,12 @@ import pty
 import subprocess
 
 import pytest
-from playwright.sync_api import sync_playwright
 
-from tests.support import needs, texts, tiny
+from tests.support import texts, tiny
+from tests.support.browser import SCRIPT, opened
 from tests.support.mill import COMMAND
 
-SCRIPT = "<script>alert(1)</script><img src=x onerror=alert(2)>"
 ESCAPES = "\x1b[31m[bold]"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 
 @pytest.fixture
@@ -28,24 +26,14 @@ def hostile(mill, tmp_path):
 
 @pytest.mark.parametrize("width", [1280, 360])
 def test_the_report_is_self_contained_fits_and_keeps_text_as_text(hostile, width):
-    stats, url = hostile.run().stats, (hostile.out / "report.html").as_uri()
-    requests, trouble = [], []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=needs.program("chromium"), args=QUIET)
-        page = browser.new_page(viewport={"width": width, "height": 800})
-        page.on("request", lambda request: requests.append(request.url))
-        for event in ("dialog", "console", "pageerror"):
-            page.on(event, lambda item: trouble.append(item))
-        page.goto(url)
-        assert page.locator("script, img").count() == 0
+    stats = hostile.run().stats
+    with opened(hostile.out / "report.html", width) as page:
         assert page.locator("section").first.inner_text().startswith("Needs attention")
         assert SCRIPT in page.inner_text("#attention")
         assert f"{SCRIPT}\\x1b[31m[bold].jsonl" in page.inner_text("#sources")
         assert f"{stats['tokens']:,}" in page.inner_text(".tiles")
         assert hostile.json("manifest")["fingerprint"] in page.inner_text("#provenance")
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert max(bar.bounding_box()["height"] for bar in page.locator("#corpus .columns i").all()) > 100
-    assert (requests, trouble) == ([url], [])
 
 
 def test_the_summary_fits_a_screen_and_shows_whitespace_and_escapes(hostile):

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
 import pipeline
@@ -107,6 +108,12 @@ class Mill:
 
     def rejects(self):
         return [json.loads(line) for line in (self.out / "rejects.jsonl").read_bytes().splitlines()]
+
+    def removed(self, **keys):
+        """The rows of removed.parquet, for these keys."""
+        folder = self.folder / "selection"
+        self.select(select__dir=folder, **keys)
+        return pq.read_table(folder / "removed.parquet").to_pylist()
 
     def receipts(self):
         return list(self.out.glob("parts/*.json"))

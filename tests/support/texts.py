@@ -25,3 +25,10 @@ def real(count=20, characters=6000):
     """Code and prose from the standard library."""
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     return [path.read_text("utf-8")[:characters] for path in paths[:count]]
+
+
+def prose():
+    """The words of Python's built-in help: about 60,000."""
+    from pydoc_data.topics import topics
+
+    return " ".join(dict.fromkeys(topics.values())).split()
