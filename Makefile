@@ -13,7 +13,7 @@ HEAVY := .venvs/heavy
 
 # A path is text. Make never expands these, and the shell reads them from the environment.
 OUT_IS_DEFAULT := $(filter file,$(origin OUT))
-PATHS := TOKENIZER CORPUS OUT PACKED MEGATRON MIX SELECTION PROSE
+PATHS := TOKENIZER CORPUS BLOCKLIST OUT PACKED MEGATRON MIX SELECTION PROSE
 $(foreach name,$(PATHS),$(eval override $(name) := $$(value $(name))))
 export $(PATHS)
 PRESETS := $(basename $(notdir $(wildcard conf/tokenizer/*.yaml)))
@@ -22,19 +22,20 @@ TOKENIZER_KEY = $(if $(TOKENIZER),$(if $(filter-out $(PRESETS),$(TOKENIZER)),"to
 OWN_CONFIG = $(findstring --config-,$(ARGS))
 CORPUS_KEY = $(if $(filter-out sample,$(CORPUS)),"corpus.path=$$CORPUS",$(if $(findstring corpus.path=,$(ARGS))$(findstring corpus.dataset=,$(ARGS))$(OWN_CONFIG),,corpus=sample))
 OUT_KEY = $(if $(and $(OWN_CONFIG),$(OUT_IS_DEFAULT)),,"output.dir=$$OUT")
-KEYS = $(TOKENIZER_KEY) $(CORPUS_KEY) $(OUT_KEY) $(ARGS)
+KEYS = $(TOKENIZER_KEY) $(CORPUS_KEY) $(if $(BLOCKLIST),"corpus.blocklist=$$BLOCKLIST") $(OUT_KEY) $(ARGS)
 SOURCE_KEYS = $(if $(MIX),--config-dir "$$(dirname -- "$$MIX")" --config-name "$$(basename -- "$$MIX")",$(if $(findstring mix.sources.,$(ARGS)),,$(OUT_KEY)))
 # A bucket needs the s3 extra.
-READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(OUT) $(PACKED) $(MEGATRON) $(SELECTION) $(ARGS)),$(VENV)/.s3)
+READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(BLOCKLIST) $(OUT) $(PACKED) $(MEGATRON) $(SELECTION) $(ARGS)),$(VENV)/.s3)
 
 .DEFAULT_GOAL := help
-.PHONY: help run refresh validate train tokenize stats plan verify gc submit select pack export \
+.PHONY: help run refresh validate train tokenize stats plan verify gc purge show compare submit select pack export \
 	test test-lowest test-heavy lint bench docs clean
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 	@printf '\n  %s\n' 'TOKENIZER=  a preset, folder, file or Hub id (default: whitespace-32k)'
 	@printf '  %s\n' 'CORPUS=     a file, folder, glob or URL (default: the sample)' \
+		'BLOCKLIST=  a file with the ids of records to leave out' \
 		'OUT=        the output folder (default: out)' \
 		'MIX=        a config file with a mix for select, pack and export, such as scripts/mix.yaml' \
 		'ARGS=       further keys, such as ARGS="workers=4 encode.bos=true"'
@@ -64,6 +65,15 @@ verify: $(READY) ## Check OUT against its manifest
 
 gc: $(READY) ## Delete old snapshots of OUT
 	@$(BIN)/tokenmill gc $(OUT_KEY) $(ARGS)
+
+purge: $(READY) ## Remove from OUT, for good, the documents whose ids are in the file BLOCKLIST
+	@$(BIN)/tokenmill purge $(KEYS)
+
+show: $(READY) ## Print documents of OUT token by token; choose them in ARGS, as in ARGS=show.id=ID
+	@$(BIN)/tokenmill show $(OUT_KEY) $(ARGS)
+
+compare: $(READY) ## Set the outputs in the folder OUT side by side
+	@$(BIN)/tokenmill compare $(OUT_KEY) $(ARGS)
 
 submit: $(READY) $(VENV)/.slurm ## Run as a Slurm job array
 	@$(BIN)/tokenmill run executor=slurm $(KEYS)
@@ -138,7 +148,7 @@ $(LOWEST)/.installed: $(VENV)/.dev
 
 $(PEERS)/.installed:
 	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python $(PIP) 'tokenizers>=0.23,<0.24' datatrove==0.10.1 datasets orjson regex spacy xxhash
+	$(PEERS)/bin/python $(PIP) 'tokenizers>=0.23,<0.24' datatrove==0.10.1 datasets orjson regex spacy 'xxhash<4'
 	@touch $@
 
 $(HEAVY)/.installed:

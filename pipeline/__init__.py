@@ -21,7 +21,9 @@ from pipeline.config import (
     MixSource,
     OutputConfig,
     PackConfig,
+    PurgeConfig,
     SelectConfig,
+    ShowConfig,
     TaskConfig,
     TokenizerConfig,
     TrainConfig,
@@ -37,8 +39,10 @@ if TYPE_CHECKING:
     from pipeline.stages.load import load
     from pipeline.stages.pack import pack
     from pipeline.stages.plan import plan
+    from pipeline.stages.purge import purge
     from pipeline.stages.run import run
     from pipeline.stages.select import select
+    from pipeline.stages.show import show
     from pipeline.stages.stats import statistics
     from pipeline.stages.tokenize import tokenize
     from pipeline.stages.train import train
@@ -59,7 +63,9 @@ __all__ = [
     "MixSource",
     "OutputConfig",
     "PackConfig",
+    "PurgeConfig",
     "SelectConfig",
+    "ShowConfig",
     "TaskConfig",
     "TokenizerConfig",
     "TokenmillError",
@@ -73,8 +79,10 @@ __all__ = [
     "pack",
     "pin",
     "plan",
+    "purge",
     "run",
     "select",
+    "show",
     "statistics",
     "tokenize",
     "train",

@@ -66,6 +66,7 @@ class CorpusConfig(_Section):
     tools_field: str = "tools"
     id_field: str = "id"
     keep_fields: list[str] = field(default_factory=list)
+    blocklist: str | None = None
     delimiter: str | None = None
     quoted: bool = True
     text_unit: str = "file"
@@ -151,6 +152,24 @@ class GcConfig(_Section):
 
 
 @dataclass(kw_only=True)
+class PurgeConfig(_Section):
+    dry_run: bool = False
+    drop_pinned: bool = False
+
+
+@dataclass(kw_only=True)
+class ShowConfig(_Section):
+    id: str | None = None
+    source: str | None = None
+    row: int | None = None
+    text: str | None = None
+    token: str | None = None
+    limit: int = 10
+    index: int | None = None
+    split: str = "train"
+
+
+@dataclass(kw_only=True)
 class SelectConfig(_Section):
     min_tokens: int | None = None
     max_tokens: int | None = None
@@ -214,6 +233,8 @@ class ExportConfig(_Section):
 @dataclass(kw_only=True)
 class CompareConfig(_Section):
     dirs: list[str] = field(default_factory=list)
+    by: str | None = None
+    report: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -229,6 +250,8 @@ class Config:
     executor: ExecutorConfig = field(default_factory=ExecutorConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
     gc: GcConfig = field(default_factory=GcConfig)
+    purge: PurgeConfig = field(default_factory=PurgeConfig)
+    show: ShowConfig = field(default_factory=ShowConfig)
     select: SelectConfig = field(default_factory=SelectConfig)
     mix: MixConfig = field(default_factory=MixConfig)
     pack: PackConfig = field(default_factory=PackConfig)

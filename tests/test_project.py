@@ -60,7 +60,8 @@ def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout
     (checkout / ".venv/bin").symlink_to(BIN)
     (checkout / ".venv/.installed").touch()
     corpus = mill.write("it's a $b ${c} $(shell touch ran), corpus/a.jsonl", ["text"]).parent
-    variables = [f"TOKENIZER={tiny_tokenizer}", f"CORPUS={corpus}", "ARGS=workers=1"]
+    (corpus / "ids").write_text("some id")
+    variables = [f"TOKENIZER={tiny_tokenizer}", f"CORPUS={corpus}", f"BLOCKLIST={corpus}/ids", "ARGS=workers=1"]
     targets = [
         "validate",
         "plan",
@@ -69,15 +70,18 @@ def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout
         "stats",
         "verify",
         "gc",
+        "show",
+        "compare",
         "select",
         "pack",
         "export",
+        "purge",
         "help",
         "clean",
     ]
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("MAKE", "MFLAGS"))}
     shown = run(needs.program("make"), *targets, *variables, cwd=checkout, env=environment)
-    assert "Nothing changed" in shown and "make submit" in shown
+    assert "Nothing changed" in shown and "make submit" in shown and "match nothing: some id" in shown
     assert set(os.listdir(checkout)) == {*SOURCES, "out", "packed", "megatron"}
     assert len(pipeline.load(checkout / "out")) == 1
 

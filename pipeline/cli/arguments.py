@@ -120,7 +120,8 @@ def _check_choices(group: str, names: list[str]) -> None:
 
 
 def _value(key: str, value: str, *, sweeps: bool) -> str:
-    literal = os.path.lexists(value)  # a path that exists is never a list, a sweep or an interpolation
+    # A path that exists, or what is sought in a corpus, is never a list, a sweep or an interpolation.
+    literal = key.startswith("show.") or os.path.lexists(value)
     if value == "null" or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
         return value
     is_list = isinstance(DEFAULTS[key], list)
@@ -134,7 +135,7 @@ def _value(key: str, value: str, *, sweeps: bool) -> str:
         return value
     if sweeps and not literal and not re.search(r"\$\{[^}]*,", value):
         return ",".join(map(_quoted, value.split(",")))
-    return _quoted(value)
+    return _quoted(value, literal=literal)
 
 
 def _list(items: str) -> str:
@@ -142,7 +143,7 @@ def _list(items: str) -> str:
     return f"[{','.join(_quoted(single or double or bare.strip()) for single, double, bare in found)}]"
 
 
-def _quoted(text: str) -> str:
-    if os.path.lexists(text):
+def _quoted(text: str, *, literal: bool = False) -> str:
+    if literal or os.path.lexists(text):
         text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return QuotedString(text, Quote.single).with_quotes()

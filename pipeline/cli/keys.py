@@ -31,6 +31,7 @@ _INSTEAD = {
     "corpus.path": "output.dir",
     "pack.dir": "export.dir",
     "export.dir": "pack.dir",
+    "purge.dry_run": "gc.dry_run",
 }
 
 
@@ -66,6 +67,12 @@ _NEEDS: list[tuple[tuple[str, ...], Callable[[Config], object], str]] = [
     (("pack.split_seed", "select.split_seed", "select.split_by"), _is_split, "without select.validation_fraction"),
     (("select.similarity",), lambda c: c.select.dedup == "near", "without select.dedup=near"),
     (("select.benchmark_fields", "select.overlap_words"), lambda c: c.select.benchmarks, "without select.benchmarks"),
+    (("show.split",), lambda c: c.show.index is not None, "without show.index"),
+    (
+        ("show.id", "show.source", "show.row", "show.text", "show.token", "show.limit"),
+        lambda c: c.show.index is None,
+        "beside show.index, which chooses a packed row",
+    ),
     (("mix.max_epochs", "mix.seed"), lambda c: c.mix.sources or c.mix.tokens, "without mix.sources or mix.tokens"),
 ]
 # In a sweep, these change how a result is made, and not the result.
@@ -85,6 +92,8 @@ def idle_keys(command: str, given: list[str], config: Config) -> Iterator[str]:
             idle["beside mix.sources, where each source has a dir and a snapshot"].append(name)
         elif command == "select" and not config.select.dir and key.startswith(("executor", "task.")):
             idle["without select.dir, in which the tasks meet"].append(name)
+        elif command == "show" and key == ("pack.dir" if config.show.index is None else "snapshot"):
+            idle["without show.index" if key == "pack.dir" else "beside show.index"].append(name)
         elif key != "executor.name":
             for keys, applies, when in _NEEDS:
                 if (key in keys or key.startswith(tuple(k for k in keys if k[-1] == "."))) and not applies(config):

@@ -1,6 +1,9 @@
 """Each stage's result as text, as JSON and as an exit code."""
 
 import json
+import os
+import shutil
+import sys
 from typing import Any
 
 import msgspec
@@ -11,16 +14,20 @@ from pipeline.jobs.job import Submission
 from pipeline.packing.megatron import ExportFigures
 from pipeline.packing.pack import PackFigures
 from pipeline.progress import size
+from pipeline.report.comparison import Compared, comparison
 from pipeline.report.selection import removal_tables, source_table
-from pipeline.report.terminal import Compared, comparison, summary, table
+from pipeline.report.terminal import summary, table
 from pipeline.rules import Validation
 from pipeline.selection.explain import REMOVED
 from pipeline.selection.job import DerivedResult
+from pipeline.showing.layout import lay_out
+from pipeline.showing.shown import ShowResult
 from pipeline.stages.results import (
     Comparison,
     GcResult,
     PinResult,
     PlanResult,
+    PurgeResult,
     SelectResult,
     TrainResult,
     VerifyResult,
@@ -47,6 +54,9 @@ def as_json(result: object) -> str:
 
 def as_text(command: str, result: Any, config: Config) -> str:
     match result:
+        case ShowResult():  # it spells out control characters itself, since its colours are some
+            coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+            return "\n".join(lay_out(result, shutil.get_terminal_size((100, 0)).columns, coloured=coloured))
         case Validation():
             lines = _validation(result)
         case RunResult():
@@ -60,6 +70,8 @@ def as_text(command: str, result: Any, config: Config) -> str:
             lines = _verify(result)
         case GcResult():
             lines = _gc(result)
+        case PurgeResult():
+            lines = _purge(result)
         case PinResult():
             lines = [f"Snapshot {result.snapshot} of {result.output} is {'pinned' if result.pinned else 'not pinned'}."]
         case DerivedResult() | SelectResult() if result.status in ("share_done", "submitted"):
@@ -69,13 +81,10 @@ def as_text(command: str, result: Any, config: Config) -> str:
         case SelectResult():
             lines = _selected(result)
         case Comparison():
-            lines = comparison(msgspec.convert(result.outputs, list[Compared]))
+            lines = comparison(msgspec.convert(result.outputs, list[Compared]), result.by)
+            lines += [f"Report: {result.report}"] if result.report else []
         case _:
-            folder = f"/{snapshot_folder(config.snapshot)}" if config.snapshot else ""
-            lines = [
-                *summary(msgspec.convert(result, Stats)),
-                f"Report: {str(config.output.dir).rstrip('/')}{folder}/{REPORT}",
-            ]
+            lines = _statistics(result, str(config.output.dir), config.snapshot)
     return printable("\n".join(lines))
 
 
@@ -113,7 +122,12 @@ def _run(result: RunResult) -> list[str]:
     head = f"Published snapshot {result.snapshot} of {result.output} (files: {result.changes})."
     if result.stats is None:
         return [head, f"{plural(result.documents or 0, 'document')}, {result.tokens:,} tokens; {work}."]
-    return [head, *summary(msgspec.convert(result.stats, Stats)), f"Report: {result.output.rstrip('/')}/{REPORT}"]
+    return [head, *_statistics(result.stats, result.output, None)]
+
+
+def _statistics(figures: object, output: str, snapshot: int | None) -> list[str]:
+    stats, folder = msgspec.convert(figures, Stats), f"/{snapshot_folder(snapshot)}" if snapshot else ""
+    return [*summary(stats), f"Report: {output.rstrip('/')}{folder}/{REPORT}"]
 
 
 def _plan(result: PlanResult) -> list[str]:
@@ -137,6 +151,9 @@ def _plan(result: PlanResult) -> list[str]:
 
 
 def _verify(result: VerifyResult) -> list[str]:
+    if result.kind != "output":
+        verdict = f"is sound: {plural(result.parts, 'file')}." if result.ok else f"must not be used. {result.remedy}"
+        return [*result.problems, f"{result.output} {verdict}"]
     what = f"Snapshot {result.snapshot} of {result.output}" if result.snapshot else result.output
     if result.ok:
         return [
@@ -154,6 +171,31 @@ def _gc(result: GcResult) -> list[str]:
         *(result.files if result.dry_run else []),
         f"{verb} {plural(len(result.files), 'file')}, {size(result.bytes)}. {snapshots}",
     ]
+
+
+def _purge(result: PurgeResult) -> list[str]:
+    def numbers(snapshots: list[int]) -> str:
+        return ", ".join(map(str, snapshots)) or "none"
+
+    files = f"{plural(len(result.files), 'file')}, {size(result.bytes)}"
+    made, deleted = ("Would make", "delete") if result.dry_run else ("Made", "deleted")
+    lines = [
+        *(result.files if result.dry_run else []),
+        f"{made} {plural(result.made, 'unit')}, and {deleted} {files}.",
+        f"Listed ids that match a document: {result.matched:,}.",
+        f"Snapshots that held such documents: {numbers(result.held)}. Kept: {numbers(result.kept)}.",
+    ]
+    if result.unmatched:
+        lines.append(f"Listed ids that match nothing: {some(result.unmatched, 100)}")
+    if result.unchecked:
+        lines.append(f"Snapshots that gc had deleted, and that may have held some: {some(result.unchecked, 10)}.")
+    if result.pinned and result.dry_run:
+        lines.append(f"Pinned snapshots, which go only with purge.drop_pinned=true: {numbers(result.pinned)}.")
+    if result.foreign:
+        lines.append(f"Not written by tokenmill, so neither checked nor deleted: {some(result.foreign)}")
+    if result.held or result.unchecked:
+        lines.append("Packs and exports of those snapshots are not changed. Check each: tokenmill verify pack.dir=DIR")
+    return lines
 
 
 def _origin(result: DerivedResult, sources: int) -> str:

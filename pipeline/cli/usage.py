@@ -54,11 +54,28 @@ COMMANDS = {
         "tokenizer. train. validate. corpus. encode. chat. output. -output.part_mb",
         _RUN,
     ),
-    "verify": Command("Check an output against its manifest", "output.dir snapshot", "output.dir=out"),
+    "verify": Command(
+        "Check an output, a pack or an export for damage, and for purged documents",
+        "output.dir snapshot pack.dir export.dir select.dir",
+        "output.dir=out",
+    ),
     "gc": Command("Delete what no kept snapshot needs", "output.dir gc.", "output.dir=out gc.keep=1 gc.dry_run=true"),
     "pin": Command("Keep a snapshot from gc", "output.dir snapshot", "output.dir=out snapshot=3"),
     "unpin": Command("Let gc have it again", "output.dir snapshot", "output.dir=out snapshot=3"),
-    "compare": Command("Set outputs side by side", "compare. output.dir", "out-gpt2 out-qwen"),
+    "compare": Command(
+        "Set outputs side by side, in all or by group", "compare. output.dir", "out-gpt2 out-qwen compare.by=folder"
+    ),
+    "show": Command(
+        "Print documents or a packed row, token by token",
+        "output.dir snapshot show. pack.dir",
+        "output.dir=out 'show.text=some words' show.limit=3",
+    ),
+    "purge": Command(
+        "Run with a blocklist, then delete all in the output that holds a listed document",
+        f"{_TOKENIZE.replace('task.', '')} -executor.wait purge. gc.dry_run",
+        f"{_RUN} corpus.blocklist=takedowns.txt purge.dry_run=true",
+        writes="output.dir",
+    ),
     "select": Command(
         "Say what pack and export would take of each source, and list what they would leave out",
         f"{_SELECT} pack.validation_fraction pack.split_seed",

@@ -56,6 +56,10 @@ class Batch:
         """A document's source and row."""
         return self.sources[self.places["source"][document].as_py()], self.places["row"][document].as_py()
 
+    def with_rejects(self, more: list[Reject]) -> "Batch":
+        order = {source: number for number, source in enumerate(self.sources)}
+        return replace(self, rejects=sorted([*self.rejects, *more], key=lambda r: (order[r.source], r.line)))
+
     def take(self, documents: Ints) -> "Batch":
         return replace(
             self,

@@ -29,6 +29,7 @@ from pipeline.corpus.names import (
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.walk import Found, Walker
 from pipeline.errors import ConfigError, CorpusError, redact
+from pipeline.remote import is_url
 
 _DOLMA = "Dolma attributes"
 
@@ -74,13 +75,13 @@ def list_corpus(corpus: CorpusConfig) -> Listing:
             "Give a dataset repository as corpus.dataset, or choose files with corpus.include.",
         )
     root = _common_root([folder for folder, _ in walks]) if root is None else root
-    passed_over, files = walker.passed_over, []
+    passed_over, files, blocklist = walker.passed_over, [], _real(corpus.blocklist)
     new = {source: NewReading("a file that corpus.include names", why) for source, why in walker.asked_for.items()}
     for found in (found for _, walk in walks for found in walk):
         source = os.fsencode(found.shown.removeprefix(root).lstrip("/")).decode("utf-8", "backslashreplace")
         if not found.named and is_companion(source, corpus) and is_asked_for(corpus, source):
             new[source] = NewReading("a file that corpus.include names", METADATA)
-        if reason := _not_data(found, source, corpus):
+        if reason := "the blocklist" if found.real == blocklist else _not_data(found, source, corpus):
             passed_over[reason].append(source)
         else:
             files.append((found, source))
@@ -99,6 +100,10 @@ def list_corpus(corpus: CorpusConfig) -> Listing:
     origin = corpus.dataset or ", ".join(redact(path) for path in paths)
     reasons = {reason: sorted(set(names)) for reason, names in sorted(passed_over.items())}
     return Listing(origin, [shards[source] for source in sorted(shards)], reasons, new)
+
+
+def _real(path: str | None) -> str | None:
+    return path if path is None or is_url(path) else os.path.realpath(os.path.expanduser(path))
 
 
 def _shards(

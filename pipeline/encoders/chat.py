@@ -110,14 +110,13 @@ class ChatEncoder:
         return Literals(self._spec)
 
     def encode(self, batch: Batch, engine: Engine, dtype: str) -> tuple[Batch, Framed]:
-        texts, kept, rejects, events = list[_Text](), list[int](), list(batch.rejects), Counter[str]()
+        texts, kept, rejects, events = list[_Text](), list[int](), list[Reject](), Counter[str]()
         for document, values in enumerate(_values(batch)):
             try:
                 texts.append(self._render(_conversation(values), events) if self.chat else self._join(values))
                 kept.append(document)
             except BadConversationError as error:
                 rejects.append(Reject(batch.place(document)[0], batch.places["line"][document].as_py(), str(error)))
-        rejects.sort(key=lambda reject: (batch.sources.index(reject.source), reject.line))
         column = arrays.strings([text.text.translate(text.back) if text.back else text.text for text in texts])
         ids = self._with_literals_as_text(engine.encode(column), texts)
         firsts, ends = self._spans(ids, texts, Ragged.of(column).lengths, engine)
@@ -132,9 +131,8 @@ class ChatEncoder:
         counts = ChatCounts(
             events, framed.columns[MASKS], arrays.strings([text.literals for text in texts]) if self.chat else column
         )
-        return replace(batch.take(np.array(kept, np.int64)), texts=[column], rejects=rejects), replace(
-            framed, chat=counts
-        )
+        rendered = replace(batch.take(np.array(kept, np.int64)), texts=[column])
+        return rendered.with_rejects(rejects), replace(framed, chat=counts)
 
     def _join(self, values: list[Any]) -> _Text:
         prompt, completion = values[:2]

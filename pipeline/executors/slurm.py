@@ -102,7 +102,7 @@ def old_logs(storage: Storage, keep: int) -> dict[str, Entry]:
     written = {
         path.split("/")[1]: entry.modified for path, entry in sorted(files.items(), key=lambda item: item[1].modified)
     }
-    old = sorted(written, key=written.__getitem__)[:-keep]
+    old = sorted(written, key=written.__getitem__)[: max(0, len(written) - keep)]
     return {path: entry for path, entry in files.items() if path.split("/")[1] in old}
 
 

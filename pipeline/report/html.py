@@ -1,15 +1,17 @@
 """A report is one file, with no script and no request. Every value goes through Jinja's escaping."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.progress import size
 from pipeline.report.text import CLASS_NAMES, compact, one_line, percent, visible
 from pipeline.rules import Validation
+from pipeline.stats.examples import show_command
 from pipeline.stats.model import Stats
 from pipeline.store.manifest import Manifest
+from pipeline.store.storage import Storage
 from pipeline.store.stored import checksum_of
 
 if TYPE_CHECKING:
@@ -39,9 +41,10 @@ def render(name: str, **values: object) -> bytes:
     return template(name).render(**values).encode("utf-8", "backslashreplace")
 
 
-def render_report(stats: Stats, manifest: Manifest, validation: Validation) -> bytes:
+def render_report(stats: Stats, manifest: Manifest, validation: Validation, storage: Storage) -> bytes:
     """The page ends with its checksum: it shows the manifest, which therefore cannot hold that."""
-    page = template().render(stats=stats, manifest=manifest, validation=validation, **_charts(stats))
+    show = partial(show_command, str(storage.folder or storage.root), snapshot=manifest.snapshot)
+    page = template().render(stats=stats, manifest=manifest, validation=validation, show=show, **_charts(stats))
     data = page.replace("<html ", f"<html {_SEALED.decode()} ", 1).encode("utf-8", "backslashreplace")
     return data + _seal(data)
 

@@ -1,11 +1,10 @@
 """Statistics as plain lines that fit one screen."""
 
 import textwrap
-from collections.abc import Callable
 
 from pipeline.progress import size
 from pipeline.report.text import CLASS_NAMES, compact, one_line, percent, visible
-from pipeline.stats.model import Headline, SpecialToken, Stats
+from pipeline.stats.model import SpecialToken, Stats
 
 _WIDTH = 100
 _SPECIAL_ROWS = 4
@@ -25,10 +24,11 @@ def _line(label: str, text: str) -> str:
 
 def summary(stats: Stats) -> list[str]:
     records, lengths, vocabulary = stats.records, stats.lengths, stats.vocabulary
+    rejected = f"{records.rejected:,} rejected" + (f", {records.blocked:,} of them blocked" if records.blocked else "")
     lines = [
         _line(
             "Documents",
-            f"{stats.documents:,} of {records.read:,} records ({records.empty:,} empty, {records.rejected:,} rejected)",
+            f"{stats.documents:,} of {records.read:,} records ({records.empty:,} empty, {rejected})",
         ),
         _line(
             "Tokens",
@@ -98,33 +98,3 @@ def _special_tokens(tokens: list[SpecialToken]) -> list[str]:
         _line("Special", f"{len(tokens) - unused} of {len(tokens)} tokens used{more}"),
         *(_line("", row) for row in shown),
     ]
-
-
-class Compared(Headline, kw_only=True):
-    """One output's column in a comparison."""
-
-    dir: str
-    snapshot: int
-    tokenizer: str
-    vocabulary: int
-    coverage: float
-
-
-def comparison(outputs: list[Compared]) -> list[str]:
-    fewest = min(output.tokens for output in outputs) or 1
-    rows: dict[str, Callable[[Compared], str]] = {
-        "": lambda o: one_line(o.dir),
-        "tokenizer": lambda o: one_line(o.tokenizer)[-32:],
-        "vocabulary": lambda o: f"{o.vocabulary:,}",
-        "  in use": lambda o: percent(o.coverage),
-        "documents": lambda o: f"{o.documents:,}",
-        "tokens": lambda o: f"{o.tokens:,}",
-        "  against the fewest": lambda o: f"{o.tokens / fewest - 1:+.1%}",
-        "bytes per token": lambda o: f"{o.bytes_per_token:.2f}",
-        "whitespace share": lambda o: percent(o.whitespace_share),
-        "unk rate": lambda o: percent(o.unk_rate),
-        "special: inserted": lambda o: f"{o.special_inserted:,}",
-        "special: from text": lambda o: f"{o.special_from_text:,}",
-        "special: literals": lambda o: f"{o.special_literals:,}",
-    }
-    return table([[label, *map(cell, outputs)] for label, cell in rows.items()])

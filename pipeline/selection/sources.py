@@ -41,14 +41,11 @@ class Source:
 
     @property
     def is_chat(self) -> bool:
-        encoder = self.snapshot.manifest.encoder
-        return encoder is not None and encoder.name == "chat"
+        return self.snapshot.manifest.is_chat
 
     @property
     def framing(self) -> list[int]:
-        """The ids that may stand around a document's own."""
-        roles = self.snapshot.manifest.tokenizer.role_ids
-        return [roles[role] for role in ("bos", "eos", "cls", "sep") if role in roles]
+        return self.snapshot.manifest.framing_ids
 
     @cached_property
     def word_reader(self) -> WordReader:

@@ -1,6 +1,7 @@
-"""`compare`: the headline figures of several outputs, side by side."""
+"""`compare`: the figures of several outputs side by side, in all and by group."""
 
 import os
+from pathlib import Path
 
 import msgspec
 
@@ -9,12 +10,13 @@ from pipeline.config import MARKER, Config
 from pipeline.errors import ConfigError
 from pipeline.progress import log
 from pipeline.remote import is_url
-from pipeline.report.terminal import Compared
+from pipeline.report.comparison import Compared, render_comparison
 from pipeline.stages.results import Comparison
 from pipeline.stats.model import Stats
 from pipeline.store.output import Output
 from pipeline.store.receipts import PARTS
 from pipeline.store.snapshot import STATS, Snapshot
+from pipeline.tokenizing.groups import groups_of
 
 
 def compare(config: Config) -> Comparison:
@@ -23,13 +25,23 @@ def compare(config: Config) -> Comparison:
     roots = [root for given in config.compare.dirs or filter(None, [config.output.dir]) for root in _outputs_in(given)]
     if not roots:
         raise ConfigError("There is nothing to compare.", "Name the outputs: tokenmill compare OUT1 OUT2")
-    rows = [_figures(Output(root).snapshot()) for root in roots]
+    by, page = config.compare.by, config.compare.report
+    rows = [_figures(Output(root).snapshot(), by) for root in roots]
     if len({row.text_bytes for row in rows}) > 1:
         log.warning("these outputs hold different text, so their token counts are not comparable")
-    return Comparison(outputs=msgspec.to_builtins(rows))
+    if page:
+        _write_page(Path(page).expanduser(), render_comparison(rows, by))
+    return Comparison(outputs=msgspec.to_builtins(rows), by=by, report=page)
 
 
-def _figures(snapshot: Snapshot) -> Compared:
+def _write_page(path: Path, page: bytes) -> None:
+    if path.suffix.lower() != ".html" or path.is_dir():
+        raise ConfigError(f"compare.report={path} is not the name of a page.", "Give a file that ends in .html.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(page)
+
+
+def _figures(snapshot: Snapshot, by: str | None) -> Compared:
     stats = snapshot.read_json(STATS, Stats)
     return Compared(
         dir=snapshot.storage.root,
@@ -37,6 +49,7 @@ def _figures(snapshot: Snapshot) -> Compared:
         tokenizer=snapshot.manifest.tokenizer.origin,
         vocabulary=stats.vocabulary.size,
         coverage=stats.vocabulary.coverage,
+        groups=groups_of(snapshot, by) if by else [],
         **msgspec.structs.asdict(stats.headline()),
     )
 

@@ -5,7 +5,7 @@ from pipeline.config import Config
 from pipeline.executors.local import alone
 from pipeline.executors.slurm import old_logs
 from pipeline.stages.results import GcResult, PinResult
-from pipeline.store.collect import delete_garbage, find_garbage, set_pin
+from pipeline.store.collect import delete_garbage, delete_others, find_garbage, set_pin
 from pipeline.store.output import Output
 from pipeline.store.snapshot import PIN, snapshot_folder
 
@@ -21,10 +21,7 @@ def gc(config: Config) -> GcResult:
         garbage, logs = find_garbage(output, head, config.gc.keep), old_logs(storage, config.gc.keep)
         if not config.gc.dry_run:
             delete_garbage(output, head, garbage)
-            storage.delete(logs)
-            for folder in {path.rpartition("/")[0] for path in logs}:
-                storage.remove_folder(folder)
-            storage.abort_uploads()
+            delete_others(storage, logs)
     files = garbage.files | logs
     return GcResult(
         output=output.root,

@@ -2,6 +2,7 @@
 
 from pipeline.checks import check
 from pipeline.config import Config
+from pipeline.corpus.blocklist import Blocklist, read_ids
 from pipeline.corpus.listing import list_corpus
 from pipeline.corpus.units import divide
 from pipeline.errors import RefusedError
@@ -10,6 +11,7 @@ from pipeline.store.output import Output
 from pipeline.tokenizing.changes import compare_sources, log_listing, refuse_losses
 from pipeline.tokenizing.digests import Digests
 from pipeline.tokenizing.job import TokenizeJob, read_published
+from pipeline.tokenizing.screen import Screen
 from pipeline.tokenizing.tokenizer import ValidTokenizer, load_tokenizer, require_valid
 from pipeline.tokenizing.vocabulary import Vocabulary
 
@@ -17,6 +19,10 @@ from pipeline.tokenizing.vocabulary import Vocabulary
 def plan(config: Config) -> PlanResult:
     check(config)
     output = Output(config.output.dir)
+    return plan_for(output, Screen(output.storage, Blocklist.of(read_ids(config.corpus.blocklist))), config)
+
+
+def plan_for(output: Output, screen: Screen, config: Config) -> PlanResult:
     output.is_claimed(forgiving=config.output.rebuild)
     subject = load_tokenizer(config, for_run=True)
     validation = require_valid(subject, config.validate)
@@ -33,7 +39,7 @@ def plan(config: Config) -> PlanResult:
         else:
             tokenizer = vocabulary.valid(listing) if vocabulary else ValidTokenizer(subject.spec, validation)
             tokenizer.log()
-            job = TokenizeJob(config, output, head, previous, tokenizer, listing)
+            job = TokenizeJob(config, output, head, previous, tokenizer, listing, screen)
             to_do, reason = job.phase.missing(job.phase.tasks()), job.pending_commit().reason()
             job.refuse_other_rows()
         refuse_losses(previous, listing, config.corpus.max_removed_fraction)

@@ -52,7 +52,10 @@ class PlanResult(_Result, frozen=True, kw_only=True):
 
 
 class VerifyResult(_Result, frozen=True, kw_only=True):
+    """For a pack or an export, `snapshot` is the one that it was made from, and `parts` counts its files."""
+
     output: str
+    kind: str = "output"
     snapshot: int
     ok: bool
     parts: int = 0
@@ -71,6 +74,28 @@ class GcResult(_Result, frozen=True, kw_only=True):
     bytes: int
 
 
+class PurgeResult(_Result, frozen=True, kw_only=True):
+    """`held` has the snapshots that ever held a listed document, and `dropped` those of them that go now.
+
+    `unchecked` has those that `gc` had deleted before, and `foreign` the files that tokenmill did not write.
+    """
+
+    output: str
+    dry_run: bool
+    snapshot: int | None
+    made: int
+    matched: int
+    unmatched: list[str]
+    held: list[int]
+    unchecked: list[int]
+    dropped: list[int]
+    pinned: list[int]
+    kept: list[int]
+    files: list[str]
+    bytes: int
+    foreign: list[str]
+
+
 class PinResult(_Result, frozen=True, kw_only=True):
     output: str
     snapshot: int
@@ -78,6 +103,8 @@ class PinResult(_Result, frozen=True, kw_only=True):
 
 
 class Comparison(_Result, frozen=True, kw_only=True):
-    """The JSON of each output's figures."""
+    """The JSON of each output's figures. `by` says what their `groups` are."""
 
     outputs: list[dict[str, Any]]
+    by: str | None = None
+    report: str | None = None

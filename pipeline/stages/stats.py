@@ -20,7 +20,7 @@ def statistics(config: Config) -> dict[str, Any]:
     output = Output(config.output.dir)
     snapshot, storage = output.snapshot(config.snapshot), output.storage
     page = render_report(
-        snapshot.read_json(STATS, Stats), snapshot.manifest, snapshot.read_json(VALIDATION, Validation)
+        snapshot.read_json(STATS, Stats), snapshot.manifest, snapshot.read_json(VALIDATION, Validation), storage
     )
 
     def stale() -> list[str]:

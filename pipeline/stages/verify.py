@@ -1,24 +1,70 @@
-"""`verify`: read a snapshot in full and check it against its manifest."""
+"""`verify`: read a snapshot, a pack or an export in full, and check it against what was recorded of it."""
+
+import msgspec
 
 from pipeline.checks import check
 from pipeline.config import Config
-from pipeline.errors import DamagedError
+from pipeline.errors import ConfigError, DamagedError
+from pipeline.packing.faults import damaged_files, purged_documents
 from pipeline.progress import log
 from pipeline.stages.results import VerifyResult
-from pipeline.store.output import Output
+from pipeline.store.derived import read_record
+from pipeline.store.output import Output, open_storage
 from pipeline.store.storage import write
 from pipeline.tokenizing.faults import find_faults
 
 
 def verify(config: Config) -> VerifyResult:
-    """Damage does not raise: see `ok`. What is damaged gets a mark, so that the next run remakes it."""
+    """Damage does not raise: see `ok`. Beside an output, a pack or an export that is not made yet is passed over."""
     check(config)
-    output = Output(config.output.dir)
+    root, folders = config.output.dir, list(filter(None, [config.pack.dir, config.export.dir, config.select.dir]))
+    derived = list(filter(None, (_verify_derived(folder, root) for folder in folders)))
+    if root or not folders:
+        first = (root and _verify_derived(root, None)) or _verify_output(Output(root), config.snapshot)
+    elif len(derived) < len(folders):
+        raise ConfigError(f"There is no pack or export in {' or '.join(folders)}.", "Check the path.")
+    else:
+        first = derived.pop(0)
+    faulty = [result for result in derived if not result.ok]
+    return msgspec.structs.replace(
+        first,
+        ok=first.ok and not faulty,
+        problems=[
+            *first.problems,
+            *(f"{result.output}: {problem}" for result in faulty for problem in result.problems),
+        ],
+        remedy=" ".join(result.remedy for result in (first, *faulty) if result.remedy) or None,
+    )
+
+
+def _verify_derived(folder: str, output: str | None) -> VerifyResult | None:
+    storage = open_storage(folder)
     try:
-        snapshot = output.snapshot(config.snapshot)
+        record = read_record(storage, dict)
+    except DamagedError as error:
+        return VerifyResult(output=storage.root, snapshot=0, ok=False, problems=[error.message], remedy=error.remedy)
+    if record is None:
+        return None
+    damage = list(damaged_files(storage, record))
+    problems = [*damage, *purged_documents(storage, record, output, is_whole=not damage)]
+    return VerifyResult(
+        output=storage.root,
+        kind=record.kind,
+        snapshot=record.snapshot,
+        ok=not problems,
+        parts=len(record.files),
+        problems=problems,
+        remedy=f"Delete {storage.root}, and run `{record.kind}` again." if problems else None,
+    )
+
+
+def _verify_output(output: Output, number: int | None) -> VerifyResult:
+    """What is damaged gets a mark, so that the next run remakes it."""
+    try:
+        snapshot = output.snapshot(number)
     except DamagedError as error:
         return VerifyResult(
-            output=output.root, snapshot=config.snapshot or 0, ok=False, problems=[error.message], remedy=error.remedy
+            output=output.root, snapshot=number or 0, ok=False, problems=[error.message], remedy=error.remedy
         )
     faults, manifest = list(find_faults(output, snapshot)), snapshot.manifest
     try:

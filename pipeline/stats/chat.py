@@ -6,6 +6,7 @@ import numpy as np
 
 from pipeline.corpus.batch import Batch
 from pipeline.stats.counts import Example, Tally
+from pipeline.stats.examples import with_command
 from pipeline.stats.model import Chat, Role
 from pipeline.stats.sources import ratio
 from pipeline.tokenizer.framing import Framed
@@ -44,5 +45,5 @@ def summarize_chat(tally: Tally, tokens: int) -> Chat | None:
         trained_tokens=tally.events["trained"],
         trained_share=ratio(tally.events["trained"], tokens),
         dropped_tool_calls=tally.events["dropped_tool_calls"],
-        example=tally.example,
+        example=with_command(tally.example),
     )

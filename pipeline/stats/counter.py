@@ -7,8 +7,10 @@ import numpy as np
 
 from pipeline.arrays import Ints, Mask, Ragged
 from pipeline.corpus.batch import Batch
+from pipeline.corpus.blocklist import BLOCKED
 from pipeline.corpus.fields import Fields
 from pipeline.stats.counts import FIRST_PLACES, LONG_DOCUMENT, Occurrences, Place, Tally
+from pipeline.stats.groups import GroupCounter
 from pipeline.tokenizer.framing import Framed, Framing
 from pipeline.tokenizer.markers import marker_pairs
 from pipeline.tokenizer.spec import Spec
@@ -25,7 +27,8 @@ def count_records(tally: Tally, batch: Batch, ids: Ragged, fields: Fields) -> No
         tally.source(name).empty += batch.empty[name]
     for reject in batch.rejects:
         tally.source(reject.source).rejected += 1
-    tally.add_rejects(batch.rejects)
+        tally.source(reject.source).blocked += reject.reason == BLOCKED
+    tally.add_rejects(reject for reject in batch.rejects if reject.reason != BLOCKED)
     for name, start, end in batch.source_runs():
         source = tally.source(name)
         source.documents += end - start
@@ -44,7 +47,7 @@ class TokenCounter:
         self._is_whitespace = np.zeros(spec.size, bool)
         self._whitespace_ids = np.array(list(surfaces.whitespace), np.intp)
         self._is_whitespace[self._whitespace_ids] = True
-        self._unk = surfaces.unk_id()
+        self._unk, self._groups = surfaces.unk_id(), GroupCounter(spec)
         self._literals = [(token.encode(), id) for token, id in spec.special.items()]
         self._finder = ahocorasick_rs.BytesAhoCorasick([data for data, _ in self._literals])
         matching = special_tokens == "match"
@@ -65,6 +68,7 @@ class TokenCounter:
             tally.source(name).whitespace_tokens += int(np.count_nonzero(whitespace[span]))
             if self._unk is not None:
                 tally.source(name).unk_tokens += int(np.count_nonzero(ids.values[span] == self._unk))
+        self._groups.count(tally.groups, batch, framed)
         _count_split_runs(tally, whitespace, ids.offsets)
         self._count_literals(tally, replace(batch, texts=[framed.chat.content]) if framed.chat else batch)
         if self._edges[0] is not None:

@@ -20,13 +20,16 @@ _SHOWN_LOSSES = 2
 _LARGE = 255
 
 
-class Place(msgspec.Struct, frozen=True):
+class Place(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`show`, here and in the other examples, is the command that opens the document. Receipts have none."""
+
     source: str
     row: int
     excerpt: str
+    show: str = ""
 
 
-class Loss(msgspec.Struct, frozen=True, order=True):
+class Loss(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
     """An excerpt of a sampled document, and what its ids decode to."""
 
     source: str
@@ -34,14 +37,16 @@ class Loss(msgspec.Struct, frozen=True, order=True):
     whitespace_only: bool
     before: str
     after: str
+    show: str = ""
 
 
-class Example(msgspec.Struct, frozen=True):
+class Example(msgspec.Struct, frozen=True, omit_defaults=True):
     """The start of the first conversation, in stretches that are trained on or not."""
 
     source: str
     row: int
     stretches: list[tuple[str, bool]]
+    show: str = ""
 
 
 class Occurrences(msgspec.Struct):
@@ -67,6 +72,7 @@ class SourceCounts(msgspec.Struct, forbid_unknown_fields=True):
     special_literals: int = 0
     empty: int = 0
     rejected: int = 0
+    blocked: int = 0
 
     def add(self, other: "SourceCounts") -> None:
         for name in SOURCE_FIGURES:
@@ -74,6 +80,28 @@ class SourceCounts(msgspec.Struct, forbid_unknown_fields=True):
 
 
 SOURCE_FIGURES = SourceCounts.__struct_fields__[1:]
+
+
+class GroupCounts(msgspec.Struct, array_like=True):
+    """`balance` has how much more often each byte is in the text than in what its tokens spell, where that differs."""
+
+    documents: int = 0
+    tokens: int = 0
+    text_bytes: int = 0
+    unk_tokens: int = 0
+    balance: dict[int, int] = {}
+
+    def add(self, other: "GroupCounts") -> None:
+        self.documents += other.documents
+        self.tokens += other.tokens
+        self.text_bytes += other.text_bytes
+        self.unk_tokens += other.unk_tokens
+        for byte, count in other.balance.items():
+            self.balance[byte] = self.balance.get(byte, 0) + count
+
+
+# For each way to group documents, the counts of each group. None where there are too many.
+Groupings = dict[str, dict[str, GroupCounts] | None]
 
 
 class SampleCounts(msgspec.Struct, frozen=True, array_like=True):
@@ -106,6 +134,7 @@ class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     lowest: list[tuple[int, SampleCounts]]
     losses: list[tuple[int, Loss]] = []
     example: Example | None = None
+    groups: Groupings = {}
 
     def add_up_to(self, documents: int, tokens: int, rejected: int, vocabulary_size: int) -> bool:
         """Whether the counts agree with each other, and with these totals."""
@@ -162,6 +191,7 @@ class Tally:
         self.lowest: list[tuple[int, SampleCounts]] = []
         self.losses: list[tuple[int, Loss]] = []
         self.example: Example | None = None
+        self.groups: Groupings = {}  # of one unit; `compare` adds up those that it is asked for
 
     def source(self, name: str) -> SourceCounts:
         return self.sources.get(name) or self.sources.setdefault(name, SourceCounts(name))
@@ -228,4 +258,5 @@ class Tally:
             lowest=self.lowest if self.sampled.documents < LEAST_SAMPLE else [],
             losses=self.losses,
             example=self.example,
+            groups=self.groups,
         )

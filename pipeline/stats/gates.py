@@ -25,24 +25,27 @@ def check_records(
     """`rejects` are the first ones. A plain text file may be all bad, since it is often one record."""
     total = _sum(sources)
     read = total.documents + total.empty + total.rejected
+    bad = total.rejected - total.blocked
 
     def places(chosen: list[Reject]) -> str:
         return "".join(f"\n  {r.source}:{r.line}: {r.reason}" for r in chosen[:FIRST_REJECTS])
 
-    ruined = [s.source for s in sources if s.rejected and not s.documents + s.empty and s.source not in text_files]
+    ruined = [
+        s.source for s in sources if s.rejected and not s.documents + s.empty + s.blocked and s.source not in text_files
+    ]
     if ruined:
         raise CorpusError(
             "Every record is bad in "
             f"{some(ruined)}:{places([r for r in rejects if r.source in ruined[:FIRST_REJECTS]])}",
             f"Mend the cause, or leave the file out with corpus.exclude. {_KEPT}",
         )
-    if read and total.rejected / read > corpus.max_bad_fraction:
+    if read and bad / read > corpus.max_bad_fraction:
         raise CorpusError(
-            f"{total.rejected:,} of {plural(read, 'record')} ({total.rejected / read:.2%}) could not be read, "
+            f"{bad:,} of {plural(read, 'record')} ({bad / read:.2%}) could not be read, "
             f"which is over corpus.max_bad_fraction={corpus.max_bad_fraction:g}:{places(rejects)}",
             f"Mend them, or raise corpus.max_bad_fraction. {_KEPT}",
         )
-    if not total.documents:
+    if not total.documents + total.blocked:
         raise CorpusError(
             f"The corpus has no documents: {plural(len(sources), 'file')} with {plural(total.empty, 'empty text')} "
             f"and {plural(total.rejected, 'bad record')}.{places(rejects)}",

@@ -6,10 +6,13 @@ from pipeline.stats.counts import Example, Loss, Place, SourceCounts
 from pipeline.version import FORMAT_VERSION
 
 
-class Records(msgspec.Struct):
+class Records(msgspec.Struct, omit_defaults=True):
+    """Those `blocked` are among those `rejected`."""
+
     read: int
     empty: int
     rejected: int
+    blocked: int = 0
 
 
 class SpecialToken(msgspec.Struct):

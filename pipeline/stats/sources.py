@@ -29,10 +29,14 @@ def rates(counts: SourceCounts) -> dict[str, float]:
     }
 
 
+def folder_of(source: str) -> str:
+    return source.partition("/")[0] if "/" in source else "."
+
+
 def by_folder(sources: Iterable[SourceCounts]) -> list[SourceCounts]:
     folders: dict[str, SourceCounts] = {}
     for source in sources:
-        name = source.source.partition("/")[0] if "/" in source.source else "."
+        name = folder_of(source.source)
         (folders.get(name) or folders.setdefault(name, SourceCounts(name))).add(source)
     return list(folders.values())
 

@@ -10,6 +10,7 @@ from pipeline.stats import model, sample
 from pipeline.stats.attention import attention
 from pipeline.stats.chat import summarize_chat
 from pipeline.stats.counts import Occurrences, Tally
+from pipeline.stats.examples import with_command
 from pipeline.stats.model import Share, Stats
 from pipeline.stats.sources import by_folder, describe, ratio, to_parquet
 from pipeline.tokenizer.markers import is_reserved, marker_pairs
@@ -30,7 +31,9 @@ def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, prev
         tokens=total.tokens,
         text_bytes=total.text_bytes,
         bytes_per_token=ratio(total.text_bytes, total.tokens),
-        records=model.Records(total.documents + total.empty + total.rejected, total.empty, total.rejected),
+        records=model.Records(
+            total.documents + total.empty + total.rejected, total.empty, total.rejected, total.blocked
+        ),
         kept_fields=dict(tally.kept_fields),
         special_tokens_mode=special_tokens,
         special_tokens=_special_tokens(tally, spec),
@@ -81,7 +84,7 @@ def _special_tokens(tally: Tally, spec: Spec) -> list[model.SpecialToken]:
             from_text=int(tally.tokens[id]) - tally.inserted[id],
             literals=seen.count,
             documents=seen.documents,
-            places=seen.places,
+            places=list(map(with_command, seen.places)),
         )
         rows.append(row)
     return rows
@@ -91,7 +94,7 @@ def _markers(tally: Tally, spec: Spec) -> list[model.MarkerPair]:
     rows = []
     for opener, closer in marker_pairs(spec.special):
         seen = tally.unbalanced.get(spec.special[opener], Occurrences())
-        rows.append(model.MarkerPair(opener, closer, seen.documents, seen.places))
+        rows.append(model.MarkerPair(opener, closer, seen.documents, list(map(with_command, seen.places))))
     return rows
 
 
@@ -141,7 +144,7 @@ def _estimates(tally: Tally, has_added_whitespace: bool, tokens: int) -> model.E
         saved_by_added_whitespace=saved if has_added_whitespace else None,
         whitespace_loss=model.Sampled(found.whitespace_loss, ratio(found.whitespace_loss, found.documents)),
         other_loss=model.Sampled(found.other_loss, ratio(found.other_loss, found.documents)),
-        losses=tally.sampled_losses(),
+        losses=list(map(with_command, tally.sampled_losses())),
     )
 
 

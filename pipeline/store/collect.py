@@ -6,6 +6,7 @@ locks are local to a node, one fails before it has undone anything of the other.
 
 import re
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ from pipeline.store.receipts import PARTS, SIGNATURES, owner_of, receipt_path, s
 from pipeline.store.scratch import ABANDONED_SECONDS, has_ended, this_process
 from pipeline.store.snapshot import MANIFEST, PIN, Snapshot, snapshot_folder
 from pipeline.store.state import STATE, Deletion, Head, OutputState
-from pipeline.store.storage import Entry, write
+from pipeline.store.storage import PRIVATE, Entry, Storage, write
 
 # `datasets` writes the result of a user's `.map()` beside the first part.
 CACHE = re.compile(r"(parts|snapshots/\d+)/cache-[0-9a-f]{16}\w*\.arrow")
@@ -36,15 +37,17 @@ class Garbage:
     files: dict[str, Entry]
 
 
+def pinned_snapshots(output: Output, head: Head) -> set[int]:
+    """A pin holds even where the snapshot is damaged, or state.json no longer lists it."""
+    return set(filter(output.is_pinned, output.snapshot_numbers())) - head.dropped
+
+
 def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
     """Keep the last snapshots, the pinned ones, and parts that were finished since the last publish."""
     storage, live = output.storage, output.snapshots(head)
-    signatures = storage.files(SIGNATURES)
-    current = Snapshot.open(storage, head.history[-1])
-    files, numbers = storage.files("snapshots") | storage.files(PARTS), output.snapshot_numbers()
-    # A pin holds even where the snapshot is damaged, or state.json no longer lists it.
-    pinned = {n for n in numbers if f"{snapshot_folder(n)}/{PIN}" in files} - head.dropped
-    kept = [n for n in numbers if n in live[-keep:] or n in pinned]
+    current, files = Snapshot.open(storage, head.history[-1]), list_collectable(output)
+    pinned = pinned_snapshots(output, head)
+    kept = sorted({*live[-keep:], *pinned})
     owners = {path: owner for path in files if (owner := owner_of(path))}
     needed, earlier = set[str](), set(head.doomed_units)
     for number in sorted({*kept, *live}):
@@ -58,23 +61,34 @@ def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
     # Later parts are a task's, or a stopped run's, and the next run will want them.
     published = files[f"{current.folder}/{MANIFEST}"].modified
     needed |= {owner for path, owner in owners.items() if files[path].modified >= published} - earlier
-    folders = {snapshot_folder(number): number for number in numbers if number not in kept}
-    doomed = {path for path, owner in owners.items() if owner not in needed}
-    snapshots = set()
-    for path in files:
-        folder, name = path[: len(snapshot_folder(0))], path[len(snapshot_folder(0)) + 1 :]
-        if folder in folders and (name == PIN or SNAPSHOT_FILE.fullmatch(name)):
-            doomed.add(path)
-            snapshots.add(folders[folder])
-    units = sorted({owners[path] for path in doomed if path in owners})
+    return all_but(files, live, kept, needed)
+
+
+def list_collectable(output: Output) -> dict[str, Entry]:
+    """Signatures come first: one that is made meanwhile must not be taken for that of a deleted part."""
+    return output.storage.files(SIGNATURES) | output.storage.files("snapshots") | output.storage.files(PARTS)
+
+
+def snapshot_of(path: str) -> int | None:
+    """The snapshot that a file belongs to, or None if the file is not ours."""
+    found = re.fullmatch(r"snapshots/(\d+)/(.*)", path, re.ASCII)
+    return int(found[1]) if found and (found[2] == PIN or SNAPSHOT_FILE.fullmatch(found[2])) else None
+
+
+def all_but(files: dict[str, Entry], live: list[int], kept: list[int], needed: set[str]) -> Garbage:
+    """What is ours among the files, and belongs neither to these snapshots nor to these units."""
+    units = {path: owner for path in files if (owner := owner_of(path)) and owner not in needed}
+    snapshots = {path: n for path in files if (n := snapshot_of(path)) is not None and n not in kept}
+    doomed = {*units, *snapshots}
     if units:  # nothing says which snapshot a cache is of, and it may hold rows that are deleted here
         doomed.update(filter(CACHE.fullmatch, files))
-    for path, entry in signatures.items():
-        if (part := signed_part(path)) and (part in doomed or part not in files):
-            files[path] = entry
-            doomed.add(path)
+    doomed |= {path for path in files if (part := signed_part(path)) and (part in doomed or part not in files)}
     return Garbage(
-        kept, [n for n in live if n not in kept], sorted(snapshots), units, {p: files[p] for p in sorted(doomed)}
+        kept=kept,
+        dropped=[number for number in live if number not in kept],
+        snapshots=sorted(set(snapshots.values())),
+        units=sorted(set(units.values())),
+        files={path: files[path] for path in sorted(doomed)},
     )
 
 
@@ -107,6 +121,14 @@ def delete_garbage(output: Output, head: Head, garbage: Garbage) -> None:
         storage.remove_folder(snapshot_folder(number))
     with suppress(BusyError):  # then a later gc takes our announcement away
         output.change(output.head(), finished)
+
+
+def delete_others(storage: Storage, paths: Collection[str]) -> None:
+    """Delete files that no snapshot names, the folders that they leave empty, and unfinished uploads."""
+    storage.delete(paths)
+    for folder in {path.rpartition("/")[0] for path in paths if not path.startswith((PARTS, PRIVATE))}:
+        storage.remove_folder(folder)
+    storage.abort_uploads()
 
 
 def set_pin(output: Output, number: int) -> None:

@@ -6,15 +6,17 @@ data into place, and then switches the few files that a reader starts from.
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from pipeline.config import MARKER
 from pipeline.errors import BusyError, DamagedError, RefusedError, some
-from pipeline.store.output import Marker, open_storage, refuse_later_format
+from pipeline.remote import is_url
+from pipeline.store.output import Marker, Output, open_storage, refuse_later_format
 from pipeline.store.parts import Part
-from pipeline.store.storage import PRIVATE, write
+from pipeline.store.storage import PRIVATE, Storage, write
 from pipeline.store.stored import checksum_of, decode, decode_or_none, seal
 from pipeline.version import FORMAT_VERSION
 
@@ -51,6 +53,41 @@ class Record(msgspec.Struct, Generic[F], frozen=True, kw_only=True, forbid_unkno
     checksums: dict[str, str] = {}
     pending: list[str] | None = None
 
+    @property
+    def origins(self) -> list[Origin]:
+        """The first release recorded one snapshot, without its recipe."""
+        return self.sources or [Origin("output", self.output, self.snapshot, self.snapshot_fingerprint, "")]
+
+    def part(self, path: str) -> Part:
+        return Part(path, 0, 0, self.files[path], self.checksums.get(path, ""))
+
+
+def read_record(storage: Storage, figures: type[F]) -> Record[F] | None:
+    """None if the folder is not that of a pack, an export or a selection."""
+    data = storage.read(MARKER)
+    marker = decode_or_none(data, Marker)
+    refuse_later_format(storage.root, marker)
+    return _decode(storage, data, figures, marker.kind) if marker and marker.output else None
+
+
+def _decode(storage: Storage, data: bytes | None, figures: type[F], kind: str) -> Record[F]:
+    try:
+        return decode(data, Record[figures])  # type: ignore[valid-type]
+    except ValueError as error:
+        raise DamagedError(f"{storage.root}/{MARKER} {error}.", f"Delete the folder, and run `{kind}` again.") from None
+
+
+def find_output(storage: Storage, origin: Origin, given: str | None) -> Output | None:
+    """Where an origin is now. A relative path may be from here, or from a folder above the one that was made of it."""
+    places = [given or origin.output]
+    if storage.folder and not given and not is_url(origin.output):
+        places += [str(parent / origin.output) for parent in storage.folder.parents]
+    for place in dict.fromkeys(places):
+        with suppress(RefusedError):
+            if (output := Output(place)).is_claimed():
+                return output
+    return None
+
 
 class DerivedFolder(Generic[F]):
     def __init__(self, location: str, kind: str, figures: type[F]) -> None:
@@ -66,12 +103,7 @@ class DerivedFolder(Generic[F]):
         refuse_later_format(root, marker)
         record, names = None, self._sizes().keys()
         if data is not None and (marker is None or marker.kind == self.kind):
-            try:
-                record = decode(data, Record[self._figures])  # type: ignore[name-defined]
-            except ValueError as error:
-                raise DamagedError(
-                    f"{root}/{MARKER} {error}.", f"Delete the folder, and run `{self.kind}` again."
-                ) from None
+            record = _decode(self.storage, data, self._figures, self.kind)
             ours = {*record.files, *(record.pending or ())}
             foreign = [name for name in names if name not in ours and not _CACHES.fullmatch(name)]
         else:

@@ -54,6 +54,14 @@ class EngineInfo(_Strict, frozen=True):
     units: dict[str, int] = {}
 
 
+class BlocklistInfo(_Strict, frozen=True):
+    """How many `ids` the list has, and how many of them `matched` a record."""
+
+    digest: str
+    ids: int
+    matched: int
+
+
 class StoredFile(_Strict, frozen=True):
     bytes: int
     checksum: str
@@ -78,10 +86,25 @@ class Manifest(_Strict, frozen=True, kw_only=True):
     software: dict[str, str]
     corpus: str
     passed_over: dict[str, int]
+    blocklist: BlocklistInfo | None = None
     files: dict[str, StoredFile]
     parts: list[Part]
     units: list[str]
     sources: list[Source]
+
+    @property
+    def is_chat(self) -> bool:
+        return self.encoder is not None and self.encoder.name == "chat"
+
+    @property
+    def framing_ids(self) -> list[int]:
+        """The ids that may stand around a document's own."""
+        roles = self.tokenizer.role_ids
+        return [roles[role] for role in ("bos", "eos", "cls", "sep") if role in roles]
+
+    @property
+    def blocklist_digest(self) -> str:
+        return self.blocklist.digest if self.blocklist else ""
 
     def contradiction(self) -> str | None:
         """Where its fields disagree with each other, if they do."""

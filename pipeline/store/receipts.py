@@ -2,7 +2,8 @@
 
 A unit's id is `KEY-CONTENT`. The key hashes the recipe and the names and sizes of the unit's
 shards, so a listing is enough to find candidates. The content hashes the shards' digests. All of
-a unit's files start with its id, and its receipt is written last.
+a unit's files start with its id, and its receipt is written last. A unit that was made with a
+blocklist has that list's digest as a third piece.
 """
 
 import re
@@ -20,16 +21,18 @@ from pipeline.store.stored import decode_or_none
 from pipeline.version import FORMAT_VERSION
 
 PARTS = "parts"
-_OURS = re.compile(rf"{PARTS}/([0-9a-f]{{20}}-[0-9a-f]{{20}})\.([0-9a-f]{{16}}\.(arrow|rejects)|json|damaged)")
+_ID = "[0-9a-f]{20}-[0-9a-f]{20}(?:-[0-9a-f]{16})?"
+_OURS = re.compile(rf"{PARTS}/({_ID})\.([0-9a-f]{{16}}\.(arrow|rejects)|json|damaged)")
 SIGNATURES = "signatures"
-_SIGNATURE = re.compile(
-    rf"{SIGNATURES}/([0-9a-f-]{{41}}\.[0-9a-f]{{16}})\.\w+-[0-9a-f]{{8}}\.(json|[0-9a-f]{{16}}\.arrow)"
-)
+_SIGNATURE = re.compile(rf"{SIGNATURES}/({_ID}\.[0-9a-f]{{16}})\.\w+-[0-9a-f]{{8}}\.(json|[0-9a-f]{{16}}\.arrow)")
 _MOST_ALIASES = 16
 
 
 class Receipt(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """`counts` is left as JSON, since planning reads many receipts and needs none of it."""
+    """`counts` is left as JSON, since planning reads many receipts and needs none of it.
+
+    `blocked` has the hashes of the ids of the records that a blocklist kept out.
+    """
 
     format_version: int = FORMAT_VERSION
     unit: str
@@ -39,6 +42,7 @@ class Receipt(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     rejects: Part | None
     counts: msgspec.Raw
     segment: Segment | None = None
+    blocked: list[str] = []
 
     def files(self) -> list[Part]:
         return [*self.parts, self.rejects] if self.rejects else self.parts
@@ -80,6 +84,15 @@ def unit_ids(key: str, digests: Iterable[str]) -> Iterator[str]:
     for _ in range(_MOST_ALIASES):
         yield id
         id = f"{key}-{digest(id)[:20]}"
+
+
+def with_blocklist(id: str, blocklist: str) -> str:
+    return f"{id}-{blocklist}" if blocklist else id
+
+
+def split_blocklist(id: str) -> tuple[str, str]:
+    """The id that the unit would have without a blocklist, and the digest of the one that it was made with."""
+    return id[:41], id[42:]
 
 
 def owner_of(path: str) -> str | None:

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
+from pipeline import arrays
 from pipeline.errors import DamagedError
 from pipeline.store.manifest import Manifest
 from pipeline.store.parts import Part
@@ -137,13 +139,20 @@ class Snapshot:
                     Path(folder, name).write_bytes(self.read(name))
             return Spec.merge(replace(read_files(f"{folder}/tokenizer"), origin=self.manifest.tokenizer.origin))
 
-    def vocabulary(self) -> list[str]:
-        """The token of each id, as the tokenizer's files write it. An id that has none gets an empty one."""
+    def vocabulary(self, ids: list[int] | None = None) -> list[str]:
+        """The token of each id, or of these, as the tokenizer's files write it. An id without one gets an empty one."""
+        known, tokens = arrays.view(self._entries["id"]), self._entries["token"]
+        wanted = np.arange(self.manifest.tokenizer.size) if ids is None else np.array(ids, np.int64)
+        places = np.maximum(np.searchsorted(known, wanted, side="right") - 1, 0)
+        found = zip(arrays.take(tokens, places).to_pylist(), known[places] == wanted, strict=True)
+        return [token if is_known else "" for token, is_known in found]
+
+    @cached_property
+    def _entries(self) -> dict[str, pa.Array]:
         import pyarrow.parquet as pq
 
         table = pq.ParquetFile(pa.BufferReader(self.read(TOKENS))).read(["id", "token"], use_threads=False)
-        tokens = dict(zip(table["id"].to_pylist(), table["token"].to_pylist(), strict=True))
-        return [tokens.get(id, "") for id in range(self.manifest.tokenizer.size)]
+        return {name: table[name].combine_chunks() for name in table.column_names}
 
     def batches(
         self, columns: list[str] | None = None, parts: Iterable[Part] | None = None
@@ -186,7 +195,7 @@ def read_part(storage: Storage, part: Part, remedy: str) -> Iterator[pa.RecordBa
     try:
         with storage.local(part.path) as path:
             with path.open("rb") as file:
-                if checksum_of(blocks_of(file)) != part.checksum:
+                if part.checksum and checksum_of(blocks_of(file)) != part.checksum:
                     raise damaged
             with pa.OSFile(str(path)) as file:
                 yield from pa.ipc.open_stream(file)

@@ -4,11 +4,11 @@ It comes from the entry itself, not from `decode`, which turns a lone `▁` into
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property, lru_cache
 
 from pipeline.tokenizer.roles import model_unk
-from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizer.spec import Spec, compile_tokenizer
 from pipeline.tokenizer.template import steps
 
 # Unicode's White_Space. `str.isspace` also takes U+001C to U+001F.
@@ -74,6 +74,15 @@ class Surfaces:
             return bytes.fromhex(byte[1])
         return token.replace(self._space_mark, " ").encode()
 
+    def decode(self, tokens: list[str]) -> str:
+        """What the library's `decode` gives, without the seconds that a large vocabulary takes to compile."""
+        if self._byte_level and self._spec.step_types("decoder") == ["ByteLevel"]:
+            return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
+        ids = {token: id for id, token in enumerate(dict.fromkeys(["", *tokens]))}
+        model = {"type": "WordLevel", "vocab": ids, "unk_token": ""}
+        small = {"version": "1.0", "added_tokens": [], "model": model, "decoder": self._spec.stored.get("decoder")}
+        return compile_tokenizer(small).decode([ids[token] for token in tokens], skip_special_tokens=False)
+
     def spellings(self, tokens: Iterable[str]) -> Iterator[bytes]:
         """What each token adds to a text, as far as its words go. A special token or unk only parts two words."""
         spec = self._spec
@@ -89,6 +98,23 @@ class Surfaces:
                 yield self.bytes_of(token.removesuffix(last)) + b" "
             else:
                 yield self.bytes_of(token) if keeps_spaces else b" " + self.bytes_of(token)
+
+    def inks(self, tokens: Collection[str]) -> Iterator[bytes]:
+        """The same without whitespace. A special token stands for its own string, and unk for nothing."""
+        named = self._spec.special_texts - {model_unk(self._spec.stored)}
+        for token, spelling in zip(tokens, self.spellings(tokens), strict=True):
+            yield b"".join((token.encode() if token in named else spelling).split())
+
+    def spells_all_text(self) -> bool:
+        """Whether nothing but whitespace can be lost. NFC only spells the same characters otherwise."""
+        stored = self._spec.stored
+        for step in steps(stored.get("normalizer")):
+            if step["type"] not in ("NFC", "Prepend") and step.get("pattern") != {"String": " "}:
+                return False
+        for step in steps(stored.get("pre_tokenizer")):
+            if step["type"] == "CharDelimiterSplit" or (step.get("behavior") == "Removed" and not step.get("invert")):
+                return False
+        return not self.missing_bytes()
 
     @cached_property
     def whitespace(self) -> dict[int, str]:

@@ -15,7 +15,7 @@ from pipeline.corpus.batch import BatchBuilder
 from pipeline.corpus.listing import Listing
 from pipeline.corpus.names import kind_of
 from pipeline.encoders.encoder import to_rows
-from pipeline.errors import BusyError, DamagedError, DamagedWorkError, GateError
+from pipeline.errors import BusyError, DamagedError, DamagedWorkError, GateError, plural
 from pipeline.progress import log
 from pipeline.report.html import is_whole_report, render_report
 from pipeline.stats.counts import SourceCounts
@@ -24,7 +24,15 @@ from pipeline.stats.model import Stats
 from pipeline.stats.sources import ratio, read_sources, write_sources
 from pipeline.stats.summary import histogram_parquet, summarize
 from pipeline.store.download import checked_blocks
-from pipeline.store.manifest import EncoderInfo, EngineInfo, Manifest, Source, TokenizerInfo, fingerprint_of
+from pipeline.store.manifest import (
+    BlocklistInfo,
+    EncoderInfo,
+    EngineInfo,
+    Manifest,
+    Source,
+    TokenizerInfo,
+    fingerprint_of,
+)
 from pipeline.store.output import Output
 from pipeline.store.parts import Part, empty_part
 from pipeline.store.publish import describe_file, is_whole, mend_copies, next_number, publish
@@ -70,6 +78,8 @@ class Commit:
         manifest, worker = self.previous.manifest, self.phase.worker
         if manifest.recipe != worker.recipe or manifest.units != self._ids:
             return "the rows change"
+        if manifest.blocklist_digest != worker.blocklist.digest:
+            return "the blocklist has changed"
         # The recipe covers tokenizer.json. A new role or chat template changes no row, and must still be published.
         ignored = {"tokenizer/tokenizer.json": ""}
         present = {name: checksum_of([content]) for name, content in self._tokenizer_files.items()}
@@ -79,7 +89,7 @@ class Commit:
         if not is_whole(self.previous) or not is_whole_report(worker.storage.read(f"{self.previous.folder}/{REPORT}")):
             return "the published snapshot is damaged"
         records = self.previous.read_json(STATS, Stats).records
-        if ratio(records.rejected, records.read) > worker.fields.corpus.max_bad_fraction:
+        if ratio(records.rejected - records.blocked, records.read) > worker.fields.corpus.max_bad_fraction:
             return "corpus.max_bad_fraction has been lowered, so the run would fail as a first one would"
         return None
 
@@ -156,12 +166,13 @@ class Commit:
             software={"tokenmill": __version__, "tokenizers": tokenizers.__version__, "pyarrow": pa.__version__},
             corpus=self.listing.origin,
             passed_over={reason: len(paths) for reason, paths in self.listing.passed_over.items()},
+            blocklist=self._blocklist(gathered.blocked),
             files={name: describe_file(local) for name, local in staged.items()},
             parts=gathered.parts,
             units=self._ids,
             sources=[Source(shard.source, shard.size, self.phase.digests.of(shard)) for shard in shards],
         )
-        staged[REPORT] = stage(storage, render_report(stats, manifest, self.tokenizer.validation))
+        staged[REPORT] = stage(storage, render_report(stats, manifest, self.tokenizer.validation, storage))
         self.phase.digests.save(shards, only_if_costly=False)
         try:
             publish(self.output, self.head, manifest, replaces, staged)
@@ -179,6 +190,15 @@ class Commit:
         except DamagedError as error:
             write(self.output.storage, damage_path(str(owner_of(file.path))), b"")
             raise DamagedWorkError(error.message, "Run again to remake it.") from None
+
+    def _blocklist(self, blocked: set[str]) -> BlocklistInfo | None:
+        listed = self.phase.worker.blocklist
+        if unmatched := len(listed.hashes) - len(blocked):
+            id_field = self.phase.worker.fields.corpus.id_field
+            log.warning(
+                "no record of the corpus has %s of the blocklist in its field %r", plural(unmatched, "id"), id_field
+            )
+        return BlocklistInfo(listed.digest, len(listed.hashes), len(blocked)) if listed.hashes else None
 
     def _engine(self, used: Counter[str]) -> EngineInfo:
         engines = self.phase.worker.engines()

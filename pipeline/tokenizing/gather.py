@@ -20,6 +20,7 @@ class Gathered:
     tally: Tally
     parts: list[Part] = field(default_factory=list)
     rejects: list[Part] = field(default_factory=list)
+    blocked: set[str] = field(default_factory=set)
     engines: Counter[str] = field(default_factory=Counter)
 
 
@@ -52,6 +53,7 @@ def gather(storage: Storage, ids: list[str], inventory: Inventory, size: int, pr
             gathered.tally.add(counts)
             gathered.parts += receipt.parts
             gathered.rejects += filter(None, [receipt.rejects])
+            gathered.blocked.update(receipt.blocked)
             gathered.engines[receipt.engine] += 1
             if not sealed:
                 unsealed[id] = list(receipt.sources)

@@ -1,7 +1,8 @@
 """Match the units of a corpus with the parts that an output already has."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 
 from pipeline.config import CorpusConfig
 from pipeline.corpus.segments import Segment, are_whole, segment_bytes
@@ -17,26 +18,27 @@ from pipeline.store.receipts import (
     parse_receipt,
     receipt_path,
     segment_stem,
+    split_blocklist,
     stem_in,
     unit_ids,
 )
-from pipeline.store.storage import Storage
 from pipeline.store.stored import is_sealed
 from pipeline.tokenizer.selection import REFERENCE
 from pipeline.tokenizing.digests import Digests
+from pipeline.tokenizing.screen import Screen
 
 
 class Inventory:
     """One listing of parts/. Units of the published snapshot cost no further request.
 
     A unit has one id or, if it was made in segments, one for each. Those that are `doomed` count as
-    missing, and so does, with `exact_only`, all that a fast engine made. With `sealed_only`, what the
-    first release made counts only if it is published.
+    missing, as do those that the `screen` does not admit and, with `exact_only`, all that a fast engine
+    made. With `sealed_only`, what the first release made counts only if it is published.
     """
 
     def __init__(
         self,
-        storage: Storage,
+        screen: Screen,
         recipe_id: str,
         corpus: CorpusConfig,
         manifest: Manifest | None,
@@ -46,9 +48,10 @@ class Inventory:
         exact_only: bool,
         sealed_only: bool,
     ) -> None:
-        self._storage, self._recipe_id, self._corpus, self._digests = storage, recipe_id, corpus, digests
+        self._screen, self._recipe_id, self._corpus, self._digests = screen, recipe_id, corpus, digests
+        self._is_screened = manifest is not None and manifest.blocklist_digest == screen.blocklist.digest
         self._doomed, self._exact_only, self._sealed_only = doomed, exact_only, sealed_only
-        self._files = storage.files(PARTS)
+        self._files = screen.storage.files(PARTS)
         self._published: dict[str, list[Part]] = {}
         if manifest and self.trusts(manifest.engine.units or [manifest.engine.name]):
             self._published = {id: [] for id in manifest.units}
@@ -65,8 +68,10 @@ class Inventory:
 
     def published(self, units: Sequence[Unit]) -> dict[Unit, list[str]]:
         """The ids of the units that the published snapshot has, whole and for the same content."""
-        matches = self._match(units, self._published).items()
-        return {unit: ids for unit, ids in matches if all(self.has_whole(id, self._published[id]) for id in ids)}
+        matches = self._match(units, self._published, set)
+        whole = {id for ids in matches.values() for id in ids if self.has_whole(id, self._published[id])}
+        usable = whole if self._is_screened else self._screen.admitted(whole)
+        return {unit: ids for unit, ids in matches.items() if usable.issuperset(ids)}
 
     def finished(self, units: Sequence[Unit]) -> dict[Unit, list[str]]:
         """The same for parts outside that snapshot: of a run that was stopped, or of other tasks."""
@@ -76,13 +81,13 @@ class Inventory:
         )
         ids = sorted(id for id in owners - self._doomed if receipt_path(id) in self._files)
         whole: dict[str, Segment | None] = {}
-        for id, data in zip(ids, self._storage.read_many(map(receipt_path, ids)), strict=True):
+        for id, data in zip(ids, self._screen.storage.read_many(map(receipt_path, ids)), strict=True):
             receipt = None if self._sealed_only and not is_sealed(data or b"") else parse_receipt(id, data)
             if receipt and self.trusts([receipt.engine]) and self.has_whole(receipt.unit, receipt.files()):
                 self._digests.remember(receipt.sources)
                 whole[receipt.unit] = receipt.segment
         found = {}
-        for unit, own in self._match(units, whole).items():
+        for unit, own in self._match(units, whole, self._screen.admitted).items():
             segments = [segment for id in own if (segment := whole[id])]
             if not segments or are_whole(segments):
                 found[unit] = own
@@ -94,10 +99,13 @@ class Inventory:
         size = segment_bytes(unit, self._corpus)
         return None if size is None else segment_stem(key_of(unit, self._recipe_id), size)
 
-    def _match(self, units: Sequence[Unit], ids: Iterable[str]) -> dict[Unit, list[str]]:
+    def _match(
+        self, units: Sequence[Unit], ids: Iterable[str], admitted: Callable[[Iterable[str]], set[str]]
+    ) -> dict[Unit, list[str]]:
         """Among `ids`, the unit's own for its present content, or else those of its segments."""
-        known, by_stem = set(ids), defaultdict(set)
-        for id in known:
+        known, by_stem = defaultdict(list), defaultdict(set)
+        for id in ids:
+            known[split_blocklist(id)[0]].append(id)
             by_stem[stem_in(id)].add(key_in(id))
         candidates = {}
         for unit in units if known else ():
@@ -109,12 +117,15 @@ class Inventory:
             if any(ways):
                 candidates[unit] = ways
         self._digests.learn(shard for unit in candidates for shard in unit.shards)
-        found = {}
+        made = {}
         for unit, ways in candidates.items():
             digests = list(map(self._digests.of, unit.shards))
+            for key in chain(*ways):
+                made[key] = [id for plain in unit_ids(key, digests) for id in known.get(plain, ())]
+        usable, found = admitted(chain(*made.values())), {}
+        for unit, ways in candidates.items():
             for keys in ways:
-                ours = (next(filter(known.__contains__, unit_ids(key, digests)), "") for key in keys)
-                if own := list(filter(None, ours)):
+                if own := list(filter(None, (next(filter(usable.__contains__, made[key]), "") for key in keys))):
                     found[unit] = own
                     break
         return found

@@ -26,6 +26,7 @@ from pipeline.tokenizing.commit import Commit
 from pipeline.tokenizing.corrections import kept_recipe, refuse_new_readings
 from pipeline.tokenizing.digests import Digests
 from pipeline.tokenizing.phase import UnitPhase
+from pipeline.tokenizing.screen import Screen
 from pipeline.tokenizing.tokenizer import ValidTokenizer
 from pipeline.tokenizing.vocabulary import can_fork, recipe_refusal
 from pipeline.tokenizing.worker import Worker
@@ -88,7 +89,9 @@ class TokenizeJob:
         previous: Snapshot | None,
         tokenizer: ValidTokenizer,
         listing: Listing,
+        screen: Screen,
     ) -> None:
+        self._screen = screen
         self._config, self._output, self._head, self._previous = config, output, head, previous
         self._tokenizer, self.storage, self.digests = tokenizer, output.storage, Digests(output.storage)
         spec, corpus = tokenizer.spec, config.corpus
@@ -105,6 +108,7 @@ class TokenizeJob:
             spec=spec,
             encoder=encoder,
             fields=encoder.fields(corpus),
+            blocklist=screen.blocklist,
             options=config.encode,
             recipe=recipe,
             storage=output.storage,
@@ -120,15 +124,19 @@ class TokenizeJob:
             divide(listing.shards, config.corpus),
             self._previous.manifest if self._previous else None,
             self.digests,
+            self._screen,
             exact_only=config.output.rebuild and config.encode.engine == "tokenizers",
             sealed_only=self._keeps_earlier_recipe,
             fork=can_fork(config),
         )
 
     def refuse_other_rows(self) -> None:
-        """Raise if published rows would change for any reason but a change of their files."""
+        """Raise if published rows would change for any reason but a change of their files or of the blocklist."""
         if self._refusal:
             raise self._refusal
+        self._screen.refuse_returns(
+            self._previous, is_given=self._config.corpus.blocklist is not None, rebuild=self._config.output.rebuild
+        )
         if not self._config.output.rebuild:
             refuse_new_readings(self._previous, self._listing)
         saved, recipe = self._previous and self._previous.manifest, self._worker.recipe
@@ -157,6 +165,8 @@ class TokenizeJob:
 
     def commit(self, made: int) -> RunResult:
         manifest, is_new = self.pending_commit().publish_if_changed()
+        if self._config.output.rebuild:
+            self._screen.forget_unlisted()
         # A unit in segments counts as so many. One that was made before a second plan is not reused.
         made = min(len(manifest.units), max(made, sum(id not in self.phase.reused for id in manifest.units)))
         return RunResult(

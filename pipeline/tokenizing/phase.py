@@ -17,6 +17,7 @@ from pipeline.progress import Progress, log, size
 from pipeline.store.manifest import Manifest
 from pipeline.tokenizing.digests import Digests
 from pipeline.tokenizing.inventory import Inventory
+from pipeline.tokenizing.screen import Screen
 from pipeline.tokenizing.worker import Lane, SplitFile, Worker
 
 # Text is seldom packed to less than this share of its size, so a file has at least so many segments.
@@ -34,6 +35,7 @@ class UnitPhase:
     units: list[Unit]
     previous: Manifest | None
     digests: Digests
+    screen: Screen
     exact_only: bool
     sealed_only: bool
     fork: bool
@@ -51,7 +53,7 @@ class UnitPhase:
     def take_inventory(self) -> Inventory:
         worker = self.worker
         return Inventory(
-            worker.storage,
+            self.screen,
             worker.recipe.id,
             worker.fields.corpus,
             self.previous,

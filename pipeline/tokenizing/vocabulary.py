@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from pipeline.config import Config
+from pipeline.corpus.blocklist import Blocklist, read_ids
 from pipeline.corpus.listing import Listing
 from pipeline.corpus.sampling import draw_sample
 from pipeline.corpus.units import divide
@@ -26,7 +27,7 @@ from pipeline.tokenizer.training import learn
 from pipeline.tokenizing.tokenizer import ValidTokenizer, require_valid
 from pipeline.version import FORMAT_VERSION
 
-_FOLDER = "vocabularies"
+VOCABULARIES = "vocabularies"
 
 
 class _Trained(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -36,7 +37,8 @@ class _Trained(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 def can_fork(config: Config) -> bool:
-    return not (config.corpus.dataset or any(map(is_url, [*config.corpus.paths(), config.output.dir or ""])))
+    places = filter(None, [config.output.dir, config.corpus.blocklist])
+    return not (config.corpus.dataset or any(map(is_url, [*config.corpus.paths(), *places])))
 
 
 def recipe_refusal(root: str, found: list[str]) -> RefusedError:
@@ -60,7 +62,7 @@ class Vocabulary:
             "train.sample_mb": float(options.sample_mb),
             "train.seed": options.seed,
         }
-        self.path = f"{_FOLDER}/{digest(self.settings)}.json"
+        self.path = f"{VOCABULARIES}/{digest(self.settings)}.json"
 
     def stored(self) -> Subject | None:
         """The trained tokenizer, if the output has it. A snapshot has it too, and vouches for an unsealed one."""
@@ -91,8 +93,8 @@ class Vocabulary:
         if self._published:
             info = self._published.manifest.tokenizer
             saved = (info.training or {}) | {"tokenizer": info.origin}
-        elif self._storage.children("tokenizer") and (names := self._storage.children(_FOLDER)):
-            other = decode_or_none(self._storage.read(f"{_FOLDER}/{names[0]}"), _Trained)
+        elif self._storage.children("tokenizer") and (names := self._storage.children(VOCABULARIES)):
+            other = decode_or_none(self._storage.read(f"{VOCABULARIES}/{names[0]}"), _Trained)
             saved = (other.settings if other else {}) | {"tokenizer": origin}
         else:
             return
@@ -111,8 +113,10 @@ class Vocabulary:
         self.refuse_retraining()
         corpus = self._config.corpus
         units = divide(listing.require_shards().shards, corpus)
-        encoder = choose_encoder(corpus)
-        sample = draw_sample(units, encoder.fields(corpus), encoder.training_texts, self._config.train)
+        encoder, sift = choose_encoder(corpus), Blocklist.of(read_ids(corpus.blocklist)).sift
+        sample = draw_sample(
+            units, encoder.fields(corpus), lambda batch: encoder.training_texts(sift(batch)[0]), self._config.train
+        )
         log.info("training %s entries on a sample of %s", f"{self._size:,}", size(sum(map(len, sample))))
         with (
             Pool((self._skeleton.spec, sample), 1, 1, fork=can_fork(self._config)) as pool,

@@ -11,6 +11,7 @@ import msgspec
 from pipeline.arrays import strings
 from pipeline.config import EncodeConfig
 from pipeline.corpus.archives import is_archive
+from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.reader import FileBlock, in_batches, read_unit, spans_of
 from pipeline.corpus.segments import Segment, in_segments
@@ -35,6 +36,7 @@ from pipeline.store.receipts import (
     segment_key,
     segment_stem,
     unit_ids,
+    with_blocklist,
 )
 from pipeline.store.recipe import Recipe
 from pipeline.store.storage import PRIVATE, Storage, write
@@ -83,6 +85,7 @@ class Worker:
     spec: Spec
     encoder: Encoder
     fields: Fields
+    blocklist: Blocklist
     options: EncodeConfig
     recipe: Recipe
     storage: Storage
@@ -167,12 +170,15 @@ class Worker:
         identities: list[Identity],
         report: Report,
     ) -> str:
-        id = next(id for id in unit_ids(key, [identity.digest for identity in identities]) if id not in self.doomed)
+        ids = unit_ids(key, [identity.digest for identity in identities])
+        id = next(id for id in (with_blocklist(id, self.blocklist.digest) for id in ids) if id not in self.doomed)
         rows, rejects = PartWriter(self.storage, f"{PARTS}/{id}", self.part_bytes), FileWriter(self.storage)
         sorter = SortingWriter(self.storage, rows) if is_archive(unit.shards[0]) else None
         engine, tally, sample = self.engines().active, Tally(self.spec.size), Sample()
+        blocked: set[str] = set()
         try:
-            for read in in_batches(blocks, self.fields):
+            for read, listed in map(self.blocklist.sift, in_batches(blocks, self.fields)):
+                blocked |= listed
                 batch, framed = self.encoder.encode(read, engine, self.recipe.dtype)
                 rejects.write(msgspec.json.Encoder().encode_lines(batch.rejects))
                 rejects.rows += len(batch.rejects)
@@ -198,6 +204,7 @@ class Worker:
                 rejects=rejects.store(f"{PARTS}/{id}", "rejects") if rejects.rows else None,
                 counts=msgspec.Raw(msgspec.json.encode(tally.freeze())),
                 segment=segment,
+                blocked=sorted(blocked),
             )
         finally:
             for writer in (rows, rejects, sorter):

@@ -12,25 +12,34 @@ from pipeline.words.runs import Words
 # A string with fewer words is likely to occur by chance.
 LEAST_WORDS = 8
 NONE = -1
+_SCRAMBLE = np.uint64(0xBF58476D1CE4E5B9)
 
 
 class _Sieve:
-    """A bit for each value of a hash's first bits. It passes all its members, and about 2% of other hashes."""
+    """Two tables with a bit for each value of a hash's first bits, the second after a scramble.
+
+    Each passes all members and about 2% of other hashes, so few are left to search for.
+    """
 
     def __init__(self, members: Ints) -> None:
         bits = min(34, len(members).bit_length() + 5)
-        self._shift, self._bits = np.uint64(64 - bits), np.zeros(1 << bits - 3, np.uint8)
+        self._shift, self._tables = np.uint64(64 - bits), np.zeros((2, 1 << bits - 3), np.uint8)
         for start in range(0, len(members), 1 << 20):
-            places, bit = self._places(members[start : start + (1 << 20)])
-            np.bitwise_or.at(self._bits, places, bit)
+            some = members[start : start + (1 << 20)]
+            np.bitwise_or.at(self._tables[0], *self._places(some))
+            np.bitwise_or.at(self._tables[1], *self._places(some * _SCRAMBLE))
 
     def _places(self, hashes: Ints) -> tuple[Ints, Ints]:
         first = (hashes >> self._shift).view(np.int64)
         return first >> 3, np.uint8(1) << (first.astype(np.uint8) & np.uint8(7))
 
-    def passing(self, hashes: Ints) -> Ints:
+    def _passing(self, table: int, hashes: Ints) -> Ints:
         places, bit = self._places(hashes)
-        return np.flatnonzero((self._bits.take(places) & bit) != 0)
+        return np.flatnonzero((self._tables[table].take(places) & bit) != 0)
+
+    def passing(self, hashes: Ints) -> Ints:
+        first = self._passing(0, hashes)
+        return first[self._passing(1, hashes[first] * _SCRAMBLE)]
 
 
 def phrases_of(words: Words, size: int) -> tuple[Ints, Ints, Ints]:
@@ -73,7 +82,7 @@ class Phrases:
         candidates = [(self._sieves[0].passing(words.runs(self.size)), self.size)]
         if len(self.openings):
             opened = self._sieves[1].passing(words.runs(LEAST_WORDS))
-            for size in range(LEAST_WORDS, self.size):
+            for size in range(LEAST_WORDS, self.size) if len(opened) else ():
                 candidates.append((opened[self._sieves[0].passing(words.runs_at(opened, size))], size))
         for starts, size in candidates if len(self.hashes) else ():
             starts = words.fit(starts, size)

@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from pipeline import Config, OutputConfig, TokenizerConfig
+from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing import Listing
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.units import divide
@@ -26,6 +27,7 @@ from pipeline.store.receipts import PARTS, Receipt, key_of, receipt_path, unit_i
 from pipeline.store.storage import Entry
 from pipeline.store.stored import decode, seal_json
 from pipeline.tokenizing.job import TokenizeJob, read_published
+from pipeline.tokenizing.screen import Screen
 from pipeline.tokenizing.tokenizer import ValidTokenizer, load_tokenizer, require_valid
 
 
@@ -75,7 +77,8 @@ def simulate(real: str, count: int, folder: str) -> dict[str, float]:
     )
 
     def start() -> TokenizeJob:
-        return TokenizeJob(config, output, *read_published(output, rebuild=False), tokenizer, listing)
+        head, previous = read_published(output, rebuild=False)
+        return TokenizeJob(config, output, head, previous, tokenizer, listing, Screen(storage, Blocklist()))
 
     recipe_id = start().phase.worker.recipe.id
     for unit in divide(listing.shards, config.corpus):

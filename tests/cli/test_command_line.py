@@ -21,7 +21,8 @@ def test_every_command_prints_one_json_value_and_leaves_no_litter(mill):
     mill.write("a.jsonl", ["some text"])
     words = [*mill.words(), "pack.dir=packed", "export.dir=megatron"]
     for command in (name for name in COMMANDS if name != "train"):
-        done = cli(command, *words, "format=json", cwd=mill.folder)
+        own = [f"corpus.blocklist={mill.write('ids', 'an id')}"] if command == "purge" else []
+        done = cli(command, *words, *own, "format=json", cwd=mill.folder)
         assert (done.returncode, json.loads(done.stdout)["format_version"]) == (0, 1), done.stderr
     assert sorted(os.listdir(mill.folder)) == ["corpus", "megatron", "out", "packed"]
 

@@ -1,0 +1,65 @@
+"""Documents as lines for a terminal. Signs tell the kinds of token apart, and colour only repeats them."""
+
+import re
+from collections.abc import Iterator
+
+from pipeline.errors import plural
+from pipeline.report.text import one_line, visible
+from pipeline.showing.shown import Document, Kind, ShowResult
+
+_LEGEND = "│ parts tokens, ⟦special⟧, ⟨whitespace⟩; · is a space, → a tab and ↵ a line end"
+_MASK_LEGEND = "A line with + is trained on, and one with - is not"
+_BRACKETS: dict[Kind, str] = {"text": "{}", "whitespace": "⟨{}⟩", "special": "⟦{}⟧"}
+_COLOURS: dict[Kind, str] = {"text": "", "whitespace": "36", "special": "1;35"}
+_OUR_SIGNS = re.compile("[│⟦⟧⟨⟩·→↵]")
+_GUTTER = 9
+
+
+def lay_out(result: ShowResult, width: int, *, coloured: bool) -> list[str]:
+    documents, lines = result.documents, []
+    if result.index is not None:
+        padding = f", then {plural(result.padding, 'token')} of padding" if result.padding else ""
+        row = f"Row {result.index} of {result.split} in {one_line(result.dir)}"
+        lines += [f"{row}: {plural(len(documents), 'piece')}{padding}.", ""]
+    if not documents:
+        return [f"No document of {one_line(result.dir)} matches, in snapshot {result.snapshot}."]
+    for document in documents:
+        lines += [_heading(document), *_token_lines(document, width - _GUTTER, coloured), ""]
+    return [*lines, _LEGEND, *([_MASK_LEGEND] if any(document.assistant_masks for document in documents) else [])]
+
+
+def _heading(document: Document) -> str:
+    place = "A piece" if document.source is None else f"{document.source}, row {document.row}"
+    words = [
+        "" if document.name is None else f"{document.name}: ",
+        place,
+        "" if document.id is None else f", id {document.id}",
+        f": {plural(len(document.input_ids), 'token')}",
+        f" from its token {document.start:,} on" if document.start else "",
+        "" if document.assistant_masks is None else f", {sum(document.assistant_masks):,} trained on",
+    ]
+    return one_line("".join(words))
+
+
+def _token_lines(document: Document, width: int, coloured: bool) -> Iterator[str]:
+    """A line starts with the position of its first token. It ends with the text's line, or where the mask changes."""
+    tokens = document.tokens or list(map(str, document.input_ids))
+    kinds, masks = document.kinds or ["text"] * len(tokens), document.assistant_masks
+    cells: list[str] = []
+    first = used = 0
+    for place, (token, kind) in enumerate(zip(tokens, kinds, strict=True)):
+        cell = _BRACKETS[kind].format(visible(_OUR_SIGNS.sub(lambda sign: ascii(sign[0])[1:-1], token)))
+        if cells and (
+            used + len(cell) > width or "\n" in tokens[place - 1] or (masks and masks[place] != masks[first])
+        ):
+            yield _line(document, first, cells)
+            cells, first, used = [], place, 0
+        cells.append(f"\x1b[{_COLOURS[kind]}m{cell}\x1b[0m" if coloured and _COLOURS[kind] else cell)
+        used += len(cell) + 1
+    if cells:
+        yield _line(document, first, cells)
+
+
+def _line(document: Document, first: int, cells: list[str]) -> str:
+    sign = "-+"[document.assistant_masks[first]] if document.assistant_masks else " "
+    return f"{document.position + first:>{_GUTTER - 3}} {sign} {'│'.join(cells)}"

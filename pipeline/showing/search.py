@@ -1,0 +1,142 @@
+"""Find the documents of a snapshot by id, place, substring or token."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline import arrays
+from pipeline.arrays import Ints, Ragged
+from pipeline.config import ShowConfig
+from pipeline.errors import ConfigError
+from pipeline.progress import Progress, log
+from pipeline.selection.documents import IDS
+from pipeline.showing.shown import MASKS, Decoder, Document
+from pipeline.stats.sources import read_sources
+from pipeline.store.parts import Part
+from pipeline.store.snapshot import SOURCES, Snapshot
+from pipeline.tokenizer.engine import TokenizersEngine
+from pipeline.tokenizer.surfaces import Surfaces
+
+
+@dataclass(frozen=True)
+class Search:
+    """A document must meet every key that is set."""
+
+    snapshot: Snapshot
+    decoder: Decoder
+    options: ShowConfig
+
+    def documents(self) -> Iterator[Document]:
+        parts, token = self._parts(), self._token()
+        with Progress("searching", sum(part.tokens for part in parts)) as progress:
+            for rows in self.snapshot.batches(parts=parts):
+                ids = Ragged.of(rows[IDS])
+                for place in self._candidates(rows, ids, token).tolist():
+                    if self.options.text is None or self._has_text(ids[place]):
+                        (row,) = rows.slice(place, 1).to_pylist()
+                        masks = row[MASKS] if self.snapshot.manifest.is_chat else None
+                        yield Document(
+                            source=row["source"],
+                            row=row["row"],
+                            id=row["id"],
+                            input_ids=row[IDS],
+                            assistant_masks=masks,
+                        )
+                progress.advance(len(ids.values))
+
+    def _candidates(self, rows: pa.RecordBatch, ids: Ragged, token: int | None) -> Ints:
+        options, chosen = self.options, np.arange(len(rows))
+        for column, value in (("id", options.id), ("source", options.source)):
+            if value is not None:
+                chosen = np.intersect1d(chosen, _true(pc.equal(rows[column], arrays.strings([value])[0])))
+        if options.row is not None:
+            chosen = chosen[arrays.view(rows["row"])[chosen] == options.row]
+        if token is not None:
+            chosen = np.intersect1d(chosen, ids.owners(np.flatnonzero(ids.values == token)))
+        if options.text is not None and len(chosen):
+            inks = self._ink_of(ids.take(chosen)).as_binary()
+            chosen = chosen[_true(pc.match_substring(inks, self._wanted_ink))]
+        return chosen
+
+    def _parts(self) -> list[Part]:
+        """Rows are in the order of the shards, so the counts of their documents say which parts have a source."""
+        manifest, source, row = self.snapshot.manifest, self.options.source, self.options.row
+        if source is None:
+            return manifest.parts
+        counts = {file.source: file for file in read_sources(self.snapshot.read(SOURCES))}
+        if source not in counts:
+            near = [name for name in counts if name.endswith(f"/{source}") or source.endswith(f"/{name}")]
+            near = near or difflib.get_close_matches(source, list(counts)[:10_000], n=1, cutoff=0)
+            raise ConfigError(
+                f"{self.snapshot.storage.root} has no source {source}.",
+                f"A source is a file's path below the corpus's folder, such as {''.join(near[:1]) or 'a.jsonl'}.",
+            )
+        shards = Counter(dict.fromkeys((shard.path for shard in manifest.sources), 0))
+        for name, file in counts.items():
+            shards[_shard_of(name, shards)] += file.documents
+        shard, own = _shard_of(source, shards), counts[source]
+        start = sum(list(shards.values())[: list(shards).index(shard)])
+        end = start + shards[shard]
+        if row is not None and shard == source:
+            start, end = start + max(0, row - own.empty - own.rejected), min(end, start + row + 1)
+        borders = arrays.offsets_of([part.rows for part in manifest.parts])
+        return [part for n, part in enumerate(manifest.parts) if borders[n] < end and start < borders[n + 1]]
+
+    def _token(self) -> int | None:
+        """A number is an id. Anything else is an entry of the vocabulary, or the text of one."""
+        given, spec = self.options.token, self.decoder.spec
+        if given is None:
+            return None
+        if re.fullmatch("[0-9]{1,18}", given):
+            ids = [int(given)] if int(given) < spec.size else []
+        else:
+            texts = (id for entry, id in spec.vocab.items() if Surfaces.of_spec(spec).of(entry) == given)
+            ids = [spec.vocab[given]] if given in spec.vocab else sorted(texts)[-1:]  # byte tokens come first
+        if not ids:
+            raise ConfigError(
+                f"show.token={given!r} is no token of {self.snapshot.storage.root}.",
+                f"Give an id below {spec.size:,} or the text of one token. For any other text, use show.text.",
+            )
+        log.info("looking for the id %d, which is %r", ids[0], spec.compiled.id_to_token(ids[0]))
+        return ids[0]
+
+    @cached_property
+    def _inks(self) -> Ragged:
+        """Each token's bytes without whitespace. Only a document that has the text's ink is decoded."""
+        return Ragged.from_bytes(list(Surfaces.of_spec(self.decoder.spec).inks(self.snapshot.vocabulary())))
+
+    def _ink_of(self, ids: Ragged) -> Ragged:
+        tokens = self._inks.take(ids.values)
+        return Ragged(tokens.values, tokens.offsets[ids.offsets])
+
+    @cached_property
+    def _wanted(self) -> Ragged:
+        """The text goes through the tokenizer, so that what that changes, such as letter case, is changed here too."""
+        return TokenizersEngine.of_spec(self.decoder.spec, "match").encode(arrays.strings([self.options.text]))
+
+    @cached_property
+    def _wanted_ink(self) -> bytes:
+        return self._ink_of(self._wanted).values.tobytes()
+
+    def _has_text(self, ids: Ints) -> bool:
+        given, text = self.options.text or "", self.decoder.text(ids)
+        changed = self.decoder.spec.compiled.decode(self._wanted.values.tolist(), skip_special_tokens=False)
+        return given in text or (bool(changed.strip()) and changed in text)
+
+
+def _true(mask: pa.Array) -> Ints:
+    return arrays.view(pc.indices_nonzero(mask)).astype(np.int64)
+
+
+def _shard_of(source: str, shards: Counter[str]) -> str:
+    """The file itself, or the archive that it is a member of."""
+    while source not in shards and "/" in source:
+        source = source.rpartition("/")[0]
+    return source

@@ -1,0 +1,93 @@
+"""`compare` by group gives what a slow recount of each group's own text gives."""
+
+import json
+import shutil
+from collections import Counter
+
+import pytest
+from tokenizers import Tokenizer
+
+from pipeline.errors import ConfigError
+from pipeline.stats import groups
+from tests.support import formats, needs
+from tests.support.browser import SCRIPT, opened
+from tests.support.mill import cli
+
+LANGUAGES = {
+    "en": ["The cat sat on the mat.", "all in lower case\n\tand indented"],
+    "fr": ["Où est l'hôtel ?"],
+    "am": ["ሰላም ለዓለም 😀", "ጤና ይስጥልኝ"],
+    f"{SCRIPT}\x1b[1m": ["plain"],
+    None: ["no language"],
+}
+
+
+def write_corpus(mill):
+    for number in range(2):
+        records = [{"lang": name, "text": texts[number % len(texts)]} for name, texts in LANGUAGES.items()]
+        mill.write(f"folder{number}/a.jsonl", formats.lines(records))
+    mill.keys["corpus__keep_fields"] = ["lang", "text"]
+
+
+def ink(text):
+    return Counter("".join(text.split()).encode())
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "tinyllama-v1.1"])
+def test_the_figures_of_each_group(new_mill, name):
+    mill = new_mill(needs.tokenizer(name))
+    write_corpus(mill)
+    mill.run()
+    mill.write("folder0/later.jsonl", formats.lines([{"lang": "fr", "text": "Déjà vu"}]))
+    unk = (mill.run().stats["unk"] or {}).get("id")
+    decode = Tokenizer.from_file(str(mill.out / "tokenizer/tokenizer.json")).compile().decode
+    ways = {
+        "lang": lambda row: row["lang"] or "(none)",
+        "folder": lambda row: row["source"][:7],
+        "source": lambda row: row["source"],
+    }
+    for by, name_of in ways.items():
+        found = {group["name"]: group for group in mill.compare(compare__by=by).outputs[0]["groups"]}
+        assert found.keys() == set(map(name_of, mill.rows()))
+        for label, group in found.items():
+            rows = [row for row in mill.rows() if name_of(row) == label]
+            text, ids = "".join(row["text"] for row in rows), [id for row in rows for id in row["input_ids"]]
+            lost, size = ink(text) - ink(decode(ids, skip_special_tokens=True)), len(text.encode())
+            figures = [group[key] for key in ("documents", "bytes_per_token", "unk_rate", "text_lost")]
+            assert figures == [len(rows), size / len(ids), ids.count(unk) / len(ids), lost.total() / size]
+        if by == "lang":
+            assert (found["am"]["text_lost"] > 0.2) == (name in ("bert", "t5"))
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_chart_has_a_bar_for_each_group_and_output(mill, width):
+    write_corpus(mill)
+    outputs, page = [mill.out, mill.folder / "gpt2"], mill.folder / "new/compared.html"
+    mill.run(), mill.run(output__dir=outputs[1], tokenizer__path=needs.tokenizer("gpt2"))
+    printed = cli("compare", *outputs, "compare.by=lang", f"compare.report={page}").stdout
+    bars = [line.count("█") for line in printed.splitlines() if "█" in line]
+    assert len(bars) == 10 and max(bars) == 24 and bars[0] < bars[1] and "\x1b" not in printed
+    with opened(page, width) as shown:
+        widths = [bar.bounding_box()["width"] for bar in shown.locator(".chart i").all()]
+        assert [24 * width / max(widths) for width in widths] == pytest.approx(bars, abs=0.6)
+        assert SCRIPT in shown.inner_text("#groups")
+
+
+def test_a_grouping_that_was_not_counted_is_refused(mill, monkeypatch):
+    monkeypatch.setattr(groups, "MOST_GROUPS", 4)
+    write_corpus(mill)
+    mill.run()
+    for keys, message in [
+        ({"compare__by": "lang"}, "no counts by lang"),
+        ({"compare__by": "url"}, "Choose folder, source, lang, text, or"),
+        ({"compare__report": mill.corpus / "folder0/a.jsonl"}, "ends in .html"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            mill.compare(**keys)
+
+
+def test_an_output_of_the_first_release_has_all_but_the_text_lost(tmp_path):
+    output = shutil.copytree(needs.ROOT / "tests/fixtures/format-1/output", tmp_path / "out")
+    (compared,) = json.loads(cli("compare", output, "compare.by=folder", "format=json").stdout)["outputs"]
+    assert sum(group["tokens"] for group in compared["groups"]) == compared["tokens"]
+    assert {group["text_lost"] for group in compared["groups"]} == {None}
