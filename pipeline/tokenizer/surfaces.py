@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property, lru_cache
 
+from pipeline.tokenizer.files import Json
 from pipeline.tokenizer.roles import model_unk
 from pipeline.tokenizer.spec import Spec, compile_tokenizer
 from pipeline.tokenizer.template import steps
@@ -80,7 +81,12 @@ class Surfaces:
             return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
         ids = {token: id for id, token in enumerate(dict.fromkeys(["", *tokens]))}
         model = {"type": "WordLevel", "vocab": ids, "unk_token": ""}
-        small = {"version": "1.0", "added_tokens": [], "model": model, "decoder": self._spec.stored.get("decoder")}
+        small: Json = {
+            "version": "1.0",
+            "added_tokens": [],
+            "model": model,
+            "decoder": self._spec.stored.get("decoder"),
+        }
         return compile_tokenizer(small).decode([ids[token] for token in tokens], skip_special_tokens=False)
 
     def spellings(self, tokens: Iterable[str]) -> Iterator[bytes]:

@@ -1,6 +1,6 @@
 """The measurements of packing."""
 
-from harness import Bench, report
+from harness import GPT2, TOKENMILL, Bench, report
 from timing import Contender, race, time_once
 
 # Three sources of one output, by the last digit of a shard's name.
@@ -33,3 +33,13 @@ def mix_scale(bench: Bench) -> None:
     once, tenfold = race([_mix(bench), _mix(bench, *passes, "mix.max_epochs=10")], bench.rounds)
     report("time to pack ten times the documents", tenfold.seconds / once.seconds, "<= 11", once, tenfold)
     report("the largest process, in MB", tenfold.megabytes, "<= 500")
+
+
+def show(bench: Bench) -> None:
+    for repo in (GPT2, "qwen2"):
+        bench.clear()
+        time_once(bench.ours(bench.prose / "prose", repo=repo).command)
+        time_once(bench.derived("pack", f"output.dir={bench.out}").command)
+        words = [*TOKENMILL, "show", f"pack.dir={bench.work / 'pack'}", "show.index=70000"]
+        (shown,) = race([Contender(words, lambda: None)], bench.rounds)
+        report(f"seconds to show a packed row, {repo}", shown.seconds, "<= 2", shown)

@@ -3,9 +3,12 @@
 import gzip
 import json
 import random
+import re
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
+import pyarrow.parquet as pq
 from harness import GPT2, Bench, report
 from timing import Contender, race, time_once
 
@@ -84,3 +87,31 @@ def dedup_scale(bench: Bench) -> None:
     few, many = race([_select(bench, output, _NEAR) for output in outputs.values()], bench.rounds)
     report("time to deduplicate ten times the documents", many.seconds / few.seconds, "<= 12", few, many)
     report("the largest process, in MB", many.megabytes, "<= 500")
+
+
+def _runs(words: list[str]) -> set[tuple[str, ...]]:
+    return {tuple(words[start : start + 5]) for start in range(len(words) - 4)}
+
+
+def dedup_recall(bench: Bench) -> None:
+    """Each passage is followed by a copy with some words replaced. Their similarity is computed exactly."""
+    rng, corpus, similarities = random.Random(0), bench.work / "pairs.jsonl", []
+    texts = (text for shard in sorted((bench.prose / "once").iterdir()) for text in _texts(shard))
+    stock = re.findall("[a-z]+", " ".join(texts).lower())
+    with corpus.open("w") as file:
+        for start in range(0, min(len(stock) - 500, 10_000_000), 500):
+            words = stock[start : start + 500]
+            edited = set(rng.sample(range(500), rng.randrange(1, 50)))
+            copy = [f"x{rng.randrange(10**9)}" if place in edited else word for place, word in enumerate(words)]
+            similarities.append(len(_runs(words) & _runs(copy)) / len(_runs(words) | _runs(copy)))
+            file.writelines(f"{json.dumps({'text': ' '.join(side)})}\n" for side in (words, copy))
+    time_once(bench.ours(corpus).command)
+    time_once(_select(bench, bench.out, _NEAR).command)
+    removed = set(pq.read_table(bench.work / "select/removed.parquet")["row"].to_pylist())
+    for low, high in pairwise([0, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 1]):
+        found = [2 * pair + 1 in removed for pair, similarity in enumerate(similarities) if low <= similarity < high]
+        report(
+            f"% removed of {len(found):,} copies at {low} to {high}",
+            100 * sum(found) / len(found),
+            ">= 99" * (high == 1),
+        )
