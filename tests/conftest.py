@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -43,6 +44,24 @@ def mill(tmp_path, tiny_tokenizer):
 @pytest.fixture(scope="session")
 def new_mill(tmp_path_factory, tiny_tokenizer):
     return lambda tokenizer=tiny_tokenizer: Mill(tmp_path_factory.mktemp("mill"), tokenizer)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    folder = tmp_path / "checkout"
+    folder.mkdir()
+    for name in needs.SOURCES:
+        (shutil.copytree if (needs.ROOT / name).is_dir() else shutil.copy)(needs.ROOT / name, folder / name)
+    return folder
+
+
+@pytest.fixture
+def installed(checkout):
+    """Make finds its environments ready, and they are this one."""
+    for stamp in (".venv/.installed", ".venv/.dev", ".venvs/oracle/.installed", ".venvs/oracle4/.installed"):
+        (checkout / stamp).parent.mkdir(parents=True, exist_ok=True)
+        (checkout / stamp).touch()
+    (checkout / ".venv/bin").symlink_to(Path(sys.executable).parent)
 
 
 @pytest.fixture(scope="session")

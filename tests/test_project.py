@@ -1,4 +1,4 @@
-"""What lies around the package: its installs, make targets, scheduler examples and manual."""
+"""What lies around the package: its installs, make targets and scheduler examples."""
 
 import os
 import re
@@ -10,29 +10,18 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline import errors
-from pipeline.config import flatten
 from pipeline.store.output import Output
 from tests.support import needs
-from tests.support.needs import ROOT
+from tests.support.manual import outside_make
+from tests.support.needs import ROOT, SOURCES
 
 BIN = Path(sys.executable).parent
-SOURCES = ("conf", "pipeline", "scripts", "tests", "pyproject.toml", "README.md", "Makefile")
 
 
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    folder = tmp_path / "checkout"
-    folder.mkdir()
-    for name in SOURCES:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
-    return folder
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
@@ -55,10 +44,7 @@ def test_an_installed_copy_runs_outside_the_checkout(mill, checkout, way):
     assert mill.rows()[0]["source"] == "ast.py" and (mill.out / "report.html").exists()
 
 
-def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout, tiny_tokenizer):
-    (checkout / ".venv").mkdir()
-    (checkout / ".venv/bin").symlink_to(BIN)
-    (checkout / ".venv/.installed").touch()
+def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout, installed, tiny_tokenizer):
     corpus = mill.write("it's a $b ${c} $(shell touch ran), corpus/a.jsonl", ["text"]).parent
     (corpus / "ids").write_text("some id")
     variables = [f"TOKENIZER={tiny_tokenizer}", f"CORPUS={corpus}", f"BLOCKLIST={corpus}/ids", "ARGS=workers=1"]
@@ -79,23 +65,18 @@ def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout
         "help",
         "clean",
     ]
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("MAKE", "MFLAGS"))}
-    shown = run(needs.program("make"), *targets, *variables, cwd=checkout, env=environment)
+    shown = run(needs.program("make"), *targets, *variables, cwd=checkout, env=outside_make())
     assert "Nothing changed" in shown and "make submit" in shown and "match nothing: some id" in shown
     assert set(os.listdir(checkout)) == {*SOURCES, "out", "packed", "megatron"}
     assert len(pipeline.load(checkout / "out")) == 1
 
 
-def test_the_example_of_a_mix_works_through_make(mill, checkout):
-    (checkout / ".venv").mkdir()
-    (checkout / ".venv/bin").symlink_to(BIN)
-    (checkout / ".venv/.installed").touch()
+def test_the_example_of_a_mix_works_through_make(mill, checkout, installed):
     mill.write("a.jsonl", [f"text {number}" for number in range(100)])
     mill.run()
     example = re.sub(r"/data/\w+", str(mill.out), (ROOT / "scripts/mix.yaml").read_text()).replace("2B", "4000")
     (checkout / "my mix.yaml").write_text(example)
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("MAKE", "MFLAGS"))}
-    shown = run(needs.program("make"), "select", "pack", "MIX=my mix.yaml", cwd=checkout, env=environment)
+    shown = run(needs.program("make"), "select", "pack", "MIX=my mix.yaml", cwd=checkout, env=outside_make())
     assert len(re.findall(r"maths .* 3\.00 ", shown)) == 2 and (checkout / "packed/validation_web").is_dir()
 
 
@@ -124,22 +105,3 @@ def test_the_systemd_units_are_valid_and_their_command_works(mill):
     mill.write("a.jsonl", ["text"])
     run("env", *" ".join(re.findall("(?:Environment|ExecStart)=(.*)", units[0].read_text())).split())
     assert mill.texts() == ["text"]
-
-
-def test_the_manual_has_every_key_exit_code_and_statistic(mill):
-    def page(name):
-        return (ROOT / f"docs/{name}.md").read_text()
-
-    assert not [key for key in flatten(pipeline.Config()) if f"`{key}`" not in page("configuration")]
-    assert not [name for name in pipeline.__all__ if name.islower() and f"`{name}" not in page("python")]
-    for kind in errors.TokenmillError.__subclasses__():
-        assert f"| {kind.exit_code} |" in page("unattended")
-    mill.write("a.jsonl", ["text"])
-    assert not [field for field in mill.run().stats if f"`{field}" not in page("statistics")]
-    assert not [field for field in mill.json("manifest") if f"`{field}`" not in page("output")]
-
-
-def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)

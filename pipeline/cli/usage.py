@@ -122,7 +122,8 @@ Examples:
   tokenmill run corpus=sample output.dir=out
   tokenmill run tokenizer.path=openai-community/gpt2 corpus.path=data/ output.dir=out workers=2
   tokenmill validate tokenizer.path=my-tokenizer/
-  tokenmill pack output.dir=out pack.dir=packed pack.length=2048
+  tokenmill show output.dir=out show.limit=1
+  tokenmill pack output.dir=out pack.dir=packed pack.length=2048 select.dedup=near
   tokenmill --multirun tokenizer=chat-roles,byte-bpe corpus=sample 'output.dir=sweep/${{tokenizer.preset}}'
 
 `--cfg job` prints every key with its value. `--config-dir`, `--config-name` and `--multirun` are

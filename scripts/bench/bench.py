@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument(
         "--corpus", default="", help="has the folders gz, jsonl, zst and parquet, with the same documents"
     )
-    parser.add_argument("--prose", default="", help="has the folders prose and short, of gzipped JSON Lines")
+    parser.add_argument("--prose", default="", help="has the folders prose, short and once, of gzipped JSON Lines")
     parser.add_argument("--tokenizers", type=Path, nargs="+", default=[], help="folders of tokenizers' folders")
     parser.add_argument("--baseline", default="0b26742", help="the commit to compare with (default: the first release)")
     parser.add_argument("--peers", required=True, help="a Python that has datatrove")

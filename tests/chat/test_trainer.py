@@ -2,19 +2,13 @@
 
 import json
 import os
-import re
-import shlex
 import subprocess
 
 import pytest
 
 from tests.support import needs, tiny
-from tests.support.mill import cli
+from tests.support.manual import ANSWERS, block, follow, lay_out_inputs
 
-TEMPLATE = (
-    "{% for m in messages %}<|user|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}<|user|>assistant\n{% endif %}"
-)
 # The tokens that count are those whose logits the trainer's loss depends on.
 CHECK = """
 import json, torch
@@ -32,18 +26,11 @@ print(json.dumps([trainer.state.global_step, loss, masked.mean().item(), text]))
 
 @pytest.mark.heavy
 def test_the_manuals_code_trains_on_the_answers_alone(tmp_path):
-    python, page = needs.environment("heavy", "test-heavy"), (needs.ROOT / "docs/chat.md").read_text()
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
-    tiny.save(tmp_path / "model", tiny.files() | {"chat_template.jinja": TEMPLATE})
-    answers = [f"Answer {number} is long." * 8 for number in range(16)]
-    turns = [[{"from": "human", "value": "Question? " * 5}, {"from": "gpt", "value": answer}] for answer in answers]
-    records = [json.loads(blocks["json"]), *({"conversations": each} for each in turns)]
-    (tmp_path / "sharegpt.json").write_text(json.dumps(records))
-    for line in blocks["sh"].splitlines():
-        done = cli(*shlex.split(line)[1:], cwd=tmp_path)
-        assert done.returncode == 0, done.stderr
-    script, offline = tiny.MAKE_MODEL + blocks["python"] + CHECK, os.environ | {"HF_HUB_OFFLINE": "1"}
+    python, page = needs.environment("heavy", "test-heavy"), "docs/guide-chat.md"
+    lay_out_inputs(tmp_path)
+    follow(page, tmp_path)
+    script, offline = tiny.MAKE_MODEL + block(page, "python") + CHECK, os.environ | {"HF_HUB_OFFLINE": "1"}
     shown = subprocess.check_output([python, "-c", script], cwd=tmp_path, env=offline, text=True)
     steps, loss, loss_of_masked, text = json.loads(shown.splitlines()[-1])
     assert steps > 0 and loss == pytest.approx(loss_of_masked, rel=1e-4)
-    assert sorted(text.split("</s>")) == sorted(["", "A quince.", *answers])
+    assert sorted(text.split("</s>")) == sorted(["", "A quince.", *ANSWERS])

@@ -1,7 +1,6 @@
 """What training code reads: Megatron's files, and the manual's recipes."""
 
 import json
-import re
 import struct
 import subprocess
 
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 
 from pipeline.errors import RefusedError
-from tests.support import needs, texts, tiny
+from tests.support import manual, needs, texts, tiny
 
 # Megatron takes uint16 below 65,500 entries, although up to 65,536 would fit.
 DTYPES = [(0, "uint16"), (65_250, "int32"), (70_000, "int32")]
@@ -98,10 +97,10 @@ print("checked")
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("page", "pad"), [("training", False), ("training", True), ("chat", False)])
+@pytest.mark.parametrize(("page", "pad"), [("pretraining", False), ("pretraining", True), ("chat", False)])
 def test_the_manuals_recipes_train_and_keep_documents_apart(mill, page, pad):
     mill.write("a.jsonl", texts.real(20, 60))
     mill.run(tokenizer__path=tiny.save(mill.folder / "model"))
     mill.pack(pack__dir=mill.folder / "packed", pack__strategy="best_fit", pack__length=256, pack__pad=pad)
-    (recipe,) = re.findall(r"```python\n(.*?)```", (needs.ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    recipe = manual.block(f"docs/guide-{page}.md", "python")
     assert run_heavy(tiny.MAKE_MODEL + recipe + APART, mill.folder).splitlines()[-1] == "checked"

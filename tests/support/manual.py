@@ -1,0 +1,58 @@
+"""Follow a page of the manual as a reader does: save its files, and type its commands."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support import formats, texts, tiny
+from tests.support.needs import ROOT
+
+TEMPLATE = (
+    "{% for m in messages %}<|user|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|user|>assistant\n{% endif %}"
+)
+ANSWERS = [f"Answer {number} is long." * 8 for number in range(16)]
+
+
+def outside_make(**more):
+    """The environment of a reader's shell. The tests themselves run under make."""
+    own = {key: value for key, value in os.environ.items() if not key.startswith(("MAKE", "MFLAGS", "ARGS"))}
+    return own | {"PATH": f"{Path(sys.executable).parent}:{own['PATH']}"} | more
+
+
+def block(page, language):
+    (found,) = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return found
+
+
+def lay_out_inputs(folder):
+    """What the guides say that the reader has. The second page is a copy, and the third a leak."""
+    tiny.save(folder / "model", tiny.files() | {"chat_template.jinja": TEMPLATE})
+    words = texts.prose()
+    pages = [" ".join(words[start : start + 40]) for start in (0, *range(0, 2400, 40))]
+    turns = [[{"from": "human", "value": "Question? " * 5}, {"from": "gpt", "value": answer}] for answer in ANSWERS]
+    talks = [json.loads(block("docs/guide-chat.md", "json")), *({"conversations": each} for each in turns)]
+    files = {
+        "raw/web/pages.jsonl": formats.lines({"id": f"page-{n}", "text": text} for n, text in enumerate(pages)),
+        **{f"raw/code/{number}.py": text.encode() for number, text in enumerate(texts.real(8, 400))},
+        "evals/quiz.jsonl": formats.lines([{"question": pages[2]}]),
+        "sharegpt.json": json.dumps(talks).encode(),
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def follow(page, folder, **environment):
+    """Returns what the commands printed."""
+    text = (ROOT / page).read_text()
+    for name, content in re.findall(r"Save this as `(.*?)`:\n\n```\w+\n(.*?)```", text, re.DOTALL):
+        (folder / name).write_text(content)
+    script = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    environment = outside_make(**environment)
+    done = subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "no effect" not in done.stderr, done.stdout + done.stderr
+    return done.stdout
