@@ -67,6 +67,7 @@ class CorpusConfig(_Section):
     id_field: str = "id"
     keep_fields: list[str] = field(default_factory=list)
     blocklist: str | None = None
+    restore_purged: bool = False
     delimiter: str | None = None
     quoted: bool = True
     text_unit: str = "file"

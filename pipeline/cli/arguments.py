@@ -48,6 +48,10 @@ def parse_arguments(words: list[str]) -> Arguments:
     for word in rest:
         if word.startswith("--") and (key := word[2:].partition("=")[0]) in (*DEFAULTS, *_GROUPS):
             raise ConfigError(f"There is no flag --{key}.", f"Write it as {key}=VALUE.")
+        if word == "--dry-run":
+            raise ConfigError(
+                "There is no flag --dry-run.", "Write purge.dry_run=true or gc.dry_run=true, or use `plan`."
+            )
         if word.startswith("-"):
             takes_value = word in _FLAGS_WITH_VALUE or (word in ("--info", "-i") and "defaults" in "".join(words))
             parsed.flags += [word, next(rest, "")] if takes_value else [word]

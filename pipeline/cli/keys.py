@@ -88,7 +88,7 @@ def idle_keys(command: str, given: list[str], config: Config) -> Iterator[str]:
             other = _INSTEAD.get(name, "")
             readers = ", ".join(n for n, c in COMMANDS.items() if c.reads(key.replace("=", ".")))
             idle[f"on `{command}`"].append(f"{name} (see {other})" if reads(other) else f"{name} (it is for {readers})")
-        elif config.mix.sources and reads("mix.sources") and key in ("output.dir", "snapshot"):
+        elif config.mix.sources and reads("mix.tokens") and key in ("output.dir", "snapshot"):
             idle["beside mix.sources, where each source has a dir and a snapshot"].append(name)
         elif command == "select" and not config.select.dir and key.startswith(("executor", "task.")):
             idle["without select.dir, in which the tasks meet"].append(name)

@@ -151,8 +151,11 @@ def _plan(result: PlanResult) -> list[str]:
 
 
 def _verify(result: VerifyResult) -> list[str]:
+    if result.others:
+        sound = f"These are sound: {', '.join([result.output, *result.others])}."
+        return [*result.problems, sound if result.ok else f"{plural(len(result.problems), 'problem')}. {result.remedy}"]
     if result.kind != "output":
-        verdict = f"is sound: {plural(result.parts, 'file')}." if result.ok else f"must not be used. {result.remedy}"
+        verdict = f"is sound: {plural(result.parts, 'file')}." if result.ok else f"fails the check. {result.remedy}"
         return [*result.problems, f"{result.output} {verdict}"]
     what = f"Snapshot {result.snapshot} of {result.output}" if result.snapshot else result.output
     if result.ok:
@@ -175,7 +178,7 @@ def _gc(result: GcResult) -> list[str]:
 
 def _purge(result: PurgeResult) -> list[str]:
     def numbers(snapshots: list[int]) -> str:
-        return ", ".join(map(str, snapshots)) or "none"
+        return f"snapshot{'s' * (len(snapshots) > 1)} {', '.join(map(str, snapshots))}" if snapshots else "no snapshot"
 
     files = f"{plural(len(result.files), 'file')}, {size(result.bytes)}"
     made, deleted = ("Would make", "delete") if result.dry_run else ("Made", "deleted")
@@ -183,14 +186,18 @@ def _purge(result: PurgeResult) -> list[str]:
         *(result.files if result.dry_run else []),
         f"{made} {plural(result.made, 'unit')}, and {deleted} {files}.",
         f"Listed ids that match a document: {result.matched:,}.",
-        f"Snapshots that held such documents: {numbers(result.held)}. Kept: {numbers(result.kept)}.",
+        f"Their documents were in {numbers(result.held)}. Kept: {numbers(result.kept)}.",
     ]
     if result.unmatched:
-        lines.append(f"Listed ids that match nothing: {some(result.unmatched, 100)}")
+        lines.append(f"Listed ids that match nothing{' so far' * result.dry_run}: {some(result.unmatched, 100)}")
+    if not result.matched:
+        lines.append("Ids are compared with the column `id`, which comes from corpus.id_field. Plain text has none.")
+    if result.copies:
+        lines.append(f"These have the same text under another id, and stay: {some(result.copies, 100)}")
     if result.unchecked:
-        lines.append(f"Snapshots that gc had deleted, and that may have held some: {some(result.unchecked, 10)}.")
+        lines.append(f"They may also have been in the snapshots that gc had deleted: {some(result.unchecked, 10)}.")
     if result.pinned and result.dry_run:
-        lines.append(f"Pinned snapshots, which go only with purge.drop_pinned=true: {numbers(result.pinned)}.")
+        lines.append(f"Pinned, and deleted only with purge.drop_pinned=true: {numbers(result.pinned)}.")
     if result.foreign:
         lines.append(f"Not written by tokenmill, so neither checked nor deleted: {some(result.foreign)}")
     if result.held or result.unchecked:

@@ -39,7 +39,8 @@ COMMANDS = {
     ),
     "train": Command(
         "Learn the vocabulary of a config that has none, into output.dir/tokenizer",
-        f"{_TOKENIZER} train. corpus. -corpus.max_bad_fraction -corpus.max_removed_fraction output.dir output.rebuild",
+        f"{_TOKENIZER} train. corpus. -corpus.max_bad_fraction -corpus.max_removed_fraction "
+        "-corpus.restore_purged output.dir output.rebuild",
         "tokenizer=byte-bpe train.vocab_size=16000 corpus.path=data/ output.dir=out",
         writes="output.dir",
     ),
@@ -56,7 +57,7 @@ COMMANDS = {
     ),
     "verify": Command(
         "Check an output, a pack or an export for damage, and for purged documents",
-        "output.dir snapshot pack.dir export.dir select.dir",
+        "output.dir snapshot pack.dir export.dir select.dir mix.sources",
         "output.dir=out",
     ),
     "gc": Command("Delete what no kept snapshot needs", "output.dir gc.", "output.dir=out gc.keep=1 gc.dry_run=true"),
@@ -139,6 +140,7 @@ def command_help(name: str) -> str:
         for key, value in flatten(Config()).items()
         if command.reads(key)
     ]
+    keys.sort(key=lambda line: not line.startswith(f"  {name}."))  # its own section first
     lines = [f"tokenmill {name}: {command.summary}.", "", "Example:", f"  tokenmill {name} {command.example}", ""]
     return "\n".join([*lines, "Its keys, with their defaults (docs/configuration.md explains them):", *keys, ""])
 

@@ -14,7 +14,7 @@ from pipeline.arrays import Ints
 from pipeline.corpus.fields import spelling
 from pipeline.corpus.streams import UnreadableError
 
-_QUOTE, _BACKSLASH, _COMMA, _SPACE, _LF = b'"\\, \n'
+_QUOTE, _BACKSLASH, _COMMA, _SPACE = b'"\\, '
 _KEY_BEFORE = re.compile(rb'("(?:[^"\\]|\\.)*")\s*:\s*\Z')
 _LONGEST_KEY = 1024
 

@@ -21,13 +21,13 @@ from pipeline.corpus.fields import Field, Fields, text_field
 from pipeline.encoders.encoder import EncoderOptions
 from pipeline.encoders.text import text_entries
 from pipeline.errors import TokenizerError
+from pipeline.store.parts import MASKS
 from pipeline.store.recipe import Settings
 from pipeline.tokenizer.engine import Engine
 from pipeline.tokenizer.framing import ChatCounts, Framed, Framing, choose_framing
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.template import Piece
 
-MASKS = "assistant_masks"
 _ROLES = ("system", "user", "assistant", "tool", "other")
 _ROLE_NUMBERS = {role: number for number, role in enumerate(_ROLES)}
 _TRAINED = -1
@@ -63,8 +63,10 @@ class ChatEncoder:
         return object.__new__, (type(self),), {k: v for k, v in vars(self).items() if k not in ("_ruler", "_literals")}
 
     def _no_template(self) -> TokenizerError:
+        is_off = self._options.chat.template == "none"
+        cause = "chat.template is none" if is_off else f"{self._spec.files.origin} has no chat template"
         return TokenizerError(
-            f"{self._spec.files.origin} has no chat template, and conversations need one.",
+            f"Conversations need a chat template, and {cause}.",
             "Give the template of the model that you tune as chat.template=FILE.",
         )
 

@@ -8,8 +8,8 @@ import numpy as np
 from pipeline import arrays
 from pipeline.corpus.blocklist import Blocklist
 from pipeline.errors import some
-from pipeline.progress import Progress, log
-from pipeline.store.derived import Origin, Record, find_output
+from pipeline.progress import Progress
+from pipeline.store.derived import Record, find_outputs
 from pipeline.store.purged import Purged
 from pipeline.store.snapshot import read_part
 from pipeline.store.storage import Storage, stream
@@ -33,27 +33,27 @@ def damaged_files(storage: Storage, record: Record[Any]) -> Iterator[str]:
             progress.advance(size)
 
 
-def purged_documents(storage: Storage, record: Record[Any], given: str | None, *, is_whole: bool) -> Iterator[str]:
-    """A pack's index settles it. Of any other folder, only the snapshots that it was made from are known."""
+def purged_documents(storage: Storage, record: Record[Any], given: dict[str, str], *, is_whole: bool) -> Iterator[str]:
+    """A pack's index settles it. Of any other folder, only the snapshots that it was made from are known.
+
+    `given` says where the sources are now, by their names.
+    """
     index = [path for path in record.files if path.startswith("index/") and is_whole]
     for number, origin in enumerate(record.origins):
-        output = find_output(storage, origin, given if len(record.origins) == 1 else None)
-        if output is None:
-            log.warning("the output %s was not found, so its purges are not checked (see output.dir)", origin.output)
-            continue
-        purged, made = Purged.read(output.storage), f"it was made from snapshot {origin.snapshot} of {origin.output}"
-        if index and purged.listed:
-            listed = Blocklist(frozenset(purged.listed))
-            if ids := sorted({id for path in index for id in _listed_ids(storage, record, path, number, listed)}):
-                yield f"{made}, and holds documents that have been purged: {some(ids)}"
-        elif origin.fingerprint in purged.held.values():
-            yield f"{made}, which held documents that have been purged"
-        elif _is_unknown(origin, purged):
-            yield f"{made}, which may have held documents that have been purged"
-
-
-def _is_unknown(origin: Origin, purged: Purged) -> bool:
-    return origin.snapshot in purged.unchecked or purged.held.get(origin.snapshot) == ""
+        made = f"it was made from snapshot {origin.snapshot} of {origin.output}"
+        purges = [Purged.read(output.storage) for output in find_outputs(storage, origin, given.get(origin.name))]
+        if not purges:
+            key = f"mix.sources.{origin.name}.dir" if "mix" in record.settings else "output.dir"
+            yield f"{made}, which was not found, so it may hold purged documents; if that has moved, give it as {key}"
+        for purged in purges:
+            if index and origin.recipe in purged.recipes:
+                listed = Blocklist(frozenset(purged.listed))
+                if ids := sorted({id for path in index for id in _listed_ids(storage, record, path, number, listed)}):
+                    yield f"{made}, and holds documents that have been purged: {some(ids)}"
+            elif purged.held.get(origin.snapshot) == origin.fingerprint:
+                yield f"{made}, which held documents that have been purged"
+            elif origin.snapshot in purged.unchecked or purged.held.get(origin.snapshot) == "":
+                yield f"{made}, which may have held documents that have been purged"
 
 
 def _listed_ids(storage: Storage, record: Record[Any], path: str, origin: int, listed: Blocklist) -> Iterator[str]:

@@ -11,8 +11,9 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Ragged, scramble
 from pipeline.config import EncodeConfig, PackConfig
 from pipeline.errors import ConfigError
-from pipeline.selection.documents import IDS, Documents, inside_framing, seeded_keys
+from pipeline.selection.documents import Documents, inside_framing, seeded_keys
 from pipeline.selection.sources import Sources
+from pipeline.store.parts import IDS
 from pipeline.tokenizer.files import TOKENIZER, Files, Json
 from pipeline.tokenizer.selection import Engines, choose_engines
 from pipeline.tokenizer.spec import Spec

@@ -16,13 +16,12 @@ from pipeline.jobs.job import Phase
 from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Receipt, Work, WorkPhase
 from pipeline.progress import log
-from pipeline.selection.documents import IDS
 from pipeline.selection.job import DerivedJob, Files
 from pipeline.selection.order import Blocks, Order, Stretch, arrange, stretches
 from pipeline.selection.select import TRAIN, Choice, Selection
 from pipeline.stats.selection import SelectFigures
 from pipeline.store.derived import DerivedFolder
-from pipeline.store.parts import FileWriter, Part
+from pipeline.store.parts import IDS, FileWriter, Part
 
 # Megatron's own rule. It has no uint32.
 _UINT16_BELOW = 65_500

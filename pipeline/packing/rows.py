@@ -15,9 +15,9 @@ from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Receipt, Work
 from pipeline.packing.fim import ROOM, Infiller
 from pipeline.packing.strategies import Rows, best_fit, concat, cut_long
-from pipeline.selection.documents import IDS, Documents
+from pipeline.selection.documents import Documents
 from pipeline.selection.order import Blocks, Stretch
-from pipeline.store.parts import Part, PartWriter
+from pipeline.store.parts import IDS, Part, PartWriter
 
 FILE_BYTES = 1 << 30
 _BATCH_TOKENS = 2_000_000

@@ -33,6 +33,7 @@ class Compared(Headline, kw_only=True):
     tokenizer: str
     vocabulary: int
     coverage: float
+    documents_losing_text: float
     groups: list[Group] = msgspec.field(default_factory=list)
 
 
@@ -49,6 +50,7 @@ def _totals(outputs: list[Compared]) -> list[list[str]]:
         "bytes per token": lambda o: f"{o.bytes_per_token:.2f}",
         "whitespace share": lambda o: percent(o.whitespace_share),
         "unk rate": lambda o: percent(o.unk_rate),
+        "documents losing text": lambda o: percent(o.documents_losing_text),
         "special: inserted": lambda o: f"{o.special_inserted:,}",
         "special: from text": lambda o: f"{o.special_from_text:,}",
         "special: literals": lambda o: f"{o.special_literals:,}",
@@ -89,6 +91,8 @@ def comparison(outputs: list[Compared], by: str | None) -> list[str]:
             )
     more = len(groups) - _GROUPS_IN_A_TERMINAL
     note = [f"{more:,} smaller groups are left out here; compare.report and format=json have all."] if more > 0 else []
+    if any(group.text_lost for output in outputs for group in output.groups):
+        note.append("A longer bar is better, but lost text lengthens it too.")
     return [*table(_totals(outputs)), "", *table(rows), *note]
 
 

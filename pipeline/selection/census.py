@@ -14,8 +14,8 @@ from pipeline.errors import ConfigError
 from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Receipt, Work
 from pipeline.selection.benchmarks import Index
-from pipeline.selection.documents import IDS
 from pipeline.selection.sources import PartGroup, Source, Sources, Span
+from pipeline.store.parts import IDS
 from pipeline.words.phrases import NONE
 
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged, scramble
+from pipeline.store.parts import IDS
 
-IDS = "input_ids"
 # How much is held at once: a few copies of this many tokens. A document or a row costs as much as 40.
 WINDOW = 8_000_000
 COST_OF_A_PIECE = 40

@@ -16,7 +16,7 @@ from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Range, Receipt, WorkPhase
 from pipeline.report.selection import Cluster, Example, Page, Shown, render_selection
 from pipeline.selection.census import REASONS, Fate, verdicts_of
-from pipeline.selection.documents import IDS, seeded_keys
+from pipeline.selection.documents import seeded_keys
 from pipeline.selection.exchange import Exchange, in_passes
 from pipeline.selection.job import DerivedJob, Files
 from pipeline.selection.pairs import Pairing
@@ -24,7 +24,7 @@ from pipeline.selection.select import Choice, Selection
 from pipeline.selection.sources import Span
 from pipeline.stats.selection import SelectFigures
 from pipeline.store.derived import DerivedFolder
-from pipeline.store.parts import FileWriter, PartWriter
+from pipeline.store.parts import IDS, FileWriter, PartWriter
 from pipeline.store.snapshot import REPORT
 
 REMOVED = "removed.parquet"

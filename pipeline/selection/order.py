@@ -19,10 +19,11 @@ from pipeline.jobs.pool import Report
 from pipeline.jobs.work import WorkPhase
 from pipeline.selection import documents as windows
 from pipeline.selection.census import Fate
-from pipeline.selection.documents import IDS, Documents, in_windows, seeded_keys, weight_of
+from pipeline.selection.documents import Documents, in_windows, seeded_keys, weight_of
 from pipeline.selection.exchange import BUCKET, Exchange, Runs
 from pipeline.selection.select import Choice, Taken
 from pipeline.selection.sources import PartGroup
+from pipeline.store.parts import IDS
 
 _ABOUT = {"source": pa.string(), "row": pa.int64(), "id": pa.string()}
 _LARGEST_KEY = np.uint64(2**64 - 1)

@@ -16,13 +16,14 @@ from pipeline.jobs.job import Phase
 from pipeline.jobs.work import Work, WorkPhase
 from pipeline.selection.benchmarks import Benchmarks, Index
 from pipeline.selection.census import REASONS, Census, CensusTaker, Fate
-from pipeline.selection.documents import IDS, Documents
+from pipeline.selection.documents import Documents
 from pipeline.selection.duplicates import Duplicates
 from pipeline.selection.mixing import LastPass, LastPassFinder, Remainder, lots, quotas
 from pipeline.selection.signatures import sign
 from pipeline.selection.sources import ABSENT_VALUES, PartGroup, Sources, require_column
 from pipeline.stats.selection import Removed, SelectFigures, SourceFigures
 from pipeline.stats.sources import ratio
+from pipeline.store.parts import IDS
 
 TRAIN = "train"
 

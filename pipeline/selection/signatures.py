@@ -18,9 +18,9 @@ from pipeline.jobs.job import Phase
 from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Receipt, Work, WorkPhase
 from pipeline.progress import log
-from pipeline.selection.documents import IDS, inside_framing
+from pipeline.selection.documents import inside_framing
 from pipeline.selection.sources import Source, Sources, Span
-from pipeline.store.parts import Part, PartWriter
+from pipeline.store.parts import IDS, Part, PartWriter
 from pipeline.store.receipts import SIGNATURES, signature_stem, signed_part
 from pipeline.store.recipe import digest
 from pipeline.store.storage import write

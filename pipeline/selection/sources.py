@@ -16,13 +16,13 @@ from pipeline.errors import ConfigError, RefusedError
 from pipeline.selection import documents
 from pipeline.store.derived import Origin
 from pipeline.store.output import Output
-from pipeline.store.parts import Part
+from pipeline.store.parts import IDS, MASKS, Part
 from pipeline.store.snapshot import Snapshot
 from pipeline.tokenizer.surfaces import Surfaces
 from pipeline.words.runs import WordReader
 
 # What a source's tokens get in a column that only other sources have. Text counts as all trained on.
-ABSENT_VALUES = {"assistant_masks": 1}
+ABSENT_VALUES = {MASKS: 1}
 _SPAN_DOCUMENTS = 1 << 17
 
 
@@ -34,10 +34,9 @@ class Source:
 
     @property
     def origin(self) -> Origin:
-        manifest = self.snapshot.manifest
-        return Origin(
-            self.name, self.snapshot.storage.root, manifest.snapshot, manifest.fingerprint, manifest.recipe.id
-        )
+        manifest, storage = self.snapshot.manifest, self.snapshot.storage
+        location = str(storage.folder or storage.root)
+        return Origin(self.name, storage.root, manifest.snapshot, manifest.fingerprint, manifest.recipe.id, location)
 
     @property
     def is_chat(self) -> bool:
@@ -114,7 +113,7 @@ class Sources:
     def dtypes(self) -> dict[str, str]:
         """The columns that have a value for each token. Any source's type for the ids holds them all."""
         columns = {name: dtype for source in self.each for name, dtype in source.snapshot.token_columns.items()}
-        return columns | {documents.IDS: min(source.snapshot.manifest.recipe.dtype for source in self.each)}
+        return columns | {IDS: min(source.snapshot.manifest.recipe.dtype for source in self.each)}
 
     @cached_property
     def groups(self) -> list[PartGroup]:

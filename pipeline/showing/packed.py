@@ -11,10 +11,10 @@ from pipeline.config import MARKER
 from pipeline.errors import ConfigError, DamagedError, plural
 from pipeline.packing.pack import PackFigures
 from pipeline.progress import log
-from pipeline.selection.documents import IDS
-from pipeline.showing.shown import MASKS, Decoder, Document, ShowResult
-from pipeline.store.derived import Record, find_output, read_record
+from pipeline.showing.shown import Decoder, Document, ShowResult
+from pipeline.store.derived import Record, find_outputs, read_record
 from pipeline.store.output import Marker, open_storage
+from pipeline.store.parts import IDS, MASKS
 from pipeline.store.snapshot import Snapshot, read_part
 from pipeline.store.storage import Storage
 from pipeline.store.stored import decode_or_none
@@ -99,9 +99,8 @@ class Pack:
     def _decoder(self, given: str | None) -> Decoder | None:
         """All sources have one tokenizer, and so has every snapshot with the same recipe."""
         for origin in self.record.origins:
-            if (output := find_output(self.storage, origin, given)) is None:
-                continue
-            for number in reversed(output.snapshots(output.head())):
+            outputs = find_outputs(self.storage, origin, given)
+            for output, number in ((o, n) for o in outputs for n in reversed(o.snapshots(o.head()))):
                 with suppress(DamagedError):
                     snapshot = Snapshot.open(output.storage, number)
                     if (

@@ -16,10 +16,9 @@ from pipeline.arrays import Ints, Ragged
 from pipeline.config import ShowConfig
 from pipeline.errors import ConfigError
 from pipeline.progress import Progress, log
-from pipeline.selection.documents import IDS
-from pipeline.showing.shown import MASKS, Decoder, Document
+from pipeline.showing.shown import Decoder, Document
 from pipeline.stats.sources import read_sources
-from pipeline.store.parts import Part
+from pipeline.store.parts import IDS, MASKS, Part
 from pipeline.store.snapshot import SOURCES, Snapshot
 from pipeline.tokenizer.engine import TokenizersEngine
 from pipeline.tokenizer.surfaces import Surfaces
@@ -39,7 +38,7 @@ class Search:
             for rows in self.snapshot.batches(parts=parts):
                 ids = Ragged.of(rows[IDS])
                 for place in self._candidates(rows, ids, token).tolist():
-                    if self.options.text is None or self._has_text(ids[place]):
+                    if self.options.text is None or self._pattern.search(self.decoder.text(ids[place])):
                         (row,) = rows.slice(place, 1).to_pylist()
                         masks = row[MASKS] if self.snapshot.manifest.is_chat else None
                         yield Document(
@@ -119,16 +118,28 @@ class Search:
     @cached_property
     def _wanted(self) -> Ragged:
         """The text goes through the tokenizer, so that what that changes, such as letter case, is changed here too."""
-        return TokenizersEngine.of_spec(self.decoder.spec, "match").encode(arrays.strings([self.options.text]))
+        spec, text = self.decoder.spec, self.options.text or ""
+        mode = str(self.snapshot.manifest.recipe.entries["encode.special_tokens"])
+        ids = TokenizersEngine.of_spec(spec, "match" if self.snapshot.manifest.is_chat else mode).encode(
+            arrays.strings([text])
+        )
+        if (unk := Surfaces.of_spec(spec).unk_id()) is not None and unk in ids.values:
+            raise ConfigError(
+                f"The tokenizer cannot spell all of show.text={text!r}, so no row has that text.",
+                f"Leave out the rare characters, or find what has become unk with show.token={unk}.",
+            )
+        return ids
 
     @cached_property
     def _wanted_ink(self) -> bytes:
         return self._ink_of(self._wanted).values.tobytes()
 
-    def _has_text(self, ids: Ints) -> bool:
-        given, text = self.options.text or "", self.decoder.text(ids)
-        changed = self.decoder.spec.compiled.decode(self._wanted.values.tolist(), skip_special_tokens=False)
-        return given in text or (bool(changed.strip()) and changed in text)
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        """The text as given or as it decodes. One space between two words stands for any, as in a wrapped line."""
+        decoded = self.decoder.spec.compiled.decode(self._wanted.values.tolist(), skip_special_tokens=False)
+        texts = [self.options.text or "", *([decoded] if decoded.strip() else [])]
+        return re.compile("|".join(r"\s+".join(map(re.escape, re.split(r"(?<=\S) (?=\S)", text))) for text in texts))
 
 
 def _true(mask: pa.Array) -> Ints:

@@ -14,7 +14,6 @@ from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.surfaces import Surfaces, is_whitespace
 from pipeline.version import FORMAT_VERSION
 
-MASKS = "assistant_masks"
 Kind = Literal["text", "whitespace", "special"]
 
 

@@ -11,12 +11,12 @@ from pipeline.errors import ConfigError
 from pipeline.progress import log
 from pipeline.remote import is_url
 from pipeline.report.comparison import Compared, render_comparison
+from pipeline.report.groups import groups_of
 from pipeline.stages.results import Comparison
 from pipeline.stats.model import Stats
 from pipeline.store.output import Output
 from pipeline.store.receipts import PARTS
 from pipeline.store.snapshot import STATS, Snapshot
-from pipeline.tokenizing.groups import groups_of
 
 
 def compare(config: Config) -> Comparison:
@@ -30,13 +30,14 @@ def compare(config: Config) -> Comparison:
     if len({row.text_bytes for row in rows}) > 1:
         log.warning("these outputs hold different text, so their token counts are not comparable")
     if page:
-        _write_page(Path(page).expanduser(), render_comparison(rows, by))
+        _write_page(page, render_comparison(rows, by))
     return Comparison(outputs=msgspec.to_builtins(rows), by=by, report=page)
 
 
-def _write_page(path: Path, page: bytes) -> None:
-    if path.suffix.lower() != ".html" or path.is_dir():
-        raise ConfigError(f"compare.report={path} is not the name of a page.", "Give a file that ends in .html.")
+def _write_page(name: str, page: bytes) -> None:
+    path = Path(name).expanduser()
+    if is_url(name) or path.suffix.lower() != ".html" or path.is_dir():
+        raise ConfigError(f"compare.report={name} is not the name of a page.", "Give a local file that ends in .html.")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(page)
 
@@ -49,6 +50,7 @@ def _figures(snapshot: Snapshot, by: str | None) -> Compared:
         tokenizer=snapshot.manifest.tokenizer.origin,
         vocabulary=stats.vocabulary.size,
         coverage=stats.vocabulary.coverage,
+        documents_losing_text=stats.estimates.other_loss.share,
         groups=groups_of(snapshot, by) if by else [],
         **msgspec.structs.asdict(stats.headline()),
     )

@@ -37,7 +37,9 @@ def plan_for(output: Output, screen: Screen, config: Config) -> PlanResult:
         if vocabulary and trains:
             vocabulary.refuse_retraining()
         else:
-            tokenizer = vocabulary.valid(listing) if vocabulary else ValidTokenizer(subject.spec, validation)
+            tokenizer = (
+                vocabulary.valid(listing, screen.blocklist) if vocabulary else ValidTokenizer(subject.spec, validation)
+            )
             tokenizer.log()
             job = TokenizeJob(config, output, head, previous, tokenizer, listing, screen)
             to_do, reason = job.phase.missing(job.phase.tasks()), job.pending_commit().reason()

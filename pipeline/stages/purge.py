@@ -5,16 +5,17 @@ from dataclasses import replace
 from pipeline.checks import check
 from pipeline.config import Config, TaskConfig
 from pipeline.corpus.blocklist import Blocklist, hash_of, read_ids
-from pipeline.errors import BusyError, ConfigError, RefusedError, some
+from pipeline.errors import BusyError, ConfigError, DamagedError, RefusedError, some
 from pipeline.executors.local import alone
 from pipeline.executors.slurm import old_logs
+from pipeline.progress import log
+from pipeline.purging.holders import Holders, is_ours, leftovers_among
 from pipeline.stages.plan import plan_for
 from pipeline.stages.results import PurgeResult
 from pipeline.stages.tokenize import tokenize_into
 from pipeline.store.collect import delete_garbage, delete_others
 from pipeline.store.output import Output
 from pipeline.store.purged import Purged
-from pipeline.tokenizing.holders import Holders, copies_among, is_ours
 from pipeline.tokenizing.screen import Screen
 
 
@@ -24,6 +25,8 @@ def purge(config: Config) -> PurgeResult:
     output, ids = Output(config.output.dir), read_ids(config.corpus.blocklist)
     if not ids:
         raise ConfigError("There is no id to purge.", "Give a file with one id on each line: corpus.blocklist=FILE.")
+    if not (config.corpus.paths() or config.corpus.dataset):
+        raise ConfigError("`purge` tokenizes again, and no corpus is given.", "Give it all the keys of your usual run.")
     if not output.is_claimed(forgiving=config.output.rebuild):
         raise ConfigError(f"{output.root} is not an output.", "Check output.dir. For a new one, use `tokenmill run`.")
     storage, screen = output.storage, Screen(output.storage, Blocklist.of(ids))
@@ -58,7 +61,11 @@ def _require_consent(holders: Holders, config: Config) -> None:
 def _sweep(holders: Holders, ids: list[str], made: int, *, dry_run: bool) -> PurgeResult:
     output, storage = holders.output, holders.output.storage
     purged, garbage, present = holders.added_to(Purged.read(storage)), holders.garbage(), storage.files()
-    others = copies_among(present) | old_logs(storage, 0)
+    others, copies = leftovers_among(present) | old_logs(storage, 0), []
+    try:
+        copies = holders.twins()
+    except DamagedError as error:
+        log.warning("%s So copies under other ids were not looked for.", error.message)
     if not dry_run:
         purged.save(storage)
         delete_garbage(output, holders.head, garbage)
@@ -71,6 +78,7 @@ def _sweep(holders: Holders, ids: list[str], made: int, *, dry_run: bool) -> Pur
         made=made,
         matched=len(removed),
         unmatched=[id for id in ids if hash_of(id) not in removed],
+        copies=copies,
         held=sorted(purged.held),
         unchecked=purged.unchecked,
         dropped=sorted(holders.held),

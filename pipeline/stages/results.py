@@ -52,7 +52,10 @@ class PlanResult(_Result, frozen=True, kw_only=True):
 
 
 class VerifyResult(_Result, frozen=True, kw_only=True):
-    """For a pack or an export, `snapshot` is the one that it was made from, and `parts` counts its files."""
+    """For a pack or an export, `snapshot` is the one that it was made from, and `parts` counts its files.
+
+    `others` has the further folders that were checked. Their problems are among these.
+    """
 
     output: str
     kind: str = "output"
@@ -63,6 +66,7 @@ class VerifyResult(_Result, frozen=True, kw_only=True):
     tokens: int = 0
     problems: list[str]
     remedy: str | None
+    others: list[str] = msgspec.field(default_factory=list)
 
 
 class GcResult(_Result, frozen=True, kw_only=True):
@@ -78,6 +82,7 @@ class PurgeResult(_Result, frozen=True, kw_only=True):
     """`held` has the snapshots that ever held a listed document, and `dropped` those of them that go now.
 
     `unchecked` has those that `gc` had deleted before, and `foreign` the files that tokenmill did not write.
+    `copies` names the documents that stay, and have the tokens of one that goes.
     """
 
     output: str
@@ -86,6 +91,7 @@ class PurgeResult(_Result, frozen=True, kw_only=True):
     made: int
     matched: int
     unmatched: list[str]
+    copies: list[str]
     held: list[int]
     unchecked: list[int]
     dropped: list[int]

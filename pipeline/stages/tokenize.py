@@ -44,7 +44,7 @@ def tokenize_into(output: Output, screen: Screen, config: Config) -> RunResult:
         refuse_losses(previous, listing, config.corpus.max_removed_fraction)
         tokenizer = ValidTokenizer(subject.spec, validation)
         if subject.awaits_vocabulary:
-            tokenizer = Vocabulary(subject, config, output.storage, previous).valid(listing)
+            tokenizer = Vocabulary(subject, config, output.storage, previous).valid(listing, screen.blocklist)
         tokenizer.log()
         if config.encode.eos is False and config.encode.special_tokens == "text" and not subject.chat:
             log.warning("with encode.eos=false, no token marks the end of a document")

@@ -2,6 +2,7 @@
 
 from pipeline.checks import check
 from pipeline.config import Config
+from pipeline.corpus.blocklist import Blocklist, read_ids
 from pipeline.corpus.listing import list_corpus
 from pipeline.errors import ConfigError
 from pipeline.progress import log
@@ -24,12 +25,13 @@ def train(config: Config) -> TrainResult:
         )
     require_valid(skeleton, config.validate)
     output, listing = Output(config.output.dir), list_corpus(config.corpus).require_shards()
+    blocklist = Blocklist.of(read_ids(config.corpus.blocklist))
     output.claim()
     with output.storage.exclusive(), output.storage.working():
         _, published = read_published(output, rebuild=False)
         vocabulary = Vocabulary(skeleton, config, output.storage, published)
         trained = vocabulary.stored() is None
-        spec, place = vocabulary.valid(listing).spec, "tokenizer"
+        spec, place = vocabulary.valid(listing, blocklist).spec, "tokenizer"
         if published is None:
             for name, content in spec.export().items():
                 write(output.storage, f"tokenizer/{name}", content)

@@ -18,26 +18,29 @@ def verify(config: Config) -> VerifyResult:
     """Damage does not raise: see `ok`. Beside an output, a pack or an export that is not made yet is passed over."""
     check(config)
     root, folders = config.output.dir, list(filter(None, [config.pack.dir, config.export.dir, config.select.dir]))
-    derived = list(filter(None, (_verify_derived(folder, root) for folder in folders)))
+    given = {"output": root or ""} | {name: source.dir or "" for name, source in config.mix.sources.items()}
+    derived = list(filter(None, (_verify_derived(folder, given) for folder in folders)))
     if root or not folders:
-        first = (root and _verify_derived(root, None)) or _verify_output(Output(root), config.snapshot)
+        first = (root and _verify_derived(root, given | {"output": ""})) or _verify_output(
+            Output(root), config.snapshot
+        )
     elif len(derived) < len(folders):
         raise ConfigError(f"There is no pack or export in {' or '.join(folders)}.", "Check the path.")
     else:
         first = derived.pop(0)
-    faulty = [result for result in derived if not result.ok]
+    if not derived:
+        return first
+    faulty = [result for result in (first, *derived) if not result.ok]
     return msgspec.structs.replace(
         first,
-        ok=first.ok and not faulty,
-        problems=[
-            *first.problems,
-            *(f"{result.output}: {problem}" for result in faulty for problem in result.problems),
-        ],
-        remedy=" ".join(result.remedy for result in (first, *faulty) if result.remedy) or None,
+        ok=not faulty,
+        others=[result.output for result in derived],
+        problems=[f"{result.output}: {problem}" for result in faulty for problem in result.problems],
+        remedy=" ".join(result.remedy for result in faulty if result.remedy) or None,
     )
 
 
-def _verify_derived(folder: str, output: str | None) -> VerifyResult | None:
+def _verify_derived(folder: str, given: dict[str, str]) -> VerifyResult | None:
     storage = open_storage(folder)
     try:
         record = read_record(storage, dict)
@@ -46,7 +49,7 @@ def _verify_derived(folder: str, output: str | None) -> VerifyResult | None:
     if record is None:
         return None
     damage = list(damaged_files(storage, record))
-    problems = [*damage, *purged_documents(storage, record, output, is_whole=not damage)]
+    problems = [*damage, *purged_documents(storage, record, given, is_whole=not damage)]
     return VerifyResult(
         output=storage.root,
         kind=record.kind,
@@ -54,7 +57,7 @@ def _verify_derived(folder: str, output: str | None) -> VerifyResult | None:
         ok=not problems,
         parts=len(record.files),
         problems=problems,
-        remedy=f"Delete {storage.root}, and run `{record.kind}` again." if problems else None,
+        remedy=f"To make {storage.root} anew, delete it and run `{record.kind}` again." if problems else None,
     )
 
 

@@ -1,7 +1,7 @@
 """The counts of one unit, as its receipt stores them, and the sum of many."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import msgspec
 import numpy as np
@@ -80,6 +80,10 @@ class SourceCounts(msgspec.Struct, forbid_unknown_fields=True):
 
 
 SOURCE_FIGURES = SourceCounts.__struct_fields__[1:]
+
+
+def total_of(sources: Collection[SourceCounts]) -> SourceCounts:
+    return SourceCounts("", *(sum(getattr(source, name) for source in sources) for name in SOURCE_FIGURES))
 
 
 class GroupCounts(msgspec.Struct, array_like=True):
@@ -240,7 +244,7 @@ class Tally:
         return sum((found for _, found in self.lowest), SampleCounts())
 
     def total(self) -> SourceCounts:
-        return SourceCounts("", *(sum(getattr(s, name) for s in self.sources.values()) for name in SOURCE_FIGURES))
+        return total_of(self.sources.values())
 
     def freeze(self) -> Counts:
         return Counts(

@@ -5,25 +5,18 @@ from collections.abc import Callable, Iterator
 from pipeline.config import CorpusConfig, GatesConfig
 from pipeline.corpus.batch import Reject
 from pipeline.errors import CorpusError, GateError, plural, some
-from pipeline.stats.counts import FIRST_REJECTS, SourceCounts
+from pipeline.stats.counts import FIRST_REJECTS, SourceCounts, total_of
 from pipeline.stats.sources import rates
 
 _DRIFTING = ("documents", "tokens", "bytes_per_token", "whitespace_share")
 _KEPT = "Nothing was published. The finished parts are kept, so the next run reuses them."
 
 
-def _sum(sources: list[SourceCounts]) -> SourceCounts:
-    total = SourceCounts("")
-    for source in sources:
-        total.add(source)
-    return total
-
-
 def check_records(
     sources: list[SourceCounts], rejects: list[Reject], text_files: set[str], corpus: CorpusConfig
 ) -> None:
     """`rejects` are the first ones. A plain text file may be all bad, since it is often one record."""
-    total = _sum(sources)
+    total = total_of(sources)
     read = total.documents + total.empty + total.rejected
     bad = total.rejected - total.blocked
 
@@ -76,7 +69,7 @@ def _blame(sources: list[SourceCounts], excess: Callable[[SourceCounts], float],
 
 
 def _ceilings(sources: list[SourceCounts], gates: GatesConfig) -> Iterator[str]:
-    total = _figures(_sum(sources))
+    total = _figures(total_of(sources))
     unk, whitespace = gates.max_unk_rate, gates.max_whitespace_share
     checks: list[tuple[str, float | None, Callable[[SourceCounts], float]]] = [
         ("unk_rate", unk, lambda s: s.unk_tokens - (unk or 0) * s.tokens),
@@ -92,7 +85,7 @@ def _ceilings(sources: list[SourceCounts], gates: GatesConfig) -> Iterator[str]:
 
 
 def _drift(sources: list[SourceCounts], before: list[SourceCounts], ceiling: float) -> list[str]:
-    old, new = _figures(_sum(before)), _figures(_sum(sources))
+    old, new = _figures(total_of(before)), _figures(total_of(sources))
     moved = [
         f"{name} {old[name]:.6g} to {new[name]:.6g}"
         for name in _DRIFTING

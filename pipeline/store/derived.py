@@ -5,7 +5,7 @@ data into place, and then switches the few files that a reader starts from.
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -28,13 +28,14 @@ _NOT_CONTENT = re.compile(rf"{re.escape(PRIVATE)}/.*|slurm/tokenmill-.*|\.DS_Sto
 
 
 class Origin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A snapshot that the folder was made from. `name` is its name in the mix."""
+    """A snapshot that the folder was made from. `name` is its name in the mix, and `location` its whole path."""
 
     name: str
     output: str
     snapshot: int
     fingerprint: str
     recipe: str
+    location: str = ""
 
 
 class Record(msgspec.Struct, Generic[F], frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -77,16 +78,17 @@ def _decode(storage: Storage, data: bytes | None, figures: type[F], kind: str) -
         raise DamagedError(f"{storage.root}/{MARKER} {error}.", f"Delete the folder, and run `{kind}` again.") from None
 
 
-def find_output(storage: Storage, origin: Origin, given: str | None) -> Output | None:
-    """Where an origin is now. A relative path may be from here, or from a folder above the one that was made of it."""
-    places = [given or origin.output]
-    if storage.folder and not given and not is_url(origin.output):
+def find_outputs(storage: Storage, origin: Origin, given: str | None) -> Iterator[Output]:
+    """Wherever an origin may be now. A relative path may be from here, or from a folder above the one made of it."""
+    places = [given, origin.location, origin.output]
+    if storage.folder and not is_url(origin.output):
         places += [str(parent / origin.output) for parent in storage.folder.parents]
-    for place in dict.fromkeys(places):
+    outputs: dict[object, Output] = {}
+    for place in filter(None, places):
         with suppress(RefusedError):
             if (output := Output(place)).is_claimed():
-                return output
-    return None
+                outputs.setdefault(output.storage.folder or output.root, output)
+    return iter(outputs.values())
 
 
 class DerivedFolder(Generic[F]):

@@ -10,6 +10,8 @@ import xxhash
 
 from pipeline.store.storage import Storage
 
+IDS = "input_ids"
+MASKS = "assistant_masks"
 _WRITE_BACK_BYTES = 4 << 20
 
 

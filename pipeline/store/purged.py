@@ -11,13 +11,16 @@ PURGED = "purged.json"
 
 
 class Purged(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """`listed` has the hashes of the last purge's ids, and `removed` those of them that ever matched a record.
+    """`listed` has the hashes of all purges' ids, and `removed` those of them that ever matched a record.
+    They are ids from `id_field`, as are those in the rows of the `recipes`.
 
     `held` has the fingerprint of each snapshot that was dropped for holding one. `unchecked` has the
     snapshots that `gc` had deleted before a purge could look.
     """
 
     format_version: int = FORMAT_VERSION
+    id_field: str = "id"
+    recipes: list[str] = []
     listed: list[str] = []
     removed: list[str] = []
     held: dict[int, str] = {}

@@ -17,7 +17,8 @@ from pipeline.corpus.shard import Identity
 from pipeline.corpus.units import Unit
 from pipeline.store.parts import Part
 from pipeline.store.recipe import digest
-from pipeline.store.stored import decode_or_none
+from pipeline.store.storage import Storage
+from pipeline.store.stored import decode_or_none, is_sealed
 from pipeline.version import FORMAT_VERSION
 
 PARTS = "parts"
@@ -31,7 +32,8 @@ _MOST_ALIASES = 16
 class Receipt(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """`counts` is left as JSON, since planning reads many receipts and needs none of it.
 
-    `blocked` has the hashes of the ids of the records that a blocklist kept out.
+    `blocked` has the hashes of the ids of the records that a blocklist kept out, and `unusable` those
+    of the records that the encoder rejected.
     """
 
     format_version: int = FORMAT_VERSION
@@ -43,16 +45,18 @@ class Receipt(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     counts: msgspec.Raw
     segment: Segment | None = None
     blocked: list[str] = []
+    unusable: list[str] = []
 
     def files(self) -> list[Part]:
         return [*self.parts, self.rejects] if self.rejects else self.parts
 
 
-def parse_receipt(id: str, data: bytes | None) -> Receipt | None:
-    """None if it is missing or damaged."""
-    receipt = decode_or_none(data, Receipt)
-    is_own = receipt and receipt.unit == id and all(belongs_to(file) == id for file in receipt.files())
-    return receipt if is_own else None
+def read_receipts(storage: Storage, ids: list[str]) -> Iterator[tuple[str, Receipt | None, bool]]:
+    """Each id with its receipt, or None if that is missing or damaged, and whether it has a seal."""
+    for id, data in zip(ids, storage.read_many(map(receipt_path, ids)), strict=True):
+        receipt = decode_or_none(data, Receipt)
+        is_own = receipt and receipt.unit == id and all(belongs_to(file) == id for file in receipt.files())
+        yield id, receipt if is_own else None, is_sealed(data or b"")
 
 
 def key_of(unit: Unit, recipe_id: str) -> str:

@@ -10,6 +10,8 @@ from typing import Literal
 import msgspec
 import xxhash
 
+from pipeline.errors import RefusedError
+
 Setting = str | bool | int | float | list[str] | None
 Settings = Mapping[str, Setting]
 
@@ -51,3 +53,10 @@ def differences(saved: Settings, present: Settings) -> list[str]:
         for key in dict.fromkeys([*present, *saved])
         if saved.get(key) != present.get(key)
     ]
+
+
+def recipe_refusal(root: str, found: list[str]) -> RefusedError:
+    return RefusedError(
+        f"{root} was made with a different recipe:\n  " + "\n  ".join(found),
+        "Restore these settings, use another output.dir, or replace every row with output.rebuild=true.",
+    )

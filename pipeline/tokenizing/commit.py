@@ -193,10 +193,14 @@ class Commit:
 
     def _blocklist(self, blocked: set[str]) -> BlocklistInfo | None:
         listed = self.phase.worker.blocklist
+        before = self.previous and self.previous.manifest.blocklist
         if unmatched := len(listed.hashes) - len(blocked):
             id_field = self.phase.worker.fields.corpus.id_field
+            log.warning("of the blocklist, %s matched the field %r of no record", plural(unmatched, "id"), id_field)
+        if before and len(blocked) < before.matched:
             log.warning(
-                "no record of the corpus has %s of the blocklist in its field %r", plural(unmatched, "id"), id_field
+                "the blocklist matched %s before, and %d now: blocked documents may have come back",
+                *(plural(before.matched, "id"), len(blocked)),
             )
         return BlocklistInfo(listed.digest, len(listed.hashes), len(blocked)) if listed.hashes else None
 

@@ -11,11 +11,11 @@ from pipeline.stats.counts import Tally
 from pipeline.store.output import Output
 from pipeline.store.parts import Part
 from pipeline.store.publish import COPYING, damaged_copies
-from pipeline.store.receipts import PARTS, damage_path, owner_of, parse_receipt, receipt_path
+from pipeline.store.receipts import PARTS, damage_path, owner_of, read_receipts, receipt_path
 from pipeline.store.snapshot import DAMAGE, REJECTS, REPORT, SOURCES, Snapshot
 from pipeline.store.state import STATE
 from pipeline.store.storage import Entry, stream
-from pipeline.store.stored import checksum_of, is_sealed
+from pipeline.store.stored import checksum_of
 from pipeline.tokenizing.gather import at_odds, counts_of
 
 
@@ -74,8 +74,7 @@ def _part_fault(snapshot: Snapshot, part: Part, entry: Entry | None) -> str | No
 def _receipt_faults(snapshot: Snapshot, files: dict[str, Entry]) -> Iterator[Fault]:
     storage, manifest = snapshot.storage, snapshot.manifest
     tally, unsealed = Tally(manifest.tokenizer.size), dict[str, list[str]]()
-    for id, data in zip(manifest.units, storage.read_many(map(receipt_path, manifest.units)), strict=True):
-        receipt, sealed = parse_receipt(id, data), is_sealed(data or b"")
+    for id, receipt, sealed in read_receipts(storage, manifest.units):
         counts = counts_of(receipt, sealed=sealed, vocabulary_size=manifest.tokenizer.size) if receipt else None
         if receipt is None or counts is None:
             yield Fault(f"{receipt_path(id)} is missing or corrupt", damage_path(id))

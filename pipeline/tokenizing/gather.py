@@ -8,10 +8,10 @@ from pipeline.progress import Progress
 from pipeline.stats.counts import Counts, Tally
 from pipeline.stats.sources import read_sources
 from pipeline.store.parts import Part
-from pipeline.store.receipts import Receipt, damage_path, parse_receipt, receipt_path
+from pipeline.store.receipts import Receipt, damage_path, read_receipts, receipt_path
 from pipeline.store.snapshot import SOURCES, Snapshot
 from pipeline.store.storage import Storage, write
-from pipeline.store.stored import decode_or_none, is_sealed
+from pipeline.store.stored import decode_or_none
 from pipeline.tokenizing.inventory import Inventory
 
 
@@ -39,9 +39,8 @@ def gather(storage: Storage, ids: list[str], inventory: Inventory, size: int, pr
     """Units that turn out not to be whole are marked, so that planning again remakes them."""
     gathered, broken, unsealed = Gathered(Tally(size)), list[str](), dict[str, list[str]]()
     with Progress("adding up", len(ids)) as progress:
-        for id, data in zip(ids, storage.read_many(map(receipt_path, ids)), strict=True):
+        for id, receipt, sealed in read_receipts(storage, ids):
             progress.advance(1)
-            receipt, sealed = parse_receipt(id, data), is_sealed(data or b"")
             counts = receipt and counts_of(receipt, sealed=sealed, vocabulary_size=size)
             if not (receipt and counts and inventory.has_whole(id, receipt.files())):
                 broken.append(id)

@@ -15,14 +15,13 @@ from pipeline.store.receipts import (
     key_in,
     key_of,
     owner_of,
-    parse_receipt,
+    read_receipts,
     receipt_path,
     segment_stem,
     split_blocklist,
     stem_in,
     unit_ids,
 )
-from pipeline.store.stored import is_sealed
 from pipeline.tokenizer.selection import REFERENCE
 from pipeline.tokenizing.digests import Digests
 from pipeline.tokenizing.screen import Screen
@@ -81,8 +80,9 @@ class Inventory:
         )
         ids = sorted(id for id in owners - self._doomed if receipt_path(id) in self._files)
         whole: dict[str, Segment | None] = {}
-        for id, data in zip(ids, self._screen.storage.read_many(map(receipt_path, ids)), strict=True):
-            receipt = None if self._sealed_only and not is_sealed(data or b"") else parse_receipt(id, data)
+        for _, receipt, sealed in read_receipts(self._screen.storage, ids):
+            if self._sealed_only and not sealed:
+                continue
             if receipt and self.trusts([receipt.engine]) and self.has_whole(receipt.unit, receipt.files()):
                 self._digests.remember(receipt.sources)
                 whole[receipt.unit] = receipt.segment

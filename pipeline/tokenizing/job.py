@@ -15,7 +15,7 @@ from pipeline.errors import DamagedError, RefusedError
 from pipeline.jobs.job import Handover, Phase, Submission
 from pipeline.store.manifest import Changes
 from pipeline.store.output import Output
-from pipeline.store.recipe import Recipe, differences, digest
+from pipeline.store.recipe import Recipe, differences, digest, recipe_refusal
 from pipeline.store.snapshot import Snapshot
 from pipeline.store.state import Head
 from pipeline.tokenizer.engine import plain_ids
@@ -26,9 +26,10 @@ from pipeline.tokenizing.commit import Commit
 from pipeline.tokenizing.corrections import kept_recipe, refuse_new_readings
 from pipeline.tokenizing.digests import Digests
 from pipeline.tokenizing.phase import UnitPhase
+from pipeline.tokenizing.returns import forget_restored, refuse_returns
 from pipeline.tokenizing.screen import Screen
 from pipeline.tokenizing.tokenizer import ValidTokenizer
-from pipeline.tokenizing.vocabulary import can_fork, recipe_refusal
+from pipeline.tokenizing.vocabulary import can_fork
 from pipeline.tokenizing.worker import Worker
 from pipeline.version import FORMAT_VERSION
 
@@ -134,9 +135,7 @@ class TokenizeJob:
         """Raise if published rows would change for any reason but a change of their files or of the blocklist."""
         if self._refusal:
             raise self._refusal
-        self._screen.refuse_returns(
-            self._previous, is_given=self._config.corpus.blocklist is not None, rebuild=self._config.output.rebuild
-        )
+        refuse_returns(self.storage, self._previous, self._screen.blocklist, self._config.corpus)
         if not self._config.output.rebuild:
             refuse_new_readings(self._previous, self._listing)
         saved, recipe = self._previous and self._previous.manifest, self._worker.recipe
@@ -165,8 +164,7 @@ class TokenizeJob:
 
     def commit(self, made: int) -> RunResult:
         manifest, is_new = self.pending_commit().publish_if_changed()
-        if self._config.output.rebuild:
-            self._screen.forget_unlisted()
+        forget_restored(self.storage, self._screen.blocklist, self._config.corpus)
         # A unit in segments counts as so many. One that was made before a second plan is not reused.
         made = min(len(manifest.units), max(made, sum(id not in self.phase.reused for id in manifest.units)))
         return RunResult(

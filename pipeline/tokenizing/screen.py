@@ -1,15 +1,14 @@
 """Hold what an output has against a blocklist, so that a changed list remakes only the units that it touches."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pipeline.corpus.blocklist import Blocklist
-from pipeline.errors import DamagedError, RefusedError, plural
+from pipeline.errors import DamagedError
 from pipeline.progress import Progress
 from pipeline.store.parts import Part
-from pipeline.store.purged import Purged
-from pipeline.store.receipts import Receipt, parse_receipt, receipt_path, split_blocklist
-from pipeline.store.snapshot import Snapshot, read_part
+from pipeline.store.receipts import Receipt, read_receipts, split_blocklist
+from pipeline.store.snapshot import read_part
 from pipeline.store.storage import Storage
 
 
@@ -41,40 +40,17 @@ class Screen:
         except DamagedError:
             return None
 
-    def receipts(self, ids: list[str]) -> Iterable[Receipt]:
-        return filter(None, map(parse_receipt, ids, self.storage.read_many(map(receipt_path, ids))))
+    def receipts(self, ids: list[str]) -> Iterator[Receipt]:
+        return (receipt for _, receipt, _ in read_receipts(self.storage, ids) if receipt)
 
     def admitted(self, ids: Iterable[str]) -> set[str]:
-        """The units whose rows are those that this list would give."""
-        same, others = set[str](), dict[str, list[Part]]()
-        unknown = []
-        for id in ids:
-            if split_blocklist(id)[1] == self.blocklist.digest:
-                same.add(id)
-            else:
-                unknown.append(id)
-        for receipt in self.receipts(unknown):
-            if self.blocklist.hashes.issuperset(receipt.blocked):
-                others[receipt.unit] = receipt.parts
-        self.listed_in([part for parts in others.values() for part in parts])
+        """The units whose rows and rejects are those that this list would give."""
+        listed, units = self.blocklist.hashes, set(ids)
+        same = {id for id in units if split_blocklist(id)[1] == self.blocklist.digest}
+        others = {
+            receipt.unit: receipt.parts
+            for receipt in self.receipts(sorted(units - same))
+            if listed.issuperset(receipt.blocked) and listed.isdisjoint(receipt.unusable)
+        }
+        self.listed_in([part for parts in others.values() for part in parts])  # at once, for one progress bar
         return same | {id for id, parts in others.items() if self.listed_in(parts) == set()}
-
-    def refuse_returns(self, previous: Snapshot | None, *, is_given: bool, rebuild: bool) -> None:
-        """Raise if documents would come back because the list was forgotten, or has lost ids that were purged."""
-        root, lacking = self.storage.root, set(Purged.read(self.storage).removed) - self.blocklist.hashes
-        if not is_given and (lacking or (previous and previous.manifest.blocklist)):
-            raise RefusedError(
-                f"{root} was made with a blocklist, and without it the blocked documents would come back.",
-                "Give the list as corpus.blocklist=FILE. To stop using one, give an empty file once.",
-            )
-        if lacking and not rebuild:
-            raise RefusedError(
-                f"corpus.blocklist lacks {plural(len(lacking), 'id')} that `purge` removed from {root}.",
-                "Keep the earlier ids in the list. To let their documents come back, add output.rebuild=true.",
-            )
-
-    def forget_unlisted(self) -> None:
-        """After a commit that has let purged documents come back."""
-        purged = Purged.read(self.storage)
-        if not self.blocklist.hashes.issuperset(purged.removed):
-            purged.only(self.blocklist.hashes).save(self.storage)

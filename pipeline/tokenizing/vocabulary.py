@@ -6,17 +6,17 @@ from typing import Any
 import msgspec
 
 from pipeline.config import Config
-from pipeline.corpus.blocklist import Blocklist, read_ids
+from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing import Listing
 from pipeline.corpus.sampling import draw_sample
 from pipeline.corpus.units import divide
 from pipeline.encoders import choose_encoder
-from pipeline.errors import DamagedError, RefusedError
+from pipeline.errors import DamagedError
 from pipeline.jobs.pool import Call, Pool
 from pipeline.progress import Progress, log, size
 from pipeline.remote import is_url
 from pipeline.rules import Subject
-from pipeline.store.recipe import Setting, differences, digest
+from pipeline.store.recipe import Setting, differences, digest, recipe_refusal
 from pipeline.store.snapshot import Snapshot
 from pipeline.store.storage import Storage
 from pipeline.store.stored import decode_or_none, is_sealed, seal
@@ -39,13 +39,6 @@ class _Trained(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 def can_fork(config: Config) -> bool:
     places = filter(None, [config.output.dir, config.corpus.blocklist])
     return not (config.corpus.dataset or any(map(is_url, [*config.corpus.paths(), *places])))
-
-
-def recipe_refusal(root: str, found: list[str]) -> RefusedError:
-    return RefusedError(
-        f"{root} was made with a different recipe:\n  " + "\n  ".join(found),
-        "Restore these settings, use another output.dir, or replace every row with output.rebuild=true.",
-    )
 
 
 class Vocabulary:
@@ -101,19 +94,19 @@ class Vocabulary:
         if not self._config.output.rebuild:
             raise recipe_refusal(self._storage.root, differences(saved, self.settings | {"tokenizer": origin}))
 
-    def valid(self, listing: Listing) -> ValidTokenizer:
+    def valid(self, listing: Listing, blocklist: Blocklist) -> ValidTokenizer:
         """The tokenizer with this vocabulary, which is trained if the output does not have it."""
-        subject = self._trained(listing)
+        subject = self._trained(listing, blocklist)
         return ValidTokenizer(subject.spec, require_valid(subject, self._config.validate), self.settings)
 
-    def _trained(self, listing: Listing) -> Subject:
+    def _trained(self, listing: Listing, blocklist: Blocklist) -> Subject:
         before = self._storage.read_versioned(self.path)
         if subject := self.stored():
             return subject
         self.refuse_retraining()
         corpus = self._config.corpus
         units = divide(listing.require_shards().shards, corpus)
-        encoder, sift = choose_encoder(corpus), Blocklist.of(read_ids(corpus.blocklist)).sift
+        encoder, sift = choose_encoder(corpus), blocklist.sift
         sample = draw_sample(
             units, encoder.fields(corpus), lambda batch: encoder.training_texts(sift(batch)[0]), self._config.train
         )

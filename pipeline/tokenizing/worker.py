@@ -1,6 +1,7 @@
 """One unit of input in; its parts and their receipt out. The same for every executor."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -11,7 +12,8 @@ import msgspec
 from pipeline.arrays import strings
 from pipeline.config import EncodeConfig
 from pipeline.corpus.archives import is_archive
-from pipeline.corpus.blocklist import Blocklist
+from pipeline.corpus.batch import Batch
+from pipeline.corpus.blocklist import Blocklist, hash_of
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.reader import FileBlock, in_batches, read_unit, spans_of
 from pipeline.corpus.segments import Segment, in_segments
@@ -175,11 +177,13 @@ class Worker:
         rows, rejects = PartWriter(self.storage, f"{PARTS}/{id}", self.part_bytes), FileWriter(self.storage)
         sorter = SortingWriter(self.storage, rows) if is_archive(unit.shards[0]) else None
         engine, tally, sample = self.engines().active, Tally(self.spec.size), Sample()
-        blocked: set[str] = set()
+        blocked, unusable = set[str](), set[str]()
         try:
             for read, listed in map(self.blocklist.sift, in_batches(blocks, self.fields)):
                 blocked |= listed
                 batch, framed = self.encoder.encode(read, engine, self.recipe.dtype)
+                if len(batch) < len(read):
+                    unusable |= _ids_left_out(read, batch)
                 rejects.write(msgspec.json.Encoder().encode_lines(batch.rejects))
                 rejects.rows += len(batch.rejects)
                 count_records(tally, batch, framed.ids, self.fields)
@@ -205,6 +209,7 @@ class Worker:
                 counts=msgspec.Raw(msgspec.json.encode(tally.freeze())),
                 segment=segment,
                 blocked=sorted(blocked),
+                unusable=sorted(unusable),
             )
         finally:
             for writer in (rows, rejects, sorter):
@@ -221,6 +226,12 @@ class Worker:
             if engines.is_fast and not engines.active.encode(texts).equals(exact):
                 raise _DisagreementError
             self._examiner.examine(tally, picked, exact)
+
+
+def _ids_left_out(read: Batch, encoded: Batch) -> set[str]:
+    """Their hashes. The reason for such a reject may quote the record, so a blocklist must reach it too."""
+    before, after = (Counter(batch.labels["id"].to_pylist()) for batch in (read, encoded))
+    return set(map(hash_of, filter(None, before - after)))
 
 
 def _check_unchanged(unit: Unit, identities: list[Identity]) -> None:

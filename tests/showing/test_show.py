@@ -50,6 +50,8 @@ def shown(new_mill):
         ({"show__text": "</s>"}, ["a1"]),
         ({"show__text": "\n\t"}, ["a1"]),
         ({"show__text": "theend"}, []),
+        ({"show__text": "a b"}, ["a1"]),
+        ({"show__text": "a  b"}, []),
         ({"show__text": "the", "show__row": 3}, ["a3"]),
         ({"show__token": " the"}, ["a3"]),
         ({"show__token": "Ġthe"}, ["a3"]),
@@ -143,6 +145,9 @@ def test_real_tokenizers_give_their_own_text_and_find_any_substring(new_mill, na
     ]
     for text in ("Unbelievable things", "lievable thin", "rld of Un", " things, in"):
         assert [document.row for document in mill.show(show__text=text).documents] == [2], text
+    if name in ("bert", "t5"):
+        with pytest.raises(ConfigError, match="cannot spell"):
+            mill.show(show__text="🦄")
 
 
 @pytest.mark.parametrize(("strategy", "file_bytes"), [("concat", 2**30), ("best_fit", 2**30), ("concat", 100)])

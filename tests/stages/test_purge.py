@@ -189,7 +189,7 @@ def test_a_pinned_snapshot_goes_only_with_consent(made):
     made.pin(snapshot=1), made.pin(snapshot=2)
     block(made, SECRET["id"])
     before = contents(made.out)
-    assert "purge.drop_pinned=true: 2." in made.cli("purge", purge__dry_run=True).stdout
+    assert "purge.drop_pinned=true: snapshot 2." in made.cli("purge", purge__dry_run=True).stdout
     with pytest.raises(RefusedError, match=r"(?s)documents: 2\..*purge.drop_pinned"):
         made.purge()
     assert contents(made.out) == before
@@ -219,7 +219,7 @@ def test_what_cannot_be_checked_is_dropped(made):
     assert b"Zxyler" not in b"".join(contents(made.out).values())
 
 
-def test_a_run_that_would_bring_documents_back_is_refused(made):
+def test_a_run_that_would_bring_documents_back_is_refused(made, caplog):
     block(made, SECRET["id"], "typo")
     made.purge()
     for keys in ({}, {"output__rebuild": True}, {"task__index": 0, "task__count": 2}):
@@ -231,12 +231,21 @@ def test_a_run_that_would_bring_documents_back_is_refused(made):
     block(made, "a0")
     for command in (made.run, made.purge):
         with pytest.raises(RefusedError, match="lacks 1 id"):
-            command()
-    made.run(output__rebuild=True)
+            command(output__rebuild=True)
+    block(made, SECRET["id"])
+    with pytest.raises(RefusedError, match="known by their field 'id'"):
+        made.run(corpus__id_field="url", output__rebuild=True)
+    block(made)
+    made.run(corpus__restore_purged=True)
+    assert "may have come back" in caplog.text
     block(made, "a1")
     assert made.run().made == 1 and SECRET["id"] in ids_of(made)
     with pytest.raises(RefusedError, match="would come back"):
         made.run(corpus__blocklist=None)
+    max(made.out.glob("snapshots/*/manifest.json")).write_text("{")
+    with pytest.raises(RefusedError, match="would come back"):
+        made.run(corpus__blocklist=None, output__rebuild=True)
+    made.run(output__rebuild=True)
     (made.out / "purged.json").write_text("{}x")
     with pytest.raises(DamagedError, match="purged.json"):
         made.run()
@@ -274,6 +283,39 @@ def test_verify_finds_the_packs_and_exports_that_hold_a_purged_document(made):
     data = next(made.folder.glob("pack-all/train/*.arrow"))
     data.write_bytes(data.read_bytes()[::-1])
     assert "does not have its checksum" in verify("pack", "pack-all")[1]
+
+
+def test_verify_does_not_pass_what_it_cannot_check(mill):
+    mill.write("a.jsonl", formats.lines({"url": record["id"], "text": record["text"]} for record in records("a")))
+    mill.run()
+    mill.keys["pack__dir"] = mill.folder / "pack"
+    mill.pack()
+    block(mill, "a1")
+    mill.purge(corpus__id_field="url", output__rebuild=True)
+    assert "which held" in mill.verify(output__dir=None).problems[0]
+    mill.pack()
+    moved = mill.out.rename(mill.folder / "moved")
+    assert "not found" in mill.verify(output__dir=None).problems[0]
+    assert mill.cli("verify", output__dir=moved).stdout == f"These are sound: {moved}, {mill.folder / 'pack'}.\n"
+
+
+def test_a_copy_under_another_id_is_named(made):
+    made.write("d.jsonl", formats.lines([{"id": "mirror", "text": SECRET["text"]}, {"text": SECRET["text"].lower()}]))
+    block(made, SECRET["id"])
+    assert made.purge().copies == ["d.jsonl:0 (mirror)"]
+
+
+def test_a_rejected_conversation_is_purged_too(mill):
+    (template := mill.folder / "t.jinja").write_text(
+        "{% for m in messages %}{{ raise_exception(m.content) if 'Zxyler' in m.content }}<|user|>{{ m.role }}\n"
+        "{{ m.content }}</s>{% endfor %}{{ '<|user|>assistant\n' if add_generation_prompt }}"
+    )
+    mill.write("a.jsonl", formats.lines(record | {"answer": "yes"} for record in (SECRET, *records("a"))))
+    mill.keys |= {"corpus__completion_field": "answer", "chat__template": template}
+    mill.run(corpus__max_bad_fraction=1)
+    assert "rejects.jsonl" in traces(mill.out, [1] * 12)
+    block(mill, SECRET["id"])
+    assert mill.purge().held == [1] and traces(mill.out, [1] * 12) == []
 
 
 def test_a_purge_in_a_bucket(mill, bucket):

@@ -9,7 +9,7 @@ from pipeline.report.comparison import Group
 from pipeline.stats.counts import GroupCounts, Groupings
 from pipeline.stats.groups import MOST_GROUPS, text_lost
 from pipeline.stats.sources import by_folder, ratio, read_sources
-from pipeline.store.receipts import parse_receipt, receipt_path
+from pipeline.store.receipts import read_receipts, receipt_path
 from pipeline.store.snapshot import SOURCES, Snapshot
 
 
@@ -43,8 +43,8 @@ def groups_of(snapshot: Snapshot, by: str) -> list[Group]:
 
 def _from_receipts(snapshot: Snapshot, by: str) -> dict[str, GroupCounts] | None:
     storage, ids, totals = snapshot.storage, snapshot.manifest.units, defaultdict[str, GroupCounts](GroupCounts)
-    for id, data in zip(ids, storage.read_many(map(receipt_path, ids)), strict=True):
-        if (receipt := parse_receipt(id, data)) is None:
+    for id, receipt, _ in read_receipts(storage, ids):
+        if receipt is None:
             raise DamagedError(f"{storage.root}/{receipt_path(id)} is missing or corrupt.", "Run `tokenmill verify`.")
         groups = msgspec.json.decode(receipt.counts, type=_Grouped).groups.get(by) if receipt.parts else {}
         if groups is None:

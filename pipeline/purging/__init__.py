@@ -1,0 +1,1 @@
+"""Find what an output still holds of the documents in a blocklist."""
