@@ -29,7 +29,7 @@ READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(BLOCKLIST) $(OUT)
 
 .DEFAULT_GOAL := help
 .PHONY: help run refresh validate train tokenize stats plan verify gc purge show compare submit select pack export \
-	test test-lowest test-heavy lint bench docs clean
+	test test-slow test-lowest test-heavy lint bench docs clean
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -89,6 +89,9 @@ export: $(READY) ## Export OUT for Megatron, to MEGATRON (default: megatron)
 
 test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
+
+test-slow: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the long sweeps of crashes, tokenizers and servers
+	$(BIN)/pytest -n 4 --dist loadgroup -m slow $(ARGS)
 
 test-lowest: $(VENV)/.dev $(LOWEST)/.installed ## Run the main job with the oldest versions that we allow
 	$(BIN)/pytest -m lowest $(ARGS)

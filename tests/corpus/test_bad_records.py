@@ -151,6 +151,7 @@ PEAK = "import os, subprocess, sys; _, s, u = os.wait4(subprocess.Popen(sys.argv
     ],
     ids=["jsonl", "json", "csv", "text"],
 )
+@pytest.mark.slow
 def test_a_gigabyte_on_one_line_is_rejected_without_being_held(mill, name, before, after):
     mill.write(name, gzip.compress(before) + gzip.compress(b"a" * 2**24) * 64 + gzip.compress(after))
     words = mill.words(corpus__max_bad_fraction=0.5, corpus__text_unit="line")

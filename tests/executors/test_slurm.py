@@ -61,6 +61,7 @@ def test_a_cancelled_task_is_named_and_submitting_again_does_only_its_share(batc
     assert batch.result() == batch.from_scratch()
 
 
+@pytest.mark.slow
 def test_a_requeued_task_goes_on_from_its_finished_parts(batch):
     for number in range(6, 30):
         batch.write(f"{number}.jsonl", texts.real(40) * 12)

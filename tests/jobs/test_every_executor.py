@@ -45,7 +45,7 @@ def clean(new_mill):
     return mill, {job: data(mill.folder / job) for job in JOBS}
 
 
-@pytest.mark.parametrize("place", ["disk", "s3"])
+@pytest.mark.parametrize("place", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("executor", ["local", "shares", SLURM])
 def test_the_result_does_not_depend_on_where_it_is_made(mill, clean, request, executor, place):
     fill(mill)
@@ -68,7 +68,12 @@ def test_the_result_does_not_depend_on_where_it_is_made(mill, clean, request, ex
 
 
 @pytest.mark.parametrize(
-    ("executor", "place"), [("shares", "disk"), ("local", "s3"), pytest.param("slurm", "disk", marks=SLURM.marks)]
+    ("executor", "place"),
+    [
+        ("shares", "disk"),
+        pytest.param("local", "s3", marks=pytest.mark.slow),
+        pytest.param("slurm", "disk", marks=SLURM.marks),
+    ],
 )
 def test_a_selection_does_not_depend_on_where_it_is_made(mill, request, executor, place):
     words = texts.prose()
@@ -110,6 +115,7 @@ def test_type_ids_are_packed_with_the_ids_to_a_bucket(clean, bucket, s3, tmp_pat
 
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("victim", ["driver", "worker"])
+@pytest.mark.slow
 def test_a_kill_at_any_flush_loses_only_unfinished_tasks(clean, tmp_path, job, victim):
     mill, expected = clean
     folder, resumed = tmp_path / job, []

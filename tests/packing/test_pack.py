@@ -202,6 +202,7 @@ class TestBothTargets:
             getattr(source, command)(**{f"{command}__dir": tmp_path})
         assert contents(tmp_path) == {"mine.txt": b"mine"}
 
+    @pytest.mark.slow
     def test_a_crash_leaves_the_old_files_or_the_new_or_none_that_open(self, source, tmp_path, command):
         def derive(fraction):
             return getattr(source, command)(**{f"{command}__dir": tmp_path}, select__validation_fraction=fraction)

@@ -41,6 +41,7 @@ def test_a_crash_at_every_write_of_a_publish_leaves_the_old_snapshot_or_the_new(
     assert seen == {1, 2} and number > 20
 
 
+@pytest.mark.slow
 def test_a_crash_at_every_write_of_a_first_run_can_be_resumed(mill):
     mill.write("a.jsonl", ["text"])
     expected = mill.from_scratch()
@@ -52,6 +53,7 @@ def test_a_crash_at_every_write_of_a_first_run_can_be_resumed(mill):
         assert mill.result() == expected
 
 
+@pytest.mark.slow
 def test_any_history_gives_what_a_build_from_scratch_gives(new_mill):
     names = st.sampled_from(["a.jsonl", "b.jsonl", "c/d.jsonl", "e.jsonl"])
 

@@ -196,6 +196,7 @@ def test_a_pinned_snapshot_goes_only_with_consent(made):
     assert made.purge(purge__drop_pinned=True).kept == [1, 4] and traces(made.out, ids) == []
 
 
+@pytest.mark.slow
 def test_a_purge_that_is_killed_at_any_write_is_finished_by_the_next(made):
     ids, old = secret_ids(made), made.rows()
     block(made, SECRET["id"])
@@ -307,7 +308,7 @@ def test_a_copy_under_another_id_is_named(made):
 
 def test_a_rejected_conversation_is_purged_too(mill):
     (template := mill.folder / "t.jinja").write_text(
-        "{% for m in messages %}{{ raise_exception(m.content) if 'Zxyler' in m.content }}<|user|>{{ m.role }}\n"
+        "{% for m in messages %}{{ raise_exception(m.content) if 'lives at' in m.content }}<|user|>{{ m.role }}\n"
         "{{ m.content }}</s>{% endfor %}{{ '<|user|>assistant\n' if add_generation_prompt }}"
     )
     mill.write("a.jsonl", formats.lines(record | {"answer": "yes"} for record in (SECRET, *records("a"))))

@@ -69,6 +69,7 @@ def attempt(action):
 @example(file="snapshots/000002/report.html", kind="emptied", place=0)
 @example(file="snapshots/000002/stats.json", kind="key", place=5)
 @example(file="snapshots/000002/sources.parquet", kind="zeroed", place=0)
+@pytest.mark.slow
 def test_any_damage_to_any_file(sound, tmp_path_factory, file, kind, place):
     original, age = sound
     mill = Mill(tmp_path_factory.mktemp("damaged"), None)

@@ -74,6 +74,7 @@ def test_a_commit_that_gc_has_overtaken_fails_and_one_beside_a_pin_does_not(unlo
     assert unlocked.gc(gc__keep=1).kept == [2, 4] and unlocked.verify().ok
 
 
+@pytest.mark.slow
 def test_a_paused_gc_deletes_nothing_of_a_run_that_wants_its_units_back(unlocked, monkeypatch):
     def revert():
         unlocked.write("a.jsonl", ["first"])
@@ -136,6 +137,7 @@ class Actor:
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_runs_pins_gcs_and_kills_in_any_order_leave_every_kept_snapshot_whole(mill, monkeypatch, seed):
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     rng, output, pinned = random.Random(seed), Output(str(mill.out)), set()

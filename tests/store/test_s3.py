@@ -60,6 +60,7 @@ def test_s3_gives_the_rows_of_a_local_run_and_refreshes_by_etag(cloud, s3, bucke
     assert mill.plan(corpus__path=f"{bucket}/corpus/**/*.*").changed == ["c0.jsonl"]
 
 
+@pytest.mark.slow
 def test_a_server_that_drops_out_in_mid_run_changes_nothing(cloud, relay):
     mill, expected = cloud
     process = mill.start()

@@ -41,7 +41,10 @@ def engines_of(folder, mode="text"):
     return choose_engines(load_tokenizer(config, for_run=True).spec, config.encode)
 
 
-@pytest.mark.parametrize("name", FAST + RECENT)
+@pytest.mark.parametrize(
+    "name",
+    FAST + [pytest.param(name, marks=[] if name in ("llama3", "qwen2") else pytest.mark.slow) for name in RECENT],
+)
 def test_both_engines_agree(name):
     assert_engines_agree(needs.tokenizer(name))
 
@@ -102,6 +105,7 @@ def test_only_the_piece_around_an_odd_character_takes_the_slow_way(monkeypatch):
     assert len(seen) == 1 and len(seen[0]) < 2000
 
 
+@pytest.mark.slow
 def test_gemmas_whitespace_tokens_are_weighed_alike_by_both_engines():
     spec = Spec.merge(read_files(str(needs.tokenizer("gemma"))))
     fast, exact = (counter_without_whitespace(spec, EncodeConfig(engine=engine)) for engine in ("auto", "tokenizers"))

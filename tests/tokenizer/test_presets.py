@@ -43,6 +43,7 @@ def vocabulary(mill):
 
 
 @pytest.mark.xdist_group("presets")
+@pytest.mark.slow
 class TestAtFullSize:
     @pytest.mark.parametrize("name", PRESETS)
     def test_it_validates_round_trips_and_has_its_size(self, trained, name):

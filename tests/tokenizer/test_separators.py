@@ -68,6 +68,7 @@ def test_an_eos_is_known_by_its_name(mill, name, ids):
 
 
 @pytest.mark.parametrize("name", [name for name in needs.RECENT if name not in ("command-r", "claude-legacy")])
+@pytest.mark.slow
 def test_a_recent_tokenizer_gets_no_false_warning(mill, name):
     assert not warnings(mill, tokenizer__path=needs.tokenizer(name))
 
