@@ -93,7 +93,7 @@ test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 test-slow: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the long sweeps of crashes, tokenizers and servers
 	$(BIN)/pytest -n 4 --dist loadgroup -m slow $(ARGS)
 
-test-lowest: $(VENV)/.dev $(LOWEST)/.installed ## Run the main job with the oldest versions that we allow
+test-lowest: $(VENV)/.dev $(LOWEST)/.installed ## Run the commands with the oldest versions that we allow
 	$(BIN)/pytest -m lowest $(ARGS)
 
 test-heavy: $(VENV)/.dev $(HEAVY)/.installed ## Check against Megatron, PyTorch and TRL (a large download)

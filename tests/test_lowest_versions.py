@@ -1,14 +1,17 @@
-"""The main job with the oldest version that pyproject.toml allows of each dependency."""
+"""The commands with the oldest version that pyproject.toml allows of each dependency."""
 
 import gzip
+import json
 import subprocess
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import pipeline
 from tests.support import formats, needs, servers, texts
 from tests.support.hub import Site
+from tests.support.mill import contents
 
 pytestmark = pytest.mark.lowest
 
@@ -55,3 +58,31 @@ def test_training_and_a_web_file_that_has_only_a_date(filled):
         site.requests.clear()
         assert "Nothing changed" in old(filled, "run")
         assert not [line for line in site.requests if line.startswith("GET")]
+
+
+def test_a_selection_a_look_a_comparison_and_a_purge(mill):
+    pages = texts.real(6)
+    copies = {"same": pages[0], "near": pages[1] + " and one more line"}
+    records = [
+        {"id": id, "text": text, "language": "en" if id in copies else None}
+        for id, text in ({f"page-{number}": text for number, text in enumerate(pages)} | copies).items()
+    ]
+    mill.write("a.jsonl", formats.WRITERS["a.jsonl"](records))
+    evals, blocklist = mill.folder / "evals.txt", mill.folder / "takedowns.txt"
+    evals.write_text(" ".join(pages[2].split()[40:70]))
+    blocklist.write_text("page-3\n")
+    mill.keys |= {"corpus__keep_fields": "language", "pack__dir": mill.folder / "pack"}
+    old(mill, "run")
+
+    selection = {"select__dedup": "near", "select__benchmarks": evals, "select__dir": mill.folder / "selection"}
+    old(mill, "select", **selection)
+    assert set(pq.read_table(mill.folder / "selection/removed.parquet")["id"].to_pylist()) == {"page-2", *copies}
+
+    old(mill, "pack")
+    assert json.loads(old(mill, "show", show__index=0, format="json"))["documents"][0]["id"].startswith("page-")
+    for command, keys in [("show", {"show__text": "and one more line"}), ("compare", {"compare__by": "language"})]:
+        assert old(mill, command, format="json", **keys) == mill.cli(command, format="json", **keys).stdout
+
+    old(mill, "purge", corpus__blocklist=blocklist)
+    assert [row["id"] for row in mill.rows()] == [record["id"] for record in records if record["id"] != "page-3"]
+    assert not any(b"page-3" in data for data in contents(mill.out).values())
