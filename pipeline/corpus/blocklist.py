@@ -52,6 +52,10 @@ class Blocklist:
     def of(cls, ids: Iterable[str]) -> "Blocklist":
         return cls(frozenset(map(hash_of, ids)))
 
+    @classmethod
+    def read(cls, path: str | None) -> "Blocklist":
+        return cls.of(read_ids(path))
+
     @cached_property
     def digest(self) -> str:
         """Empty for an empty list."""

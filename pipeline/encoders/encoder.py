@@ -13,6 +13,7 @@ from pipeline.chat.templates import ChatFormat
 from pipeline.config import ChatConfig, CorpusConfig, EncodeConfig
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Fields
+from pipeline.store.parts import IDS
 from pipeline.store.recipe import Settings
 from pipeline.tokenizer.engine import Engine
 from pipeline.tokenizer.framing import Framed, Framing
@@ -64,7 +65,7 @@ def to_rows(batch: Batch, framed: Framed) -> pa.RecordBatch:
     """The rows of a part."""
     id, *kept = batch.labels.items()
     columns = {
-        "input_ids": framed.ids.as_lists(),
+        IDS: framed.ids.as_lists(),
         "length": arrays.numbers(np.diff(framed.ids.offsets).astype(np.int64)),
         "source": arrays.strings(batch.sources).take(batch.places["source"]),
         "row": batch.places["row"],

@@ -1,6 +1,7 @@
 """Find all in an output that holds a listed document, or may."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -85,18 +86,24 @@ class Holders:
 
     def twins(self) -> list[str]:
         """The documents of the current snapshot that are not listed, and have the very tokens of one that is."""
-        parts = {part for snapshot in filter(None, self.held.values()) for part in snapshot.manifest.parts}
-        find, contents = self.screen.blocklist.find, set[bytes]()
-        for part in (part for part in parts if self.screen.listed_in([part])):
-            for rows in read_part(self.output.storage, part, ""):
-                contents.update(Ragged.of(rows[IDS])[place].tobytes() for place in find(rows["id"]))
-        current, names = (self.clean | self.held).get(self.head.current or 0), []
-        for rows in current.batches() if current and contents else ():
-            ids, listed = Ragged.of(rows[IDS]), find(rows["id"])
-            for place in np.flatnonzero(np.isin(ids.lengths * ids.values.itemsize, list(map(len, contents)))).tolist():
-                if place not in listed and ids[place].tobytes() in contents:
+        contents, current = set(self._listed_contents()), (self.clean | self.held).get(self.head.current or 0)
+        if not (current and contents):
+            return []
+        sizes, names = list(set(map(len, contents))), []
+        for rows in current.batches():
+            ids = Ragged.of(rows[IDS])
+            for place in np.flatnonzero(np.isin(ids.lengths * ids.values.itemsize, sizes)).tolist():
+                if ids[place].tobytes() in contents and not self.screen.blocklist.find(rows["id"].slice(place, 1)):
                     names.append(place_name(*(rows[column][place].as_py() for column in ("source", "row", "id"))))
         return names
+
+    def _listed_contents(self) -> Iterator[bytes]:
+        """The tokens of each listed document in the snapshots that go."""
+        parts = {part for snapshot in filter(None, self.held.values()) for part in snapshot.manifest.parts}
+        for part in (part for part in parts if self.screen.listed_in([part])):
+            for rows in read_part(self.output.storage, part, ""):
+                ids = Ragged.of(rows[IDS])
+                yield from (ids[place].tobytes() for place in self.screen.blocklist.find(rows["id"]))
 
     def garbage(self) -> Garbage:
         """All units that no clean snapshot has, but for those that the next one will take from the current one."""

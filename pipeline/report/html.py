@@ -11,7 +11,7 @@ from pipeline.rules import Validation
 from pipeline.stats.examples import show_command
 from pipeline.stats.model import Stats
 from pipeline.store.manifest import Manifest
-from pipeline.store.storage import Storage
+from pipeline.store.storage import Storage, location_of
 from pipeline.store.stored import checksum_of
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def render(name: str, **values: object) -> bytes:
 
 def render_report(stats: Stats, manifest: Manifest, validation: Validation, storage: Storage) -> bytes:
     """The page ends with its checksum: it shows the manifest, which therefore cannot hold that."""
-    show = partial(show_command, str(storage.folder or storage.root), snapshot=manifest.snapshot)
+    show = partial(show_command, location_of(storage), snapshot=manifest.snapshot)
     page = template().render(stats=stats, manifest=manifest, validation=validation, show=show, **_charts(stats))
     data = page.replace("<html ", f"<html {_SEALED.decode()} ", 1).encode("utf-8", "backslashreplace")
     return data + _seal(data)

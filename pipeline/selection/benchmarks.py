@@ -125,7 +125,7 @@ class _PhraseReader:
 
     def __init__(self, source: Source, size: int) -> None:
         spec, self._words, self._size = source.snapshot.spec(), source.word_reader, size
-        self._engine, self._unk = TokenizersEngine.of_spec(spec, "text"), Surfaces(spec).unk_id()
+        self._engine, self._unk = TokenizersEngine.of_spec(spec, "text"), Surfaces.of_spec(spec).unk_id()
         self._found: tuple[list[Ints], ...] = tuple([np.zeros(0, kind)] for kind in (np.uint64, np.int32, np.uint64))
 
     def add(self, strings: list[str], items: Ints) -> Ints:

@@ -18,6 +18,7 @@ from pipeline.store.derived import Origin
 from pipeline.store.output import Output
 from pipeline.store.parts import IDS, MASKS, Part
 from pipeline.store.snapshot import Snapshot
+from pipeline.store.storage import location_of
 from pipeline.tokenizer.surfaces import Surfaces
 from pipeline.words.runs import WordReader
 
@@ -35,7 +36,7 @@ class Source:
     @property
     def origin(self) -> Origin:
         manifest, storage = self.snapshot.manifest, self.snapshot.storage
-        location = str(storage.folder or storage.root)
+        location = location_of(storage)
         return Origin(self.name, storage.root, manifest.snapshot, manifest.fingerprint, manifest.recipe.id, location)
 
     @property

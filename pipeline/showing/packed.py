@@ -12,8 +12,8 @@ from pipeline.errors import ConfigError, DamagedError, plural
 from pipeline.packing.pack import PackFigures
 from pipeline.progress import log
 from pipeline.showing.shown import Decoder, Document, ShowResult
-from pipeline.store.derived import Record, find_outputs, read_record
-from pipeline.store.output import Marker, open_storage
+from pipeline.store.derived import Origin, Record, find_outputs, read_record
+from pipeline.store.output import Marker, Output, open_storage
 from pipeline.store.parts import IDS, MASKS
 from pipeline.store.snapshot import Snapshot, read_part
 from pipeline.store.storage import Storage
@@ -97,19 +97,23 @@ class Pack:
         raise DamagedError(f"{self.storage.root} has fewer rows than its record says.", _PACK_AGAIN)
 
     def _decoder(self, given: str | None) -> Decoder | None:
-        """All sources have one tokenizer, and so has every snapshot with the same recipe."""
+        """All sources have one tokenizer."""
         for origin in self.record.origins:
-            outputs = find_outputs(self.storage, origin, given)
-            for output, number in ((o, n) for o in outputs for n in reversed(o.snapshots(o.head()))):
-                with suppress(DamagedError):
-                    snapshot = Snapshot.open(output.storage, number)
-                    if (
-                        origin.recipe == snapshot.manifest.recipe.id
-                        or origin.fingerprint == snapshot.manifest.fingerprint
-                    ):
-                        return Decoder.of(snapshot)
+            for output in find_outputs(self.storage, origin, given):
+                if decoder := _decoder_in(output, origin):
+                    return decoder
         log.warning(
             "%s no longer has the pack's tokenizer, so only ids are shown; if it has moved, give it as output.dir",
             given or self.record.output,
         )
         return None
+
+
+def _decoder_in(output: Output, origin: Origin) -> Decoder | None:
+    """Every snapshot with the origin's recipe has its tokenizer."""
+    for number in reversed(output.snapshots(output.head())):
+        with suppress(DamagedError):
+            snapshot = Snapshot.open(output.storage, number)
+            if origin.recipe == snapshot.manifest.recipe.id or origin.fingerprint == snapshot.manifest.fingerprint:
+                return Decoder.of(snapshot)
+    return None

@@ -2,7 +2,7 @@
 
 from pipeline.checks import check
 from pipeline.config import Config
-from pipeline.corpus.blocklist import Blocklist, read_ids
+from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing import list_corpus
 from pipeline.corpus.units import divide
 from pipeline.errors import RefusedError
@@ -19,7 +19,7 @@ from pipeline.tokenizing.vocabulary import Vocabulary
 def plan(config: Config) -> PlanResult:
     check(config)
     output = Output(config.output.dir)
-    return plan_for(output, Screen(output.storage, Blocklist.of(read_ids(config.corpus.blocklist))), config)
+    return plan_for(output, Screen(output.storage, Blocklist.read(config.corpus.blocklist)), config)
 
 
 def plan_for(output: Output, screen: Screen, config: Config) -> PlanResult:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pipeline.checks import check
 from pipeline.config import Config
-from pipeline.corpus.blocklist import Blocklist, read_ids
+from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing import list_corpus
 from pipeline.errors import ConfigError, redact
 from pipeline.executors import choose_executor
@@ -22,7 +22,7 @@ from pipeline.tokenizing.vocabulary import Vocabulary
 def tokenize(config: Config) -> RunResult:
     check(config)
     output = Output(config.output.dir)
-    return tokenize_into(output, Screen(output.storage, Blocklist.of(read_ids(config.corpus.blocklist))), config)
+    return tokenize_into(output, Screen(output.storage, Blocklist.read(config.corpus.blocklist)), config)
 
 
 def tokenize_into(output: Output, screen: Screen, config: Config) -> RunResult:

@@ -2,7 +2,7 @@
 
 from pipeline.checks import check
 from pipeline.config import Config
-from pipeline.corpus.blocklist import Blocklist, read_ids
+from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing import list_corpus
 from pipeline.errors import ConfigError
 from pipeline.progress import log
@@ -25,7 +25,7 @@ def train(config: Config) -> TrainResult:
         )
     require_valid(skeleton, config.validate)
     output, listing = Output(config.output.dir), list_corpus(config.corpus).require_shards()
-    blocklist = Blocklist.of(read_ids(config.corpus.blocklist))
+    blocklist = Blocklist.read(config.corpus.blocklist)
     output.claim()
     with output.storage.exclusive(), output.storage.working():
         _, published = read_published(output, rebuild=False)

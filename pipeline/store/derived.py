@@ -16,7 +16,7 @@ from pipeline.errors import BusyError, DamagedError, RefusedError, some
 from pipeline.remote import is_url
 from pipeline.store.output import Marker, Output, open_storage, refuse_later_format
 from pipeline.store.parts import Part
-from pipeline.store.storage import PRIVATE, Storage, write
+from pipeline.store.storage import PRIVATE, Storage, location_of, write
 from pipeline.store.stored import checksum_of, decode, decode_or_none, seal
 from pipeline.version import FORMAT_VERSION
 
@@ -83,12 +83,14 @@ def find_outputs(storage: Storage, origin: Origin, given: str | None) -> Iterato
     places = [given, origin.location, origin.output]
     if storage.folder and not is_url(origin.output):
         places += [str(parent / origin.output) for parent in storage.folder.parents]
-    outputs: dict[object, Output] = {}
+    seen: set[str] = set()
     for place in filter(None, places):
         with suppress(RefusedError):
-            if (output := Output(place)).is_claimed():
-                outputs.setdefault(output.storage.folder or output.root, output)
-    return iter(outputs.values())
+            output = Output(place)
+            if (location := location_of(output.storage)) not in seen:
+                seen.add(location)
+                if output.is_claimed():
+                    yield output
 
 
 class DerivedFolder(Generic[F]):

@@ -81,6 +81,11 @@ def stage(storage: Storage, content: bytes | Iterable[bytes]) -> Path:
     return local
 
 
+def location_of(storage: Storage) -> str:
+    """The root in a form that holds from any working folder."""
+    return str(storage.folder or storage.root)
+
+
 def write(storage: Storage, path: str, content: bytes | Iterable[bytes]) -> None:
     storage.put(stage(storage, content), path)
 

@@ -200,7 +200,8 @@ class Commit:
         if before and len(blocked) < before.matched:
             log.warning(
                 "the blocklist matched %s before, and %d now: blocked documents may have come back",
-                *(plural(before.matched, "id"), len(blocked)),
+                plural(before.matched, "id"),
+                len(blocked),
             )
         return BlocklistInfo(listed.digest, len(listed.hashes), len(blocked)) if listed.hashes else None
 

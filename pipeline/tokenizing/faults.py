@@ -9,7 +9,7 @@ from pipeline.progress import Progress
 from pipeline.report.html import is_whole_report
 from pipeline.stats.counts import Tally
 from pipeline.store.output import Output
-from pipeline.store.parts import Part
+from pipeline.store.parts import IDS, Part
 from pipeline.store.publish import COPYING, damaged_copies
 from pipeline.store.receipts import PARTS, damage_path, owner_of, read_receipts, receipt_path
 from pipeline.store.snapshot import DAMAGE, REJECTS, REPORT, SOURCES, Snapshot
@@ -58,8 +58,8 @@ def _part_fault(snapshot: Snapshot, part: Part, entry: Entry | None) -> str | No
         return f"has {entry.size:,} bytes, not {part.bytes:,}"
     rows = tokens = largest = 0
     try:
-        for batch in snapshot.batches(["input_ids"], [part]):
-            ids = Ragged.of(batch["input_ids"])
+        for batch in snapshot.batches([IDS], [part]):
+            ids = Ragged.of(batch[IDS])
             rows, tokens = rows + len(ids), tokens + len(ids.values)
             largest = max(largest, int(ids.values.max(initial=0)))
     except DamagedError:

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from pipeline.arrays import Ragged
 from pipeline.corpus import batch as batches
-from pipeline.store.parts import PartWriter
+from pipeline.store.parts import IDS, PartWriter
 from pipeline.store.storage import Storage
 
 
@@ -30,7 +30,7 @@ class SortingWriter:
             size += length
             if size >= batches.BATCH_BYTES // 2 or number == len(self._runs):
                 rows = pa.concat_batches(held)
-                self._parts.add(rows, len(Ragged.of(rows["input_ids"]).values))
+                self._parts.add(rows, len(Ragged.of(rows[IDS]).values))
                 held, size = [], 0
 
     def discard(self) -> None:
