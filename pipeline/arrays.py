@@ -4,16 +4,17 @@
 cost every worker a third of a second and 40 MB. So arrays are built straight from buffers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import xxhash
 
+T = TypeVar("T")
 Ints = npt.NDArray[np.integer[Any]]
 Mask = npt.NDArray[np.bool_]
 _LONG_ROW = 512
@@ -63,11 +64,13 @@ def view(array: pa.Array) -> Ints:
 
 
 def strings(values: Sequence[str | None]) -> pa.Array:
-    data = [value.encode("utf-8", "backslashreplace") if value else b"" for value in values]
     valid = None
-    if None in values:
+    try:
+        data = list(map(str.encode, values))  # type: ignore[arg-type]
+    except (TypeError, UnicodeEncodeError):
+        data = [value.encode("utf-8", "backslashreplace") if value else b"" for value in values]
         valid = pa.py_buffer(np.packbits([value is not None for value in values], bitorder="little"))
-    offsets = pa.py_buffer(_narrow(offsets_of(list(map(len, data)))))
+    offsets = pa.py_buffer(_narrow(offsets_of(np.fromiter(map(len, data), np.int64, len(data)))))
     return pa.Array.from_buffers(pa.string(), len(data), [valid, offsets, pa.py_buffer(b"".join(data))])
 
 
@@ -94,6 +97,22 @@ def code_points(utf8: Ints, least_lead: int) -> tuple[Ints, Ints]:
 
 def record_batch(columns: dict[str, pa.Array]) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+
+
+def in_groups(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Consecutive items, until their sizes reach the limit. It keeps no group alive once that is handed out."""
+    groups: list[list[T]] = [[]]
+    size = 0
+    for item in items:
+        groups[0].append(item)
+        size += size_of(item)
+        if size >= limit:
+            del item
+            size = 0
+            groups.append([])
+            yield groups.pop(0)
+    if groups[0]:
+        yield groups.pop()
 
 
 @dataclass(frozen=True)
@@ -167,6 +186,23 @@ class Ragged:
     def take(self, rows: Ints) -> "Ragged":
         """As bytes, which Arrow copies a row at a time. For a list it would first index every value."""
         return Ragged.of(take(self.as_binary(), rows), self.values.dtype)
+
+    def replace_rows(self, rows: Ints | Sequence[int], new: "Ragged") -> "Ragged":
+        order = np.arange(len(self))
+        order[rows] = len(self) + np.arange(len(new))
+        return Ragged.joined([self, new]).take(order)
+
+    def substitute(self, starts: Ints, ends: Ints, new: "Ragged") -> "Ragged":
+        """With a row of `new` in place of each stretch of the values. No stretch may cross a border of rows."""
+        borders = np.concatenate([[0], np.column_stack([starts, ends]).ravel(), [len(self.values)]])
+        values = Ragged(self.values, borders).replace_rows(2 * np.arange(len(new)) + 1, new).values
+        growth = offsets_of(new.lengths - (ends - starts))
+        return Ragged(values, self.offsets + growth[np.searchsorted(starts, self.offsets)])
+
+    def spell(self, table: "Ragged") -> "Ragged":
+        """Each row with every id replaced by its row of the table."""
+        spelled = table.take(self.values)
+        return Ragged(spelled.values, spelled.offsets[self.offsets])
 
     def terminated(self, end: bytes) -> bytes:
         """The rows, which are bytes, each with `end` after it. Python copies once, and Arrow is quicker for a row."""

@@ -1,81 +1,25 @@
 """Refuse values of keys that have the right type and still make no sense."""
 
 import codecs
+import math
 import re
 from dataclasses import fields, is_dataclass
 from datetime import date
 from decimal import Decimal
 from numbers import Real
 
-from pipeline.config import Config, CorpusConfig, MixConfig, MixSource, flatten
+from pipeline.config import Between, Config, CorpusConfig, MixConfig, MixSource, OneOf, marked
 from pipeline.errors import ConfigError
-
-_CHOICES: dict[str, tuple[object, ...]] = {
-    "corpus.text_unit": ("file", "line"),
-    "corpus.newlines": ("keep", "lf"),
-    "encode.special_tokens": ("text", "match"),
-    "encode.engine": ("auto", "tokenizers", "gigatoken"),
-    "chat.train_on": ("assistant", "last", "all"),
-    "output.dtype": ("auto", "uint16", "uint32"),
-    "pack.strategy": ("concat", "best_fit", "none"),
-    "format": ("text", "json"),
-}
-_ANY = float("inf")
-_RANGES: dict[str, tuple[float, float]] = {
-    "train.vocab_size": (1, 2**24),
-    "train.sample_mb": (0.001, _ANY),
-    "train.seed": (0, 2**63),
-    "corpus.max_bad_fraction": (0, 1),
-    "corpus.max_record_mb": (0.0001, 1024),
-    "corpus.max_removed_fraction": (0, 1),
-    "corpus.split_mb": (0, 10**9),
-    "output.part_mb": (0.0001, _ANY),
-    "gates.max_unk_rate": (0, 1),
-    "gates.max_special_literals": (0, _ANY),
-    "gates.max_whitespace_share": (0, 1),
-    "gates.max_drift": (0, _ANY),
-    "executor.tasks": (1, _ANY),
-    "executor.concurrency": (1, _ANY),
-    "executor.cpus": (1, _ANY),
-    "task.count": (1, _ANY),
-    "gc.keep": (1, _ANY),
-    "show.row": (0, 2**62),
-    "show.limit": (1, _ANY),
-    "show.index": (0, _ANY),
-    "pack.length": (1, 2**24),
-    "pack.pad_id": (0, _ANY),
-    "pack.seed": (0, 2**63),
-    "pack.split_seed": (0, 2**63),
-    "pack.validation_fraction": (0, 0.999),
-    "pack.fim_rate": (0, 1),
-    "pack.fim_spm_rate": (0, 1),
-    "select.min_tokens": (0, _ANY),
-    "select.max_tokens": (1, _ANY),
-    "select.validation_fraction": (0, 0.999),
-    "select.split_seed": (0, 2**63),
-    "select.overlap_words": (3, 200),
-    "select.similarity": (0.1, 1),
-    "mix.max_epochs": (0.000001, 10**6),
-    "mix.seed": (0, 2**63),
-    "workers": (1, _ANY),
-    "snapshot": (1, _ANY),
-}
 
 
 def check(config: Config) -> None:
     for item in fields(Config):
         if is_dataclass(item.type) and not is_dataclass(getattr(config, item.name)):
             raise ConfigError(f"Config.{item.name} is not a section.", f"Give a {getattr(item.type, '__name__', '')}.")
-    values = flatten(config)
-    for key, choices in _CHOICES.items():
-        check_choice(key, values[key], choices)
+    _check_values(config)
     check_choice("select.dedup", config.select.dedup_mode, ("off", "exact", "near"))
-    for key in ("encode.bos", "encode.eos"):
-        check_framing_choice(key, values[key])
-    for key, (low, high) in _RANGES.items():
-        if values[key] is not None and not (isinstance(values[key], Real) and low <= values[key] <= high):
-            bounds = f"at least {low}" if high == _ANY else f"from {low} to {high:,}"
-            raise ConfigError(f"{key}={values[key]!r} is out of range.", f"It must be {bounds}.")
+    check_framing_choice("encode.bos", config.encode.bos)
+    check_framing_choice("encode.eos", config.encode.eos)
     index, count = config.task.index, config.task.count
     if (index, count) != (None, None) and (index is None or count is None or not 0 <= index < count):
         raise ConfigError(
@@ -90,8 +34,21 @@ def check(config: Config) -> None:
         date.fromisoformat(config.chat.date or "2000-01-01")
     except ValueError:
         raise ConfigError(f"chat.date={config.chat.date} is not a date.", "Write it as 2026-07-31.") from None
-    if (config.select.min_tokens or 0) > (config.select.max_tokens or _ANY):
+    if (config.select.min_tokens or 0) > (config.select.max_tokens or math.inf):
         raise ConfigError("select.min_tokens is more than select.max_tokens.", "No document would be left.")
+
+
+def _check_values(section: object, prefix: str = "") -> None:
+    for name, choices in marked(section, OneOf):
+        if getattr(section, name) is not None or getattr(type(section), name) is not None:
+            check_choice(prefix + name, getattr(section, name), choices.names)
+    for name, limits in marked(section, Between):
+        value = getattr(section, name)
+        if value is not None and not (isinstance(value, Real) and limits.hold(float(value))):
+            raise ConfigError(f"{prefix}{name}={value!r} is out of range.", f"It must be {limits}.")
+    for name, value in vars(section).items():
+        if is_dataclass(value):
+            _check_values(value, f"{prefix}{name}.")
 
 
 def _check_mix(mix: MixConfig) -> None:
@@ -104,9 +61,7 @@ def _check_mix(mix: MixConfig) -> None:
             raise ConfigError(f"{key} is not a section.", "Give a MixSource.")
         if source.weight is not None and source.epochs is not None:
             raise ConfigError(f"{key} has both a weight and epochs.", "Give one of them.")
-        for field_name, value in (("weight", source.weight), ("epochs", source.epochs)):
-            if value is not None and not (isinstance(value, Real) and 0 <= value < _ANY):
-                raise ConfigError(f"{key}.{field_name}={value!r} is out of range.", "It must be at least 0.")
+        _check_values(source, f"{key}.")
 
 
 def token_count(budget: object) -> int | None:

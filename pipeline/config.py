@@ -3,16 +3,54 @@
 `docs/configuration.md` explains each key.
 """
 
+import math
 import os
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar, get_type_hints
 
+M = TypeVar("M")
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 # Marks a folder as ours: safe to write into, and not part of a corpus that it lies in.
 MARKER = "tokenmill.json"
+
+
+@dataclass(frozen=True)
+class Between:
+    low: float
+    high: float = math.inf
+
+    def hold(self, value: float) -> bool:
+        return self.low <= value <= self.high and math.isfinite(value)
+
+    def __str__(self) -> str:
+        return f"at least {self.low}" if self.high == math.inf else f"from {self.low} to {self.high:,}"
+
+
+class _Names:
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+
+class OneOf(_Names):
+    """The values that a key may have."""
+
+
+class ForFormats(_Names):
+    """The formats whose readers the key is for."""
+
+
+@dataclass(frozen=True)
+class InRecipe:
+    """The key changes what is read. A new one must not be in it `at_default`, or every output would need a rebuild."""
+
+    at_default: bool = True
+
+
+Share = Annotated[float, Between(0, 1)]
+Seed = Annotated[int, Between(0, 2**63)]
 
 
 class _Section:
@@ -35,9 +73,9 @@ class TokenizerConfig(_Section):
 
 @dataclass(kw_only=True)
 class TrainConfig(_Section):
-    vocab_size: int | None = None
-    sample_mb: float = 64
-    seed: int = 0
+    vocab_size: Annotated[int | None, Between(1, 2**24)] = None
+    sample_mb: Annotated[float, Between(0.001)] = 64
+    seed: Seed = 0
 
 
 @dataclass(kw_only=True)
@@ -55,28 +93,28 @@ class CorpusConfig(_Section):
     revision: str | None = None
     include: list[str] = field(default_factory=list)
     exclude: list[str] = field(default_factory=list)
-    format: str = "auto"
-    encoding: str = "utf-8"
-    records_field: str | None = None
+    format: Annotated[str, InRecipe()] = "auto"
+    encoding: Annotated[str, ForFormats("jsonl", "json", "csv", "tsv", "text")] = "utf-8"
+    records_field: Annotated[str | None, ForFormats("jsonl", "json"), InRecipe(at_default=False)] = None
     text_field: Any = "text"  # a string or a list of them
     text_template: str | None = None
     pair_field: str | None = None
     messages_field: str | None = None
     completion_field: str | None = None
     tools_field: str = "tools"
-    id_field: str = "id"
-    keep_fields: list[str] = field(default_factory=list)
+    id_field: Annotated[str, InRecipe()] = "id"
+    keep_fields: Annotated[list[str], InRecipe()] = field(default_factory=list)
     blocklist: str | None = None
     restore_purged: bool = False
-    delimiter: str | None = None
-    quoted: bool = True
-    text_unit: str = "file"
-    separator: str | None = None
-    newlines: str = "keep"
-    max_bad_fraction: float = 0.001
-    max_record_mb: float = 64
-    max_removed_fraction: float = 0.5
-    split_mb: float = 24
+    delimiter: Annotated[str | None, ForFormats("csv", "tsv"), InRecipe()] = None
+    quoted: Annotated[bool, ForFormats("csv", "tsv"), InRecipe()] = True
+    text_unit: Annotated[str, OneOf("file", "line"), ForFormats("text"), InRecipe()] = "file"
+    separator: Annotated[str | None, ForFormats("text"), InRecipe()] = None
+    newlines: Annotated[str, OneOf("keep", "lf"), InRecipe()] = "keep"
+    max_bad_fraction: Share = 0.001
+    max_record_mb: Annotated[float, Between(0.0001, 1024)] = 64
+    max_removed_fraction: Share = 0.5
+    split_mb: Annotated[float, Between(0, 10**9)] = 24
 
     @property
     def max_record_bytes(self) -> int:
@@ -97,15 +135,15 @@ class EncodeConfig(_Section):
     eos: bool | str = "auto"
     bos_token: str | None = None
     eos_token: str | None = None
-    special_tokens: str = "text"
-    engine: str = "auto"
+    special_tokens: Annotated[str, OneOf("text", "match")] = "text"
+    engine: Annotated[str, OneOf("auto", "tokenizers", "gigatoken")] = "auto"
 
 
 @dataclass(kw_only=True)
 class ChatConfig(_Section):
     template: str | None = None
     variables: dict[str, Any] = field(default_factory=dict)
-    train_on: str = "assistant"
+    train_on: Annotated[str, OneOf("assistant", "last", "all")] = "assistant"
     date: str | None = None
 
 
@@ -113,27 +151,27 @@ class ChatConfig(_Section):
 class OutputConfig(_Section):
     dir: str | None = None
     rebuild: bool = False
-    dtype: str = "auto"
-    part_mb: float = 256
+    dtype: Annotated[str, OneOf("auto", "uint16", "uint32")] = "auto"
+    part_mb: Annotated[float, Between(0.0001)] = 256
 
 
 @dataclass(kw_only=True)
 class GatesConfig(_Section):
-    max_unk_rate: float | None = None
-    max_special_literals: int | None = None
-    max_whitespace_share: float | None = None
-    max_drift: float | None = None
+    max_unk_rate: Annotated[float | None, Between(0, 1)] = None
+    max_special_literals: Annotated[int | None, Between(0)] = None
+    max_whitespace_share: Annotated[float | None, Between(0, 1)] = None
+    max_drift: Annotated[float | None, Between(0)] = None
 
 
 @dataclass(kw_only=True)
 class ExecutorConfig(_Section):
     name: str = "local"
-    tasks: int = 16
-    concurrency: int | None = None
+    tasks: Annotated[int, Between(1)] = 16
+    concurrency: Annotated[int | None, Between(1)] = None
     partition: str | None = None
     account: str | None = None
     time: str = "04:00:00"
-    cpus: int | None = None
+    cpus: Annotated[int | None, Between(1)] = None
     memory: str | None = None
     sbatch: dict[str, str] = field(default_factory=dict)
     log_dir: str | None = None
@@ -143,12 +181,12 @@ class ExecutorConfig(_Section):
 @dataclass(kw_only=True)
 class TaskConfig(_Section):
     index: int | None = None
-    count: int | None = None
+    count: Annotated[int | None, Between(1)] = None
 
 
 @dataclass(kw_only=True)
 class GcConfig(_Section):
-    keep: int = 3
+    keep: Annotated[int, Between(1)] = 3
     dry_run: bool = False
 
 
@@ -162,26 +200,26 @@ class PurgeConfig(_Section):
 class ShowConfig(_Section):
     id: str | None = None
     source: str | None = None
-    row: int | None = None
+    row: Annotated[int | None, Between(0, 2**62)] = None
     text: str | None = None
     token: str | None = None
-    limit: int = 10
-    index: int | None = None
+    limit: Annotated[int, Between(1)] = 10
+    index: Annotated[int | None, Between(0)] = None
     split: str = "train"
 
 
 @dataclass(kw_only=True)
 class SelectConfig(_Section):
-    min_tokens: int | None = None
-    max_tokens: int | None = None
-    validation_fraction: float | None = None
-    split_seed: int | None = None
+    min_tokens: Annotated[int | None, Between(0)] = None
+    max_tokens: Annotated[int | None, Between(1)] = None
+    validation_fraction: Annotated[float, Between(0, 0.999)] = 0.0
+    split_seed: Seed = 0
     split_by: str = "ids"
     benchmarks: list[str] = field(default_factory=list)
     benchmark_fields: list[str] = field(default_factory=list)
-    overlap_words: int = 13
+    overlap_words: Annotated[int, Between(3, 200)] = 13
     dedup: str = "off"
-    similarity: float = 0.8
+    similarity: Annotated[float, Between(0.1, 1)] = 0.8
     dir: str | None = None
 
     @property
@@ -195,32 +233,30 @@ class MixSource(_Section):
     dir: str | None = None
     snapshot: int | None = None
     include: list[str] = field(default_factory=list)
-    weight: float | None = None
-    epochs: float | None = None
+    weight: Annotated[float | None, Between(0)] = None
+    epochs: Annotated[float | None, Between(0)] = None
 
 
 @dataclass(kw_only=True)
 class MixConfig(_Section):
     sources: dict[str, MixSource] = field(default_factory=dict)
     tokens: Any = None  # a number, or a string such as 2B
-    max_epochs: float = 4
-    seed: int = 0
+    max_epochs: Annotated[float, Between(0.000001, 10**6)] = 4
+    seed: Seed = 0
 
 
 @dataclass(kw_only=True)
 class PackConfig(_Section):
     dir: str | None = None
-    length: int = 2048
-    strategy: str = "concat"
+    length: Annotated[int, Between(1, 2**24)] = 2048
+    strategy: Annotated[str, OneOf("concat", "best_fit", "none")] = "concat"
     drop_last: bool = False
     pad: bool = False
-    pad_id: int | None = None
+    pad_id: Annotated[int | None, Between(0)] = None
     shuffle: bool = True
-    seed: int = 0
-    validation_fraction: float = 0.0
-    split_seed: int = 0
-    fim_rate: float = 0.0
-    fim_spm_rate: float = 0.5
+    seed: Seed = 0
+    fim_rate: Share = 0.0
+    fim_spm_rate: Share = 0.5
     fim_tokens: list[str] = field(default_factory=list)
 
 
@@ -258,9 +294,9 @@ class Config:
     pack: PackConfig = field(default_factory=PackConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     compare: CompareConfig = field(default_factory=CompareConfig)
-    workers: int | None = None
-    snapshot: int | None = None
-    format: str = "text"
+    workers: Annotated[int | None, Between(1)] = None
+    snapshot: Annotated[int | None, Between(1)] = None
+    format: Annotated[str, OneOf("text", "json")] = "text"
 
 
 def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
@@ -276,8 +312,23 @@ def text_keys() -> set[str]:
     """The keys whose value is text, however much it looks like a number or a list."""
     sections = {"": Config} | {f"{item.name}.": item.type for item in fields(Config) if is_dataclass(item.type)}
     return {
-        prefix + item.name
+        prefix + name
         for prefix, section in sections.items()
-        for item in fields(section)
-        if item.type in (str, str | None, Any)
+        for name, kind in get_type_hints(section).items()
+        if kind in (str, str | None, Any)
+    }
+
+
+def marked(section: object, kind: type[M]) -> list[tuple[str, M]]:
+    """The keys of a section that have a mark of this kind, each with its mark."""
+    types = {item.name: item.type for item in fields(section)}  # type: ignore[arg-type]
+    return [(name, mark) for name in types for mark in getattr(types[name], "__metadata__", ()) if type(mark) is kind]
+
+
+def recipe_entries(corpus: CorpusConfig) -> dict[str, Any]:
+    default = CorpusConfig()
+    return {
+        f"corpus.{name}": getattr(corpus, name)
+        for name, mark in marked(corpus, InRecipe)
+        if mark.at_default or getattr(corpus, name) != getattr(default, name)
     }

@@ -3,6 +3,8 @@
 import logging
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
@@ -10,6 +12,24 @@ from pipeline.errors import printable, redact
 
 log = logging.getLogger("tokenmill")
 _SECONDS_BETWEEN_LINES = 20
+
+
+_listeners: list[Callable[[float, int, int], None]] = []
+
+
+def advance(amount: float, text_bytes: int = 0, tokens: int = 0) -> None:
+    """Say that so much more of the present task's cost is done. What is left counts when the task ends."""
+    if _listeners:
+        _listeners[-1](amount, text_bytes, tokens)
+
+
+@contextmanager
+def listening(listener: Callable[[float, int, int], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()
 
 
 class _PlainFormatter(logging.Formatter):

@@ -13,9 +13,12 @@ from pipeline.tokenizer.spec import Spec
 
 def boilerplate(spec: Spec, recipe: Mapping[str, object]) -> list[str]:
     """Line by line, and cut at each special token. Nothing if the recipe has no template."""
-    chat, texts = saved_format(spec, recipe), []
+    chat = saved_format(spec, recipe)
+    if chat is None:
+        return []
+    texts = []
     talks = (probes.PLAIN, probes.WITH_SYSTEM, probes.WITH_CALL, probes.WITH_CALL_AS_STRING)
-    for finder, messages, tools in product(chat.finders if chat else (), talks, (None, probes.TOOLS)):
+    for finder, messages, tools in product(chat.finders, talks, (None, probes.TOOLS)):
         with suppress(BadConversationError):
             texts.append(finder.template.render(messages, tools).text)
     text = "\n".join(texts)

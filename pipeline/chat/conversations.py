@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.corpus.records import kind_of
+from pipeline.corpus.records import type_name
 
 Message = dict[str, Any]
 ASSISTANT = "assistant"
@@ -63,14 +63,14 @@ def _messages(turns: Any) -> list[Message]:
     turns = [turns] if isinstance(turns, dict) else turns
     if not isinstance(turns, list) or not turns:
         raise BadConversationError(
-            f"the conversation is {'empty' if turns == [] else kind_of(turns)}, not a list of messages"
+            f"the conversation is {'empty' if turns == [] else type_name(turns)}, not a list of messages"
         )
     return list(map(_message, turns))
 
 
 def _message(turn: Any) -> Message:
     if type(turn) is not dict:
-        raise BadConversationError(f"a message is {kind_of(turn)}, not an object")
+        raise BadConversationError(f"a message is {type_name(turn)}, not an object")
     if len(turn) == 2 and type(turn.get("content")) is str and turn.get("role") in ("user", ASSISTANT, "system"):
         return turn
     message = {key: value for key, value in turn.items() if value is not None}
@@ -87,7 +87,7 @@ def _message(turn: Any) -> Message:
     if isinstance(message.get("content"), list):
         _join_parts(message)
     if not isinstance(message.get("content", ""), str):
-        raise BadConversationError(f"a message's content is {kind_of(message['content'])}, not text")
+        raise BadConversationError(f"a message's content is {type_name(message['content'])}, not text")
     if "tool_calls" in message:
         calls = _parsed(message["tool_calls"], "a tool call")
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))

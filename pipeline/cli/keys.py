@@ -11,20 +11,19 @@ from pipeline.errors import ConfigError
 
 DEFAULTS = flatten(Config())
 # What other tools call our keys.
-_ELSEWHERE = {
-    "output.dir": ("out", "output", "output_dir", "out_dir", "output.path", "output.folder"),
-    "corpus.path": ("input", "data", "data_dir", "corpus.dir", "corpus.files"),
-    "corpus.text_field": ("corpus.text", "corpus.field", "corpus.text_key", "corpus.text_column", "text_key"),
-    "pack.length": ("seq_len", "seq_length", "max_length", "pack.seq_len", "pack.seq_length", "pack.max_length"),
-    "pack.dir": ("pack.path",),
-    "export.dir": ("export.path",),
-    "tokenizer.path": ("model", "tokenizer.name", "tokenizer.dir"),
-    "workers": ("num_proc", "num_workers", "jobs", "threads"),
+# What other tools call our keys.
+_ALIASES = {
+    **dict.fromkeys(("out", "output", "output_dir", "out_dir", "output.path", "output.folder"), "output.dir"),
+    **dict.fromkeys(("input", "data", "data_dir", "corpus.dir", "corpus.files"), "corpus.path"),
+    **dict.fromkeys(("text", "field", "text_key", "text_column"), "corpus.text_field"),
+    **dict.fromkeys(("seq_len", "seq_length", "max_length"), "pack.length"),
+    **dict.fromkeys(("model", "tokenizer.name", "tokenizer.dir"), "tokenizer.path"),
+    **dict.fromkeys(("num_proc", "num_workers", "jobs", "threads"), "workers"),
+    "pack.path": "pack.dir",
+    "export.path": "export.dir",
 }
 # A key that a command does not read, and the one that does there what the user is likely to want.
 _INSTEAD = {
-    "pack.validation_fraction": "select.validation_fraction",
-    "pack.split_seed": "select.split_seed",
     "pack.seed": "mix.seed",
     "corpus.include": "mix.sources.NAME.include",
     "corpus.exclude": "mix.sources.NAME.include",
@@ -33,10 +32,6 @@ _INSTEAD = {
     "export.dir": "pack.dir",
     "purge.dry_run": "gc.dry_run",
 }
-
-
-def _is_split(config: Config) -> bool:
-    return bool(config.select.validation_fraction or config.pack.validation_fraction)
 
 
 # Keys that take effect only beside another, and the words for that other.
@@ -64,7 +59,11 @@ _NEEDS: list[tuple[tuple[str, ...], Callable[[Config], object], str]] = [
     (("pack.fim_spm_rate", "pack.fim_tokens"), lambda c: c.pack.fim_rate, "without pack.fim_rate"),
     (("pack.seed",), lambda c: c.pack.shuffle or c.pack.fim_rate, "with pack.shuffle=false"),
     (("pack.length",), lambda c: c.pack.strategy != "none", "with pack.strategy=none: see select.max_tokens"),
-    (("pack.split_seed", "select.split_seed", "select.split_by"), _is_split, "without select.validation_fraction"),
+    (
+        ("select.split_seed", "select.split_by"),
+        lambda c: c.select.validation_fraction,
+        "without select.validation_fraction",
+    ),
     (("select.similarity",), lambda c: c.select.dedup == "near", "without select.dedup=near"),
     (("select.benchmark_fields", "select.overlap_words"), lambda c: c.select.benchmarks, "without select.benchmarks"),
     (("show.split",), lambda c: c.show.index is not None, "without show.index"),
@@ -104,7 +103,9 @@ def idle_keys(command: str, given: list[str], config: Config) -> Iterator[str]:
 def check_sweep(command: str, configs: list[Config]) -> None:
     """Jobs that differ in their result would each replace, or be refused by, the one before."""
     about, first = COMMANDS[command], dict[str, dict[str, object]]()
-    for config in configs if about.writes else ():
+    if not about.writes:
+        return
+    for config in configs:
         values = flatten(config)
         folder = values.pop(about.writes)
         decisive = {
@@ -130,9 +131,9 @@ def unknown_key(key: str) -> ConfigError:
 
 def _meant(key: str) -> str | None:
     """Another tool's name for a key, a key in the wrong section, or a slip of a letter or two. Never a wild guess."""
-    if named := [ours for ours, theirs in _ELSEWHERE.items() if key in theirs]:
-        return named[0]
     section, _, name = key.rpartition(".")
+    if alias := _ALIASES.get(key) or _ALIASES.get(name):
+        return alias
     same_name = [known for known in DEFAULTS if known.rpartition(".")[2] == name]
     if len(same_name) == 1:
         return same_name[0]

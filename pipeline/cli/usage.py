@@ -79,7 +79,7 @@ COMMANDS = {
     ),
     "select": Command(
         "Say what pack and export would take of each source, and list what they would leave out",
-        f"{_SELECT} pack.validation_fraction pack.split_seed",
+        _SELECT,
         "output.dir=out select.dedup=near select.benchmarks=evals/ select.dir=selection",
         writes="select.dir",
     ),

@@ -8,7 +8,6 @@ from itertools import accumulate, islice
 from typing import IO
 
 import msgspec
-import xxhash
 
 from pipeline.config import CorpusConfig
 from pipeline.corpus.containers import Member, members
@@ -19,12 +18,14 @@ from pipeline.corpus.names import (
     is_asked_for,
     is_companion,
     is_markdown,
-    junk,
     kind_of,
     matches,
+    why_not_data,
 )
 from pipeline.corpus.shard import Shard
-from pipeline.corpus.streams import BLOCK_BYTES, UnreadableError, explained, open_raw, seekable, unpacked
+from pipeline.corpus.streams import UnreadableError, explained, open_raw, seekable, unpacked
+from pipeline.store.storage import blocks_of
+from pipeline.store.stored import checksum_of
 
 _DEEPEST = 3
 # So much of a tar is searched for a sign that it lies unpacked beside itself.
@@ -72,17 +73,15 @@ def data_members(
 
 
 def _not_data(archive: Shard, name: str, corpus: CorpusConfig) -> str | None:
-    source, steps = f"{archive.source}/{name}", name.split("/")
-    for inner in accumulate(steps, "{}/{}".format):
-        if matches(corpus.exclude, f"{archive.source}/{inner}", f"{archive.location}/{inner}") or matches(
-            corpus.exclude, inner
-        ):
-            return "excluded"
+    source = f"{archive.source}/{name}"
+    named = is_asked_for(corpus, source) or is_asked_for(corpus, name)
+    for inner in accumulate(name.split("/"), "{}/{}".format):
+        for relative in (f"{archive.source}/{inner}", inner):
+            if reason := why_not_data(corpus, corpus.exclude, relative, f"{archive.location}/{inner}", named=named):
+                return reason
     if corpus.include and not any(matches(corpus.include, path) for path in (archive.source, source, name)):
         return "not in corpus.include"
-    if is_asked_for(corpus, source) or is_asked_for(corpus, name):
-        return None
-    return next(filter(None, map(junk, steps)), METADATA if is_companion(name, corpus) else None)
+    return METADATA if not named and is_companion(name, corpus) else None
 
 
 def without_unpacked(archive: Shard, loose: dict[str, Shard], corpus: CorpusConfig) -> Shard | None:
@@ -109,7 +108,7 @@ def without_unpacked(archive: Shard, loose: dict[str, Shard], corpus: CorpusConf
     same, has_others = [], False
     with explained(archive), open_raw(archive, sequential=archive.format == "tar") as raw:
         for member in open_members(raw, archive):
-            if (found := twins(member)) and _digest(member.file) in map(_digest_of, found):
+            if (found := twins(member)) and checksum_of(blocks_of(member.file)) in map(_digest_of, found):
                 same.append(member.name)
             else:
                 has_others |= bool(kind_of(member.name, corpus)[0]) and not _not_data(archive, member.name, corpus)
@@ -118,11 +117,4 @@ def without_unpacked(archive: Shard, loose: dict[str, Shard], corpus: CorpusConf
 
 def _digest_of(shard: Shard) -> str:
     with explained(shard), open_raw(shard, sequential=True) as file:
-        return _digest(file)
-
-
-def _digest(file: IO[bytes]) -> str:
-    total = xxhash.xxh3_128()
-    while block := file.read(BLOCK_BYTES):
-        total.update(block)
-    return total.hexdigest()
+        return checksum_of(blocks_of(file))

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, chain, pairwise
 
 import msgspec
 import numpy as np
@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.corpus.fields import Fields
-from pipeline.corpus.records import Bad, Columns, Record, values_of
+from pipeline.corpus.fields import Field, Fields
+from pipeline.corpus.records import Columns, too_large
 
 BATCH_BYTES = 7 << 18  # a little under two blocks
 _COST_OF_A_RECORD = 16
@@ -29,7 +29,8 @@ class Batch:
     """`texts` has a column for each field of the encoder, and `labels` the id and the kept fields.
 
     `places` says where each document is from: its `source` as an index into `sources`, its `row`
-    and its `line`. `empty` counts the empty texts of each source.
+    and its `line`. `empty` counts the empty texts of each source. `rejected_ids` has the reason and the id
+    of each reject that had been a document with one.
     """
 
     sources: list[str]
@@ -38,6 +39,7 @@ class Batch:
     labels: dict[str, pa.Array]
     rejects: list[Reject] = field(default_factory=list)
     empty: Counter[str] = field(default_factory=Counter)
+    rejected_ids: list[tuple[str, str]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return int(self.places.num_rows)
@@ -56,9 +58,19 @@ class Batch:
         """A document's source and row."""
         return self.sources[self.places["source"][document].as_py()], self.places["row"][document].as_py()
 
-    def with_rejects(self, more: list[Reject]) -> "Batch":
+    def reject(self, reasons: dict[int, str]) -> "Batch":
+        """With the documents at these places made rejects."""
+        if not reasons:
+            return self
+        rejects = list(self.rejects)
+        ids = list(self.rejected_ids)
+        for document, reason in reasons.items():
+            rejects.append(Reject(self.place(document)[0], self.places["line"][document].as_py(), reason))
+            if id := self.labels["id"][document].as_py():
+                ids.append((reason, id))
         order = {source: number for number, source in enumerate(self.sources)}
-        return replace(self, rejects=sorted([*self.rejects, *more], key=lambda r: (order[r.source], r.line)))
+        rejects.sort(key=lambda reject: (order[reject.source], reject.line))
+        return replace(self.take(np.delete(np.arange(len(self)), list(reasons))), rejects=rejects, rejected_ids=ids)
 
     def take(self, documents: Ints) -> "Batch":
         return replace(
@@ -75,10 +87,8 @@ class BatchBuilder:
     def __init__(self, fields: Fields) -> None:
         self._fields = fields
         self._sources: list[str] = []
-        self._rejects: list[Reject] = []
-        self._chunks: list[list[pa.Array]] = []  # the three places, the texts and the labels
-        self._places: list[tuple[int, int, int]] = []  # of single records, not yet in a chunk
-        self._values: list[list[str | None]] = []
+        self._blocks: list[Columns] = []
+        self._places: list[Ints] = []
         self._size = 0
 
     @property
@@ -90,59 +100,53 @@ class BatchBuilder:
         if self._sources[-1:] != [source]:
             self._sources.append(source)
 
-    def add(self, block: Columns | list[Record], first_row: int) -> None:
-        if isinstance(block, Columns):
-            self._add_columns(block, first_row)
-            return
-        for row, (line, record) in enumerate(block, first_row):
-            values = values_of(record, self._fields)
-            if isinstance(values, Bad):
-                self._rejects.append(Reject(self._sources[-1], line, values.reason))
-            else:
-                self._places.append((len(self._sources) - 1, row, line))
-                self._values.append(values)
-                self._size += sum(map(len, filter(None, values)))
-            self._size += 8 * _COST_OF_A_RECORD
-
-    def _add_columns(self, block: Columns, first_row: int) -> None:
-        self._end_records()
+    def add(self, block: Columns, first_row: int) -> None:
         count = len(block.lines)
-        places = [np.full(count, len(self._sources) - 1), np.arange(first_row, first_row + count), block.lines]
-        texts = block.texts
-        if self._fields.corpus.newlines == "lf":
-            import pyarrow.compute as pc
-
-            texts = [pc.replace_substring(pc.replace_substring(text, "\r\n", "\n"), "\r", "\n") for text in texts]
-        absent = pa.nulls(count, pa.string())
-        strings = [*texts, *(block.labels.get(path, absent) for path in self._fields.labels.values())]
-        self._chunks.append([*(arrays.numbers(place.astype(np.int64, copy=False)) for place in places), *strings])
-        self._size += sum(column.nbytes for column in strings) + count * _COST_OF_A_RECORD
-
-    def _end_records(self) -> None:
-        if self._places:
-            self._chunks.append(self._as_chunk())
-            self._places, self._values = [], []
-
-    def _as_chunk(self) -> list[pa.Array]:
-        places = np.array(self._places, np.int64).reshape(-1, 3).T
-        width = len(self._fields.texts) + len(self._fields.labels)
-        strings = [arrays.strings([values[column] for values in self._values]) for column in range(width)]
-        return [*map(arrays.numbers, places), *strings]
+        self._blocks.append(block)
+        self._places.append(
+            np.stack([np.full(count, len(self._sources) - 1), first_row + np.arange(count), block.lines])
+        )
+        self._size += sum(column.nbytes for column in chain(*block.texts, block.labels)) + count * _COST_OF_A_RECORD
 
     def build(self) -> Batch:
-        self._end_records()
-        chunks, self._chunks = self._chunks or [self._as_chunk()], []
-        columns = chunks[0] if len(chunks) == 1 else [pa.concat_arrays(pieces) for pieces in zip(*chunks, strict=True)]
-        end_of_texts = 3 + len(self._fields.texts)
+        if not self._blocks:
+            self.add(Columns.of_records([], self._fields), 0)
+        fields = self._fields
+        blocks = self._blocks
+        places = np.concatenate(self._places, axis=1, dtype=np.int64)
+        pieces = [_joined([block.texts[number] for block in blocks]) for number in range(len(fields.texts))]
         batch = Batch(
             sources=self._sources,
-            places=pa.RecordBatch.from_arrays(columns[:3], names=["source", "row", "line"]),
-            texts=columns[3:end_of_texts],
-            labels=dict(zip(self._fields.labels, columns[end_of_texts:], strict=True)),
-            rejects=self._rejects,
+            places=arrays.record_batch(dict(zip(("source", "row", "line"), map(arrays.numbers, places), strict=True))),
+            texts=list(map(self._text, fields.texts, pieces)),
+            labels=dict(zip(fields.labels, _joined([block.labels for block in blocks]), strict=True)),
         )
-        if batch.sizes.all():
-            return batch
-        counts = np.bincount(arrays.view(columns[0])[batch.sizes == 0]).tolist()
-        batch.empty.update(dict(zip(self._sources, counts, strict=False)))
-        return batch.take(np.flatnonzero(batch.sizes))
+        large = np.flatnonzero(batch.sizes > fields.corpus.max_record_bytes)
+        reasons = dict.fromkeys(large.tolist(), str(too_large(fields.corpus)))
+        for block, start in zip(blocks, accumulate((len(b.lines) for b in blocks), initial=0), strict=False):
+            reasons |= {start + place: reason for place, reason in block.rejects.items()}
+        return _without_empty(replace(batch.reject(reasons), rejected_ids=[]) if reasons else batch)
+
+    def _text(self, wanted: Field, pieces: list[pa.Array]) -> pa.Array:
+        has_lf = self._fields.corpus.newlines == "lf" and not wanted.as_json
+        if not wanted.between and not has_lf:
+            return pieces[0]
+        import pyarrow.compute as pc
+
+        text = pieces[0]
+        if wanted.between:
+            nothing, *between = arrays.strings(["", *wanted.between])
+            text = pc.binary_join_element_wise(*chain(*zip(between, pieces, strict=False)), between[-1], nothing)
+        return pc.replace_substring(pc.replace_substring(text, "\r\n", "\n"), "\r", "\n") if has_lf else text
+
+
+def _joined(blocks: list[list[pa.Array]]) -> list[pa.Array]:
+    return blocks[0] if len(blocks) == 1 else [pa.concat_arrays(pieces) for pieces in zip(*blocks, strict=True)]
+
+
+def _without_empty(batch: Batch) -> Batch:
+    if batch.sizes.all():
+        return batch
+    counts = np.bincount(arrays.view(batch.places["source"])[batch.sizes == 0]).tolist()
+    batch.empty.update(dict(zip(batch.sources, counts, strict=False)))
+    return batch.take(np.flatnonzero(batch.sizes))

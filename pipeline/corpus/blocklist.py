@@ -10,7 +10,7 @@ import pyarrow as pa
 import xxhash
 
 from pipeline.arrays import Ragged
-from pipeline.corpus.batch import Batch, Reject
+from pipeline.corpus.batch import Batch
 from pipeline.errors import ConfigError
 from pipeline.remote import RemoteFile, is_url
 
@@ -69,11 +69,5 @@ class Blocklist:
         places = np.flatnonzero(np.fromiter(map(self.hashes.__contains__, hashes), bool, len(hashes)))
         return {place: hashes[place] for place in places.tolist() if ids[place].is_valid}
 
-    def sift(self, batch: Batch) -> tuple[Batch, set[str]]:
-        """The batch with its listed documents made rejects, and the hashes of their ids."""
-        found = self.find(batch.labels["id"])
-        if not found:
-            return batch, set()
-        blocked = [Reject(batch.place(n)[0], batch.places["line"][n].as_py(), BLOCKED) for n in found]
-        rest = batch.take(np.delete(np.arange(len(batch)), list(found)))
-        return rest.with_rejects(blocked), set(found.values())
+    def drop_blocked(self, batch: Batch) -> Batch:
+        return batch.reject(dict.fromkeys(self.find(batch.labels["id"]), BLOCKED))

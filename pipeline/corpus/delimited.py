@@ -14,14 +14,24 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.arrays import Ragged
-from pipeline.corpus import json_records
 from pipeline.corpus.csv_header import Header, find_header, guess_header
 from pipeline.corpus.fields import Fields, spelling
-from pipeline.corpus.records import INVALID_UTF8, Bad, Block, Columns, Record, as_strings, in_blocks, too_large
+from pipeline.corpus.records import (
+    INVALID_UTF8,
+    BadRecordError,
+    Block,
+    Columns,
+    Record,
+    as_strings,
+    in_blocks,
+    too_large,
+)
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import BLOCK_BYTES, BlockStream, UnreadableError, blocks
 from pipeline.progress import log
 
+# Below this, a call of Arrow's reader costs more than it saves.
+_LEAST_BYTES = 2048
 _HINT = "if quotes are ordinary text, set corpus.quoted=false"
 _SPACES = re.compile(" *")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -79,11 +89,11 @@ def read_delimited(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Bl
     if twice := [name for name in names.values() if header.names.count(name) > 1]:
         raise UnreadableError(f"its header has the column {twice[0]!r} twice")
     before, data = header.line, head[sum(map(len, head.splitlines(True)[: header.line])) :]
-    while len(data) >= json_records.LEAST_BYTES and (found := _regular_rows(data, header, names, fields)):
+    while len(data) >= _LEAST_BYTES and (found := _regular_rows(data, header, names, fields)):
         columns, end = found
         yield Block(len(columns.lines), end, partial(replace, columns, lines=before + 1 + columns.lines))
         before, data = before + data.count(b"\n", 0, end), data[end:] + next(source, b"")
-    yield from in_blocks(_records(chain([data], source), before, header, shard, fields))
+    yield from in_blocks(_records(chain([data], source), before, header, shard, fields), fields)
 
 
 def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fields) -> tuple[Columns, int] | None:
@@ -97,7 +107,7 @@ def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fi
     if not len(outside) or len(data) > fields.corpus.max_record_bytes or not header.delimiter.isascii():
         return None
     joins_lines = header.delimiter == "\t" and len(outside) <= outside[-1]  # which may need a warning
-    if header.padded or joins_lines or not all(header.names) or fields.lacking(names) or fields.whole:
+    if header.padded or joins_lines or not all(header.names) or fields.lacking(names) or not fields.are_strings:
         return None
     end, mark = int(breaks[outside[-1]]) + 1, f"\\x{ord(header.delimiter):02x}"
     cell = rf'(?:"(?:[^"\r]|""|\r\n)*"|[^"{mark}\r\n]*)' if quoted else rf"[^{mark}\r\n]*"
@@ -120,7 +130,7 @@ def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fi
     inked = (pc.match_substring_regex(column, r"[^\pZ\pC]") for column in columns.values())
     if table.num_rows != len(outside) or data.startswith(codecs.BOM_UTF8) or reduce(pc.or_, inked).false_count:
         return None
-    regular = Columns.of(columns, np.append(0, outside[:-1] + 1), fields)
+    regular = Columns.of_paths(columns, np.append(0, outside[:-1] + 1), fields)
     return (regular, end) if regular else None
 
 
@@ -152,7 +162,7 @@ def _records(source: Iterator[bytes], before: int, header: Header, shard: Shard,
             # After any of these, where the next record starts is unknown.
             if feed.count > line or "end of data" in str(error) or feed.record[0].count('"') % 2:
                 raise UnreadableError(f"the quote that opens on line {line} is not closed properly; {_HINT}") from None
-            yield line, Bad(f"malformed quoting ({error}); {_HINT}")
+            yield line, BadRecordError(f"malformed quoting ({error}); {_HINT}")
             continue
         # Spreadsheets write an empty row as its delimiters. A lone quoted cell is a text, however blank.
         if not "".join(cells).strip() and (len(cells) != 1 or '"' not in feed.record[0]):
@@ -166,9 +176,9 @@ def _records(source: Iterator[bytes], before: int, header: Header, shard: Shard,
         spills = len(cells) > len(names) or any(cells[named:]) if ends_with_text else any(cells[len(names) :])
         if len(cells) < named or spills:
             counts = f"the row has {len(cells)} cells and the header {named}"
-            yield line, Bad(f"{counts}; check its quoting and corpus.delimiter")
+            yield line, BadRecordError(f"{counts}; check its quoting and corpus.delimiter")
         elif any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells):
-            yield line, Bad(INVALID_UTF8)
+            yield line, BadRecordError(INVALID_UTF8)
         else:
             yield line, dict(zip(names, cells, strict=False))
 

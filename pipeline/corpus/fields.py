@@ -10,8 +10,6 @@ from pipeline.config import CorpusConfig
 from pipeline.errors import ConfigError
 
 MISSING: Any = object()
-# The output's own columns. A kept field of such a name is stored as `record_NAME`.
-_TAKEN = ("input_ids", "length", "source", "row", "id", "token_type_ids")
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\", "{{": "{", "}}": "}"}
 
 
@@ -47,14 +45,14 @@ def text_field(corpus: CorpusConfig, *, as_json: bool = False) -> Field:
             between[-1] += _ESCAPES.get(found[0], found[0])
     if not paths:
         raise ConfigError("corpus.text_template names no field.", r"Write it like this: '{title}\n\n{body}'")
-    return Field("corpus.text_template", tuple(paths), tuple(between), as_json)
+    return Field("corpus.text_template", tuple(paths), tuple(between))
 
 
 @dataclass(frozen=True)
 class Fields:
     """All that is read of a record: an encoder's texts, and labels, which are copied to the output as strings.
 
-    `columns` has the names that the encoder's output takes. With `whole`, a record keeps every field.
+    `columns` has the names that the encoder's output takes. With `whole`, the one text is the JSON of the record.
     """
 
     texts: tuple[Field, ...]
@@ -63,7 +61,7 @@ class Fields:
     whole: bool = False
 
     def kept_column(self, path: str) -> str:
-        return f"record_{path}" if path in (*_TAKEN, *self.columns) else path
+        return f"record_{path}" if path in self.columns else path
 
     @cached_property
     def labels(self) -> dict[str, str]:
@@ -89,6 +87,11 @@ class Fields:
     @cached_property
     def are_strings(self) -> bool:
         return not self.whole and not any(field.as_json for field in self.texts)
+
+    @property
+    def plain_path(self) -> str:
+        """The field that holds the text of a format without fields. In a template it goes by `{text}`."""
+        return "text" if self.texts[0].between else self.paths[0]
 
     def lacking(self, present: Collection[str]) -> Field | None:
         """The first field that a table with just these paths cannot give."""

@@ -16,11 +16,15 @@ from pipeline.corpus.wet import read_wet
 
 @dataclass(frozen=True)
 class Format:
-    """`read` gets the file's unpacked bytes, in which it may seek only if `seeks` is set."""
+    """`read` gets the file's unpacked bytes, in which it may seek only if `seeks` is set.
+
+    Raise `revision` with any correction that changes the rows of a file: a refresh then reads such files again.
+    """
 
     suffixes: tuple[str, ...]
     read: Callable[[IO[bytes], Shard, Fields], Iterator[Block]]
     seeks: bool = False
+    revision: int = 1
 
 
 FORMATS = {
@@ -34,3 +38,10 @@ FORMATS = {
     "wet": Format((".wet",), read_wet),
 }
 SUFFIXES = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
+
+
+def reader_revision(shard: Shard) -> int:
+    """An archive may hold any format, so it follows the corrections of all."""
+    if shard.format in FORMATS:
+        return FORMATS[shard.format].revision
+    return 1 + sum(format.revision - 1 for format in FORMATS.values())

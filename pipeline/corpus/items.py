@@ -1,5 +1,6 @@
 """Read evaluation data: every string of every record, whatever its fields are called and however they nest."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ from pipeline.corpus.fields import MISSING, Field, Fields, lookup
 from pipeline.corpus.listing import list_corpus
 from pipeline.corpus.names import UNKNOWN_FORMAT
 from pipeline.corpus.reader import read_unit
-from pipeline.corpus.records import Bad, Columns
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import explained
 from pipeline.corpus.units import Unit
@@ -49,7 +49,7 @@ def _as_benchmarks() -> Iterator[None]:
 
 def list_benchmarks(paths: list[str]) -> list[Shard]:
     with _as_benchmarks():
-        for path in paths if len(paths) > 1 else ():  # an empty one must not hide behind the others
+        for path in paths:  # an empty one must not hide behind the others
             list_corpus(CorpusConfig(path=path)).require_shards()
         listing = list_corpus(CorpusConfig(path=paths)).require_shards()
     if unknown := listing.passed_over.get(UNKNOWN_FORMAT):
@@ -103,13 +103,14 @@ def _records(shard: Shard) -> Iterator[tuple[Shard, int, Any]]:
     fields = Fields((Field("select.benchmark_fields", ("text",), is_optional=True),), corpus, whole=True)
     with _as_benchmarks():
         for found in read_unit(Unit((shard,)), None, fields, lambda size: None):
+            if found.block is None:
+                continue
             with explained(found.file):
-                records = found.block.parse()
-            assert not isinstance(records, Columns)
-            for row, (line, record) in enumerate(records, found.first_row):
-                if isinstance(record, Bad):
-                    raise CorpusError(f"{found.file.source}:{line}: {record.reason}")
-                yield found.file, row, record
+                columns = found.block.parse()
+            for place, reason in columns.rejects.items():
+                raise CorpusError(f"{found.file.source}:{columns.lines[place]}: {reason}")
+            for row, record in enumerate(columns.texts[0][0].to_pylist(), found.first_row):
+                yield found.file, row, json.loads(record)
 
 
 def _lines(file: str, text: str) -> Iterator[Item]:
@@ -121,14 +122,10 @@ def _lines(file: str, text: str) -> Iterator[Item]:
 
 
 def _strings(record: Any) -> Iterator[str]:
-    """A table gives its strings as bytes. Bytes that are no text, such as a picture, are left out."""
     left = [record]
     while left:
         value = left.pop()
-        if isinstance(value, dict | list | tuple):
+        if isinstance(value, dict | list):
             left += reversed(value.values() if isinstance(value, dict) else value)
-        elif isinstance(value, bytes):
-            if (text := value.decode(errors="ignore")).encode() == value:
-                left.append(text)
         elif isinstance(value, str) and value.strip():
             yield value

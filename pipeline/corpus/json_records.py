@@ -1,24 +1,21 @@
-"""Parse a block of JSON records: all at once with Arrow or, if one of them is odd, one by one."""
+"""Parse a block of JSON records: all at once with msgspec or, if one of them is odd, one by one with `json`."""
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.json
-from jiter import from_json
 
-from pipeline.arrays import Ints, Ragged
-from pipeline.corpus.fields import Fields, lookup, spelling
-from pipeline.corpus.records import INVALID_UTF8, Bad, Columns, Record, as_strings
+from pipeline.arrays import Ints, strings
+from pipeline.corpus.fields import MISSING, Fields, lookup, spelling
+from pipeline.corpus.records import INVALID_UTF8, BadRecordError, Columns, Record, as_string, is_utf8
 
-# Below this, a call of Arrow's reader costs more than it saves.
-LEAST_BYTES = 2048
-_LARGE_RECORD_BYTES = 1 << 20
 _SHALLOW = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_LABEL_TYPES = {int: pa.int64(), bool: pa.bool_()}
+_MOST_NAMES = 200
 
 
 @dataclass(frozen=True)
@@ -33,126 +30,80 @@ class JsonBlock:
     def __getitem__(self, index: int) -> bytes:
         return self.data[self.starts[index] : self.ends[index]]
 
-    def parse(self, fields: Fields) -> Columns | list[Record]:
-        if len(self.data) >= LEAST_BYTES and fields.are_strings and (columns := self._columns(fields)):
-            return columns
-        return [(line, parse_record(self[index], fields)) for index, line in enumerate(self.lines.tolist())]
+    def records(self) -> list[Record]:
+        return [(line, _parse_record(self[index])) for index, line in enumerate(self.lines.tolist())]
 
-    def _columns(self, fields: Fields) -> Columns | None:
-        """None unless Arrow is sure to give what `parse_record` would."""
+    def columns(self, fields: Fields) -> Columns | None:
+        """None unless msgspec is sure to give what `records` would."""
         data = np.frombuffer(self.data, np.uint8)
         # Within a JSON value, `}` is never followed by `{`. So no record runs on into the next.
-        if (data[self.starts] != ord("{")).any() or (data[self.ends - 1] != ord("}")).any():
+        if fields.whole or (data[self.starts] != ord("{")).any() or (data[self.ends - 1] != ord("}")).any():
             return None
-        if (self.ends - self.starts).max() > fields.corpus.max_record_bytes:
+        if (self.ends - self.starts).max() > fields.corpus.max_record_bytes or not is_utf8(self.data):
             return None
-        if as_strings(Ragged(data, np.array([0, len(data)])).as_strings()) is None:
-            return None
-        first = parse_record(self[0], fields)
-        kinds = {path: _LABEL_TYPES.get(type(lookup(first, path)), pa.string()) for path in fields.labels.values()}
-        values = _read(self.data, kinds | dict.fromkeys(fields.text_paths, pa.string()))
-        if values is None or any(len(column) != len(self.lines) for column in values.values()):
-            return None
-        doubtful = [path for path, column in values.items() if column.null_count or "." in path]
-        columns = Columns.of(values, self.lines, fields)
-        return None if columns and doubtful and self._may_be_spelled_otherwise(doubtful, values) else columns
-
-    def _may_be_spelled_otherwise(self, paths: list[str], values: dict[str, pa.Array]) -> bool:
-        """Arrow takes names literally. We also take `ID` for `id`, and a key with a dot in it for a nested one."""
-        if any("." in path and values[path].null_count for path in paths):
-            return True
         try:
-            names = set().union(*_SHALLOW.decode_lines(self.data))
+            try:
+                return self._decode(tuple(_SHALLOW.decode(self[0])), fields)
+            except msgspec.ValidationError:  # a later record has further names
+                return self._decode(tuple(sorted(set().union(*_SHALLOW.decode_lines(self.data)))), fields)
         except (ValueError, RecursionError):
-            return True
-        return any(spelling([name], path) and (name != path or "." in path) for name in names for path in paths)
-
-
-def _read(data: bytes, kinds: dict[str, pa.DataType]) -> dict[str, pa.Array] | None:
-    """The strings at these paths, or None if Arrow refuses a record."""
-    if b"\0" in data:  # Arrow would take it for the end
-        return None
-    tree: dict[str, Any] = {}
-    for path, kind in kinds.items():
-        *outer, name = path.split(".")
-        branch = tree
-        for step in outer:
-            branch = branch.setdefault(step, {})
-            if not isinstance(branch, dict):
-                return None
-        if branch.setdefault(name, kind) is not kind:
             return None
-    try:
-        table = pyarrow.json.read_json(
-            pa.BufferReader(data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(pa.schema(_members(tree)), unexpected_field_behavior="ignore"),
-        )
-    except pa.ArrowException:
-        return None
-    (batch,) = table.combine_chunks().to_batches()
-    values = {path: as_strings(member(batch, path.split("."))) for path in kinds}
-    return None if any(column is None for column in values.values()) else values
+
+    def _decode(self, names: tuple[str, ...], fields: Fields) -> Columns | None:
+        """`names` has all the fields of all records. Only with them is it known how a wanted one is spelled."""
+        spellings = {path: _spellings(names, path) for path in fields.paths}
+        if len(names) > _MOST_NAMES or any(len(found) > 1 for found in spellings.values()):
+            return None
+        wanted = {path: found[0] for path, found in spellings.items() if found}
+        records = _decoder(names, frozenset(wanted.values())).decode_lines(self.data)
+        if len(records) != len(self.lines):
+            return None
+        columns = {}
+        for path, name in wanted.items():
+            values = list(map(attrgetter(f"field{names.index(name)}"), records))
+            if not spelling([name], path):
+                values = [None if (found := lookup({name: value}, path)) is MISSING else found for value in values]
+            if (column := _column(values, path, fields)) is None:
+                return None
+            columns[path] = column
+        return Columns.of_paths(columns, self.lines, fields)
 
 
-def _members(tree: dict[str, Any]) -> list[tuple[str, pa.DataType]]:
-    return [(name, pa.struct(_members(kind)) if isinstance(kind, dict) else kind) for name, kind in tree.items()]
+def _spellings(names: tuple[str, ...], path: str) -> list[str]:
+    """The names that may lead to the path. We take `ID` for `id`, and a key with a dot in it for a nested one."""
+    return [name for name in names if f"{path.casefold()}.".startswith(f"{name.strip().casefold()}.")]
 
 
-def member(batch: pa.RecordBatch, names: list[str]) -> pa.Array:
-    """A column, or a member of a struct in it."""
-    column = batch.column(names[0])
-    for name in names[1:]:
-        column = column.flatten()[column.type.get_field_index(name)]
-    return column
+@lru_cache(maxsize=16)
+def _decoder(names: tuple[str, ...], wanted: frozenset[str]) -> msgspec.json.Decoder[Any]:
+    """A field that nobody reads is not parsed: as objects, it could take thirty times its size."""
+    fields = [
+        (f"field{number}", Any if name in wanted else msgspec.Raw, msgspec.field(default=None, name=name))
+        for number, name in enumerate(names)
+    ]
+    return msgspec.json.Decoder(msgspec.defstruct("Record", fields, forbid_unknown_fields=True, gc=False))
 
 
-def _shallow(data: bytes) -> dict[str, msgspec.Raw] | None:
-    try:
-        return _SHALLOW.decode(data) if data.isascii() or data.decode() else None
-    except (ValueError, RecursionError):
-        return None
+def _column(values: list[Any], path: str, fields: Fields) -> pa.Array | None:
+    """None if a text is of another type than it should be."""
+    if any(text.as_json and path in text.paths for text in fields.texts):
+        if path in fields.labels.values():
+            return None
+        return strings([None if value is None else msgspec.json.encode(value).decode() for value in values])
+    if set(map(type, values)) <= {str, type(None)}:
+        return strings(values)
+    return None if path in fields.text_paths else strings(list(map(as_string, values)))
 
 
-def _glimpse(value: msgspec.Raw) -> object:
-    """Enough of it for an error to say which key would read it."""
-    return {b'"': " " * min(len(value), 100), b"[": [None]}.get(bytes(memoryview(value)[:1]))
-
-
-def parse_record(data: bytes, fields: Fields) -> Any:
-    """A record's value, or `Bad`."""
-    try:
-        if len(data) > _LARGE_RECORD_BYTES and not fields.whole and (shallow := _shallow(data)) is not None:
-            starts = {start.casefold() for path in fields.paths for start in (path, path.partition(".")[0])}
-            is_wanted = {name: name.strip().casefold() in starts for name in shallow}
-            # As objects, a field that nobody reads could take thirty times its size.
-            return {
-                name: from_json(bytes(value)) if is_wanted[name] else _glimpse(value) for name, value in shallow.items()
-            }
-        return from_json(data, cache_mode="keys")
-    except ValueError:
-        pass
-    # The slower parser also takes raw control characters, deeper nesting, and lone surrogates,
-    # which do no harm in a field that is not read.
+def _parse_record(data: bytes) -> Any:
+    """`json` also takes raw control characters and lone surrogates, which do no harm in a field that is not read."""
     try:
         return json.loads(data.decode("utf-8-sig"), strict=False)
     except UnicodeDecodeError:
-        return Bad(INVALID_UTF8)
+        return BadRecordError(INVALID_UTF8)
     except RecursionError:
-        reason = "the JSON is nested too deeply"
+        return BadRecordError("the JSON is nested too deeply")
     except json.JSONDecodeError as error:
-        reason = f"malformed JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        return BadRecordError(f"malformed JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}")
     except ValueError:
-        reason = "malformed JSON: a number has thousands of digits"
-    return _as_arrow_reads_it(data, fields) or Bad(reason)
-
-
-def _as_arrow_reads_it(data: bytes, fields: Fields) -> dict[str, str | None] | None:
-    """Arrow also takes `Inf` and any depth in a field that is not read. A record's fate must not hang on its block."""
-    if not (data.startswith(b"{") and data.endswith(b"}") and fields.are_strings):
-        return None
-    kinds = dict.fromkeys(fields.paths, pa.string())
-    values = _read(data, kinds) or _read(data, kinds | {fields.corpus.id_field: pa.int64()})
-    if values is None or any(len(column) != 1 for column in values.values()):
-        return None
-    return {path: column[0].as_py() for path, column in values.items()}
+        return BadRecordError("malformed JSON: a number has thousands of digits")

@@ -13,7 +13,7 @@ from pipeline.corpus.fields import Fields
 from pipeline.corpus.json_records import JsonBlock
 from pipeline.corpus.json_structure import lists_at, record_ends
 from pipeline.corpus.lines import LongLine, read_lines
-from pipeline.corpus.records import Bad, Block, Columns, Record, in_blocks, too_large
+from pipeline.corpus.records import BadRecordError, Block, Columns, in_blocks, too_large
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import UnreadableError, blocks
 
@@ -51,19 +51,21 @@ def read_json(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
 def read_json_lines(source: Iterator[bytes], fields: Fields, lines_before: int = 0) -> Iterator[Block]:
     for lines in read_lines(source, fields.corpus.max_record_bytes, lines_before):
         if isinstance(lines, LongLine):
-            yield from in_blocks([(lines.first, too_large(fields.corpus, is_all_json=lines.first == 1))])
+            yield from in_blocks([(lines.first, too_large(fields.corpus, is_all_json=lines.first == 1))], fields)
         elif len(lines.filled):
             block = JsonBlock(lines.data, *lines.content(), lines.first + lines.filled)
             yield Block(len(lines.filled), lines.size, partial(_parse_lines, block, fields))
 
 
-def _parse_lines(block: JsonBlock, fields: Fields) -> Columns | list[Record]:
-    records = block.parse(fields)
-    for index, (line, record) in enumerate(records if isinstance(records, list) else ()):
+def _parse_lines(block: JsonBlock, fields: Fields) -> Columns:
+    if columns := block.columns(fields):
+        return columns
+    records = block.records()
+    for index, (line, record) in enumerate(records):
         # Two, as an interrupted write leaves them, are one reject. More would hide a larger loss.
-        if type(record) is Bad and len(_NEXT_RECORD.findall(block[index])) > 1:
+        if type(record) is BadRecordError and len(_NEXT_RECORD.findall(block[index])) > 1:
             raise UnreadableError(f"several records run together on line {line}; check its line ends")
-    return records
+    return Columns.of_records(records, fields)
 
 
 def _read_values(source: Iterator[bytes], fields: Fields, *, in_array: bool, of_strings: bool) -> Iterator[Block]:
@@ -77,7 +79,7 @@ def _read_values(source: Iterator[bytes], fields: Fields, *, in_array: bool, of_
             if length and not pending:
                 bad = too_large(fields.corpus, is_all_json=not in_array)
                 _refuse_joined(keys + block[: ends[0]].lower().count(key), first_line, bad)
-                yield from in_blocks([(first_line, bad)])
+                yield from in_blocks([(first_line, bad)], fields)
                 line += block.count(b"\n", 0, ends[0])
                 block, ends, length = block[ends[0] :], ends - ends[0], 0
             found = _records_in(b"".join([*pending, block[: ends[-1]]]), ends + length, first_line if length else line)
@@ -107,20 +109,22 @@ def _records_in(data: bytes, ends: Ints, first_line: int) -> JsonBlock:
     return JsonBlock(data, starts, ends, first_line + np.searchsorted(np.flatnonzero(values == _LF), starts))
 
 
-def _parse_values(block: JsonBlock, fields: Fields, key: bytes, of_strings: bool) -> Columns | list[Record]:
-    records = block.parse(fields)
-    for index, (line, record) in enumerate(records if isinstance(records, list) else ()):
+def _parse_values(block: JsonBlock, fields: Fields, key: bytes, of_strings: bool) -> Columns:
+    if columns := block.columns(fields):
+        return columns
+    records = []
+    for index, (line, record) in enumerate(block.records()):
         if len(block[index]) > fields.corpus.max_record_bytes:
             record = too_large(fields.corpus)
-            records[index] = line, record  # type: ignore[index]
         elif of_strings and type(record) is str:
-            records[index] = line, {fields.paths[0]: record}  # type: ignore[index]
-        if type(record) is Bad:
+            record = {fields.paths[0]: record}
+        if type(record) is BadRecordError:
             _refuse_joined(block[index].lower().count(key), line, record)
-    return records
+        records.append((line, record))
+    return Columns.of_records(records, fields)
 
 
-def _refuse_joined(keys: int, line: int, bad: Bad) -> None:
+def _refuse_joined(keys: int, line: int, bad: BadRecordError) -> None:
     """A stray quote joins many records into one, and rejecting that as one would hide the loss."""
     if keys > 1:
-        raise UnreadableError(f"several records run together from line {line} ({bad.reason})")
+        raise UnreadableError(f"several records run together from line {line} ({bad})")

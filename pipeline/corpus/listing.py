@@ -4,7 +4,7 @@ import fnmatch
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
 
 import msgspec
@@ -20,7 +20,6 @@ from pipeline.corpus.names import (
     METADATA,
     UNKNOWN_FORMAT,
     describe,
-    is_asked_for,
     is_companion,
     is_markdown,
     kind_of,
@@ -35,21 +34,12 @@ _DOLMA = "Dolma attributes"
 
 
 @dataclass(frozen=True)
-class NewReading:
-    """How a file is taken `now`, and as what the first release passed it over, if it did."""
-
-    now: str
-    before: str
-
-
-@dataclass(frozen=True)
 class Listing:
     """`passed_over` has the paths that are not read, by reason."""
 
     origin: str
     shards: list[Shard]
     passed_over: dict[str, list[str]]
-    new_readings: dict[str, NewReading] = field(default_factory=dict)
 
     def require_shards(self) -> "Listing":
         if not self.shards:
@@ -76,11 +66,8 @@ def list_corpus(corpus: CorpusConfig) -> Listing:
         )
     root = _common_root([folder for folder, _ in walks]) if root is None else root
     passed_over, files, blocklist = walker.passed_over, [], _real(corpus.blocklist)
-    new = {source: NewReading("a file that corpus.include names", why) for source, why in walker.asked_for.items()}
     for found in (found for _, walk in walks for found in walk):
         source = os.fsencode(found.shown.removeprefix(root).lstrip("/")).decode("utf-8", "backslashreplace")
-        if not found.named and is_companion(source, corpus) and is_asked_for(corpus, source):
-            new[source] = NewReading("a file that corpus.include names", METADATA)
         if reason := "the blocklist" if found.real == blocklist else _not_data(found, source, corpus):
             passed_over[reason].append(source)
         else:
@@ -88,18 +75,16 @@ def list_corpus(corpus: CorpusConfig) -> Listing:
     shards = _shards(files, corpus, passed_over)
     for source in _dolma_attributes(shards):
         passed_over[_DOLMA].append(shards.pop(source).source)
-        new[source] = NewReading(_DOLMA, "")
     loose = {source: shard for source, shard in shards.items() if not is_archive(shard)}
     for source, shard in list(shards.items()):
         if is_archive(shard) or shard.format == "wet":
-            new[source] = NewReading("a WET file" if shard.format == "wet" else "an archive", UNKNOWN_FORMAT)
             if own := without_unpacked(shard, loose, corpus) if is_archive(shard) else shard:
                 shards[source] = msgspec.structs.replace(own, rules=_rules(own, corpus))
             else:
                 passed_over["unpacked beside it"].append(shards.pop(source).source)
     origin = corpus.dataset or ", ".join(redact(path) for path in paths)
     reasons = {reason: sorted(set(names)) for reason, names in sorted(passed_over.items())}
-    return Listing(origin, [shards[source] for source in sorted(shards)], reasons, new)
+    return Listing(origin, [shards[source] for source in sorted(shards)], reasons)
 
 
 def _real(path: str | None) -> str | None:
@@ -165,4 +150,4 @@ def _not_data(found: Found, source: str, corpus: CorpusConfig) -> str | None:
         is_wanted = found.named or any(fnmatch.fnmatchcase(source, head) and "." in head for head in heads)
         if not (is_wanted and kind_of(source, corpus)[0] in ARCHIVES.values()):
             return "not in corpus.include"
-    return METADATA if not found.named and is_companion(source, corpus) and not is_asked_for(corpus, source) else None
+    return METADATA if not found.named and is_companion(source, corpus) else None

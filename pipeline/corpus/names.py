@@ -56,14 +56,17 @@ def is_asked_for(corpus: CorpusConfig, relative: str) -> bool:
     return any(pattern.removeprefix("./") in (relative, relative.rpartition("/")[2]) for pattern in corpus.include)
 
 
-def junk(name: str) -> str | None:
-    """Why a file or folder of this name is no data, if it is none."""
-    found = _NOT_DATA_PATTERN.fullmatch(name)
-    return found.lastgroup if found else None
+def why_not_data(corpus: CorpusConfig, exclude: list[str], relative: str, path: str, *, named: bool) -> str | None:
+    """Why a file or folder is passed over, if it is. One that the user has `named` can only be excluded."""
+    if matches(exclude, relative, path):
+        return "excluded"
+    junk = _NOT_DATA_PATTERN.fullmatch(relative.rpartition("/")[2])
+    return junk.lastgroup if junk and not named and not is_asked_for(corpus, relative) else None
 
 
 def is_companion(source: str, corpus: CorpusConfig) -> bool:
-    return corpus.format != "text" and _COMPANIONS.fullmatch(source.rpartition("/")[2]) is not None
+    is_named_so = _COMPANIONS.fullmatch(source.rpartition("/")[2]) is not None
+    return is_named_so and corpus.format != "text" and not is_asked_for(corpus, source)
 
 
 def describe(passed_over: dict[str, list[str]]) -> str:

@@ -8,7 +8,16 @@ from typing import IO
 from pipeline.arrays import Ragged
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.lines import Lines, LongLine, read_lines
-from pipeline.corpus.records import INVALID_UTF8, Bad, Block, Columns, Record, as_strings, in_blocks, too_large
+from pipeline.corpus.records import (
+    BadRecordError,
+    Block,
+    Columns,
+    Record,
+    as_strings,
+    in_blocks,
+    text_record,
+    too_large,
+)
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import NotTextError, blocks
 
@@ -17,26 +26,28 @@ def read_plain(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]
     corpus = fields.corpus
     source = blocks(file, corpus.encoding)
     if corpus.separator is not None:
-        yield from in_blocks(_separated(source, corpus.separator.strip().encode(), fields))
+        yield from in_blocks(_separated(source, corpus.separator.strip().encode(), fields), fields)
     elif corpus.text_unit == "file":
-        yield from in_blocks([(1, _whole(source, fields))])
+        yield from in_blocks([(1, _whole(source, fields))], fields)
     else:
         for lines in read_lines(source, corpus.max_record_bytes):
             if isinstance(lines, LongLine):
-                yield from in_blocks([(lines.first, too_large(corpus))])
+                yield from in_blocks([(lines.first, too_large(corpus))], fields)
             elif len(lines.filled):
                 yield Block(len(lines.filled), lines.size, partial(_parse_lines, lines, fields))
 
 
-def _parse_lines(lines: Lines, fields: Fields) -> Columns | list[Record]:
+def _parse_lines(lines: Lines, fields: Fields) -> Columns:
     texts = Ragged.from_bytes([lines.data]).slices(*lines.content())
-    numbers, column = lines.first + lines.filled, as_strings(texts.as_strings())
-    if column is not None and (columns := Columns.of({_name(fields): column}, numbers, fields)):
+    numbers = lines.first + lines.filled
+    column = as_strings(texts.as_strings()) if fields.are_strings else None
+    if column is not None and (columns := Columns.of_paths({fields.plain_path: column}, numbers, fields)):
         return columns
-    return [(line, _record(texts[index].tobytes(), fields)) for index, line in enumerate(numbers.tolist())]
+    records = [(line, text_record(texts[index].tobytes(), fields)) for index, line in enumerate(numbers.tolist())]
+    return Columns.of_records(records, fields)
 
 
-def _whole(source: Iterator[bytes], fields: Fields) -> dict[str, str] | Bad:
+def _whole(source: Iterator[bytes], fields: Fields) -> dict[str, str] | BadRecordError:
     data = bytearray()
     try:
         for block in source:
@@ -44,8 +55,8 @@ def _whole(source: Iterator[bytes], fields: Fields) -> dict[str, str] | Bad:
             if len(data) > fields.corpus.max_record_bytes:
                 return too_large(fields.corpus)
     except NotTextError as error:  # a source tree has the odd binary file, which is one bad record
-        return Bad(str(error))
-    return _record(data, fields)
+        return BadRecordError(str(error))
+    return text_record(data, fields)
 
 
 def _each_line(source: Iterator[bytes], limit: int) -> Iterator[bytes | LongLine]:
@@ -70,17 +81,5 @@ def _separated(source: Iterator[bytes], separator: bytes, fields: Fields) -> Ite
             if length > limit:
                 yield first, too_large(fields.corpus)
             elif not data.isspace():
-                yield first, _record(data.removesuffix(b"\n").removesuffix(b"\r"), fields)
+                yield first, text_record(data.removesuffix(b"\n").removesuffix(b"\r"), fields)
             data, length = bytearray(), 0
-
-
-def _name(fields: Fields) -> str:
-    """In a template, a plain file's text goes by `{text}`."""
-    return "text" if fields.texts[0].between else fields.paths[0]
-
-
-def _record(data: bytes | bytearray, fields: Fields) -> dict[str, str] | Bad:
-    try:
-        return {_name(fields): data.decode()}
-    except UnicodeDecodeError:
-        return Bad(INVALID_UTF8)

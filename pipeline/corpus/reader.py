@@ -20,25 +20,23 @@ from pipeline.corpus.units import Unit
 from pipeline.progress import log
 from pipeline.remote import is_http
 
-_NO_RECORDS = Block(0, 0, list)
-
 
 @dataclass(frozen=True)
 class FileBlock:
-    """A block of a file's records, with the number of the first."""
+    """A block of a file's records, with the number of the first. One without a block announces the file."""
 
     file: Shard
-    first_row: int
-    block: Block
+    first_row: int = 0
+    block: Block | None = None
 
 
 def read_unit(unit: Unit, span: Span | None, fields: Fields, on_read: Callable[[int], None]) -> Iterator[FileBlock]:
-    """`on_read` is told of the bytes that are read, as they are stored. Each file gives at least one block."""
+    """`on_read` is told of the bytes that are read, as they are stored."""
     for shard in unit.shards:
         if is_archive(shard):
             yield from _read_archive(shard, fields, on_read)
             continue
-        yield FileBlock(shard, 0, _NO_RECORDS)
+        yield FileBlock(shard)
         if span is not None and span.start == span.end:
             continue
         row, reported, share = span.rows_before if span else 0, 0, shard.size // unit.pieces
@@ -56,6 +54,8 @@ def in_batches(blocks: Iterable[FileBlock], fields: Fields) -> Iterator[Batch]:
     builder = BatchBuilder(fields)
     for item in blocks:
         builder.start(item.file.source)
+        if item.block is None:
+            continue
         with explained(item.file):
             builder.add(item.block.parse(), item.first_row)
         if builder.is_full:
@@ -82,7 +82,7 @@ def _read_span(file: IO[bytes], shard: Shard, span: Span, fields: Fields) -> Ite
 
 def _read_file(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
     if shard.size == 0 and (shard.is_member or not is_http(shard.location)):  # a web server need not say the size
-        yield from in_blocks([(1, {fields.paths[0]: ""})] if shard.format == "text" else [])
+        yield from in_blocks([(1, {fields.plain_path: ""})] if shard.format == "text" else [], fields)
         return
     format, stream = FORMATS[shard.format], unpacked(file, shard)
     with seekable(stream, shard) if format.seeks else nullcontext(stream) as readable:
@@ -99,7 +99,7 @@ def _read_archive(archive: Shard, fields: Fields, on_read: Callable[[int], None]
         with explained(archive), open_raw(archive, sequential=archive.format == "tar") as raw:
             for member, file in data_members(raw, archive, fields.corpus, passed_over, markdown=markdown):
                 has_data, row = True, 0
-                yield FileBlock(member, 0, _NO_RECORDS)
+                yield FileBlock(member)
                 with explained(member):
                     for block in _read_file(file, member, fields):
                         yield FileBlock(member, row, block)

@@ -1,15 +1,17 @@
-"""What a format's reader yields: blocks of records, as columns where they are regular and one by one where not."""
+"""What every reader yields: blocks of records, which parse into Arrow columns and the reasons to reject some rows."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
-from pipeline.arrays import Ints, Ragged, strings
+from pipeline.arrays import Ints, Ragged, in_groups, strings
 from pipeline.config import CorpusConfig
 from pipeline.corpus.fields import MISSING, Field, Fields, lookup
 from pipeline.corpus.hints import no_such_field
@@ -19,47 +21,59 @@ _BLOCK_BYTES = 1 << 18
 _COST_OF_A_RECORD = 128
 
 
-class Bad(msgspec.Struct):
-    """A record that cannot be made a document."""
-
-    reason: str
+class BadRecordError(Exception):
+    """A record cannot be made a document, for this reason. A reader gives it in place of the record."""
 
 
-# The line where a record starts (its number from 1, in a table), and its value or `Bad`.
+# The line where a record starts (its number from 1, in a table), and its value or a `BadRecordError`.
 Record = tuple[int, Any]
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Regular records: each has all of its texts, and none is too large. `labels` is by path."""
+    """A row for each record, all strings. `texts` has for each field its column or, of a template, one for each path.
 
-    texts: list[pa.Array]
-    labels: dict[str, pa.Array]
+    `rejects` has the reason for each row that is no document, by its place.
+    """
+
     lines: Ints
+    texts: list[list[pa.Array]]
+    labels: list[pa.Array]
+    rejects: dict[int, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, values: dict[str, pa.Array], lines: Ints, fields: Fields) -> "Columns | None":
-        """From valid strings by path. None if a record is not regular."""
-        if not fields.are_strings or fields.lacking(values):
+    def of_paths(cls, values: dict[str, pa.Array], lines: Ints, fields: Fields) -> "Columns | None":
+        """From the column at each path. None if a record lacks a text, since only `of_records` can say why."""
+        if fields.lacking(values):
             return None
-        texts = [_text_column(field, values) for field in fields.texts]
-        if any(text.null_count for text in texts):
-            return None
-        if sum(Ragged.of(text).lengths for text in texts).max() > fields.corpus.max_record_bytes:  # type: ignore[union-attr]
-            return None
-        return cls(texts, values, lines)
+        absent = pa.nulls(len(lines), pa.string())
+        texts = []
+        for wanted in fields.texts:
+            columns = [values[path] for path in wanted.paths if path in values] or [absent]
+            if len(columns) > 1 and not wanted.between:
+                import pyarrow.compute as pc
 
+                columns = [pc.coalesce(*columns)]
+            if not wanted.is_optional and any(column.null_count for column in columns):
+                return None
+            texts.append(columns)
+        return cls(lines, texts, [values.get(path, absent) for path in fields.labels.values()])
 
-def _text_column(field: Field, values: dict[str, pa.Array]) -> pa.Array:
-    columns = [values[path] for path in field.paths if path in values]
-    if len(columns) == 1 and not field.between:
-        return columns[0]
-    import pyarrow.compute as pc
-
-    if not field.between:
-        return pc.coalesce(*columns)
-    nothing, *between = strings(["", *field.between])
-    return pc.binary_join_element_wise(*chain(*zip(between, columns, strict=False)), between[-1], nothing)
+    @classmethod
+    def of_records(cls, records: list[Record], fields: Fields) -> "Columns":
+        widths = [len(wanted.paths) if wanted.between else 1 for wanted in fields.texts]
+        blank: list[str | None] = [None] * (sum(widths) + len(fields.labels))
+        rows = []
+        rejects = {}
+        for place, (_, record) in enumerate(records):
+            try:
+                rows.append(_values_of(record, fields))
+            except BadRecordError as error:
+                rows.append(blank)
+                rejects[place] = str(error)
+        columns = (strings([row[number] for row in rows]) for number in range(len(blank)))
+        texts = [list(islice(columns, width)) for width in widths]
+        return cls(np.array([line for line, _ in records], np.int64), texts, list(columns), rejects)
 
 
 @dataclass(frozen=True)
@@ -68,115 +82,111 @@ class Block:
 
     rows: int
     size: int
-    parse: Callable[[], Columns | list[Record]]
+    parse: Callable[[], Columns]
 
 
-def in_blocks(records: Iterable[Record]) -> Iterator[Block]:
+def in_blocks(records: Iterable[Record], fields: Fields) -> Iterator[Block]:
     """For a reader that goes record by record, and whose records are flat."""
-    held: list[Record] = []
-    size = 0
-    for record in records:
-        held.append(record)
-        size += _COST_OF_A_RECORD + (sum(map(len, record[1].values())) if type(record[1]) is dict else 0)
-        if size >= _BLOCK_BYTES:
-            yield Block(len(held), size, held.copy)
-            held, size = [], 0
-    if held:
-        yield Block(len(held), size, held.copy)
+
+    def size_of(record: Record) -> int:
+        return _COST_OF_A_RECORD + (sum(map(len, record[1].values())) if type(record[1]) is dict else 0)
+
+    for group in in_groups(records, size_of, _BLOCK_BYTES):
+        yield Block(len(group), sum(map(size_of, group)), partial(Columns.of_records, group, fields))
 
 
-def too_large(corpus: CorpusConfig, *, is_all_json: bool = False) -> Bad:
+def too_large(corpus: CorpusConfig, *, is_all_json: bool = False) -> BadRecordError:
     hint = " (if it holds a list of records, set corpus.records_field to that list's key)" if is_all_json else ""
-    return Bad(f"the record is larger than corpus.max_record_mb={corpus.max_record_mb:g}{hint}")
+    return BadRecordError(f"the record is larger than corpus.max_record_mb={corpus.max_record_mb:g}{hint}")
 
 
-def values_of(record: Any, fields: Fields) -> list[str | None] | Bad:
-    """A record's texts and then its labels, or the reason to reject it."""
+def text_record(data: bytes | bytearray, fields: Fields) -> dict[str, str] | BadRecordError:
+    """The record of a format that has no fields of its own."""
+    try:
+        return {fields.plain_path: data.decode()}
+    except UnicodeDecodeError:
+        return BadRecordError(INVALID_UTF8)
+
+
+def _values_of(record: Any, fields: Fields) -> list[str | None]:
+    """A record's texts, and then its labels."""
+    if isinstance(record, BadRecordError):
+        raise record
+    if fields.whole:
+        return [json.dumps(record, default=_text_in), None]
     if type(record) is not dict:
         hint = " (if the file is one JSON array, set corpus.format=json)" if isinstance(record, list) else ""
-        return record if isinstance(record, Bad) else Bad(f"the record is {kind_of(record)}, not an object{hint}")
+        raise BadRecordError(f"the record is {type_name(record)}, not an object{hint}")
     values: list[str | None] = []
-    size = 0
-    for field in fields.texts:
-        text = _text(record, field)
-        if isinstance(text, Bad):
-            return text
-        if fields.corpus.newlines == "lf" and not field.as_json:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-        try:
-            size += len(text) if text.isascii() else len(text.encode())
-        except UnicodeEncodeError:
-            return Bad(f"{field.paths[0]!r} holds a lone surrogate, which is not Unicode text")
-        values.append(text)
-    if size > fields.corpus.max_record_bytes:
-        return too_large(fields.corpus)
-    return values + [_as_string(lookup(record, path)) for path in fields.labels.values()]
+    for wanted in fields.texts:
+        values += _all_of(record, wanted) if wanted.between else [_first_of(record, wanted)]
+    return values + [as_string(lookup(record, path)) for path in fields.labels.values()]
 
 
-def _text(record: dict[str, Any], field: Field) -> str | Bad:
-    value = _joined(record, field) if field.between else _first(record, field)
-    if not field.as_json or isinstance(value, Bad):
-        return value
-    try:
-        return msgspec.json.encode(value, enc_hook=str).decode()
-    except (UnicodeEncodeError, RecursionError):
-        return Bad(f"{field.paths[0]!r} holds a lone surrogate, or is nested too deeply")
+def _text_in(value: object) -> str | None:
+    """A table gives its strings as bytes. Bytes that are no text, such as a picture, count as nothing."""
+    if isinstance(value, bytes) and (text := value.decode(errors="ignore")).encode() == value:
+        return text
+    return None
 
 
-def _first(record: dict[str, Any], field: Field) -> Any:
+def _first_of(record: dict[str, Any], wanted: Field) -> str | None:
     """In a table, a field that a record lacks is null. So null counts as lacking everywhere."""
-    values = [(path, value) for path in field.paths if (value := lookup(record, path)) is not MISSING]
+    values = [(path, value) for path in wanted.paths if (value := lookup(record, path)) is not MISSING]
     path, value = next((found for found in values if found[1] is not None), values[0] if values else ("", None))
-    if value is None and field.is_optional:
+    if value is None and wanted.is_optional:
         return None
     if not values:
-        return Bad(no_such_field(field, record))
-    return value if field.as_json and not isinstance(value, bytes | None) else _decoded(path, value)
+        raise BadRecordError(no_such_field(wanted, record))
+    if not wanted.as_json:
+        return _text(path, value)
+    try:
+        value = _text(path, value) if isinstance(value, bytes | None) else value
+        return msgspec.json.encode(value, enc_hook=str).decode()
+    except (UnicodeEncodeError, RecursionError):
+        raise BadRecordError(f"{path!r} holds a lone surrogate, or is nested too deeply") from None
 
 
-def _joined(record: dict[str, Any], field: Field) -> str | Bad:
-    pieces = [field.between[0]]
-    for path, after in zip(field.paths, field.between[1:], strict=True):
+def _all_of(record: dict[str, Any], wanted: Field) -> Iterator[str]:
+    for path in wanted.paths:
         value = lookup(record, path)
         if value is MISSING:
-            return Bad(no_such_field(field, record))
-        text = _decoded(path, _as_string(value) if isinstance(value, int | float) else value)
-        if isinstance(text, Bad):
-            return text
-        pieces += [text, after]
-    return "".join(pieces)
+            raise BadRecordError(no_such_field(wanted, record))
+        yield _text(path, as_string(value) if isinstance(value, int | float) else value)
 
 
-def _decoded(path: str, value: Any) -> str | Bad:
-    if type(value) is str:
-        return value
-    if type(value) is not bytes:
-        is_turns = (
-            isinstance(value, list) and value and isinstance(value[0], dict) and {"role", "from"} & value[0].keys()
-        )
-        hint = f" (for conversations, set corpus.messages_field={path})" if is_turns else ""
-        return Bad(f"{path!r} is {kind_of(value)}, not a string{hint}")
+def _text(path: str, value: Any) -> str:
     try:
-        return value.decode()
+        if type(value) is bytes:
+            return value.decode()
+        if type(value) is str:
+            return value if value.isascii() else value.encode().decode()
     except UnicodeDecodeError:
-        return Bad(f"{path!r} is not valid UTF-8")
+        raise BadRecordError(f"{path!r} is not valid UTF-8") from None
+    except UnicodeEncodeError:
+        raise BadRecordError(f"{path!r} holds a lone surrogate, which is not Unicode text") from None
+    is_turns = isinstance(value, list) and value and isinstance(value[0], dict) and {"role", "from"} & value[0].keys()
+    hint = f" (for conversations, set corpus.messages_field={path})" if is_turns else ""
+    raise BadRecordError(f"{path!r} is {type_name(value)}, not a string{hint}")
 
 
-def _as_string(value: Any) -> str | None:
+def as_string(value: Any) -> str | None:
     """One type for a column, whatever types its field takes from row to row."""
     if type(value) is str:
         return value
+    if type(value) is int:
+        return str(value)
     if value is None or value is MISSING or value != value:  # NaN is how pandas writes "none"
         return None
     if isinstance(value, bytes):
         return value.decode("utf-8", "backslashreplace")
-    if isinstance(value, bool | int | float | list | dict):
+    if isinstance(value, bool | float | list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)
 
 
 def as_strings(column: pa.Array) -> pa.Array | None:
-    """What `_as_string` gives, for the types where Arrow gives the same. None for the others, and for bad UTF-8."""
+    """What `as_string` gives, for the types where Arrow gives the same. None for the others, and for bad UTF-8."""
     kind = column.type
     texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
     if kind not in (*texts, pa.bool_(), pa.null()) and not pa.types.is_integer(kind):
@@ -189,6 +199,10 @@ def as_strings(column: pa.Array) -> pa.Array | None:
     return cast
 
 
-def kind_of(value: Any) -> str:
+def is_utf8(data: bytes) -> bool:
+    return data.isascii() or as_strings(Ragged.from_bytes([data]).as_strings()) is not None
+
+
+def type_name(value: Any) -> str:
     names = {type(None): "null", dict: "an object", list: "a list", str: "a string", bool: "a boolean"}
     return names.get(type(value), "a number" if isinstance(value, int | float) else f"of type {type(value).__name__}")

@@ -44,7 +44,9 @@ def in_segments(blocks: Iterable[FileBlock], size: int) -> Iterator[tuple[Segmen
         for item in blocks:
             if filled >= size * min(_LARGEST_MULTIPLE, 1 + segment.number // _OF_EACH_SIZE):
                 segment, filled = Segment(segment.number + 1, item.first_row), 0
-            segment.end_row, filled = item.first_row + item.block.rows, filled + item.block.size
+            if item.block:
+                segment.end_row = item.first_row + item.block.rows
+                filled += item.block.size
             yield segment, item
         segment.is_last = True
 

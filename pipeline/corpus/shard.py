@@ -6,10 +6,11 @@ import time
 from typing import Any
 
 import msgspec
-import xxhash
 
 from pipeline.errors import CorpusError, SourceChangedError
 from pipeline.remote import RemoteFile, filesystem, is_bucket, is_url, retry
+from pipeline.store.storage import blocks_of
+from pipeline.store.stored import checksum_of
 
 # File times tick coarsely (2 s on FAT), so a write in the same tick as our read leaves no trace.
 _SETTLING_NS = 2_000_000_000
@@ -71,26 +72,25 @@ def identify(shard: Shard) -> Identity:
         return listed
     remote = is_url(shard.location)
     settled = not remote and unsettled_seconds(shard) == 0
-    digest = xxhash.xxh3_128()
     try:
         with RemoteFile(shard.location, sequential=True) if remote else open(shard.location, "rb", 0) as file:
-            while block := file.read(min(1 << 20, shard.size + 4096)):
-                digest.update(block)
+            checksum = checksum_of(blocks_of(file))
     except FileNotFoundError:
         raise _changed(shard) from None
     except OSError as error:
         remedy = "Mend its permissions, or leave it out with corpus.exclude."
         raise CorpusError(f"Cannot read {shard.source}: {error.strerror}.", remedy) from None
     _check_stamp(shard)
-    return Identity(shard.stamp if settled else "", digest.hexdigest())
+    return Identity(shard.stamp if settled else "", checksum.partition(":")[2])
 
 
-def check_unchanged(shard: Shard, identity: Identity) -> None:
-    """Raise if the shard is no longer the content that `identity` names."""
-    if identity.stamp:
-        _check_stamp(shard)
-    elif identify(shard).digest != identity.digest:
-        raise _changed(shard)
+def check_unchanged(shards: dict[Shard, Identity]) -> None:
+    """Raise if a shard is no longer the content that its identity names."""
+    for shard, identity in shards.items():
+        if identity.stamp:
+            _check_stamp(shard)
+        elif identify(shard).digest != identity.digest:
+            raise _changed(shard)
 
 
 def has_changed(shard: Shard) -> bool:

@@ -13,8 +13,7 @@ import pyarrow as pa
 from pipeline.arrays import Ragged, view
 from pipeline.corpus.fields import MISSING, Fields, is_index, lookup
 from pipeline.corpus.hints import no_such_field
-from pipeline.corpus.json_records import member
-from pipeline.corpus.records import Block, Columns, Record, as_strings, too_large
+from pipeline.corpus.records import Block, Columns, as_strings, too_large
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import BLOCK_BYTES, UnreadableError
 
@@ -81,7 +80,9 @@ def read_arrow(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]
     batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else _whole_stream(reader, source)
     filled = (batch for batch in batches if batch.num_rows)
     first = next(filled, None)
-    for block in () if first is None else _blocks(chain([first], filled), _places(reader.schema, fields), fields, 0):
+    if first is None:
+        return
+    for block in _blocks(chain([first], filled), _places(reader.schema, fields), fields, 0):
         yield block
         source.release()
 
@@ -161,31 +162,38 @@ def _blocks(
     batches: Iterable[pa.RecordBatch], places: dict[str, list[str]], fields: Fields, before: int
 ) -> Iterator[Block]:
     target = min(fields.corpus.max_record_bytes, BLOCK_BYTES)
-    for batch in batches:
-        columns = [member(batch, place) for place in places.values()]
-        for piece in _slices([_without_views(column) for column in columns], target) if batch.num_rows else ():
+    for batch in filter(len, batches):
+        columns = [_member(batch, place) for place in places.values()]
+        for piece in _slices([_without_views(column) for column in columns], target):
             plain = (_without_views(c.dictionary_decode()) if pa.types.is_dictionary(c.type) else c for c in piece)
             values = dict(zip(places, plain, strict=True))
             yield Block(len(piece[0]), _bytes(piece), partial(_parse, values, fields, before))
             before += len(piece[0])
 
 
-def _parse(values: dict[str, pa.Array], fields: Fields, before: int) -> Columns | list[Record]:
-    columns, limit = list(values.values()), fields.corpus.max_record_bytes
+def _parse(values: dict[str, pa.Array], fields: Fields, before: int) -> Columns:
+    columns = list(values.values())
     lines = np.arange(before + 1, before + 1 + len(columns[0]))
-    if len(lines) == 1 and _bytes(columns) > limit + 64:
-        return [(before + 1, too_large(fields.corpus))]
-    if all(values[path].type in _AS_BYTES for path in fields.text_paths if path in values) and values.keys() <= set(
-        fields.paths
-    ):
+    if len(lines) == 1 and _bytes(columns) > fields.corpus.max_record_bytes + 64:
+        return Columns.of_records([(before + 1, too_large(fields.corpus))], fields)
+    has_strings = all(values[path].type in _AS_BYTES for path in fields.text_paths if path in values)
+    if fields.are_strings and has_strings and values.keys() <= set(fields.paths):
         strings = {path: as_strings(column) for path, column in values.items()}
-        if all(column is not None for column in strings.values()) and (regular := Columns.of(strings, lines, fields)):
+        is_valid = all(column is not None for column in strings.values())
+        if is_valid and (regular := Columns.of_paths(strings, lines, fields)):
             return regular
     # Strings come as bytes: a file can hold invalid UTF-8, which must cost only its own row.
-    rows = zip(
-        *(c.view(_AS_BYTES[c.type]).to_pylist() if c.type in _AS_BYTES else c.to_pylist() for c in columns), strict=True
-    )
-    return [(line, dict(zip(values, row, strict=True))) for line, row in zip(lines.tolist(), rows, strict=True)]
+    cells = [(c.view(_AS_BYTES[c.type]) if c.type in _AS_BYTES else c).to_pylist() for c in columns]
+    records = [dict(zip(values, row, strict=True)) for row in zip(*cells, strict=True)]
+    return Columns.of_records(list(zip(lines.tolist(), records, strict=True)), fields)
+
+
+def _member(batch: pa.RecordBatch, names: list[str]) -> pa.Array:
+    """A column, or a member of a struct in it."""
+    column = batch.column(names[0])
+    for name in names[1:]:
+        column = column.flatten()[column.type.get_field_index(name)]
+    return column
 
 
 _AS_BYTES = {

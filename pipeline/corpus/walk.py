@@ -12,7 +12,7 @@ from typing import Any
 
 from pipeline.config import MARKER, CorpusConfig
 from pipeline.corpus.hub import Pins
-from pipeline.corpus.names import is_asked_for, junk, matches
+from pipeline.corpus.names import why_not_data
 from pipeline.corpus.shard import local_stamp, remote_stamp
 from pipeline.errors import CorpusError, redact
 from pipeline.remote import filesystem, is_bucket, is_http, is_url, retry
@@ -41,7 +41,6 @@ class Walker:
 
     def __init__(self, corpus: CorpusConfig) -> None:
         self.passed_over: dict[str, list[str]] = defaultdict(list)
-        self.asked_for: dict[str, str] = {}  # what corpus.include saves from being passed over, and as what
         self._corpus, self._split = corpus, corpus.split
         self.found_splits = False
         # A path as the shell completes it counts too.
@@ -62,10 +61,7 @@ class Walker:
 
     def _skips(self, path: str, *, named: bool = False) -> bool:
         relative, name = self._relative(path), path.rpartition("/")[2]
-        not_data = None if named else junk(name)
-        if not_data and is_asked_for(self._corpus, relative):
-            self.asked_for[relative], not_data = not_data, None
-        reason = "excluded" if matches(self._exclude, relative, path) else not_data
+        reason = why_not_data(self._corpus, self._exclude, relative, path, named=named)
         if name in _TABLE_LOGS and reason != "excluded":
             raise CorpusError(
                 f"{relative} is the log of a {_TABLE_LOGS[name]} table, whose files also hold deleted and old rows.",

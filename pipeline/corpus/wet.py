@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from pipeline.corpus.fields import Fields
-from pipeline.corpus.records import INVALID_UTF8, Bad, Block, Record, in_blocks, too_large
+from pipeline.corpus.records import Block, Record, in_blocks, text_record, too_large
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import UnreadableError
 
@@ -17,7 +17,7 @@ _HEADERS = {
 
 
 def read_wet(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
-    return in_blocks(_records(file, fields))
+    return in_blocks(_records(file, fields), fields)
 
 
 def _records(file: IO[bytes], fields: Fields) -> Iterator[Record]:
@@ -47,15 +47,9 @@ def _records(file: IO[bytes], fields: Fields) -> Iterator[Record]:
                 labels = {
                     name: value for name, key in _HEADERS.items() if (value := record.rec_headers.get_header(key))
                 }
-                yield number, too_large(fields.corpus) if is_large else _document(data, labels, fields)
+                text = too_large(fields.corpus) if is_large else text_record(data, fields)
+                yield number, labels | text if isinstance(text, dict) else text
     except ArchiveLoadFailed as error:
         raise EOFError(str(error)) from None
     if records.err_count:
         raise EOFError("its last record is longer than its header says")
-
-
-def _document(data: bytes, labels: dict[str, str], fields: Fields) -> dict[str, str] | Bad:
-    try:
-        return labels | {"text" if fields.texts[0].between else fields.paths[0]: data.decode()}
-    except UnicodeDecodeError:
-        return Bad(INVALID_UTF8)

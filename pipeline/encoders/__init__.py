@@ -1,13 +1,14 @@
-"""An encoder turns a batch of documents into columns of tokens. To add one, write its class and choose it here."""
+"""An encoder turns a batch of documents into columns of tokens. To add one, write its class and list it here."""
 
 from pipeline.config import CorpusConfig
+from pipeline.encoders.chat import ChatEncoder
 from pipeline.encoders.encoder import Encoder
 from pipeline.encoders.text import PairEncoder, TextEncoder
+
+ENCODERS: dict[str, type[Encoder]] = {encoder.name: encoder for encoder in (TextEncoder, PairEncoder, ChatEncoder)}
 
 
 def choose_encoder(corpus: CorpusConfig) -> type[Encoder]:
     if corpus.is_chat:
-        from pipeline.encoders.chat import ChatEncoder
-
         return ChatEncoder
     return TextEncoder if corpus.pair_field is None else PairEncoder

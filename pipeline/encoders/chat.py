@@ -16,12 +16,12 @@ from pipeline.chat.literals import Literals, check_swapped_back
 from pipeline.chat.masks import Ruler, mask_of, overlapping, utf8_places
 from pipeline.chat.templates import choose_format
 from pipeline.config import CorpusConfig
-from pipeline.corpus.batch import Batch, Reject
+from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Field, Fields, text_field
-from pipeline.encoders.encoder import EncoderOptions
+from pipeline.encoders.encoder import TAKEN_NAMES, EncoderOptions
 from pipeline.encoders.text import text_entries
 from pipeline.errors import TokenizerError
-from pipeline.store.parts import MASKS
+from pipeline.store.columns import LOSS_MASK, MASKS, TokenColumn
 from pipeline.store.recipe import Settings
 from pipeline.tokenizer.engine import Engine
 from pipeline.tokenizer.framing import ChatCounts, Framed, Framing, choose_framing
@@ -49,6 +49,9 @@ class _Text:
 
 class ChatEncoder:
     name: ClassVar[str] = "chat"
+    revision: ClassVar[int] = 1
+    columns: ClassVar[tuple[TokenColumn, ...]] = (LOSS_MASK,)
+    may_cut: ClassVar[bool] = False
 
     def __init__(self, spec: Spec, options: EncoderOptions) -> None:
         self._spec, self._options = spec, options
@@ -78,11 +81,12 @@ class ChatEncoder:
             completion = Field("corpus.completion_field", (str(corpus.completion_field),), as_json=True)
             own = [text_field(corpus, as_json=True), completion]
         tools = Field("corpus.tools_field", (corpus.tools_field, "functions"), as_json=True, is_optional=True)
-        return Fields((*own, tools, Field("system", ("system",), as_json=True, is_optional=True)), corpus, (MASKS,))
+        system = Field("system", ("system",), as_json=True, is_optional=True)
+        return Fields((*own, tools, system), corpus, (*TAKEN_NAMES, MASKS))
 
     @staticmethod
-    def training_texts(batch: Batch) -> Iterator[str]:
-        for values in _values(batch):
+    def training_texts(batch: Batch, corpus: CorpusConfig) -> Iterator[str]:
+        for values in _values(batch, corpus):
             try:
                 yield from (message.get("content", "") for message in _conversation(values).messages)
             except BadConversationError:
@@ -112,13 +116,14 @@ class ChatEncoder:
         return Literals(self._spec)
 
     def encode(self, batch: Batch, engine: Engine, dtype: str) -> tuple[Batch, Framed]:
-        texts, kept, rejects, events = list[_Text](), list[int](), list[Reject](), Counter[str]()
-        for document, values in enumerate(_values(batch)):
+        texts: list[_Text] = []
+        rejects: dict[int, str] = {}
+        events: Counter[str] = Counter()
+        for document, values in enumerate(_values(batch, self._options.corpus)):
             try:
                 texts.append(self._render(_conversation(values), events) if self.chat else self._join(values))
-                kept.append(document)
             except BadConversationError as error:
-                rejects.append(Reject(batch.place(document)[0], batch.places["line"][document].as_py(), str(error)))
+                rejects[document] = str(error)
         column = arrays.strings([text.text.translate(text.back) if text.back else text.text for text in texts])
         ids = self._with_literals_as_text(engine.encode(column), texts)
         firsts, ends = self._spans(ids, texts, Ragged.of(column).lengths, engine)
@@ -133,8 +138,7 @@ class ChatEncoder:
         counts = ChatCounts(
             events, framed.columns[MASKS], arrays.strings([text.literals for text in texts]) if self.chat else column
         )
-        rendered = replace(batch.take(np.array(kept, np.int64)), texts=[column])
-        return rendered.with_rejects(rejects), replace(framed, chat=counts)
+        return replace(batch.reject(rejects), texts=[column]), replace(framed, chat=counts)
 
     def _join(self, values: list[Any]) -> _Text:
         prompt, completion = values[:2]
@@ -177,11 +181,8 @@ class ChatEncoder:
         rows = [row for row, text in enumerate(texts) if text.back]
         if not rows:
             return ids
-        order = np.arange(len(ids))
-        order[rows] = len(ids) + np.arange(len(rows))
-        return Ragged.joined(
-            [ids, *(self._literals.encode([texts[row].text], texts[row].back or {}) for row in rows)]
-        ).take(order)
+        own = [self._literals.encode([texts[row].text], texts[row].back or {}) for row in rows]
+        return ids.replace_rows(rows, Ragged.joined(own))
 
     def _spans(self, ids: Ragged, texts: list[_Text], sizes: Ints, engine: Engine) -> tuple[Ints, Ints]:
         """The tokens of each span of each text, among all the batch's tokens."""
@@ -225,8 +226,11 @@ class ChatEncoder:
         )
 
 
-def _values(batch: Batch) -> Iterator[list[Any]]:
-    columns = (map(msgspec.json.decode, Ragged.of(column).as_binary().to_pylist()) for column in batch.texts)
+def _values(batch: Batch, corpus: CorpusConfig) -> Iterator[list[Any]]:
+    columns = (
+        [text and msgspec.json.decode(text) for text in column.to_pylist()] if field.as_json else column.to_pylist()
+        for field, column in zip(ChatEncoder.fields(corpus).texts, batch.texts, strict=True)
+    )
     return map(list, zip(*columns, strict=True))
 
 

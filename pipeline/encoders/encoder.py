@@ -13,11 +13,14 @@ from pipeline.chat.templates import ChatFormat
 from pipeline.config import ChatConfig, CorpusConfig, EncodeConfig
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Fields
-from pipeline.store.parts import IDS
+from pipeline.store.columns import IDS, ROW_COLUMNS, TOKEN_TYPES, TokenColumn
 from pipeline.store.recipe import Settings
 from pipeline.tokenizer.engine import Engine
 from pipeline.tokenizer.framing import Framed, Framing
 from pipeline.tokenizer.spec import Spec
+
+# A kept field of such a name is stored as `record_NAME`.
+TAKEN_NAMES = (*ROW_COLUMNS, TOKEN_TYPES.name)
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,15 @@ class EncoderOptions:
 class Encoder(Protocol):
     """It must pickle, and give the same columns for every batch, an empty one included.
 
-    `special_tokens` is the mode of the engine that it is given.
+    `columns` is what it gives for each token besides the id, and `may_cut` whether a piece of a row is of use.
+    `special_tokens` is the mode of the engine that it is given. Raise `revision` with any correction that
+    changes rows: a refresh then makes them again.
     """
 
     name: ClassVar[str]
+    revision: ClassVar[int]
+    columns: ClassVar[tuple[TokenColumn, ...]]
+    may_cut: ClassVar[bool]
     framing: Framing
     special_tokens: str
     chat: ChatFormat | None
@@ -48,7 +56,7 @@ class Encoder(Protocol):
         """What it reads of each record."""
 
     @staticmethod
-    def training_texts(batch: Batch) -> Iterator[str]:
+    def training_texts(batch: Batch, corpus: CorpusConfig) -> Iterator[str]:
         """What a vocabulary is learned from."""
 
     def recipe(self) -> Settings:

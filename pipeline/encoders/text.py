@@ -7,7 +7,8 @@ from pipeline.chat.templates import ChatFormat
 from pipeline.config import CorpusConfig
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Field, Fields, text_field
-from pipeline.encoders.encoder import EncoderOptions
+from pipeline.encoders.encoder import TAKEN_NAMES, EncoderOptions
+from pipeline.store.columns import TOKEN_TYPES, TokenColumn
 from pipeline.store.recipe import Settings
 from pipeline.tokenizer.engine import Engine
 from pipeline.tokenizer.framing import Framed, choose_framing
@@ -23,6 +24,9 @@ def text_entries(corpus: CorpusConfig) -> Settings:
 
 class TextEncoder:
     name: ClassVar[str] = "text"
+    revision: ClassVar[int] = 1
+    columns: ClassVar[tuple[TokenColumn, ...]] = ()
+    may_cut: ClassVar[bool] = True
     chat: ChatFormat | None = None
 
     def __init__(self, spec: Spec, options: EncoderOptions) -> None:
@@ -31,10 +35,10 @@ class TextEncoder:
 
     @staticmethod
     def fields(corpus: CorpusConfig) -> Fields:
-        return Fields((text_field(corpus),), corpus)
+        return Fields((text_field(corpus),), corpus, TAKEN_NAMES)
 
     @staticmethod
-    def training_texts(batch: Batch) -> Iterator[str]:
+    def training_texts(batch: Batch, corpus: CorpusConfig) -> Iterator[str]:
         return (text for column in batch.texts for text in column.to_pylist())
 
     def recipe(self) -> Settings:
@@ -55,14 +59,14 @@ class PairEncoder(TextEncoder):
     """Adds the column `token_type_ids`, which says which of the two texts each token is from."""
 
     name: ClassVar[str] = "pair"
+    columns: ClassVar[tuple[TokenColumn, ...]] = (TOKEN_TYPES,)
 
     @staticmethod
     def fields(corpus: CorpusConfig) -> Fields:
-        return Fields(
-            (*TextEncoder.fields(corpus).texts, Field("corpus.pair_field", (str(corpus.pair_field),))), corpus
-        )
+        pair = Field("corpus.pair_field", (str(corpus.pair_field),))
+        return Fields((text_field(corpus), pair), corpus, TAKEN_NAMES)
 
     def encode(self, batch: Batch, engine: Engine, dtype: str) -> tuple[Batch, Framed]:
         batch, framed = super().encode(batch, engine, dtype)
-        framed.columns["token_type_ids"] = self.framing.type_ids(framed)
+        framed.columns[TOKEN_TYPES.name] = self.framing.type_ids(framed)
         return batch, framed

@@ -34,8 +34,9 @@ class Local:
         return None
 
     def make_here(self, phase: Phase[Any], tasks: Sequence[Task]) -> None:
-        for _ in phase.make(tasks, self.workers) if tasks else ():
-            self.made += 1
+        if tasks:
+            for _ in phase.make(tasks, self.workers):
+                self.made += 1
 
     def make_share(self, phase: Phase[Any], share: Sequence[Task]) -> int:
         """Returns how many of the tasks were made already."""

@@ -41,7 +41,7 @@ class Phase(Protocol[T]):
         """Shares are cut from these, so they must be the same whenever a share starts."""
 
     def missing(self, tasks: Sequence[T]) -> list[T]:
-        """Those that have no sound receipt."""
+        """Those that have no sound receipt. It looks anew, since any process may have made them meanwhile."""
 
     def make(self, tasks: Sequence[T], workers: int | None) -> Iterator[T]:
         """Make the tasks on this machine, and yield each as it is done."""

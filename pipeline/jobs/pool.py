@@ -16,29 +16,29 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import tokenizers
 
 from pipeline.errors import CorpusError, SourceChangedError, TokenmillError, WorkerError
 from pipeline.jobs.cpus import usable_cpus
 from pipeline.jobs.memory import keep_freed_memory
-from pipeline.progress import Progress, log
+from pipeline.progress import Progress, listening, log
 
-# How much of a call's cost is done, and the bytes of text and the tokens, since its last report.
-Report = Callable[[int, int, int], None]
 ATTEMPTS = 3
 _SHOWN_FAILURES = 5
 _PR_SET_PDEATHSIG = 1
+_DIED = "If memory ran out, lower workers or corpus.max_record_mb. Finished parts are kept."
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """`function(context, *arguments, report)`."""
+    """`function(context, *arguments)`. Its `cost` is its share of the progress."""
 
     name: str
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
+    cost: int = 0
 
 
 class Pool:
@@ -77,6 +77,7 @@ class Pool:
         """Yield each call as it ends, with its result or with the exception that it raised."""
         queue, deaths = deque(calls), Counter[Call]()
         busy: dict[Connection, Call] = {}
+        done: Counter[Call] = Counter()
         while queue or busy:
             while queue and len(busy) < self.size:
                 connection = next((c for c in self._processes if c not in busy), None) or self._start()
@@ -84,27 +85,28 @@ class Pool:
                 with suppress(ConnectionError):  # if it is dead, receiving finds that out
                     connection.send((call.name, call.function, call.arguments))
             progress.advance(0)
-            for ready in [
-                connection for connection in wait(list(busy), timeout=1) if isinstance(connection, Connection)
-            ]:
+            for ready in cast(list[Connection], wait(list(busy), timeout=1)):
+                call = busy[ready]
                 try:
-                    final, value = ready.recv()
+                    is_final, value = ready.recv()
                 except (EOFError, OSError):
-                    call, fate = busy.pop(ready), self._bury(ready)
+                    del busy[ready]
+                    end = self._bury(ready)
                     deaths[call] += 1
                     if deaths[call] < ATTEMPTS:
-                        log.warning("the worker on %s %s; trying again", call.name, fate)
+                        log.warning("the worker on %s %s; trying again", call.name, end)
                         queue.appendleft(call)
                     else:
-                        remedy = "If memory ran out, lower workers or corpus.max_record_mb. Finished parts are kept."
                         yield (
                             call,
-                            WorkerError(f"The worker on {call.name} died {ATTEMPTS} times; the last {fate}.", remedy),
+                            WorkerError(f"The worker on {call.name} died {ATTEMPTS} times; the last {end}.", _DIED),
                         )
                     continue
-                if final:
+                if is_final:
+                    progress.advance(max(0, call.cost - done.pop(call, 0)))
                     yield busy.pop(ready), value
                 else:
+                    done[call] += value[0]
                     progress.advance(*value)
 
 
@@ -114,8 +116,7 @@ class Failures:
     def __init__(self) -> None:
         self._errors: list[TokenmillError] = []
 
-    def sift(self, outcomes: Iterable[tuple[Call, Any]]) -> Iterator[tuple[Call, Any]]:
-        """The calls that succeeded."""
+    def successes(self, outcomes: Iterable[tuple[Call, Any]]) -> Iterator[tuple[Call, Any]]:
         for call, outcome in outcomes:
             if isinstance(outcome, CorpusError | WorkerError):
                 self._errors.append(outcome)
@@ -141,11 +142,11 @@ def _serve(context: object, connection: Connection, driver: int) -> None:
     _die_with(driver)
     tokenizers.set_max_threads(1)
     keep_freed_memory()
-    with suppress(EOFError, ConnectionError):
+    with suppress(EOFError, ConnectionError), listening(lambda *figures: connection.send((False, figures))):
         while True:
             name, function, arguments = connection.recv()
             try:
-                result = function(context, *arguments, lambda *figures: connection.send((False, figures)))
+                result = function(context, *arguments)
             except (TokenmillError, OSError) as error:
                 result = error
             except MemoryError:

@@ -10,13 +10,11 @@ import pyarrow as pa
 
 from pipeline.errors import DamagedError, DamagedWorkError, plural
 from pipeline.jobs.job import Task
-from pipeline.jobs.pool import Call, Failures, Pool, Report
+from pipeline.jobs.pool import Call, Failures, Pool
 from pipeline.progress import Progress, log
-from pipeline.store.download import checked_blocks
-from pipeline.store.parts import Part, PartWriter
-from pipeline.store.snapshot import read_part
+from pipeline.store.parts import Part, PartWriter, checked_blocks, read_part
 from pipeline.store.storage import Storage, write
-from pipeline.store.stored import decode_or_none, is_sealed, seal
+from pipeline.store.stored import decode_or_none, seal
 
 T = TypeVar("T", bound=Task)
 R = TypeVar("R", bound="Receipt")
@@ -44,9 +42,12 @@ class Work:
     def read_whole(self, file: Part) -> pa.RecordBatch:
         return pa.concat_batches(list(self.read(file)))
 
+    def writer(self, stem: str) -> PartWriter:
+        return PartWriter(self.storage, stem, compression="zstd")
+
     def write(self, rows: pa.RecordBatch, stem: str) -> Part:
-        writer = PartWriter(self.storage, stem, 2**62, "zstd")
-        writer.add(rows, 0)
+        writer = self.writer(stem)
+        writer.add(rows)
         return writer.finish()[0]
 
     def blocks(self, file: Part) -> Iterator[bytes]:
@@ -75,12 +76,12 @@ class Range:
 
 @dataclass
 class WorkPhase(Generic[T, R]):
-    """`function(task, stem, report)` writes files whose paths start with `stem`, and returns the receipt."""
+    """`function(task, stem)` writes files whose paths start with `stem`, and returns the receipt."""
 
     work: Work
     title: str
     planned: Sequence[T]
-    function: Callable[[T, str, Report], R]
+    function: Callable[[T, str], R]
     kind: type[R]
     is_last: bool = False
     _receipts: dict[str, R] = field(default_factory=dict)
@@ -106,27 +107,27 @@ class WorkPhase(Generic[T, R]):
             sizes = {path: entry.size for path, entry in storage.files(folder).items()}
             paths = {name: path for name, path in wanted.items() if path in sizes}
             for name, data in zip(paths, storage.read_many(paths.values()), strict=True):
-                receipt = decode_or_none(data, self.kind) if is_sealed(data or b"") else None
+                receipt = decode_or_none(data, self.kind)
                 if receipt and all(sizes.get(file.path) == file.bytes for file in receipt.files):
                     self._receipts[name] = receipt
         return [task for task in tasks if task.name not in self._receipts]
 
     def make(self, tasks: Sequence[T], workers: int | None) -> Iterator[T]:
-        calls = {Call(task.name, WorkPhase._make_one, (task,)): task for task in tasks}
+        calls = {Call(task.name, WorkPhase._make_one, (task,), task.cost): task for task in tasks}
         failures = Failures()
         with (
             Pool(self, workers, len(tasks), fork=self.work.fork) as pool,
             Progress(self.title, sum(task.cost for task in tasks)) as progress,
         ):
             log.info("%s: %s with %s", self.title, plural(len(tasks), "task"), plural(pool.size, "worker"))
-            for call, receipt in failures.sift(pool.run(calls, progress)):
+            for call, receipt in failures.successes(pool.run(calls, progress)):
                 self._receipts[call.name] = receipt
                 yield calls[call]
         failures.raise_any()
 
-    def _make_one(self, task: T, report: Report) -> R:
+    def _make_one(self, task: T) -> R:
         work, stem = self.place(task)
-        receipt = self.function(task, stem, report)
+        receipt = self.function(task, stem)
         write(work.storage, f"{stem}.json", seal(receipt, indented=False))
         return receipt
 

@@ -10,14 +10,13 @@ from pipeline.corpus.blocklist import Blocklist
 from pipeline.errors import some
 from pipeline.progress import Progress
 from pipeline.store.derived import Record, find_outputs
+from pipeline.store.parts import read_part
 from pipeline.store.purged import Purged
-from pipeline.store.snapshot import read_part
 from pipeline.store.storage import Storage, stream
 from pipeline.store.stored import checksum_of
 
 
 def damaged_files(storage: Storage, record: Record[Any]) -> Iterator[str]:
-    """The first release recorded sizes alone."""
     if record.pending is not None:
         yield f"the last `{record.kind}` did not finish"
         return
@@ -28,7 +27,7 @@ def damaged_files(storage: Storage, record: Record[Any]) -> Iterator[str]:
                 yield f"{path} is missing"
             elif present[path].size != size:
                 yield f"{path} has {present[path].size:,} bytes, not {size:,}"
-            elif path in record.checksums and checksum_of(stream(storage, path)) != record.checksums[path]:
+            elif record.checksums[path] and checksum_of(stream(storage, path)) != record.checksums[path]:
                 yield f"{path} does not have its checksum"
             progress.advance(size)
 
@@ -39,7 +38,7 @@ def purged_documents(storage: Storage, record: Record[Any], given: dict[str, str
     `given` says where the sources are now, by their names.
     """
     index = [path for path in record.files if path.startswith("index/") and is_whole]
-    for number, origin in enumerate(record.origins):
+    for number, origin in enumerate(record.sources):
         made = f"it was made from snapshot {origin.snapshot} of {origin.output}"
         purges = [Purged.read(output.storage) for output in find_outputs(storage, origin, given.get(origin.name))]
         if not purges:

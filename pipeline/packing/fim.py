@@ -13,7 +13,7 @@ from pipeline.config import EncodeConfig, PackConfig
 from pipeline.errors import ConfigError
 from pipeline.selection.documents import Documents, inside_framing, seeded_keys
 from pipeline.selection.sources import Sources
-from pipeline.store.parts import IDS
+from pipeline.store.columns import IDS, TOKEN_TYPES, TokenColumn
 from pipeline.tokenizer.files import TOKENIZER, Files, Json
 from pipeline.tokenizer.selection import Engines, choose_engines
 from pipeline.tokenizer.spec import Spec
@@ -43,7 +43,8 @@ class Infiller:
     framing: list[int]
     eos: list[int]
     options: PackConfig
-    conversations: list[int]
+    uncut: list[int]
+    columns: list[TokenColumn]
 
     @classmethod
     def of(cls, sources: Sources, options: PackConfig) -> "Infiller":
@@ -55,13 +56,13 @@ class Infiller:
             raise ConfigError(
                 f"pack.length={options.length} is too short for pack.fim_rate.", f"Give at least {2 * ROOM}."
             )
-        if "token_type_ids" in sources.dtypes:
+        if TOKEN_TYPES in sources.columns:
             raise ConfigError("Pairs of texts cannot be rearranged.", "Drop pack.fim_rate.")
         spec = Spec.merge(_without_added_space(sources.each[0].snapshot.spec().files))
         roles = sources.each[0].snapshot.manifest.tokenizer.role_ids
         framing = [id for source in sources.each for id in source.framing]
         eos = [roles["eos"]] if "eos" in roles else []
-        return cls(spec, _find_markers(spec, options.fim_tokens), framing, eos, options, sources.conversations)
+        return cls(spec, _find_markers(spec, options.fim_tokens), framing, eos, options, sources.uncut, sources.columns)
 
     @cached_property
     def _engines(self) -> Engines:
@@ -77,9 +78,7 @@ class Infiller:
         return Ragged.from_bytes(found)
 
     def _decode(self, ids: Ragged) -> list[bytes]:
-        tokens = self._surfaces.take(ids.values)
-        texts: list[bytes] = Ragged(tokens.values, tokens.offsets[ids.offsets]).as_binary().to_pylist()
-        return texts
+        return list(ids.spell(self._surfaces).as_binary().to_pylist())
 
     def rearrange(self, pieces: Documents, counts: Counter[str]) -> Documents:
         """Each copy of a document has a key of its own, and so other splits."""
@@ -87,7 +86,7 @@ class Infiller:
             arrays.view(pieces.about["key"]) + seeded_keys(self.options.seed, arrays.view(pieces.about["start"]))
         )
         draws = np.column_stack([scramble(keys + seed) / 2.0**64 for seed in seeded_keys(1, np.arange(4))])
-        is_text = ~np.isin(arrays.view(pieces.about["origin"]), self.conversations)
+        is_text = ~np.isin(arrays.view(pieces.about["origin"]), self.uncut)
         chosen, ids = np.flatnonzero(is_text & (draws[:, 0] < self.options.fim_rate)), pieces.column(IDS)
         ends = np.flatnonzero(np.diff(np.cumsum(pieces.lengths[chosen]) // _CALL_TOKENS)) + 1
         new: dict[int, Ints] = {}
@@ -95,14 +94,11 @@ class Infiller:
             made = self._rearranged(ids.take(call), draws[call, 1:].tolist())
             new |= {int(call[place]): row for place, row in made.items()}
         counts.update(fim=len(new), fim_skipped=len(chosen) - len(new))
-        order, rows = np.arange(len(pieces)), Ragged.from_rows(list(new.values()), ids.values.dtype)
-        order[list(new)] = len(pieces) + np.arange(len(new))
-        # The only other column is a mix's loss mask, in which text is all trained on.
-        added = {
-            name: rows if name == IDS else Ragged(np.ones(len(rows.values), values.dtype), rows.offsets)
-            for name, values in pieces.tokens.items()
-        }
-        columns = {name: Ragged.joined([pieces.column(name), column]).take(order) for name, column in added.items()}
+        rows = Ragged.from_rows(list(new.values()), ids.values.dtype)
+        columns = {IDS: ids.replace_rows(list(new), rows)}
+        for column in self.columns:
+            absent = Ragged(np.full(len(rows.values), column.absent, column.dtype), rows.offsets)
+            columns[column.name] = pieces.column(column.name).replace_rows(list(new), absent)
         return Documents({name: column.values for name, column in columns.items()}, columns[IDS].offsets, pieces.about)
 
     def _rearranged(self, pieces: Ragged, draws: list[list[float]]) -> dict[int, Ints]:

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -13,15 +14,15 @@ import xxhash
 from pipeline.config import ExportConfig
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.jobs.job import Phase
-from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Receipt, Work, WorkPhase
-from pipeline.progress import log
+from pipeline.progress import advance, log
 from pipeline.selection.job import DerivedJob, Files
 from pipeline.selection.order import Blocks, Order, Stretch, arrange, stretches
 from pipeline.selection.select import TRAIN, Choice, Selection
 from pipeline.stats.selection import SelectFigures
+from pipeline.store.columns import IDS, LOSS_MASK
 from pipeline.store.derived import DerivedFolder
-from pipeline.store.parts import IDS, FileWriter, Part
+from pipeline.store.parts import FileWriter, Part
 
 # Megatron's own rule. It has no uint32.
 _UINT16_BELOW = 65_500
@@ -51,7 +52,7 @@ class ExportJob(DerivedJob[ExportFigures]):
         if not options.name or "/" in options.name or options.name.startswith("."):
             raise ConfigError(f"export.name={options.name} is not a file name.", "Give a plain name, such as corpus.")
         self._name = options.name
-        if selection.sources.conversations and not options.drop_masks:
+        if LOSS_MASK in selection.sources.columns and not options.drop_masks:
             raise RefusedError(
                 "Megatron's files have no place for assistant_masks, so every token would be trained on.",
                 "Use `tokenmill pack`, which keeps the masks, or set export.drop_masks=true.",
@@ -74,7 +75,7 @@ class ExportJob(DerivedJob[ExportFigures]):
         order = Order(selection.mix.seed if selection.is_mixed else None, _NO_ROW_LENGTH, traced=False)
         blocks = yield from arrange(choice, order)
         tasks = stretches(blocks, choice.splits)
-        pieces = WorkPhase(self.work, "exporting", tasks, _PieceWriter(self.work, blocks, dtype), Receipt)
+        pieces = WorkPhase(self.work, "exporting", tasks, partial(_write_piece, self.work, blocks, dtype), Receipt)
         yield pieces
         joins, splits = [], {}
         for split, name in enumerate(choice.splits):
@@ -83,7 +84,7 @@ class ExportJob(DerivedJob[ExportFigures]):
             prefix = self._name if name == TRAIN else f"{self._name}_{name}"
             splits[name] = ExportedSplit(prefix, sum(file.rows for file in ids), sum(file.tokens for file in ids))
             joins += [_Join(f"{prefix}.bin", ids, is_index=False), _Join(f"{prefix}.idx", lengths, is_index=True)]
-        joining = WorkPhase(self.work, "joining", joins, _Joiner(self.work, dtype), Receipt, is_last=True)
+        joining = WorkPhase(self.work, "joining", joins, partial(_join, self.work, dtype), Receipt, is_last=True)
         yield joining
         train = splits.pop(TRAIN)
         figures = ExportFigures(
@@ -105,22 +106,17 @@ class ExportJob(DerivedJob[ExportFigures]):
                 log.warning("the %s split is empty, and Megatron cannot open an empty file", name)
 
 
-@dataclass(frozen=True)
-class _PieceWriter:
-    """Writes the ids of a stretch, and the length of each of its documents."""
-
-    work: Work
-    blocks: Blocks
-    dtype: str
-
-    def __call__(self, task: Stretch, stem: str, report: Report) -> Receipt:
-        ids, lengths = FileWriter(self.work.storage, read_soon=True), FileWriter(self.work.storage, read_soon=True)
-        for documents in chain.from_iterable(self.blocks.read(task.split, block) for block in task.blocks):
-            ids.write(documents.tokens[IDS].astype(np.dtype(self.dtype).newbyteorder("<"), copy=False).data)
-            lengths.write(documents.lengths.astype("<i4").data)
-            ids.rows, ids.tokens = ids.rows + len(documents), ids.tokens + documents.size
-            report(documents.size, 0, documents.size)
-        return Receipt(files=[ids.store(stem, "bin"), lengths.store(stem, "lengths")])
+def _write_piece(work: Work, blocks: Blocks, dtype: str, task: Stretch, stem: str) -> Receipt:
+    """The ids of a stretch, and the length of each of its documents."""
+    ids = FileWriter(work.storage, read_soon=True)
+    lengths = FileWriter(work.storage, read_soon=True)
+    for documents in chain.from_iterable(blocks.read(task.split, block) for block in task.blocks):
+        ids.write(documents.tokens[IDS].astype(np.dtype(dtype).newbyteorder("<"), copy=False).data)
+        lengths.write(documents.lengths.astype("<i4").data)
+        ids.rows += len(documents)
+        ids.tokens += documents.size
+        advance(documents.size, 0, documents.size)
+    return Receipt(files=[ids.store(stem, "bin"), lengths.store(stem, "lengths")])
 
 
 @dataclass(frozen=True)
@@ -134,38 +130,37 @@ class _Join:
         return sum(piece.bytes for piece in self.pieces)
 
 
-@dataclass(frozen=True)
-class _Joiner:
-    work: Work
-    dtype: str
+def _join(work: Work, dtype: str, task: _Join, stem: str) -> Receipt:
+    total = xxhash.xxh3_128()
+    size = 0
 
-    def __call__(self, task: _Join, stem: str, report: Report) -> Receipt:
-        total, size = xxhash.xxh3_128(), 0
+    def counted(blocks: Iterable[bytes]) -> Iterator[bytes]:
+        nonlocal size
+        for block in blocks:
+            total.update(block)
+            size += len(block)
+            advance(len(block))
+            yield block
 
-        def counted(blocks: Iterable[bytes]) -> Iterator[bytes]:
-            nonlocal size
-            for block in blocks:
-                total.update(block)
-                size += len(block)
-                report(len(block), 0, 0)
-                yield block
+    work.storage.put_stream(
+        counted(_index(work, dtype, task) if task.is_index else _bytes(work, task)), f"{stem}.joined"
+    )
+    return Receipt(files=[Part(f"{stem}.joined", 0, 0, size, f"xxh3-128:{total.hexdigest()}")])
 
-        self.work.storage.put_stream(
-            counted(self._index(task) if task.is_index else self._bytes(task)), f"{stem}.joined"
-        )
-        return Receipt(files=[Part(f"{stem}.joined", 0, 0, size, f"xxh3-128:{total.hexdigest()}")])
 
-    def _bytes(self, task: _Join) -> Iterator[bytes]:
-        return chain.from_iterable(map(self.work.blocks, task.pieces))
+def _bytes(work: Work, task: _Join) -> Iterator[bytes]:
+    return chain.from_iterable(map(work.blocks, task.pieces))
 
-    def _index(self, task: _Join) -> Iterator[bytes]:
-        """A header, each sequence's length, its place in bytes, and the borders of documents: one sequence each."""
-        count, before = task.cost // 4, 0
-        yield b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _DTYPE_CODES[self.dtype], count, count + 1)
-        yield from self._bytes(task)
-        for block in self._bytes(task):
-            sizes = np.frombuffer(block, "<i4").astype("<i8") * np.dtype(self.dtype).itemsize
-            yield (before + np.cumsum(sizes) - sizes).astype("<i8").tobytes()
-            before += int(sizes.sum())
-        for start in range(0, count + 1, _STEP):
-            yield np.arange(start, min(count + 1, start + _STEP), dtype="<i8").tobytes()
+
+def _index(work: Work, dtype: str, task: _Join) -> Iterator[bytes]:
+    """A header, each sequence's length, its place in bytes, and the borders of documents: one sequence each."""
+    count = task.cost // 4
+    yield b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _DTYPE_CODES[dtype], count, count + 1)
+    yield from _bytes(work, task)
+    before = 0
+    for block in _bytes(work, task):
+        sizes = np.frombuffer(block, "<i4").astype("<i8") * np.dtype(dtype).itemsize
+        yield (before + np.cumsum(sizes) - sizes).astype("<i8").tobytes()
+        before += int(sizes.sum())
+    for start in range(0, count + 1, _STEP):
+        yield np.arange(start, min(count + 1, start + _STEP), dtype="<i8").tobytes()

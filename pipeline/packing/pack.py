@@ -27,7 +27,7 @@ from pipeline.store.stored import to_json
 from pipeline.version import FORMAT_VERSION
 
 _SPLITS = "dataset_dict.json"
-_RELEASED_KEYS = ("length", "strategy", "drop_last", "pad", "shuffle", "seed")
+_SETTINGS = ("length", "strategy", "drop_last", "pad", "shuffle", "seed")
 
 
 class IndexFile(msgspec.Struct, frozen=True):
@@ -69,17 +69,11 @@ class PackJob(DerivedJob[PackFigures]):
         if options.pad and options.strategy == "none":
             raise ConfigError("pack.strategy=none gives rows of no fixed length to pad to.", "Drop pack.pad.")
         self._options, self._pad_id = options, _pad_id(options, selection.sources.each[0].snapshot.manifest.tokenizer)
-        settings: dict[str, Any] = {key: getattr(options, key) for key in _RELEASED_KEYS} | {"pad_id": self._pad_id}
+        settings: dict[str, Any] = {key: getattr(options, key) for key in _SETTINGS} | {"pad_id": self._pad_id}
         self._infiller = Infiller.of(selection.sources, options) if options.fim_rate else None
         if self._infiller:
             settings |= {key: getattr(options, key) for key in ("fim_rate", "fim_spm_rate", "fim_tokens")}
-        # These two stand where the first release had them, so that its packs are up to date.
-        chosen = selection.settings()
-        settings |= {
-            key: chosen.get("select", {}).pop(key, zero)
-            for key, zero in (("validation_fraction", 0.0), ("split_seed", 0))
-        }
-        super().__init__(folder, selection, settings | {key: value for key, value in chosen.items() if value})
+        super().__init__(folder, selection, settings | selection.settings())
 
     def is_entry(self, name: str) -> bool:
         return name == _SPLITS
@@ -90,7 +84,7 @@ class PackJob(DerivedJob[PackFigures]):
             choice, Order(options.seed if options.shuffle else None, options.length, traced=True)
         )
         tasks, schema = stretches(blocks, choice.splits), row_schema(sources.dtypes)
-        packer = Packer(self.work, blocks, options, self._pad_id, schema, sources.conversations, self._infiller)
+        packer = Packer(self.work, blocks, options, self._pad_id, schema, sources.uncut, self._infiller)
         phase = WorkPhase(self.work, "packing", tasks, packer, Packed, is_last=True)
         yield phase
         files: Files = {_SPLITS: to_json({"format_version": FORMAT_VERSION, "splits": choice.splits})}
@@ -126,7 +120,7 @@ class PackJob(DerivedJob[PackFigures]):
                     "%s conversations of %s are longer than pack.length=%d, and were left out",
                     *(f"{split.too_long:,}", name, figures.length),
                 )
-            if self.selection.sources.conversations and split.cuts and figures.strategy == "concat":
+            if self.selection.sources.uncut and split.cuts and figures.strategy == "concat":
                 log.warning(
                     "pack.strategy=concat cuts conversations of %s across rows; best_fit keeps them whole", name
                 )

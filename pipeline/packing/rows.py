@@ -11,13 +11,13 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ragged
 from pipeline.config import PackConfig
-from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Receipt, Work
 from pipeline.packing.fim import ROOM, Infiller
 from pipeline.packing.strategies import Rows, best_fit, concat, cut_long
 from pipeline.selection.documents import Documents
 from pipeline.selection.order import Blocks, Stretch
-from pipeline.store.parts import IDS, Part, PartWriter
+from pipeline.store.columns import IDS
+from pipeline.store.parts import Part, PartWriter
 
 FILE_BYTES = 1 << 30
 _BATCH_TOKENS = 2_000_000
@@ -41,21 +41,19 @@ def row_schema(dtypes: dict[str, str]) -> pa.Schema:
 
 @dataclass(frozen=True)
 class Packer:
-    """`conversations` has the numbers of the sources whose documents are of no use in pieces."""
+    """`uncut` has the numbers of the sources whose documents are of no use in pieces."""
 
     work: Work
     blocks: Blocks
     options: PackConfig
     pad_id: int | None
     schema: pa.Schema
-    conversations: list[int]
+    uncut: list[int]
     infiller: Infiller | None
 
-    def __call__(self, task: Stretch, stem: str, report: Report) -> Packed:
-        data, index = (
-            PartWriter(self.work.storage, stem, FILE_BYTES),
-            PartWriter(self.work.storage, stem, 2**62, "zstd"),
-        )
+    def __call__(self, task: Stretch, stem: str) -> Packed:
+        data = PartWriter(self.work.storage, stem, FILE_BYTES)
+        index = self.work.writer(stem)
         counts: Counter[str] = Counter()
         for rows in self._concat(task, counts) if self.options.strategy == "concat" else self._fit(task, counts):
             counts["cuts"] += int(np.count_nonzero(arrays.view(rows.pieces.about["start"])))
@@ -68,7 +66,6 @@ class Packer:
                 )
                 data.add(self._columns(batch), batch.pieces.size)
                 counts.update(rows=len(batch), tokens=batch.pieces.size)
-        report(task.cost, 0, 0)
         return Packed(files=[*data.finish(), *index.finish()], counts=dict(counts))
 
     def _concat(self, task: Stretch, counts: Counter[str]) -> Iterator[Rows]:
@@ -77,7 +74,9 @@ class Packer:
         start, end = (-(-place // length) * length for place in (task.before, task.before + task.cost))
         later = np.flatnonzero(tokens[task.blocks.start :]) + task.blocks.start
         stream = chain.from_iterable(self.blocks.read(task.split, block) for block in later.tolist())
-        for rows in concat(stream, length, start - task.before, end - start) if start < end else ():
+        if start == end:
+            return
+        for rows in concat(stream, length, start - task.before, end - start):
             if self.options.drop_last and rows.pieces.size < length * len(rows):
                 counts.update(
                     dropped=rows.pieces.size, cuts=int(np.count_nonzero(arrays.view(rows.pieces.about["start"])))
@@ -91,7 +90,7 @@ class Packer:
             if options.strategy == "none":
                 pieces = documents.cut(np.zeros(0, np.int64))
             else:
-                kept = self._without_long_conversations(documents, counts)
+                kept = self._without_long_uncut(documents, counts)
                 pieces = cut_long(kept, options.length - room * (kept.lengths > options.length))
             if self.infiller:
                 pieces = self.infiller.rearrange(pieces, counts)
@@ -101,9 +100,9 @@ class Packer:
                 seed = int(arrays.view(documents.about["key"])[0]) if options.shuffle else None
                 yield best_fit(pieces, options.length, seed)
 
-    def _without_long_conversations(self, documents: Documents, counts: Counter[str]) -> Documents:
+    def _without_long_uncut(self, documents: Documents, counts: Counter[str]) -> Documents:
         is_long = (documents.lengths > self.options.length) & np.isin(
-            arrays.view(documents.about["origin"]), self.conversations
+            arrays.view(documents.about["origin"]), self.uncut
         )
         counts.update(too_long=int(is_long.sum()), dropped=int(documents.lengths[is_long].sum()))
         return documents.take(np.flatnonzero(~is_long))

@@ -11,12 +11,13 @@ from pipeline.config import MARKER
 from pipeline.corpus.items import place_name
 from pipeline.errors import DamagedError
 from pipeline.store.collect import CACHE, Garbage, all_but, list_collectable, pinned_snapshots, snapshot_of
+from pipeline.store.columns import IDS
 from pipeline.store.output import HARMLESS, Output
-from pipeline.store.parts import IDS
+from pipeline.store.parts import read_part
 from pipeline.store.publish import SNAPSHOT_FILE
 from pipeline.store.purged import PURGED, Purged
 from pipeline.store.receipts import PARTS, owner_of, signed_part
-from pipeline.store.snapshot import Snapshot, read_part
+from pipeline.store.snapshot import Snapshot
 from pipeline.store.state import Head
 from pipeline.store.storage import PRIVATE, Entry
 from pipeline.tokenizing.screen import Screen
@@ -59,9 +60,10 @@ class Holders:
         is_clean = listed == set() and self._has_our_ids(snapshot)
         self.found.update(listed or ())
         has_blocked = manifest.blocklist and snapshot.number == self.head.current
-        for receipt in self.screen.receipts(manifest.units) if has_blocked or manifest.is_chat else ():
-            self.found.update(hashes.intersection([*receipt.blocked, *receipt.unusable]))
-            is_clean = is_clean and hashes.isdisjoint(receipt.unusable)
+        if has_blocked or manifest.is_chat:
+            for receipt in self.screen.receipts(manifest.units):
+                self.found.update(hashes.intersection([*receipt.blocked, *receipt.unusable]))
+                is_clean = is_clean and hashes.isdisjoint(receipt.unusable)
         if is_clean:
             self.clean[snapshot.number] = snapshot
         else:

@@ -3,12 +3,14 @@
 from collections import defaultdict
 
 import msgspec
+import pyarrow as pa
 
 from pipeline.errors import ConfigError, DamagedError
 from pipeline.report.comparison import Group
 from pipeline.stats.counts import GroupCounts, Groupings
 from pipeline.stats.groups import MOST_GROUPS, text_lost
 from pipeline.stats.sources import by_folder, ratio, read_sources
+from pipeline.store.columns import ROW_COLUMNS
 from pipeline.store.receipts import read_receipts, receipt_path
 from pipeline.store.snapshot import SOURCES, Snapshot
 
@@ -18,8 +20,8 @@ class _Grouped(msgspec.Struct):
 
 
 def groups_of(snapshot: Snapshot, by: str) -> list[Group]:
-    root, tokens = snapshot.storage.root, snapshot.token_columns
-    kept = [name for name in snapshot.schema.names if name not in ("length", "source", "row", "id", *tokens)]
+    root = snapshot.storage.root
+    kept = [field.name for field in snapshot.schema if pa.types.is_string(field.type) and field.name not in ROW_COLUMNS]
     if by not in ("folder", "source", *kept):
         raise ConfigError(
             f"compare.by={by} names no grouping of {root}.",
@@ -43,9 +45,11 @@ def groups_of(snapshot: Snapshot, by: str) -> list[Group]:
 
 def _from_receipts(snapshot: Snapshot, by: str) -> dict[str, GroupCounts] | None:
     storage, ids, totals = snapshot.storage, snapshot.manifest.units, defaultdict[str, GroupCounts](GroupCounts)
-    for id, receipt, _ in read_receipts(storage, ids):
+    for id, receipt in read_receipts(storage, ids):
         if receipt is None:
             raise DamagedError(f"{storage.root}/{receipt_path(id)} is missing or corrupt.", "Run `tokenmill verify`.")
+        if not receipt.has_counts:
+            return None
         groups = msgspec.json.decode(receipt.counts, type=_Grouped).groups.get(by) if receipt.parts else {}
         if groups is None:
             return None

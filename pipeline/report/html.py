@@ -10,14 +10,13 @@ from pipeline.report.text import CLASS_NAMES, compact, one_line, percent, visibl
 from pipeline.rules import Validation
 from pipeline.stats.examples import show_command
 from pipeline.stats.model import Stats
+from pipeline.store import legacy
 from pipeline.store.manifest import Manifest
 from pipeline.store.storage import Storage, location_of
 from pipeline.store.stored import checksum_of
 
 if TYPE_CHECKING:
     from jinja2 import Template
-
-_SEALED = b"data-sealed"
 
 
 @cache
@@ -45,7 +44,7 @@ def render_report(stats: Stats, manifest: Manifest, validation: Validation, stor
     """The page ends with its checksum: it shows the manifest, which therefore cannot hold that."""
     show = partial(show_command, location_of(storage), snapshot=manifest.snapshot)
     page = template().render(stats=stats, manifest=manifest, validation=validation, show=show, **_charts(stats))
-    data = page.replace("<html ", f"<html {_SEALED.decode()} ", 1).encode("utf-8", "backslashreplace")
+    data = page.replace("<html ", "<html data-sealed ", 1).encode("utf-8", "backslashreplace")
     return data + _seal(data)
 
 
@@ -54,9 +53,8 @@ def _seal(page: bytes) -> bytes:
 
 
 def is_whole_report(data: bytes | None) -> bool:
-    """The first release's pages have no checksum."""
     page, end, rest = (data or b"").rpartition(b"</html>")
-    return bool(end) and (rest == _seal(page + end) if rest or _SEALED in page[:100] else True)
+    return rest == _seal(page + end) or legacy.is_whole_report(page + end + rest)
 
 
 @dataclass(frozen=True)

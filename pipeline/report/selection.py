@@ -10,7 +10,7 @@ import msgspec
 from pipeline.report.html import render
 from pipeline.report.terminal import table
 from pipeline.report.text import one_line, percent
-from pipeline.stats.selection import BenchmarkFigures, SelectFigures, SourceFigures
+from pipeline.stats.selection import REASONS, BenchmarkFigures, SelectFigures, SourceFigures
 from pipeline.stats.sources import ratio
 from pipeline.words.fold import WORD
 from pipeline.words.sketches import RUN_WORDS
@@ -42,13 +42,10 @@ def removal_tables(sources: list[SourceFigures], benchmarks: list[BenchmarkFigur
     lines = []
     if any(map(_total, sources)):
         rows = [
-            [s.name, *(f"{n:,}" for n in msgspec.structs.astuple(s.removed)), percent(ratio(_total(s), s.considered))]
+            [s.name, *(f"{getattr(s.removed, r):,}" for r in REASONS), percent(ratio(_total(s), s.considered))]
             for s in sources
         ]
-        lines += [
-            "",
-            *table([["left out of", "by length", "as leaks", "as exact copies", "as near copies", "share"], *rows]),
-        ]
+        lines += ["", *table([["left out of", *REASONS.values(), "share"], *rows])]
     if benchmarks:
         rows = [
             [one_line(b.name), *(f"{n:,}" for n in (b.items, b.strings, b.unchecked, b.removed))] for b in benchmarks
@@ -93,7 +90,7 @@ class Page:
 
 def render_selection(page: Page) -> bytes:
     considered = sum(source.considered for source in page.figures.sources)
-    return render("selection.html.jinja", page=page, considered=considered, total=_total, ratio=ratio)
+    return render("selection.html.jinja", page=page, reasons=REASONS, considered=considered, total=_total, ratio=ratio)
 
 
 def _runs(text: str) -> tuple[list[re.Match[str]], list[tuple[str, ...]]]:

@@ -60,7 +60,9 @@ def answer_does_not_stop(subject: Subject) -> Iterator[Problem]:
     spec = subject.spec
     stops = {spec.role_id("eos"), *(id for kind in (MODEL, GENERATION) for id in config_ids(spec.files, kind, "eos"))}
     for finder in _finders(subject):
-        for answer in () if finder.doubt else finder.probe_answers[-1:]:
+        if finder.doubt:
+            continue
+        for answer in finder.probe_answers[-1:]:
             if not stops.intersection(plain_ids(spec.compiled, answer.rstrip())[-1:]):
                 yield Problem(
                     CHAT_TEMPLATE, "", f"the last answer of a probe is {answer[-60:]!r}, which ends with no EOS token"

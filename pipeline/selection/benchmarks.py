@@ -1,24 +1,25 @@
 """The table of the runs of words in evaluation data, which one task builds and every other one searches."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections import Counter
+from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Ragged
+from pipeline.arrays import Ints, Ragged, in_groups
 from pipeline.config import CorpusConfig, SelectConfig
 from pipeline.corpus.items import Item, list_benchmarks, read_items
 from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify
 from pipeline.jobs.job import Phase
-from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Range, Receipt, Work, WorkPhase
 from pipeline.selection.sources import Source
 from pipeline.stats.selection import BenchmarkFigures
-from pipeline.store.parts import PartWriter
+from pipeline.store.columns import IDS
 from pipeline.tokenizer.engine import TokenizersEngine
 from pipeline.tokenizer.surfaces import Surfaces
 from pipeline.words.fold import WORD
@@ -35,8 +36,9 @@ class _Indexed(Receipt, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Index:
-    """Items are numbered through all files."""
+    """The filter for leaks. Items are numbered through all files."""
 
+    reason: ClassVar[str] = "benchmark"
     work: Work
     receipt: _Indexed
     overlap_words: int
@@ -46,18 +48,19 @@ class Index:
         table, openings = map(self.work.read_whole, self.receipt.files[:2])
         return Phrases(self.overlap_words, *map(arrays.view, (table["hash"], table["item"], openings["hash"])))
 
-    def count_by_file(self, items: Ints) -> list[int]:
-        ends = np.cumsum([file.items for file in self.receipt.benchmarks])
-        counts: list[int] = np.bincount(np.searchsorted(ends, items, side="right"), minlength=len(ends)).tolist()
-        return counts
+    def find(self, rows: pa.RecordBatch, source: Source, candidates: Ints) -> Ints:
+        chunks = source.word_reader.of_ids(Ragged.of(rows[IDS]).take(candidates))
+        return np.concatenate([self.phrases.search(words) for words in chunks])
 
-    def figures(self, leaks: Iterable[list[int]]) -> list[BenchmarkFigures]:
-        totals = sum(map(np.array, leaks), np.zeros(len(self.receipt.benchmarks), np.int64)).tolist()
-        return [msgspec.structs.replace(b, removed=n) for b, n in zip(self.receipt.benchmarks, totals, strict=True)]
+    def describe(self, matches: Ints) -> list[str | None]:
+        return list(arrays.take(self.work.read_whole(self.receipt.files[2])["name"], matches).to_pylist())
 
-    def names(self, items: Ints) -> list[str]:
-        names: list[str] = arrays.take(self.work.read_whole(self.receipt.files[2])["name"], items).to_pylist()
-        return names
+    def figures(self, leaks: Counter[int]) -> list[BenchmarkFigures]:
+        """`leaks` counts the documents that quote each item."""
+        files = self.receipt.benchmarks
+        owners = np.searchsorted(np.cumsum([file.items for file in files]), list(leaks), side="right")
+        totals = np.bincount(owners, list(leaks.values()), len(files))
+        return [msgspec.structs.replace(file, removed=int(n)) for file, n in zip(files, totals, strict=True)]
 
     def texts(self, items: Ints) -> list[str]:
         texts: list[str] = arrays.take(self.work.read_whole(self.receipt.files[3])["text"], items).to_pylist()
@@ -86,10 +89,12 @@ class Benchmarks:
         (receipt,) = yield from WorkPhase(work, "reading benchmarks", [task], build, _Indexed).run()
         return Index(work, receipt, self.options.overlap_words)
 
-    def _build(self, work: Work, source: Source, task: Range, stem: str, report: Report) -> _Indexed:
+    def _build(self, work: Work, source: Source, task: Range, stem: str) -> _Indexed:
         reader, figures, first = _PhraseReader(source, self.options.overlap_words), dict[str, BenchmarkFigures](), 0
-        names, texts = (PartWriter(work.storage, stem, 2**62, "zstd") for _ in range(2))
-        for items in _in_batches(read_items(list(self.files), self.options.benchmark_fields)):
+        names, texts = work.writer(stem), work.writer(stem)
+        for items in in_groups(
+            read_items(list(self.files), self.options.benchmark_fields), _size_of, _BATCH_CHARACTERS
+        ):
             owners = np.repeat(np.arange(len(items)), [len(item.strings) for item in items])
             too_short = reader.add([text for item in items for text in item.strings], first + owners)
             for item, count in zip(items, np.bincount(owners[too_short], minlength=len(items)).tolist(), strict=True):
@@ -97,27 +102,18 @@ class Benchmarks:
                 file.items += 1
                 file.strings += len(item.strings)
                 file.unchecked += count
-            names.add(arrays.record_batch({"name": arrays.strings([item.name for item in items])}), 0)
-            texts.add(arrays.record_batch({"text": arrays.strings(["\n".join(item.strings) for item in items])}), 0)
+            names.add(arrays.record_batch({"name": arrays.strings([item.name for item in items])}))
+            texts.add(arrays.record_batch({"text": arrays.strings(["\n".join(item.strings) for item in items])}))
             first += len(items)
-        for shard, identity in self.files.items():
-            check_unchanged(shard, identity)
+        check_unchanged(self.files)
         phrases = reader.finish()
         table = {"hash": arrays.numbers(phrases.hashes), "item": arrays.numbers(phrases.labels)}
         files = [work.write(arrays.record_batch(c), stem) for c in (table, {"hash": arrays.numbers(phrases.openings)})]
         return _Indexed(files=[*files, *names.finish(), *texts.finish()], benchmarks=list(figures.values()))
 
 
-def _in_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
-    held, size = [], 0
-    for item in items:
-        held.append(item)
-        size += 64 + sum(map(len, item.strings))
-        if size >= _BATCH_CHARACTERS:
-            yield held
-            held, size = [], 0
-    if held:
-        yield held
+def _size_of(item: Item) -> int:
+    return 64 + sum(map(len, item.strings))
 
 
 class _PhraseReader:
@@ -131,8 +127,8 @@ class _PhraseReader:
     def add(self, strings: list[str], items: Ints) -> Ints:
         """Returns which of the strings are too short."""
         lengths = self._add(self._engine.encode(arrays.strings(strings)), items)
-        for text, item in zip(strings, items.tolist(), strict=True) if self._unk is not None else ():
-            if not text.isascii():
+        for text, item in zip(strings, items.tolist(), strict=True):
+            if self._unk is not None and not text.isascii():
                 self._add_around_unk(text, item)
         return np.flatnonzero(lengths < min(LEAST_WORDS, self._size))
 

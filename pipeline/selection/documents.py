@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Ragged, scramble
-from pipeline.store.parts import IDS
+from pipeline.arrays import Ints, Ragged, in_groups, scramble
+from pipeline.store.columns import IDS
 
 # How much is held at once: a few copies of this many tokens. A document or a row costs as much as 40.
 WINDOW = 8_000_000
@@ -101,14 +101,5 @@ def weight_of(tokens: int, documents: int, row_length: int) -> int:
 
 
 def in_windows(stream: Iterable[Documents], row_length: int) -> Iterator[Documents]:
-    held: list[Documents] = []
-    weight = 0
-    for documents in filter(len, stream):
-        held.append(documents)
-        weight += weight_of(documents.size, len(documents), row_length)
-        if weight >= WINDOW:
-            window, held, weight = Documents.joined(held), [], 0
-            yield window
-    if held:
-        window, held = Documents.joined(held), []
-        yield window
+    groups = in_groups(filter(len, stream), lambda some: weight_of(some.size, len(some), row_length), WINDOW)
+    return map(Documents.joined, groups)

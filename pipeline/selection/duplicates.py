@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ragged
 from pipeline.jobs.job import Phase
-from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Range, Receipt, Work, WorkPhase
-from pipeline.selection.census import Census, Fate, Verdicts, verdicts_of
+from pipeline.progress import advance
+from pipeline.selection.census import STATUS_OF, Census, Fate, Verdicts, verdicts_of
 from pipeline.selection.exchange import Exchange
 from pipeline.selection.pairs import Keys, Pairing
 from pipeline.selection.signatures import Signatures
@@ -63,10 +64,7 @@ class Duplicates:
 
     def _recount(self, span: Span, verdicts: Verdicts, stem: str) -> list[Census]:
         borders = arrays.offsets_of([group.rows for group in span.groups]).tolist()
-        return [
-            Census.write(self.work, stem, verdicts.rows(start, end), self.censuses[group.number].leaks)
-            for group, start, end in zip(span.groups, borders, borders[1:], strict=False)
-        ]
+        return [Census.write(self.work, stem, verdicts.rows(start, end)) for start, end in pairwise(borders)]
 
     def _remove_exact(self) -> Recounting:
         pairing = Pairing(self.work, self.sources)
@@ -79,12 +77,11 @@ class Duplicates:
         own = np.flatnonzero(self._verdicts(span).stay)
         yield Keys(span.start + own, hashes[0::2][own], hashes[1::2][own])
 
-    def _mark(self, copies: Exchange, span: Span, stem: str, report: Report) -> _Recount:
+    def _mark(self, copies: Exchange, span: Span, stem: str) -> _Recount:
         verdicts = self._verdicts(span)
         for pairs in copies.read(span.number):
             places = arrays.view(pairs["number"]) - span.start
-            verdicts.fates[places], verdicts.matches[places] = Fate.EXACT, arrays.view(pairs["match"])
-        report(span.cost, 0, 0)
+            verdicts.fates[places], verdicts.matches[places] = STATUS_OF["exact"], arrays.view(pairs["match"])
         return _Recount.of(self._recount(span, verdicts, stem))
 
     def _remove_near(self, similarity: float) -> Recounting:
@@ -111,7 +108,7 @@ class Duplicates:
     def _sketches(self, span: Span) -> pa.RecordBatch:
         return arrays.record_batch({"sketch": pa.concat_arrays(list(self.signatures.read(span, "near")))})
 
-    def _compare(self, candidates: Exchange, similarity: float, span: Span, stem: str, report: Report) -> Receipt:
+    def _compare(self, candidates: Exchange, similarity: float, span: Span, stem: str) -> Receipt:
         """Writes the pairs that reach the threshold."""
         own, found = self._sketches(span)["sketch"], [np.zeros((2, 0), np.int64)]
         for pairs in candidates.read(span.number):
@@ -122,19 +119,18 @@ class Duplicates:
                 found.append(np.stack([arrays.view(some[name])[reached] for name in ("number", "match")]))
         numbers, matches = np.concatenate(found, axis=1)
         order = np.lexsort((matches, numbers))
-        report(span.cost, 0, 0)
         columns = {"number": arrays.numbers(numbers[order]), "match": arrays.numbers(matches[order])}
         return Receipt(files=[self.work.write(arrays.record_batch(columns), stem)])
 
-    def _choose(self, similar: list[Receipt], task: Range, stem: str, report: Report) -> _Recount:
+    def _choose(self, similar: list[Receipt], task: Range, stem: str) -> _Recount:
         """One task, since a document's fate hangs on those before it. It reads only the similar pairs."""
         survivors, censuses = Survivors(self.sources.spans[-1].end), []
         for span, receipt in zip(self.sources.spans, similar, strict=True):
             pairs, verdicts = self.work.read_whole(receipt.files[0]), self._verdicts(span)
-            report(int(verdicts.stay.sum()), 0, 0)
+            advance(int(verdicts.stay.sum()))
             removed = survivors.judge(arrays.view(pairs["number"]), arrays.view(pairs["match"]))
-            verdicts.fates[removed - span.start], verdicts.matches[removed - span.start] = Fate.NEAR, removed
-            copies = np.flatnonzero(verdicts.fates >= Fate.EXACT)
+            verdicts.fates[removed - span.start], verdicts.matches[removed - span.start] = STATUS_OF["near"], removed
+            copies = np.flatnonzero(verdicts.are_copies)
             verdicts.matches[copies] = survivors.standing_for(verdicts.matches[copies])
             censuses += self._recount(span, verdicts, stem)
         return _Recount.of(censuses)

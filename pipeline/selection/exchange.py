@@ -8,6 +8,7 @@ range again. So the cost of a window does not grow with the number of buckets.
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,10 +18,9 @@ import pyarrow as pa
 import xxhash
 
 from pipeline import arrays
-from pipeline.arrays import Ints
+from pipeline.arrays import Ints, in_groups
 from pipeline.errors import DamagedWorkError
 from pipeline.jobs.job import Phase, Task
-from pipeline.jobs.pool import Report
 from pipeline.jobs.work import RUN_AGAIN, Range, Receipt, Work, WorkPhase
 from pipeline.store.parts import FileWriter, Part
 
@@ -93,11 +93,10 @@ class Exchange:
         receipts = yield from WorkPhase(self.work, title, tasks, partial(self._deal_task, rows_of), Runs).run()
         return (yield from self.finish(title, receipts))
 
-    def _deal_task(self, rows_of: Callable[[T], Iterable[pa.RecordBatch]], task: T, stem: str, report: Report) -> Runs:
+    def _deal_task(self, rows_of: Callable[[T], Iterable[pa.RecordBatch]], task: T, stem: str) -> Runs:
         runs = Runs()
         for rows in in_passes(rows_of(task)):
             self.write(rows, stem, runs)
-        report(task.cost, 0, 0)
         return runs
 
     def _with(self, receipts: Sequence[Runs]) -> "Exchange":
@@ -119,10 +118,9 @@ class Exchange:
         for start, end in zip(starts, [*starts[1:], len(self._table)], strict=False):
             yield Range(f"segments {start + 1} to {end}", int(before[end] - before[start]), start, end)
 
-    def _deal_again(self, task: Range, stem: str, report: Report) -> Runs:
+    def _deal_again(self, task: Range, stem: str) -> Runs:
         runs = Runs()
         self.write(pa.concat_batches(list(self._read(task.start, task.end))), stem, runs)
-        report(task.cost, 0, 0)
         return runs
 
     def totals(self, figure: str, buckets: int) -> Ints:
@@ -148,13 +146,4 @@ class Exchange:
 
 def in_passes(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Joined into batches of about PASS_BYTES."""
-    held, size = [], 0
-    for batch in filter(len, batches):
-        held.append(batch)
-        size += batch.nbytes
-        if size >= PASS_BYTES:
-            rows, held, size = pa.concat_batches(held), [], 0
-            yield rows
-    if held:
-        rows, held = pa.concat_batches(held), []
-        yield rows
+    return map(pa.concat_batches, in_groups(filter(len, batches), attrgetter("nbytes"), PASS_BYTES))

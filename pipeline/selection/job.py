@@ -41,7 +41,7 @@ class DerivedJob(ABC, Generic[F]):
     def __init__(self, folder: DerivedFolder[F], selection: Selection, settings: dict[str, Any]) -> None:
         self.folder, self.storage, self.selection, self.settings = folder, folder.storage, selection, settings
         self._origins = [source.origin for source in selection.sources.each]
-        self.fingerprint = self._fingerprint(self._origins[0].fingerprint, settings)
+        self.fingerprint = self._fingerprint()
         places = [self.storage, *(source.snapshot.storage for source in selection.sources.each)]
         # Tasks are cut by these sizes, so the files of a run with others are of no use.
         layout = digest([self.fingerprint, __version__, documents.WINDOW, exchange.FAN_OUT, exchange.PASS_BYTES])[:16]
@@ -50,11 +50,11 @@ class DerivedJob(ABC, Generic[F]):
         self._was_damaged = False
         self._result: tuple[F, Files] | None = None
 
-    def _fingerprint(self, first: str, settings: dict[str, Any]) -> str:
+    def _fingerprint(self) -> str:
         recipe = self.selection.sources.each[0].snapshot.manifest.recipe
         # The order of the sources counts, and a digest sorts the keys of the settings.
         mixed = [(o.name, o.fingerprint, o.recipe) for o in self._origins if self.selection.sources.is_mix]
-        return digest([self.folder.kind, first, recipe.entries, settings, *mixed])[:16]
+        return digest([self.folder.kind, self._origins[0].fingerprint, recipe.entries, self.settings, *mixed])[:16]
 
     @abstractmethod
     def write(self, choice: Choice) -> Generator[Phase[Any], None, tuple[F, Files]]:
@@ -152,7 +152,5 @@ class DerivedJob(ABC, Generic[F]):
             )
 
     def _has_new_ids(self, before: Record[F]) -> bool:
-        if not before.sources:  # the first release recorded the recipe only in the fingerprint
-            return before.fingerprint != self._fingerprint(before.snapshot_fingerprint, before.settings)
         recipes = {origin.name: origin.recipe for origin in before.sources}
-        return any(recipes.get(origin.name, origin.recipe) != origin.recipe for origin in self._origins)
+        return any(recipes.get(origin.name) not in (origin.recipe, "", None) for origin in self._origins)

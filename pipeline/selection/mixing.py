@@ -12,7 +12,6 @@ from pipeline.arrays import Ints
 from pipeline.checks import token_count
 from pipeline.config import MixConfig
 from pipeline.errors import ConfigError, RefusedError
-from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Receipt, Work
 from pipeline.selection.census import Census, Fate
 from pipeline.selection.documents import seeded_keys
@@ -99,7 +98,7 @@ class LastPassFinder:
     censuses: list[Census]
     seed: int
 
-    def __call__(self, task: Remainder, stem: str, report: Report) -> LastPass:
+    def __call__(self, task: Remainder, stem: str) -> LastPass:
         """In two readings, which hold only a histogram of the lots and then one of its bins."""
         tokens, documents = np.zeros((2, 1 << _BIN_BITS), np.int64)
         shift = np.uint64(64 - _BIN_BITS)
@@ -116,7 +115,6 @@ class LastPassFinder:
         taken, count = int(tokens[:last].sum()), int(documents[:last].sum())
         for lot, length in sorted(chain.from_iterable(inside)):
             if taken + length > task.wanted:
-                report(task.cost, 0, 0)
                 return LastPass(cut=lot, documents=count, tokens=taken)
             taken, count = taken + length, count + 1
         raise AssertionError("a remainder is less than a whole pass")

@@ -15,7 +15,6 @@ import xxhash
 from pipeline import arrays
 from pipeline.arrays import Ints
 from pipeline.jobs.job import Phase
-from pipeline.jobs.pool import Report
 from pipeline.jobs.work import WorkPhase
 from pipeline.selection import documents as windows
 from pipeline.selection.census import Fate
@@ -23,7 +22,7 @@ from pipeline.selection.documents import Documents, in_windows, seeded_keys, wei
 from pipeline.selection.exchange import BUCKET, Exchange, Runs
 from pipeline.selection.select import Choice, Taken
 from pipeline.selection.sources import PartGroup
-from pipeline.store.parts import IDS
+from pipeline.store.columns import IDS
 
 _ABOUT = {"source": pa.string(), "row": pa.int64(), "id": pa.string()}
 _LARGEST_KEY = np.uint64(2**64 - 1)
@@ -99,12 +98,11 @@ class _Dealer:
         schema = pa.schema(columns | {"origin": pa.int16(), "key": pa.uint64(), BUCKET: pa.int64()})
         return Exchange.of(self.choice.work, schema, int(self.first_buckets[-1]), (IDS, np.dtype(dtypes[IDS]).itemsize))
 
-    def __call__(self, group: PartGroup, stem: str, report: Report) -> Runs:
+    def __call__(self, group: PartGroup, stem: str) -> Runs:
         runs, fates = Runs(), self.choice.fates(group)
         keyed = (self._keyed(taken, group, fates) for taken in self.choice.read(group, list(self.order.about)))
         for window in in_windows(keyed, self.order.row_length):
             self.exchange.write(window.to_arrow(), stem, runs)
-        report(group.cost, 0, 0)
         return runs
 
     def _keyed(self, taken: Taken, group: PartGroup, fates: Ints) -> Documents:

@@ -1,8 +1,9 @@
 """The phases that choose documents, and the choice that comes of them."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Generator, Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,16 @@ from pipeline.errors import ConfigError, redact
 from pipeline.jobs.job import Phase
 from pipeline.jobs.work import Work, WorkPhase
 from pipeline.selection.benchmarks import Benchmarks, Index
-from pipeline.selection.census import REASONS, Census, CensusTaker, Fate
+from pipeline.selection.census import STATUS_OF, Census, Fate, apply_filters
 from pipeline.selection.documents import Documents
 from pipeline.selection.duplicates import Duplicates
+from pipeline.selection.filters import Filter, make_filters
 from pipeline.selection.mixing import LastPass, LastPassFinder, Remainder, lots, quotas
 from pipeline.selection.signatures import sign
-from pipeline.selection.sources import ABSENT_VALUES, PartGroup, Sources, require_column
+from pipeline.selection.sources import PartGroup, Sources, require_column
 from pipeline.stats.selection import Removed, SelectFigures, SourceFigures
 from pipeline.stats.sources import ratio
-from pipeline.store.parts import IDS
+from pipeline.store.columns import IDS
 
 TRAIN = "train"
 
@@ -48,7 +50,7 @@ class Selection:
 
     def settings(self) -> dict[str, Any]:
         """The keys that are not at their defaults. With the sources' snapshots, they make the same choice again."""
-        defaults = asdict(SelectConfig(validation_fraction=0.0, split_seed=0))
+        defaults = asdict(SelectConfig())
         options = asdict(replace(self.options, dir=None, dedup=self.options.dedup_mode))
         changed = {key: value for key, value in options.items() if value != defaults[key]}
         if self.benchmarks:
@@ -70,9 +72,16 @@ class Selection:
 
     def phases(self, work: Work) -> Generator[Phase[Any], None, "Choice"]:
         groups, each = self.sources.groups, self.sources.each
-        index = (yield from self.benchmarks.index(work, each[0])) if self.benchmarks else None
-        censuses = yield from self._take_census(work, index)
-        choice = Choice(self, work, index, censuses, [1] * len(each), [LastPass()] * len(each))
+        filters = yield from make_filters(work, self.sources, self.options, self.benchmarks)
+        censuses = yield from self._take_census(work, filters)
+        choice = Choice(
+            self,
+            work,
+            {filter.reason: filter for filter in filters},
+            censuses,
+            [1] * len(each),
+            [LastPass()] * len(each),
+        )
         for number, source in enumerate(each):
             if (
                 source.options.include
@@ -96,11 +105,11 @@ class Selection:
             choice, passes=[whole for whole, _ in shares], last=[found.get(n, LastPass()) for n in range(len(each))]
         )
 
-    def _take_census(self, work: Work, index: Index | None) -> Generator[Phase[Any], None, list[Census]]:
+    def _take_census(self, work: Work, filters: list[Filter]) -> Generator[Phase[Any], None, list[Census]]:
         sources, options = self.sources, self.options
         if not self.settings():
             return list(map(Census.of_all, sources.groups))
-        taker = CensusTaker(work, sources, options, index)
+        taker = partial(apply_filters, work, sources, filters, options)
         censuses = yield from WorkPhase(work, "selecting", sources.groups, taker, Census).run()
         if options.dedup_mode == "off" or not censuses:
             return censuses
@@ -128,7 +137,7 @@ class Choice:
 
     selection: Selection
     work: Work
-    index: Index | None
+    filters: dict[str, Filter]
     censuses: list[Census]
     passes: list[int]
     last: list[LastPass]
@@ -139,7 +148,14 @@ class Choice:
         held_out = [f"validation_{source.name}" for source in sources.each] if sources.is_mix else ["validation"]
         return [TRAIN, *held_out] if self.selection.options.validation_fraction else [TRAIN]
 
-    def count(self, figure: str, source: int, fate: Fate) -> int:
+    @property
+    def index(self) -> Index | None:
+        return next((filter for filter in self.filters.values() if isinstance(filter, Index)), None)
+
+    def matches(self, reason: str) -> Counter[int]:
+        return sum((Counter(census.matches.get(reason, {})) for census in self.censuses), Counter())
+
+    def count(self, figure: str, source: int, fate: int) -> int:
         pairs = zip(self.selection.sources.groups, self.censuses, strict=True)
         return sum(getattr(census, figure)[fate] for group, census in pairs if group.source == source)
 
@@ -152,8 +168,8 @@ class Choice:
     def _trained(self, figure: str, source: int) -> int:
         return self.passes[source] * self.count(figure, source, Fate.TRAIN) + int(getattr(self.last[source], figure))
 
-    def _removed(self, sources: Iterable[int]) -> Removed:
-        return Removed(*(sum(self.count("documents", source, fate) for source in sources) for fate in REASONS))
+    def _removed(self, sources: Collection[int]) -> Removed:
+        return Removed(**{r: sum(self.count("documents", n, STATUS_OF[r]) for n in sources) for r in STATUS_OF})
 
     def figures(self) -> SelectFigures:
         total, rows = self.in_split("tokens", 0), []
@@ -169,11 +185,11 @@ class Choice:
                 validation_documents=self.count("documents", number, Fate.VALIDATION),
                 validation_tokens=self.count("tokens", number, Fate.VALIDATION),
                 removed=self._removed([number]),
-                removed_tokens=sum(self.count("tokens", number, fate) for fate in REASONS),
+                removed_tokens=sum(self.count("tokens", number, fate) for fate in STATUS_OF.values()),
                 considered=source.snapshot.manifest.documents - self.count("documents", number, Fate.NOT_INCLUDED),
             )
             rows.append(row)
-        benchmarks = self.index.figures(census.leaks for census in self.censuses) if self.index else []
+        benchmarks = self.index.figures(self.matches("benchmark")) if self.index else []
         return SelectFigures(sources=rows, removed=self._removed(range(len(rows))), benchmarks=benchmarks)
 
     def fates(self, group: PartGroup) -> Ints:
@@ -183,7 +199,7 @@ class Choice:
         """What is taken of a group, with the number of its source as `origin`, and these columns."""
         sources, fates = self.selection.sources, self.fates(group)
         for place, rows in sources.batches(group):
-            documents = _documents(rows, sources.dtypes, about).with_about(
+            documents = _documents(rows, sources, group.source, about).with_about(
                 "origin", np.full(rows.num_rows, group.source, np.int16)
             )
             positions = np.arange(group.first + place.start, group.first + place.stop)
@@ -196,12 +212,12 @@ class Choice:
                 yield Taken(1 + group.source, documents.take(own), positions[own], 0, np.ones(len(own), np.int64))
 
 
-def _documents(rows: pa.RecordBatch, dtypes: dict[str, str], about: list[str]) -> Documents:
+def _documents(rows: pa.RecordBatch, sources: Sources, source: int, about: list[str]) -> Documents:
     ids = Ragged.of(rows[IDS])
-    tokens = {
-        name: Ragged.of(rows[name]).values.astype(dtype, copy=False)
-        if name in rows.schema.names
-        else np.full(len(ids.values), ABSENT_VALUES.get(name, 0), dtype)
-        for name, dtype in dtypes.items()
-    }
+    tokens = {IDS: ids.values.astype(sources.dtypes[IDS], copy=False)}
+    for column in sources.columns:
+        if column in sources.each[source].encoder.columns:
+            tokens[column.name] = Ragged.of(rows[column.name]).values
+        else:
+            tokens[column.name] = np.full(len(ids.values), column.absent, column.dtype)
     return Documents(tokens, ids.offsets, rows.select(about))

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -15,12 +16,12 @@ from pipeline import arrays
 from pipeline.arrays import Ragged
 from pipeline.errors import StorageError
 from pipeline.jobs.job import Phase
-from pipeline.jobs.pool import Report
 from pipeline.jobs.work import Receipt, Work, WorkPhase
-from pipeline.progress import log
+from pipeline.progress import advance, log
 from pipeline.selection.documents import inside_framing
 from pipeline.selection.sources import Source, Sources, Span
-from pipeline.store.parts import IDS, Part, PartWriter
+from pipeline.store.columns import IDS
+from pipeline.store.parts import Part, PartWriter
 from pipeline.store.receipts import SIGNATURES, signature_stem, signed_part
 from pipeline.store.recipe import digest
 from pipeline.store.storage import write
@@ -78,7 +79,9 @@ def sign(work: Work, sources: Sources, kinds: list[Kind]) -> Generator[Phase[Any
                 stem = f"{home.folder}/{signature_stem(part, method)}"
                 name = wanted[number, part.path, kind] = f"{home.storage.root}/{stem}"
                 tasks.setdefault(name, _Signing(name, number, part, kind, home, stem))
-    receipts = yield from _SigningPhase(work, "signing", list(tasks.values()), _Signer(sources), Receipt).run()
+    receipts = yield from _SigningPhase(
+        work, "signing", list(tasks.values()), partial(_sign_part, sources), Receipt
+    ).run()
     made = {task.name: (task.work, receipt.files[0]) for task, receipt in zip(tasks.values(), receipts, strict=True)}
     return Signatures({key: made[name] for key, name in wanted.items()})
 
@@ -101,19 +104,16 @@ def _home(source: Source, work: Work) -> Work:
     return Work(storage, SIGNATURES, work.fork)
 
 
-@dataclass(frozen=True)
-class _Signer:
-    sources: Sources
-
-    def __call__(self, task: _Signing, stem: str, report: Report) -> Receipt:
-        source, writer = self.sources.each[task.source], PartWriter(task.work.storage, stem, 2**62)
-        with task.work.storage.working():
-            for rows in source.snapshot.batches([IDS], [task.part]):
-                ids = Ragged.of(rows[IDS])
-                signatures = _hashes(ids, source) if task.kind == "exact" else _sketches(ids, source)
-                writer.add(arrays.record_batch({task.kind: signatures.as_binary()}), 0)
-                report(task.cost * len(ids.values) // max(1, task.part.tokens), 0, len(ids.values))
-            return Receipt(files=writer.finish())
+def _sign_part(sources: Sources, task: _Signing, stem: str) -> Receipt:
+    source = sources.each[task.source]
+    writer = PartWriter(task.work.storage, stem)
+    with task.work.storage.working():
+        for rows in source.snapshot.batches([IDS], [task.part]):
+            ids = Ragged.of(rows[IDS])
+            signatures = _hashes(ids, source) if task.kind == "exact" else _sketches(ids, source)
+            writer.add(arrays.record_batch({task.kind: signatures.as_binary()}))
+            advance(task.cost * len(ids.values) // max(1, task.part.tokens), 0, len(ids.values))
+        return Receipt(files=writer.finish())
 
 
 def _hashes(ids: Ragged, source: Source) -> Ragged:

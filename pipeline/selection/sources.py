@@ -8,22 +8,23 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Mask
+from pipeline.arrays import Ints, Mask, in_groups
 from pipeline.chat.boilerplate import boilerplate
 from pipeline.config import MixConfig, MixSource
 from pipeline.corpus.names import matches
+from pipeline.encoders import ENCODERS
+from pipeline.encoders.encoder import Encoder
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.selection import documents
+from pipeline.store.columns import IDS, TokenColumn
 from pipeline.store.derived import Origin
 from pipeline.store.output import Output
-from pipeline.store.parts import IDS, MASKS, Part
+from pipeline.store.parts import Part
 from pipeline.store.snapshot import Snapshot
 from pipeline.store.storage import location_of
 from pipeline.tokenizer.surfaces import Surfaces
 from pipeline.words.runs import WordReader
 
-# What a source's tokens get in a column that only other sources have. Text counts as all trained on.
-ABSENT_VALUES = {MASKS: 1}
 _SPAN_DOCUMENTS = 1 << 17
 
 
@@ -38,6 +39,10 @@ class Source:
         manifest, storage = self.snapshot.manifest, self.snapshot.storage
         location = location_of(storage)
         return Origin(self.name, storage.root, manifest.snapshot, manifest.fingerprint, manifest.recipe.id, location)
+
+    @property
+    def encoder(self) -> type[Encoder]:
+        return ENCODERS[self.snapshot.manifest.encoder.name]
 
     @property
     def is_chat(self) -> bool:
@@ -106,24 +111,28 @@ class Sources:
     is_mix: bool
 
     @property
-    def conversations(self) -> list[int]:
-        """The numbers of the sources that hold conversations."""
-        return [number for number, source in enumerate(self.each) if source.is_chat]
+    def uncut(self) -> list[int]:
+        """The numbers of the sources whose documents are of no use in pieces."""
+        return [number for number, source in enumerate(self.each) if not source.encoder.may_cut]
+
+    @cached_property
+    def columns(self) -> list[TokenColumn]:
+        return list(dict.fromkeys(column for source in self.each for column in source.encoder.columns))
 
     @cached_property
     def dtypes(self) -> dict[str, str]:
-        """The columns that have a value for each token. Any source's type for the ids holds them all."""
-        columns = {name: dtype for source in self.each for name, dtype in source.snapshot.token_columns.items()}
-        return columns | {IDS: min(source.snapshot.manifest.recipe.dtype for source in self.each)}
+        """Of the columns that have a value for each token. Any source's type for the ids holds them all."""
+        ids = min(source.snapshot.manifest.recipe.dtype for source in self.each)
+        return {IDS: ids} | {column.name: column.dtype for column in self.columns}
 
     @cached_property
     def groups(self) -> list[PartGroup]:
         groups: list[PartGroup] = []
         for index, source in enumerate(self.each):
             first = 0
-            for parts in _grouped(source.snapshot.manifest.parts):
+            for parts in in_groups(source.snapshot.manifest.parts, _weight, documents.WINDOW):
                 name = f"{source.name}, documents from {first:,}"
-                groups.append(PartGroup(name, len(groups), index, parts, first))
+                groups.append(PartGroup(name, len(groups), index, tuple(parts), first))
                 first += groups[-1].rows
         return groups
 
@@ -154,17 +163,8 @@ class Sources:
             start += batch.num_rows
 
 
-def _grouped(parts: list[Part]) -> Iterator[tuple[Part, ...]]:
-    held: list[Part] = []
-    weight = 0
-    for part in parts:
-        held.append(part)
-        weight += part.tokens + documents.COST_OF_A_PIECE * part.rows
-        if weight >= documents.WINDOW:
-            yield tuple(held)
-            held, weight = [], 0
-    if held:
-        yield tuple(held)
+def _weight(part: Part) -> int:
+    return part.tokens + documents.COST_OF_A_PIECE * part.rows
 
 
 def open_sources(mix: MixConfig, output_dir: str | None, snapshot: int | None) -> Sources:

@@ -12,10 +12,11 @@ from pipeline.errors import ConfigError, DamagedError, plural
 from pipeline.packing.pack import PackFigures
 from pipeline.progress import log
 from pipeline.showing.shown import Decoder, Document, ShowResult
+from pipeline.store.columns import IDS, MASKS
 from pipeline.store.derived import Origin, Record, find_outputs, read_record
 from pipeline.store.output import Marker, Output, open_storage
-from pipeline.store.parts import IDS, MASKS
-from pipeline.store.snapshot import Snapshot, read_part
+from pipeline.store.parts import read_part
+from pipeline.store.snapshot import Snapshot
 from pipeline.store.storage import Storage
 from pipeline.store.stored import decode_or_none
 
@@ -39,7 +40,7 @@ class Pack:
         return cls(storage, record)
 
     def show(self, split: str, number: int, output: str | None) -> ShowResult:
-        splits, origins = self.record.figures.splits, self.record.origins
+        splits, origins = self.record.figures.splits, self.record.sources
         if split not in splits:
             raise ConfigError(f"{self.storage.root} has no split {split}.", f"It has: {', '.join(splits)}.")
         if number >= splits[split].rows:
@@ -98,7 +99,7 @@ class Pack:
 
     def _decoder(self, given: str | None) -> Decoder | None:
         """All sources have one tokenizer."""
-        for origin in self.record.origins:
+        for origin in self.record.sources:
             for output in find_outputs(self.storage, origin, given):
                 if decoder := _decoder_in(output, origin):
                     return decoder

@@ -18,7 +18,8 @@ from pipeline.errors import ConfigError
 from pipeline.progress import Progress, log
 from pipeline.showing.shown import Decoder, Document
 from pipeline.stats.sources import read_sources
-from pipeline.store.parts import IDS, MASKS, Part
+from pipeline.store.columns import IDS, MASKS
+from pipeline.store.parts import Part
 from pipeline.store.snapshot import SOURCES, Snapshot
 from pipeline.tokenizer.engine import TokenizersEngine
 from pipeline.tokenizer.surfaces import Surfaces
@@ -60,7 +61,7 @@ class Search:
         if token is not None:
             chosen = np.intersect1d(chosen, ids.owners(np.flatnonzero(ids.values == token)))
         if options.text is not None and len(chosen):
-            inks = self._ink_of(ids.take(chosen)).as_binary()
+            inks = ids.take(chosen).spell(self._inks).as_binary()
             chosen = chosen[_true(pc.match_substring(inks, self._wanted_ink))]
         return chosen
 
@@ -111,10 +112,6 @@ class Search:
         """Each token's bytes without whitespace. Only a document that has the text's ink is decoded."""
         return Ragged.from_bytes(list(Surfaces.of_spec(self.decoder.spec).inks(self.snapshot.vocabulary())))
 
-    def _ink_of(self, ids: Ragged) -> Ragged:
-        tokens = self._inks.take(ids.values)
-        return Ragged(tokens.values, tokens.offsets[ids.offsets])
-
     @cached_property
     def _wanted(self) -> Ragged:
         """The text goes through the tokenizer, so that what that changes, such as letter case, is changed here too."""
@@ -132,7 +129,7 @@ class Search:
 
     @cached_property
     def _wanted_ink(self) -> bytes:
-        return self._ink_of(self._wanted).values.tobytes()
+        return self._wanted.spell(self._inks).values.tobytes()
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:

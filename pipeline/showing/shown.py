@@ -21,7 +21,7 @@ class Document(msgspec.Struct, kw_only=True):
     """`tokens` and `kinds` have an entry for each id.
 
     A piece of a packed row has the `name` of its source in the mix, the `start` of the piece in its
-    document, and its `position` in the row. What a pack of the first release does not say is None.
+    document, and its `position` in the row. What a pack without an index does not say is None.
     """
 
     source: str | None

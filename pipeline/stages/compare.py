@@ -57,8 +57,10 @@ def _figures(snapshot: Snapshot, by: str | None) -> Compared:
 
 
 def _outputs_in(root: str) -> list[str]:
+    if is_url(root):
+        return [root]
     found = []
-    for folder, below, names in () if is_url(root) else os.walk(root):
+    for folder, below, names in os.walk(root):
         if MARKER in names:
             below.clear()
             if PARTS in os.listdir(folder):  # packed and exported folders are marked too

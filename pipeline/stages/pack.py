@@ -4,11 +4,11 @@ from pipeline.checks import check, required
 from pipeline.config import Config
 from pipeline.packing.pack import PackFigures, PackJob
 from pipeline.selection.job import DerivedResult
-from pipeline.stages.derive import derive, with_split
+from pipeline.stages.derive import derive
 from pipeline.store.derived import DerivedFolder
 
 
 def pack(config: Config) -> DerivedResult:
     check(config)
     folder = DerivedFolder(required(config.pack.dir, "pack.dir"), "pack", PackFigures)
-    return derive(config, with_split(config.select, config.pack), lambda chosen: PackJob(folder, chosen, config.pack))
+    return derive(config, lambda chosen: PackJob(folder, chosen, config.pack))

@@ -10,7 +10,7 @@ from pipeline.checks import check
 from pipeline.config import Config, ExecutorConfig, TaskConfig
 from pipeline.selection.explain import SelectJob
 from pipeline.selection.job import DerivedResult
-from pipeline.stages.derive import derive, with_split
+from pipeline.stages.derive import derive
 from pipeline.stages.results import SelectResult
 from pipeline.stats.selection import SelectFigures
 from pipeline.store.derived import DerivedFolder
@@ -35,4 +35,4 @@ def select(config: Config) -> SelectResult:
 
 def _run(config: Config, location: str) -> DerivedResult:
     make_job = partial(SelectJob, DerivedFolder(location, "select", SelectFigures), explains=bool(config.select.dir))
-    return derive(config, with_split(config.select, config.pack), make_job)
+    return derive(config, make_job)

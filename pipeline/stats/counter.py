@@ -9,8 +9,11 @@ from pipeline.arrays import Ints, Mask, Ragged
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import BLOCKED
 from pipeline.corpus.fields import Fields
-from pipeline.stats.counts import FIRST_PLACES, LONG_DOCUMENT, Occurrences, Place, Tally
+from pipeline.progress import advance
+from pipeline.stats.chat import count_chat
+from pipeline.stats.counts import FIRST_PLACES, LONG_DOCUMENT, Counts, Occurrences, Place, Tally
 from pipeline.stats.groups import GroupCounter
+from pipeline.stats.sample import Examiner, Sample
 from pipeline.tokenizer.framing import Framed, Framing
 from pipeline.tokenizer.markers import marker_pairs
 from pipeline.tokenizer.spec import Spec
@@ -21,7 +24,31 @@ _EXCERPT_MARGIN = 40
 _CHEAPER_TO_COMPARE = 12
 
 
-def count_records(tally: Tally, batch: Batch, ids: Ragged, fields: Fields) -> None:
+class UnitCounter:
+    """All that is counted of one unit."""
+
+    def __init__(self, spec: Spec, fields: Fields, tokens: "TokenCounter", examiner: Examiner) -> None:
+        self._spec = spec
+        self._fields = fields
+        self._tokens = tokens
+        self._examiner = examiner
+        self._tally = Tally(spec.size)
+        self._sample = Sample()
+
+    def add(self, batch: Batch, framed: Framed) -> None:
+        _count_records(self._tally, batch, framed.ids, self._fields)
+        if len(batch):
+            self._tokens.count(self._tally, batch, framed)
+            count_chat(self._tally, batch, framed, self._spec)
+            self._examiner.examine(self._tally, self._sample.pick(batch))
+            advance(0, int(batch.sizes.sum()), len(framed.ids.values))
+
+    def finish(self) -> Counts:
+        self._examiner.examine(self._tally, self._sample.top_up())
+        return self._tally.freeze()
+
+
+def _count_records(tally: Tally, batch: Batch, ids: Ragged, fields: Fields) -> None:
     """Account for every record, by source, and for the labels that the documents have."""
     for name in batch.sources:
         tally.source(name).empty += batch.empty[name]

@@ -140,25 +140,6 @@ class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     example: Example | None = None
     groups: Groupings = {}
 
-    def add_up_to(self, documents: int, tokens: int, rejected: int, vocabulary_size: int) -> bool:
-        """Whether the counts agree with each other, and with these totals."""
-        tally = Tally(vocabulary_size)
-        try:
-            tally.add(self)
-        except (ValueError, zstd.ZstdError):
-            return False
-        total, ids = tally.total(), [*self.inserted, *self.literals, *self.unbalanced]
-        by_length = int(tally.lengths @ np.arange(LONG_DOCUMENT)) + sum(self.long_lengths)
-        return (
-            all(0 <= id < vocabulary_size for id in ids)
-            and all(count <= tally.tokens[id] for id, count in self.inserted.items())
-            and total.documents == documents == tally.lengths.sum() + len(self.long_lengths)
-            and total.tokens == tokens == tally.tokens.sum() == by_length
-            and total.rejected == rejected
-            and total.special_literals == sum(seen.count for seen in self.literals.values())
-            and all(seen.documents <= seen.count for seen in self.literals.values())
-        )
-
 
 def _pack(values: Int64s) -> bytes:
     """A byte for each count, then those that do not fit one. Publishing unpacks one of these for every unit."""

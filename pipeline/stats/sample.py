@@ -5,15 +5,16 @@ Either way it does not depend on how the corpus is sharded.
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from pipeline.arrays import Ragged, row_hashes
+from pipeline.arrays import Ragged, row_hashes, strings
+from pipeline.config import EncodeConfig
 from pipeline.corpus.batch import Batch
 from pipeline.stats.counts import LEAST_SAMPLE, SAMPLE_THRESHOLD, Loss, SampleCounts, Tally
+from pipeline.tokenizer.selection import Engines, counter_without_whitespace
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.surfaces import WHITESPACE
 
@@ -30,6 +31,10 @@ class Picked:
     source: str
     row: int
     text: str
+
+
+class DisagreementError(Exception):
+    """The fast engine gave other ids than the reference."""
 
 
 class Sample:
@@ -62,10 +67,18 @@ class Sample:
 
 
 class Examiner:
-    def __init__(self, spec: Spec, count_without_whitespace: Callable[[str], int] | None) -> None:
-        self._spec, self._count_without_whitespace = spec, count_without_whitespace
+    def __init__(self, spec: Spec, engines: Engines, encode: EncodeConfig) -> None:
+        self._spec = spec
+        self._engines = engines
+        self._count_without_whitespace = counter_without_whitespace(spec, encode)
 
-    def examine(self, tally: Tally, picked: list[Picked], encoded: Ragged) -> None:
+    def examine(self, tally: Tally, picked: list[Picked]) -> None:
+        if not picked:
+            return
+        texts = strings([document.text for document in picked])
+        encoded = self._engines.reference.encode(texts)
+        if self._engines.is_fast and not self._engines.active.encode(texts).equals(encoded):
+            raise DisagreementError
         for index, document in enumerate(picked):
             text, ids = document.text, encoded[index].tolist()
             back = self._spec.compiled.decode(ids, skip_special_tokens=False)

@@ -2,9 +2,17 @@
 
 import msgspec
 
+# Why a document can be left out, in the order of the steps, each with its words for a report.
+REASONS = {
+    "length": "too short or long",
+    "benchmark": "benchmark leaks",
+    "exact": "exact copies",
+    "near": "near copies",
+}
+
 
 class Removed(msgspec.Struct, frozen=True):
-    """Counts of documents."""
+    """Counts of documents, by reason."""
 
     length: int = 0
     benchmark: int = 0
@@ -39,8 +47,6 @@ class BenchmarkFigures(msgspec.Struct):
 
 
 class SelectFigures(msgspec.Struct, frozen=True, kw_only=True):
-    """The first release's packs and exports have none of these."""
-
     sources: list[SourceFigures] = []
     removed: Removed = Removed()
     benchmarks: list[BenchmarkFigures] = []

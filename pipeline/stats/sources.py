@@ -58,7 +58,9 @@ def _outliers(rows: list[SourceCounts]) -> dict[int, list[str]]:
     peers = {index: rates(row) for index, row in enumerate(rows) if row.tokens >= _LEAST_TOKENS}
     marks: dict[int, list[str]] = {}
     indexes = np.array(list(peers))
-    for name, (relative, absolute) in _LEAST_GAP.items() if len(peers) >= _LEAST_PEERS else ():
+    if len(peers) < _LEAST_PEERS:
+        return marks
+    for name, (relative, absolute) in _LEAST_GAP.items():
         values = np.array([figures[name] for figures in peers.values()])
         median = _median(values)
         gaps = np.abs(values - median)

@@ -14,6 +14,7 @@ import msgspec
 from pipeline.config import MARKER
 from pipeline.errors import BusyError, DamagedError, RefusedError, some
 from pipeline.remote import is_url
+from pipeline.store import legacy
 from pipeline.store.output import Marker, Output, open_storage, refuse_later_format
 from pipeline.store.parts import Part
 from pipeline.store.storage import PRIVATE, Storage, location_of, write
@@ -47,20 +48,15 @@ class Record(msgspec.Struct, Generic[F], frozen=True, kw_only=True, forbid_unkno
     snapshot: int
     snapshot_fingerprint: str
     fingerprint: str
-    sources: list[Origin] = []
+    sources: list[Origin]
     settings: dict[str, Any]
     figures: F
     files: dict[str, int] = {}
     checksums: dict[str, str] = {}
     pending: list[str] | None = None
 
-    @property
-    def origins(self) -> list[Origin]:
-        """The first release recorded one snapshot, without its recipe."""
-        return self.sources or [Origin("output", self.output, self.snapshot, self.snapshot_fingerprint, "")]
-
     def part(self, path: str) -> Part:
-        return Part(path, 0, 0, self.files[path], self.checksums.get(path, ""))
+        return Part(path, 0, 0, self.files[path], self.checksums[path])
 
 
 def read_record(storage: Storage, figures: type[F]) -> Record[F] | None:
@@ -73,7 +69,7 @@ def read_record(storage: Storage, figures: type[F]) -> Record[F] | None:
 
 def _decode(storage: Storage, data: bytes | None, figures: type[F], kind: str) -> Record[F]:
     try:
-        return decode(data, Record[figures])  # type: ignore[valid-type]
+        return decode(data, Record[figures], legacy.derived_manifest)  # type: ignore[valid-type]
     except ValueError as error:
         raise DamagedError(f"{storage.root}/{MARKER} {error}.", f"Delete the folder, and run `{kind}` again.") from None
 

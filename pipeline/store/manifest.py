@@ -39,11 +39,12 @@ class TokenizerInfo(_Strict, frozen=True):
     training: dict[str, Setting] | None
 
 
-class EncoderInfo(_Strict, frozen=True):
-    """`layout` is how a row is laid out, in words for a person."""
+class EncoderInfo(_Strict, frozen=True, omit_defaults=True):
+    """`layout` is how a row is laid out, in words for a person. `revision` is that of the encoder's code."""
 
     name: str
     layout: str
+    revision: int = 1
 
 
 class EngineInfo(_Strict, frozen=True):
@@ -68,20 +69,18 @@ class StoredFile(_Strict, frozen=True):
 
 
 class Manifest(_Strict, frozen=True, kw_only=True):
-    """The first release wrote neither `encoder` nor `writer`."""
-
     format_version: int = FORMAT_VERSION
     snapshot: int
     previous: int | None
     created: str
-    writer: str = ""
+    writer: str
     fingerprint: str
     documents: int
     tokens: int
     changes: Changes
     recipe: Recipe
     tokenizer: TokenizerInfo
-    encoder: EncoderInfo | None = None
+    encoder: EncoderInfo
     engine: EngineInfo
     software: dict[str, str]
     corpus: str
@@ -94,7 +93,7 @@ class Manifest(_Strict, frozen=True, kw_only=True):
 
     @property
     def is_chat(self) -> bool:
-        return self.encoder is not None and self.encoder.name == "chat"
+        return self.encoder.name == "chat"
 
     @property
     def framing_ids(self) -> list[int]:

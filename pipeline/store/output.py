@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
@@ -9,12 +10,13 @@ from pipeline.checks import required
 from pipeline.config import MARKER
 from pipeline.errors import BusyError, ConfigError, DamagedError, RefusedError, some
 from pipeline.remote import is_url
+from pipeline.store import legacy
 from pipeline.store.disk import DiskStorage
 from pipeline.store.receipts import PARTS, owner_of
 from pipeline.store.snapshot import MANIFEST, PIN, REBUILD, Snapshot, snapshot_folder
 from pipeline.store.state import STATE, Head, OutputState
 from pipeline.store.storage import PRIVATE, Storage, write
-from pipeline.store.stored import decode, decode_or_none, is_sealed, seal, to_json
+from pipeline.store.stored import decode, decode_or_none, seal, to_json
 from pipeline.version import FORMAT_VERSION
 
 HARMLESS = (PRIVATE, "lost+found", ".DS_Store", ".gitkeep", ".gitignore")
@@ -94,9 +96,7 @@ class Output:
         if data is None and not committed:
             return Head(None, None)
         try:
-            state = decode(data, OutputState)
-            if not is_sealed(data or b""):
-                self._cross_check(state)
+            state = decode(data, OutputState, partial(legacy.state, self.storage))
         except ValueError as error:
             if not forgiving:
                 raise DamagedError(f"{self.root}/{STATE} {error}.", REBUILD) from None
@@ -104,20 +104,6 @@ class Output:
             guess = OutputState(data_files=[], fingerprint="", snapshots=numbers) if numbers else None
             return Head(guess, version, lost=True)
         return Head(state, version)
-
-    def _cross_check(self, state: OutputState) -> None:
-        """The first release's state has no seal, and must say what the snapshot that it names says."""
-        if state.snapshots != sorted(set(state.snapshots)):
-            raise ValueError("lists its snapshots out of order")
-        try:
-            snapshot = Snapshot.open(self.storage, state.snapshots[-1])
-        except DamagedError as error:
-            raise ValueError(f"names a snapshot that cannot be read: {error.message.rstrip('.')}") from None
-        if [file.filename for file in state.data_files] != snapshot.data_files:
-            raise ValueError("does not list its snapshot's parts")
-        previous = state.snapshots[-2] if len(state.snapshots) > 1 else None
-        if (state.fingerprint, previous) != (snapshot.manifest.fingerprint, snapshot.manifest.previous):
-            raise ValueError("disagrees with its snapshot's manifest")
 
     def change(self, head: Head, change: Callable[[Head], OutputState]) -> None:
         """Replace the state that was read as `head`. Raises BusyError if a commit or a `gc` came between."""

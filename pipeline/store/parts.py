@@ -1,17 +1,19 @@
-"""Write a task's files: Arrow parts of a bounded size, each named after its checksum."""
+"""A task's files: each is named after its checksum, and checked against that when it is read."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import xxhash
 
-from pipeline.store.storage import Storage
+from pipeline.errors import DamagedError
+from pipeline.store.storage import Storage, blocks_of, stream
+from pipeline.store.stored import checksum_of
 
-IDS = "input_ids"
-MASKS = "assistant_masks"
 _WRITE_BACK_BYTES = 4 << 20
 
 
@@ -69,13 +71,13 @@ class FileWriter:
 class PartWriter:
     """Rows as Arrow streams: `datasets` loads no other form, and maps a file only if it is not compressed."""
 
-    def __init__(self, storage: Storage, stem: str, part_bytes: int, compression: str | None = None) -> None:
+    def __init__(self, storage: Storage, stem: str, part_bytes: int = 2**62, compression: str | None = None) -> None:
         self._storage, self._stem, self._part_bytes = storage, stem, part_bytes
         self._options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
         self._parts: list[Part] = []
         self._file: FileWriter | None = None
 
-    def add(self, rows: pa.RecordBatch, tokens: int) -> None:
+    def add(self, rows: pa.RecordBatch, tokens: int = 0) -> None:
         if self._file is None:
             self._file = FileWriter(self._storage)
             self._stream = pa.ipc.new_stream(self._file, rows.schema, options=self._options)
@@ -103,3 +105,40 @@ def empty_part(rows: pa.RecordBatch) -> bytes:
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write_batch(rows)
     return bytes(sink.getvalue())
+
+
+def stored_checksum(storage: Storage, path: str) -> str | None:
+    """None if there is no such file."""
+    try:
+        return checksum_of(stream(storage, path))
+    except FileNotFoundError:
+        return None
+
+
+def is_sound(storage: Storage, part: Part) -> bool:
+    return stored_checksum(storage, part.path) == part.checksum
+
+
+def checked_blocks(storage: Storage, part: Part, remedy: str) -> Iterator[bytes]:
+    """A part's bytes. It raises after the last of them if they are not the right ones."""
+    total = xxhash.xxh3_128()
+    with suppress(FileNotFoundError):
+        for block in stream(storage, part.path):
+            total.update(block)
+            yield block
+    if part.checksum != f"xxh3-128:{total.hexdigest()}":
+        raise DamagedError(f"{storage.root}/{part.path} is missing or damaged.", remedy)
+
+
+def read_part(storage: Storage, part: Part, remedy: str) -> Iterator[pa.RecordBatch]:
+    """The checksum is checked first, since Arrow trusts the offsets that it reads."""
+    damaged = DamagedError(f"{storage.root}/{part.path} is missing or damaged.", remedy)
+    try:
+        with storage.local(part.path) as path:
+            with path.open("rb") as file:
+                if part.checksum and checksum_of(blocks_of(file)) != part.checksum:
+                    raise damaged
+            with pa.OSFile(str(path)) as file:
+                yield from pa.ipc.open_stream(file)
+    except FileNotFoundError:
+        raise damaged from None

@@ -15,6 +15,7 @@ from pipeline.errors import BusyError, DamagedError
 from pipeline.progress import log
 from pipeline.store.manifest import Manifest, StoredFile
 from pipeline.store.output import Output
+from pipeline.store.parts import stored_checksum
 from pipeline.store.scratch import has_ended
 from pipeline.store.snapshot import DAMAGE, MANIFEST, NO_ROWS, REJECTS, REPORT, Snapshot, snapshot_folder
 from pipeline.store.state import INFO, STATE, DatasetState, Head, OutputState
@@ -119,14 +120,13 @@ def is_whole(snapshot: Snapshot) -> bool:
 def damaged_copies(snapshot: Snapshot, unread: str = "") -> list[str]:
     """The files at the top of the output that are not those of the snapshot."""
     storage, files = snapshot.storage, snapshot.manifest.files
-    present = {*storage.children(), *storage.files("tokenizer")}
+    present = storage.children()
     damaged = [name for name in (MANIFEST, REPORT) if storage.read(name) != storage.read(f"{snapshot.folder}/{name}")]
-    return damaged + [
-        name
-        for name, file in files.items()
-        if name != NO_ROWS
-        and (name not in present or (name != unread and checksum_of(stream(storage, name)) != file.checksum))
-    ]
+    for name, file in files.items():
+        is_skipped = name == NO_ROWS or (name == unread and name in present)
+        if not is_skipped and stored_checksum(storage, name) != file.checksum:
+            damaged.append(name)
+    return damaged
 
 
 def mend_copies(output: Output, snapshot: Snapshot) -> None:

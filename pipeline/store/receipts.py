@@ -12,13 +12,15 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from pipeline.corpus import streams
+from pipeline.corpus.formats import reader_revision
 from pipeline.corpus.segments import Segment
 from pipeline.corpus.shard import Identity
 from pipeline.corpus.units import Unit
+from pipeline.store import legacy
 from pipeline.store.parts import Part
 from pipeline.store.recipe import digest
 from pipeline.store.storage import Storage
-from pipeline.store.stored import decode_or_none, is_sealed
+from pipeline.store.stored import decode_or_none
 from pipeline.version import FORMAT_VERSION
 
 PARTS = "parts"
@@ -30,7 +32,7 @@ _MOST_ALIASES = 16
 
 
 class Receipt(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """`counts` is left as JSON, since planning reads many receipts and needs none of it.
+    """`counts` is left as JSON, since planning reads many receipts and needs none of it. It may be null.
 
     `blocked` has the hashes of the ids of the records that a blocklist kept out, and `unusable` those
     of the records that the encoder rejected.
@@ -50,18 +52,25 @@ class Receipt(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     def files(self) -> list[Part]:
         return [*self.parts, self.rejects] if self.rejects else self.parts
 
+    @property
+    def has_counts(self) -> bool:
+        return self.counts != msgspec.Raw(b"null")
 
-def read_receipts(storage: Storage, ids: list[str]) -> Iterator[tuple[str, Receipt | None, bool]]:
-    """Each id with its receipt, or None if that is missing or damaged, and whether it has a seal."""
+
+def read_receipts(storage: Storage, ids: list[str]) -> Iterator[tuple[str, Receipt | None]]:
+    """Each id with its receipt, or None if that is missing or damaged."""
     for id, data in zip(ids, storage.read_many(map(receipt_path, ids)), strict=True):
-        receipt = decode_or_none(data, Receipt)
+        receipt = decode_or_none(data, Receipt, legacy.receipt)
         is_own = receipt and receipt.unit == id and all(belongs_to(file) == id for file in receipt.files())
-        yield id, receipt if is_own else None, is_sealed(data or b"")
+        yield id, receipt if is_own else None
 
 
-def key_of(unit: Unit, recipe_id: str) -> str:
+def key_of(unit: Unit, recipe_id: str, encoder_revision: int) -> str:
+    """A raised revision of the encoder or of a shard's reader gives another key, so the unit is made again."""
     shards = [(shard.source, shard.size, *filter(None, [shard.rules])) for shard in unit.shards]
-    return digest([recipe_id, unit.piece, unit.pieces, shards])[:20]
+    revisions = [encoder_revision, *map(reader_revision, unit.shards)]
+    raised = [revisions] if max(revisions) > 1 else []
+    return digest([recipe_id, unit.piece, unit.pieces, shards, *raised])[:20]
 
 
 def key_in(id: str) -> str:

@@ -40,6 +40,9 @@ class Recipe:
     def from_stored(cls, value: object) -> "Recipe":
         return cls(msgspec.convert(value, dict[str, Setting]))
 
+    def to_stored(self) -> Settings:
+        return self.entries
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self.id == other.id
 

@@ -3,21 +3,21 @@
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.errors import DamagedError
+from pipeline.store import legacy
 from pipeline.store.manifest import Manifest
-from pipeline.store.parts import Part
+from pipeline.store.parts import Part, read_part, stored_checksum
 from pipeline.store.state import INFO, STATE, DatasetState
-from pipeline.store.storage import Storage, blocks_of, stream
-from pipeline.store.stored import checksum_of, decode, decode_or_none, is_sealed
+from pipeline.store.storage import Storage
+from pipeline.store.stored import checksum_of, decode, decode_or_none
 from pipeline.tokenizer.files import read_files
 from pipeline.tokenizer.spec import Spec
 
@@ -40,22 +40,6 @@ def snapshot_folder(number: int) -> str:
     return f"snapshots/{number:06}"
 
 
-class _SpecialToken(msgspec.Struct):
-    id: int
-    roles: list[str]
-
-
-class _Vocabulary(msgspec.Struct):
-    size: int
-
-
-class _Witness(msgspec.Struct):
-    """What stats.json says that the manifest says too."""
-
-    special_tokens: list[_SpecialToken]
-    vocabulary: _Vocabulary
-
-
 @dataclass(frozen=True)
 class Snapshot:
     storage: Storage
@@ -64,31 +48,15 @@ class Snapshot:
     @classmethod
     def open(cls, storage: Storage, number: int) -> "Snapshot":
         path = f"{snapshot_folder(number)}/{MANIFEST}"
-        data = storage.read(path)
         try:
-            snapshot = cls(storage, decode(data, Manifest))
+            snapshot = cls(storage, decode(storage.read(path), Manifest, partial(legacy.manifest, storage)))
             if snapshot.number != number:
                 raise ValueError(f"is that of snapshot {snapshot.number}")
-            if not is_sealed(data or b"") and (fault := snapshot._cross_check()):
-                raise ValueError(fault)
+            if contradiction := snapshot.manifest.contradiction():
+                raise ValueError(contradiction)
         except ValueError as error:
             raise DamagedError(f"{storage.root}/{path} {error}.", REBUILD) from None
         return snapshot
-
-    def _cross_check(self) -> str | None:
-        """The first release's manifest has no seal. It must agree with itself, its copy and its statistics."""
-        manifest = self.manifest
-        copy = decode_or_none(self.storage.read(MANIFEST), Manifest)
-        if copy and (copy.snapshot, copy.created) == (manifest.snapshot, manifest.created) and copy != manifest:
-            return f"differs from its copy, {MANIFEST}"
-        if self.has(STATS):
-            witness = self.read_json(STATS, _Witness)
-            roles = {role: token.id for token in witness.special_tokens for role in token.roles}
-            if any(manifest.tokenizer.role_ids.get(role) != id for role, id in roles.items()):
-                return f"has other roles than {STATS}"
-            if manifest.tokenizer.size < witness.vocabulary.size:
-                return f"has a smaller vocabulary than {STATS}"
-        return manifest.contradiction()
 
     @property
     def number(self) -> int:
@@ -112,11 +80,8 @@ class Snapshot:
         path = f"{self.folder}/{name}"
         if name == STATE:
             return decode_or_none(self.storage.read(path), DatasetState) == self.dataset_state
-        try:
-            expected = self.manifest.files.get(name)
-            return expected is not None and checksum_of(stream(self.storage, path)) == expected.checksum
-        except FileNotFoundError:
-            return False
+        expected = self.manifest.files.get(name)
+        return expected is not None and stored_checksum(self.storage, path) == expected.checksum
 
     def read(self, name: str) -> bytes:
         data, expected = self.storage.read(f"{self.folder}/{name}"), self.manifest.files.get(name)
@@ -170,11 +135,6 @@ class Snapshot:
         except (OSError, pa.ArrowException, UnicodeError):
             raise self._damaged(self.data_files[0]) from None
 
-    @property
-    def token_columns(self) -> dict[str, str]:
-        """The type of each column that has a value for each token."""
-        return {column.name: str(column.type.value_type) for column in self.schema if pa.types.is_list(column.type)}
-
     def require_loadable(self) -> None:
         """`datasets` would load a part that is cut between two batches without an error."""
         for name in (STATE, INFO):
@@ -187,17 +147,3 @@ class Snapshot:
 
     def _damaged(self, path: str) -> DamagedError:
         return DamagedError(f"{self.storage.root}/{path} is missing or damaged.", _RUN_AGAIN)
-
-
-def read_part(storage: Storage, part: Part, remedy: str) -> Iterator[pa.RecordBatch]:
-    """The checksum is checked first, since Arrow trusts the offsets that it reads."""
-    damaged = DamagedError(f"{storage.root}/{part.path} is missing or damaged.", remedy)
-    try:
-        with storage.local(part.path) as path:
-            with path.open("rb") as file:
-                if part.checksum and checksum_of(blocks_of(file)) != part.checksum:
-                    raise damaged
-            with pa.OSFile(str(path)) as file:
-                yield from pa.ipc.open_stream(file)
-    except FileNotFoundError:
-        raise damaged from None

@@ -75,7 +75,8 @@ class Head:
 
     @property
     def doomed_units(self) -> frozenset[str]:
-        return frozenset(id for deletion in (self.state.deletions if self.state else ()) for id in deletion.units)
+        deletions = self.state.deletions if self.state else []
+        return frozenset(id for deletion in deletions for id in deletion.units)
 
     def allows(self, later: "Head") -> bool:
         """Whether what was planned from this state may be committed over a later one: only pins have changed."""

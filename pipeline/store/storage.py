@@ -1,5 +1,6 @@
 """What a job needs from the place where its files lie. Paths are relative to that place."""
 
+import io
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -90,7 +91,7 @@ def write(storage: Storage, path: str, content: bytes | Iterable[bytes]) -> None
     storage.put(stage(storage, content), path)
 
 
-def blocks_of(file: IO[bytes]) -> Iterator[bytes]:
+def blocks_of(file: IO[bytes] | io.RawIOBase) -> Iterator[bytes]:
     return iter(lambda: file.read(1 << 20), b"")
 
 

@@ -1,15 +1,14 @@
 """Stored JSON: sealed with a checksum when it is written, and checked and typed when it is read."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import msgspec
 import xxhash
 
-from pipeline.store.recipe import Recipe
-
 T = TypeVar("T")
+Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 _SEAL = re.compile(rb',\n "seal": "([0-9a-f]{32})"\n\}\n\Z')
 _SEAL_BYTES = 64
 
@@ -21,16 +20,13 @@ def checksum_of(blocks: Iterable[Any]) -> str:
     return f"xxh3-128:{total.hexdigest()}"
 
 
-def _to_plain(value: object) -> object:
-    if isinstance(value, Recipe):
-        return value.entries
-    raise NotImplementedError(type(value))
+def _to_plain(value: Any) -> object:
+    """A class that is no struct says itself how it is stored."""
+    return value.to_stored()
 
 
-def _from_plain(kind: type, value: object) -> object:
-    if kind is Recipe:
-        return Recipe.from_stored(value)
-    raise NotImplementedError(kind)
+def _from_plain(kind: Any, value: object) -> object:
+    return kind.from_stored(value)
 
 
 def to_json(value: object) -> bytes:
@@ -47,28 +43,28 @@ def seal_json(data: bytes) -> bytes:
     return b'%s,\n "seal": "%s"\n}\n' % (body, xxhash.xxh3_128_hexdigest(body).encode())
 
 
-def is_sealed(data: bytes) -> bool:
-    """The first release sealed nothing, so what it wrote must be checked against other files."""
-    return _SEAL.search(data[-_SEAL_BYTES:]) is not None
+def decode(data: bytes | None, kind: type[T], upgrade: Upgrade | None = None) -> T:
+    """Raises ValueError with the reason. A sealed kind forbids unknown fields, and so a seal that is damaged.
 
-
-def decode(data: bytes | None, kind: type[T]) -> T:
-    """Raises ValueError with the reason. A sealed kind forbids unknown fields, and so a seal that is damaged."""
+    `upgrade` is applied to a file that has no seal.
+    """
     if data is None:
         raise ValueError("is missing")
-    if found := _SEAL.search(data[-_SEAL_BYTES:]):
-        body = data[: -len(found[0])]
-        if xxhash.xxh3_128_hexdigest(body).encode() != found[1]:
-            raise ValueError("does not have its checksum")
-        data = body + b"}"
     try:
+        if found := _SEAL.search(data[-_SEAL_BYTES:]):
+            body = data[: -len(found[0])]
+            if xxhash.xxh3_128_hexdigest(body).encode() != found[1]:
+                raise ValueError("does not have its checksum")
+            data = body + b"}"
+        elif upgrade:
+            data = msgspec.json.encode(upgrade(msgspec.json.decode(data, type=dict)))
         return msgspec.json.decode(data, type=kind, dec_hook=_from_plain)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError, LookupError, TypeError) as error:
         raise ValueError(f"is corrupt: {error}") from None
 
 
-def decode_or_none(data: bytes | None, kind: type[T]) -> T | None:
+def decode_or_none(data: bytes | None, kind: type[T], upgrade: Upgrade | None = None) -> T | None:
     try:
-        return decode(data, kind)
+        return decode(data, kind, upgrade)
     except ValueError:
         return None

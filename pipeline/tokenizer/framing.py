@@ -51,9 +51,6 @@ class Framing:
     bos_if_absent: bool = False
     line_ends: tuple[int, ...] = ()
 
-    def as_first_released(self) -> "Framing":
-        return Framing(self.pieces, self.eos_if_absent)
-
     def describe(self) -> str:
         """Such as `<s>(1) A </s>(2)`. Part of the recipe."""
         words = [

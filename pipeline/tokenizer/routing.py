@@ -41,10 +41,12 @@ class Oddities:
     def places(self, utf8: Ints) -> Ints:
         matches = self._strings.find_matches_as_indexes(utf8.data, overlapping=True) if self._strings else []
         found: list[Ints] = [np.array(matches, np.int64).reshape(-1, 3)[:, 1]]
-        for start, block in _whole_characters(utf8) if self._is_odd else ():
+        if self._is_odd is None:
+            return found[0]
+        for start, block in _whole_characters(utf8):
             places, points = code_points(block, self._least_lead)
             for point in set(points[~self._seen[points]].tolist()):
-                self._seen[point], self._odd[point] = True, bool(self._is_odd and self._is_odd(chr(point)))
+                self._seen[point], self._odd[point] = True, self._is_odd(chr(point))
             found.append(start + places[self._odd[points]])
         return np.concatenate(found)
 

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from pipeline.arrays import Ints, Ragged, offsets_of, view
+from pipeline.arrays import Ints, Ragged, view
 from pipeline.tokenizer.engine import TokenizersEngine, reachable_specials
 from pipeline.tokenizer.files import Json
 from pipeline.tokenizer.routing import Oddities
@@ -60,18 +60,12 @@ class TableEngine:
 
     def encode(self, texts: Ragged) -> Ragged:
         data = np.frombuffer(texts.values.tobytes().translate(self._ascii), np.uint8)
-        # Each character that is beyond ASCII, or removed, becomes a row of its own between the others.
+        text = Ragged(data, texts.offsets)
+        # The characters that are beyond ASCII, or removed.
         starts = np.flatnonzero(data >= 0xC0)
         first = data[starts]
         ends = starts + np.where(first == _REMOVED, 1, 2 + (first >= 0xE0).astype(np.int64) + (first >= 0xF0))
-        rows = Ragged(data, np.concatenate([[0], np.column_stack([starts, ends]).ravel(), [len(data)]]))
-        found = rows.take(np.arange(1, len(rows), 2)).as_binary().dictionary_encode()
+        found = text.slices(starts, ends).as_binary().dictionary_encode()
         answers = [b"" if c[0] == _REMOVED else self._normalized(c.decode()) for c in found.dictionary.to_pylist()]
-        stock = Ragged.joined(
-            [rows, Ragged(np.frombuffer(b"".join(answers), np.uint8), offsets_of(list(map(len, answers))))]
-        )
-        order = np.arange(len(rows))
-        order[1::2] = len(rows) + view(found.indices)
-        growth = offsets_of(stock.lengths[order[1::2]] - (ends - starts))
-        normalized = Ragged(stock.take(order).values, texts.offsets + growth[np.searchsorted(starts, texts.offsets)])
+        normalized = text.substitute(starts, ends, Ragged.from_bytes(answers).take(view(found.indices)))
         return self._model.encode(normalized.as_strings())

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pipeline.config import CorpusConfig
+from pipeline.config import CorpusConfig, ForFormats, marked
 from pipeline.corpus.listing import Listing
 from pipeline.corpus.names import ARCHIVES, UNKNOWN_FORMAT, describe
 from pipeline.errors import RefusedError, plural, some
@@ -11,15 +11,6 @@ from pipeline.remote import is_http
 from pipeline.store.manifest import Changes
 from pipeline.store.snapshot import Snapshot
 from pipeline.tokenizing.digests import Digests
-
-_FORMAT_KEYS = {
-    "delimiter": ("csv", "tsv"),
-    "records_field": ("jsonl", "json"),
-    "quoted": ("csv", "tsv"),
-    "text_unit": ("text",),
-    "separator": ("text",),
-    "encoding": ("jsonl", "json", "csv", "tsv", "text"),
-}
 
 
 @dataclass(frozen=True)
@@ -69,14 +60,13 @@ def refuse_losses(previous: Snapshot | None, listing: Listing, allowed: float) -
 
 
 def _warn_of_idle_keys(listing: Listing, corpus: CorpusConfig) -> None:
-    formats, defaults = {shard.format for shard in listing.shards}, CorpusConfig()
-    for key, needed in _FORMAT_KEYS.items():
-        if (
-            formats
-            and formats.isdisjoint([*needed, *ARCHIVES.values()])
-            and getattr(corpus, key) != getattr(defaults, key)
-        ):
-            log.warning("corpus.%s has no effect: no file is read as %s (see corpus.format)", key, " or ".join(needed))
+    formats = {shard.format for shard in listing.shards}
+    if not formats or formats.intersection(ARCHIVES.values()):
+        return
+    for key, needed in marked(corpus, ForFormats):
+        if formats.isdisjoint(needed.names) and getattr(corpus, key) != getattr(CorpusConfig, key):
+            names = " or ".join(needed.names)
+            log.warning("corpus.%s has no effect: no file is read as %s (see corpus.format)", key, names)
 
 
 def log_listing(listing: Listing, corpus: CorpusConfig) -> None:

@@ -23,7 +23,6 @@ from pipeline.stats.gates import check_gates, check_records
 from pipeline.stats.model import Stats
 from pipeline.stats.sources import ratio, read_sources, write_sources
 from pipeline.stats.summary import histogram_parquet, summarize
-from pipeline.store.download import checked_blocks
 from pipeline.store.manifest import (
     BlocklistInfo,
     EncoderInfo,
@@ -34,7 +33,7 @@ from pipeline.store.manifest import (
     fingerprint_of,
 )
 from pipeline.store.output import Output
-from pipeline.store.parts import Part, empty_part
+from pipeline.store.parts import Part, checked_blocks, empty_part
 from pipeline.store.publish import describe_file, is_whole, mend_copies, next_number, publish
 from pipeline.store.receipts import damage_path, owner_of
 from pipeline.store.scratch import this_process
@@ -78,6 +77,8 @@ class Commit:
         manifest, worker = self.previous.manifest, self.phase.worker
         if manifest.recipe != worker.recipe or manifest.units != self._ids:
             return "the rows change"
+        if manifest.encoder.revision != worker.encoder.revision:
+            return "an earlier release made the rows"
         if manifest.blocklist_digest != worker.blocklist.digest:
             return "the blocklist has changed"
         # The recipe covers tokenizer.json. A new role or chat template changes no row, and must still be published.
@@ -95,7 +96,10 @@ class Commit:
 
     def publish_if_changed(self) -> tuple[Manifest, bool]:
         """The manifest of the current snapshot afterwards, and whether that is a new one."""
-        previous, is_same = self.previous, self.reason() is None
+        if self.phase.missing(self.phase.tasks()):
+            raise DamagedWorkError(f"{self.output.root} has lost finished parts.", "Run again to remake them.")
+        previous = self.previous
+        is_same = self.reason() is None
         # A damaged unit that was made again has its old id, and nearly always its old parts.
         gathered = None if is_same and not self.phase.tasks() else self._gather()
         if previous and is_same and (gathered is None or self._repeats(previous.manifest, gathered)):
@@ -107,11 +111,11 @@ class Commit:
         return self._publish(gathered or self._gather()), True
 
     def _repeats(self, manifest: Manifest, gathered: Gathered) -> bool:
-        return gathered.parts == manifest.parts and self.phase.inventory.trusts(manifest.engine.units)
+        return gathered.parts == manifest.parts and self.phase.take_inventory().trusts(manifest.engine.units)
 
     def _gather(self) -> Gathered:
         inventory = self.phase.take_inventory()
-        return gather(self.output.storage, self._ids, inventory, self.tokenizer.spec.size, self.previous)
+        return gather(self.output.storage, self._ids, inventory, self.tokenizer.spec.size)
 
     def _earlier_sources(self) -> list[SourceCounts] | None:
         if self.gates.max_drift is None or self.head.current is None:
@@ -161,7 +165,7 @@ class Commit:
                 {role: id for role in spec.roles if (id := spec.role_id(role)) is not None},
                 self.tokenizer.training,
             ),
-            encoder=EncoderInfo(worker.encoder.name, worker.encoder.layout()),
+            encoder=EncoderInfo(worker.encoder.name, worker.encoder.layout(), worker.encoder.revision),
             engine=self._engine(gathered.engines),
             software={"tokenmill": __version__, "tokenizers": tokenizers.__version__, "pyarrow": pa.__version__},
             corpus=self.listing.origin,

@@ -7,16 +7,14 @@ from pipeline.arrays import Ragged
 from pipeline.errors import DamagedError
 from pipeline.progress import Progress
 from pipeline.report.html import is_whole_report
-from pipeline.stats.counts import Tally
+from pipeline.store.columns import IDS
 from pipeline.store.output import Output
-from pipeline.store.parts import IDS, Part
+from pipeline.store.parts import Part, is_sound
 from pipeline.store.publish import COPYING, damaged_copies
 from pipeline.store.receipts import PARTS, damage_path, owner_of, read_receipts, receipt_path
-from pipeline.store.snapshot import DAMAGE, REJECTS, REPORT, SOURCES, Snapshot
+from pipeline.store.snapshot import DAMAGE, REJECTS, REPORT, Snapshot
 from pipeline.store.state import STATE
-from pipeline.store.storage import Entry, stream
-from pipeline.store.stored import checksum_of
-from pipeline.tokenizing.gather import at_odds, counts_of
+from pipeline.store.storage import Entry
 
 
 @dataclass(frozen=True)
@@ -30,14 +28,12 @@ class Fault:
 def find_faults(output: Output, snapshot: Snapshot) -> Iterator[Fault]:
     storage, manifest = snapshot.storage, snapshot.manifest
     files = storage.files(PARTS)
-    if contradiction := manifest.contradiction():
-        yield Fault(f"the manifest {contradiction}", f"{snapshot.folder}/{DAMAGE}")
     with Progress("verifying", sum(part.bytes for part in manifest.parts)) as progress:
         for part in manifest.parts:
             if fault := _part_fault(snapshot, part, files.get(part.path)):
                 yield Fault(f"{part.path} {fault}", damage_path(str(owner_of(part.path))))
             progress.advance(part.bytes)
-    yield from _receipt_faults(snapshot, files)
+    yield from _receipt_faults(snapshot)
     names = [name for name in (*manifest.files, STATE) if not snapshot.has(name)]
     mark = f"{snapshot.folder}/{DAMAGE}"
     for name in names if is_whole_report(storage.read(f"{snapshot.folder}/{REPORT}")) else [*names, REPORT]:
@@ -71,20 +67,9 @@ def _part_fault(snapshot: Snapshot, part: Part, entry: Entry | None) -> str | No
     return None
 
 
-def _receipt_faults(snapshot: Snapshot, files: dict[str, Entry]) -> Iterator[Fault]:
-    storage, manifest = snapshot.storage, snapshot.manifest
-    tally, unsealed = Tally(manifest.tokenizer.size), dict[str, list[str]]()
-    for id, receipt, sealed in read_receipts(storage, manifest.units):
-        counts = counts_of(receipt, sealed=sealed, vocabulary_size=manifest.tokenizer.size) if receipt else None
-        if receipt is None or counts is None:
+def _receipt_faults(snapshot: Snapshot) -> Iterator[Fault]:
+    for id, receipt in read_receipts(snapshot.storage, snapshot.manifest.units):
+        if receipt is None:
             yield Fault(f"{receipt_path(id)} is missing or corrupt", damage_path(id))
-            continue
-        for source in counts.sources:
-            tally.source(source.source).add(source)
-        if not sealed:
-            unsealed[id] = list(receipt.sources)
-        bad = receipt.rejects
-        if bad and (bad.path not in files or checksum_of(stream(storage, bad.path)) != bad.checksum):
-            yield Fault(f"{bad.path} is missing or corrupt", damage_path(id))
-    for id in at_odds(snapshot, unsealed, tally) if unsealed and snapshot.has(SOURCES) else ():
-        yield Fault(f"{receipt_path(id)} disagrees with {SOURCES}", damage_path(id))
+        elif receipt.rejects and not is_sound(snapshot.storage, receipt.rejects):
+            yield Fault(f"{receipt.rejects.path} is missing or corrupt", damage_path(id))

@@ -1,10 +1,9 @@
 """Match the units of a corpus with the parts that an output already has."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain
 
-from pipeline.config import CorpusConfig
 from pipeline.corpus.segments import Segment, are_whole, segment_bytes
 from pipeline.corpus.units import Unit
 from pipeline.store.manifest import Manifest
@@ -13,7 +12,6 @@ from pipeline.store.receipts import (
     PARTS,
     damage_path,
     key_in,
-    key_of,
     owner_of,
     read_receipts,
     receipt_path,
@@ -25,6 +23,7 @@ from pipeline.store.receipts import (
 from pipeline.tokenizer.selection import REFERENCE
 from pipeline.tokenizing.digests import Digests
 from pipeline.tokenizing.screen import Screen
+from pipeline.tokenizing.worker import Worker
 
 
 class Inventory:
@@ -32,31 +31,26 @@ class Inventory:
 
     A unit has one id or, if it was made in segments, one for each. Those that are `doomed` count as
     missing, as do those that the `screen` does not admit and, with `exact_only`, all that a fast engine
-    made. With `sealed_only`, what the first release made counts only if it is published.
+    made.
     """
 
     def __init__(
-        self,
-        screen: Screen,
-        recipe_id: str,
-        corpus: CorpusConfig,
-        manifest: Manifest | None,
-        digests: Digests,
-        doomed: frozenset[str],
-        *,
-        exact_only: bool,
-        sealed_only: bool,
+        self, worker: Worker, screen: Screen, manifest: Manifest | None, digests: Digests, *, exact_only: bool
     ) -> None:
-        self._screen, self._recipe_id, self._corpus, self._digests = screen, recipe_id, corpus, digests
+        self._worker = worker
+        self._screen = screen
+        self._digests = digests
+        self._exact_only = exact_only
         self._is_screened = manifest is not None and manifest.blocklist_digest == screen.blocklist.digest
-        self._doomed, self._exact_only, self._sealed_only = doomed, exact_only, sealed_only
         self._files = screen.storage.files(PARTS)
         self._published: dict[str, list[Part]] = {}
-        if manifest and self.trusts(manifest.engine.units or [manifest.engine.name]):
+        self.segments_made: dict[Unit, dict[int, str]] = {}
+        if manifest is None or manifest.encoder.revision != worker.encoder.revision:
+            return
+        if self.trusts(manifest.engine.units or [manifest.engine.name]):
             self._published = {id: [] for id in manifest.units}
             for part in manifest.parts:
                 self._published[str(owner_of(part.path))].append(part)
-        self.segments_made: dict[Unit, dict[int, str]] = {}
 
     def trusts(self, engines: Iterable[str]) -> bool:
         return not self._exact_only or set(engines) <= {REFERENCE}
@@ -74,16 +68,17 @@ class Inventory:
 
     def finished(self, units: Sequence[Unit]) -> dict[Unit, list[str]]:
         """The same for parts outside that snapshot: of a run that was stopped, or of other tasks."""
-        stems = {stem for unit in units for stem in (stem_in(key_of(unit, self._recipe_id)), self._segment_stem(unit))}
-        owners = (
-            {owner for path in self._files if (owner := owner_of(path)) and stem_in(owner) in stems} if units else set()
-        )
-        ids = sorted(id for id in owners - self._doomed if receipt_path(id) in self._files)
+        stems = {stem_in(self._worker.key_of(unit)) for unit in units} | set(map(self._segment_stem, units))
+        owners = {owner for path in self._files if (owner := owner_of(path)) and stem_in(owner) in stems}
+        ids = sorted(id for id in owners - self._worker.doomed if receipt_path(id) in self._files)
         whole: dict[str, Segment | None] = {}
-        for _, receipt, sealed in read_receipts(self._screen.storage, ids):
-            if self._sealed_only and not sealed:
-                continue
-            if receipt and self.trusts([receipt.engine]) and self.has_whole(receipt.unit, receipt.files()):
+        for _, receipt in read_receipts(self._screen.storage, ids):
+            if (
+                receipt
+                and receipt.has_counts
+                and self.trusts([receipt.engine])
+                and self.has_whole(receipt.unit, receipt.files())
+            ):
                 self._digests.remember(receipt.sources)
                 whole[receipt.unit] = receipt.segment
         found = {}
@@ -95,37 +90,46 @@ class Inventory:
                 self.segments_made[unit] = {segment.number: id for segment, id in zip(segments, own, strict=True)}
         return found
 
-    def _segment_stem(self, unit: Unit) -> str | None:
-        size = segment_bytes(unit, self._corpus)
-        return None if size is None else segment_stem(key_of(unit, self._recipe_id), size)
+    def _segment_stem(self, unit: Unit) -> str:
+        size = segment_bytes(unit, self._worker.fields.corpus)
+        return "" if size is None else segment_stem(self._worker.key_of(unit), size)
 
     def _match(
-        self, units: Sequence[Unit], ids: Iterable[str], admitted: Callable[[Iterable[str]], set[str]]
+        self, units: Sequence[Unit], ids: Collection[str], admitted: Callable[[Iterable[str]], set[str]]
     ) -> dict[Unit, list[str]]:
         """Among `ids`, the unit's own for its present content, or else those of its segments."""
-        known, by_stem = defaultdict(list), defaultdict(set)
+        ways = self._ways(units, ids)
+        self._digests.learn(shard for unit in ways for shard in unit.shards)
+        with_any_list = defaultdict(list)
         for id in ids:
-            known[split_blocklist(id)[0]].append(id)
-            by_stem[stem_in(id)].add(key_in(id))
+            with_any_list[split_blocklist(id)[0]].append(id)
         candidates = {}
-        for unit in units if known else ():
-            key = key_of(unit, self._recipe_id)
-            ways = [
-                sorted(by_stem.get(stem_in(key), set()) & {key}),
-                sorted(by_stem.get(self._segment_stem(unit) or "", ())),
-            ]
-            if any(ways):
-                candidates[unit] = ways
-        self._digests.learn(shard for unit in candidates for shard in unit.shards)
-        made = {}
-        for unit, ways in candidates.items():
+        for unit in ways:
             digests = list(map(self._digests.of, unit.shards))
-            for key in chain(*ways):
-                made[key] = [id for plain in unit_ids(key, digests) for id in known.get(plain, ())]
-        usable, found = admitted(chain(*made.values())), {}
-        for unit, ways in candidates.items():
-            for keys in ways:
-                if own := list(filter(None, (next(filter(usable.__contains__, made[key]), "") for key in keys))):
+            for key in chain(*ways[unit]):
+                candidates[key] = [id for plain in unit_ids(key, digests) for id in with_any_list.get(plain, ())]
+        usable = admitted(chain(*candidates.values()))
+        chosen = {key: next((id for id in own if id in usable), None) for key, own in candidates.items()}
+        found = {}
+        for unit in ways:
+            for keys in ways[unit]:
+                if own := list(filter(None, map(chosen.get, keys))):
                     found[unit] = own
                     break
         return found
+
+    def _ways(self, units: Sequence[Unit], ids: Collection[str]) -> dict[Unit, list[list[str]]]:
+        """The keys under which each unit may have been made: whole, or in segments."""
+        if not ids:
+            return {}
+        keys_by_stem = defaultdict(set)
+        for id in ids:
+            keys_by_stem[stem_in(id)].add(key_in(id))
+        ways = {}
+        for unit in units:
+            key = self._worker.key_of(unit)
+            whole = [key] if key in keys_by_stem[stem_in(key)] else []
+            segments = sorted(keys_by_stem[self._segment_stem(unit)])
+            if whole or segments:
+                ways[unit] = [whole, segments]
+        return ways

@@ -6,13 +6,14 @@ from typing import Literal
 
 import msgspec
 
-from pipeline.config import Config, CorpusConfig
+from pipeline.config import Config, CorpusConfig, recipe_entries
 from pipeline.corpus.listing import Listing, list_corpus
 from pipeline.corpus.units import Unit, divide
 from pipeline.encoders import choose_encoder
 from pipeline.encoders.encoder import Encoder, EncoderOptions
-from pipeline.errors import DamagedError, RefusedError
+from pipeline.errors import DamagedError
 from pipeline.jobs.job import Handover, Phase, Submission
+from pipeline.store import legacy
 from pipeline.store.manifest import Changes
 from pipeline.store.output import Output
 from pipeline.store.recipe import Recipe, differences, digest, recipe_refusal
@@ -23,7 +24,6 @@ from pipeline.tokenizer.probes import ALL_PROBES
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizing.changes import refuse_losses
 from pipeline.tokenizing.commit import Commit
-from pipeline.tokenizing.corrections import kept_recipe, refuse_new_readings
 from pipeline.tokenizing.digests import Digests
 from pipeline.tokenizing.phase import UnitPhase
 from pipeline.tokenizing.returns import forget_restored, refuse_returns
@@ -32,8 +32,6 @@ from pipeline.tokenizing.tokenizer import ValidTokenizer
 from pipeline.tokenizing.vocabulary import can_fork
 from pipeline.tokenizing.worker import Worker
 from pipeline.version import FORMAT_VERSION
-
-_READER_KEYS = ("format", "id_field", "keep_fields", "delimiter", "quoted", "text_unit", "separator", "newlines")
 
 
 class RunResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -73,10 +71,9 @@ def make_recipe(spec: Spec, encoder: Encoder, corpus: CorpusConfig, special_toke
             **encoder.recipe(),
             "encode.special_tokens": special_tokens,
             "output.dtype": spec.dtype(dtype),
+            **recipe_entries(corpus),
             "corpus.encoding": codecs.lookup(corpus.encoding).name,
             "corpus.max_record_mb": float(corpus.max_record_mb),
-            **{f"corpus.{key}": getattr(corpus, key) for key in _READER_KEYS},
-            **({} if corpus.records_field is None else {"corpus.records_field": corpus.records_field}),
         }
     )
 
@@ -98,18 +95,13 @@ class TokenizeJob:
         spec, corpus = tokenizer.spec, config.corpus
         saved = previous.manifest.recipe.entries if previous else {}
         encoder = choose_encoder(corpus)(spec, EncoderOptions(corpus, config.encode, config.chat, saved))
-        present = make_recipe(spec, encoder, corpus, config.encode.special_tokens, config.output.dtype)
-        self._refusal: RefusedError | None = None
-        try:
-            recipe = kept_recipe(previous, present, encoder.framing, rebuild=config.output.rebuild)
-        except RefusedError as refusal:
-            recipe, self._refusal = present, refusal
-        self._keeps_earlier_recipe = recipe != present
+        recipe = make_recipe(spec, encoder, corpus, config.encode.special_tokens, config.output.dtype)
         self._worker = Worker(
             spec=spec,
             encoder=encoder,
             fields=encoder.fields(corpus),
             blocklist=screen.blocklist,
+            steps=[screen.blocklist.drop_blocked],
             options=config.encode,
             recipe=recipe,
             storage=output.storage,
@@ -127,19 +119,16 @@ class TokenizeJob:
             self.digests,
             self._screen,
             exact_only=config.output.rebuild and config.encode.engine == "tokenizers",
-            sealed_only=self._keeps_earlier_recipe,
             fork=can_fork(config),
         )
 
     def refuse_other_rows(self) -> None:
         """Raise if published rows would change for any reason but a change of their files or of the blocklist."""
-        if self._refusal:
-            raise self._refusal
         refuse_returns(self.storage, self._previous, self._screen.blocklist, self._config.corpus)
-        if not self._config.output.rebuild:
-            refuse_new_readings(self._previous, self._listing)
         saved, recipe = self._previous and self._previous.manifest, self._worker.recipe
         if not saved or saved.recipe == recipe or self._config.output.rebuild:
+            return
+        if legacy.is_corrected(saved.recipe, recipe):
             return
         before, now = dict(saved.recipe.entries), dict(recipe.entries)
         if saved.recipe.tokenizer != recipe.tokenizer:

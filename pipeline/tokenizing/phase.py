@@ -1,8 +1,7 @@
 """The one phase of tokenizing: make the units that the output lacks."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -37,43 +36,26 @@ class UnitPhase:
     digests: Digests
     screen: Screen
     exact_only: bool
-    sealed_only: bool
     fork: bool
     ids: dict[Unit, list[str]] = field(default_factory=dict)
     reused: set[str] = field(default_factory=set)
-    is_copy: bool = False
+    segments_made: dict[Unit, dict[int, str]] = field(default_factory=dict)
+    is_planned: bool = False
     title = "tokenizing"
     is_last = True
 
     def __getstate__(self) -> dict[str, Any]:
         """Whoever gets a copy must look at the output anew."""
-        state = {name: value for name, value in vars(self).items() if name not in ("inventory", "_unpublished")}
-        return state | {"ids": {}, "is_copy": True}
+        return {name: value for name, value in vars(self).items() if name != "_unpublished"} | {"ids": {}}
 
     def take_inventory(self) -> Inventory:
-        worker = self.worker
-        return Inventory(
-            self.screen,
-            worker.recipe.id,
-            worker.fields.corpus,
-            self.previous,
-            self.digests,
-            worker.doomed,
-            exact_only=self.exact_only or worker.disagreement() is not None,
-            sealed_only=self.sealed_only,
-        )
-
-    inventory = cached_property(take_inventory)
-
-    def _note(self, found: dict[Unit, list[str]]) -> None:
-        self.ids |= found
-        if not self.is_copy:
-            self.reused.update(*found.values(), *(made.values() for made in self.inventory.segments_made.values()))
+        exact_only = self.exact_only or self.worker.disagreement() is not None
+        return Inventory(self.worker, self.screen, self.previous, self.digests, exact_only=exact_only)
 
     @cached_property
     def _unpublished(self) -> list[Unit]:
-        published = self.inventory.published(self.units)
-        self._note(published)
+        published = self.take_inventory().published(self.units) if self.previous else {}
+        self.ids |= published
         return [unit for unit in self.units if unit not in published]
 
     def tasks(self) -> list[Unit]:
@@ -81,39 +63,41 @@ class UnitPhase:
         return self._unpublished
 
     def missing(self, tasks: Sequence[Unit]) -> list[Unit]:
-        self._note(self.inventory.finished([unit for unit in tasks if unit not in self.ids]))
+        if unknown := [unit for unit in tasks if unit not in self.ids]:
+            inventory = self.take_inventory()
+            self.ids |= inventory.finished(unknown)
+            self.segments_made |= inventory.segments_made
+        if not self.is_planned:
+            self.is_planned = True
+            self.reused.update(*self.ids.values(), *(made.values() for made in self.segments_made.values()))
         return [unit for unit in tasks if unit not in self.ids]
 
     def is_outdated(self, task: Unit) -> bool:
         return any(map(has_changed, task.shards))
 
     def make(self, tasks: Sequence[Unit], workers: int | None) -> Iterator[Unit]:
-        engines, total, failures = self.worker.engines(), sum(unit.size for unit in tasks), Failures()
+        engines = self.worker.engines()
         log.info("engine: %s (%s)", engines.active.name, engines.reason)
         self.worker.prepare()
+        total = sum(unit.size for unit in tasks)
         lanes = {unit: self._lanes(unit, (workers or usable_cpus()) * unit.size / max(1, total)) for unit in tasks}
-        count = sum(map(len, lanes.values()))
-        with Pool(self.worker, workers, count, fork=self.fork) as pool, Progress(self.title, total) as progress:
+        left = {unit: len(own) for unit, own in lanes.items()}
+        made = {unit: dict(self.segments_made.get(unit, {})) for unit in tasks}
+        failures = Failures()
+        with (
+            Pool(self.worker, workers, sum(left.values()), fork=self.fork) as pool,
+            Progress(self.title, total) as progress,
+        ):
             log.info(
                 "tokenizing %s in %s with %s", size(total), plural(len(tasks), "unit"), plural(pool.size, "worker")
             )
-            shared = {unit.shards[0].source: unit for unit in tasks if unit.pieces > 1 or lanes[unit] != [None]}
-            outcomes = pool.run([Call(source, Worker.split, (unit,)) for source, unit in shared.items()], progress)
-            splits: dict[str, SplitFile] = {call.name: split for call, split in failures.sift(outcomes)}
-            ready = [unit for unit in tasks if unit.shards[0].source in splits or unit.shards[0].source not in shared]
-            ready.sort(key=lambda unit: -unit.size)  # the small ones fill the gaps at the end
-            calls = {
-                Call(unit.name, Worker.make, (unit, splits.get(unit.shards[0].source), lane)): unit
-                for unit in ready
-                for lane in lanes[unit]
-            }
-            left, made = Counter(calls.values()), dict[Unit, dict[int, str]]()
-            for call, result in failures.sift(pool.run(calls, progress)):
-                unit = calls[call]
+            calls = _calls(lanes, lambda calls: failures.successes(pool.run(calls, progress)))
+            for call, result in failures.successes(pool.run(calls, progress)):
+                unit = call.arguments[0]
+                made[unit] |= result.ids
                 left[unit] -= 1
-                made.setdefault(unit, dict(self.inventory.segments_made.get(unit, {}))).update(result.ids)
                 if not left[unit]:
-                    self.ids[unit] = [id for _, id in sorted(made.pop(unit).items())]
+                    self.ids[unit] = [id for _, id in sorted(made[unit].items())]
                     for shard, identity in zip(unit.shards, result.identities, strict=True):
                         self.digests.record(shard, identity)
                     yield unit
@@ -127,6 +111,17 @@ class UnitPhase:
         if first is None:
             return [None]
         count = math.ceil(min(workers, unit.size / _PACKED_SHARE / first))
-        return [
-            Lane(first, index, count, frozenset(self.inventory.segments_made.get(unit, ()))) for index in range(count)
-        ]
+        return [Lane(first, index, count, frozenset(self.segments_made.get(unit, ()))) for index in range(count)]
+
+
+def _calls(lanes: dict[Unit, list[Lane | None]], run: Callable[[list[Call]], Iterator[tuple[Call, Any]]]) -> list[Call]:
+    """A file that several calls share is hashed and cut first. The small units come last, to fill the gaps."""
+    shared = {unit.shards[0].source: unit for unit in lanes if unit.pieces > 1 or lanes[unit] != [None]}
+    outcomes = run([Call(source, Worker.split, (unit,)) for source, unit in shared.items()])
+    splits: dict[str, SplitFile] = {call.name: split for call, split in outcomes}
+    calls = []
+    for unit in sorted(lanes, key=lambda unit: -unit.size):
+        source = unit.shards[0].source
+        if source in splits or source not in shared:
+            calls += [Call(unit.name, Worker.make, (unit, splits.get(source), lane)) for lane in lanes[unit]]
+    return calls

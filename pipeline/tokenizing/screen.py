@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from pipeline.corpus.blocklist import Blocklist
 from pipeline.errors import DamagedError
 from pipeline.progress import Progress
-from pipeline.store.parts import Part
+from pipeline.store.parts import Part, read_part
 from pipeline.store.receipts import Receipt, read_receipts, split_blocklist
-from pipeline.store.snapshot import read_part
 from pipeline.store.storage import Storage
 
 
@@ -41,7 +40,7 @@ class Screen:
             return None
 
     def receipts(self, ids: list[str]) -> Iterator[Receipt]:
-        return (receipt for _, receipt, _ in read_receipts(self.storage, ids) if receipt)
+        return (receipt for _, receipt in read_receipts(self.storage, ids) if receipt)
 
     def admitted(self, ids: Iterable[str]) -> set[str]:
         """The units whose rows and rejects are those that this list would give."""

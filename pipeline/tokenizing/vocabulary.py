@@ -1,11 +1,13 @@
 """Learn a vocabulary once, and keep it in the output for every later run."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from pipeline.config import Config
+from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing import Listing
 from pipeline.corpus.sampling import draw_sample
@@ -19,7 +21,7 @@ from pipeline.rules import Subject
 from pipeline.store.recipe import Setting, differences, digest, recipe_refusal
 from pipeline.store.snapshot import Snapshot
 from pipeline.store.storage import Storage
-from pipeline.store.stored import decode_or_none, is_sealed, seal
+from pipeline.store.stored import decode_or_none, seal
 from pipeline.tokenizer.assemble import DEFAULT_SIZE, Layout, lay_out, with_vocabulary
 from pipeline.tokenizer.files import TOKENIZER, Json
 from pipeline.tokenizer.spec import COMPONENTS, Spec
@@ -58,16 +60,13 @@ class Vocabulary:
         self.path = f"{VOCABULARIES}/{digest(self.settings)}.json"
 
     def stored(self) -> Subject | None:
-        """The trained tokenizer, if the output has it. A snapshot has it too, and vouches for an unsealed one."""
-        data = self._storage.read(self.path)
-        trained = decode_or_none(data, _Trained)
-        if trained and is_sealed(data or b""):
-            return self._complete(trained.tokenizer)
+        """The trained tokenizer, if the output has it: in the published snapshot, or else in a file of its own."""
         published = self._published
         is_used = published is not None and published.manifest.tokenizer.training == self.settings
         if published and is_used and published.has(f"tokenizer/{TOKENIZER}"):
             return self._complete(published.read_json(f"tokenizer/{TOKENIZER}", Json))
-        if trained:
+        data = self._storage.read(self.path)
+        if trained := decode_or_none(data, _Trained):
             return self._complete(trained.tokenizer)
         if (data is not None or is_used) and not self._config.output.rebuild:
             raise DamagedError(
@@ -106,10 +105,12 @@ class Vocabulary:
         self.refuse_retraining()
         corpus = self._config.corpus
         units = divide(listing.require_shards().shards, corpus)
-        encoder, sift = choose_encoder(corpus), blocklist.sift
-        sample = draw_sample(
-            units, encoder.fields(corpus), lambda batch: encoder.training_texts(sift(batch)[0]), self._config.train
-        )
+        encoder = choose_encoder(corpus)
+
+        def texts_of(batch: Batch) -> Iterator[str]:
+            return encoder.training_texts(blocklist.drop_blocked(batch), corpus)
+
+        sample = draw_sample(units, encoder.fields(corpus), texts_of, self._config.train)
         log.info("training %s entries on a sample of %s", f"{self._size:,}", size(sum(map(len, sample))))
         with (
             Pool((self._skeleton.spec, sample), 1, 1, fork=can_fork(self._config)) as pool,
@@ -124,5 +125,5 @@ class Vocabulary:
         return self.stored() or self._complete(tokenizer)
 
 
-def _learn(context: tuple[Spec, list[bytes]], layout: Layout, entries: int, report: object) -> Json:
+def _learn(context: tuple[Spec, list[bytes]], layout: Layout, entries: int) -> Json:
     return learn(context[0], layout, entries, context[1])

@@ -72,11 +72,6 @@ class Folder:
         self._replacements = Ragged.joined([self._replacements, Ragged.from_bytes(new)])
 
     def _replace(self, text: Ragged, starts: Ints, numbers: Ints) -> Ragged:
-        leads, size = text.values[starts], len(text.values)
-        ends = np.minimum(starts + 2 + (leads >= 0xE0) + (leads >= 0xF0), np.append(starts[1:], size))
-        stretches = Ragged(text.values, np.concatenate([[0], np.column_stack([starts, ends]).ravel(), [size]]))
-        order = np.arange(len(stretches))
-        order[1::2] = len(stretches) + numbers
-        growth = arrays.offsets_of(self._replacements.lengths[numbers] - (ends - starts))
-        values = Ragged.joined([stretches, self._replacements]).take(order).values
-        return Ragged(values, text.offsets + growth[np.searchsorted(starts, text.offsets)])
+        leads = text.values[starts]
+        ends = np.minimum(starts + 2 + (leads >= 0xE0) + (leads >= 0xF0), np.append(starts[1:], len(text.values)))
+        return text.substitute(starts, ends, self._replacements.take(numbers))

@@ -79,12 +79,14 @@ class Phrases:
     def search(self, words: Words) -> Ints:
         """For each document, the lowest label among the phrases that it holds, or NONE."""
         found = np.full(len(words.hashes), NONE, np.int64)
+        if not len(self.hashes):
+            return found
         candidates = [(self._sieves[0].passing(words.runs(self.size)), self.size)]
         if len(self.openings):
             opened = self._sieves[1].passing(words.runs(LEAST_WORDS))
-            for size in range(LEAST_WORDS, self.size) if len(opened) else ():
+            for size in range(LEAST_WORDS, self.size):
                 candidates.append((opened[self._sieves[0].passing(words.runs_at(opened, size))], size))
-        for starts, size in candidates if len(self.hashes) else ():
+        for starts, size in candidates:
             starts = words.fit(starts, size)
             hashes = words.runs_at(starts, size)
             order = np.argsort(hashes)  # a search in order spares the cache

@@ -76,8 +76,7 @@ class WordReader:
         """A few documents at a time."""
         for chunk in ids.chunks(_CHUNK_TOKENS):
             ended = np.insert(chunk.values.astype(np.int32), chunk.offsets[1:], len(self._spellings) - 1)
-            tokens = self._spellings.take(ended)
-            yield self._split(Ragged(tokens.values, tokens.offsets[chunk.offsets + np.arange(len(chunk) + 1)]))
+            yield self._split(Ragged(ended, chunk.offsets + np.arange(len(chunk) + 1)).spell(self._spellings))
 
     def of_texts(self, texts: Iterable[str]) -> Words:
         return self._split(fold_ascii(Ragged.from_bytes([text.encode(errors="replace") + END for text in texts])))

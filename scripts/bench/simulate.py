@@ -23,7 +23,7 @@ from pipeline.executors.local import Local
 from pipeline.jobs.job import run_job
 from pipeline.store.disk import DiskStorage
 from pipeline.store.output import Output
-from pipeline.store.receipts import PARTS, Receipt, key_of, receipt_path, unit_ids
+from pipeline.store.receipts import PARTS, Receipt, receipt_path, unit_ids
 from pipeline.store.storage import Entry
 from pipeline.store.stored import decode, seal_json
 from pipeline.tokenizing.job import TokenizeJob, read_published
@@ -80,9 +80,9 @@ def simulate(real: str, count: int, folder: str) -> dict[str, float]:
         head, previous = read_published(output, rebuild=False)
         return TokenizeJob(config, output, head, previous, tokenizer, listing, Screen(storage, Blocklist()))
 
-    recipe_id = start().phase.worker.recipe.id
+    worker = start().phase.worker
     for unit in divide(listing.shards, config.corpus):
-        storage.shards[next(unit_ids(key_of(unit, recipe_id), [unit.shards[0].stamp]))] = unit.shards[0]
+        storage.shards[next(unit_ids(worker.key_of(unit), [unit.shards[0].stamp]))] = unit.shards[0]
     figures: dict[str, float] = {}
     for expected in ("published", "unchanged"):
         storage.reads.clear()

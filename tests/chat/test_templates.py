@@ -10,9 +10,10 @@ from pipeline import ChatConfig, CorpusConfig, EncodeConfig
 from pipeline.chat.conversations import BadConversationError, conversation
 from pipeline.chat.masks import Ruler
 from pipeline.corpus.batch import BatchBuilder
-from pipeline.encoders.chat import MASKS, ChatEncoder
+from pipeline.encoders.chat import ChatEncoder
 from pipeline.encoders.encoder import EncoderOptions
 from pipeline.errors import TokenizerError
+from pipeline.store.columns import MASKS
 from pipeline.tokenizer.files import read_files
 from pipeline.tokenizer.selection import choose_engines
 from pipeline.tokenizer.spec import Spec

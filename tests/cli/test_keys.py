@@ -14,10 +14,10 @@ def test_a_key_without_effect_gets_a_warning_and_no_error(mill):
     mill.write("a.jsonl", ["text"])
     assert "warning:" not in mill.cli().stderr
     words = [f"output.dir={mill.out}", f"export.dir={mill.folder / 'e'}"]
-    done = cli("export", *words, "corpus.exclude=a.jsonl", "pack.validation_fraction=0.1", "executor.time=1")
+    done = cli("export", *words, "corpus.exclude=a.jsonl", "pack.seed=1", "executor.time=1")
     assert done.returncode == 0
     for shown in (
-        "pack.validation_fraction (see select.validation_fraction)",
+        "pack.seed (see mix.seed)",
         "corpus.exclude (see mix.",
         "without executor=slurm: executor.time",
     ):
@@ -100,3 +100,8 @@ def test_an_unquoted_time_in_a_config_file_is_not_a_number(tmp_path):
 def test_help_for_a_command_shows_its_keys_alone():
     shown = cli("gc", "--help").stdout
     assert "gc.keep=3" in shown and "tokenmill gc output.dir=" in shown and "corpus.path" not in shown
+
+
+@pytest.mark.parametrize("name", ["validation_fraction", "split_seed"])
+def test_the_split_has_its_keys_under_select(name):
+    assert f"Did you mean select.{name}?" in unknown_key(f"pack.{name}").remedy

@@ -2,17 +2,16 @@
 
 import gzip
 import io
-import json
 import tarfile
 import zipfile
 
 import pyarrow as pa
 import pytest
 
-from pipeline.errors import CorpusError, RefusedError
+from pipeline.errors import CorpusError
 from tests.support import formats, needs, servers
 from tests.support.hub import Site
-from tests.support.mill import as_first_released, jsonl
+from tests.support.mill import jsonl
 
 # Not in the order of their names.
 FILES = {
@@ -154,15 +153,3 @@ def test_a_container_is_never_taken_for_text(mill, name, data, shown, unit):
     mill.write(name, data)
     with pytest.raises(CorpusError, match=shown):
         mill.run(corpus__format="text", corpus__text_unit=unit)
-
-
-def test_an_archive_that_the_first_release_passed_over_asks_for_a_rebuild(mill):
-    mill.write("a.jsonl", ["text"])
-    mill.run()
-    mill.write("c.tar", tar(WHOLE))
-    as_first_released(mill, passed_over={"of no known format": 1})
-    with pytest.raises(RefusedError, match="(?s)c.tar was passed over.*output.rebuild=true"):
-        mill.run()
-    assert mill.run(corpus__exclude=["c.tar"]).status == "unchanged"
-    as_first_released(mill, passed_over={})
-    assert json.loads(mill.cli(format="json").stdout)["documents"] == 3

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.corpus import batch, json_records, streams
+from pipeline.corpus import batch, streams
 from pipeline.errors import CorpusError
 from tests.support import formats, oracle, texts
 from tests.support.mill import COMMAND, jsonl
@@ -73,7 +73,6 @@ def test_any_mix_of_good_and_bad_records_is_accounted_for(new_mill, files, batch
     with (
         mock.patch.object(batch, "BATCH_BYTES", batch_bytes),
         mock.patch.object(streams, "BLOCK_BYTES", block),
-        mock.patch.object(json_records, "LEAST_BYTES", 1),
     ):
         stats = mill.run(corpus__max_bad_fraction=1, corpus__split_mb=split_mb).stats
     good = [item for item in records if isinstance(item[2], str) and item[2]]

@@ -1,4 +1,4 @@
-"""Whether a block is read by Arrow or record by record makes no difference."""
+"""Whether a block is read at once or record by record makes no difference."""
 
 import json
 from unittest import mock
@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import CorpusConfig
-from pipeline.corpus import json_records, streams
+from pipeline.corpus import streams
 from pipeline.corpus.listing import list_corpus
 from pipeline.corpus.reader import in_batches, read_unit
 from pipeline.corpus.records import Columns
@@ -62,27 +62,28 @@ ODD_ROWS = [
 ]
 
 
-def read(folder, least_bytes, block_bytes, **keys):
-    """Every document and reject, or that the file is refused; and whether any block came as columns."""
+def read(folder, at_once, block_bytes, **keys):
+    """Every document and reject, or that the file is refused; and whether any block was read at once."""
     corpus = CorpusConfig(path=folder, max_record_mb=0.008, **keys)
-    fields, (unit,) = choose_encoder(corpus).fields(corpus), divide(list_corpus(corpus).shards, corpus)
+    fields = choose_encoder(corpus).fields(corpus)
+    (unit,) = divide(list_corpus(corpus).shards, corpus)
     with (
-        mock.patch.object(json_records, "LEAST_BYTES", least_bytes),
+        formats.reading_at_once(at_once),
         mock.patch.object(streams, "BLOCK_BYTES", block_bytes),
+        mock.patch.object(Columns, "of_paths", wraps=Columns.of_paths) as of_paths,
     ):
         try:
-            blocks = list(read_unit(unit, None, fields, int))
-            (batch,) = in_batches(blocks, fields)
+            (batch,) = in_batches(read_unit(unit, None, fields, int), fields)
         except CorpusError:
             return "refused", False
         columns = [column.to_pylist() for column in (*batch.places.columns, *batch.texts, *batch.labels.values())]
-        return (columns, batch.rejects, +batch.empty), any(isinstance(b.block.parse(), Columns) for b in blocks)
+        return (columns, batch.rejects, +batch.empty), of_paths.called
 
 
 def both_ways(folder, block_bytes=1 << 20, **keys):
-    by_arrow, used_columns = read(folder, 1, block_bytes, **keys)
-    assert by_arrow == read(folder, 1 << 30, block_bytes, **keys)[0]
-    return used_columns
+    at_once, was_at_once = read(folder, True, block_bytes, **keys)
+    assert at_once == read(folder, False, block_bytes, **keys)[0]
+    return was_at_once
 
 
 @pytest.mark.parametrize("id", ["x", 5, None])

@@ -10,9 +10,10 @@ from unittest import mock
 import pyarrow as pa
 import pytest
 
-from pipeline.corpus import json_records, streams
+from pipeline.corpus import streams
 from pipeline.errors import ConfigError, CorpusError
 from tests.support import formats
+from tests.support.formats import reading_at_once
 from tests.support.mill import COMMAND, cli
 
 TWO = [{"text": "One."}, {"text": "Two."}]
@@ -20,7 +21,7 @@ TWO = [{"text": "One."}, {"text": "Two."}]
 
 @pytest.fixture(params=[1, 1 << 30], ids=["as columns", "one by one"])
 def either_way(request):
-    with mock.patch.object(json_records, "LEAST_BYTES", request.param):
+    with reading_at_once(request.param == 1):
         yield
 
 

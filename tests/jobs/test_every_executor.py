@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 from itertools import count
 
@@ -9,6 +10,8 @@ import pytest
 import xxhash
 
 import pipeline
+from pipeline.executors import EXECUTORS
+from pipeline.executors.local import Local
 from pipeline.selection import documents
 from pipeline.store.output import open_storage
 from tests.support import formats, texts
@@ -148,3 +151,22 @@ def test_a_damaged_work_file_is_made_again(clean, tmp_path, job):
     getattr(mill, job)(**keys)
     assert len(files) > 4 and data(tmp_path) == expected[job]
     assert json.loads((tmp_path / "tokenmill.json").read_text())["pending"] is None
+
+
+class Elsewhere(Local):
+    """Has a copy of each phase made, as another machine would."""
+
+    def make_here(self, phase, tasks):
+        super().make_here(pickle.loads(pickle.dumps(phase)), pickle.loads(pickle.dumps(tasks)))
+
+
+def test_any_phase_can_be_made_in_another_process(mill, clean, monkeypatch, caplog):
+    monkeypatch.setitem(EXECUTORS, "local", Elsewhere)
+    fill(mill)
+    mill.keys |= {key: mill.folder / job for job, key in JOBS.items()}
+    for job in JOBS:
+        assert getattr(mill, job)().made > 0
+        assert data(mill.folder / job) == clean[1][job]
+    (mill.folder / "e.txt").write_text(" ".join(texts.prose()[:30]))
+    assert mill.removed(select__dedup="near", select__benchmarks=[mill.folder / "e.txt"])
+    assert "Planning again" not in caplog.text

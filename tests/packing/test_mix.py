@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from pipeline import MixSource
 from pipeline.errors import RefusedError
-from tests.support import tiny
+from tests.support import formats, tiny
+from tests.support.manual import TEMPLATE
 from tests.support.mill import cli, read_table
 
 SIZES = {"a": 120, "b": 40, "c": 15}
@@ -115,3 +116,18 @@ def test_sources_with_different_tokenizers_are_refused(outputs, mill):
 def test_the_length_limits_leave_out_shorter_and_longer_documents(outputs, tmp_path):
     kept = mixed(outputs, tmp_path, {"a": {}}, select__min_tokens=9, select__max_tokens=17)["train"]
     assert sorted(kept) == sorted(document for document in documents(outputs["a"]) if 9 <= len(document) <= 17)
+
+
+def test_a_kept_field_is_never_taken_for_a_loss_mask(mill):
+    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    mill.write("a.jsonl", formats.lines([{"text": "some text", "assistant_masks": "a string", "messages": talk}]))
+    (mill.folder / "chat.jinja").write_text(TEMPLATE)
+    mill.run(corpus__keep_fields=["assistant_masks"])
+    mill.run(
+        output__dir=mill.folder / "chat", corpus__messages_field="messages", chat__template=mill.folder / "chat.jinja"
+    )
+    sources = {"text": MixSource(dir=mill.out), "chat": MixSource(dir=mill.folder / "chat")}
+    mill.pack(pack__dir=mill.folder / "p", mix__sources=sources, pack__strategy="none")
+    masks = {tuple(row["input_ids"]): row["assistant_masks"] for row in read_table(mill.folder / "p/train").to_pylist()}
+    ids = mill.rows()[0]["input_ids"]
+    assert masks[tuple(ids)] == [1] * len(ids)

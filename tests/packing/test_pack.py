@@ -127,7 +127,7 @@ def test_a_shuffle_of_several_passes_gives_the_same_rows_and_no_run_has_more_seg
     first = packed(source, tmp_path / "a", length=64, validation_fraction=0.2)
     with mock.patch.object(windows, "WINDOW", 1200), mock.patch.multiple(exchange, FAN_OUT=3, PASS_BYTES=9000):
         source.pack(
-            pack__dir=tmp_path / "b", pack__length=64, pack__validation_fraction=0.2, task__index=0, task__count=1
+            pack__dir=tmp_path / "b", pack__length=64, select__validation_fraction=0.2, task__index=0, task__count=1
         )
         receipts = [
             decode(path.read_bytes(), exchange.Runs) for path in tmp_path.glob("b/.tokenmill/work/*/shuffling*/*.json")

@@ -1,14 +1,11 @@
 import json
-import shutil
 
-import datasets
 import pytest
 
 import pipeline
 from pipeline.errors import ConfigError, CorpusError, DamagedError
 from pipeline.store.stored import seal_json
-from tests.support.mill import Mill, contents
-from tests.support.needs import ROOT
+from tests.support.mill import contents
 
 
 @pytest.fixture
@@ -109,24 +106,6 @@ def test_gc_spares_the_parts_of_tasks_that_await_their_publish(built):
     built.run(task__index=0, task__count=1)
     assert built.gc(gc__keep=1).files == []
     assert built.run().made == 0
-
-
-def test_an_output_of_format_1_opens_and_refreshes(tmp_path):
-    """The fixture was written by the first release, and must never be written again."""
-    fixture = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "fixture")
-    mill = Mill(tmp_path, fixture / "tokenizer")
-    shutil.copytree(fixture / "corpus", mill.corpus, dirs_exist_ok=True)
-    (fixture / "output").rename(mill.out)
-    mill.keys["corpus__max_bad_fraction"] = 0.5
-    assert mill.texts() == ["the first\n    document", "a second, with </s> in it", "Grüße"]
-    assert datasets.load_from_disk(mill.out).to_list() == pipeline.load(mill.out).to_list() == mill.rows()
-    assert len(pipeline.load(mill.out, snapshot=1)) == 2
-    assert mill.verify().ok and mill.statistics()["records"] == {"read": 5, "empty": 1, "rejected": 1}
-    assert mill.run().status == "unchanged"
-    mill.write("c.jsonl", ["added later"])
-    assert mill.run().made == 1
-    assert mill.result() == mill.from_scratch()
-    assert mill.gc(gc__keep=1).dropped == [1, 2] and mill.verify().ok
 
 
 def test_a_lowered_limit_on_rejects_holds_though_nothing_changed(built):

@@ -127,7 +127,8 @@ def edit(path, pattern, replacement):
 @pytest.mark.parametrize("verified", [True, False])
 def test_a_changed_figure_in_a_receipt_reaches_no_snapshot(copy, pattern, replacement, verified):
     edit(copy.out / f"parts/{copy.json('manifest')['units'][0]}.json", pattern, replacement)
-    assert not (verified and copy.verify().ok)
+    if verified and "seal" in copy.json("manifest"):  # the figures of a receipt without one are never used
+        assert not copy.verify().ok
     copy.write("new.jsonl", ["more"])
     copy.run()
     assert copy.result() == copy.from_scratch()
@@ -149,7 +150,8 @@ def test_nothing_is_done_on_the_word_of_a_changed_manifest(copy, pattern, replac
         with pytest.raises(DamagedError, match="output.rebuild=true"):
             command()
     assert not copy.verify().ok and contents(copy.out / "parts") == before
-    assert copy.run(output__rebuild=True).made == 0 and copy.gc(gc__keep=1).kept == [3]
+    is_sealed = "seal" in copy.json("manifest")
+    assert (copy.run(output__rebuild=True).made == 0) == is_sealed and copy.gc(gc__keep=1).kept == [3]
 
 
 def test_a_state_of_the_wrong_shape_is_mended_by_a_rebuild(copy):

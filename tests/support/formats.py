@@ -6,10 +6,15 @@ import gzip
 import io
 import json
 import lzma
+from contextlib import contextmanager
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from backports import zstd
+
+from pipeline.corpus import delimited as delimited_reader
+from pipeline.corpus.json_records import JsonBlock
 
 COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".zst": zstd.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 
@@ -52,3 +57,13 @@ WRITERS = {
     "semicolons.csv": lambda records: delimited(records, delimiter=";"),
     "a.tsv": lambda records: delimited(records, delimiter="\t"),
 }
+
+
+@contextmanager
+def reading_at_once(at_once):
+    """Every block that can be is parsed as a whole, or none is."""
+    with (
+        mock.patch.object(delimited_reader, "_LEAST_BYTES", 1 if at_once else 1 << 30),
+        mock.patch.object(JsonBlock, "columns", JsonBlock.columns if at_once else lambda *_: None),
+    ):
+        yield

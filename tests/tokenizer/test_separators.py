@@ -96,21 +96,15 @@ def test_rendered_chat_gets_one_bos_and_no_eos_after_its_last_turn(mill):
         assert mill.rows()[0]["input_ids"][-len(end) :] == end
 
 
-@pytest.mark.parametrize("text", ["plain", "<s>its own"])
-def test_an_earlier_output_is_rebuilt_only_if_it_has_a_doubled_bos(mill, text):
+def test_an_output_of_the_first_release_loses_its_doubled_bos_in_a_refresh(mill):
     files = tiny.files()
     files["tokenizer.json"]["post_processor"] = tiny.template("<s> $A")
     mill.keys |= {"tokenizer__path": tiny.save(mill.folder / "tokenizer", files), "encode__special_tokens": "match"}
-    mill.write("a.jsonl", [text])
+    mill.write("a.jsonl", ["<s>its own"])
     mill.run(encode__bos=True)  # which is what auto once did
     as_first_released(mill)
-    if text != "plain":
-        with pytest.raises(RefusedError, match="(?s)no longer gets a second.*output.rebuild=true"):
-            mill.run()
-    assert mill.run(output__rebuild=text != "plain").made == (text != "plain")
-    mill.write("b.jsonl", ["<s>later"])
-    mill.run()
-    assert mill.rows() == mill.from_scratch()[0] and mill.run().status == "unchanged"
+    assert mill.run().made == 1 and mill.rows()[0]["input_ids"].count(tiny.BOS) == 1
+    assert mill.run().status == "unchanged"
 
 
 def test_a_pattern_that_backtracks_is_named(mill):

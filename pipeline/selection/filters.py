@@ -1,0 +1,51 @@
+"""The filters, which leave a document out for what it is itself. To add one, write its class and list it here."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline import arrays
+from pipeline.arrays import Ints
+from pipeline.config import SelectConfig
+from pipeline.jobs.job import Phase
+from pipeline.jobs.work import Work
+from pipeline.selection.benchmarks import Benchmarks
+from pipeline.selection.sources import Source, Sources
+from pipeline.words.phrases import NONE
+
+
+class Filter(Protocol):
+    reason: ClassVar[str]
+
+    def find(self, rows: pa.RecordBatch, source: Source, candidates: Ints) -> Ints:
+        """For each of the candidates among the rows, the number of what it fails on, or NONE if it passes."""
+
+    def describe(self, matches: Ints) -> list[str | None]:
+        """Those numbers in words."""
+
+
+@dataclass(frozen=True)
+class LengthFilter:
+    reason: ClassVar[str] = "length"
+    least: int
+    most: int
+
+    def find(self, rows: pa.RecordBatch, source: Source, candidates: Ints) -> Ints:
+        lengths = arrays.view(rows["length"])[candidates]
+        return np.where((lengths < self.least) | (lengths > self.most), 0, NONE)
+
+    def describe(self, matches: Ints) -> list[str | None]:
+        return [None] * len(matches)
+
+
+def make_filters(
+    work: Work, sources: Sources, options: SelectConfig, benchmarks: Benchmarks | None
+) -> Generator[Phase[Any], None, list[Filter]]:
+    """The phases that prepare the filters, and then the filters in the order in which they apply."""
+    filters: list[Filter] = [LengthFilter(options.min_tokens or 0, options.max_tokens or 2**62)]
+    if benchmarks:
+        filters.append((yield from benchmarks.index(work, sources.each[0])))
+    return filters
