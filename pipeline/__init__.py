@@ -33,21 +33,11 @@ from pipeline.errors import TokenmillError
 from pipeline.version import __version__
 
 if TYPE_CHECKING:
-    from pipeline.stages.compare import compare
-    from pipeline.stages.export import export
-    from pipeline.stages.gc import gc, pin, unpin
+    from pipeline.stages.derive import export, pack, select
+    from pipeline.stages.inspect import compare, show, statistics
     from pipeline.stages.load import load
-    from pipeline.stages.pack import pack
-    from pipeline.stages.plan import plan
-    from pipeline.stages.purge import purge
-    from pipeline.stages.run import run
-    from pipeline.stages.select import select
-    from pipeline.stages.show import show
-    from pipeline.stages.stats import statistics
-    from pipeline.stages.tokenize import tokenize
-    from pipeline.stages.train import train
-    from pipeline.stages.validate import validate
-    from pipeline.stages.verify import verify
+    from pipeline.stages.maintain import gc, pin, purge, unpin, verify
+    from pipeline.stages.tokenize import plan, run, tokenize, train, validate
 
 __all__ = [
     "ChatConfig",
@@ -91,10 +81,17 @@ __all__ = [
     "verify",
 ]
 # The `stats` command's function is `statistics`, because `pipeline.stats` is a package.
-_MODULES = {"pin": "gc", "unpin": "gc", "statistics": "stats"}
+_STAGES = {
+    "tokenize": ("run", "tokenize", "plan", "train", "validate"),
+    "derive": ("select", "pack", "export"),
+    "inspect": ("show", "statistics", "compare"),
+    "maintain": ("gc", "pin", "unpin", "verify", "purge"),
+    "load": ("load",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    return getattr(import_module(f"pipeline.stages.{_MODULES.get(name, name)}"), name)
+    for module, names in _STAGES.items():
+        if name in names:
+            return getattr(import_module(f"pipeline.stages.{module}"), name)
+    raise AttributeError(f"module 'pipeline' has no attribute {name!r}")

@@ -8,7 +8,7 @@ import pytest
 
 import pipeline
 from pipeline import errors
-from pipeline.cli.usage import COMMANDS
+from pipeline.cli.commands import COMMANDS
 from pipeline.config import flatten
 from tests.support import formats, needs
 from tests.support.manual import ANSWERS, follow, lay_out_inputs

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.store.output import Output
+from pipeline.output.output import Output
 from tests.support import needs
 from tests.support.manual import outside_make
 from tests.support.needs import ROOT, SOURCES

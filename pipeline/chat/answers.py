@@ -12,7 +12,7 @@ from typing import Any
 
 from pipeline.chat.conversations import ASSISTANT, BadConversationError, Conversation, Message
 from pipeline.chat.probes import ANSWERS, ARGUMENT, PLAIN, QUESTIONS, RESULT, TOOLS, WITH_CALL, WITH_CALL_AS_STRING
-from pipeline.chat.sandbox import Rendered, Span, Template
+from pipeline.chat.sandbox import Rendered, Template, TextSpan
 from pipeline.errors import TokenizerError
 
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -76,7 +76,7 @@ class AnswerFinder:
         )
         return [span for span in spans if span[2] > span[1]]
 
-    def _span(self, text: str, start: int, end: int) -> Span:
+    def _span(self, text: str, start: int, end: int) -> TextSpan:
         written = text[start:end]
         header = self._header if written.startswith(self._header) else _common_start([self._header, written])
         marker = _NEXT_MARKER.match(text, end) if self._needs_next else None

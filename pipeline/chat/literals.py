@@ -15,7 +15,7 @@ import msgspec
 
 from pipeline.arrays import Ragged, strings
 from pipeline.chat.conversations import BadConversationError, Conversation
-from pipeline.tokenizer.engine import TokenizersEngine, private_names, renamed
+from pipeline.tokenizer.engines.reference import TokenizersEngine, private_names, renamed
 from pipeline.tokenizer.spec import Spec, compile_tokenizer
 
 # Rare, and printable, so that neither `tojson` nor Python's own way of writing a string escapes them.

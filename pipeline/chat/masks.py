@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from pipeline.arrays import Ints, Ragged
-from pipeline.tokenizer.families import Prefix, prefix_of
+from pipeline.tokenizer.engines.families import Prefix, prefix_of
 from pipeline.tokenizer.spec import Spec
 
 
-class Ruler:
+class ByteOffsets:
     def __init__(self, spec: Spec) -> None:
         def length(token: str) -> int:
             if token in spec.added:

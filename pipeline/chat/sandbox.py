@@ -24,7 +24,7 @@ from pipeline.errors import TokenizerError
 SECONDS = 20
 _MOST_CHARACTERS = 1 << 28
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-Span = tuple[int, int]
+TextSpan = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Rendered:
 
     text: str
     passes: list[tuple[int, int, int]]
-    blocks: list[Span]
+    blocks: list[TextSpan]
 
 
 class _HostileError(Exception):
@@ -136,7 +136,7 @@ class Template:
         self._chunks: list[str] = []
         self._indexes: dict[int, int] = {}
         self._passes: list[list[int]] = []
-        self._blocks: list[Span] = []
+        self._blocks: list[TextSpan] = []
         self._owner, self._deadline = 0, 0.0
 
     def _failure(self, what: str) -> TokenizerError:

@@ -1,16 +1,21 @@
 """Choose the chat template of a run, and say what of it belongs to the recipe."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import xxhash
 
+from pipeline.chat import probes
 from pipeline.chat.answers import AnswerFinder
+from pipeline.chat.conversations import BadConversationError
 from pipeline.chat.sandbox import Template
 from pipeline.config import ChatConfig
 from pipeline.errors import ConfigError, TokenizerError, some
@@ -112,3 +117,18 @@ def with_template_of(spec: Spec, options: ChatConfig) -> Spec:
     if chosen in (None, NO_TEMPLATE, *_own_templates(spec)) or not (path := Path(str(chosen)).expanduser()).is_file():
         return spec
     return replace(spec, files=replace(spec.files, templates={CHAT_TEMPLATE: _read(path)}))
+
+
+def boilerplate(spec: Spec, recipe: Mapping[str, object]) -> list[str]:
+    """Line by line, and cut at each special token. Nothing if the recipe has no template."""
+    chat = saved_format(spec, recipe)
+    if chat is None:
+        return []
+    texts = []
+    talks = (probes.PLAIN, probes.WITH_SYSTEM, probes.WITH_CALL, probes.WITH_CALL_AS_STRING)
+    for finder, messages, tools in product(chat.finders, talks, (None, probes.TOOLS)):
+        with suppress(BadConversationError):
+            texts.append(finder.template.render(messages, tools).text)
+    text = "\n".join(texts)
+    ends = [*sorted(filter(text.__contains__, spec.special_texts), key=len, reverse=True), *probes.WORDS, "\n"]
+    return sorted(set(re.split("|".join(map(re.escape, ends)), text)))

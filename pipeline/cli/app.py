@@ -3,19 +3,22 @@
 import json
 import logging
 import os
+import pickle
 import signal
 import sys
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import pipeline
-from pipeline.cli.aside import aside
-from pipeline.cli.usage import COMMANDS, command_help, help_text
+from pipeline.cli.commands import COMMANDS, command_help, help_text
 from pipeline.config import Config
-from pipeline.errors import ConfigError, TokenmillError, from_os_error, printable
+from pipeline.errors import ConfigError, TokenmillError, WorkerError, from_os_error, printable
 from pipeline.progress import log, log_to_stderr
 from pipeline.version import FORMAT_VERSION
+
+T = TypeVar("T")
 
 
 class _Terminated(BaseException):
@@ -82,14 +85,14 @@ def _read(words: list[str]) -> tuple[str, bool, list[Config]]:
 
 def _warm_up() -> None:
     """Load what a run needs, which takes about as long as Hydra does."""
-    for module in ("pipeline.cli.results", "pipeline.stages.run", "pyarrow.parquet", "pyarrow.compute", "gigatoken"):
+    for module in ("pipeline.cli.text", "pipeline.stages.tokenize", "pyarrow.parquet", "pyarrow.compute", "gigatoken"):
         import_module(module)
     import_module("pipeline.report.html").template()
 
 
 def _run(words: list[str]) -> int:
     command, multirun, configs = aside(partial(_read, words), meanwhile=_warm_up)
-    from pipeline.cli.results import as_json, as_text, exit_code
+    from pipeline.cli.text import as_json, as_text, exit_code
 
     stage = getattr(pipeline, "statistics" if command == "stats" else command)
     results: list[Any] = []
@@ -109,3 +112,39 @@ def _run(words: list[str]) -> int:
     if configs and configs[0].format == "json":
         print(as_json(results if multirun else results[0]), flush=True)
     return next(filter(None, codes), 0)
+
+
+def aside(function: Callable[[], T], *, meanwhile: Callable[[], object]) -> T:
+    """Call a function in a forked process.
+
+    Hydra runs there: it changes `sys.argv`, the environment and the YAML loader, and takes as long to
+    import as our own libraries do. A thread would neither contain the one nor overlap the other.
+
+    The result of `function`, or its exception. The child ends by itself, even if we are killed.
+    """
+    reading, writing = os.pipe()
+    child = os.fork()
+    if not child:
+        try:
+            os.close(reading)
+            outcome: object
+            try:
+                outcome = function()
+            except BaseException as error:
+                outcome = error
+            sys.stdout.flush()
+            with open(writing, "wb") as sink:
+                pickle.dump(outcome, sink)
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as source:
+        meanwhile()
+        data = source.read()
+    os.waitpid(child, 0)
+    if not data:
+        raise WorkerError("The process that reads the configuration was killed.", "Run again.")
+    result: T = pickle.loads(data)
+    if isinstance(result, BaseException):
+        raise result
+    return result

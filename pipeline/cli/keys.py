@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from pipeline.cli.usage import COMMANDS
+from pipeline.cli.commands import COMMANDS
 from pipeline.config import Config, flatten
 from pipeline.errors import ConfigError
 

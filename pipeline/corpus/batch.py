@@ -26,7 +26,7 @@ class Reject(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Batch:
-    """`texts` has a column for each field of the encoder, and `labels` the id and the kept fields.
+    """`texts` has a column for each field of the encoder, and `metadata` the id and the kept fields.
 
     `places` says where each document is from: its `source` as an index into `sources`, its `row`
     and its `line`. `empty` counts the empty texts of each source. `rejected_ids` has the reason and the id
@@ -36,7 +36,7 @@ class Batch:
     sources: list[str]
     places: pa.RecordBatch
     texts: list[pa.Array]
-    labels: dict[str, pa.Array]
+    metadata: dict[str, pa.Array]
     rejects: list[Reject] = field(default_factory=list)
     empty: Counter[str] = field(default_factory=Counter)
     rejected_ids: list[tuple[str, str]] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Batch:
         ids = list(self.rejected_ids)
         for document, reason in reasons.items():
             rejects.append(Reject(self.place(document)[0], self.places["line"][document].as_py(), reason))
-            if id := self.labels["id"][document].as_py():
+            if id := self.metadata["id"][document].as_py():
                 ids.append((reason, id))
         order = {source: number for number, source in enumerate(self.sources)}
         rejects.sort(key=lambda reject: (order[reject.source], reject.line))
@@ -77,7 +77,7 @@ class Batch:
             self,
             places=arrays.take(self.places, documents),
             texts=[arrays.take(text, documents) for text in self.texts],
-            labels={name: arrays.take(label, documents) for name, label in self.labels.items()},
+            metadata={name: arrays.take(label, documents) for name, label in self.metadata.items()},
         )
 
 
@@ -106,7 +106,7 @@ class BatchBuilder:
         self._places.append(
             np.stack([np.full(count, len(self._sources) - 1), first_row + np.arange(count), block.lines])
         )
-        self._size += sum(column.nbytes for column in chain(*block.texts, block.labels)) + count * _COST_OF_A_RECORD
+        self._size += sum(column.nbytes for column in chain(*block.texts, block.metadata)) + count * _COST_OF_A_RECORD
 
     def build(self) -> Batch:
         if not self._blocks:
@@ -119,7 +119,7 @@ class BatchBuilder:
             sources=self._sources,
             places=arrays.record_batch(dict(zip(("source", "row", "line"), map(arrays.numbers, places), strict=True))),
             texts=list(map(self._text, fields.texts, pieces)),
-            labels=dict(zip(fields.labels, _joined([block.labels for block in blocks]), strict=True)),
+            metadata=dict(zip(fields.metadata, _joined([block.metadata for block in blocks]), strict=True)),
         )
         large = np.flatnonzero(batch.sizes > fields.corpus.max_record_bytes)
         reasons = dict.fromkeys(large.tolist(), str(too_large(fields.corpus)))

@@ -70,4 +70,4 @@ class Blocklist:
         return {place: hashes[place] for place in places.tolist() if ids[place].is_valid}
 
     def drop_blocked(self, batch: Batch) -> Batch:
-        return batch.reject(dict.fromkeys(self.find(batch.labels["id"]), BLOCKED))
+        return batch.reject(dict.fromkeys(self.find(batch.metadata["id"]), BLOCKED))

@@ -1,16 +1,18 @@
 """The fields that are wanted of each record, and how a record's value is found."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from pipeline.config import CorpusConfig
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, some
 
 MISSING: Any = object()
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\", "{{": "{", "}}": "}"}
+_TEXT_NAMES = ("text", "content", "body", "document", "raw_content", "article", "code")
+_CONVERSATIONS = ("messages", "conversations", "conversation")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def text_field(corpus: CorpusConfig, *, as_json: bool = False) -> Field:
 
 @dataclass(frozen=True)
 class Fields:
-    """All that is read of a record: an encoder's texts, and labels, which are copied to the output as strings.
+    """All that is read of a record: an encoder's texts, and metadata, which are copied to the output as strings.
 
     `columns` has the names that the encoder's output takes. With `whole`, the one text is the JSON of the record.
     """
@@ -64,17 +66,17 @@ class Fields:
         return f"record_{path}" if path in self.columns else path
 
     @cached_property
-    def labels(self) -> dict[str, str]:
+    def metadata(self) -> dict[str, str]:
         """The path of each label, by its column in the output."""
-        labels = {"id": self.corpus.id_field}
+        metadata = {"id": self.corpus.id_field}
         for path in self.corpus.keep_fields:
             column = self.kept_column(path)
-            if labels.setdefault(column, path) != path:
+            if metadata.setdefault(column, path) != path:
                 raise ConfigError(
-                    f"The kept fields {labels[column]} and {path} would both be stored as the column {column}.",
+                    f"The kept fields {metadata[column]} and {path} would both be stored as the column {column}.",
                     "Leave one of them out of corpus.keep_fields.",
                 )
-        return labels
+        return metadata
 
     @cached_property
     def text_paths(self) -> list[str]:
@@ -82,7 +84,7 @@ class Fields:
 
     @cached_property
     def paths(self) -> list[str]:
-        return list(dict.fromkeys([*self.text_paths, *self.labels.values()]))
+        return list(dict.fromkeys([*self.text_paths, *self.metadata.values()]))
 
     @cached_property
     def are_strings(self) -> bool:
@@ -128,3 +130,45 @@ def lookup(record: Any, path: str) -> Any:
 
 def is_index(step: str) -> bool:
     return re.fullmatch(r"-?[0-9]{1,9}", step) is not None
+
+
+def no_such_field(field: Field, record: Mapping[str, Any]) -> str:
+    """Of a table, only the names are known, and the values are None."""
+    absent = [path for path in field.paths if lookup(record, path) in (MISSING, None)] or field.paths
+    wanted = " or ".join(map(repr, absent[:1] if field.between else absent))
+    listed = some((repr(name[:40]) for name in record), 12) or "none"
+    return f"no field {wanted} (fields: {listed}); {_advice(field, record)}"
+
+
+def _advice(field: Field, record: Mapping[str, Any]) -> str:
+    for name, value in record.items():
+        if (
+            isinstance(value, list)
+            and value
+            and lookup(value[0], field.paths[0]) is not MISSING
+            and name not in _CONVERSATIONS
+        ):
+            return f"if the records are the list under {name!r}, set corpus.records_field={name}"
+    if field.key in ("corpus.text_field", "corpus.messages_field"):
+        for name in filter(record.__contains__, _CONVERSATIONS):
+            return f"for conversations, set corpus.messages_field={name}"
+        if {"prompt", "completion"} <= record.keys():
+            return "for chat data, set corpus.text_field=prompt corpus.completion_field=completion"
+        if {"instruction", "output"} <= record.keys():
+            prompt = (
+                r"corpus.text_template='{instruction}\n\n{input}'"
+                if "input" in record
+                else "corpus.text_field=instruction"
+            )
+            return f"for instruction data, set {prompt} corpus.completion_field=output"
+    if field.key == "corpus.text_field":
+        lists = [name for name, value in record.items() if isinstance(value, list) and value]
+        if lists and record.keys().isdisjoint(_TEXT_NAMES) and not isinstance(record[lists[0]][0], int | float):
+            return f"see corpus.text_field or, if the records are a list, set corpus.records_field={lists[0][:40]}"
+        strings = sorted(
+            (name for name in record if isinstance(record[name], str)), key=lambda name: -len(record[name])
+        )
+        for name in (name for name in (*_TEXT_NAMES, *strings) if name in record and name not in field.paths):
+            both = ",".join([*field.paths, name[:40]])
+            return f"set corpus.text_field={name[:40]} or, if files differ, corpus.text_field=[{both}]"
+    return f"see {field.key}"

@@ -8,8 +8,8 @@ from typing import Any
 
 from pipeline.config import CorpusConfig
 from pipeline.corpus.fields import MISSING, Field, Fields, lookup
-from pipeline.corpus.listing import list_corpus
-from pipeline.corpus.names import UNKNOWN_FORMAT
+from pipeline.corpus.listing.files import list_corpus
+from pipeline.corpus.listing.names import UNKNOWN_FORMAT
 from pipeline.corpus.reader import read_unit
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import explained

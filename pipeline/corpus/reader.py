@@ -3,22 +3,29 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import groupby
 from typing import IO
 
-from pipeline.corpus.archives import data_members, is_archive
+import msgspec
+
+from pipeline.config import CorpusConfig
 from pipeline.corpus.batch import Batch, BatchBuilder
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.formats import FORMATS
-from pipeline.corpus.jsonl import read_json_lines
-from pipeline.corpus.names import UNKNOWN_FORMAT, describe, is_markdown
+from pipeline.corpus.formats.jsonl import read_json_lines
+from pipeline.corpus.formats.tables import read_row_groups
+from pipeline.corpus.listing.archives import data_members, is_archive
+from pipeline.corpus.listing.names import UNKNOWN_FORMAT, describe, is_markdown
 from pipeline.corpus.records import Block, in_blocks
 from pipeline.corpus.shard import Shard
-from pipeline.corpus.spans import Span, find_spans
 from pipeline.corpus.streams import BLOCK_BYTES, explained, open_raw, seekable, unpacked
-from pipeline.corpus.tables import read_row_groups
-from pipeline.corpus.units import Unit
+from pipeline.corpus.units import FileRange, Unit, find_spans
 from pipeline.progress import log
 from pipeline.remote import is_http
+
+# Segments grow, so that a very large file does not give more parts than a process can map.
+_OF_EACH_SIZE = 8
+_LARGEST_MULTIPLE = 10
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,9 @@ class FileBlock:
     block: Block | None = None
 
 
-def read_unit(unit: Unit, span: Span | None, fields: Fields, on_read: Callable[[int], None]) -> Iterator[FileBlock]:
+def read_unit(
+    unit: Unit, span: FileRange | None, fields: Fields, on_read: Callable[[int], None]
+) -> Iterator[FileBlock]:
     """`on_read` is told of the bytes that are read, as they are stored."""
     for shard in unit.shards:
         if is_archive(shard):
@@ -65,14 +74,14 @@ def in_batches(blocks: Iterable[FileBlock], fields: Fields) -> Iterator[Batch]:
     yield builder.build()
 
 
-def spans_of(unit: Unit, fields: Fields) -> list[Span | None]:
+def spans_of(unit: Unit, fields: Fields) -> list[FileRange | None]:
     """The spans of all the pieces of the file that this unit is a piece of."""
     shard = unit.shards[0]
     with explained(shard), open_raw(shard, sequential=not FORMATS[shard.format].seeks) as file:
         return find_spans(file, shard, unit.pieces, fields.corpus)
 
 
-def _read_span(file: IO[bytes], shard: Shard, span: Span, fields: Fields) -> Iterator[Block]:
+def _read_span(file: IO[bytes], shard: Shard, span: FileRange, fields: Fields) -> Iterator[Block]:
     if shard.format == "parquet":
         return read_row_groups(file, fields, range(span.start, span.end), span.rows_before)
     file.seek(span.start)
@@ -109,3 +118,52 @@ def _read_archive(archive: Shard, fields: Fields, on_read: Callable[[int], None]
     on_read(archive.size - reported)
     if UNKNOWN_FORMAT in passed_over or not has_data:
         log.warning("in %s, passed over: %s", archive.source, describe(passed_over) or "nothing, since it is empty")
+
+
+class Segment(msgspec.Struct, forbid_unknown_fields=True):
+    """The records from `first_row` to before `end_row`. The last two fields hold once all its blocks are read."""
+
+    number: int
+    first_row: int
+    end_row: int = 0
+    is_last: bool = False
+
+
+def segment_bytes(unit: Unit, corpus: CorpusConfig) -> int | None:
+    """The size of the unit's first segments, unpacked, if it is cut into segments."""
+    shard, size = unit.shards[0], max(1, int(corpus.split_mb * 1e6))
+    is_stream = (
+        len(unit.shards) == 1 and shard.compression and shard.format in FORMATS and not FORMATS[shard.format].seeks
+    )
+    return size if is_stream and corpus.split_mb and shard.size >= size else None
+
+
+def in_segments(blocks: Iterable[FileBlock], size: int) -> Iterator[tuple[Segment, Iterator[FileBlock]]]:
+    """Cut a large compressed file into segments while it is read.
+
+    Such a file can only be read from its start, and unpacking is much quicker than tokenizing. So
+    several workers each unpack all of it, and tokenize only every Nth segment. Nothing is unpacked to
+    disk, and a run that was killed passes over the segments that it has.
+    """
+
+    def numbered() -> Iterator[tuple[Segment, FileBlock]]:
+        segment, filled = Segment(0, 0), 0
+        for item in blocks:
+            if filled >= size * min(_LARGEST_MULTIPLE, 1 + segment.number // _OF_EACH_SIZE):
+                segment, filled = Segment(segment.number + 1, item.first_row), 0
+            if item.block:
+                segment.end_row = item.first_row + item.block.rows
+                filled += item.block.size
+            yield segment, item
+        segment.is_last = True
+
+    for segment, items in groupby(numbered(), lambda item: item[0]):
+        yield segment, (item for _, item in items)
+
+
+def are_whole(segments: list[Segment]) -> bool:
+    """Whether they follow each other without a gap or an overlap, from the file's start to its end."""
+    places = [(segment.number, segment.first_row) for segment in segments]
+    return (
+        bool(segments) and segments[-1].is_last and places == list(enumerate([0, *(s.end_row for s in segments[:-1])]))
+    )

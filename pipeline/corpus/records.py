@@ -13,8 +13,7 @@ import pyarrow as pa
 
 from pipeline.arrays import Ints, Ragged, in_groups, strings
 from pipeline.config import CorpusConfig
-from pipeline.corpus.fields import MISSING, Field, Fields, lookup
-from pipeline.corpus.hints import no_such_field
+from pipeline.corpus.fields import MISSING, Field, Fields, lookup, no_such_field
 
 INVALID_UTF8 = "invalid UTF-8 (if the file is in Latin-1 or another encoding, set corpus.encoding)"
 _BLOCK_BYTES = 1 << 18
@@ -38,7 +37,7 @@ class Columns:
 
     lines: Ints
     texts: list[list[pa.Array]]
-    labels: list[pa.Array]
+    metadata: list[pa.Array]
     rejects: dict[int, str] = field(default_factory=dict)
 
     @classmethod
@@ -57,12 +56,12 @@ class Columns:
             if not wanted.is_optional and any(column.null_count for column in columns):
                 return None
             texts.append(columns)
-        return cls(lines, texts, [values.get(path, absent) for path in fields.labels.values()])
+        return cls(lines, texts, [values.get(path, absent) for path in fields.metadata.values()])
 
     @classmethod
     def of_records(cls, records: list[Record], fields: Fields) -> "Columns":
         widths = [len(wanted.paths) if wanted.between else 1 for wanted in fields.texts]
-        blank: list[str | None] = [None] * (sum(widths) + len(fields.labels))
+        blank: list[str | None] = [None] * (sum(widths) + len(fields.metadata))
         rows = []
         rejects = {}
         for place, (_, record) in enumerate(records):
@@ -109,7 +108,7 @@ def text_record(data: bytes | bytearray, fields: Fields) -> dict[str, str] | Bad
 
 
 def _values_of(record: Any, fields: Fields) -> list[str | None]:
-    """A record's texts, and then its labels."""
+    """A record's texts, and then its metadata."""
     if isinstance(record, BadRecordError):
         raise record
     if fields.whole:
@@ -120,7 +119,7 @@ def _values_of(record: Any, fields: Fields) -> list[str | None]:
     values: list[str | None] = []
     for wanted in fields.texts:
         values += _all_of(record, wanted) if wanted.between else [_first_of(record, wanted)]
-    return values + [as_string(lookup(record, path)) for path in fields.labels.values()]
+    return values + [as_string(lookup(record, path)) for path in fields.metadata.values()]
 
 
 def _text_in(value: object) -> str | None:

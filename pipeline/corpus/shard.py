@@ -9,8 +9,8 @@ import msgspec
 
 from pipeline.errors import CorpusError, SourceChangedError
 from pipeline.remote import RemoteFile, filesystem, is_bucket, is_url, retry
-from pipeline.store.storage import blocks_of
-from pipeline.store.stored import checksum_of
+from pipeline.storage.sealed import checksum_of
+from pipeline.storage.storage import blocks_of
 
 # File times tick coarsely (2 s on FAT), so a write in the same tick as our read leaves no trace.
 _SETTLING_NS = 2_000_000_000

@@ -13,7 +13,7 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
 from pipeline.chat.conversations import BadConversationError, Conversation, conversation
 from pipeline.chat.literals import Literals, check_swapped_back
-from pipeline.chat.masks import Ruler, mask_of, overlapping, utf8_places
+from pipeline.chat.masks import ByteOffsets, mask_of, overlapping, utf8_places
 from pipeline.chat.templates import choose_format
 from pipeline.config import CorpusConfig
 from pipeline.corpus.batch import Batch
@@ -21,9 +21,9 @@ from pipeline.corpus.fields import Field, Fields, text_field
 from pipeline.encoders.encoder import TAKEN_NAMES, EncoderOptions
 from pipeline.encoders.text import text_entries
 from pipeline.errors import TokenizerError
-from pipeline.store.columns import LOSS_MASK, MASKS, TokenColumn
-from pipeline.store.recipe import Settings
-from pipeline.tokenizer.engine import Engine
+from pipeline.output.columns import LOSS_MASK, MASKS, TokenColumn
+from pipeline.output.recipe import Settings
+from pipeline.tokenizer.engines.reference import Engine
 from pipeline.tokenizer.framing import ChatCounts, Framed, Framing, choose_framing
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.template import Piece
@@ -63,7 +63,11 @@ class ChatEncoder:
             raise self._no_template()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return object.__new__, (type(self),), {k: v for k, v in vars(self).items() if k not in ("_ruler", "_literals")}
+        return (
+            object.__new__,
+            (type(self),),
+            {k: v for k, v in vars(self).items() if k not in ("_offsets", "_literals")},
+        )
 
     def _no_template(self) -> TokenizerError:
         is_off = self._options.chat.template == "none"
@@ -108,8 +112,8 @@ class ChatEncoder:
         return f"the chat template {self.chat.sources[0][0]} says" if self.chat else self.framing.in_words()
 
     @cached_property
-    def _ruler(self) -> Ruler:
-        return Ruler(self._spec)
+    def _offsets(self) -> ByteOffsets:
+        return ByteOffsets(self._spec)
 
     @cached_property
     def _literals(self) -> Literals:
@@ -186,11 +190,11 @@ class ChatEncoder:
 
     def _spans(self, ids: Ragged, texts: list[_Text], sizes: Ints, engine: Engine) -> tuple[Ints, Ints]:
         """The tokens of each span of each text, among all the batch's tokens."""
-        ruler = self._ruler
-        places, edges = ruler.places(ids), list[int]()
+        offsets = self._offsets
+        places, edges = offsets.places(ids), list[int]()
         starts = places[ids.offsets]
         for text, is_even in zip(texts, (np.diff(starts) == sizes).tolist(), strict=True):
-            if is_even and not text.back and ruler.keeps(text.text):
+            if is_even and not text.back and offsets.keeps(text.text):
                 edges += utf8_places(text.text, text.edges)
             else:
                 encode = (
@@ -198,7 +202,7 @@ class ChatEncoder:
                     if text.back
                     else lambda t: engine.encode(arrays.strings(t))
                 )
-                edges += ruler.measure(text.text, text.edges, encode).tolist()
+                edges += offsets.measure(text.text, text.edges, encode).tolist()
         owners = np.repeat(np.arange(len(texts)), [len(text.edges) for text in texts])
         found = np.array(edges, np.int64) + starts[owners]
         firsts, ends = overlapping(places, found[0::2], found[1::2])

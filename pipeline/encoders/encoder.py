@@ -13,9 +13,9 @@ from pipeline.chat.templates import ChatFormat
 from pipeline.config import ChatConfig, CorpusConfig, EncodeConfig
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Fields
-from pipeline.store.columns import IDS, ROW_COLUMNS, TOKEN_TYPES, TokenColumn
-from pipeline.store.recipe import Settings
-from pipeline.tokenizer.engine import Engine
+from pipeline.output.columns import IDS, ROW_COLUMNS, TOKEN_TYPES, TokenColumn
+from pipeline.output.recipe import Settings
+from pipeline.tokenizer.engines.reference import Engine
 from pipeline.tokenizer.framing import Framed, Framing
 from pipeline.tokenizer.spec import Spec
 
@@ -71,7 +71,7 @@ class Encoder(Protocol):
 
 def to_rows(batch: Batch, framed: Framed) -> pa.RecordBatch:
     """The rows of a part."""
-    id, *kept = batch.labels.items()
+    id, *kept = batch.metadata.items()
     columns = {
         IDS: framed.ids.as_lists(),
         "length": arrays.numbers(np.diff(framed.ids.offsets).astype(np.int64)),

@@ -8,9 +8,9 @@ from pipeline.config import CorpusConfig
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Field, Fields, text_field
 from pipeline.encoders.encoder import TAKEN_NAMES, EncoderOptions
-from pipeline.store.columns import TOKEN_TYPES, TokenColumn
-from pipeline.store.recipe import Settings
-from pipeline.tokenizer.engine import Engine
+from pipeline.output.columns import TOKEN_TYPES, TokenColumn
+from pipeline.output.recipe import Settings
+from pipeline.tokenizer.engines.reference import Engine
 from pipeline.tokenizer.framing import Framed, choose_framing
 from pipeline.tokenizer.spec import Spec
 

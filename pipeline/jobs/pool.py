@@ -21,8 +21,7 @@ from typing import Any, Self, cast
 import tokenizers
 
 from pipeline.errors import CorpusError, SourceChangedError, TokenmillError, WorkerError
-from pipeline.jobs.cpus import usable_cpus
-from pipeline.jobs.memory import keep_freed_memory
+from pipeline.jobs.machine import keep_freed_memory, usable_cpus
 from pipeline.progress import Progress, listening, log
 
 ATTEMPTS = 3

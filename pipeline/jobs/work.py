@@ -9,19 +9,19 @@ import msgspec
 import pyarrow as pa
 
 from pipeline.errors import DamagedError, DamagedWorkError, plural
-from pipeline.jobs.job import Task
 from pipeline.jobs.pool import Call, Failures, Pool
+from pipeline.jobs.runner import Task
 from pipeline.progress import Progress, log
-from pipeline.store.parts import Part, PartWriter, checked_blocks, read_part
-from pipeline.store.storage import Storage, write
-from pipeline.store.stored import decode_or_none, seal
+from pipeline.storage.parts import Part, PartWriter, checked_blocks, read_part
+from pipeline.storage.sealed import decode_or_none, seal
+from pipeline.storage.storage import Storage, write
 
 T = TypeVar("T", bound=Task)
-R = TypeVar("R", bound="Receipt")
+R = TypeVar("R", bound="TaskReceipt")
 RUN_AGAIN = "Run again to make it anew."
 
 
-class Receipt(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class TaskReceipt(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A task's last write. Each phase adds the fields that the next one is planned from."""
 
     files: list[Part] = []

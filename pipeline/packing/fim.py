@@ -11,13 +11,13 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Ragged, scramble
 from pipeline.config import EncodeConfig, PackConfig
 from pipeline.errors import ConfigError
+from pipeline.output.columns import IDS, TOKEN_TYPES, TokenColumn
 from pipeline.selection.documents import Documents, inside_framing, seeded_keys
 from pipeline.selection.sources import Sources
-from pipeline.store.columns import IDS, TOKEN_TYPES, TokenColumn
+from pipeline.tokenizer.engines.choice import Engines, choose_engines
 from pipeline.tokenizer.files import TOKENIZER, Files, Json
-from pipeline.tokenizer.selection import Engines, choose_engines
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.surfaces import Surfaces
+from pipeline.tokenizer.token_text import TokenText
 
 # A piece that is cut from a long document leaves this much of its row for the markers and for the split words.
 ROOM = 16
@@ -58,9 +58,9 @@ class Infiller:
             )
         if TOKEN_TYPES in sources.columns:
             raise ConfigError("Pairs of texts cannot be rearranged.", "Drop pack.fim_rate.")
-        spec = Spec.merge(_without_added_space(sources.each[0].snapshot.spec().files))
-        roles = sources.each[0].snapshot.manifest.tokenizer.role_ids
-        framing = [id for source in sources.each for id in source.framing]
+        spec = Spec.merge(_without_added_space(sources.inputs[0].snapshot.spec().files))
+        roles = sources.inputs[0].snapshot.manifest.tokenizer.role_ids
+        framing = [id for source in sources.inputs for id in source.framing]
         eos = [roles["eos"]] if "eos" in roles else []
         return cls(spec, _find_markers(spec, options.fim_tokens), framing, eos, options, sources.uncut, sources.columns)
 
@@ -69,24 +69,24 @@ class Infiller:
         return choose_engines(self.spec, EncodeConfig())
 
     @cached_property
-    def _surfaces(self) -> Ragged:
+    def _token_text(self) -> Ragged:
         """The bytes of each id. Special tokens and markers are no text, so they get a byte that UTF-8 lacks."""
-        surfaces, found = Surfaces.of_spec(self.spec), [b"\xff"] * self.spec.size
+        token_text, found = TokenText.of_spec(self.spec), [b"\xff"] * self.spec.size
         for token, id in self.spec.vocab.items():
             if token not in self.spec.special and id not in self.markers:
-                found[id] = surfaces.bytes_of(token)
+                found[id] = token_text.bytes_of(token)
         return Ragged.from_bytes(found)
 
     def _decode(self, ids: Ragged) -> list[bytes]:
-        return list(ids.spell(self._surfaces).as_binary().to_pylist())
+        return list(ids.spell(self._token_text).as_binary().to_pylist())
 
     def rearrange(self, pieces: Documents, counts: Counter[str]) -> Documents:
         """Each copy of a document has a key of its own, and so other splits."""
         keys = scramble(
-            arrays.view(pieces.about["key"]) + seeded_keys(self.options.seed, arrays.view(pieces.about["start"]))
+            arrays.view(pieces.metadata["key"]) + seeded_keys(self.options.seed, arrays.view(pieces.metadata["start"]))
         )
         draws = np.column_stack([scramble(keys + seed) / 2.0**64 for seed in seeded_keys(1, np.arange(4))])
-        is_text = ~np.isin(arrays.view(pieces.about["origin"]), self.uncut)
+        is_text = ~np.isin(arrays.view(pieces.metadata["origin"]), self.uncut)
         chosen, ids = np.flatnonzero(is_text & (draws[:, 0] < self.options.fim_rate)), pieces.column(IDS)
         ends = np.flatnonzero(np.diff(np.cumsum(pieces.lengths[chosen]) // _CALL_TOKENS)) + 1
         new: dict[int, Ints] = {}
@@ -99,7 +99,9 @@ class Infiller:
         for column in self.columns:
             absent = Ragged(np.full(len(rows.values), column.absent, column.dtype), rows.offsets)
             columns[column.name] = pieces.column(column.name).replace_rows(list(new), absent)
-        return Documents({name: column.values for name, column in columns.items()}, columns[IDS].offsets, pieces.about)
+        return Documents(
+            {name: column.values for name, column in columns.items()}, columns[IDS].offsets, pieces.metadata
+        )
 
     def _rearranged(self, pieces: Ragged, draws: list[list[float]]) -> dict[int, Ints]:
         """Those that decode to their own text again, and still fit a row."""

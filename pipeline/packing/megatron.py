@@ -13,16 +13,16 @@ import xxhash
 
 from pipeline.config import ExportConfig
 from pipeline.errors import ConfigError, RefusedError
-from pipeline.jobs.job import Phase
-from pipeline.jobs.work import Receipt, Work, WorkPhase
+from pipeline.jobs.runner import Phase
+from pipeline.jobs.work import TaskReceipt, Work, WorkPhase
+from pipeline.output.columns import IDS, LOSS_MASK
+from pipeline.output.derived import DerivedFolder
+from pipeline.packing.order import Buckets, Order, WriteTask, arrange, write_tasks
 from pipeline.progress import advance, log
 from pipeline.selection.job import DerivedJob, Files
-from pipeline.selection.order import Blocks, Order, Stretch, arrange, stretches
-from pipeline.selection.select import TRAIN, Choice, Selection
-from pipeline.stats.selection import SelectFigures
-from pipeline.store.columns import IDS, LOSS_MASK
-from pipeline.store.derived import DerivedFolder
-from pipeline.store.parts import FileWriter, Part
+from pipeline.selection.select import TRAIN, Selection, SelectionSpec
+from pipeline.stats.model import SelectFigures
+from pipeline.storage.parts import FileWriter, Part
 
 # Megatron's own rule. It has no uint32.
 _UINT16_BELOW = 65_500
@@ -48,16 +48,16 @@ class ExportFigures(SelectFigures, frozen=True, kw_only=True):
 
 
 class ExportJob(DerivedJob[ExportFigures]):
-    def __init__(self, folder: DerivedFolder[ExportFigures], selection: Selection, options: ExportConfig) -> None:
+    def __init__(self, folder: DerivedFolder[ExportFigures], spec: SelectionSpec, options: ExportConfig) -> None:
         if not options.name or "/" in options.name or options.name.startswith("."):
             raise ConfigError(f"export.name={options.name} is not a file name.", "Give a plain name, such as corpus.")
         self._name = options.name
-        if LOSS_MASK in selection.sources.columns and not options.drop_masks:
+        if LOSS_MASK in spec.sources.columns and not options.drop_masks:
             raise RefusedError(
                 "Megatron's files have no place for assistant_masks, so every token would be trained on.",
                 "Use `tokenmill pack`, which keeps the masks, or set export.drop_masks=true.",
             )
-        super().__init__(folder, selection, {"name": options.name} | selection.settings())
+        super().__init__(folder, spec, {"name": options.name} | spec.settings())
         if self.before and self.before.settings.get("name") != options.name:
             raise RefusedError(
                 f"{self.storage.root} holds the export {self.before.settings.get('name')}, "
@@ -68,23 +68,23 @@ class ExportJob(DerivedJob[ExportFigures]):
     def is_entry(self, name: str) -> bool:
         return name.endswith(".idx")
 
-    def write(self, choice: Choice) -> Generator[Phase[Any], None, tuple[ExportFigures, Files]]:
+    def write(self, selection: Selection) -> Generator[Phase[Any], None, tuple[ExportFigures, Files]]:
         """Megatron shuffles what it reads, so only a mix is shuffled here, to spread its sources."""
-        selection = self.selection
-        dtype = "uint16" if selection.sources.each[0].snapshot.manifest.tokenizer.size < _UINT16_BELOW else "int32"
-        order = Order(selection.mix.seed if selection.is_mixed else None, _NO_ROW_LENGTH, traced=False)
-        blocks = yield from arrange(choice, order)
-        tasks = stretches(blocks, choice.splits)
-        pieces = WorkPhase(self.work, "exporting", tasks, partial(_write_piece, self.work, blocks, dtype), Receipt)
+        spec = self.spec
+        dtype = "uint16" if spec.sources.inputs[0].snapshot.manifest.tokenizer.size < _UINT16_BELOW else "int32"
+        order = Order(spec.mix.seed if spec.is_mixed else None, _NO_ROW_LENGTH, traced=False)
+        blocks = yield from arrange(selection, order)
+        tasks = write_tasks(blocks, selection.splits)
+        pieces = WorkPhase(self.work, "exporting", tasks, partial(_write_piece, self.work, blocks, dtype), TaskReceipt)
         yield pieces
         joins, splits = [], {}
-        for split, name in enumerate(choice.splits):
+        for split, name in enumerate(selection.splits):
             own = [receipt.files for task, receipt in zip(tasks, pieces.receipts(), strict=True) if task.split == split]
             ids, lengths = (tuple(files[side] for files in own) for side in (0, 1))
             prefix = self._name if name == TRAIN else f"{self._name}_{name}"
             splits[name] = ExportedSplit(prefix, sum(file.rows for file in ids), sum(file.tokens for file in ids))
             joins += [_Join(f"{prefix}.bin", ids, is_index=False), _Join(f"{prefix}.idx", lengths, is_index=True)]
-        joining = WorkPhase(self.work, "joining", joins, partial(_join, self.work, dtype), Receipt, is_last=True)
+        joining = WorkPhase(self.work, "joining", joins, partial(_join, self.work, dtype), TaskReceipt, is_last=True)
         yield joining
         train = splits.pop(TRAIN)
         figures = ExportFigures(
@@ -93,20 +93,20 @@ class ExportJob(DerivedJob[ExportFigures]):
             documents=train.documents,
             tokens=train.tokens,
             held_out=splits,
-            **msgspec.structs.asdict(choice.figures()),
+            **msgspec.structs.asdict(selection.figures()),
         )
         return figures, {join.name: receipt.files[0] for join, receipt in zip(joins, joining.receipts(), strict=True)}
 
     def warn(self, figures: ExportFigures) -> None:
         super().warn(figures)
-        if others := [name for name in self.selection.sources.dtypes if name != IDS]:
+        if others := [name for name in self.spec.sources.dtypes if name != IDS]:
             log.warning("Megatron's files hold the ids alone, without %s", " and ".join(others))
         for name, split in {TRAIN: figures, **figures.held_out}.items():
             if not split.documents:  # type: ignore[attr-defined]
                 log.warning("the %s split is empty, and Megatron cannot open an empty file", name)
 
 
-def _write_piece(work: Work, blocks: Blocks, dtype: str, task: Stretch, stem: str) -> Receipt:
+def _write_piece(work: Work, blocks: Buckets, dtype: str, task: WriteTask, stem: str) -> TaskReceipt:
     """The ids of a stretch, and the length of each of its documents."""
     ids = FileWriter(work.storage, read_soon=True)
     lengths = FileWriter(work.storage, read_soon=True)
@@ -116,7 +116,7 @@ def _write_piece(work: Work, blocks: Blocks, dtype: str, task: Stretch, stem: st
         ids.rows += len(documents)
         ids.tokens += documents.size
         advance(documents.size, 0, documents.size)
-    return Receipt(files=[ids.store(stem, "bin"), lengths.store(stem, "lengths")])
+    return TaskReceipt(files=[ids.store(stem, "bin"), lengths.store(stem, "lengths")])
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class _Join:
         return sum(piece.bytes for piece in self.pieces)
 
 
-def _join(work: Work, dtype: str, task: _Join, stem: str) -> Receipt:
+def _join(work: Work, dtype: str, task: _Join, stem: str) -> TaskReceipt:
     total = xxhash.xxh3_128()
     size = 0
 
@@ -145,7 +145,7 @@ def _join(work: Work, dtype: str, task: _Join, stem: str) -> Receipt:
     work.storage.put_stream(
         counted(_index(work, dtype, task) if task.is_index else _bytes(work, task)), f"{stem}.joined"
     )
-    return Receipt(files=[Part(f"{stem}.joined", 0, 0, size, f"xxh3-128:{total.hexdigest()}")])
+    return TaskReceipt(files=[Part(f"{stem}.joined", 0, 0, size, f"xxh3-128:{total.hexdigest()}")])
 
 
 def _bytes(work: Work, task: _Join) -> Iterator[bytes]:

@@ -9,21 +9,21 @@ import pyarrow as pa
 
 from pipeline.config import PackConfig
 from pipeline.errors import ConfigError
-from pipeline.jobs.job import Phase
+from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import WorkPhase
+from pipeline.output.derived import DerivedFolder
+from pipeline.output.manifest import TokenizerInfo, fingerprint_of
+from pipeline.output.state import INFO, STATE, DatasetState
 from pipeline.packing.fim import Infiller
+from pipeline.packing.order import Order, arrange, write_tasks
 from pipeline.packing.rows import Packed, Packer, row_schema
 from pipeline.progress import log
 from pipeline.selection.job import DerivedJob, Files
-from pipeline.selection.order import Order, arrange, stretches
-from pipeline.selection.select import Choice, Selection
-from pipeline.stats.selection import SelectFigures
+from pipeline.selection.select import Selection, SelectionSpec
+from pipeline.stats.model import SelectFigures
 from pipeline.stats.sources import ratio
-from pipeline.store.derived import DerivedFolder
-from pipeline.store.manifest import TokenizerInfo, fingerprint_of
-from pipeline.store.parts import empty_part
-from pipeline.store.state import INFO, STATE, DatasetState
-from pipeline.store.stored import to_json
+from pipeline.storage.parts import empty_part
+from pipeline.storage.sealed import to_json
 from pipeline.version import FORMAT_VERSION
 
 _SPLITS = "dataset_dict.json"
@@ -63,41 +63,41 @@ class PackFigures(SelectFigures, frozen=True, kw_only=True):
 
 
 class PackJob(DerivedJob[PackFigures]):
-    def __init__(self, folder: DerivedFolder[PackFigures], selection: Selection, options: PackConfig) -> None:
+    def __init__(self, folder: DerivedFolder[PackFigures], spec: SelectionSpec, options: PackConfig) -> None:
         if options.drop_last and options.strategy != "concat":
             raise ConfigError("pack.drop_last is for pack.strategy=concat.", "No other has a single short row.")
         if options.pad and options.strategy == "none":
             raise ConfigError("pack.strategy=none gives rows of no fixed length to pad to.", "Drop pack.pad.")
-        self._options, self._pad_id = options, _pad_id(options, selection.sources.each[0].snapshot.manifest.tokenizer)
+        self._options, self._pad_id = options, _pad_id(options, spec.sources.inputs[0].snapshot.manifest.tokenizer)
         settings: dict[str, Any] = {key: getattr(options, key) for key in _SETTINGS} | {"pad_id": self._pad_id}
-        self._infiller = Infiller.of(selection.sources, options) if options.fim_rate else None
+        self._infiller = Infiller.of(spec.sources, options) if options.fim_rate else None
         if self._infiller:
             settings |= {key: getattr(options, key) for key in ("fim_rate", "fim_spm_rate", "fim_tokens")}
-        super().__init__(folder, selection, settings | selection.settings())
+        super().__init__(folder, spec, settings | spec.settings())
 
     def is_entry(self, name: str) -> bool:
         return name == _SPLITS
 
-    def write(self, choice: Choice) -> Generator[Phase[Any], None, tuple[PackFigures, Files]]:
-        options, sources = self._options, self.selection.sources
+    def write(self, selection: Selection) -> Generator[Phase[Any], None, tuple[PackFigures, Files]]:
+        options, sources = self._options, self.spec.sources
         blocks = yield from arrange(
-            choice, Order(options.seed if options.shuffle else None, options.length, traced=True)
+            selection, Order(options.seed if options.shuffle else None, options.length, traced=True)
         )
-        tasks, schema = stretches(blocks, choice.splits), row_schema(sources.dtypes)
+        tasks, schema = write_tasks(blocks, selection.splits), row_schema(sources.dtypes)
         packer = Packer(self.work, blocks, options, self._pad_id, schema, sources.uncut, self._infiller)
         phase = WorkPhase(self.work, "packing", tasks, packer, Packed, is_last=True)
         yield phase
-        files: Files = {_SPLITS: to_json({"format_version": FORMAT_VERSION, "splits": choice.splits})}
+        files: Files = {_SPLITS: to_json({"format_version": FORMAT_VERSION, "splits": selection.splits})}
         figures = PackFigures(
             length=options.length,
             strategy=options.strategy,
             splits={},
             index={},
-            **msgspec.structs.asdict(choice.figures()),
+            **msgspec.structs.asdict(selection.figures()),
         )
-        for split, name in enumerate(choice.splits):
+        for split, name in enumerate(selection.splits):
             receipts = [r for task, r in zip(tasks, phase.receipts(), strict=True) if task.split == split]
-            figures.splits[name] = self._figures(receipts, choice.in_split("documents", split))
+            figures.splits[name] = self._figures(receipts, selection.in_split("documents", split))
             figures.index[name] = _add_split(files, name, [receipt for receipt in receipts if receipt.files], schema)
         return figures, files
 
@@ -120,7 +120,7 @@ class PackJob(DerivedJob[PackFigures]):
                     "%s conversations of %s are longer than pack.length=%d, and were left out",
                     *(f"{split.too_long:,}", name, figures.length),
                 )
-            if self.selection.sources.uncut and split.cuts and figures.strategy == "concat":
+            if self.spec.sources.uncut and split.cuts and figures.strategy == "concat":
                 log.warning(
                     "pack.strategy=concat cuts conversations of %s across rows; best_fit keeps them whole", name
                 )

@@ -11,20 +11,20 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ragged
 from pipeline.config import PackConfig
-from pipeline.jobs.work import Receipt, Work
+from pipeline.jobs.work import TaskReceipt, Work
+from pipeline.output.columns import IDS
 from pipeline.packing.fim import ROOM, Infiller
+from pipeline.packing.order import Buckets, WriteTask
 from pipeline.packing.strategies import Rows, best_fit, concat, cut_long
 from pipeline.selection.documents import Documents
-from pipeline.selection.order import Blocks, Stretch
-from pipeline.store.columns import IDS
-from pipeline.store.parts import Part, PartWriter
+from pipeline.storage.parts import Part, PartWriter
 
 FILE_BYTES = 1 << 30
 _BATCH_TOKENS = 2_000_000
 INDEX_COLUMNS = ["origin", "source", "row", "id", "start"]
 
 
-class Packed(Receipt, frozen=True, kw_only=True):
+class Packed(TaskReceipt, frozen=True, kw_only=True):
     """`files` has the rows' files, and last the index."""
 
     counts: dict[str, int]
@@ -44,31 +44,31 @@ class Packer:
     """`uncut` has the numbers of the sources whose documents are of no use in pieces."""
 
     work: Work
-    blocks: Blocks
+    blocks: Buckets
     options: PackConfig
     pad_id: int | None
     schema: pa.Schema
     uncut: list[int]
     infiller: Infiller | None
 
-    def __call__(self, task: Stretch, stem: str) -> Packed:
+    def __call__(self, task: WriteTask, stem: str) -> Packed:
         data = PartWriter(self.work.storage, stem, FILE_BYTES)
         index = self.work.writer(stem)
         counts: Counter[str] = Counter()
         for rows in self._concat(task, counts) if self.options.strategy == "concat" else self._fit(task, counts):
-            counts["cuts"] += int(np.count_nonzero(arrays.view(rows.pieces.about["start"])))
+            counts["cuts"] += int(np.count_nonzero(arrays.view(rows.pieces.metadata["start"])))
             ends = np.flatnonzero(np.diff(rows.borders[1:] // _BATCH_TOKENS, append=-1)) + 1
             for start, end in zip([0, *ends.tolist()], ends.tolist(), strict=False):
                 batch = rows.rows(start, end)
                 numbers = counts["rows"] + np.repeat(np.arange(len(batch)), np.diff(batch.starts))
                 index.add(
-                    batch.pieces.about.select(INDEX_COLUMNS).append_column("packed_row", arrays.numbers(numbers)), 0
+                    batch.pieces.metadata.select(INDEX_COLUMNS).append_column("packed_row", arrays.numbers(numbers)), 0
                 )
                 data.add(self._columns(batch), batch.pieces.size)
                 counts.update(rows=len(batch), tokens=batch.pieces.size)
         return Packed(files=[*data.finish(), *index.finish()], counts=dict(counts))
 
-    def _concat(self, task: Stretch, counts: Counter[str]) -> Iterator[Rows]:
+    def _concat(self, task: WriteTask, counts: Counter[str]) -> Iterator[Rows]:
         """A task has the rows that start among its tokens. To fill the last one, it reads on into the next blocks."""
         length, tokens = self.options.length, self.blocks.tokens(task.split)
         start, end = (-(-place // length) * length for place in (task.before, task.before + task.cost))
@@ -79,12 +79,12 @@ class Packer:
         for rows in concat(stream, length, start - task.before, end - start):
             if self.options.drop_last and rows.pieces.size < length * len(rows):
                 counts.update(
-                    dropped=rows.pieces.size, cuts=int(np.count_nonzero(arrays.view(rows.pieces.about["start"])))
+                    dropped=rows.pieces.size, cuts=int(np.count_nonzero(arrays.view(rows.pieces.metadata["start"])))
                 )
             else:
                 yield rows
 
-    def _fit(self, task: Stretch, counts: Counter[str]) -> Iterator[Rows]:
+    def _fit(self, task: WriteTask, counts: Counter[str]) -> Iterator[Rows]:
         options, room = self.options, ROOM if self.infiller else 0
         for documents in chain.from_iterable(self.blocks.read(task.split, block) for block in task.blocks):
             if options.strategy == "none":
@@ -97,12 +97,12 @@ class Packer:
             if options.strategy == "none":
                 yield Rows(pieces, np.arange(len(pieces) + 1))
             elif len(pieces):
-                seed = int(arrays.view(documents.about["key"])[0]) if options.shuffle else None
+                seed = int(arrays.view(documents.metadata["key"])[0]) if options.shuffle else None
                 yield best_fit(pieces, options.length, seed)
 
     def _without_long_uncut(self, documents: Documents, counts: Counter[str]) -> Documents:
         is_long = (documents.lengths > self.options.length) & np.isin(
-            arrays.view(documents.about["origin"]), self.uncut
+            arrays.view(documents.metadata["origin"]), self.uncut
         )
         counts.update(too_long=int(is_long.sum()), dropped=int(documents.lengths[is_long].sum()))
         return documents.take(np.flatnonzero(~is_long))

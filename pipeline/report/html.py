@@ -5,15 +5,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipeline.output import legacy
+from pipeline.output.manifest import Manifest
 from pipeline.progress import size
-from pipeline.report.text import CLASS_NAMES, compact, one_line, percent, visible
+from pipeline.report.terminal import CLASS_NAMES, compact, one_line, percent, visible
 from pipeline.rules import Validation
-from pipeline.stats.examples import show_command
+from pipeline.stats.counts import show_command
 from pipeline.stats.model import Stats
-from pipeline.store import legacy
-from pipeline.store.manifest import Manifest
-from pipeline.store.storage import Storage, location_of
-from pipeline.store.stored import checksum_of
+from pipeline.storage.sealed import checksum_of
+from pipeline.storage.storage import Storage, location_of
 
 if TYPE_CHECKING:
     from jinja2 import Template

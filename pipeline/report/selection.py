@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 
 from pipeline.report.html import render
-from pipeline.report.terminal import table
-from pipeline.report.text import one_line, percent
-from pipeline.stats.selection import REASONS, BenchmarkFigures, SelectFigures, SourceFigures
+from pipeline.report.terminal import one_line, percent, table
+from pipeline.stats.model import REASONS, BenchmarkFigures, SelectFigures, SourceFigures
 from pipeline.stats.sources import ratio
 from pipeline.words.fold import WORD
 from pipeline.words.sketches import RUN_WORDS

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from pipeline.errors import some
 from pipeline.rules.rule import Problem, Subject, grouped, quoted, rule
-from pipeline.tokenizer.engine import plain_ids
+from pipeline.tokenizer.engines.reference import plain_ids
 from pipeline.tokenizer.files import CONFIG, TOKENIZER
 from pipeline.tokenizer.probes import SCRIPT_PROBES, WHITESPACE_PROBES
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.surfaces import UTF8_BYTES, from_alphabet, to_alphabet
+from pipeline.tokenizer.token_text import UTF8_BYTES, from_alphabet, to_alphabet
 
 
 def _round_trip(spec: Spec, text: str) -> str:
@@ -22,7 +22,7 @@ def _spelled(subject: Subject, text: str) -> str:
     if subject.spec.byte_level:
         data = (token.encode() if token in subject.spec.added else from_alphabet(token) for token in tokens)
         return b"".join(data).decode("utf-8", "replace")
-    return "".join(map(subject.surfaces.of, tokens))
+    return "".join(map(subject.token_text.of, tokens))
 
 
 def _returns(subject: Subject, text: str) -> str:
@@ -57,9 +57,9 @@ def whitespace_lost(subject: Subject) -> list[Problem]:
 def bytes_dropped(subject: Subject) -> Iterator[Problem]:
     """Some bytes have no token and no unk stands in, so they vanish without a trace."""
     spec = subject.spec
-    if spec.model_type != "BPE" or subject.surfaces.unk_id() is not None:
+    if spec.model_type != "BPE" or subject.token_text.unk_id() is not None:
         return
-    dropped = subject.surfaces.missing_bytes()
+    dropped = subject.token_text.missing_bytes()
     if dropped and not spec.byte_level:
         bare = plain_ids(spec.compiled, "ab"), plain_ids(spec.compiled, "a") + plain_ids(spec.compiled, "b")
         dropped = [b for b in UTF8_BYTES if plain_ids(spec.compiled, f"a{_character_with(b)}b") in bare]
@@ -76,7 +76,7 @@ def bytes_dropped(subject: Subject) -> Iterator[Problem]:
 def text_altered(subject: Subject) -> list[Problem]:
     """Some scripts or bytes do not come back: they are lower-cased, stripped of accents, or unk."""
     probes = SCRIPT_PROBES | {"some single bytes": " ".join(map(_character_with, UTF8_BYTES))}
-    if subject.spec.byte_level and subject.surfaces.missing_bytes():
+    if subject.spec.byte_level and subject.token_text.missing_bytes():
         del probes["some single bytes"]  # bytes-dropped names them
     seen = [
         (TOKENIZER, "normalizer", name)
@@ -146,7 +146,7 @@ def special_token_splits(subject: Subject) -> Iterator[Problem]:
 def whitespace_token_unreachable(subject: Subject) -> Iterator[Problem]:
     """No text produces a whitespace token: a normalizer, the pre-tokenizer or another token gets there first."""
     spec, lost = subject.spec, []
-    for id, text in subject.surfaces.whitespace.items():
+    for id, text in subject.token_text.whitespace.items():
         token = spec.compiled.id_to_token(id) or ""
         if token not in spec.added and (len(text) == 1 or token.startswith("<0x")):
             continue  # the alphabet is there for completeness

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pipeline.chat.answers import MARKER, UNCERTAIN_REMEDY, AnswerFinder
 from pipeline.errors import TokenizerError
 from pipeline.rules.rule import Problem, Subject, quoted, rule
-from pipeline.tokenizer.engine import plain_ids
+from pipeline.tokenizer.engines.reference import plain_ids
 from pipeline.tokenizer.files import CHAT_TEMPLATE, GENERATION, MODEL
 from pipeline.tokenizer.roles import config_ids
 

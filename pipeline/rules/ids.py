@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pipeline.errors import plural, some
 from pipeline.rules.rule import Problem, Subject, grouped, quoted, rule
-from pipeline.tokenizer.engine import merged_specials
+from pipeline.tokenizer.engines.reference import merged_specials
 from pipeline.tokenizer.files import TOKENIZER
 from pipeline.tokenizer.roles import model_unk
 from pipeline.tokenizer.template import template
@@ -40,7 +40,7 @@ def unk_token_missing(subject: Subject) -> Iterator[Problem]:
     """The model needs an unk token for text that it cannot spell, and has none in its vocabulary."""
     spec, unk = subject.spec, model_unk(subject.spec.stored)
     # A BPE model that names no unk token drops such text instead: see bytes-dropped.
-    if unk not in spec.model_vocab and (unk or spec.model_type != "BPE") and subject.surfaces.missing_bytes():
+    if unk not in spec.model_vocab and (unk or spec.model_type != "BPE") and subject.token_text.missing_bytes():
         yield Problem(TOKENIZER, "model", f"the {spec.model_type} model's unk token, {unk!r}, is not in its vocabulary")
 
 

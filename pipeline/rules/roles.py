@@ -72,7 +72,7 @@ def unk_is_eos_or_bos(subject: Subject) -> Iterator[Problem]:
     """Unknown text would read as a document boundary. Only a note where unk cannot occur."""
     spec = subject.spec
     loads = spec.has_vocabulary and not isinstance(spec.loaded, str)
-    produced = subject.surfaces.unk_id() if loads else None
+    produced = subject.token_text.unk_id() if loads else None
     for role in ("eos", "bos"):
         if produced is not None and produced == spec.role_id(role):
             yield Problem(TOKENIZER, "model", f"unknown text becomes {spec.roles[role].token!r}, which is {role}")

@@ -11,7 +11,7 @@ from pipeline.config import EncodeConfig
 from pipeline.errors import TokenizerError, some
 from pipeline.tokenizer.framing import Framing
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.surfaces import Surfaces
+from pipeline.tokenizer.token_text import TokenText
 
 Severity = Literal["error", "warning", "info"]
 
@@ -40,8 +40,8 @@ class Subject:
             return error
 
     @cached_property
-    def surfaces(self) -> Surfaces:
-        return Surfaces.of_spec(self.spec)
+    def token_text(self) -> TokenText:
+        return TokenText.of_spec(self.spec)
 
     @cached_property
     def framing(self) -> Framing:

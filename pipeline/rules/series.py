@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 from pipeline.rules.rule import Problem, Subject, grouped, rule
-from pipeline.tokenizer.markers import closer_of, marker_pairs, opener_of
+from pipeline.tokenizer.token_text import closer_of, marker_pairs, opener_of
 
 _LEAST_SERIES = 3
 

@@ -15,20 +15,20 @@ from pipeline.arrays import Ints, Ragged, in_groups
 from pipeline.config import CorpusConfig, SelectConfig
 from pipeline.corpus.items import Item, list_benchmarks, read_items
 from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify
-from pipeline.jobs.job import Phase
-from pipeline.jobs.work import Range, Receipt, Work, WorkPhase
-from pipeline.selection.sources import Source
-from pipeline.stats.selection import BenchmarkFigures
-from pipeline.store.columns import IDS
-from pipeline.tokenizer.engine import TokenizersEngine
-from pipeline.tokenizer.surfaces import Surfaces
+from pipeline.jobs.runner import Phase
+from pipeline.jobs.work import Range, TaskReceipt, Work, WorkPhase
+from pipeline.output.columns import IDS
+from pipeline.selection.sources import MixInput
+from pipeline.stats.model import BenchmarkFigures
+from pipeline.tokenizer.engines.reference import TokenizersEngine
+from pipeline.tokenizer.token_text import TokenText
 from pipeline.words.fold import WORD
 from pipeline.words.phrases import LEAST_WORDS, Phrases, phrases_of
 
 _BATCH_CHARACTERS = 1 << 20
 
 
-class _Indexed(Receipt, frozen=True, kw_only=True):
+class _Indexed(TaskReceipt, frozen=True, kw_only=True):
     """`files` has the phrases, the openings of the short strings, the items' names and their texts."""
 
     benchmarks: list[BenchmarkFigures]
@@ -48,7 +48,7 @@ class Index:
         table, openings = map(self.work.read_whole, self.receipt.files[:2])
         return Phrases(self.overlap_words, *map(arrays.view, (table["hash"], table["item"], openings["hash"])))
 
-    def find(self, rows: pa.RecordBatch, source: Source, candidates: Ints) -> Ints:
+    def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
         chunks = source.word_reader.of_ids(Ragged.of(rows[IDS]).take(candidates))
         return np.concatenate([self.phrases.search(words) for words in chunks])
 
@@ -84,12 +84,12 @@ class Benchmarks:
     def digests(self) -> dict[str, str]:
         return {shard.source: identity.digest for shard, identity in self.files.items()}
 
-    def index(self, work: Work, source: Source) -> Generator[Phase[Any], None, Index]:
+    def index(self, work: Work, source: MixInput) -> Generator[Phase[Any], None, Index]:
         task, build = Range("the benchmarks", 1), partial(self._build, work, source)
         (receipt,) = yield from WorkPhase(work, "reading benchmarks", [task], build, _Indexed).run()
         return Index(work, receipt, self.options.overlap_words)
 
-    def _build(self, work: Work, source: Source, task: Range, stem: str) -> _Indexed:
+    def _build(self, work: Work, source: MixInput, task: Range, stem: str) -> _Indexed:
         reader, figures, first = _PhraseReader(source, self.options.overlap_words), dict[str, BenchmarkFigures](), 0
         names, texts = work.writer(stem), work.writer(stem)
         for items in in_groups(
@@ -119,9 +119,9 @@ def _size_of(item: Item) -> int:
 class _PhraseReader:
     """Strings go through the corpus's tokenizer, so that whatever it changes or loses is the same on both sides."""
 
-    def __init__(self, source: Source, size: int) -> None:
+    def __init__(self, source: MixInput, size: int) -> None:
         spec, self._words, self._size = source.snapshot.spec(), source.word_reader, size
-        self._engine, self._unk = TokenizersEngine.of_spec(spec, "text"), Surfaces.of_spec(spec).unk_id()
+        self._engine, self._unk = TokenizersEngine.of_spec(spec, "text"), TokenText.of_spec(spec).unk_id()
         self._found: tuple[list[Ints], ...] = tuple([np.zeros(0, kind)] for kind in (np.uint64, np.int32, np.uint64))
 
     def add(self, strings: list[str], items: Ints) -> Ints:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged, in_groups, scramble
-from pipeline.store.columns import IDS
+from pipeline.output.columns import IDS
 
 # How much is held at once: a few copies of this many tokens. A document or a row costs as much as 40.
 WINDOW = 8_000_000
@@ -32,11 +32,11 @@ def inside_framing(ids: Ragged, framing: list[int]) -> tuple[Ints, Ints]:
 
 @dataclass(frozen=True)
 class Documents:
-    """`tokens` has the ids and every other column with a value for each token. `about` has a row for each document."""
+    """`tokens` has the ids and every other column with a value for each token. `metadata` has a row a document."""
 
     tokens: dict[str, Ints]
     offsets: Ints
-    about: pa.RecordBatch
+    metadata: pa.RecordBatch
 
     @classmethod
     def from_arrow(cls, rows: pa.RecordBatch, dtypes: dict[str, str]) -> "Documents":
@@ -54,7 +54,7 @@ class Documents:
 
     def to_arrow(self) -> pa.RecordBatch:
         columns = {name: self.column(name).as_binary() for name in self.tokens}
-        return arrays.record_batch(columns | dict(zip(self.about.schema.names, self.about.columns, strict=True)))
+        return arrays.record_batch(columns | dict(zip(self.metadata.schema.names, self.metadata.columns, strict=True)))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -70,30 +70,30 @@ class Documents:
     def column(self, name: str) -> Ragged:
         return Ragged(self.tokens[name], self.offsets)
 
-    def with_about(self, name: str, values: Ints) -> "Documents":
-        about = self.about.drop_columns([name]) if name in self.about.schema.names else self.about
-        return Documents(self.tokens, self.offsets, about.append_column(name, arrays.numbers(values)))
+    def with_metadata(self, name: str, values: Ints) -> "Documents":
+        metadata = self.metadata.drop_columns([name]) if name in self.metadata.schema.names else self.metadata
+        return Documents(self.tokens, self.offsets, metadata.append_column(name, arrays.numbers(values)))
 
     def take(self, rows: Ints) -> "Documents":
         if len(rows) == len(self) and np.array_equal(rows, np.arange(len(self))):
             return self
         tokens = {name: self.column(name).take(rows).values for name in self.tokens}
-        return Documents(tokens, arrays.offsets_of(self.lengths[rows]), arrays.take(self.about, rows))
+        return Documents(tokens, arrays.offsets_of(self.lengths[rows]), arrays.take(self.metadata, rows))
 
     def rows(self, start: int, end: int) -> "Documents":
         offsets = self.offsets[start : end + 1]
         tokens = {name: values[offsets[0] : offsets[-1]] for name, values in self.tokens.items()}
-        return Documents(tokens, offsets - offsets[0], self.about[start:end])
+        return Documents(tokens, offsets - offsets[0], self.metadata[start:end])
 
     def cut(self, places: Ints) -> "Documents":
-        """Pieces that also end at these tokens. `start` in `about` says where in its document each one starts."""
+        """Pieces that also end at these tokens. `start` in `metadata` says where in its document each one starts."""
         borders = np.concatenate([self.offsets, places[places < self.size]])
         borders.sort(kind="stable")
         borders = borders[np.diff(borders, prepend=-1) > 0]
         owners = self.column(IDS).owners(borders[:-1])
-        pieces = Documents(self.tokens, borders, arrays.take(self.about, owners))
-        before = arrays.view(pieces.about["start"]) if "start" in self.about.schema.names else 0
-        return pieces.with_about("start", before + borders[:-1] - self.offsets[owners])
+        pieces = Documents(self.tokens, borders, arrays.take(self.metadata, owners))
+        before = arrays.view(pieces.metadata["start"]) if "start" in self.metadata.schema.names else 0
+        return pieces.with_metadata("start", before + borders[:-1] - self.offsets[owners])
 
 
 def weight_of(tokens: int, documents: int, row_length: int) -> int:

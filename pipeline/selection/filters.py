@@ -10,17 +10,17 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints
 from pipeline.config import SelectConfig
-from pipeline.jobs.job import Phase
+from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import Work
 from pipeline.selection.benchmarks import Benchmarks
-from pipeline.selection.sources import Source, Sources
+from pipeline.selection.sources import MixInput, Sources
 from pipeline.words.phrases import NONE
 
 
 class Filter(Protocol):
     reason: ClassVar[str]
 
-    def find(self, rows: pa.RecordBatch, source: Source, candidates: Ints) -> Ints:
+    def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
         """For each of the candidates among the rows, the number of what it fails on, or NONE if it passes."""
 
     def describe(self, matches: Ints) -> list[str | None]:
@@ -33,7 +33,7 @@ class LengthFilter:
     least: int
     most: int
 
-    def find(self, rows: pa.RecordBatch, source: Source, candidates: Ints) -> Ints:
+    def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
         lengths = arrays.view(rows["length"])[candidates]
         return np.where((lengths < self.least) | (lengths > self.most), 0, NONE)
 
@@ -47,5 +47,5 @@ def make_filters(
     """The phases that prepare the filters, and then the filters in the order in which they apply."""
     filters: list[Filter] = [LengthFilter(options.min_tokens or 0, options.max_tokens or 2**62)]
     if benchmarks:
-        filters.append((yield from benchmarks.index(work, sources.each[0])))
+        filters.append((yield from benchmarks.index(work, sources.inputs[0])))
     return filters

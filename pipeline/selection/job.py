@@ -7,15 +7,17 @@ from typing import Any, Generic, Literal, Self, TypeVar
 import msgspec
 
 from pipeline.errors import some
-from pipeline.jobs.job import Handover, Phase, Submission
+from pipeline.jobs import exchange
+from pipeline.jobs.runner import Deferred, Phase, Submission
 from pipeline.jobs.work import Work
+from pipeline.output.derived import WORK, DerivedFolder, DerivedManifest
+from pipeline.output.recipe import digest
 from pipeline.progress import log
-from pipeline.selection import documents, exchange, signatures
-from pipeline.selection.select import Choice, Selection
-from pipeline.stats.selection import SelectFigures
-from pipeline.store.derived import WORK, DerivedFolder, Record
-from pipeline.store.parts import Part
-from pipeline.store.recipe import digest
+from pipeline.selection import documents
+from pipeline.selection.dedup import signatures
+from pipeline.selection.select import Selection, SelectionSpec
+from pipeline.stats.model import SelectFigures
+from pipeline.storage.parts import Part
 from pipeline.version import FORMAT_VERSION, __version__
 
 F = TypeVar("F", bound=SelectFigures)
@@ -38,11 +40,11 @@ class DerivedResult(msgspec.Struct, frozen=True, kw_only=True):
 class DerivedJob(ABC, Generic[F]):
     """`settings` is all that decides the files, besides the sources' rows."""
 
-    def __init__(self, folder: DerivedFolder[F], selection: Selection, settings: dict[str, Any]) -> None:
-        self.folder, self.storage, self.selection, self.settings = folder, folder.storage, selection, settings
-        self._origins = [source.origin for source in selection.sources.each]
+    def __init__(self, folder: DerivedFolder[F], spec: SelectionSpec, settings: dict[str, Any]) -> None:
+        self.folder, self.storage, self.spec, self.settings = folder, folder.storage, spec, settings
+        self._origins = [source.origin for source in spec.sources.inputs]
         self.fingerprint = self._fingerprint()
-        places = [self.storage, *(source.snapshot.storage for source in selection.sources.each)]
+        places = [self.storage, *(source.snapshot.storage for source in spec.sources.inputs)]
         # Tasks are cut by these sizes, so the files of a run with others are of no use.
         layout = digest([self.fingerprint, __version__, documents.WINDOW, exchange.FAN_OUT, exchange.PASS_BYTES])[:16]
         self.work = Work(self.storage, f"{WORK}/{layout}", fork=all(place.folder for place in places))
@@ -51,13 +53,13 @@ class DerivedJob(ABC, Generic[F]):
         self._result: tuple[F, Files] | None = None
 
     def _fingerprint(self) -> str:
-        recipe = self.selection.sources.each[0].snapshot.manifest.recipe
+        recipe = self.spec.sources.inputs[0].snapshot.manifest.recipe
         # The order of the sources counts, and a digest sorts the keys of the settings.
-        mixed = [(o.name, o.fingerprint, o.recipe) for o in self._origins if self.selection.sources.is_mix]
+        mixed = [(o.name, o.fingerprint, o.recipe) for o in self._origins if self.spec.sources.is_mix]
         return digest([self.folder.kind, self._origins[0].fingerprint, recipe.entries, self.settings, *mixed])[:16]
 
     @abstractmethod
-    def write(self, choice: Choice) -> Generator[Phase[Any], None, tuple[F, Files]]:
+    def write(self, selection: Selection) -> Generator[Phase[Any], None, tuple[F, Files]]:
         """The phases that follow the selection, and then the figures and the folder's files."""
 
     @abstractmethod
@@ -77,8 +79,8 @@ class DerivedJob(ABC, Generic[F]):
     def phases(self) -> Iterator[Phase[Any]]:
         self._result = None
         if not self._is_up_to_date():
-            choice = yield from self.selection.phases(self.work)
-            self._result = yield from self.write(choice)
+            selection = yield from self.spec.phases(self.work)
+            self._result = yield from self.write(selection)
 
     def reread(self) -> Self:
         """The folder may have changed while the job waited for its lock."""
@@ -89,8 +91,8 @@ class DerivedJob(ABC, Generic[F]):
         """One damaged file costs its task. After a second, none is trusted."""
         if self._was_damaged:
             self.folder.clear_work()
-            if self.selection.options.dedup_mode != "off":
-                signatures.forget(self.selection.sources)
+            if self.spec.options.dedup_mode != "off":
+                signatures.forget(self.spec.sources)
         self._was_damaged = True
 
     def commit(self, made: int) -> DerivedResult:
@@ -100,7 +102,7 @@ class DerivedJob(ABC, Generic[F]):
             self.warn(self.before.figures)
             return self._outcome("unchanged", self.before.figures, 0)
         (figures, files), first = self._result, self._origins[0]
-        record = Record(
+        record = DerivedManifest(
             kind=self.folder.kind,
             output=first.output,
             snapshot=first.snapshot,
@@ -114,9 +116,9 @@ class DerivedJob(ABC, Generic[F]):
         self.warn(figures)
         return self._outcome("published", figures, made)
 
-    def unfinished(self, handover: Handover) -> DerivedResult:
+    def unfinished(self, deferred: Deferred) -> DerivedResult:
         return msgspec.structs.replace(
-            self._outcome(handover.status, {}, handover.made), submission=handover.submission
+            self._outcome(deferred.status, {}, deferred.made), submission=deferred.submission
         )
 
     def _outcome(
@@ -135,7 +137,7 @@ class DerivedJob(ABC, Generic[F]):
         """A model that was judged on the folder's held-out documents may now be trained on them."""
         if self.before is None or self.before.fingerprint == self.fingerprint:
             return
-        old, new = self.before.settings | self.before.settings.get("select", {}), self.selection.options
+        old, new = self.before.settings | self.before.settings.get("select", {}), self.spec.options
         if not old.get("validation_fraction"):
             return
         fraction, seed, by = old["validation_fraction"], old.get("split_seed", 0), old.get("split_by", "ids")
@@ -151,6 +153,6 @@ class DerivedJob(ABC, Generic[F]):
                 "documents that %s held out for validation move into train: %s", self.storage.root, "; ".join(causes)
             )
 
-    def _has_new_ids(self, before: Record[F]) -> bool:
+    def _has_new_ids(self, before: DerivedManifest[F]) -> bool:
         recipes = {origin.name: origin.recipe for origin in before.sources}
         return any(recipes.get(origin.name) not in (origin.recipe, "", None) for origin in self._origins)

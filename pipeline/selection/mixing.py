@@ -12,10 +12,10 @@ from pipeline.arrays import Ints
 from pipeline.checks import token_count
 from pipeline.config import MixConfig
 from pipeline.errors import ConfigError, RefusedError
-from pipeline.jobs.work import Receipt, Work
-from pipeline.selection.census import Census, Fate
+from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.selection.documents import seeded_keys
-from pipeline.selection.sources import PartGroup, Source
+from pipeline.selection.sources import MixInput, PartGroup
+from pipeline.selection.statuses import FilterCounts, Status
 
 _BIN_BITS = 16
 
@@ -24,7 +24,7 @@ def _exact(number: float) -> Fraction:
     return Fraction(str(number))
 
 
-def quotas(sources: list[Source], available: list[int], mix: MixConfig) -> list[int]:
+def quotas(sources: list[MixInput], available: list[int], mix: MixConfig) -> list[int]:
     """Sources with a number of passes come first. The others share the rest of the budget by their weights."""
     weights = {n: _exact(s.options.weight) for n, s in enumerate(sources) if s.options.weight is not None}
     passes = {
@@ -67,13 +67,13 @@ def quotas(sources: list[Source], available: list[int], mix: MixConfig) -> list[
     return [taken.get(index, 0) for index in range(len(sources))]
 
 
-def lots(source: Source, seed: int, positions: Ints) -> Ints:
-    """The documents with the lowest lots get the pass that is not whole."""
-    return seeded_keys(xxhash.xxh3_64_intdigest(f"lots of {source.name}".encode(), seed), positions)
+def sampling_keys(source: MixInput, seed: int, positions: Ints) -> Ints:
+    """The documents with the lowest sampling_keys get the pass that is not whole."""
+    return seeded_keys(xxhash.xxh3_64_intdigest(f"sampling_keys of {source.name}".encode(), seed), positions)
 
 
-class LastPass(Receipt, frozen=True, kw_only=True):
-    """It takes the documents whose lots are below `cut`."""
+class LastPass(TaskReceipt, frozen=True, kw_only=True):
+    """It takes the documents whose sampling_keys are below `cut`."""
 
     cut: int = 0
     documents: int = 0
@@ -93,13 +93,13 @@ class Remainder:
 @dataclass(frozen=True)
 class LastPassFinder:
     work: Work
-    sources: list[Source]
+    sources: list[MixInput]
     groups: list[PartGroup]
-    censuses: list[Census]
+    counts: list[FilterCounts]
     seed: int
 
     def __call__(self, task: Remainder, stem: str) -> LastPass:
-        """In two readings, which hold only a histogram of the lots and then one of its bins."""
+        """In two readings, which hold only a histogram of the sampling_keys and then one of its bins."""
         tokens, documents = np.zeros((2, 1 << _BIN_BITS), np.int64)
         shift = np.uint64(64 - _BIN_BITS)
         for drawn, lengths in self._candidates(task.source):
@@ -113,15 +113,15 @@ class LastPassFinder:
             for own in [drawn >> shift == last]
         )
         taken, count = int(tokens[:last].sum()), int(documents[:last].sum())
-        for lot, length in sorted(chain.from_iterable(inside)):
+        for key, length in sorted(chain.from_iterable(inside)):
             if taken + length > task.wanted:
-                return LastPass(cut=lot, documents=count, tokens=taken)
+                return LastPass(cut=key, documents=count, tokens=taken)
             taken, count = taken + length, count + 1
         raise AssertionError("a remainder is less than a whole pass")
 
     def _candidates(self, source: int) -> Iterator[tuple[Ints, Ints]]:
-        for group, census in zip(self.groups, self.censuses, strict=True):
+        for group, counted in zip(self.groups, self.counts, strict=True):
             if group.source == source:
-                verdicts = census.read(self.work)
-                trained = np.flatnonzero(verdicts.fates == Fate.TRAIN)
-                yield lots(self.sources[source], self.seed, group.first + trained), verdicts.lengths[trained]
+                decisions = counted.read(self.work)
+                trained = np.flatnonzero(decisions.statuses == Status.TRAIN)
+                yield sampling_keys(self.sources[source], self.seed, group.first + trained), decisions.lengths[trained]

@@ -1,4 +1,4 @@
-"""The phases that choose documents, and the choice that comes of them."""
+"""The phases that choose documents, and the selection that comes of them."""
 
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator
@@ -13,25 +13,25 @@ from pipeline.arrays import Ints, Ragged
 from pipeline.checks import token_count
 from pipeline.config import MixConfig, SelectConfig
 from pipeline.errors import ConfigError, redact
-from pipeline.jobs.job import Phase
+from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import Work, WorkPhase
+from pipeline.output.columns import IDS
 from pipeline.selection.benchmarks import Benchmarks, Index
-from pipeline.selection.census import STATUS_OF, Census, Fate, apply_filters
+from pipeline.selection.dedup.duplicates import Duplicates
+from pipeline.selection.dedup.signatures import sign
 from pipeline.selection.documents import Documents
-from pipeline.selection.duplicates import Duplicates
 from pipeline.selection.filters import Filter, make_filters
-from pipeline.selection.mixing import LastPass, LastPassFinder, Remainder, lots, quotas
-from pipeline.selection.signatures import sign
+from pipeline.selection.mixing import LastPass, LastPassFinder, Remainder, quotas, sampling_keys
 from pipeline.selection.sources import PartGroup, Sources, require_column
-from pipeline.stats.selection import Removed, SelectFigures, SourceFigures
+from pipeline.selection.statuses import STATUS_OF, FilterCounts, Status, apply_filters
+from pipeline.stats.model import Removed, SelectFigures, SourceFigures
 from pipeline.stats.sources import ratio
-from pipeline.store.columns import IDS
 
 TRAIN = "train"
 
 
 @dataclass(frozen=True)
-class Selection:
+class SelectionSpec:
     sources: Sources
     options: SelectConfig
     mix: MixConfig
@@ -49,7 +49,7 @@ class Selection:
         return self.sources.is_mix or self.mix.tokens is not None
 
     def settings(self) -> dict[str, Any]:
-        """The keys that are not at their defaults. With the sources' snapshots, they make the same choice again."""
+        """The keys that are not at their defaults. With the sources' snapshots, they make the same selection again."""
         defaults = asdict(SelectConfig())
         options = asdict(replace(self.options, dir=None, dedup=self.options.dedup_mode))
         changed = {key: value for key, value in options.items() if value != defaults[key]}
@@ -60,7 +60,7 @@ class Selection:
             return {"select": changed} if changed else {}
         sources = {
             s.name: {k: v for k, v in asdict(s.options).items() if k not in ("dir", "snapshot")}
-            for s in self.sources.each
+            for s in self.sources.inputs
         }
         mix = {
             "sources": sources,
@@ -70,59 +70,61 @@ class Selection:
         }
         return {"select": changed, "mix": mix}
 
-    def phases(self, work: Work) -> Generator[Phase[Any], None, "Choice"]:
-        groups, each = self.sources.groups, self.sources.each
+    def phases(self, work: Work) -> Generator[Phase[Any], None, "Selection"]:
+        groups, inputs = self.sources.groups, self.sources.inputs
         filters = yield from make_filters(work, self.sources, self.options, self.benchmarks)
-        censuses = yield from self._take_census(work, filters)
-        choice = Choice(
+        counts = yield from self._decide(work, filters)
+        selection = Selection(
             self,
             work,
             {filter.reason: filter for filter in filters},
-            censuses,
-            [1] * len(each),
-            [LastPass()] * len(each),
+            counts,
+            [1] * len(inputs),
+            [LastPass()] * len(inputs),
         )
-        for number, source in enumerate(each):
+        for number, source in enumerate(inputs):
             if (
                 source.options.include
-                and choice.count("documents", number, Fate.NOT_INCLUDED) == source.snapshot.manifest.documents
+                and selection.count("documents", number, Status.NOT_INCLUDED) == source.snapshot.manifest.documents
             ):
                 raise ConfigError(
                     f"mix.sources.{source.name}.include matches no document of {source.snapshot.storage.root}.",
                     "Its patterns are for the `source` column, which sources.parquet in the output lists.",
                 )
         if not self.is_mixed:
-            return choice
-        available = [choice.count("tokens", number, Fate.TRAIN) for number in range(len(each))]
+            return selection
+        available = [selection.count("tokens", number, Status.TRAIN) for number in range(len(inputs))]
         shares = [
             divmod(quota, tokens or 1)
-            for quota, tokens in zip(quotas(each, available, self.mix), available, strict=True)
+            for quota, tokens in zip(quotas(inputs, available, self.mix), available, strict=True)
         ]
-        tasks = [Remainder(each[n].name, available[n], n, rest) for n, (_, rest) in enumerate(shares) if rest]
-        finder = WorkPhase(work, "mixing", tasks, LastPassFinder(work, each, groups, censuses, self.mix.seed), LastPass)
+        tasks = [Remainder(inputs[n].name, available[n], n, rest) for n, (_, rest) in enumerate(shares) if rest]
+        finder = WorkPhase(work, "mixing", tasks, LastPassFinder(work, inputs, groups, counts, self.mix.seed), LastPass)
         found = {task.source: receipt for task, receipt in zip(tasks, (yield from finder.run()), strict=True)}
         return replace(
-            choice, passes=[whole for whole, _ in shares], last=[found.get(n, LastPass()) for n in range(len(each))]
+            selection,
+            passes=[whole for whole, _ in shares],
+            last=[found.get(n, LastPass()) for n in range(len(inputs))],
         )
 
-    def _take_census(self, work: Work, filters: list[Filter]) -> Generator[Phase[Any], None, list[Census]]:
+    def _decide(self, work: Work, filters: list[Filter]) -> Generator[Phase[Any], None, list[FilterCounts]]:
         sources, options = self.sources, self.options
         if not self.settings():
-            return list(map(Census.of_all, sources.groups))
-        taker = partial(apply_filters, work, sources, filters, options)
-        censuses = yield from WorkPhase(work, "selecting", sources.groups, taker, Census).run()
-        if options.dedup_mode == "off" or not censuses:
-            return censuses
+            return list(map(FilterCounts.of_all, sources.groups))
+        task = partial(apply_filters, work, sources, filters, options)
+        counts = yield from WorkPhase(work, "selecting", sources.groups, task, FilterCounts).run()
+        if options.dedup_mode == "off" or not counts:
+            return counts
         is_near = options.dedup_mode == "near"
         signatures = yield from sign(work, sources, ["near", "exact"] if is_near else ["exact"])
         return (
-            yield from Duplicates(work, sources, signatures, censuses).remove(options.similarity if is_near else None)
+            yield from Duplicates(work, sources, signatures, counts).remove(options.similarity if is_near else None)
         )
 
 
 @dataclass(frozen=True)
-class Taken:
-    """Documents of one split. The `copy`-th of the `copies` of each, and their `positions` in their snapshot."""
+class SelectedBatch:
+    """Documents of one split. The `copy`-th of the `copies` of inputs, and their `positions` in their snapshot."""
 
     split: int
     documents: Documents
@@ -132,49 +134,49 @@ class Taken:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """The fate of each document, and for each source its whole `passes` and the `last` one."""
+class Selection:
+    """The status of each document, and for each source its whole `passes` and the `last` one."""
 
-    selection: Selection
+    spec: SelectionSpec
     work: Work
     filters: dict[str, Filter]
-    censuses: list[Census]
+    counts: list[FilterCounts]
     passes: list[int]
     last: list[LastPass]
 
     @cached_property
     def splits(self) -> list[str]:
-        sources = self.selection.sources
-        held_out = [f"validation_{source.name}" for source in sources.each] if sources.is_mix else ["validation"]
-        return [TRAIN, *held_out] if self.selection.options.validation_fraction else [TRAIN]
+        sources = self.spec.sources
+        held_out = [f"validation_{source.name}" for source in sources.inputs] if sources.is_mix else ["validation"]
+        return [TRAIN, *held_out] if self.spec.options.validation_fraction else [TRAIN]
 
     @property
     def index(self) -> Index | None:
         return next((filter for filter in self.filters.values() if isinstance(filter, Index)), None)
 
     def matches(self, reason: str) -> Counter[int]:
-        return sum((Counter(census.matches.get(reason, {})) for census in self.censuses), Counter())
+        return sum((Counter(counted.matches.get(reason, {})) for counted in self.counts), Counter())
 
-    def count(self, figure: str, source: int, fate: int) -> int:
-        pairs = zip(self.selection.sources.groups, self.censuses, strict=True)
-        return sum(getattr(census, figure)[fate] for group, census in pairs if group.source == source)
+    def count(self, figure: str, source: int, status: int) -> int:
+        pairs = zip(self.spec.sources.groups, self.counts, strict=True)
+        return sum(getattr(counted, figure)[status] for group, counted in pairs if group.source == source)
 
     def in_split(self, figure: str, split: int) -> int:
         """Its `documents` or `tokens`."""
         if split:
-            return self.count(figure, split - 1, Fate.VALIDATION)
+            return self.count(figure, split - 1, Status.VALIDATION)
         return sum(self._trained(figure, source) for source in range(len(self.passes)))
 
     def _trained(self, figure: str, source: int) -> int:
-        return self.passes[source] * self.count(figure, source, Fate.TRAIN) + int(getattr(self.last[source], figure))
+        return self.passes[source] * self.count(figure, source, Status.TRAIN) + int(getattr(self.last[source], figure))
 
     def _removed(self, sources: Collection[int]) -> Removed:
         return Removed(**{r: sum(self.count("documents", n, STATUS_OF[r]) for n in sources) for r in STATUS_OF})
 
     def figures(self) -> SelectFigures:
         total, rows = self.in_split("tokens", 0), []
-        for number, source in enumerate(self.selection.sources.each):
-            available, tokens = self.count("tokens", number, Fate.TRAIN), self._trained("tokens", number)
+        for number, source in enumerate(self.spec.sources.inputs):
+            available, tokens = self.count("tokens", number, Status.TRAIN), self._trained("tokens", number)
             row = SourceFigures(
                 name=source.name,
                 available_tokens=available,
@@ -182,42 +184,46 @@ class Choice:
                 documents=self._trained("documents", number),
                 epochs=ratio(tokens, available),
                 share=ratio(tokens, total),
-                validation_documents=self.count("documents", number, Fate.VALIDATION),
-                validation_tokens=self.count("tokens", number, Fate.VALIDATION),
+                validation_documents=self.count("documents", number, Status.VALIDATION),
+                validation_tokens=self.count("tokens", number, Status.VALIDATION),
                 removed=self._removed([number]),
-                removed_tokens=sum(self.count("tokens", number, fate) for fate in STATUS_OF.values()),
-                considered=source.snapshot.manifest.documents - self.count("documents", number, Fate.NOT_INCLUDED),
+                removed_tokens=sum(self.count("tokens", number, status) for status in STATUS_OF.values()),
+                considered=source.snapshot.manifest.documents - self.count("documents", number, Status.NOT_INCLUDED),
             )
             rows.append(row)
         benchmarks = self.index.figures(self.matches("benchmark")) if self.index else []
         return SelectFigures(sources=rows, removed=self._removed(range(len(rows))), benchmarks=benchmarks)
 
-    def fates(self, group: PartGroup) -> Ints:
-        return self.censuses[group.number].read(self.work).fates
+    def statuses(self, group: PartGroup) -> Ints:
+        return self.counts[group.number].read(self.work).statuses
 
-    def read(self, group: PartGroup, about: list[str]) -> Iterator[Taken]:
+    def read(self, group: PartGroup, metadata: list[str]) -> Iterator[SelectedBatch]:
         """What is taken of a group, with the number of its source as `origin`, and these columns."""
-        sources, fates = self.selection.sources, self.fates(group)
+        sources, statuses = self.spec.sources, self.statuses(group)
         for place, rows in sources.batches(group):
-            documents = _documents(rows, sources, group.source, about).with_about(
+            documents = _documents(rows, sources, group.source, metadata).with_metadata(
                 "origin", np.full(rows.num_rows, group.source, np.int16)
             )
             positions = np.arange(group.first + place.start, group.first + place.stop)
-            drawn = lots(sources.each[group.source], self.selection.mix.seed, positions)
-            copies = (fates[place] == Fate.TRAIN) * (self.passes[group.source] + (drawn < self.last[group.source].cut))
+            drawn = sampling_keys(sources.inputs[group.source], self.spec.mix.seed, positions)
+            copies = (statuses[place] == Status.TRAIN) * (
+                self.passes[group.source] + (drawn < self.last[group.source].cut)
+            )
             for copy in range(int(copies.max(initial=0))):
                 own = np.flatnonzero(copies > copy)
-                yield Taken(0, documents.take(own), positions[own], copy, copies[own])
-            if len(own := np.flatnonzero(fates[place] == Fate.VALIDATION)):
-                yield Taken(1 + group.source, documents.take(own), positions[own], 0, np.ones(len(own), np.int64))
+                yield SelectedBatch(0, documents.take(own), positions[own], copy, copies[own])
+            if len(own := np.flatnonzero(statuses[place] == Status.VALIDATION)):
+                yield SelectedBatch(
+                    1 + group.source, documents.take(own), positions[own], 0, np.ones(len(own), np.int64)
+                )
 
 
-def _documents(rows: pa.RecordBatch, sources: Sources, source: int, about: list[str]) -> Documents:
+def _documents(rows: pa.RecordBatch, sources: Sources, source: int, metadata: list[str]) -> Documents:
     ids = Ragged.of(rows[IDS])
     tokens = {IDS: ids.values.astype(sources.dtypes[IDS], copy=False)}
     for column in sources.columns:
-        if column in sources.each[source].encoder.columns:
+        if column in sources.inputs[source].encoder.columns:
             tokens[column.name] = Ragged.of(rows[column.name]).values
         else:
             tokens[column.name] = np.full(len(ids.values), column.absent, column.dtype)
-    return Documents(tokens, ids.offsets, rows.select(about))
+    return Documents(tokens, ids.offsets, rows.select(metadata))

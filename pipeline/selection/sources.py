@@ -9,27 +9,27 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Mask, in_groups
-from pipeline.chat.boilerplate import boilerplate
+from pipeline.chat.templates import boilerplate
 from pipeline.config import MixConfig, MixSource
-from pipeline.corpus.names import matches
+from pipeline.corpus.listing.names import matches
 from pipeline.encoders import ENCODERS
 from pipeline.encoders.encoder import Encoder
 from pipeline.errors import ConfigError, RefusedError
+from pipeline.output.columns import IDS, TokenColumn
+from pipeline.output.derived import Origin
+from pipeline.output.output import Output
+from pipeline.output.snapshot import Snapshot
 from pipeline.selection import documents
-from pipeline.store.columns import IDS, TokenColumn
-from pipeline.store.derived import Origin
-from pipeline.store.output import Output
-from pipeline.store.parts import Part
-from pipeline.store.snapshot import Snapshot
-from pipeline.store.storage import location_of
-from pipeline.tokenizer.surfaces import Surfaces
+from pipeline.storage.parts import Part
+from pipeline.storage.storage import location_of
+from pipeline.tokenizer.token_text import TokenText
 from pipeline.words.runs import WordReader
 
 _SPAN_DOCUMENTS = 1 << 17
 
 
 @dataclass(frozen=True)
-class Source:
+class MixInput:
     name: str
     snapshot: Snapshot
     options: MixSource
@@ -54,7 +54,7 @@ class Source:
 
     @cached_property
     def word_reader(self) -> WordReader:
-        return WordReader(Surfaces(self.snapshot.spec()).spellings(self.snapshot.vocabulary()))
+        return WordReader(TokenText(self.snapshot.spec()).word_bytes(self.snapshot.vocabulary()))
 
     @cached_property
     def boilerplate(self) -> list[str]:
@@ -91,7 +91,7 @@ class PartGroup:
 
 
 @dataclass(frozen=True)
-class Span:
+class DocumentRange:
     """A task that needs no tokens: some groups. Documents are numbered through all sources, from `start` here."""
 
     name: str
@@ -107,28 +107,28 @@ class Span:
 
 @dataclass(frozen=True)
 class Sources:
-    each: list[Source]
+    inputs: list[MixInput]
     is_mix: bool
 
     @property
     def uncut(self) -> list[int]:
         """The numbers of the sources whose documents are of no use in pieces."""
-        return [number for number, source in enumerate(self.each) if not source.encoder.may_cut]
+        return [number for number, source in enumerate(self.inputs) if not source.encoder.may_cut]
 
     @cached_property
     def columns(self) -> list[TokenColumn]:
-        return list(dict.fromkeys(column for source in self.each for column in source.encoder.columns))
+        return list(dict.fromkeys(column for source in self.inputs for column in source.encoder.columns))
 
     @cached_property
     def dtypes(self) -> dict[str, str]:
         """Of the columns that have a value for each token. Any source's type for the ids holds them all."""
-        ids = min(source.snapshot.manifest.recipe.dtype for source in self.each)
+        ids = min(source.snapshot.manifest.recipe.dtype for source in self.inputs)
         return {IDS: ids} | {column.name: column.dtype for column in self.columns}
 
     @cached_property
     def groups(self) -> list[PartGroup]:
         groups: list[PartGroup] = []
-        for index, source in enumerate(self.each):
+        for index, source in enumerate(self.inputs):
             first = 0
             for parts in in_groups(source.snapshot.manifest.parts, _weight, documents.WINDOW):
                 name = f"{source.name}, documents from {first:,}"
@@ -137,14 +137,16 @@ class Sources:
         return groups
 
     @cached_property
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[DocumentRange]:
         """Enough to keep a few workers busy, and few enough that an exchange between them has a small table."""
-        spans: list[Span] = []
+        spans: list[DocumentRange] = []
         least, first, start, end = min(_SPAN_DOCUMENTS, sum(group.rows for group in self.groups) // 8), 0, 0, 0
         for count, group in enumerate(self.groups, 1):
             end += group.rows
             if end - start >= least or count == len(self.groups):
-                spans.append(Span(f"documents from {start:,}", len(spans), tuple(self.groups[first:count]), start, end))
+                spans.append(
+                    DocumentRange(f"documents from {start:,}", len(spans), tuple(self.groups[first:count]), start, end)
+                )
                 first, start = count, end
         return spans
 
@@ -158,7 +160,7 @@ class Sources:
     def batches(self, group: PartGroup) -> Iterator[tuple[slice, pa.RecordBatch]]:
         """The group's rows, each batch with its place among them."""
         start = 0
-        for batch in self.each[group.source].snapshot.batches(parts=group.parts):
+        for batch in self.inputs[group.source].snapshot.batches(parts=group.parts):
             yield slice(start, start + batch.num_rows), batch
             start += batch.num_rows
 
@@ -171,26 +173,26 @@ def open_sources(mix: MixConfig, output_dir: str | None, snapshot: int | None) -
     if not mix.sources:
         # A budget makes a mix of one source.
         options = MixSource(dir=output_dir, weight=None if mix.tokens is None else 1)
-        return Sources([Source("output", Output(output_dir).snapshot(snapshot), options)], is_mix=False)
-    each = [
-        Source(name, Output(options.dir, f"mix.sources.{name}.dir").snapshot(options.snapshot), options)
+        return Sources([MixInput("output", Output(output_dir).snapshot(snapshot), options)], is_mix=False)
+    inputs = [
+        MixInput(name, Output(options.dir, f"mix.sources.{name}.dir").snapshot(options.snapshot), options)
         for name, options in mix.sources.items()
     ]
-    first = each[0].snapshot.manifest
-    for source in each:
+    first = inputs[0].snapshot.manifest
+    for source in inputs:
         manifest = source.snapshot.manifest
         if manifest.recipe.tokenizer != first.recipe.tokenizer:
             raise RefusedError(
-                f"The sources {each[0].name} and {source.name} have different tokenizers: "
+                f"The sources {inputs[0].name} and {source.name} have different tokenizers: "
                 f"{first.tokenizer.origin} (content {first.recipe.tokenizer:.12}) and "
                 f"{manifest.tokenizer.origin} (content {manifest.recipe.tokenizer:.12}).",
-                f"Tokenize both with one, such as tokenizer.path={each[0].snapshot.storage.root}/tokenizer.",
+                f"Tokenize both with one, such as tokenizer.path={inputs[0].snapshot.storage.root}/tokenizer.",
             )
-    return Sources(each, is_mix=True)
+    return Sources(inputs, is_mix=True)
 
 
 def require_column(sources: Sources, column: str, key: str) -> None:
-    for source in sources.each:
+    for source in sources.inputs:
         names = [field.name for field in source.snapshot.schema if pa.types.is_string(field.type)]
         if column not in names:
             raise ConfigError(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from pipeline.errors import plural
-from pipeline.report.text import one_line, visible
+from pipeline.report.terminal import one_line, visible
 from pipeline.showing.shown import Document, Kind, ShowResult
 
 _LEGEND = "│ parts tokens, ⟦special⟧, ⟨whitespace⟩; · is a space, → a tab and ↵ a line end"

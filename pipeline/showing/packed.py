@@ -9,16 +9,16 @@ import numpy as np
 from pipeline import arrays
 from pipeline.config import MARKER
 from pipeline.errors import ConfigError, DamagedError, plural
+from pipeline.output.columns import IDS, MASKS
+from pipeline.output.derived import DerivedManifest, Origin, find_outputs, read_record
+from pipeline.output.output import Marker, Output, open_storage
+from pipeline.output.snapshot import Snapshot
 from pipeline.packing.pack import PackFigures
 from pipeline.progress import log
 from pipeline.showing.shown import Decoder, Document, ShowResult
-from pipeline.store.columns import IDS, MASKS
-from pipeline.store.derived import Origin, Record, find_outputs, read_record
-from pipeline.store.output import Marker, Output, open_storage
-from pipeline.store.parts import read_part
-from pipeline.store.snapshot import Snapshot
-from pipeline.store.storage import Storage
-from pipeline.store.stored import decode_or_none
+from pipeline.storage.parts import read_part
+from pipeline.storage.sealed import decode_or_none
+from pipeline.storage.storage import Storage
 
 _PACK_AGAIN = "Delete the folder, and run `pack` again."
 
@@ -26,7 +26,7 @@ _PACK_AGAIN = "Delete the folder, and run `pack` again."
 @dataclass(frozen=True)
 class Pack:
     storage: Storage
-    record: Record[PackFigures]
+    record: DerivedManifest[PackFigures]
 
     @classmethod
     def open(cls, location: str) -> "Pack":

@@ -15,14 +15,14 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
 from pipeline.config import ShowConfig
 from pipeline.errors import ConfigError
+from pipeline.output.columns import IDS, MASKS
+from pipeline.output.snapshot import SOURCES, Snapshot
 from pipeline.progress import Progress, log
 from pipeline.showing.shown import Decoder, Document
 from pipeline.stats.sources import read_sources
-from pipeline.store.columns import IDS, MASKS
-from pipeline.store.parts import Part
-from pipeline.store.snapshot import SOURCES, Snapshot
-from pipeline.tokenizer.engine import TokenizersEngine
-from pipeline.tokenizer.surfaces import Surfaces
+from pipeline.storage.parts import Part
+from pipeline.tokenizer.engines.reference import TokenizersEngine
+from pipeline.tokenizer.token_text import TokenText
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class Search:
         if token is not None:
             chosen = np.intersect1d(chosen, ids.owners(np.flatnonzero(ids.values == token)))
         if options.text is not None and len(chosen):
-            inks = ids.take(chosen).spell(self._inks).as_binary()
-            chosen = chosen[_true(pc.match_substring(inks, self._wanted_ink))]
+            spelled = ids.take(chosen).spell(self._non_space_bytes).as_binary()
+            chosen = chosen[_true(pc.match_substring(spelled, self._wanted_bytes))]
         return chosen
 
     def _parts(self) -> list[Part]:
@@ -97,7 +97,7 @@ class Search:
         if re.fullmatch("[0-9]{1,18}", given):
             ids = [int(given)] if int(given) < spec.size else []
         else:
-            texts = (id for entry, id in spec.vocab.items() if Surfaces.of_spec(spec).of(entry) == given)
+            texts = (id for entry, id in spec.vocab.items() if TokenText.of_spec(spec).of(entry) == given)
             ids = [spec.vocab[given]] if given in spec.vocab else sorted(texts)[-1:]  # byte tokens come first
         if not ids:
             raise ConfigError(
@@ -108,9 +108,9 @@ class Search:
         return ids[0]
 
     @cached_property
-    def _inks(self) -> Ragged:
+    def _non_space_bytes(self) -> Ragged:
         """Each token's bytes without whitespace. Only a document that has the text's ink is decoded."""
-        return Ragged.from_bytes(list(Surfaces.of_spec(self.decoder.spec).inks(self.snapshot.vocabulary())))
+        return Ragged.from_bytes(list(TokenText.of_spec(self.decoder.spec).non_space_bytes(self.snapshot.vocabulary())))
 
     @cached_property
     def _wanted(self) -> Ragged:
@@ -120,7 +120,7 @@ class Search:
         ids = TokenizersEngine.of_spec(spec, "match" if self.snapshot.manifest.is_chat else mode).encode(
             arrays.strings([text])
         )
-        if (unk := Surfaces.of_spec(spec).unk_id()) is not None and unk in ids.values:
+        if (unk := TokenText.of_spec(spec).unk_id()) is not None and unk in ids.values:
             raise ConfigError(
                 f"The tokenizer cannot spell all of show.text={text!r}, so no row has that text.",
                 f"Leave out the rare characters, or find what has become unk with show.token={unk}.",
@@ -128,8 +128,8 @@ class Search:
         return ids
 
     @cached_property
-    def _wanted_ink(self) -> bytes:
-        return self._wanted.spell(self._inks).values.tobytes()
+    def _wanted_bytes(self) -> bytes:
+        return self._wanted.spell(self._non_space_bytes).values.tobytes()
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:

@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 
 from pipeline.arrays import Ints, Ragged
+from pipeline.output.snapshot import Snapshot
 from pipeline.selection.documents import inside_framing
-from pipeline.store.snapshot import Snapshot
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.surfaces import Surfaces, is_whitespace
+from pipeline.tokenizer.token_text import TokenText, is_whitespace
 from pipeline.version import FORMAT_VERSION
 
 Kind = Literal["text", "whitespace", "special"]
@@ -62,14 +62,14 @@ class Decoder:
         """Without the tokens that frame it. Those of a conversation are its template's, and stay."""
         framing = [] if self.snapshot.manifest.is_chat else self.snapshot.manifest.framing_ids
         (start,), (end,) = inside_framing(Ragged(ids, np.array([0, len(ids)])), framing)
-        return Surfaces.of_spec(self.spec).decode(self.snapshot.vocabulary(ids[start:end].tolist()))
+        return TokenText.of_spec(self.spec).decode(self.snapshot.vocabulary(ids[start:end].tolist()))
 
     def fill_in(self, document: Document) -> Document:
         """A token that is the start of a character is given as its bytes, and the last one gets the character."""
-        surfaces, utf8 = Surfaces.of_spec(self.spec), codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        token_text, utf8 = TokenText.of_spec(self.spec), codecs.getincrementaldecoder("utf-8")("backslashreplace")
         document.text = self.text(np.array(document.input_ids, np.int64))
         for entry in self.snapshot.vocabulary(document.input_ids):
-            token = utf8.decode(surfaces.bytes_of(entry)) or surfaces.of(entry)
+            token = utf8.decode(token_text.bytes_of(entry)) or token_text.of(entry)
             is_special = entry in self.spec.special_texts
             document.tokens.append(token)
             document.kinds.append("special" if is_special else "whitespace" if is_whitespace(token) else "text")

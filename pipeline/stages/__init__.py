@@ -1,1 +1,1 @@
-"""One module for each command. Each has a plain function that takes a `Config`."""
+"""A plain function for each command, which takes a `Config`."""

@@ -4,10 +4,10 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pipeline.store.disk import DiskStorage
-from pipeline.store.download import download
-from pipeline.store.output import Output
-from pipeline.store.recipe import digest
+from pipeline.output.output import Output
+from pipeline.output.recipe import digest
+from pipeline.output.snapshot import download
+from pipeline.storage.disk import DiskStorage
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from pipeline.jobs.job import Submission
-from pipeline.stats.selection import BenchmarkFigures, Removed, SourceFigures
-from pipeline.store.manifest import Changes
+from pipeline.jobs.runner import Submission
+from pipeline.output.manifest import Changes
+from pipeline.stats.model import BenchmarkFigures, Removed, SourceFigures
 from pipeline.version import FORMAT_VERSION
 
 

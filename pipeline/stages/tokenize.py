@@ -1,32 +1,53 @@
-"""`tokenize`: validate, make the missing parts, and publish a snapshot."""
+"""The commands that start from a tokenizer and a corpus."""
+
+import msgspec
 
 from pipeline.checks import check
 from pipeline.config import Config
 from pipeline.corpus.blocklist import Blocklist
-from pipeline.corpus.listing import list_corpus
+from pipeline.corpus.listing.files import list_corpus
+from pipeline.corpus.units import divide
 from pipeline.errors import ConfigError, redact
-from pipeline.executors import choose_executor
-from pipeline.jobs.job import run_job
-from pipeline.store.output import Output
-from pipeline.tokenizing.job import RunResult, TokenizeJob
+from pipeline.jobs.executors import choose_executor
+from pipeline.jobs.runner import run_job
+from pipeline.output.output import Output
+from pipeline.output.snapshot import STATS, Snapshot
+from pipeline.progress import log
+from pipeline.rules import Validation
+from pipeline.stages.results import PlanResult, TrainResult
+from pipeline.storage.storage import write
+from pipeline.tokenizing.blocklist import BlockedIdScan
+from pipeline.tokenizing.changes import compare_sources
+from pipeline.tokenizing.digests import Digests
+from pipeline.tokenizing.job import RunResult, TokenizeJob, read_published
 from pipeline.tokenizing.plan import Planner
-from pipeline.tokenizing.screen import Screen
+from pipeline.tokenizing.tokenizer import examine, load_tokenizer, require_valid
+from pipeline.tokenizing.vocabulary import Vocabulary
+
+
+def run(config: Config) -> RunResult:
+    """Build, resume or refresh `output.dir`. The result has the statistics of its current snapshot."""
+    result = tokenize(config)
+    if result.snapshot is None:
+        return result
+    snapshot = Snapshot.open(Output(config.output.dir).storage, result.snapshot)
+    return msgspec.structs.replace(result, stats=snapshot.read_json(STATS, dict))
 
 
 def tokenize(config: Config) -> RunResult:
     check(config)
     output = Output(config.output.dir)
-    return tokenize_into(output, Screen(output.storage, Blocklist.read(config.corpus.blocklist)), config)
+    return tokenize_into(output, BlockedIdScan(output.storage, Blocklist.read(config.corpus.blocklist)), config)
 
 
-def tokenize_into(output: Output, screen: Screen, config: Config) -> RunResult:
+def tokenize_into(output: Output, scan: BlockedIdScan, config: Config) -> RunResult:
     rebuild = config.output.rebuild
     executor = choose_executor(config.executor, config.task, config.workers)
     if config.executor.name != "local":
         _refuse_secrets([*config.corpus.paths(), config.corpus.blocklist or ""])
     # A mistyped path must leave no folder behind, and a second run must not list before it is turned away.
     first_listing = None if output.is_claimed(forgiving=rebuild) else list_corpus(config.corpus).require_shards()
-    planner = Planner.of(config, output, screen)
+    planner = Planner.of(config, output, scan)
     output.claim(forgiving=rebuild)
 
     def plan() -> TokenizeJob:
@@ -45,3 +66,71 @@ def _refuse_secrets(paths: list[str]) -> None:
             f"{secret[0]} carries a password or a signature, which a submission would store on disk.",
             "Use task.index and task.count in an sbatch script of your own, or credentials from the environment.",
         )
+
+
+def plan(config: Config) -> PlanResult:
+    check(config)
+    output = Output(config.output.dir)
+    return plan_for(output, BlockedIdScan(output.storage, Blocklist.read(config.corpus.blocklist)), config)
+
+
+def plan_for(output: Output, scan: BlockedIdScan, config: Config) -> PlanResult:
+    output.is_claimed(forgiving=config.output.rebuild)
+    planner = Planner.of(config, output, scan)
+    found = planner.plan(may_train=False)
+    job = found.job
+    units = divide(found.listing.shards, config.corpus)
+    to_do = job.phase.missing(job.phase.tasks()) if job else units
+    reason = None
+    if found.refusal is None:
+        reason = job.pending_commit().reason() if job else "the rows change"
+    difference = compare_sources(found.previous, found.listing, job.digests if job else Digests(output.storage))
+    return PlanResult(
+        output=output.root,
+        snapshot=found.head.current,
+        changes=difference.counts(),
+        added=difference.added,
+        changed=difference.changed,
+        removed=difference.removed,
+        units_to_do=len(to_do),
+        units_reused=len(units) - len(to_do),
+        bytes_to_do=sum(unit.size for unit in to_do),
+        trains=job is None and planner.subject.awaits_vocabulary,
+        passed_over={why: len(paths) for why, paths in found.listing.passed_over.items()},
+        refused=str(found.refusal) if found.refusal else None,
+        publishes=reason is not None,
+        reason=reason,
+    )
+
+
+def train(config: Config) -> TrainResult:
+    """Train into `output.dir/tokenizer`, unless the output has that vocabulary already."""
+    check(config)
+    skeleton = load_tokenizer(config, for_run=True)
+    if not skeleton.awaits_vocabulary:
+        raise ConfigError(
+            "There is nothing to train.",
+            "Choose a preset, or give a config without a vocabulary and tokenizer.vocabulary=train.",
+        )
+    require_valid(skeleton, config.validate)
+    output, listing = Output(config.output.dir), list_corpus(config.corpus).require_shards()
+    blocklist = Blocklist.read(config.corpus.blocklist)
+    output.claim()
+    with output.storage.exclusive(), output.storage.working():
+        _, published = read_published(output, rebuild=False)
+        vocabulary = Vocabulary(skeleton, config, output.storage, published)
+        trained = vocabulary.stored() is None
+        spec, place = vocabulary.valid(listing, blocklist).spec, "tokenizer"
+        if published is None:
+            for name, content in spec.export().items():
+                write(output.storage, f"tokenizer/{name}", content)
+        elif published.manifest.tokenizer.training != vocabulary.settings:
+            place = vocabulary.path
+            log.warning("tokenizer/ stays that of the published rows until a run with output.rebuild=true")
+    return TrainResult(tokenizer=f"{output.root}/{place}", entries=len(spec.vocab), trained=trained)
+
+
+def validate(config: Config) -> Validation:
+    """Report every finding. A faulty tokenizer does not raise: see `ok` on the result."""
+    check(config)
+    return examine(load_tokenizer(config, for_run=False), config.validate)

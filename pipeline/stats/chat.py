@@ -5,8 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from pipeline.corpus.batch import Batch
-from pipeline.stats.counts import Example, Tally
-from pipeline.stats.examples import with_command
+from pipeline.stats.counts import Example, Tally, with_command
 from pipeline.stats.model import Chat, Role
 from pipeline.stats.sources import ratio
 from pipeline.tokenizer.framing import Framed

@@ -4,24 +4,39 @@ from dataclasses import replace
 
 import ahocorasick_rs
 import numpy as np
+import pyarrow as pa
 
+from pipeline import arrays
 from pipeline.arrays import Ints, Mask, Ragged
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import BLOCKED
 from pipeline.corpus.fields import Fields
 from pipeline.progress import advance
 from pipeline.stats.chat import count_chat
-from pipeline.stats.counts import FIRST_PLACES, LONG_DOCUMENT, Counts, Occurrences, Place, Tally
-from pipeline.stats.groups import GroupCounter
-from pipeline.stats.sample import Examiner, Sample
+from pipeline.stats.counts import (
+    FIRST_PLACES,
+    LONG_DOCUMENT,
+    Counts,
+    GroupCounts,
+    Groupings,
+    Int64s,
+    Occurrences,
+    Place,
+    Tally,
+)
+from pipeline.stats.sources import folder_of
+from pipeline.stats.spot_checks import Examiner, Sample
 from pipeline.tokenizer.framing import Framed, Framing
-from pipeline.tokenizer.markers import marker_pairs
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.surfaces import Surfaces
+from pipeline.tokenizer.token_text import TokenText, marker_pairs
 
 _EXCERPT_MARGIN = 40
 # One table lookup for each token costs as much as this many vector comparisons.
 _CHEAPER_TO_COMPARE = 12
+MOST_GROUPS = 500
+_NO_VALUE = "(none)"
+_LONGEST_NAME = 64
+_SPACING = list(b" \t\n\r\x0b\x0c")
 
 
 class UnitCounter:
@@ -49,7 +64,7 @@ class UnitCounter:
 
 
 def _count_records(tally: Tally, batch: Batch, ids: Ragged, fields: Fields) -> None:
-    """Account for every record, by source, and for the labels that the documents have."""
+    """Account for every record, by source, and for the metadata that the documents have."""
     for name in batch.sources:
         tally.source(name).empty += batch.empty[name]
     for reject in batch.rejects:
@@ -61,20 +76,20 @@ def _count_records(tally: Tally, batch: Batch, ids: Ragged, fields: Fields) -> N
         source.documents += end - start
         source.tokens += int(ids.offsets[end] - ids.offsets[start])
         source.text_bytes += int(batch.sizes[start:end].sum())
-    tally.events["without_id"] += batch.labels["id"].null_count
+    tally.events["without_id"] += batch.metadata["id"].null_count
     for path in fields.corpus.keep_fields:
-        tally.kept_fields[path] += len(batch) - batch.labels[fields.kept_column(path)].null_count
+        tally.kept_fields[path] += len(batch) - batch.metadata[fields.kept_column(path)].null_count
 
 
 class TokenCounter:
     """The tables that counting needs, built once for a tokenizer."""
 
     def __init__(self, spec: Spec, framing: Framing, special_tokens: str) -> None:
-        surfaces = Surfaces.of_spec(spec)
+        token_text = TokenText.of_spec(spec)
         self._is_whitespace = np.zeros(spec.size, bool)
-        self._whitespace_ids = np.array(list(surfaces.whitespace), np.intp)
+        self._whitespace_ids = np.array(list(token_text.whitespace), np.intp)
         self._is_whitespace[self._whitespace_ids] = True
-        self._unk, self._groups = surfaces.unk_id(), GroupCounter(spec)
+        self._unk, self._groups = token_text.unk_id(), GroupCounter(spec)
         self._literals = [(token.encode(), id) for token, id in spec.special.items()]
         self._finder = ahocorasick_rs.BytesAhoCorasick([data for data, _ in self._literals])
         matching = special_tokens == "match"
@@ -204,3 +219,61 @@ def _place(batch: Batch, document: int, literal: bytes, skip: int = 0) -> Place:
     at = max(0, len(data) - len(data.split(literal, skip + 1)[-1]) - len(literal))
     excerpt = data[max(0, at - _EXCERPT_MARGIN) : at + len(literal) + _EXCERPT_MARGIN]
     return Place(*batch.place(document), excerpt.decode("utf-8", "ignore"))
+
+
+class GroupCounter:
+    def __init__(self, spec: Spec) -> None:
+        token_text = TokenText.of_spec(spec)
+        self._unk, self._spellings = token_text.unk_id(), None
+        if not token_text.spells_all_text():
+            entries = dict.fromkeys(range(spec.size), "") | {id: entry for entry, id in spec.vocab.items()}
+            self._spellings = Ragged.from_bytes(list(token_text.non_space_bytes(entries.values())))
+
+    def count(self, groupings: Groupings, batch: Batch, framed: Framed) -> None:
+        counted: dict[bytes, GroupCounts] = {}  # a batch is often one group, whatever it is grouped by
+        sources = arrays.view(batch.places["source"])
+        for way in dict.fromkeys(["folder", "source", *list(batch.metadata)[1:]]):
+            if (groups := groupings.setdefault(way, {})) is None:
+                continue
+            if way in batch.metadata:
+                names, numbers = _numbered(batch.metadata[way])
+            else:
+                names, numbers = list(map(folder_of, batch.sources)) if way == "folder" else batch.sources, sources
+            if len({*groups, *names}) > MOST_GROUPS or (way in batch.metadata and max(map(len, names)) > _LONGEST_NAME):
+                groupings[way] = None
+                continue
+            for name in dict.fromkeys(names):
+                if len(rows := np.flatnonzero(np.equal(np.array(names, object), name)[numbers])):
+                    key = rows.tobytes()
+                    own = counted.get(key) or counted.setdefault(key, self._counts(batch, framed, rows))
+                    groups.setdefault(name, GroupCounts()).add(own)
+
+    def _counts(self, batch: Batch, framed: Framed, rows: Ints) -> GroupCounts:
+        counts = GroupCounts(len(rows), int(framed.ids.lengths[rows].sum()), int(batch.sizes[rows].sum()))
+        if self._spellings is not None:
+            ids = _histogram(framed.texts, rows, len(self._spellings))
+            present = np.flatnonzero(ids)
+            spelled = self._spellings.take(present)
+            balance = _histogram(list(map(Ragged.of, batch.texts)), rows, 256)
+            balance -= np.bincount(spelled.values, np.repeat(ids[present], spelled.lengths), 256).astype(np.int64)
+            balance[_SPACING] = 0
+            counts.balance = {byte: count for byte, count in enumerate(balance.tolist()) if count}
+            counts.unk_tokens = 0 if self._unk is None else int(ids[self._unk])
+        return counts
+
+
+def _numbered(column: pa.Array) -> tuple[list[str], Ints]:
+    """The distinct values, as far as they are of use, and the number of each row's."""
+    encoded = column.dictionary_encode(null_encoding="encode")
+    names = encoded.dictionary[: MOST_GROUPS + 2].to_pylist()
+    return [_NO_VALUE if name is None else name for name in names], arrays.view(encoded.indices)
+
+
+def _histogram(columns: list[Ragged], rows: Ints, size: int) -> Int64s:
+    chosen = (column if len(rows) == len(column) else column.take(rows) for column in columns)
+    return sum((np.bincount(column.values, minlength=size) for column in chosen), np.zeros(size, np.int64))
+
+
+def text_lost(counts: GroupCounts) -> int:
+    """The bytes of text that no token spells. A changed letter counts, and whitespace does not."""
+    return sum(count for count in counts.balance.values() if count > 0)

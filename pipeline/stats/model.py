@@ -1,9 +1,17 @@
-"""The content of stats.json, whose fields docs/statistics.md describes."""
+"""The content of stats.json, which docs/statistics.md describes, and the figures of a selection."""
 
 import msgspec
 
 from pipeline.stats.counts import Example, Loss, Place, SourceCounts
 from pipeline.version import FORMAT_VERSION
+
+# Why a document can be left out, in the order of the steps, each with its words for a report.
+REASONS = {
+    "length": "too short or long",
+    "benchmark": "benchmark leaks",
+    "exact": "exact copies",
+    "near": "near copies",
+}
 
 
 class Records(msgspec.Struct, omit_defaults=True):
@@ -213,3 +221,44 @@ class Stats(msgspec.Struct, kw_only=True):
             unk_rate=self.unk.rate if self.unk else 0.0,
             rejected=self.records.rejected,
         )
+
+
+class Removed(msgspec.Struct, frozen=True):
+    """Counts of documents, by reason."""
+
+    length: int = 0
+    benchmark: int = 0
+    exact: int = 0
+    near: int = 0
+
+
+class SourceFigures(msgspec.Struct, frozen=True):
+    """What the train split takes of a source. `documents` counts each copy, and `considered` all that it offers."""
+
+    name: str
+    available_tokens: int
+    tokens: int
+    documents: int
+    epochs: float
+    share: float
+    validation_documents: int
+    validation_tokens: int
+    removed: Removed
+    removed_tokens: int = 0
+    considered: int = 0
+
+
+class BenchmarkFigures(msgspec.Struct):
+    """One file. `unchecked` counts its strings that are too short to look for, and `removed` the documents."""
+
+    name: str
+    items: int = 0
+    strings: int = 0
+    unchecked: int = 0
+    removed: int = 0
+
+
+class SelectFigures(msgspec.Struct, frozen=True, kw_only=True):
+    sources: list[SourceFigures] = []
+    removed: Removed = Removed()
+    benchmarks: list[BenchmarkFigures] = []

@@ -6,16 +6,14 @@ import msgspec
 import numpy as np
 
 from pipeline import arrays
-from pipeline.stats import model, sample
+from pipeline.stats import model, spot_checks
 from pipeline.stats.attention import attention
 from pipeline.stats.chat import summarize_chat
-from pipeline.stats.counts import Occurrences, Tally
-from pipeline.stats.examples import with_command
+from pipeline.stats.counts import Occurrences, Tally, with_command
 from pipeline.stats.model import Share, Stats
 from pipeline.stats.sources import by_folder, describe, ratio, to_parquet
-from pipeline.tokenizer.markers import is_reserved, marker_pairs
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.surfaces import Surfaces
+from pipeline.tokenizer.token_text import TokenText, is_reserved, marker_pairs
 
 WHITESPACE_CLASSES = ("spaces", "tabs", "newlines", "crlf", "other_unicode", "mixed")
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
@@ -23,8 +21,8 @@ _TOP_TOKENS = 30
 
 
 def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, previous: Stats | None) -> Stats:
-    total, surfaces = tally.total(), Surfaces.of_spec(spec)
-    unk = surfaces.unk_id()
+    total, token_text = tally.total(), TokenText.of_spec(spec)
+    unk = token_text.unk_id()
     sources = sorted(tally.sources.values(), key=lambda source: source.source)
     stats = Stats(
         documents=total.documents,
@@ -40,10 +38,10 @@ def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, prev
         unk=None if unk is None else model.Unk(unk, total.unk_tokens, ratio(total.unk_tokens, total.tokens)),
         markers=_markers(tally, spec) if special_tokens == "match" else [],
         doubled=model.Doubled(tally.events["doubled_bos"], tally.events["doubled_eos"]),
-        whitespace=_whitespace(tally, surfaces, total.tokens),
-        estimates=_estimates(tally, bool(surfaces.added_whitespace), total.tokens),
+        whitespace=_whitespace(tally, token_text, total.tokens),
+        estimates=_estimates(tally, bool(token_text.added_whitespace), total.tokens),
         lengths=_lengths(tally, total.tokens),
-        vocabulary=_vocabulary(tally, spec, surfaces, total.tokens),
+        vocabulary=_vocabulary(tally, spec, token_text, total.tokens),
         sources=describe(sources),
         folders=describe(by_folder(sources)),
         chat=summarize_chat(tally, total.tokens),
@@ -107,10 +105,11 @@ def whitespace_class(text: str) -> str:
     return "mixed" if set(text) & set(" \t\r\n") else "other_unicode"
 
 
-def _whitespace(tally: Tally, surfaces: Surfaces, tokens: int) -> model.Whitespace:
-    added = set(surfaces.added_whitespace.values())
+def _whitespace(tally: Tally, token_text: TokenText, tokens: int) -> model.Whitespace:
+    added = set(token_text.added_whitespace.values())
     by_token = [
-        model.WhitespaceToken(id, text, int(tally.tokens[id]), id in added) for id, text in surfaces.whitespace.items()
+        model.WhitespaceToken(id, text, int(tally.tokens[id]), id in added)
+        for id, text in token_text.whitespace.items()
     ]
     by_class: Counter[str] = Counter()
     by_length: Counter[int] = Counter()
@@ -126,7 +125,7 @@ def _whitespace(tally: Tally, surfaces: Surfaces, tokens: int) -> model.Whitespa
         by_class={name: Share(*share(by_class[name])) for name in WHITESPACE_CLASSES},
         by_run_length=[model.RunLength(*share(count), length) for length, count in sorted(by_length.items())],
         split_runs=model.SplitRuns(*share(tally.events["split_run_tokens"]), tally.events["split_runs"]),
-        space_led=Share(*share(int(tally.tokens[surfaces.space_led()].sum()))),
+        space_led=Share(*share(int(tally.tokens[token_text.space_led()].sum()))),
         by_token=by_token,
     )
 
@@ -139,7 +138,7 @@ def _estimates(tally: Tally, has_added_whitespace: bool, tokens: int) -> model.E
     )
     return model.Estimates(
         estimate=True,
-        seed=sample.SEED,
+        seed=spot_checks.SEED,
         sampled_documents=found.documents,
         saved_by_added_whitespace=saved if has_added_whitespace else None,
         whitespace_loss=model.Sampled(found.whitespace_loss, ratio(found.whitespace_loss, found.documents)),
@@ -173,10 +172,10 @@ def _lengths(tally: Tally, tokens: int) -> model.Lengths:
     )
 
 
-def _vocabulary(tally: Tally, spec: Spec, surfaces: Surfaces, tokens: int) -> model.Vocabulary:
+def _vocabulary(tally: Tally, spec: Spec, token_text: TokenText, tokens: int) -> model.Vocabulary:
     used = int(np.count_nonzero(tally.tokens))
     top = [
-        model.FrequentToken(id, surfaces.of(spec.compiled.id_to_token(id) or ""), count, count / tokens)
+        model.FrequentToken(id, token_text.of(spec.compiled.id_to_token(id) or ""), count, count / tokens)
         for id in np.argsort(-tally.tokens, kind="stable")[:_TOP_TOKENS].tolist()
         if (count := int(tally.tokens[id]))
     ]

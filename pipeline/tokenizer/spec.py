@@ -12,11 +12,9 @@ from tokenizers import CompiledTokenizer, Tokenizer
 
 from pipeline.arrays import Ints, strings, take
 from pipeline.errors import TokenizerError
-from pipeline.tokenizer.declared import FLAGS, Declaration, added_tokens, declarations
 from pipeline.tokenizer.files import CONFIG, MODEL, ROLES, TOKENIZER, Files, Json
-from pipeline.tokenizer.merges import Merges
-from pipeline.tokenizer.roles import CHOSEN, Role, resolve_roles
-from pipeline.tokenizer.shapes import drop_mistyped
+from pipeline.tokenizer.roles import CHOSEN, FLAGS, Declaration, Role, added_tokens, declarations, resolve_roles
+from pipeline.tokenizer.schema import drop_mistyped
 from pipeline.tokenizer.template import steps
 from pipeline.version import FORMAT_VERSION
 
@@ -30,6 +28,32 @@ _KEPT_SETTINGS = (
     "add_bos_token",
     "add_eos_token",
 )
+
+
+class Merges:
+    def __init__(self, stored: object) -> None:
+        self._json = stored if isinstance(stored, msgspec.Raw) else msgspec.json.encode(stored or [])
+
+    def _decoded(self) -> list[str | tuple[str, str]]:
+        return msgspec.json.decode(self._json, type=list[str | tuple[str, str]])
+
+    def pairs(self) -> list[tuple[str, ...]]:
+        """Old files write a merge as one string, with a space between its halves."""
+        return [tuple(merge.split(" ")) if isinstance(merge, str) else merge for merge in self._decoded()]
+
+    @cached_property
+    def _summary(self) -> tuple[msgspec.Raw, bool]:
+        spaced = [merge if isinstance(merge, str) else " ".join(merge) for merge in self._decoded()]
+        return msgspec.Raw(msgspec.json.encode(spaced)), len(set(spaced)) < len(spaced)
+
+    @property
+    def spaced(self) -> msgspec.Raw:
+        """The JSON of the merges in the old form, whichever the file has."""
+        return self._summary[0]
+
+    @property
+    def has_repeats(self) -> bool:
+        return self._summary[1]
 
 
 def compile_tokenizer(tokenizer: Json) -> CompiledTokenizer:

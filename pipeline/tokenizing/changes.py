@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from pipeline.config import CorpusConfig, ForFormats, marked
-from pipeline.corpus.listing import Listing
-from pipeline.corpus.names import ARCHIVES, UNKNOWN_FORMAT, describe
+from pipeline.corpus.listing.files import Listing
+from pipeline.corpus.listing.names import ARCHIVES, UNKNOWN_FORMAT, describe
 from pipeline.errors import RefusedError, plural, some
+from pipeline.output.manifest import Changes
+from pipeline.output.snapshot import Snapshot
 from pipeline.progress import log, size
 from pipeline.remote import is_http
-from pipeline.store.manifest import Changes
-from pipeline.store.snapshot import Snapshot
 from pipeline.tokenizing.digests import Digests
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import chain
@@ -12,42 +12,51 @@ import tokenizers
 
 from pipeline.config import GatesConfig
 from pipeline.corpus.batch import BatchBuilder
-from pipeline.corpus.listing import Listing
-from pipeline.corpus.names import kind_of
+from pipeline.corpus.listing.files import Listing
+from pipeline.corpus.listing.names import format_of
 from pipeline.encoders.encoder import to_rows
-from pipeline.errors import BusyError, DamagedError, DamagedWorkError, GateError, plural
-from pipeline.progress import log
-from pipeline.report.html import is_whole_report, render_report
-from pipeline.stats.counts import SourceCounts
-from pipeline.stats.gates import check_gates, check_records
-from pipeline.stats.model import Stats
-from pipeline.stats.sources import ratio, read_sources, write_sources
-from pipeline.stats.summary import histogram_parquet, summarize
-from pipeline.store.manifest import (
+from pipeline.errors import BusyError, DamagedError, DamagedWorkError, GateError, OutdatedPlanError, plural, some
+from pipeline.output.manifest import (
     BlocklistInfo,
     EncoderInfo,
     EngineInfo,
     Manifest,
-    Source,
+    SourceFile,
     TokenizerInfo,
     fingerprint_of,
 )
-from pipeline.store.output import Output
-from pipeline.store.parts import Part, checked_blocks, empty_part
-from pipeline.store.publish import describe_file, is_whole, mend_copies, next_number, publish
-from pipeline.store.receipts import damage_path, owner_of
-from pipeline.store.scratch import this_process
-from pipeline.store.snapshot import NO_ROWS, REJECTS, REPORT, SOURCES, STATS, TOKENS, VALIDATION, Snapshot
-from pipeline.store.state import INFO, Head
-from pipeline.store.storage import stage, write
-from pipeline.store.stored import checksum_of, to_json
+from pipeline.output.output import Output
+from pipeline.output.publish import describe_file, is_whole, mend_copies, next_number, publish
+from pipeline.output.receipts import damage_path, owner_of, read_receipts, receipt_path
+from pipeline.output.snapshot import NO_ROWS, REJECTS, REPORT, SOURCES, STATS, TOKENS, VALIDATION, Snapshot
+from pipeline.output.state import INFO, Head
+from pipeline.progress import Progress, log
+from pipeline.report.html import is_whole_report, render_report
+from pipeline.stats.counts import Counts, SourceCounts, Tally
+from pipeline.stats.gates import check_gates, check_records
+from pipeline.stats.model import Stats
+from pipeline.stats.sources import ratio, read_sources, write_sources
+from pipeline.stats.summary import histogram_parquet, summarize
+from pipeline.storage.parts import Part, checked_blocks, empty_part
+from pipeline.storage.scratch import this_process
+from pipeline.storage.sealed import checksum_of, decode_or_none, to_json
+from pipeline.storage.storage import Storage, stage, write
 from pipeline.tokenizing.changes import compare_sources
-from pipeline.tokenizing.gather import Gathered, gather
+from pipeline.tokenizing.inventory import Inventory
 from pipeline.tokenizing.phase import UnitPhase
 from pipeline.tokenizing.tokenizer import ValidTokenizer
 from pipeline.version import FORMAT_VERSION, __version__
 
 _MOST_MAPPED_FILES = 60_000
+
+
+@dataclass
+class Gathered:
+    tally: Tally
+    parts: list[Part] = field(default_factory=list)
+    rejects: list[Part] = field(default_factory=list)
+    blocked: set[str] = field(default_factory=set)
+    engines: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass
@@ -132,7 +141,7 @@ class Commit:
         shards, corpus, previous = self.listing.shards, worker.fields.corpus, self.previous
         sources = sorted(tally.sources.values(), key=lambda source: source.source)
         if shards:
-            texts = {s.source for s in sources if s.rejected and (kind_of(s.source, corpus)[0] or "text") == "text"}
+            texts = {s.source for s in sources if s.rejected and (format_of(s.source, corpus)[0] or "text") == "text"}
             check_records(sources, tally.rejects, texts, corpus)
         check_gates(sources, self._earlier_sources(), self.gates)
         earlier = previous.read_json(STATS, Stats) if previous and previous.has(STATS) else None
@@ -174,7 +183,7 @@ class Commit:
             files={name: describe_file(local) for name, local in staged.items()},
             parts=gathered.parts,
             units=self._ids,
-            sources=[Source(shard.source, shard.size, self.phase.digests.of(shard)) for shard in shards],
+            sources=[SourceFile(shard.source, shard.size, self.phase.digests.of(shard)) for shard in shards],
         )
         staged[REPORT] = stage(storage, render_report(stats, manifest, self.tokenizer.validation, storage))
         self.phase.digests.save(shards, only_if_costly=False)
@@ -219,3 +228,31 @@ class Commit:
         worker = self.phase.worker
         nothing = BatchBuilder(worker.fields).build()
         return empty_part(to_rows(*worker.encoder.encode(nothing, worker.engines().reference, worker.recipe.dtype)))
+
+
+def gather(storage: Storage, ids: list[str], inventory: Inventory, vocabulary_size: int) -> Gathered:
+    """Units that turn out not to be whole are marked, so that planning again remakes them."""
+    gathered = Gathered(Tally(vocabulary_size))
+    broken = []
+    with Progress("adding up", len(ids)) as progress:
+        for id, receipt in read_receipts(storage, ids):
+            progress.advance(1)
+            counts = receipt and decode_or_none(bytes(receipt.counts), Counts)
+            if not (receipt and counts and inventory.has_whole(id, receipt.files())):
+                broken.append(id)
+                continue
+            if not inventory.trusts([receipt.engine]):
+                raise OutdatedPlanError(
+                    f"Some parts were made by {receipt.engine}, which was then found to disagree.", "Run again."
+                )
+            gathered.tally.add(counts)
+            gathered.parts += receipt.parts
+            gathered.rejects += filter(None, [receipt.rejects])
+            gathered.blocked.update(receipt.blocked)
+            gathered.engines[receipt.engine] += 1
+    for id in broken:
+        write(storage, damage_path(id), b"")
+    if broken:
+        names = some(map(receipt_path, broken), 3)
+        raise DamagedWorkError(f"{storage.root} has damaged receipts or parts: {names}.", "Run again to remake them.")
+    return gathered

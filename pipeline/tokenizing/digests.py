@@ -6,8 +6,8 @@ import msgspec
 
 from pipeline.corpus.shard import Identity, Shard, identify, listed_identity
 from pipeline.progress import Progress
-from pipeline.store.storage import PRIVATE, Storage, write
-from pipeline.store.stored import decode_or_none, seal
+from pipeline.storage.sealed import decode_or_none, seal
+from pipeline.storage.storage import PRIVATE, Storage, write
 from pipeline.version import FORMAT_VERSION
 
 _STAMPS = f"{PRIVATE}/stamps.json"

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain
 
-from pipeline.corpus.segments import Segment, are_whole, segment_bytes
+from pipeline.corpus.reader import Segment, are_whole, segment_bytes
 from pipeline.corpus.units import Unit
-from pipeline.store.manifest import Manifest
-from pipeline.store.parts import Part
-from pipeline.store.receipts import (
+from pipeline.output.manifest import Manifest
+from pipeline.output.receipts import (
     PARTS,
     damage_path,
     key_in,
@@ -20,9 +19,10 @@ from pipeline.store.receipts import (
     stem_in,
     unit_ids,
 )
-from pipeline.tokenizer.selection import REFERENCE
+from pipeline.storage.parts import Part
+from pipeline.tokenizer.engines.choice import REFERENCE
+from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.digests import Digests
-from pipeline.tokenizing.screen import Screen
 from pipeline.tokenizing.worker import Worker
 
 
@@ -30,19 +30,19 @@ class Inventory:
     """One listing of parts/. Units of the published snapshot cost no further request.
 
     A unit has one id or, if it was made in segments, one for each. Those that are `doomed` count as
-    missing, as do those that the `screen` does not admit and, with `exact_only`, all that a fast engine
+    missing, as do those that the `scan` does not admit and, with `exact_only`, all that a fast engine
     made.
     """
 
     def __init__(
-        self, worker: Worker, screen: Screen, manifest: Manifest | None, digests: Digests, *, exact_only: bool
+        self, worker: Worker, scan: BlockedIdScan, manifest: Manifest | None, digests: Digests, *, exact_only: bool
     ) -> None:
         self._worker = worker
-        self._screen = screen
+        self._scan = scan
         self._digests = digests
         self._exact_only = exact_only
-        self._is_screened = manifest is not None and manifest.blocklist_digest == screen.blocklist.digest
-        self._files = screen.storage.files(PARTS)
+        self._has_same_list = manifest is not None and manifest.blocklist_digest == scan.blocklist.digest
+        self._files = scan.storage.files(PARTS)
         self._published: dict[str, list[Part]] = {}
         self.segments_made: dict[Unit, dict[int, str]] = {}
         if manifest is None or manifest.encoder.revision != worker.encoder.revision:
@@ -63,7 +63,7 @@ class Inventory:
         """The ids of the units that the published snapshot has, whole and for the same content."""
         matches = self._match(units, self._published, set)
         whole = {id for ids in matches.values() for id in ids if self.has_whole(id, self._published[id])}
-        usable = whole if self._is_screened else self._screen.admitted(whole)
+        usable = whole if self._has_same_list else self._scan.admitted(whole)
         return {unit: ids for unit, ids in matches.items() if usable.issuperset(ids)}
 
     def finished(self, units: Sequence[Unit]) -> dict[Unit, list[str]]:
@@ -72,7 +72,7 @@ class Inventory:
         owners = {owner for path in self._files if (owner := owner_of(path)) and stem_in(owner) in stems}
         ids = sorted(id for id in owners - self._worker.doomed if receipt_path(id) in self._files)
         whole: dict[str, Segment | None] = {}
-        for _, receipt in read_receipts(self._screen.storage, ids):
+        for _, receipt in read_receipts(self._scan.storage, ids):
             if (
                 receipt
                 and receipt.has_counts
@@ -82,7 +82,7 @@ class Inventory:
                 self._digests.remember(receipt.sources)
                 whole[receipt.unit] = receipt.segment
         found = {}
-        for unit, own in self._match(units, whole, self._screen.admitted).items():
+        for unit, own in self._match(units, whole, self._scan.admitted).items():
             segments = [segment for id in own if (segment := whole[id])]
             if not segments or are_whole(segments):
                 found[unit] = own

@@ -7,27 +7,26 @@ from typing import Literal
 import msgspec
 
 from pipeline.config import Config, CorpusConfig, recipe_entries
-from pipeline.corpus.listing import Listing, list_corpus
+from pipeline.corpus.listing.files import Listing, list_corpus
 from pipeline.corpus.units import Unit, divide
 from pipeline.encoders import choose_encoder
 from pipeline.encoders.encoder import Encoder, EncoderOptions
 from pipeline.errors import DamagedError
-from pipeline.jobs.job import Handover, Phase, Submission
-from pipeline.store import legacy
-from pipeline.store.manifest import Changes
-from pipeline.store.output import Output
-from pipeline.store.recipe import Recipe, differences, digest, recipe_refusal
-from pipeline.store.snapshot import Snapshot
-from pipeline.store.state import Head
-from pipeline.tokenizer.engine import plain_ids
+from pipeline.jobs.runner import Deferred, Phase, Submission
+from pipeline.output import legacy
+from pipeline.output.manifest import Changes
+from pipeline.output.output import Output
+from pipeline.output.recipe import Recipe, differences, digest, recipe_refusal
+from pipeline.output.snapshot import Snapshot
+from pipeline.output.state import Head
+from pipeline.tokenizer.engines.reference import plain_ids
 from pipeline.tokenizer.probes import ALL_PROBES
 from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizing.blocklist import BlockedIdScan, forget_restored, refuse_returns
 from pipeline.tokenizing.changes import refuse_losses
 from pipeline.tokenizing.commit import Commit
 from pipeline.tokenizing.digests import Digests
 from pipeline.tokenizing.phase import UnitPhase
-from pipeline.tokenizing.returns import forget_restored, refuse_returns
-from pipeline.tokenizing.screen import Screen
 from pipeline.tokenizing.tokenizer import ValidTokenizer
 from pipeline.tokenizing.vocabulary import can_fork
 from pipeline.tokenizing.worker import Worker
@@ -87,9 +86,9 @@ class TokenizeJob:
         previous: Snapshot | None,
         tokenizer: ValidTokenizer,
         listing: Listing,
-        screen: Screen,
+        scan: BlockedIdScan,
     ) -> None:
-        self._screen = screen
+        self._scan = scan
         self._config, self._output, self._head, self._previous = config, output, head, previous
         self._tokenizer, self.storage, self.digests = tokenizer, output.storage, Digests(output.storage)
         spec, corpus = tokenizer.spec, config.corpus
@@ -100,8 +99,8 @@ class TokenizeJob:
             spec=spec,
             encoder=encoder,
             fields=encoder.fields(corpus),
-            blocklist=screen.blocklist,
-            steps=[screen.blocklist.drop_blocked],
+            blocklist=scan.blocklist,
+            steps=[scan.blocklist.drop_blocked],
             options=config.encode,
             recipe=recipe,
             storage=output.storage,
@@ -117,14 +116,14 @@ class TokenizeJob:
             divide(listing.shards, config.corpus),
             self._previous.manifest if self._previous else None,
             self.digests,
-            self._screen,
+            self._scan,
             exact_only=config.output.rebuild and config.encode.engine == "tokenizers",
             fork=can_fork(config),
         )
 
     def refuse_other_rows(self) -> None:
         """Raise if published rows would change for any reason but a change of their files or of the blocklist."""
-        refuse_returns(self.storage, self._previous, self._screen.blocklist, self._config.corpus)
+        refuse_returns(self.storage, self._previous, self._scan.blocklist, self._config.corpus)
         saved, recipe = self._previous and self._previous.manifest, self._worker.recipe
         if not saved or saved.recipe == recipe or self._config.output.rebuild:
             return
@@ -153,7 +152,7 @@ class TokenizeJob:
 
     def commit(self, made: int) -> RunResult:
         manifest, is_new = self.pending_commit().publish_if_changed()
-        forget_restored(self.storage, self._screen.blocklist, self._config.corpus)
+        forget_restored(self.storage, self._scan.blocklist, self._config.corpus)
         # A unit in segments counts as so many. One that was made before a second plan is not reused.
         made = min(len(manifest.units), max(made, sum(id not in self.phase.reused for id in manifest.units)))
         return RunResult(
@@ -167,15 +166,15 @@ class TokenizeJob:
             changes=manifest.changes if is_new else Changes(0, 0, 0, len(manifest.sources)),
         )
 
-    def unfinished(self, handover: Handover) -> RunResult:
-        reused = handover.reused
-        if handover.submission:
+    def unfinished(self, deferred: Deferred) -> RunResult:
+        reused = deferred.reused
+        if deferred.submission:
             self.digests.save(self._listing.shards, only_if_costly=True)
             reused = len(self.phase.reused)
         return RunResult(
-            status=handover.status,
+            status=deferred.status,
             output=self._output.root,
-            made=handover.made,
+            made=deferred.made,
             reused=reused,
-            submission=handover.submission,
+            submission=deferred.submission,
         )

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from pipeline.corpus.segments import segment_bytes
+from pipeline.corpus.reader import segment_bytes
 from pipeline.corpus.shard import has_changed
 from pipeline.corpus.units import Unit
 from pipeline.errors import plural
-from pipeline.jobs.cpus import usable_cpus
+from pipeline.jobs.machine import usable_cpus
 from pipeline.jobs.pool import Call, Failures, Pool
+from pipeline.output.manifest import Manifest
 from pipeline.progress import Progress, log, size
-from pipeline.store.manifest import Manifest
+from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.digests import Digests
 from pipeline.tokenizing.inventory import Inventory
-from pipeline.tokenizing.screen import Screen
 from pipeline.tokenizing.worker import Lane, SplitFile, Worker
 
 # Text is seldom packed to less than this share of its size, so a file has at least so many segments.
@@ -34,7 +34,7 @@ class UnitPhase:
     units: list[Unit]
     previous: Manifest | None
     digests: Digests
-    screen: Screen
+    scan: BlockedIdScan
     exact_only: bool
     fork: bool
     ids: dict[Unit, list[str]] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class UnitPhase:
 
     def take_inventory(self) -> Inventory:
         exact_only = self.exact_only or self.worker.disagreement() is not None
-        return Inventory(self.worker, self.screen, self.previous, self.digests, exact_only=exact_only)
+        return Inventory(self.worker, self.scan, self.previous, self.digests, exact_only=exact_only)
 
     @cached_property
     def _unpublished(self) -> list[Unit]:

@@ -3,18 +3,18 @@
 from dataclasses import dataclass, replace
 
 from pipeline.config import Config
-from pipeline.corpus.listing import Listing, list_corpus
+from pipeline.corpus.listing.files import Listing, list_corpus
 from pipeline.errors import RefusedError
+from pipeline.output.output import Output
+from pipeline.output.snapshot import Snapshot
+from pipeline.output.state import Head
 from pipeline.progress import log
 from pipeline.rules import Validation
 from pipeline.rules.rule import Subject
-from pipeline.store.output import Output
-from pipeline.store.snapshot import Snapshot
-from pipeline.store.state import Head
-from pipeline.tokenizer.selection import check_forced_engine, preload
+from pipeline.tokenizer.engines.choice import check_forced_engine, preload
+from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.changes import log_listing, refuse_losses
 from pipeline.tokenizing.job import TokenizeJob, read_published
-from pipeline.tokenizing.screen import Screen
 from pipeline.tokenizing.tokenizer import ValidTokenizer, load_tokenizer, require_valid
 from pipeline.tokenizing.vocabulary import Vocabulary
 
@@ -34,17 +34,17 @@ class Plan:
 class Planner:
     config: Config
     output: Output
-    screen: Screen
+    scan: BlockedIdScan
     subject: Subject
     validation: Validation
 
     @classmethod
-    def of(cls, config: Config, output: Output, screen: Screen) -> "Planner":
+    def of(cls, config: Config, output: Output, scan: BlockedIdScan) -> "Planner":
         subject = load_tokenizer(config, for_run=True)
         preload(subject.spec, replace(config.encode, special_tokens="match") if subject.chat else config.encode)
         validation = require_valid(subject, config.validate)
         check_forced_engine(subject.spec, config.encode)
-        return cls(config, output, screen, subject, validation)
+        return cls(config, output, scan, subject, validation)
 
     def plan(self, listing: Listing | None = None, *, may_train: bool) -> Plan:
         config = self.config
@@ -56,7 +56,7 @@ class Planner:
             refuse_losses(previous, listing, config.corpus.max_removed_fraction)
             if tokenizer := self._tokenizer(previous, listing, may_train=may_train):
                 tokenizer.log()
-                job = TokenizeJob(config, self.output, head, previous, tokenizer, listing, self.screen)
+                job = TokenizeJob(config, self.output, head, previous, tokenizer, listing, self.scan)
                 job.refuse_other_rows()
         except RefusedError as refusal:
             return Plan(head, previous, listing, job, refusal)
@@ -69,6 +69,6 @@ class Planner:
             return ValidTokenizer(self.subject.spec, self.validation)
         vocabulary = Vocabulary(self.subject, self.config, self.output.storage, previous)
         if may_train or vocabulary.stored():
-            return vocabulary.valid(listing, self.screen.blocklist)
+            return vocabulary.valid(listing, self.scan.blocklist)
         vocabulary.refuse_retraining()
         return None

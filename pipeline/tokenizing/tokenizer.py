@@ -8,16 +8,13 @@ from pipeline.config import Config, TokenizerConfig, ValidateConfig
 from pipeline.encoders import choose_encoder
 from pipeline.encoders.encoder import EncoderOptions
 from pipeline.errors import ConfigError, TokenizerError
+from pipeline.output.recipe import Setting
 from pipeline.progress import log
 from pipeline.rules import Subject, Validation, check_tokenizer
-from pipeline.store.recipe import Setting
-from pipeline.tokenizer.assemble import lay_out
-from pipeline.tokenizer.borrow import borrow
-from pipeline.tokenizer.choice import with_chosen_tokens
 from pipeline.tokenizer.files import read_files, read_preset
-from pipeline.tokenizer.framing import Framing
+from pipeline.tokenizer.framing import Framing, with_chosen_tokens
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.training import check_trainable
+from pipeline.tokenizer.vocab import assign_ids, borrow, check_trainable
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ def examine(subject: Subject, options: ValidateConfig) -> Validation:
     validation = check_tokenizer(subject, options)
     if validation.ok and subject.awaits_vocabulary:
         check_trainable(subject.spec)
-        lay_out(subject.spec, subject.vocab_size)
+        assign_ids(subject.spec, subject.vocab_size)
     return validation
 
 

@@ -9,23 +9,22 @@ import msgspec
 from pipeline.config import Config
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import Blocklist
-from pipeline.corpus.listing import Listing
-from pipeline.corpus.sampling import draw_sample
+from pipeline.corpus.listing.files import Listing
+from pipeline.corpus.training_sample import draw_sample
 from pipeline.corpus.units import divide
 from pipeline.encoders import choose_encoder
 from pipeline.errors import DamagedError
 from pipeline.jobs.pool import Call, Pool
+from pipeline.output.recipe import Setting, differences, digest, recipe_refusal
+from pipeline.output.snapshot import Snapshot
 from pipeline.progress import Progress, log, size
 from pipeline.remote import is_url
 from pipeline.rules import Subject
-from pipeline.store.recipe import Setting, differences, digest, recipe_refusal
-from pipeline.store.snapshot import Snapshot
-from pipeline.store.storage import Storage
-from pipeline.store.stored import decode_or_none, seal
-from pipeline.tokenizer.assemble import DEFAULT_SIZE, Layout, lay_out, with_vocabulary
+from pipeline.storage.sealed import decode_or_none, seal
+from pipeline.storage.storage import Storage
 from pipeline.tokenizer.files import TOKENIZER, Json
 from pipeline.tokenizer.spec import COMPONENTS, Spec
-from pipeline.tokenizer.training import learn
+from pipeline.tokenizer.vocab import DEFAULT_SIZE, Layout, assign_ids, learn, with_vocabulary
 from pipeline.tokenizing.tokenizer import ValidTokenizer, require_valid
 from pipeline.version import FORMAT_VERSION
 
@@ -49,7 +48,7 @@ class Vocabulary:
     def __init__(self, skeleton: Subject, config: Config, storage: Storage, published: Snapshot | None) -> None:
         self._skeleton, self._config, self._storage, self._published = skeleton, config, storage, published
         options, spec = config.train, skeleton.spec
-        self._layout = lay_out(spec, options.vocab_size)
+        self._layout = assign_ids(spec, options.vocab_size)
         self._size = self._layout.size or DEFAULT_SIZE
         self.settings: dict[str, Setting] = {
             "tokenizer config": digest([list(self._layout.added.values()), [spec.stored.get(n) for n in COMPONENTS]]),

@@ -7,31 +7,23 @@ from functools import cached_property
 from typing import Any
 
 from pipeline.config import EncodeConfig
-from pipeline.corpus.archives import is_archive
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.fields import Fields
-from pipeline.corpus.reader import FileBlock, in_batches, read_unit, spans_of
-from pipeline.corpus.segments import Segment, in_segments
+from pipeline.corpus.listing.archives import is_archive
+from pipeline.corpus.reader import FileBlock, Segment, in_batches, in_segments, read_unit, spans_of
 from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify, unsettled_seconds
-from pipeline.corpus.spans import Span
-from pipeline.corpus.units import Unit
+from pipeline.corpus.units import FileRange, Unit
 from pipeline.encoders.encoder import Encoder
 from pipeline.errors import CorpusError
-from pipeline.jobs.memory import release_memory
+from pipeline.jobs.machine import release_memory
+from pipeline.output.receipts import key_of, segment_key, segment_stem, unit_ids, with_blocklist
+from pipeline.output.recipe import Recipe
 from pipeline.progress import advance
 from pipeline.stats.counter import TokenCounter, UnitCounter
-from pipeline.stats.sample import DisagreementError, Examiner
-from pipeline.store.receipts import (
-    key_of,
-    segment_key,
-    segment_stem,
-    unit_ids,
-    with_blocklist,
-)
-from pipeline.store.recipe import Recipe
-from pipeline.store.storage import PRIVATE, Storage, write
-from pipeline.tokenizer.selection import Engines, choose_engines
+from pipeline.stats.spot_checks import DisagreementError, Examiner
+from pipeline.storage.storage import PRIVATE, Storage, write
+from pipeline.tokenizer.engines.choice import Engines, choose_engines
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizing.writer import UnitWriter
 
@@ -43,7 +35,7 @@ class SplitFile:
     """What all the pieces of a large file share."""
 
     identity: Identity
-    spans: list[Span | None]
+    spans: list[FileRange | None]
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ import pyarrow as pa
 from pipeline.arrays import Ragged, in_groups
 from pipeline.corpus.batch import BATCH_BYTES, Batch
 from pipeline.corpus.blocklist import BLOCKED, hash_of
-from pipeline.corpus.segments import Segment
+from pipeline.corpus.reader import Segment
 from pipeline.corpus.shard import Identity
 from pipeline.encoders.encoder import to_rows
+from pipeline.output.columns import IDS
+from pipeline.output.receipts import PARTS, UnitReceipt, damage_path, receipt_path
 from pipeline.stats.counts import Counts
-from pipeline.store.columns import IDS
-from pipeline.store.parts import FileWriter, PartWriter
-from pipeline.store.receipts import PARTS, Receipt, damage_path, receipt_path
-from pipeline.store.storage import Storage, write
-from pipeline.store.stored import seal
+from pipeline.storage.parts import FileWriter, PartWriter
+from pipeline.storage.sealed import seal
+from pipeline.storage.storage import Storage, write
 from pipeline.tokenizer.framing import Framed
 
 
@@ -69,7 +69,7 @@ class UnitWriter:
         for runs in in_groups(sorted(self._runs), itemgetter(2), BATCH_BYTES // 2):
             rows = pa.concat_batches([self._read_run(start, size) for _, start, size in runs])
             self._parts.add(rows, len(Ragged.of(rows[IDS]).values))
-        receipt = Receipt(
+        receipt = UnitReceipt(
             unit=self._id,
             engine=engine,
             sources=sources,

@@ -43,7 +43,7 @@ def _folded_part(part: str) -> str:
     return f" {part} " if _IS_UNSPACED(part) else part
 
 
-class Folder:
+class Normalizer:
     """Folds all that is not ASCII. It learns each character when it first meets it: all of Unicode takes seconds."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.words.fold import END, Folder, fold_ascii
+from pipeline.words.fold import END, Normalizer, fold_ascii
 
 # So many tokens at a time keep the arrays in the processor's cache.
 _CHUNK_TOKENS = 1 << 16
@@ -70,7 +70,7 @@ class WordReader:
     """`spellings` has, for each id, the bytes that it adds to a text."""
 
     def __init__(self, spellings: Iterable[bytes]) -> None:
-        self._spellings, self._folder = fold_ascii(Ragged.from_bytes([*spellings, END])), Folder()
+        self._spellings, self._normalizer = fold_ascii(Ragged.from_bytes([*spellings, END])), Normalizer()
 
     def of_ids(self, ids: Ragged) -> Iterator[Words]:
         """A few documents at a time."""
@@ -82,7 +82,7 @@ class WordReader:
         return self._split(fold_ascii(Ragged.from_bytes([text.encode(errors="replace") + END for text in texts])))
 
     def _split(self, text: Ragged) -> Words:
-        text = self._folder.fold(text)
+        text = self._normalizer.fold(text)
         data = np.full(len(text.values) + 9, 0x20, np.uint8)
         data[1:-8] = text.values
         is_letter = data != 0x20

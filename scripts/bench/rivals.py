@@ -152,7 +152,7 @@ def without_statistics(tokenizer: str, out: Path, shards: list[str]) -> None:
     from dataclasses import make_dataclass
 
     from pipeline.stats.counter import TokenCounter
-    from pipeline.stats.sample import Examiner
+    from pipeline.stats.spot_checks import Examiner
     from pipeline.tokenizing import commit
 
     def totals(tally: Any, *_: object) -> object:

@@ -16,18 +16,18 @@ import msgspec
 
 from pipeline import Config, OutputConfig, TokenizerConfig
 from pipeline.corpus.blocklist import Blocklist
-from pipeline.corpus.listing import Listing
+from pipeline.corpus.listing.files import Listing
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.units import divide
-from pipeline.executors.local import Local
-from pipeline.jobs.job import run_job
-from pipeline.store.disk import DiskStorage
-from pipeline.store.output import Output
-from pipeline.store.receipts import PARTS, Receipt, receipt_path, unit_ids
-from pipeline.store.storage import Entry
-from pipeline.store.stored import decode, seal_json
+from pipeline.jobs.executors.local import Local
+from pipeline.jobs.runner import run_job
+from pipeline.output.output import Output
+from pipeline.output.receipts import PARTS, UnitReceipt, receipt_path, unit_ids
+from pipeline.storage.disk import DiskStorage
+from pipeline.storage.sealed import decode, seal_json
+from pipeline.storage.storage import Entry
+from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.job import TokenizeJob, read_published
-from pipeline.tokenizing.screen import Screen
 from pipeline.tokenizing.tokenizer import ValidTokenizer, load_tokenizer, require_valid
 
 
@@ -38,7 +38,7 @@ class SimulatedParts(DiskStorage):
         super().__init__(root)
         self.reads: Counter[str] = Counter()
         self.shards: dict[str, Shard] = {}
-        self._receipt = decode(model, Receipt)
+        self._receipt = decode(model, UnitReceipt)
         self._model = model = msgspec.json.encode(self._receipt)
         source, identity = next(iter(self._receipt.sources.items()))
         self._names = [name.encode() for name in (self._receipt.unit, source, identity.digest)]
@@ -78,7 +78,7 @@ def simulate(real: str, count: int, folder: str) -> dict[str, float]:
 
     def start() -> TokenizeJob:
         head, previous = read_published(output, rebuild=False)
-        return TokenizeJob(config, output, head, previous, tokenizer, listing, Screen(storage, Blocklist()))
+        return TokenizeJob(config, output, head, previous, tokenizer, listing, BlockedIdScan(storage, Blocklist()))
 
     worker = start().phase.worker
     for unit in divide(listing.shards, config.corpus):

@@ -8,14 +8,15 @@ import pytest
 
 from pipeline import ChatConfig, CorpusConfig, EncodeConfig
 from pipeline.chat.conversations import BadConversationError, conversation
-from pipeline.chat.masks import Ruler
+from pipeline.chat.masks import ByteOffsets
 from pipeline.corpus.batch import BatchBuilder
+from pipeline.corpus.records import Columns
 from pipeline.encoders.chat import ChatEncoder
 from pipeline.encoders.encoder import EncoderOptions
 from pipeline.errors import TokenizerError
-from pipeline.store.columns import MASKS
+from pipeline.output.columns import MASKS
+from pipeline.tokenizer.engines.choice import choose_engines
 from pipeline.tokenizer.files import read_files
-from pipeline.tokenizer.selection import choose_engines
 from pipeline.tokenizer.spec import Spec
 from tests.support import needs, oracle, tiny
 
@@ -50,7 +51,7 @@ class Encoders:
 
     def __init__(self, folder):
         self.spec = Spec.merge(read_files(str(folder)))
-        self._engine, self._ruler = choose_engines(self.spec, MATCH).active, Ruler(self.spec)
+        self._engine, self._ruler = choose_engines(self.spec, MATCH).active, ByteOffsets(self.spec)
         self._of = functools.cache(self._encoder)
 
     def _encoder(self, path, train_on):
@@ -64,7 +65,7 @@ class Encoders:
         """The ids and the mask, or None for a reject."""
         builder = BatchBuilder(ChatEncoder.fields(CORPUS))
         builder.start("a")
-        builder.add([(1, record)], 0)
+        builder.add(Columns.of_records([(1, record)], ChatEncoder.fields(CORPUS)), 0)
         batch, framed = self._of(path, train_on).encode(builder.build(), self._engine, "uint32")
         return (framed.ids.values.tolist(), framed.columns[MASKS].tolist()) if len(batch) else None
 

@@ -3,8 +3,8 @@
 import pytest
 
 import pipeline
+from pipeline.cli.commands import COMMANDS
 from pipeline.cli.keys import check_sweep, idle_keys, unknown_key
-from pipeline.cli.usage import COMMANDS
 from pipeline.config import flatten
 from pipeline.errors import ConfigError
 from tests.support.mill import cli, configure

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pipeline import CorpusConfig
 from pipeline.corpus import streams
-from pipeline.corpus.listing import list_corpus
+from pipeline.corpus.listing.files import list_corpus
 from pipeline.corpus.reader import in_batches, read_unit
 from pipeline.corpus.records import Columns
 from pipeline.corpus.units import divide
@@ -76,7 +76,7 @@ def read(folder, at_once, block_bytes, **keys):
             (batch,) = in_batches(read_unit(unit, None, fields, int), fields)
         except CorpusError:
             return "refused", False
-        columns = [column.to_pylist() for column in (*batch.places.columns, *batch.texts, *batch.labels.values())]
+        columns = [column.to_pylist() for column in (*batch.places.columns, *batch.texts, *batch.metadata.values())]
         return (columns, batch.rejects, +batch.empty), of_paths.called
 
 

@@ -10,10 +10,10 @@ import pytest
 import xxhash
 
 import pipeline
-from pipeline.executors import EXECUTORS
-from pipeline.executors.local import Local
+from pipeline.jobs.executors import EXECUTORS
+from pipeline.jobs.executors.local import Local
+from pipeline.output.output import open_storage
 from pipeline.selection import documents
-from pipeline.store.output import open_storage
 from tests.support import formats, texts
 from tests.support.crashes import crash_at
 from tests.support.mill import read_table

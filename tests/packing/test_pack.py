@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.errors import ConfigError, DamagedError, RefusedError
+from pipeline.jobs import exchange
 from pipeline.packing import rows as row_files
 from pipeline.packing.strategies import _assign
 from pipeline.selection import documents as windows
-from pipeline.selection import exchange
-from pipeline.store.stored import decode
+from pipeline.storage.sealed import decode
 from tests.support import tiny
 from tests.support.crashes import crash_at
 from tests.support.mill import contents, read_table

@@ -9,7 +9,9 @@ from collections import Counter, defaultdict
 import pytest
 
 from pipeline import MixSource
-from pipeline.selection import documents, exchange, pairs, signatures
+from pipeline.jobs import exchange
+from pipeline.selection import documents
+from pipeline.selection.dedup import pairs, signatures
 from tests.support import formats, needs, texts
 from tests.support.browser import SCRIPT, opened
 from tests.support.mill import cli, read_table

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from pipeline.errors import ConfigError
-from pipeline.stats import groups
+from pipeline.stats import counter
 from tests.support import formats, needs
 from tests.support.browser import SCRIPT, opened
 from tests.support.mill import cli
@@ -74,7 +74,7 @@ def test_the_chart_has_a_bar_for_each_group_and_output(mill, width):
 
 
 def test_a_grouping_that_was_not_counted_is_refused(mill, monkeypatch):
-    monkeypatch.setattr(groups, "MOST_GROUPS", 4)
+    monkeypatch.setattr(counter, "MOST_GROUPS", 4)
     write_corpus(mill)
     mill.run()
     for keys, message in [

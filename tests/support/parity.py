@@ -5,8 +5,8 @@ import unicodedata
 from unittest import mock
 
 from pipeline import EncodeConfig
-from pipeline.tokenizer import routing
-from pipeline.tokenizer.selection import choose_engines
+from pipeline.tokenizer.engines import routing
+from pipeline.tokenizer.engines.choice import choose_engines
 from pipeline.tokenizing.tokenizer import load_tokenizer
 from tests.support import texts
 from tests.support.mill import configure

@@ -10,12 +10,12 @@ import pytest
 from pipeline import EncodeConfig
 from pipeline.arrays import Ragged, strings
 from pipeline.errors import ConfigError
-from pipeline.tokenizer import routing
-from pipeline.tokenizer.engine import TokenizersEngine
-from pipeline.tokenizer.families import SPLITS, gigatoken_obstacle, split_of
+from pipeline.tokenizer.engines import routing
+from pipeline.tokenizer.engines.choice import choose_engines, counter_without_whitespace
+from pipeline.tokenizer.engines.families import SPLITS, gigatoken_obstacle, split_of
+from pipeline.tokenizer.engines.giga import GigatokenEngine
+from pipeline.tokenizer.engines.reference import TokenizersEngine
 from pipeline.tokenizer.files import read_files
-from pipeline.tokenizer.giga import GigatokenEngine
-from pipeline.tokenizer.selection import choose_engines, counter_without_whitespace
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizing.tokenizer import load_tokenizer
 from tests.support import needs, texts, tiny

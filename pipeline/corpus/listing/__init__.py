@@ -1,0 +1,1 @@
+"""Which files a corpus has: in folders, in buckets, on the Hub and in archives."""

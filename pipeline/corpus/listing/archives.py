@@ -1,0 +1,214 @@
+"""Which members of an archive are data. They follow the rules of a folder's files."""
+
+import io
+import os
+import posixpath
+import stat
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import accumulate, islice
+from typing import IO, Any, Self
+
+import msgspec
+
+from pipeline.config import CorpusConfig
+from pipeline.corpus.listing.names import (
+    ARCHIVES,
+    METADATA,
+    UNKNOWN_FORMAT,
+    format_of,
+    is_asked_for,
+    is_companion,
+    is_markdown,
+    matches,
+    why_not_data,
+)
+from pipeline.corpus.shard import Shard
+from pipeline.corpus.streams import BLOCK_BYTES, UnreadableError, explained, open_raw, seekable, unpacked
+from pipeline.storage.sealed import checksum_of
+from pipeline.storage.storage import blocks_of
+
+_DEEPEST = 3
+# So much of a tar is searched for a sign that it lies unpacked beside itself.
+_PEEKED_MEMBERS, _PEEKED_BYTES = 1000, 16 << 20
+
+
+@dataclass(frozen=True)
+class Member:
+    """`file` can be read until the next member is asked for."""
+
+    name: str
+    size: int
+    file: IO[bytes]
+
+
+def is_archive(shard: Shard) -> bool:
+    return shard.format in ARCHIVES.values()
+
+
+def open_members(raw: IO[bytes], archive: Shard) -> Iterator[Member]:
+    with ExitStack() as stack:
+        stream = unpacked(raw, archive)
+        if archive.format == "zip":
+            stream = stack.enter_context(seekable(stream, archive))
+        yield from members(stream, archive.format)
+
+
+def data_members(
+    raw: IO[bytes],
+    archive: Shard,
+    corpus: CorpusConfig,
+    passed_over: dict[str, list[str]],
+    *,
+    markdown: bool,
+    depth: int = 1,
+) -> Iterator[tuple[Shard, IO[bytes]]]:
+    """Each member as a shard named `ARCHIVE/MEMBER`, with its bytes."""
+    if depth > _DEEPEST:
+        raise UnreadableError(f"it has archives within archives, more than {_DEEPEST} deep")
+    for member in open_members(raw, archive):
+        source = f"{archive.source}/{member.name}"
+        format, compression = format_of(member.name, corpus)
+        format = "text" if markdown and is_markdown(member.name) else format
+        reason = "unpacked beside it" if member.name in archive.skipped else _not_data(archive, member.name, corpus)
+        if reason or format is None:
+            passed_over.setdefault(reason or UNKNOWN_FORMAT, []).append(source)
+            continue
+        shard = Shard(source, f"{archive.location}/{member.name}", member.size, "", format, compression, is_member=True)
+        if is_archive(shard):
+            with explained(shard):
+                yield from data_members(member.file, shard, corpus, passed_over, markdown=markdown, depth=depth + 1)
+        else:
+            yield shard, member.file
+
+
+def _not_data(archive: Shard, name: str, corpus: CorpusConfig) -> str | None:
+    source = f"{archive.source}/{name}"
+    named = is_asked_for(corpus, source) or is_asked_for(corpus, name)
+    for inner in accumulate(name.split("/"), "{}/{}".format):
+        for relative in (f"{archive.source}/{inner}", inner):
+            if reason := why_not_data(corpus, corpus.exclude, relative, f"{archive.location}/{inner}", named=named):
+                return reason
+    if corpus.include and not any(matches(corpus.include, path) for path in (archive.source, source, name)):
+        return "not in corpus.include"
+    return METADATA if not named and is_companion(name, corpus) else None
+
+
+def without_unpacked(archive: Shard, loose: dict[str, Shard], corpus: CorpusConfig) -> Shard | None:
+    """The archive, less the members that the corpus has as files beside it. None if that is all of its data."""
+    folder, name = posixpath.split(archive.source)
+    stem = name[: name.lower().rfind(".tar")] if ".tar" in name.lower() else os.path.splitext(name)[0]
+    places = folder, posixpath.join(folder, stem)
+
+    def twins(member: Member) -> list[Shard]:
+        found = (loose.get(posixpath.join(place, member.name)) for place in places)
+        return [shard for shard in found if shard and shard.size == member.size]
+
+    if not any(source.startswith(f"{folder}/" if folder else "") for source in loose):
+        return archive
+    with explained(archive), open_raw(archive, sequential=archive.format == "tar") as raw:
+        is_suspect = any(source.startswith(f"{places[1]}/") for source in loose)
+        peeked = 0
+        for member in islice(open_members(raw, archive), None if archive.format == "zip" else _PEEKED_MEMBERS):
+            is_suspect, peeked = is_suspect or bool(twins(member)), peeked + member.size * (archive.format == "tar")
+            if is_suspect or peeked > _PEEKED_BYTES:
+                break
+    if not is_suspect:
+        return archive
+    same, has_others = [], False
+    with explained(archive), open_raw(archive, sequential=archive.format == "tar") as raw:
+        for member in open_members(raw, archive):
+            if (found := twins(member)) and checksum_of(blocks_of(member.file)) in map(_digest_of, found):
+                same.append(member.name)
+            else:
+                has_others |= bool(format_of(member.name, corpus)[0]) and not _not_data(archive, member.name, corpus)
+    return msgspec.structs.replace(archive, skipped=frozenset(same)) if has_others or not same else None
+
+
+def _digest_of(shard: Shard) -> str:
+    with explained(shard), open_raw(shard, sequential=True) as file:
+        return checksum_of(blocks_of(file))
+
+
+def members(archive: IO[bytes], format: str) -> Iterator[Member]:
+    """The regular files. A link only repeats another. The archive must be seekable if it is a zip."""
+    names = set()
+    for member in _of_zip(archive) if format == "zip" else _of_tar(archive):
+        name = (
+            posixpath.normpath(member.name)
+            .lstrip("/")
+            .encode("utf-8", "surrogateescape")
+            .decode("utf-8", "backslashreplace")
+        )
+        if name in names:
+            raise UnreadableError(f"it holds {name} twice, as an archive does that was added to")
+        names.add(name)
+        yield Member(name, member.size, member.file)
+
+
+def _of_zip(archive: IO[bytes]) -> Iterator[Member]:
+    with zipfile.ZipFile(archive) as contents:
+        for entry in contents.infolist():
+            if entry.is_dir() or stat.S_ISLNK(entry.external_attr >> 16):
+                continue
+            try:
+                file = contents.open(entry)
+            except RuntimeError:  # which NotImplementedError is too
+                raise UnreadableError(f"{entry.filename} in it is encrypted, or packed by an unusual method") from None
+            with file:
+                yield Member(entry.filename.replace("\\", "/"), entry.file_size, file)
+
+
+class _Forward:
+    """A stream that `tarfile` can seek in, since it only ever skips ahead. Its own stream mode is slow."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._position = stream, 0
+        self.is_at_end_mark = False
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self._position += len(data)
+        return data
+
+    def seek(self, position: int, whence: int = io.SEEK_SET) -> None:
+        while self._position < position and self.read(min(BLOCK_BYTES, position - self._position)):
+            pass
+
+    def tell(self) -> int:
+        return self._position
+
+    def seekable(self) -> bool:
+        return False
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """`tarfile` takes a damaged header, or the end of a cut file, for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: Any) -> Self:
+        errors: Any = tarfile
+        try:
+            header = super().fromtarfile(archive)
+        except errors.EOFHeaderError:
+            archive.fileobj.is_at_end_mark = True
+            raise
+        except errors.HeaderError as error:
+            if not (isinstance(error, errors.EmptyHeaderError) and archive.fileobj.is_at_end_mark):
+                raise EOFError(f"at byte {archive.offset:,} it has neither a sound header nor its end mark") from None
+            raise
+        archive.fileobj.is_at_end_mark = False
+        return header
+
+
+def _of_tar(archive: IO[bytes]) -> Iterator[Member]:
+    stream: Any = _Forward(archive)
+    # Reading on after an end mark finds archives that were joined, and lets a compressor check its sum.
+    with tarfile.TarFile(fileobj=stream, tarinfo=_StrictHeader, ignore_zeros=True, encoding="utf-8") as contents:
+        while entry := contents.next():
+            contents.members.clear()  # type: ignore[attr-defined]
+            if entry.isreg() and (file := contents.extractfile(entry)):
+                yield Member(entry.name, entry.size, file)

@@ -1,0 +1,126 @@
+"""Find all in an output that holds a listed document, or may."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pipeline.arrays import Ragged
+from pipeline.config import MARKER
+from pipeline.corpus.items import place_name
+from pipeline.errors import DamagedError
+from pipeline.maintenance.gc import CACHE, Garbage, all_but, list_collectable, pinned_snapshots, snapshot_of
+from pipeline.output.columns import IDS
+from pipeline.output.output import HARMLESS, Output
+from pipeline.output.publish import SNAPSHOT_FILE
+from pipeline.output.purged import PURGED, Purged
+from pipeline.output.receipts import PARTS, owner_of, signed_part
+from pipeline.output.snapshot import Snapshot
+from pipeline.output.state import Head
+from pipeline.storage.parts import read_part
+from pipeline.storage.storage import PRIVATE, Entry
+from pipeline.tokenizing.blocklist import BlockedIdScan
+from pipeline.tokenizing.vocabulary import VOCABULARIES
+
+# What a killed process leaves: one of ours on another machine, or a `.map()` of `datasets`.
+_UNFINISHED = re.compile(rf"{re.escape(PRIVATE)}/scratch/.*|({PARTS}|snapshots/\d+)/tmp\w{{8}}")
+
+
+@dataclass
+class PurgeScan:
+    """`held` has the snapshots that must go, or None for one that cannot be read. `found` has the ids that match."""
+
+    output: Output
+    head: Head
+    scan: BlockedIdScan
+    id_field: str
+    held: dict[int, Snapshot | None] = field(default_factory=dict)
+    clean: dict[int, Snapshot] = field(default_factory=dict)
+    pinned: list[int] = field(default_factory=list)
+    found: set[str] = field(default_factory=set)
+
+    @classmethod
+    def find(cls, output: Output, scan: BlockedIdScan, id_field: str, *, forgiving: bool) -> "PurgeScan":
+        found = cls(output, output.head(forgiving=forgiving), scan, id_field)
+        pinned = pinned_snapshots(output, found.head)
+        for number in sorted({*output.snapshots(found.head), *pinned}):
+            try:
+                found._judge(Snapshot.open(output.storage, number))
+            except DamagedError:
+                found.held[number] = None
+        found.pinned = sorted(pinned & found.held.keys())
+        return found
+
+    def _judge(self, snapshot: Snapshot) -> None:
+        """One that has a damaged part, or whose ids are from another field, may hold anything."""
+        manifest, hashes = snapshot.manifest, self.scan.blocklist.hashes
+        has_same_list = manifest.blocklist_digest == self.scan.blocklist.digest
+        listed = set() if has_same_list else self.scan.listed_in(manifest.parts)
+        is_clean = listed == set() and self._has_our_ids(snapshot)
+        self.found.update(listed or ())
+        has_blocked = manifest.blocklist and snapshot.number == self.head.current
+        if has_blocked or manifest.is_chat:
+            for receipt in self.scan.receipts(manifest.units):
+                self.found.update(hashes.intersection([*receipt.blocked, *receipt.unusable]))
+                is_clean = is_clean and hashes.isdisjoint(receipt.unusable)
+        if is_clean:
+            self.clean[snapshot.number] = snapshot
+        else:
+            self.held[snapshot.number] = snapshot
+
+    def _has_our_ids(self, snapshot: Snapshot) -> bool:
+        return snapshot.manifest.recipe.entries["corpus.id_field"] == self.id_field
+
+    def added_to(self, before: Purged) -> Purged:
+        listed, is_same_field = self.scan.blocklist.hashes, before.id_field == self.id_field
+        held = before.held | {n: snapshot.manifest.fingerprint if snapshot else "" for n, snapshot in self.held.items()}
+        unchecked = {*before.unchecked, *(() if listed.issubset(before.listed) else self.head.history)}
+        seen = filter(self._has_our_ids, filter(None, [*self.held.values(), *self.clean.values()]))
+        return Purged(
+            id_field=self.id_field,
+            recipes=sorted({*(s.manifest.recipe.id for s in seen), *(before.recipes if is_same_field else ())}),
+            listed=sorted(listed.union(before.listed)),
+            removed=sorted(self.found | listed.intersection(before.removed)),
+            held=held,
+            unchecked=sorted(unchecked - held.keys() - self.clean.keys()),
+        )
+
+    def twins(self) -> list[str]:
+        """The documents of the current snapshot that are not listed, and have the very tokens of one that is."""
+        contents, current = set(self._listed_contents()), (self.clean | self.held).get(self.head.current or 0)
+        if not (current and contents):
+            return []
+        sizes, names = list(set(map(len, contents))), []
+        for rows in current.batches():
+            ids = Ragged.of(rows[IDS])
+            for place in np.flatnonzero(np.isin(ids.lengths * ids.values.itemsize, sizes)).tolist():
+                if ids[place].tobytes() in contents and not self.scan.blocklist.find(rows["id"].slice(place, 1)):
+                    names.append(place_name(*(rows[column][place].as_py() for column in ("source", "row", "id"))))
+        return names
+
+    def _listed_contents(self) -> Iterator[bytes]:
+        """The tokens of each listed document in the snapshots that go."""
+        parts = {part for snapshot in filter(None, self.held.values()) for part in snapshot.manifest.parts}
+        for part in (part for part in parts if self.scan.listed_in([part])):
+            for rows in read_part(self.output.storage, part, ""):
+                ids = Ragged.of(rows[IDS])
+                yield from (ids[place].tobytes() for place in self.scan.blocklist.find(rows["id"]))
+
+    def garbage(self) -> Garbage:
+        """All units that no clean snapshot has, but for those that the next one will take from the current one."""
+        needed = {id for snapshot in self.clean.values() for id in snapshot.manifest.units}
+        if current := self.held.get(self.head.current or 0):
+            needed |= self.scan.admitted(current.manifest.units)
+        return all_but(list_collectable(self.output), self.output.snapshots(self.head), sorted(self.clean), needed)
+
+
+def leftovers_among(files: dict[str, Entry]) -> dict[str, Entry]:
+    """The files that may hold rows of any snapshot."""
+    return {path: entry for path, entry in files.items() if CACHE.fullmatch(path) or _UNFINISHED.fullmatch(path)}
+
+
+def is_ours(path: str) -> bool:
+    if owner_of(path) or signed_part(path) or snapshot_of(path) or SNAPSHOT_FILE.fullmatch(path):
+        return True
+    return path.partition("/")[0] in (MARKER, PURGED, VOCABULARIES, *HARMLESS)

@@ -1,0 +1,132 @@
+"""Check every file of a snapshot, a pack, an export or a selection."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline import arrays
+from pipeline.arrays import Ragged
+from pipeline.corpus.blocklist import Blocklist
+from pipeline.errors import DamagedError, some
+from pipeline.output.columns import IDS
+from pipeline.output.derived import DerivedManifest, find_outputs
+from pipeline.output.output import Output
+from pipeline.output.publish import COPYING, damaged_copies
+from pipeline.output.purged import Purged
+from pipeline.output.receipts import PARTS, damage_path, owner_of, read_receipts, receipt_path
+from pipeline.output.snapshot import DAMAGE, REJECTS, REPORT, Snapshot
+from pipeline.output.state import STATE
+from pipeline.progress import Progress
+from pipeline.report.html import is_whole_report
+from pipeline.storage.parts import Part, is_sound, read_part
+from pipeline.storage.sealed import checksum_of
+from pipeline.storage.storage import Entry, Storage, stream
+
+
+@dataclass(frozen=True)
+class Fault:
+    """While the file `mark` exists, a run takes the thing for damaged. Without one, a run sees that by itself."""
+
+    message: str
+    mark: str | None
+
+
+def find_faults(output: Output, snapshot: Snapshot) -> Iterator[Fault]:
+    storage, manifest = snapshot.storage, snapshot.manifest
+    files = storage.files(PARTS)
+    with Progress("verifying", sum(part.bytes for part in manifest.parts)) as progress:
+        for part in manifest.parts:
+            if fault := _part_fault(snapshot, part, files.get(part.path)):
+                yield Fault(f"{part.path} {fault}", damage_path(str(owner_of(part.path))))
+            progress.advance(part.bytes)
+    yield from _receipt_faults(snapshot)
+    names = [name for name in (*manifest.files, STATE) if not snapshot.has(name)]
+    mark = f"{snapshot.folder}/{DAMAGE}"
+    for name in names if is_whole_report(storage.read(f"{snapshot.folder}/{REPORT}")) else [*names, REPORT]:
+        yield Fault(f"{snapshot.folder}/{name} is missing or does not have its checksum", mark)
+    copies = damaged_copies(snapshot) if output.head().current == snapshot.number else []
+    # A publish may be replacing them, or have been killed doing so.
+    if copies and storage.read(COPYING) is None and output.head().current == snapshot.number:
+        yield from (
+            Fault(f"{name} is missing or does not have its checksum", mark if name == REJECTS else None)
+            for name in copies
+        )
+
+
+def _part_fault(snapshot: Snapshot, part: Part, entry: Entry | None) -> str | None:
+    if entry is None:
+        return "is missing"
+    if entry.size != part.bytes:
+        return f"has {entry.size:,} bytes, not {part.bytes:,}"
+    rows = tokens = largest = 0
+    try:
+        for batch in snapshot.batches([IDS], [part]):
+            ids = Ragged.of(batch[IDS])
+            rows, tokens = rows + len(ids), tokens + len(ids.values)
+            largest = max(largest, int(ids.values.max(initial=0)))
+    except DamagedError:
+        return "does not have its checksum"
+    if (rows, tokens) != (part.rows, part.tokens):
+        return f"has {rows:,} rows and {tokens:,} tokens, not {part.rows:,} and {part.tokens:,}"
+    if largest >= (size := snapshot.manifest.tokenizer.size):
+        return f"has the id {largest}, and the tokenizer's largest is {size - 1}"
+    return None
+
+
+def _receipt_faults(snapshot: Snapshot) -> Iterator[Fault]:
+    for id, receipt in read_receipts(snapshot.storage, snapshot.manifest.units):
+        if receipt is None:
+            yield Fault(f"{receipt_path(id)} is missing or corrupt", damage_path(id))
+        elif receipt.rejects and not is_sound(snapshot.storage, receipt.rejects):
+            yield Fault(f"{receipt.rejects.path} is missing or corrupt", damage_path(id))
+
+
+def damaged_files(storage: Storage, record: DerivedManifest[Any]) -> Iterator[str]:
+    if record.pending is not None:
+        yield f"the last `{record.kind}` did not finish"
+        return
+    present = storage.files()
+    with Progress("verifying", sum(record.files.values())) as progress:
+        for path, size in record.files.items():
+            if path not in present:
+                yield f"{path} is missing"
+            elif present[path].size != size:
+                yield f"{path} has {present[path].size:,} bytes, not {size:,}"
+            elif record.checksums[path] and checksum_of(stream(storage, path)) != record.checksums[path]:
+                yield f"{path} does not have its checksum"
+            progress.advance(size)
+
+
+def purged_documents(
+    storage: Storage, record: DerivedManifest[Any], given: dict[str, str], *, is_whole: bool
+) -> Iterator[str]:
+    """A pack's index settles it. Of any other folder, only the snapshots that it was made from are known.
+
+    `given` says where the sources are now, by their names.
+    """
+    index = [path for path in record.files if path.startswith("index/") and is_whole]
+    for number, origin in enumerate(record.sources):
+        made = f"it was made from snapshot {origin.snapshot} of {origin.output}"
+        purges = [Purged.read(output.storage) for output in find_outputs(storage, origin, given.get(origin.name))]
+        if not purges:
+            key = f"mix.sources.{origin.name}.dir" if "mix" in record.settings else "output.dir"
+            yield f"{made}, which was not found, so it may hold purged documents; if that has moved, give it as {key}"
+        for purged in purges:
+            if index and origin.recipe in purged.recipes:
+                listed = Blocklist(frozenset(purged.listed))
+                if ids := sorted({id for path in index for id in _listed_ids(storage, record, path, number, listed)}):
+                    yield f"{made}, and holds documents that have been purged: {some(ids)}"
+            elif purged.held.get(origin.snapshot) == origin.fingerprint:
+                yield f"{made}, which held documents that have been purged"
+            elif origin.snapshot in purged.unchecked or purged.held.get(origin.snapshot) == "":
+                yield f"{made}, which may have held documents that have been purged"
+
+
+def _listed_ids(
+    storage: Storage, record: DerivedManifest[Any], path: str, origin: int, listed: Blocklist
+) -> Iterator[str]:
+    for pieces in read_part(storage, record.part(path), ""):
+        ids = arrays.take(pieces["id"], np.flatnonzero(arrays.view(pieces["origin"]) == origin))
+        yield from (ids[place].as_py() for place in listed.find(ids))

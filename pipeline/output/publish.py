@@ -1,0 +1,143 @@
+"""Publish a snapshot: write it whole under snapshots/, then replace state.json. That is the commit.
+
+The other files at the top of the output are copies that follow the commit. Our own commands read
+only the snapshot that state.json names, and the next run mends copies that a crash left stale.
+"""
+
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from pipeline.errors import BusyError, DamagedError
+from pipeline.output.manifest import Manifest, StoredFile
+from pipeline.output.output import Output
+from pipeline.output.snapshot import DAMAGE, MANIFEST, NO_ROWS, REJECTS, REPORT, Snapshot, snapshot_folder
+from pipeline.output.state import INFO, STATE, DatasetState, Head, OutputState
+from pipeline.progress import log
+from pipeline.storage.parts import stored_checksum
+from pipeline.storage.scratch import has_ended
+from pipeline.storage.sealed import checksum_of, decode_or_none, seal, to_json
+from pipeline.storage.storage import PRIVATE, Storage, blocks_of, stage, stream, write
+
+# While this file exists, the copies at the top may be those of two snapshots.
+COPYING = f"{PRIVATE}/copying"
+_TOKENIZER_FILE = r"tokenizer/(tokenizer(_config)?\.json|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja)"
+# Every name that a snapshot's folder can hold. `gc` deletes no others.
+SNAPSHOT_FILE = re.compile(
+    r"(state|dataset_info|validation|stats|manifest)\.json|(tokens|sources)\.parquet|rejects\.jsonl|empty\.arrow"
+    rf"|report\.html|damaged|{_TOKENIZER_FILE}"
+)
+
+
+def describe_file(local: Path) -> StoredFile:
+    with local.open("rb") as file:
+        return StoredFile(local.stat().st_size, checksum_of(blocks_of(file)))
+
+
+def next_number(output: Output, head: Head) -> tuple[int, str | None]:
+    """A number that nobody else writes to or deletes, and the version of the manifest that it has, if any.
+
+    A folder is used again only if the publisher that left it is certain to be dead.
+    """
+    number = max([head.current or 0, *head.dropped]) + 1
+    while stored := output.storage.read_versioned(f"{snapshot_folder(number)}/{MANIFEST}"):
+        left = decode_or_none(stored[0], Manifest)
+        # Its publisher may also have committed it, and ended, since `head` was read.
+        if left and has_ended(left.writer) and not output.is_pinned(number) and _is_latest(output, head):
+            return number, stored[1]
+        number += 1
+    return number, None
+
+
+def _is_latest(output: Output, head: Head) -> bool:
+    latest = output.head(forgiving=True)
+    return latest.version == head.version or head.allows(latest)
+
+
+def publish(output: Output, head: Head, manifest: Manifest, replaces: str | None, staged: dict[str, Path]) -> None:
+    """`staged` has a scratch file for everything in the snapshot but its manifest and state."""
+    storage, snapshot = output.storage, Snapshot(output.storage, manifest)
+    folder, manifest_json = snapshot.folder, seal(manifest)
+    # Writing the manifest claims the number, so two publishers never share a folder.
+    if not storage.swap(f"{folder}/{MANIFEST}", manifest_json, replaces):
+        raise BusyError(f"Another run published to {output.root} first.", "Run again. The finished parts are kept.")
+    if replaces:
+        left = (path.removeprefix(f"{folder}/") for path in storage.files(folder))
+        storage.delete(f"{folder}/{name}" for name in left if name != MANIFEST and SNAPSHOT_FILE.fullmatch(name))
+    # The copies are staged before the commit, so that a full disk cannot strike between the two.
+    copies = {
+        name: Path(shutil.copyfile(local, storage.scratch())) for name, local in staged.items() if name != NO_ROWS
+    }
+    copies[MANIFEST] = stage(storage, manifest_json)
+    for name, local in staged.items():
+        storage.put(local, f"{folder}/{name}")
+    write(storage, f"{folder}/{STATE}", to_json(snapshot.dataset_state))
+    storage.put(copies.pop(INFO), INFO)
+    write(storage, COPYING, b"")
+    rows = DatasetState.of(snapshot.data_files, manifest.fingerprint)
+
+    def committed(latest: Head) -> OutputState:
+        return msgspec.structs.replace(
+            latest.state or OutputState(data_files=[], fingerprint="", snapshots=[]),
+            data_files=rows.data_files,
+            fingerprint=rows.fingerprint,
+            snapshots=[*latest.history, manifest.snapshot],
+        )
+
+    output.change(head, committed)
+    _put_copies(storage, copies)
+    _follow_later_commits(output, manifest.snapshot)
+
+
+def _follow_later_commits(output: Output, copied: int) -> None:
+    """A process that was paused may just have put its copies over those of a later commit."""
+    while (current := output.head().current) not in (None, copied):
+        copied = current or 0
+        with suppress(FileNotFoundError, DamagedError):  # that snapshot may have been collected in turn
+            _mend(Snapshot.open(output.storage, copied))
+
+
+def _put_copies(storage: Storage, copies: dict[str, Path]) -> None:
+    stale = [path for path in storage.files("tokenizer") if path not in copies and re.fullmatch(_TOKENIZER_FILE, path)]
+    storage.delete(stale)
+    for name, local in copies.items():
+        storage.put(local, name)
+    storage.delete([COPYING])
+
+
+def is_whole(snapshot: Snapshot) -> bool:
+    """Whether the snapshot's own files are sound, and `verify` has no complaint. The rejects can be huge."""
+    present, files = snapshot.storage.files(snapshot.folder), snapshot.manifest.files
+    rejects = present.get(f"{snapshot.folder}/{REJECTS}")
+    if f"{snapshot.folder}/{DAMAGE}" in present or rejects is None or REJECTS not in files:
+        return False
+    return rejects.size == files[REJECTS].bytes and all(snapshot.has(n) for n in (STATE, *files) if n != REJECTS)
+
+
+def damaged_copies(snapshot: Snapshot, unread: str = "") -> list[str]:
+    """The files at the top of the output that are not those of the snapshot."""
+    storage, files = snapshot.storage, snapshot.manifest.files
+    present = storage.children()
+    damaged = [name for name in (MANIFEST, REPORT) if storage.read(name) != storage.read(f"{snapshot.folder}/{name}")]
+    for name, file in files.items():
+        is_skipped = name == NO_ROWS or (name == unread and name in present)
+        if not is_skipped and stored_checksum(storage, name) != file.checksum:
+            damaged.append(name)
+    return damaged
+
+
+def mend_copies(output: Output, snapshot: Snapshot) -> None:
+    with suppress(FileNotFoundError):
+        _mend(snapshot)
+    _follow_later_commits(output, snapshot.number)
+
+
+def _mend(snapshot: Snapshot) -> None:
+    storage, folder = snapshot.storage, snapshot.folder
+    if storage.read(COPYING) is not None or damaged_copies(snapshot, unread=REJECTS):
+        log.warning("restoring the files at the top of %s from %s", storage.root, folder)
+        names = [name for name in (*snapshot.manifest.files, REPORT, MANIFEST) if name != NO_ROWS]
+        _put_copies(storage, {name: stage(storage, stream(storage, f"{folder}/{name}")) for name in names})

@@ -1,1 +1,0 @@
-"""Find what an output still holds of the documents in a blocklist."""

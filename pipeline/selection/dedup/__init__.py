@@ -1,0 +1,1 @@
+"""Find exact and near copies among the documents of all sources."""

@@ -1,0 +1,219 @@
+"""The select job: the list of every document that is left out, and a report on them."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline import arrays
+from pipeline.arrays import Ints
+from pipeline.corpus.items import place_name
+from pipeline.jobs.exchange import Exchange, in_passes
+from pipeline.jobs.runner import Phase
+from pipeline.jobs.work import Range, TaskReceipt, WorkPhase
+from pipeline.output.columns import IDS
+from pipeline.output.derived import DerivedFolder
+from pipeline.output.snapshot import REPORT
+from pipeline.report.selection import Cluster, Example, Page, Shown, render_selection
+from pipeline.selection.dedup.pairs import Pairing
+from pipeline.selection.documents import seeded_keys
+from pipeline.selection.job import DerivedJob, Files
+from pipeline.selection.select import Selection, SelectionSpec
+from pipeline.selection.sources import DocumentRange, Sources
+from pipeline.selection.statuses import STATUS_OF, Decisions, Status, decisions_of
+from pipeline.stats.model import SelectFigures
+from pipeline.storage.parts import FileWriter
+
+REMOVED = "removed.parquet"
+_PLACE = {"name": pa.string(), "source": pa.string(), "row": pa.int64(), "id": pa.string()}
+_MATCH = {f"match_{name}": kind for name, kind in _PLACE.items()}
+_SCHEMA = pa.schema(_PLACE | {"reason": pa.string(), "match": pa.string()} | _MATCH)
+_CLUSTERS = 10
+_EXAMPLES = {"benchmark": 6, "near": 6, "exact": 2}
+_ROWS_AT_A_TIME = 1 << 16
+_MOST_TOKENS_SHOWN = 100_000
+
+
+class _Drawn(NamedTuple):
+    """An example. Those with the lowest keys are shown."""
+
+    key: int
+    reason: str
+    number: int
+    match: int
+
+
+class _Listed(TaskReceipt, frozen=True, kw_only=True):
+    """`clusters` has the count of removed copies for some documents of a span, by number."""
+
+    clusters: dict[int, int]
+    examples: list[_Drawn]
+
+
+class SelectJob(DerivedJob[SelectFigures]):
+    """Without `explains`, it only counts."""
+
+    def __init__(self, folder: DerivedFolder[SelectFigures], spec: SelectionSpec, *, explains: bool) -> None:
+        super().__init__(folder, spec, spec.settings())
+        self._explains = explains
+
+    def is_entry(self, name: str) -> bool:
+        return name == REPORT
+
+    def warn_of_leaks(self) -> None:
+        """Nothing is trained on this folder."""
+
+    def write(self, selection: Selection) -> Generator[Phase[Any], None, tuple[SelectFigures, Files]]:
+        figures = selection.figures()
+        if not self._explains:
+            return figures, {}
+        lister, spans = _Lister(selection), self.spec.sources.spans
+        pairing, with_copies = Pairing(self.work, self.spec.sources), lister.spans_with_copies()
+        asked = yield from pairing.deal("gathering copies", with_copies, lister.copies, by="match")
+        named = yield from pairing.look_up("naming copies", asked, lister.matches, _MATCH)
+        listed = yield from WorkPhase(
+            self.work, "listing", spans, partial(lister.list_span, asked, named), _Listed
+        ).run()
+        task, report = Range("the report", 1), partial(_report, selection, listed, figures)
+        (receipt,) = yield from WorkPhase(self.work, "reporting", [task], report, TaskReceipt, is_last=True).run()
+        return figures, dict(zip((REMOVED, REPORT), receipt.files, strict=True))
+
+
+@dataclass(frozen=True)
+class _Lister:
+    selection: Selection
+
+    def spans_with_copies(self) -> list[DocumentRange]:
+        counts = [
+            counted.documents[STATUS_OF["exact"]] + counted.documents[STATUS_OF["near"]]
+            for counted in self.selection.counts
+        ]
+        return [span for span in self.selection.spec.sources.spans if any(counts[g.number] for g in span.groups)]
+
+    def copies(self, span: DocumentRange) -> Iterator[tuple[Ints, Ints]]:
+        decisions = decisions_of(span, self.selection.work, self.selection.counts)
+        own = np.flatnonzero(decisions.are_copies)
+        yield span.start + own, decisions.matches[own]
+
+    def _places(self, span: DocumentRange) -> pa.RecordBatch:
+        sources, pieces = self.selection.spec.sources, []
+        for group in span.groups:
+            name = arrays.strings([sources.inputs[group.source].name])
+            for _, rows in sources.batches(group):
+                # A copy, since a view would keep the tokens in memory.
+                own = arrays.take(rows.select(["source", "row", "id"]), np.arange(len(rows)))
+                pieces.append(own.add_column(0, "name", arrays.take(name, np.zeros(len(rows), np.int64))))
+        return pa.concat_batches(pieces)
+
+    def matches(self, span: DocumentRange) -> pa.RecordBatch:
+        return self._places(span).rename_columns(list(_MATCH))
+
+    def list_span(self, asked: Exchange, named: Exchange, span: DocumentRange, stem: str) -> _Listed:
+        decisions = decisions_of(span, self.selection.work, self.selection.counts)
+        writer = self.selection.work.writer(stem)
+        if len(removed := np.flatnonzero(decisions.statuses >= len(Status))):
+            places = self._places(span)
+            # The first row is all null, for the documents that are no copies.
+            nulls = pa.RecordBatch.from_arrays([pa.nulls(1, f.type) for f in named.schema], schema=named.schema)
+            answers = pa.concat_batches([nulls, *named.read(span.number)])
+            answer_of = np.zeros(span.cost, np.int64)
+            answer_of[arrays.view(answers["number"][1:]) - span.start] = np.arange(1, len(answers))
+            for some in np.split(removed, range(_ROWS_AT_A_TIME, len(removed), _ROWS_AT_A_TIME)):
+                copies = arrays.take(answers.select(list(_MATCH)), answer_of[some])
+                writer.add(
+                    self._rows(arrays.take(places, some), decisions.statuses[some], decisions.matches[some], copies)
+                )
+        return _Listed(files=writer.finish(), clusters=_clusters(asked, span), examples=_examples(decisions, span))
+
+    def _rows(self, places: pa.RecordBatch, statuses: Ints, matches: Ints, copies: pa.RecordBatch) -> pa.RecordBatch:
+        is_mix = self.selection.spec.sources.is_mix
+        words = [
+            name and place_name(f"{name}:{source}" if is_mix else source, row, id)
+            for name, source, row, id in zip(*(column.to_pylist() for column in copies.columns), strict=True)
+        ]
+        for reason, filter in self.selection.filters.items():
+            own = np.flatnonzero(statuses == STATUS_OF[reason])
+            for place, found in zip(own.tolist(), filter.describe(matches[own]), strict=True):
+                words[place] = found
+        reasons = arrays.take(arrays.strings(list(STATUS_OF)), statuses - len(Status))
+        columns = [*places.columns, reasons, arrays.strings(words), *copies.columns]
+        return pa.RecordBatch.from_arrays(columns, schema=_SCHEMA)
+
+
+def _clusters(asked: Exchange, span: DocumentRange) -> dict[int, int]:
+    sizes = np.zeros(span.cost, np.int64)
+    for pairs in asked.read(span.number):
+        np.add.at(sizes, arrays.view(pairs["match"]) - span.start, 1)
+    largest = np.argsort(-sizes, kind="stable")[:_CLUSTERS].tolist()
+    return {span.start + place: int(sizes[place]) for place in largest if sizes[place]}
+
+
+def _examples(decisions: Decisions, span: DocumentRange) -> list[_Drawn]:
+    examples = []
+    for reason, count in _EXAMPLES.items():
+        own = np.flatnonzero(decisions.statuses == STATUS_OF[reason])
+        keys = seeded_keys(0, span.start + own)
+        for index in np.argsort(keys)[:count].tolist():
+            place = int(own[index])
+            examples.append(_Drawn(int(keys[index]), reason, span.start + place, int(decisions.matches[place])))
+    return examples
+
+
+def _report(selection: Selection, listed: list[_Listed], figures: SelectFigures, task: Range, stem: str) -> TaskReceipt:
+    import pyarrow.parquet as pq
+
+    work = selection.work
+    table = FileWriter(work.storage)
+    with pq.ParquetWriter(table, _SCHEMA, compression="zstd") as writer:
+        for rows in in_passes(rows for receipt in listed for file in receipt.files for rows in work.read(file)):
+            writer.write_batch(rows)
+    page = FileWriter(work.storage)
+    page.write(render_selection(_page(selection, listed, figures)))
+    return TaskReceipt(files=[table.store(stem, "parquet"), page.store(stem, "html")])
+
+
+def _page(selection: Selection, listed: list[_Listed], figures: SelectFigures) -> Page:
+    sizes = {number: size for receipt in listed for number, size in receipt.clusters.items()}
+    largest = sorted(sizes, key=lambda number: (-sizes[number], number))[:_CLUSTERS]
+    drawn = sorted(example for receipt in listed for example in receipt.examples)
+    chosen = [e for reason, count in _EXAMPLES.items() for e in [e for e in drawn if e.reason == reason][:count]]
+    items = [example.match for example in chosen if example.reason == "benchmark"]
+    copied = [example.match for example in chosen if example.reason != "benchmark"]
+    shown = _documents(selection.spec.sources, {*largest, *copied, *(example.number for example in chosen)})
+    leaked = {}
+    if items and (index := selection.index):
+        for item, name, text in zip(items, index.describe(np.array(items)), index.texts(np.array(items)), strict=True):
+            leaked[item] = Shown(str(name), text)
+    return Page(
+        figures=figures,
+        settings=selection.spec.settings().get("select", {}),
+        clusters=[Cluster(sizes[number], shown[number]) for number in largest],
+        examples=[
+            Example(e.reason, shown[e.number], (leaked if e.reason == "benchmark" else shown)[e.match]) for e in chosen
+        ],
+    )
+
+
+def _documents(sources: Sources, numbers: set[int]) -> dict[int, Shown]:
+    if not numbers:
+        return {}
+    decode = sources.inputs[0].snapshot.spec().compiled.decode
+    shown = {}
+    end = 0
+    for source in sources.inputs:
+        for part in source.snapshot.manifest.parts:
+            start = end
+            end += part.rows
+            if not any(start <= number < end for number in numbers):
+                continue
+            for rows in source.snapshot.batches(parts=[part]):
+                for number in numbers.intersection(range(start, start + len(rows))):
+                    (row,) = rows.slice(number - start, 1).to_pylist()
+                    file = f"{source.name}:{row['source']}" if sources.is_mix else row["source"]
+                    text = decode(row[IDS][:_MOST_TOKENS_SHOWN], skip_special_tokens=not source.is_chat)
+                    shown[number] = Shown(place_name(file, row["row"], row["id"]), text)
+                start += len(rows)
+    return shown

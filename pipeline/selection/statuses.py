@@ -1,0 +1,141 @@
+"""Decide each document's status: trained on, held out, or left out and why."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from enum import IntEnum
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline import arrays
+from pipeline.arrays import Ints, Mask, Ragged
+from pipeline.config import SelectConfig
+from pipeline.errors import ConfigError
+from pipeline.jobs.work import TaskReceipt, Work
+from pipeline.output.columns import IDS
+from pipeline.progress import advance
+from pipeline.selection.filters import Filter
+from pipeline.selection.sources import DocumentRange, MixInput, PartGroup, Sources
+from pipeline.stats.model import REASONS
+from pipeline.words.phrases import NONE
+
+
+class Status(IntEnum):
+    """Of a document that no step leaves out. The others have the status of their reason."""
+
+    TRAIN = 0
+    VALIDATION = 1
+    NOT_INCLUDED = 2
+
+
+STATUS_OF = {reason: len(Status) + number for number, reason in enumerate(REASONS)}
+_STATUSES = len(Status) + len(REASONS)
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """A value for each of some documents. A match is the number of the copy that stayed, or of what a filter found."""
+
+    statuses: Ints
+    lengths: Ints
+    matches: Ints
+
+    @property
+    def stay(self) -> Mask:
+        return self.statuses <= Status.VALIDATION
+
+    @property
+    def are_copies(self) -> Mask:
+        return np.isin(self.statuses, [STATUS_OF["exact"], STATUS_OF["near"]])
+
+    def rows(self, start: int, end: int) -> "Decisions":
+        return Decisions(self.statuses[start:end], self.lengths[start:end], self.matches[start:end])
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Decisions"]) -> "Decisions":
+        return cls(*(np.concatenate([getattr(piece, name) for piece in pieces]) for name in _COLUMNS))
+
+
+_COLUMNS = [column.name for column in fields(Decisions)]
+
+
+class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
+    """A group's documents and tokens of each status, and for each filter how many documents had each match."""
+
+    documents: list[int]
+    tokens: list[int]
+    matches: dict[str, dict[int, int]]
+
+    @classmethod
+    def of_all(cls, group: PartGroup) -> "FilterCounts":
+        """Where nothing is left out or held out, no task need look at the documents."""
+        others = [0] * (_STATUSES - 1)
+        return cls(documents=[group.rows, *others], tokens=[group.cost, *others], matches={})
+
+    @classmethod
+    def write(cls, work: Work, stem: str, decisions: Decisions) -> "FilterCounts":
+        rows = arrays.record_batch({name: arrays.numbers(getattr(decisions, name)) for name in _COLUMNS})
+        filtered = np.flatnonzero((decisions.statuses >= len(Status)) & ~decisions.are_copies)
+        return cls(
+            files=[work.write(rows, stem)],
+            documents=np.bincount(decisions.statuses, minlength=_STATUSES).tolist(),
+            tokens=np.bincount(decisions.statuses, decisions.lengths, _STATUSES).astype(np.int64).tolist(),
+            matches={
+                reason: Counter(decisions.matches[filtered[decisions.statuses[filtered] == status]].tolist())
+                for reason, status in STATUS_OF.items()
+            },
+        )
+
+    def read(self, work: Work) -> Decisions:
+        if not self.files:
+            count = sum(self.documents)
+            return Decisions(np.zeros(count, np.uint8), np.zeros(count, np.int64), np.full(count, NONE))
+        rows = work.read_whole(self.files[0])
+        return Decisions(*(arrays.view(rows[name]) for name in _COLUMNS))
+
+
+def decisions_of(span: DocumentRange, work: Work, counts: list[FilterCounts]) -> Decisions:
+    """A copy, which may be changed."""
+    return Decisions.joined([counts[group.number].read(work) for group in span.groups])
+
+
+def apply_filters(
+    work: Work, sources: Sources, filters: list[Filter], options: SelectConfig, group: PartGroup, stem: str
+) -> FilterCounts:
+    """A task. It decides all that a document's own content does."""
+    source = sources.inputs[group.source]
+    pieces = []
+    for _, rows in sources.batches(group):
+        statuses = np.where(source.includes(rows), Status.TRAIN, Status.NOT_INCLUDED).astype(np.uint8)
+        matches = np.full(rows.num_rows, NONE)
+        for filter in filters:
+            if len(candidates := np.flatnonzero(statuses == Status.TRAIN)):
+                matches[candidates] = filter.find(rows, source, candidates)
+                statuses[candidates[matches[candidates] != NONE]] = STATUS_OF[filter.reason]
+        if options.validation_fraction:
+            statuses[_held_out(rows, source, statuses == Status.TRAIN, options, sources.dtypes[IDS])] = (
+                Status.VALIDATION
+            )
+        pieces.append(Decisions(statuses, arrays.view(rows["length"]).copy(), matches))
+        advance(int(pieces[-1].lengths.sum()))
+    return FilterCounts.write(work, stem, Decisions.joined(pieces))
+
+
+def _held_out(rows: pa.RecordBatch, source: MixInput, candidates: Mask, options: SelectConfig, dtype: str) -> Mask:
+    """One value decides, so a refresh moves no document, and equal values stay together."""
+    by = options.split_by
+    if by == "ids":
+        ids = Ragged.of(rows[IDS])
+        values = Ragged(ids.values.astype(dtype, copy=False), ids.offsets)
+    else:
+        values = Ragged.of(rows[by])
+        blank = np.flatnonzero(candidates & (arrays.view(rows[by].is_null().cast(pa.uint8())) > 0))
+        if len(blank):
+            place = f"row {rows['row'][int(blank[0])]} of {rows['source'][int(blank[0])]}"
+            raise ConfigError(
+                f"select.split_by={by}, and {place} in {source.snapshot.storage.root} has no {by}.",
+                "Choose a column that every document has. An id is read from corpus.id_field.",
+            )
+    threshold = int(options.validation_fraction * 2**64)
+    return candidates & (arrays.row_hashes(values.as_binary(), options.split_seed) < threshold)

@@ -1,0 +1,214 @@
+"""The commands that check an output, or delete from it."""
+
+from dataclasses import replace
+
+import msgspec
+
+from pipeline.checks import check
+from pipeline.config import Config, TaskConfig
+from pipeline.corpus.blocklist import Blocklist, hash_of, read_ids
+from pipeline.errors import BusyError, ConfigError, DamagedError, RefusedError, some
+from pipeline.jobs.executors.local import alone
+from pipeline.jobs.executors.slurm import old_logs
+from pipeline.maintenance.gc import delete_garbage, delete_others, find_garbage, set_pin
+from pipeline.maintenance.purge import PurgeScan, is_ours, leftovers_among
+from pipeline.maintenance.verify import damaged_files, find_faults, purged_documents
+from pipeline.output.derived import read_record
+from pipeline.output.output import Output, open_storage
+from pipeline.output.purged import Purged
+from pipeline.output.snapshot import PIN, snapshot_folder
+from pipeline.progress import log
+from pipeline.stages.results import GcResult, PinResult, PurgeResult, VerifyResult
+from pipeline.stages.tokenize import plan_for, tokenize_into
+from pipeline.storage.storage import write
+from pipeline.tokenizing.blocklist import BlockedIdScan
+
+
+def gc(config: Config) -> GcResult:
+    """Keep the last `gc.keep` snapshots, the pinned ones, and parts finished since the last publish."""
+    check(config)
+    output = Output(config.output.dir)
+    output.published_head()
+    storage = output.storage
+    with alone(storage), storage.working():
+        head = output.head()
+        garbage, logs = find_garbage(output, head, config.gc.keep), old_logs(storage, config.gc.keep)
+        if not config.gc.dry_run:
+            delete_garbage(output, head, garbage)
+            delete_others(storage, logs)
+    files = garbage.files | logs
+    return GcResult(
+        output=output.root,
+        dry_run=config.gc.dry_run,
+        kept=garbage.kept,
+        dropped=garbage.dropped,
+        files=sorted(files),
+        bytes=sum(entry.size for entry in files.values()),
+    )
+
+
+def pin(config: Config) -> PinResult:
+    """Keep a snapshot, the current one unless `snapshot` names another, from `gc`."""
+    output, number = _chosen(config)
+    with output.storage.working():
+        set_pin(output, number)
+    return PinResult(output=output.root, snapshot=number, pinned=True)
+
+
+def unpin(config: Config) -> PinResult:
+    output, number = _chosen(config)
+    output.storage.delete([f"{snapshot_folder(number)}/{PIN}"])
+    return PinResult(output=output.root, snapshot=number, pinned=False)
+
+
+def _chosen(config: Config) -> tuple[Output, int]:
+    """A pinned snapshot need not be readable."""
+    check(config)
+    output, number = Output(config.output.dir), config.snapshot
+    return output, number if number and output.is_pinned(number) else output.snapshot(number).number
+
+
+def verify(config: Config) -> VerifyResult:
+    """Damage does not raise: see `ok`. Beside an output, a pack or an export that is not made yet is passed over."""
+    check(config)
+    root, folders = config.output.dir, list(filter(None, [config.pack.dir, config.export.dir, config.select.dir]))
+    given = {"output": root or ""} | {name: source.dir or "" for name, source in config.mix.sources.items()}
+    derived = list(filter(None, (_verify_derived(folder, given) for folder in folders)))
+    if root or not folders:
+        first = (root and _verify_derived(root, given | {"output": ""})) or _verify_output(
+            Output(root), config.snapshot
+        )
+    elif len(derived) < len(folders):
+        raise ConfigError(f"There is no pack or export in {' or '.join(folders)}.", "Check the path.")
+    else:
+        first = derived.pop(0)
+    if not derived:
+        return first
+    faulty = [result for result in (first, *derived) if not result.ok]
+    return msgspec.structs.replace(
+        first,
+        ok=not faulty,
+        others=[result.output for result in derived],
+        problems=[f"{result.output}: {problem}" for result in faulty for problem in result.problems],
+        remedy=" ".join(result.remedy for result in faulty if result.remedy) or None,
+    )
+
+
+def _verify_derived(folder: str, given: dict[str, str]) -> VerifyResult | None:
+    storage = open_storage(folder)
+    try:
+        record = read_record(storage, dict)
+    except DamagedError as error:
+        return VerifyResult(output=storage.root, snapshot=0, ok=False, problems=[error.message], remedy=error.remedy)
+    if record is None:
+        return None
+    damage = list(damaged_files(storage, record))
+    problems = [*damage, *purged_documents(storage, record, given, is_whole=not damage)]
+    return VerifyResult(
+        output=storage.root,
+        kind=record.kind,
+        snapshot=record.snapshot,
+        ok=not problems,
+        parts=len(record.files),
+        problems=problems,
+        remedy=f"To make {storage.root} anew, delete it and run `{record.kind}` again." if problems else None,
+    )
+
+
+def _verify_output(output: Output, number: int | None) -> VerifyResult:
+    """What is damaged gets a mark, so that the next run remakes it."""
+    try:
+        snapshot = output.snapshot(number)
+    except DamagedError as error:
+        return VerifyResult(
+            output=output.root, snapshot=number or 0, ok=False, problems=[error.message], remedy=error.remedy
+        )
+    faults, manifest = list(find_faults(output, snapshot)), snapshot.manifest
+    try:
+        if marks := {fault.mark for fault in faults if fault.mark}:
+            with output.storage.working():
+                for mark in marks:
+                    write(output.storage, mark, b"")
+    except OSError as error:
+        log.warning("the damage could not be marked for the next run: %s", error.strerror)
+    return VerifyResult(
+        output=output.root,
+        snapshot=manifest.snapshot,
+        ok=not faults,
+        parts=len(manifest.parts),
+        documents=manifest.documents,
+        tokens=manifest.tokens,
+        problems=[fault.message for fault in faults],
+        remedy="The next run remakes what its corpus still has." if faults else None,
+    )
+
+
+def purge(config: Config) -> PurgeResult:
+    """The new snapshot is published first, and what was found is recorded next. So a purge that is killed can go on."""
+    check(config)
+    output, ids = Output(config.output.dir), read_ids(config.corpus.blocklist)
+    if not ids:
+        raise ConfigError("There is no id to purge.", "Give a file with one id on each line: corpus.blocklist=FILE.")
+    if not (config.corpus.paths() or config.corpus.dataset):
+        raise ConfigError("`purge` tokenizes again, and no corpus is given.", "Give it all the keys of your usual run.")
+    if not output.is_claimed(forgiving=config.output.rebuild):
+        raise ConfigError(f"{output.root} is not an output.", "Check output.dir. For a new one, use `tokenmill run`.")
+    storage, scan = output.storage, BlockedIdScan(output.storage, Blocklist.of(ids))
+    if config.purge.dry_run or config.gc.dry_run:
+        plan = plan_for(output, scan, config)
+        if plan.refused:
+            raise RefusedError(plan.refused)
+        return _sweep(_find(output, scan, config), ids, plan.units_to_do, dry_run=True)
+    _require_consent(_find(output, scan, config), config)
+    whole_run = replace(config, task=TaskConfig(), executor=replace(config.executor, wait=True))
+    made = tokenize_into(output, scan, whole_run).made
+    with alone(storage), storage.working():
+        found = _find(output, scan, config)
+        _require_consent(found, config)
+        if found.head.current not in found.clean:
+            raise BusyError(f"Another run has published to {output.root} meanwhile.", "Run purge again.")
+        return _sweep(found, ids, made, dry_run=False)
+
+
+def _find(output: Output, scan: BlockedIdScan, config: Config) -> PurgeScan:
+    return PurgeScan.find(output, scan, config.corpus.id_field, forgiving=config.output.rebuild)
+
+
+def _require_consent(found: PurgeScan, config: Config) -> None:
+    if found.pinned and not config.purge.drop_pinned:
+        raise RefusedError(
+            f"Pinned snapshots of {found.output.root} hold listed documents: {some(found.pinned, 10)}.",
+            "A job may be reading them. To delete them all the same, add purge.drop_pinned=true. Nothing was deleted.",
+        )
+
+
+def _sweep(found: PurgeScan, ids: list[str], made: int, *, dry_run: bool) -> PurgeResult:
+    output, storage = found.output, found.output.storage
+    purged, garbage, present = found.added_to(Purged.read(storage)), found.garbage(), storage.files()
+    others, copies = leftovers_among(present) | old_logs(storage, 0), []
+    try:
+        copies = found.twins()
+    except DamagedError as error:
+        log.warning("%s So copies under other ids were not looked for.", error.message)
+    if not dry_run:
+        purged.save(storage)
+        delete_garbage(output, found.head, garbage)
+        delete_others(storage, others)
+    files, removed = garbage.files | others, set(purged.removed)
+    return PurgeResult(
+        output=output.root,
+        dry_run=dry_run,
+        snapshot=found.head.current,
+        made=made,
+        matched=len(removed),
+        unmatched=[id for id in ids if hash_of(id) not in removed],
+        copies=copies,
+        held=sorted(purged.held),
+        unchecked=purged.unchecked,
+        dropped=sorted(found.held),
+        pinned=found.pinned,
+        kept=garbage.kept,
+        files=sorted(files),
+        bytes=sum(entry.size for entry in files.values()),
+        foreign=sorted(path for path in present if path not in files and not is_ours(path)),
+    )

@@ -1,0 +1,1 @@
+"""Files on a disk or in a bucket, written whole and checked when they are read."""

@@ -1,0 +1,1 @@
+"""The libraries that turn strings into ids, and the choice among them."""

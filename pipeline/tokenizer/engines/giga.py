@@ -1,0 +1,118 @@
+"""The fast engine for BPE: gigatoken, kept to the texts on which it equals `tokenizers`."""
+
+import os
+import re
+import unicodedata
+from typing import Any
+
+import msgspec
+import numpy as np
+import psutil
+
+from pipeline.arrays import Ints, Ragged
+from pipeline.tokenizer.engines.families import Prefix, prefix_of
+from pipeline.tokenizer.engines.routing import Oddities
+from pipeline.tokenizer.files import Json
+from pipeline.tokenizer.roles import FLAGS
+from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizer.token_text import is_whitespace
+
+# Its cache of words has no bound, so the engine is loaded afresh when the process has grown this much.
+_GROWTH_BYTES = 140 << 20
+_CHECK_EVERY_BYTES = 4 << 20
+# Stands between texts as an added token. It is no character, and a text that holds it goes to the reference.
+_SEPARATOR = "\U0010fffe"
+
+
+class GigatokenEngine:
+    name = "gigatoken"
+
+    def __init__(self, spec: Spec, special_tokens: str) -> None:
+        matched = [token for token in spec.added.values() if special_tokens == "match" or not token["special"]]
+        given, has_nfc = _plain_tokens(spec, matched), "NFC" in spec.step_types("normalizer")
+        # In text mode a special token's string matters only where it could hide a token that does match.
+        others = [
+            content
+            for content, token in spec.added.items()
+            if token not in given and (token in matched or any(_can_overlap(content, t["content"]) for t in matched))
+        ]
+        # NFC can make a token that is matched after it, and which the text as it was does not show.
+        self._avoids_nfc = has_nfc and any(t["normalized"] and t["content"].strip(" \t\r\n") for t in matched)
+        forms = {form for content in others for form in (content, unicodedata.normalize("NFC", content))}
+        self._oddities = Oddities({_SEPARATOR} | forms, self._is_odd if spec.byte_level else None)
+        # After the separator, a text would not count as a first stretch.
+        self._joins = spec.byte_level or prefix_of(spec) is not Prefix.FIRST_UNLESS_THERE
+        self._separator_id = max(spec.model_size, *(token["id"] + 1 for token in spec.added.values()), 0)
+        separator = dict.fromkeys(FLAGS, False) | {"id": self._separator_id, "content": _SEPARATOR}
+        added = [*(token | {"normalized": False} for token in given), separator]
+        self._tokenizer = spec.effective | {"added_tokens": added, "post_processor": None}
+        self._backend = self._load()
+        inked = [re.escape(t["content"]) for t in matched if not is_whitespace(t["content"].replace("▁", " "))]
+        self._other_tokens = re.compile("|".join(sorted(inked, key=len, reverse=True)) or "(?!)")
+        self.skips_tokens = not spec.byte_level and prefix_of(spec) is Prefix.NEVER and len(given) == len(matched)
+        self._unchecked = 0
+        self._ceilings: dict[int, int] = {}
+
+    def _load(self) -> Any:
+        from gigatoken.gigatoken_rs import load_hf_json
+
+        return load_hf_json(msgspec.json.encode(self._tokenizer))
+
+    def odd_places(self, utf8: Ints) -> Ints:
+        return self._oddities.places(utf8)
+
+    def _is_odd(self, character: str) -> bool:
+        # The two libraries have the tables of different Unicode versions, both newer than Python's.
+        category = unicodedata.category(character)
+        may_change = (
+            category[0] == "M" or "\u1100" <= character <= "\u11ff" or not unicodedata.is_normalized("NFC", character)
+        )
+        return category == "Cn" or (self._avoids_nfc and may_change)
+
+    def encode(self, texts: Ragged) -> Ragged:
+        """One call for all the texts: `encode_batch` is no faster, and imports awkward, which takes 0.3 s."""
+        self._bound_cache(len(texts.values))
+        if not self._joins:
+            return Ragged.from_rows(list(map(self._backend.encode, texts.as_binary().to_pylist())), np.uint32)
+        ids = self._backend.encode(texts.terminated(_SEPARATOR.encode()))
+        ends = np.flatnonzero(ids == self._separator_id)
+        return Ragged(ids, np.append(0, np.column_stack([ends, ends + 1]))).take(np.arange(0, 2 * len(ends), 2))
+
+    def count_without_whitespace_tokens(self, text: str) -> int:
+        """If `skips_tokens`, the length that a text would have if no whitespace were an added token."""
+        stretches = self._other_tokens.split(text)
+        return len(stretches) - 1 + sum(len(self._backend.encode_no_normalize(s.replace(" ", "▁"))) for s in stretches)
+
+    def _bound_cache(self, size: int) -> None:
+        self._unchecked += size
+        if self._unchecked < _CHECK_EVERY_BYTES:
+            return
+        self._unchecked = 0
+        resident = psutil.Process().memory_info().rss
+        if resident > self._ceilings.setdefault(os.getpid(), resident + _GROWTH_BYTES):
+            self._backend = None
+            self._backend = self._load()
+            # What the allocator keeps is not cache, and must not cause a reload at every check.
+            floor = psutil.Process().memory_info().rss + _GROWTH_BYTES // 4
+            self._ceilings[os.getpid()] = max(self._ceilings[os.getpid()], floor)
+
+
+def _plain_tokens(spec: Spec, matched: list[Json]) -> list[Json]:
+    """`tokenizers` matches in two passes, raw then normalized, and has flags that gigatoken lacks.
+
+    So gigatoken gets the plain tokens of one pass, and always matches those.
+    """
+    plain = [
+        token
+        for token in matched
+        if not (token["lstrip"] or token["rstrip"] or token["single_word"])
+        and unicodedata.is_normalized("NFC", token["content"])
+        and (spec.byte_level or not token["normalized"])
+    ]
+    normalized = any(token["normalized"] for token in plain)
+    return [token for token in plain if token["normalized"] == normalized]
+
+
+def _can_overlap(one: str, other: str) -> bool:
+    ends = range(1, min(len(one), len(other)))
+    return one in other or other in one or any(one.endswith(other[:n]) or other.endswith(one[:n]) for n in ends)

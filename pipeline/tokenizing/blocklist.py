@@ -1,0 +1,94 @@
+"""Hold an output against a blocklist: which units a changed list touches, and what must not come back."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from pipeline.config import CorpusConfig
+from pipeline.corpus.blocklist import Blocklist
+from pipeline.errors import DamagedError, RefusedError, plural
+from pipeline.output.purged import Purged
+from pipeline.output.receipts import PARTS, UnitReceipt, owner_of, read_receipts, split_blocklist
+from pipeline.output.snapshot import Snapshot
+from pipeline.progress import Progress
+from pipeline.storage.parts import Part, read_part
+from pipeline.storage.storage import Storage
+
+_RESTORE = "To let purged documents come back, add corpus.restore_purged=true."
+
+
+@dataclass
+class BlockedIdScan:
+    """Parts never change, so each is read once. One that cannot be read is found as None."""
+
+    storage: Storage
+    blocklist: Blocklist
+    _found: dict[str, set[str] | None] = field(default_factory=dict)
+
+    def listed_in(self, parts: Collection[Part]) -> set[str] | None:
+        """The hashes of the listed ids that these parts hold."""
+        if not self.blocklist.hashes:
+            return set()
+        if unread := [part for part in parts if part.path not in self._found]:
+            with Progress("looking for listed ids", sum(part.bytes for part in unread)) as progress:
+                for part in unread:
+                    self._found[part.path] = self._read(part)
+                    progress.advance(part.bytes)
+        found = [self._found[part.path] for part in parts]
+        return None if None in found else set[str]().union(*filter(None, found))
+
+    def _read(self, part: Part) -> set[str] | None:
+        try:
+            return {
+                hash for rows in read_part(self.storage, part, "") for hash in self.blocklist.find(rows["id"]).values()
+            }
+        except DamagedError:
+            return None
+
+    def receipts(self, ids: list[str]) -> Iterator[UnitReceipt]:
+        return (receipt for _, receipt in read_receipts(self.storage, ids) if receipt)
+
+    def admitted(self, ids: Iterable[str]) -> set[str]:
+        """The units whose rows and rejects are those that this list would give."""
+        listed, units = self.blocklist.hashes, set(ids)
+        same = {id for id in units if split_blocklist(id)[1] == self.blocklist.digest}
+        others = {
+            receipt.unit: receipt.parts
+            for receipt in self.receipts(sorted(units - same))
+            if listed.issuperset(receipt.blocked) and listed.isdisjoint(receipt.unusable)
+        }
+        self.listed_in([part for parts in others.values() for part in parts])  # at once, for one progress bar
+        return same | {id for id, parts in others.items() if self.listed_in(parts) == set()}
+
+
+def refuse_returns(storage: Storage, previous: Snapshot | None, blocklist: Blocklist, corpus: CorpusConfig) -> None:
+    purged = Purged.read(storage)
+    if corpus.blocklist is None and (purged.removed or _had_a_list(storage, previous)):
+        raise RefusedError(
+            f"{storage.root} was made with a blocklist, and without it the blocked documents would come back.",
+            "Give the list as corpus.blocklist=FILE, also if it is empty now.",
+        )
+    if corpus.restore_purged or not purged.removed:
+        return
+    if lacking := set(purged.removed) - blocklist.hashes:
+        raise RefusedError(
+            f"corpus.blocklist lacks {plural(len(lacking), 'id')} that `purge` removed from {storage.root}.",
+            f"Keep the earlier ids in the list. {_RESTORE}",
+        )
+    if purged.id_field != corpus.id_field:
+        raise RefusedError(
+            f"The documents that `purge` removed from {storage.root} are known by their field {purged.id_field!r}.",
+            f"Keep that as corpus.id_field. {_RESTORE}",
+        )
+
+
+def _had_a_list(storage: Storage, previous: Snapshot | None) -> bool:
+    """Where no manifest can be read, the names of the units tell."""
+    if previous:
+        return previous.manifest.blocklist is not None
+    return any(split_blocklist(owner_of(f"{PARTS}/{name}") or "")[1] for name in storage.children(PARTS))
+
+
+def forget_restored(storage: Storage, blocklist: Blocklist, corpus: CorpusConfig) -> None:
+    if corpus.restore_purged:
+        purged = Purged.read(storage)
+        purged.only(blocklist.hashes if purged.id_field == corpus.id_field else frozenset()).save(storage)
