@@ -126,7 +126,8 @@ class Ragged:
     def of(cls, array: pa.Array, dtype: npt.DTypeLike = np.uint8) -> "Ragged":
         """A view of a list array, or of a string or binary array whose bytes are values of `dtype`."""
         if pa.types.is_list(array.type):
-            offsets, values = view(array.offsets) if len(array) else np.zeros(1, np.int32), view(array.values)
+            offsets = view(array.offsets) if len(array) else np.zeros(1, np.int32)
+            values = view(array.values)
             return cls(values[offsets[0] : offsets[-1]], offsets.astype(np.int64) - offsets[0])
         if not len(array):
             return cls(np.empty(0, dtype), np.zeros(1, np.int64))

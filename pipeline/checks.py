@@ -20,7 +20,8 @@ def check(config: Config) -> None:
     check_choice("select.dedup", config.select.dedup_mode, ("off", "exact", "near"))
     check_framing_choice("encode.bos", config.encode.bos)
     check_framing_choice("encode.eos", config.encode.eos)
-    index, count = config.task.index, config.task.count
+    index = config.task.index
+    count = config.task.count
     if (index, count) != (None, None) and (index is None or count is None or not 0 <= index < count):
         raise ConfigError(
             f"task.index={index} with task.count={count} names no share of the work.",

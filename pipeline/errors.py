@@ -42,7 +42,8 @@ class TokenmillError(Exception):
     exit_code = 1
 
     def __init__(self, message: str, remedy: str = "") -> None:
-        self.message, self.remedy = redact(message), redact(remedy)
+        self.message = redact(message)
+        self.remedy = redact(remedy)
         super().__init__(self.message, self.remedy)
 
     def __str__(self) -> str:

@@ -44,7 +44,8 @@ def log_to_stderr() -> None:
     """For the command line and cluster jobs. Python callers configure the `tokenmill` logger themselves."""
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter())
-    log.handlers, log.propagate = [handler], False
+    log.handlers = [handler]
+    log.propagate = False
     log.setLevel(logging.INFO)
 
 
@@ -63,7 +64,9 @@ class Progress:
     """
 
     def __init__(self, title: str, total: float | None) -> None:
-        self._title, self._total, self._measured = title, max(total or 1, 1), total is not None
+        self._title = title
+        self._total = max(total or 1, 1)
+        self._measured = total is not None
         self._done = 0.0
         self._text_bytes = self._tokens = 0
         self._start = self._last_line = time.monotonic()

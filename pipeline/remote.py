@@ -50,7 +50,8 @@ def filesystem(url: str) -> tuple[Any, str]:
     try:
         # Not `url_to_fs`, which takes `::` in a name for a chain of file systems.
         kind = fsspec.get_filesystem_class(url.partition("://")[0])
-        fs, path = kind(**kind._get_kwargs_from_urls(url) | options), kind._strip_protocol(url)
+        fs = kind(**kind._get_kwargs_from_urls(url) | options)
+        path = kind._strip_protocol(url)
     except (ImportError, ValueError) as error:
         remedy = "For S3, run `pip install '.[s3]'` in the checkout. Other schemes need their fsspec package."
         raise ConfigError(f"Cannot open {url}: {error}.", remedy) from None
@@ -88,7 +89,9 @@ class RemoteFile(io.RawIOBase):
     """A remote file that reopens and goes on from the same byte when a read fails."""
 
     def __init__(self, url: str, size: int | None = None, *, sequential: bool = False) -> None:
-        self._url, self._size, self._position = url, size, 0
+        self._url = url
+        self._size = size
+        self._position = 0
         self._file: Any = None
         # A web server need not serve ranges, so a sequential reader starts with a plain stream.
         self._stream = sequential and is_http(url)
@@ -106,7 +109,8 @@ class RemoteFile(io.RawIOBase):
                 file.seek(self._position)
             return bytes(file.read(count))
         except Exception:
-            self._file, self._stream = None, self._stream and self._position == 0
+            self._file = None
+            self._stream = self._stream and self._position == 0
             raise
 
     def readinto(self, buffer: Any) -> int:
@@ -121,7 +125,8 @@ class RemoteFile(io.RawIOBase):
         elif whence == io.SEEK_CUR:
             offset += self._position
         if self._stream and offset != self._position:
-            self._file, self._stream = None, offset == 0
+            self._file = None
+            self._stream = offset == 0
         self._position = offset
         return offset
 

@@ -22,7 +22,8 @@ _OPEN_MARKER = re.compile(r"(<[^<>]*|\[[^\[\]]*)\Z")
 
 def _common_start(texts: list[str]) -> str:
     """Cut back so that it does not end inside a marker."""
-    first, last = min(texts), max(texts)
+    first = min(texts)
+    last = max(texts)
     same = next((place for place, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
     return _OPEN_MARKER.sub("", first[:same])
 
@@ -62,8 +63,11 @@ class AnswerFinder:
     def answers(self, rendered: Rendered, messages: list[Message]) -> list[tuple[int, int, int]]:
         """Each answer's message, start and end. The message is -1 for a generation block outside every pass."""
         if self.template.has_tags:
-            passes, found = iter(rendered.passes), []
-            index, first, last = -1, 0, 0
+            passes = iter(rendered.passes)
+            found = []
+            index = -1
+            first = 0
+            last = 0
             for start, end in rendered.blocks:
                 while last <= start:
                     index, first, last = next(passes, (-1, 0, len(rendered.text) + 1))
@@ -114,7 +118,8 @@ class AnswerFinder:
         if not answers or ANSWERS[1] not in answers[-1] or any(RESULT in answer for answer in answers):
             return "it writes a tool's result along with an answer"
         # What leads up to the answer after a result may be less than in a plain turn, and no more.
-        plain, lead = "".join(self.probe_answers), answers[-1].partition(ANSWERS[1])[0]
+        plain = "".join(self.probe_answers)
+        lead = answers[-1].partition(ANSWERS[1])[0]
         usual = set(MARKER.findall(plain))
         if not usual.issuperset(MARKER.findall(lead)) or MARKER.sub("", lead).strip() not in plain:
             return "it writes the end of a tool's result along with an answer"
@@ -125,11 +130,13 @@ class AnswerFinder:
         return None
 
     def require_certainty(self, conversation: Conversation) -> None:
-        doubt, where = self.doubt, ""
+        doubt = self.doubt
+        where = ""
         if doubt is None and any(
             message["role"] == "tool" or "tool_calls" in message for message in conversation.messages
         ):
-            doubt, where = self._doubt_with_tools, " in a conversation with tools"
+            doubt = self._doubt_with_tools
+            where = " in a conversation with tools"
         if doubt:
             raise TokenizerError(
                 f"With the chat template {self.template.name}, the assistant's tokens{where} "

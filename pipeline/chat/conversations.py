@@ -33,16 +33,16 @@ class Conversation:
 def conversation(turns: Any, completion: Any, tools: Any, system: Any) -> Conversation:
     """`turns` is a list of messages or, beside a `completion`, a prompt. Each may be a string."""
     if completion is None:
-        messages, first_trained = _messages(_parsed(turns, "the conversation")), 0
+        messages = _messages(_parsed(turns, "the conversation"))
+        first_trained = 0
     else:
         prompt = [{"role": "user", "content": turns}] if isinstance(turns, str) else _messages(turns)
         answer = [{"role": ASSISTANT, "content": completion}] if isinstance(completion, str) else _messages(completion)
-        messages, first_trained = [*prompt, *answer], len(prompt)
+        messages = [*prompt, *answer]
+        first_trained = len(prompt)
     if system and isinstance(system, str) and messages[0]["role"] != "system":
-        messages, first_trained = (
-            [{"role": "system", "content": system}, *messages],
-            first_trained + bool(first_trained),
-        )
+        messages = [{"role": "system", "content": system}, *messages]
+        first_trained = first_trained + bool(first_trained)
     return Conversation(messages, _tools(_parsed(tools, "the list of tools")) if tools else None, first_trained)
 
 
@@ -81,7 +81,8 @@ def _message(turn: Any) -> Message:
         message["content"] = message.pop("value")
     message = {"role": _ROLES.get(role.lower(), role), **message}
     if role == "function_call":
-        message["tool_calls"], message["content"] = _parsed(message.get("content"), "a function call"), ""
+        message["tool_calls"] = _parsed(message.get("content"), "a function call")
+        message["content"] = ""
     if "function_call" in message:
         message["tool_calls"] = message.pop("function_call")
     if isinstance(message.get("content"), list):
@@ -97,9 +98,11 @@ def _message(turn: Any) -> Message:
 
 
 def _join_parts(message: Message) -> None:
-    parts, message["content"] = message["content"], ""
+    parts = message["content"]
+    message["content"] = ""
     for part in parts:
-        kind, text = "text", part
+        kind = "text"
+        text = part
         if isinstance(part, dict):
             kind = part.get("type") or "text"
             text = next((part[key] for key in ("text", "value", "thinking") if part.get(key) is not None), None)

@@ -28,7 +28,8 @@ def _in_json(text: str) -> str:
 
 class Literals:
     def __init__(self, spec: Spec) -> None:
-        self._spec, self._names = spec, private_names(set(spec.special))
+        self._spec = spec
+        self._names = private_names(set(spec.special))
         self._finder = ahocorasick_rs.BytesAhoCorasick([_in_json(token).encode() for token in spec.special])
         self._tokens = re.compile("|".join(map(re.escape, sorted(spec.special, key=len, reverse=True))))
 

@@ -20,7 +20,8 @@ class ByteOffsets:
             is_byte = len(token) == 6 and token.startswith("<0x") and spec.model.get("byte_fallback")
             return 1 if is_byte else len(token.replace("▁", " ").encode())
 
-        self._lengths, self._is_added = np.zeros(spec.size, np.int32), np.zeros(spec.size, bool)
+        self._lengths = np.zeros(spec.size, np.int32)
+        self._is_added = np.zeros(spec.size, bool)
         self._lengths[list(spec.vocab.values())] = list(map(length, spec.vocab))
         self._is_added[[spec.vocab[token] for token in spec.added]] = True
         prefix = None if spec.byte_level else prefix_of(spec)
@@ -57,7 +58,9 @@ class ByteOffsets:
 def utf8_places(text: str, edges: list[int]) -> list[int]:
     if text.isascii():
         return edges
-    places, before, size = {}, 0, 0
+    places = {}
+    before = 0
+    size = 0
     for edge in sorted(set(edges)):
         before, size = edge, size + len(text[before:edge].encode())
         places[edge] = size

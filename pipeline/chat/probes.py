@@ -2,8 +2,14 @@
 
 from pipeline.chat.conversations import ASSISTANT, Message
 
-QUESTIONS, ANSWERS, RESULT, ARGUMENT = ("Quince", "Walnut"), ("Apricot", "Damson"), "Raisin", "Medlar"
-_INSTRUCTION, _TOOL, _PARAMETER, _CALL_ID = "Sloe", "pluck", "cultivar", "a1b2c3d4e"
+QUESTIONS = ("Quince", "Walnut")
+ANSWERS = ("Apricot", "Damson")
+RESULT = "Raisin"
+ARGUMENT = "Medlar"
+_INSTRUCTION = "Sloe"
+_TOOL = "pluck"
+_PARAMETER = "cultivar"
+_CALL_ID = "a1b2c3d4e"
 WORDS = (*QUESTIONS, *ANSWERS, RESULT, ARGUMENT, _INSTRUCTION, _TOOL, _PARAMETER, _CALL_ID)
 PLAIN: list[Message] = [
     {"role": role, "content": text}

@@ -83,7 +83,8 @@ class _Instrument(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> list[nodes.Stmt]:
         self._loops += 1
-        loop, nothing = self._loops, nodes.Name("_nothing", "load")
+        loop = self._loops
+        nothing = nodes.Name("_nothing", "load")
         self.generic_visit(node)
         item = nodes.Name(node.target.name, "load") if isinstance(node.target, nodes.Name) else nothing
         node.body.insert(0, self._note(item, loop))
@@ -118,7 +119,9 @@ class Template:
     """`name` says which template this is, in messages. One conversation is rendered at a time."""
 
     def __init__(self, name: str, source: str, variables: dict[str, Any], today: date) -> None:
-        self.name, self._variables, self.wants_parts = name, variables, False
+        self.name = name
+        self._variables = variables
+        self.wants_parts = False
         environment = _Environment(
             trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, loopcontrols]
         )
@@ -137,7 +140,8 @@ class Template:
         self._indexes: dict[int, int] = {}
         self._passes: list[list[int]] = []
         self._blocks: list[TextSpan] = []
-        self._owner, self._deadline = 0, 0.0
+        self._owner = 0
+        self._deadline = 0.0
 
     def _failure(self, what: str) -> TokenizerError:
         return TokenizerError(
@@ -149,7 +153,8 @@ class Template:
         if time.monotonic() > self._deadline:
             raise _HostileError(f"did not end within {SECONDS} seconds")
         if loop == self._owner:
-            self._passes[-1][2], self._owner = len(self._chunks), 0
+            self._passes[-1][2] = len(self._chunks)
+            self._owner = 0
         if not self._owner and id(item) in self._indexes:
             self._passes.append([self._indexes[id(item)], len(self._chunks), len(self._chunks)])
             self._owner = loop
@@ -163,9 +168,12 @@ class Template:
     ) -> Rendered:
         if self.wants_parts:
             messages = [m | {"content": [{"type": "text", "text": m.get("content", "")}]} for m in messages]
-        self._chunks, self._passes, self._blocks = [], [], []
+        self._chunks = []
+        self._passes = []
+        self._blocks = []
         self._indexes = {id(message): index for index, message in enumerate(messages)}
-        self._owner, self._deadline = 0, time.monotonic() + SECONDS
+        self._owner = 0
+        self._deadline = time.monotonic() + SECONDS
         given = {
             "messages": messages,
             "tools": tools,

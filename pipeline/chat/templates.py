@@ -23,7 +23,8 @@ from pipeline.tokenizer.files import CHAT_TEMPLATE
 from pipeline.tokenizer.spec import Spec
 
 NO_TEMPLATE = "none"
-_DEFAULT, _TOOL_USE = "default", "tool_use"
+_DEFAULT = "default"
+_TOOL_USE = "tool_use"
 _MOST_BYTES = 1 << 20
 
 
@@ -77,7 +78,8 @@ def _read(path: Path) -> str:
 
 def choose_format(spec: Spec, options: ChatConfig, saved_date: object) -> ChatFormat | None:
     """None if there is no template. A refresh keeps the date of the first run, or every row would change daily."""
-    own, chosen = _own_templates(spec), options.template
+    own = _own_templates(spec)
+    chosen = options.template
     if chosen == NO_TEMPLATE or (chosen is None and not own):
         return None
     if chosen is None or chosen in own:
@@ -103,7 +105,8 @@ def choose_format(spec: Spec, options: ChatConfig, saved_date: object) -> ChatFo
 
 def saved_format(spec: Spec, recipe: Mapping[str, object]) -> ChatFormat | None:
     """The format that an output's rows were rendered with, given its saved tokenizer."""
-    own, variables = _own_templates(spec), msgspec.json.decode(str(recipe.get("chat.variables", "{}")))
+    own = _own_templates(spec)
+    variables = msgspec.json.decode(str(recipe.get("chat.variables", "{}")))
     for name in [*([None] if _DEFAULT in own else []), *own]:
         chat = choose_format(spec, ChatConfig(template=name, variables=variables), recipe.get("chat.date"))
         if chat and chat.recipe()["chat.template"] == recipe.get("chat.template"):

@@ -47,7 +47,9 @@ class Arguments:
 def parse_arguments(words: list[str]) -> Arguments:
     parsed = Arguments(multirun=bool({"-m", "--multirun"} & set(words)))
     own_configs = any(word.startswith(("--config-", "-cd", "-cn", "-cp", "hydra.searchpath")) for word in words)
-    plain, keys, rest = [], [], iter(words)
+    plain = []
+    keys = []
+    rest = iter(words)
     for word in rest:
         if word.startswith("--") and (key := word[2:].partition("=")[0]) in (*DEFAULTS, *_GROUPS):
             raise ConfigError(f"There is no flag --{key}.", f"Write it as {key}=VALUE.")
@@ -163,7 +165,8 @@ def locate(flags: list[str]) -> list[str]:
         parser.add_argument(long, short)
     parser.add_argument("-c", "--cfg")  # or it would be taken for the start of another
     given, rest = parser.parse_known_args(flags)
-    folder, name = given.config_path or given.config_dir, given.config_name or "config"
+    folder = given.config_path or given.config_dir
+    name = given.config_name or "config"
     if folder is None and given.config_name is None:
         return flags
     file = Path(folder or ".", name.removesuffix(".yaml") + ".yaml")

@@ -80,7 +80,8 @@ _SAME_RESULT = ("workers", "format", "task.", "executor.", "gates.", "validate."
 
 def idle_keys(command: str, given: list[str], config: Config) -> Iterator[str]:
     """A warning for the keys on the command line that have no effect. A choice from a group ends with `=`."""
-    reads, idle = COMMANDS[command].reads, defaultdict(list)
+    reads = COMMANDS[command].reads
+    idle = defaultdict(list)
     for key in dict.fromkeys(given):
         name = key.removesuffix("=")
         if not reads(key.replace("=", ".")):
@@ -102,7 +103,8 @@ def idle_keys(command: str, given: list[str], config: Config) -> Iterator[str]:
 
 def check_sweep(command: str, configs: list[Config]) -> None:
     """Jobs that differ in their result would each replace, or be refused by, the one before."""
-    about, first = COMMANDS[command], dict[str, dict[str, object]]()
+    about = COMMANDS[command]
+    first: dict[str, dict[str, object]] = {}
     if not about.writes:
         return
     for config in configs:

@@ -126,7 +126,8 @@ def _run(result: RunResult) -> list[str]:
 
 
 def _statistics(figures: object, output: str, snapshot: int | None) -> list[str]:
-    stats, folder = msgspec.convert(figures, Stats), f"/{snapshot_folder(snapshot)}" if snapshot else ""
+    stats = msgspec.convert(figures, Stats)
+    folder = f"/{snapshot_folder(snapshot)}" if snapshot else ""
     return [*summary(stats), f"Report: {output.rstrip('/')}{folder}/{REPORT}"]
 
 
@@ -237,7 +238,8 @@ def _packed(result: DerivedResult) -> list[str]:
 
 
 def _exported(result: DerivedResult) -> list[str]:
-    figures, folder = msgspec.convert(result.figures, ExportFigures), result.dir.rstrip("/")
+    figures = msgspec.convert(result.figures, ExportFigures)
+    folder = result.dir.rstrip("/")
     return [
         f"{_origin(result, len(figures.sources))}: {plural(figures.documents, 'document')}, "
         f"{figures.tokens:,} {figures.dtype} tokens.",

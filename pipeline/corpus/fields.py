@@ -34,10 +34,12 @@ def text_field(corpus: CorpusConfig, *, as_json: bool = False) -> Field:
     if corpus.text_template is None:
         paths = corpus.text_field if isinstance(corpus.text_field, list) else [corpus.text_field]
         return Field("corpus.text_field", tuple(map(str, paths)), as_json=as_json)
-    paths, between = [], [""]
+    paths = []
+    between = [""]
     for found in re.finditer(r"\{\{|\}\}|\\[nt\\]|\{([^{}!:\[\]]+)\}|.", corpus.text_template, re.DOTALL):
         if found[1]:
-            paths, between = [*paths, found[1]], [*between, ""]
+            paths = [*paths, found[1]]
+            between = [*between, ""]
         elif found[0] in "{}":
             raise ConfigError(
                 f"corpus.text_template has a brace at character {found.start() + 1} that holds no field's name.",

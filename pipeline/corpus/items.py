@@ -67,9 +67,11 @@ def _refuse_past_limit(size: int) -> None:
 
 def read_items(shards: list[Shard], wanted: list[str]) -> Iterator[Item]:
     """With `wanted`, only the strings in those fields. A bad record is an error, since a leak of it would be missed."""
-    unmatched, size = set(wanted), 0
+    unmatched = set(wanted)
+    size = 0
     for shard in shards:
-        has_text, names = False, list[str]()
+        has_text = False
+        names: list[str] = []
         for file, row, record in _records(shard):
             if file.format == "text":
                 items = list(_lines(file.source, record["text"]))

@@ -48,14 +48,17 @@ def read_unit(
         yield FileBlock(shard)
         if span is not None and span.start == span.end:
             continue
-        row, reported, share = span.rows_before if span else 0, 0, shard.size // unit.pieces
+        row = span.rows_before if span else 0
+        reported = 0
+        share = shard.size // unit.pieces
         start = span.start if span and shard.format != "parquet" else 0
         with explained(shard), open_raw(shard, sequential=not FORMATS[shard.format].seeks) as file:
             for block in _read_file(file, shard, fields) if span is None else _read_span(file, shard, span, fields):
                 yield FileBlock(shard, row, block)
                 position = min(max(0, file.tell() - start), share)
                 on_read(position - reported)
-                row, reported = row + block.rows, position
+                row = row + block.rows
+                reported = position
         on_read(share - reported)
 
 
@@ -69,7 +72,8 @@ def in_batches(blocks: Iterable[FileBlock], fields: Fields) -> Iterator[Batch]:
             builder.add(item.block.parse(), item.first_row)
         if builder.is_full:
             del item  # a block can be as large as the largest record
-            batch, builder = builder.build(), BatchBuilder(fields)
+            batch = builder.build()
+            builder = BatchBuilder(fields)
             yield batch
     yield builder.build()
 
@@ -93,28 +97,33 @@ def _read_file(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]
     if shard.size == 0 and (shard.is_member or not is_http(shard.location)):  # a web server need not say the size
         yield from in_blocks([(1, {fields.plain_path: ""})] if shard.format == "text" else [], fields)
         return
-    format, stream = FORMATS[shard.format], unpacked(file, shard)
+    format = FORMATS[shard.format]
+    stream = unpacked(file, shard)
     with seekable(stream, shard) if format.seeks else nullcontext(stream) as readable:
         yield from format.read(readable, shard, fields)
 
 
 def _read_archive(archive: Shard, fields: Fields, on_read: Callable[[int], None]) -> Iterator[FileBlock]:
     """Markdown is data only where nothing else is, which shows at the archive's end. Then it is read once more."""
-    passed_over, reported, has_data = dict[str, list[str]](), 0, False
+    passed_over: dict[str, list[str]] = {}
+    reported = 0
+    has_data = False
     for markdown in (False, True):
         if markdown and (has_data or not any(map(is_markdown, passed_over.get(UNKNOWN_FORMAT, ())))):
             break
         passed_over.clear()
         with explained(archive), open_raw(archive, sequential=archive.format == "tar") as raw:
             for member, file in data_members(raw, archive, fields.corpus, passed_over, markdown=markdown):
-                has_data, row = True, 0
+                has_data = True
+                row = 0
                 yield FileBlock(member)
                 with explained(member):
                     for block in _read_file(file, member, fields):
                         yield FileBlock(member, row, block)
                         position = min(max(reported, raw.tell()), archive.size)
                         on_read(position - reported)
-                        row, reported = row + block.rows, position
+                        row = row + block.rows
+                        reported = position
     on_read(archive.size - reported)
     if UNKNOWN_FORMAT in passed_over or not has_data:
         log.warning("in %s, passed over: %s", archive.source, describe(passed_over) or "nothing, since it is empty")
@@ -131,7 +140,8 @@ class Segment(msgspec.Struct, forbid_unknown_fields=True):
 
 def segment_bytes(unit: Unit, corpus: CorpusConfig) -> int | None:
     """The size of the unit's first segments, unpacked, if it is cut into segments."""
-    shard, size = unit.shards[0], max(1, int(corpus.split_mb * 1e6))
+    shard = unit.shards[0]
+    size = max(1, int(corpus.split_mb * 1e6))
     is_stream = (
         len(unit.shards) == 1 and shard.compression and shard.format in FORMATS and not FORMATS[shard.format].seeks
     )
@@ -147,10 +157,12 @@ def in_segments(blocks: Iterable[FileBlock], size: int) -> Iterator[tuple[Segmen
     """
 
     def numbered() -> Iterator[tuple[Segment, FileBlock]]:
-        segment, filled = Segment(0, 0), 0
+        segment = Segment(0, 0)
+        filled = 0
         for item in blocks:
             if filled >= size * min(_LARGEST_MULTIPLE, 1 + segment.number // _OF_EACH_SIZE):
-                segment, filled = Segment(segment.number + 1, item.first_row), 0
+                segment = Segment(segment.number + 1, item.first_row)
+                filled = 0
             if item.block:
                 segment.end_row = item.first_row + item.block.rows
                 filled += item.block.size

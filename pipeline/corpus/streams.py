@@ -153,7 +153,8 @@ class BlockStream(io.RawIOBase):
     """Blocks as a file again."""
 
     def __init__(self, source: Iterator[bytes]) -> None:
-        self._source, self._block = source, memoryview(b"")
+        self._source = source
+        self._block = memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -162,5 +163,6 @@ class BlockStream(io.RawIOBase):
         if not self._block:
             self._block = memoryview(next(filter(None, self._source), b""))
         count = min(len(buffer), len(self._block))
-        buffer[:count], self._block = self._block[:count], self._block[count:]
+        buffer[:count] = self._block[:count]
+        self._block = self._block[count:]
         return count

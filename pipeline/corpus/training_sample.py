@@ -35,7 +35,8 @@ def draw_sample(
     rejects: list[Reject] = []
     with Progress("sampling", sum(unit.size for unit in chosen)) as progress:
         for place, unit in enumerate(chosen):
-            source, floor = unit.shards[0].source, scan - scan // (len(chosen) - place)
+            source = unit.shards[0].source
+            floor = scan - scan // (len(chosen) - place)
             if unit.pieces > 1 and source not in spans:
                 spans[source] = spans_of(unit, fields)
             span = spans[source][unit.piece] if unit.pieces > 1 else None
@@ -57,7 +58,9 @@ def draw_sample(
 class _Lowest:
     def __init__(self, budget: int, seed: int) -> None:
         self.pieces: dict[int, bytes] = {}
-        self._room, self._seed, self._ceiling = budget, seed, 2**64
+        self._room = budget
+        self._seed = seed
+        self._ceiling = 2**64
         self._heap: list[int] = []
 
     def offer(self, text: str) -> int:
@@ -66,7 +69,8 @@ class _Lowest:
         while start < len(text):
             end = start + _PIECE_CHARACTERS
             end = text.find("\n", end, end + _PIECE_CHARACTERS) + 1 or end
-            piece, start = text[start:end].encode(), end
+            piece = text[start:end].encode()
+            start = end
             size += len(piece)
             key = xxhash.xxh3_64_intdigest(piece, self._seed)
             if key < self._ceiling and key not in self.pieces:

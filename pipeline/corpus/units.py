@@ -105,7 +105,9 @@ def find_spans(file: IO[bytes], shard: Shard, pieces: int, corpus: CorpusConfig)
 
 def _line_marks(source: Iterator[Lines | LongLine], offset: int, size: int, pieces: int) -> list[tuple[int, int, int]]:
     """Piece N starts with the first line, after the start of piece N - 1, that lies N shares into the file."""
-    marks, count, rows = [(offset, 0, 0)], 0, 0
+    marks = [(offset, 0, 0)]
+    count = 0
+    rows = 0
     for lines in source:
         starts = offset + (lines.borders[:-1] if isinstance(lines, Lines) else np.zeros(1, np.int64))
         filled = lines.filled if isinstance(lines, Lines) else np.zeros(1, np.int64)
@@ -115,7 +117,9 @@ def _line_marks(source: Iterator[Lines | LongLine], offset: int, size: int, piec
             if line >= len(starts):
                 break
             marks.append((int(starts[line]), count + line, rows + int(np.searchsorted(filled, line))))
-        offset, count, rows = offset + lines.size, count + len(lines), rows + len(filled)
+        offset = offset + lines.size
+        count = count + len(lines)
+        rows = rows + len(filled)
     return [*marks, (offset, count, rows)]
 
 
@@ -123,9 +127,12 @@ def _parquet_marks(file: IO[bytes], pieces: int) -> list[tuple[int, int, int]]:
     metadata = open_parquet(file).metadata
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     total = sum(group.total_byte_size for group in groups)
-    marks, size, rows = [(0, 0, 0)], 0, 0
+    marks = [(0, 0, 0)]
+    size = 0
+    rows = 0
     for index, group in enumerate(groups):
         if index and size * pieces >= total * len(marks) and len(marks) < pieces:
             marks.append((index, rows, rows))
-        size, rows = size + group.total_byte_size, rows + group.num_rows
+        size = size + group.total_byte_size
+        rows = rows + group.num_rows
     return [*marks, (len(groups), rows, rows)]

@@ -54,7 +54,8 @@ class ChatEncoder:
     may_cut: ClassVar[bool] = False
 
     def __init__(self, spec: Spec, options: EncoderOptions) -> None:
-        self._spec, self._options = spec, options
+        self._spec = spec
+        self._options = options
         self.chat = choose_format(spec, options.chat, options.saved.get("chat.date"))
         # A template does all the framing, and the strings that it writes are its tokens.
         self.framing = Framing((Piece(0, text=0),)) if self.chat else choose_framing(spec, options.encode, pair=False)
@@ -131,7 +132,8 @@ class ChatEncoder:
         column = arrays.strings([text.text.translate(text.back) if text.back else text.text for text in texts])
         ids = self._with_literals_as_text(engine.encode(column), texts)
         firsts, ends = self._spans(ids, texts, Ragged.of(column).lengths, engine)
-        kinds, roles = np.array([kind for text in texts for kind in text.kinds], np.int64), range(len(_ROLES))
+        kinds = np.array([kind for text in texts for kind in text.kinds], np.int64)
+        roles = range(len(_ROLES))
         mask = mask_of(len(ids.values), firsts[kinds == _TRAINED], ends[kinds == _TRAINED])
         framed = self._framed(ids, mask, dtype)
         for role in roles:
@@ -150,13 +152,16 @@ class ChatEncoder:
             raise self._no_template()
         if not completion:
             raise BadConversationError("it has nothing to train on: the completion is empty")
-        text, middle = prompt + completion, len(prompt)
+        text = prompt + completion
+        middle = len(prompt)
         return _Text(text, [0, middle, middle, len(text), middle, len(text)], [1, 2, _TRAINED])
 
     def _render(self, talk: Conversation, events: Counter[str]) -> _Text:
         assert self.chat is not None
-        finder, train_on = self.chat.finders[-1 if talk.tools else 0], self.chat.train_on
-        literals, back = self._literals.found_in(talk), None
+        finder = self.chat.finders[-1 if talk.tools else 0]
+        train_on = self.chat.train_on
+        literals = self._literals.found_in(talk)
+        back = None
         if literals and self._options.encode.special_tokens == "text":
             talk, back = self._literals.hide(talk, literals)
         messages = talk.messages
@@ -191,7 +196,8 @@ class ChatEncoder:
     def _spans(self, ids: Ragged, texts: list[_Text], sizes: Ints, engine: Engine) -> tuple[Ints, Ints]:
         """The tokens of each span of each text, among all the batch's tokens."""
         offsets = self._offsets
-        places, edges = offsets.places(ids), list[int]()
+        places = offsets.places(ids)
+        edges: list[int] = []
         starts = places[ids.offsets]
         for text, is_even in zip(texts, (np.diff(starts) == sizes).tolist(), strict=True):
             if is_even and not text.back and offsets.keeps(text.text):
@@ -206,7 +212,8 @@ class ChatEncoder:
         owners = np.repeat(np.arange(len(texts)), [len(text.edges) for text in texts])
         found = np.array(edges, np.int64) + starts[owners]
         firsts, ends = overlapping(places, found[0::2], found[1::2])
-        low, high = ids.offsets[owners[0::2]], ids.offsets[owners[0::2] + 1]
+        low = ids.offsets[owners[0::2]]
+        high = ids.offsets[owners[0::2] + 1]
         firsts = np.clip(firsts, low, high)
         return firsts, np.where(found[1::2] > found[0::2], np.clip(ends, firsts, high), firsts)
 

@@ -30,7 +30,8 @@ class TextEncoder:
     chat: ChatFormat | None = None
 
     def __init__(self, spec: Spec, options: EncoderOptions) -> None:
-        self._corpus, self.special_tokens = options.corpus, options.encode.special_tokens
+        self._corpus = options.corpus
+        self.special_tokens = options.encode.special_tokens
         self.framing = choose_framing(spec, options.encode, pair=len(self.fields(options.corpus).texts) > 1)
 
     @staticmethod

@@ -63,13 +63,16 @@ class Exchange:
         if not rows.num_rows:
             return
         groups = arrays.view(rows[BUCKET]) // self.width
-        order, first = np.argsort((groups - groups.min()).astype(np.uint16), kind="stable"), int(groups.min())
+        order = np.argsort((groups - groups.min()).astype(np.uint16), kind="stable")
+        first = int(groups.min())
         counts = np.bincount(groups - first)
-        borders, file = arrays.offsets_of(counts), FileWriter(self.work.storage, read_soon=True)
+        borders = arrays.offsets_of(counts)
+        file = FileWriter(self.work.storage, read_soon=True)
         table = np.zeros(np.count_nonzero(counts), _PARTITION)
         for index, group in enumerate(np.flatnonzero(counts).tolist()):
             partition = arrays.take(rows, order[borders[group] : borders[group + 1]])
-            data, start = partition.serialize(), file.size
+            data = partition.serialize()
+            start = file.size
             file.write(data)
             tokens = len(arrays.Ragged.of(partition[self.counted[0]]).values) // self.counted[1] if self.counted else 0
             table[index] = 0, first + group, start, file.size, xxhash.xxh3_64_intdigest(data), len(partition), tokens
@@ -78,7 +81,8 @@ class Exchange:
 
     def finish(self, title: str, receipts: Sequence[SpillFiles]) -> Generator[Phase[Any], None, "Exchange"]:
         """The further passes, if any are needed, and then the exchange from which single buckets can be read."""
-        exchange, number = self._with(receipts), 1
+        exchange = self._with(receipts)
+        number = 1
         while exchange.width > 1:
             number += 1
             following = replace(exchange, width=exchange.width // FAN_OUT)
@@ -137,7 +141,8 @@ class Exchange:
         return self._read(start, end)
 
     def _read(self, start: int, end: int) -> Iterator[pa.RecordBatch]:
-        partitions, storage = self._table[start:end], self.work.storage
+        partitions = self._table[start:end]
+        storage = self.work.storage
         ranges = [(self.spills[spill].path, a, b) for spill, a, b in partitions[["spill", "start", "end"]].tolist()]
         for data, (path, _, _), checksum in zip(
             storage.read_ranges(ranges), ranges, partitions["checksum"], strict=True

@@ -44,7 +44,8 @@ class Pool:
     """`fork` is much the faster start, and is unsafe once a remote file system's threads are running."""
 
     def __init__(self, context: object, workers: int | None, most_calls: int, *, fork: bool) -> None:
-        self._context, self.size = context, min(workers or usable_cpus(), most_calls)
+        self._context = context
+        self.size = min(workers or usable_cpus(), most_calls)
         self._start_method: Any = multiprocessing.get_context("fork" if fork and sys.platform == "linux" else "spawn")
         self._processes: dict[Connection, BaseProcess] = {}
 
@@ -74,7 +75,8 @@ class Pool:
 
     def run(self, calls: Iterable[Call], progress: Progress) -> Iterator[tuple[Call, Any]]:
         """Yield each call as it ends, with its result or with the exception that it raised."""
-        queue, deaths = deque(calls), Counter[Call]()
+        queue = deque(calls)
+        deaths: Counter[Call] = Counter()
         busy: dict[Connection, Call] = {}
         done: Counter[Call] = Counter()
         while queue or busy:

@@ -134,7 +134,8 @@ def cut_shares(tasks: Sequence[T], count: int) -> list[list[T]]:
     """Cut the tasks into `count` consecutive shares of about equal cost. Some may be empty."""
     costs = [max(1, task.cost) for task in tasks]
     shares: list[list[T]] = [[] for _ in range(count)]
-    total, before = sum(costs), 0
+    total = sum(costs)
+    before = 0
     for task, cost in zip(tasks, costs, strict=True):
         shares[(2 * before + cost) * count // (2 * total)].append(task)
         before += cost

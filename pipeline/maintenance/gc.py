@@ -44,12 +44,15 @@ def pinned_snapshots(output: Output, head: Head) -> set[int]:
 
 def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
     """Keep the last snapshots, the pinned ones, and parts that were finished since the last publish."""
-    storage, live = output.storage, output.snapshots(head)
-    current, files = Snapshot.open(storage, head.history[-1]), list_collectable(output)
+    storage = output.storage
+    live = output.snapshots(head)
+    current = Snapshot.open(storage, head.history[-1])
+    files = list_collectable(output)
     pinned = pinned_snapshots(output, head)
     kept = sorted({*live[-keep:], *pinned})
     owners = {path: owner for path in files if (owner := owner_of(path))}
-    needed, earlier = set[str](), set(head.doomed_units)
+    needed: set[str] = set()
+    earlier = set(head.doomed_units)
     for number in sorted({*kept, *live}):
         try:
             (needed if number in kept else earlier).update(Snapshot.open(storage, number).manifest.units)
@@ -95,7 +98,8 @@ def all_but(files: dict[str, Entry], live: list[int], kept: list[int], needed: s
 def delete_garbage(output: Output, head: Head, garbage: Garbage) -> None:
     if not garbage.files:
         return
-    storage, ours = output.storage, Deletion(this_process(), time.time(), garbage.units)
+    storage = output.storage
+    ours = Deletion(this_process(), time.time(), garbage.units)
 
     def announced(latest: Head) -> OutputState:
         if latest.state is None or latest.version != head.version:

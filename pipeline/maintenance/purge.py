@@ -54,7 +54,8 @@ class PurgeScan:
 
     def _judge(self, snapshot: Snapshot) -> None:
         """One that has a damaged part, or whose ids are from another field, may hold anything."""
-        manifest, hashes = snapshot.manifest, self.scan.blocklist.hashes
+        manifest = snapshot.manifest
+        hashes = self.scan.blocklist.hashes
         has_same_list = manifest.blocklist_digest == self.scan.blocklist.digest
         listed = set() if has_same_list else self.scan.listed_in(manifest.parts)
         is_clean = listed == set() and self._has_our_ids(snapshot)
@@ -73,7 +74,8 @@ class PurgeScan:
         return snapshot.manifest.recipe.entries["corpus.id_field"] == self.id_field
 
     def added_to(self, before: Purged) -> Purged:
-        listed, is_same_field = self.scan.blocklist.hashes, before.id_field == self.id_field
+        listed = self.scan.blocklist.hashes
+        is_same_field = before.id_field == self.id_field
         held = before.held | {n: snapshot.manifest.fingerprint if snapshot else "" for n, snapshot in self.held.items()}
         unchecked = {*before.unchecked, *(() if listed.issubset(before.listed) else self.head.history)}
         seen = filter(self._has_our_ids, filter(None, [*self.held.values(), *self.clean.values()]))
@@ -88,10 +90,12 @@ class PurgeScan:
 
     def twins(self) -> list[str]:
         """The documents of the current snapshot that are not listed, and have the very tokens of one that is."""
-        contents, current = set(self._listed_contents()), (self.clean | self.held).get(self.head.current or 0)
+        contents = set(self._listed_contents())
+        current = (self.clean | self.held).get(self.head.current or 0)
         if not (current and contents):
             return []
-        sizes, names = list(set(map(len, contents))), []
+        sizes = list(set(map(len, contents)))
+        names = []
         for rows in current.batches():
             ids = Ragged.of(rows[IDS])
             for place in np.flatnonzero(np.isin(ids.lengths * ids.values.itemsize, sizes)).tolist():

@@ -34,7 +34,8 @@ class Fault:
 
 
 def find_faults(output: Output, snapshot: Snapshot) -> Iterator[Fault]:
-    storage, manifest = snapshot.storage, snapshot.manifest
+    storage = snapshot.storage
+    manifest = snapshot.manifest
     files = storage.files(PARTS)
     with Progress("verifying", sum(part.bytes for part in manifest.parts)) as progress:
         for part in manifest.parts:
@@ -64,7 +65,8 @@ def _part_fault(snapshot: Snapshot, part: Part, entry: Entry | None) -> str | No
     try:
         for batch in snapshot.batches([IDS], [part]):
             ids = Ragged.of(batch[IDS])
-            rows, tokens = rows + len(ids), tokens + len(ids.values)
+            rows = rows + len(ids)
+            tokens = tokens + len(ids.values)
             largest = max(largest, int(ids.values.max(initial=0)))
     except DamagedError:
         return "does not have its checksum"

@@ -91,7 +91,9 @@ def find_outputs(storage: Storage, origin: Origin, given: str | None) -> Iterato
 
 class DerivedFolder(Generic[F]):
     def __init__(self, location: str, kind: str, figures: type[F]) -> None:
-        self.kind, self.storage, self._figures = kind, open_storage(location, f"{kind}.dir"), figures
+        self.kind = kind
+        self.storage = open_storage(location, f"{kind}.dir")
+        self._figures = figures
 
     def _sizes(self) -> dict[str, int]:
         return {path: entry.size for path, entry in self.storage.files().items() if not _NOT_CONTENT.fullmatch(path)}
@@ -99,9 +101,11 @@ class DerivedFolder(Generic[F]):
     def read(self) -> tuple[DerivedManifest[F] | None, str | None]:
         """The folder's record, and its version. Raises if the folder holds a file that is not ours."""
         data, version = self.storage.read_versioned(MARKER) or (None, None)
-        marker, root = decode_or_none(data, Marker), self.storage.root
+        marker = decode_or_none(data, Marker)
+        root = self.storage.root
         refuse_later_format(root, marker)
-        record, names = None, self._sizes().keys()
+        record = None
+        names = self._sizes().keys()
         if data is not None and (marker is None or marker.kind == self.kind):
             record = _decode(self.storage, data, self._figures, self.kind)
             ours = {*record.files, *(record.pending or ())}
@@ -123,8 +127,10 @@ class DerivedFolder(Generic[F]):
         self, record: DerivedManifest[F], files: dict[str, Part | bytes], is_entry: Callable[[str], bool]
     ) -> None:
         """A reader opens an entry file first. They are withdrawn if more than one file that it goes on to changes."""
-        storage, (before, version) = self.storage, self.read()
-        present, old = self._sizes(), before.checksums if before and before.pending is None else {}
+        storage = self.storage
+        (before, version) = self.read()
+        present = self._sizes()
+        old = before.checksums if before and before.pending is None else {}
         record = msgspec.structs.replace(
             record,
             files={name: file.bytes if isinstance(file, Part) else len(file) for name, file in files.items()},

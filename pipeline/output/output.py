@@ -55,7 +55,8 @@ def refuse_later_format(root: str, marker: Marker | None) -> None:
 
 class Output:
     def __init__(self, root: str | None, key: str = "output.dir") -> None:
-        self.storage, self._key = open_storage(required(root, key), key), key
+        self.storage = open_storage(required(root, key), key)
+        self._key = key
         self.root = self.storage.root
 
     def is_claimed(self, *, forgiving: bool = False) -> bool:

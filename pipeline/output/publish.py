@@ -59,8 +59,10 @@ def _is_latest(output: Output, head: Head) -> bool:
 
 def publish(output: Output, head: Head, manifest: Manifest, replaces: str | None, staged: dict[str, Path]) -> None:
     """`staged` has a scratch file for everything in the snapshot but its manifest and state."""
-    storage, snapshot = output.storage, Snapshot(output.storage, manifest)
-    folder, manifest_json = snapshot.folder, seal(manifest)
+    storage = output.storage
+    snapshot = Snapshot(output.storage, manifest)
+    folder = snapshot.folder
+    manifest_json = seal(manifest)
     # Writing the manifest claims the number, so two publishers never share a folder.
     if not storage.swap(f"{folder}/{MANIFEST}", manifest_json, replaces):
         raise BusyError(f"Another run published to {output.root} first.", "Run again. The finished parts are kept.")
@@ -110,7 +112,8 @@ def _put_copies(storage: Storage, copies: dict[str, Path]) -> None:
 
 def is_whole(snapshot: Snapshot) -> bool:
     """Whether the snapshot's own files are sound, and `verify` has no complaint. The rejects can be huge."""
-    present, files = snapshot.storage.files(snapshot.folder), snapshot.manifest.files
+    present = snapshot.storage.files(snapshot.folder)
+    files = snapshot.manifest.files
     rejects = present.get(f"{snapshot.folder}/{REJECTS}")
     if f"{snapshot.folder}/{DAMAGE}" in present or rejects is None or REJECTS not in files:
         return False
@@ -119,7 +122,8 @@ def is_whole(snapshot: Snapshot) -> bool:
 
 def damaged_copies(snapshot: Snapshot, unread: str = "") -> list[str]:
     """The files at the top of the output that are not those of the snapshot."""
-    storage, files = snapshot.storage, snapshot.manifest.files
+    storage = snapshot.storage
+    files = snapshot.manifest.files
     present = storage.children()
     damaged = [name for name in (MANIFEST, REPORT) if storage.read(name) != storage.read(f"{snapshot.folder}/{name}")]
     for name, file in files.items():
@@ -136,7 +140,8 @@ def mend_copies(output: Output, snapshot: Snapshot) -> None:
 
 
 def _mend(snapshot: Snapshot) -> None:
-    storage, folder = snapshot.storage, snapshot.folder
+    storage = snapshot.storage
+    folder = snapshot.folder
     if storage.read(COPYING) is not None or damaged_copies(snapshot, unread=REJECTS):
         log.warning("restoring the files at the top of %s from %s", storage.root, folder)
         names = [name for name in (*snapshot.manifest.files, REPORT, MANIFEST) if name != NO_ROWS]

@@ -33,7 +33,9 @@ class Recipe:
     def __init__(self, entries: Settings) -> None:
         self.entries = dict(entries)
         common = msgspec.convert(self.entries, _Common)
-        self.tokenizer, self.dtype, self.framing = common.tokenizer, common.dtype, common.framing
+        self.tokenizer = common.tokenizer
+        self.dtype = common.dtype
+        self.framing = common.framing
         self.id = digest(self.entries)
 
     @classmethod

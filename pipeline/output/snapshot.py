@@ -85,7 +85,8 @@ class Snapshot:
         return expected is not None and stored_checksum(self.storage, path) == expected.checksum
 
     def read(self, name: str) -> bytes:
-        data, expected = self.storage.read(f"{self.folder}/{name}"), self.manifest.files.get(name)
+        data = self.storage.read(f"{self.folder}/{name}")
+        expected = self.manifest.files.get(name)
         if data is None or expected is None or checksum_of([data]) != expected.checksum:
             raise self._damaged(f"{self.folder}/{name}")
         return data
@@ -107,7 +108,8 @@ class Snapshot:
 
     def vocabulary(self, ids: list[int] | None = None) -> list[str]:
         """The token of each id, or of these, as the tokenizer's files write it. An id without one gets an empty one."""
-        known, tokens = arrays.view(self._entries["id"]), self._entries["token"]
+        known = arrays.view(self._entries["id"])
+        tokens = self._entries["token"]
         wanted = np.arange(self.manifest.tokenizer.size) if ids is None else np.array(ids, np.int64)
         places = np.maximum(np.searchsorted(known, wanted, side="right") - 1, 0)
         found = zip(arrays.take(tokens, places).to_pylist(), known[places] == wanted, strict=True)
@@ -152,7 +154,8 @@ class Snapshot:
 
 def download(snapshot: Snapshot, cache: Storage) -> None:
     """Only this snapshot's parts are downloaded, and each only once."""
-    present, manifest = cache.files("parts"), snapshot.manifest
+    present = cache.files("parts")
+    manifest = snapshot.manifest
     missing = [part for part in manifest.parts if part.path not in present or present[part.path].size != part.bytes]
     with cache.working(), Progress("downloading", sum(part.bytes for part in missing)) as progress:
         for part in missing:

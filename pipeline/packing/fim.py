@@ -71,7 +71,8 @@ class Infiller:
     @cached_property
     def _token_text(self) -> Ragged:
         """The bytes of each id. Special tokens and markers are no text, so they get a byte that UTF-8 lacks."""
-        token_text, found = TokenText.of_spec(self.spec), [b"\xff"] * self.spec.size
+        token_text = TokenText.of_spec(self.spec)
+        found = [b"\xff"] * self.spec.size
         for token, id in self.spec.vocab.items():
             if token not in self.spec.special and id not in self.markers:
                 found[id] = token_text.bytes_of(token)
@@ -87,7 +88,8 @@ class Infiller:
         )
         draws = np.column_stack([scramble(keys + seed) / 2.0**64 for seed in seeded_keys(1, np.arange(4))])
         is_text = ~np.isin(arrays.view(pieces.metadata["origin"]), self.uncut)
-        chosen, ids = np.flatnonzero(is_text & (draws[:, 0] < self.options.fim_rate)), pieces.column(IDS)
+        chosen = np.flatnonzero(is_text & (draws[:, 0] < self.options.fim_rate))
+        ids = pieces.column(IDS)
         ends = np.flatnonzero(np.diff(np.cumsum(pieces.lengths[chosen]) // _CALL_TOKENS)) + 1
         new: dict[int, Ints] = {}
         for call in filter(len, np.split(chosen, ends)):
@@ -110,7 +112,8 @@ class Infiller:
         stretches = [part for text, (_, *cuts) in zip(texts, draws, strict=True) for part in _split(text, cuts)]
         encoded = self._encode(stretches)
         again = self._decode(Ragged(encoded.values, encoded.offsets[::3]))
-        (before, after, between), made = np.array(self.markers).reshape(3, 1), {}
+        (before, after, between) = np.array(self.markers).reshape(3, 1)
+        made = {}
         for row, text in enumerate(texts):
             if not text or again[row] != text:
                 continue
@@ -119,10 +122,8 @@ class Infiller:
                 body = [before, after, suffix, between, prefix, middle]
             else:
                 body = [before, prefix, after, suffix, between, middle]
-            head, tail = (
-                pieces.values[pieces.offsets[row] : starts[row]],
-                pieces.values[ends[row] : pieces.offsets[row + 1]],
-            )
+            head = pieces.values[pieces.offsets[row] : starts[row]]
+            tail = pieces.values[ends[row] : pieces.offsets[row + 1]]
             # EOS teaches the model where a middle ends, also in a piece from inside a document.
             ids = np.concatenate(
                 [head, *body, tail if len(tail) else np.array(self.eos)], dtype=head.dtype, casting="unsafe"

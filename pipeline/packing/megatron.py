@@ -77,7 +77,8 @@ class ExportJob(DerivedJob[ExportFigures]):
         tasks = write_tasks(blocks, selection.splits)
         pieces = WorkPhase(self.work, "exporting", tasks, partial(_write_piece, self.work, blocks, dtype), TaskReceipt)
         yield pieces
-        joins, splits = [], {}
+        joins = []
+        splits = {}
         for split, name in enumerate(selection.splits):
             own = [receipt.files for task, receipt in zip(tasks, pieces.receipts(), strict=True) if task.split == split]
             ids, lengths = (tuple(files[side] for files in own) for side in (0, 1))

@@ -102,7 +102,8 @@ class _Dealer:
         )
 
     def __call__(self, group: PartGroup, stem: str) -> SpillFiles:
-        spills, statuses = SpillFiles(), self.selection.statuses(group)
+        spills = SpillFiles()
+        statuses = self.selection.statuses(group)
         keyed = (self._keyed(taken, group, statuses) for taken in self.selection.read(group, list(self.order.metadata)))
         for window in in_windows(keyed, self.order.row_length):
             self.exchange.write(window.to_arrow(), stem, spills)
@@ -110,7 +111,8 @@ class _Dealer:
 
     def _keyed(self, taken: SelectedBatch, group: PartGroup, statuses: Ints) -> Documents:
         """The copies of a document fall into equal stretches of the split, one in each."""
-        sources, copies = self.selection.spec.sources, taken.copies.astype(np.uint64)
+        sources = self.selection.spec.sources
+        copies = taken.copies.astype(np.uint64)
         if self.order.seed is None:
             places = self._even_places(taken, group, statuses)
         else:
@@ -124,7 +126,8 @@ class _Dealer:
 
     def _even_places(self, taken: SelectedBatch, group: PartGroup, statuses: Ints) -> Ints:
         """Without a shuffle, each source keeps its order and is spread evenly among the others."""
-        status, sources = Status.VALIDATION if taken.split else Status.TRAIN, self.selection.spec.sources
+        status = Status.VALIDATION if taken.split else Status.TRAIN
+        sources = self.selection.spec.sources
         earlier = (g.number for g in sources.groups[: group.number] if g.source == group.source)
         before = sum(self.selection.counts[number].documents[status] for number in earlier)
         ranks = before + np.searchsorted(np.flatnonzero(statuses == status), taken.positions - group.first)

@@ -68,7 +68,8 @@ class PackJob(DerivedJob[PackFigures]):
             raise ConfigError("pack.drop_last is for pack.strategy=concat.", "No other has a single short row.")
         if options.pad and options.strategy == "none":
             raise ConfigError("pack.strategy=none gives rows of no fixed length to pad to.", "Drop pack.pad.")
-        self._options, self._pad_id = options, _pad_id(options, spec.sources.inputs[0].snapshot.manifest.tokenizer)
+        self._options = options
+        self._pad_id = _pad_id(options, spec.sources.inputs[0].snapshot.manifest.tokenizer)
         settings: dict[str, Any] = {key: getattr(options, key) for key in _SETTINGS} | {"pad_id": self._pad_id}
         self._infiller = Infiller.of(spec.sources, options) if options.fim_rate else None
         if self._infiller:
@@ -79,11 +80,13 @@ class PackJob(DerivedJob[PackFigures]):
         return name == _SPLITS
 
     def write(self, selection: Selection) -> Generator[Phase[Any], None, tuple[PackFigures, Files]]:
-        options, sources = self._options, self.spec.sources
+        options = self._options
+        sources = self.spec.sources
         blocks = yield from arrange(
             selection, Order(options.seed if options.shuffle else None, options.length, traced=True)
         )
-        tasks, schema = write_tasks(blocks, selection.splits), row_schema(sources.dtypes)
+        tasks = write_tasks(blocks, selection.splits)
+        schema = row_schema(sources.dtypes)
         packer = Packer(self.work, blocks, options, self._pad_id, schema, sources.uncut, self._infiller)
         phase = WorkPhase(self.work, "packing", tasks, packer, Packed, is_last=True)
         yield phase

@@ -70,7 +70,8 @@ class Packer:
 
     def _concat(self, task: WriteTask, counts: Counter[str]) -> Iterator[Rows]:
         """A task has the rows that start among its tokens. To fill the last one, it reads on into the next blocks."""
-        length, tokens = self.options.length, self.blocks.tokens(task.split)
+        length = self.options.length
+        tokens = self.blocks.tokens(task.split)
         start, end = (-(-place // length) * length for place in (task.before, task.before + task.cost))
         later = np.flatnonzero(tokens[task.blocks.start :]) + task.blocks.start
         stream = chain.from_iterable(self.blocks.read(task.split, block) for block in later.tolist())
@@ -85,7 +86,8 @@ class Packer:
                 yield rows
 
     def _fit(self, task: WriteTask, counts: Counter[str]) -> Iterator[Rows]:
-        options, room = self.options, ROOM if self.infiller else 0
+        options = self.options
+        room = ROOM if self.infiller else 0
         for documents in chain.from_iterable(self.blocks.read(task.split, block) for block in task.blocks):
             if options.strategy == "none":
                 pieces = documents.cut(np.zeros(0, np.int64))

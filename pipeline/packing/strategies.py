@@ -38,10 +38,12 @@ def concat(stream: Iterable[Documents], length: int, skip: int, count: int) -> I
         ends = np.array([skip, skip + count], np.int64)
         pieces = documents.cut(np.append(np.arange(skip + missing, min(documents.size, skip + count), length), ends))
         pieces = pieces.rows(*np.searchsorted(pieces.offsets, np.minimum(ends, documents.size)).tolist())
-        skip, count = max(0, skip - documents.size), count - pieces.size
+        skip = max(0, skip - documents.size)
+        count = count - pieces.size
         if rest:  # only the first row is copied to be joined
             head = int(np.searchsorted(pieces.offsets, min(missing, pieces.size)))
-            rest, pieces = Documents.joined([rest, pieces.rows(0, head)]), pieces.rows(head, len(pieces))
+            rest = Documents.joined([rest, pieces.rows(0, head)])
+            pieces = pieces.rows(head, len(pieces))
             if rest.size == length:
                 yield Rows(rest, np.array([0, len(rest)]))
                 rest = None

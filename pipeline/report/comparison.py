@@ -82,7 +82,8 @@ def _most(outputs: list[Compared]) -> float:
 def comparison(outputs: list[Compared], by: str | None) -> list[str]:
     if by is None:
         return table(_totals(outputs))
-    groups, most = _by_group(outputs), _most(outputs)
+    groups = _by_group(outputs)
+    most = _most(outputs)
     width = max(len(one_line(output.dir)) for output in outputs)
     rows = [[one_line(by), "output".ljust(width), "bytes a token".ljust(_BAR_CELLS + 6), "unk rate", "text lost"]]
     for name, own in list(groups.items())[:_GROUPS_IN_A_TERMINAL]:
@@ -139,7 +140,9 @@ def groups_of(snapshot: Snapshot, by: str) -> list[Group]:
 
 
 def _from_receipts(snapshot: Snapshot, by: str) -> dict[str, GroupCounts] | None:
-    storage, ids, totals = snapshot.storage, snapshot.manifest.units, defaultdict[str, GroupCounts](GroupCounts)
+    storage = snapshot.storage
+    ids = snapshot.manifest.units
+    totals = defaultdict[str, GroupCounts](GroupCounts)
     for id, receipt in read_receipts(storage, ids):
         if receipt is None:
             raise DamagedError(f"{storage.root}/{receipt_path(id)} is missing or corrupt.", "Run `tokenmill verify`.")

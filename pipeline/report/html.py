@@ -73,7 +73,8 @@ def _bars(rows: list[tuple[str, int]], total: int) -> list[_Bar]:
 
 
 def _charts(stats: Stats) -> dict[str, list[_Bar]]:
-    whitespace, tokens = stats.whitespace, stats.tokens
+    whitespace = stats.whitespace
+    tokens = stats.tokens
     by_length = {row.length: row.tokens for row in whitespace.by_run_length if row.tokens}
     longest = min(max(by_length, default=0), 32)
     runs = [(str(length), by_length.get(length, 0)) for length in range(1, longest + 1)]

@@ -100,7 +100,8 @@ def _runs(text: str) -> tuple[list[re.Match[str]], list[tuple[str, ...]]]:
 
 def _excerpt(text: str, other: str, marks_shared: bool) -> list[tuple[str, bool]]:
     """Around the longest stretch that is marked."""
-    (words, runs), theirs = _runs(text), set(_runs(other)[1])
+    (words, runs) = _runs(text)
+    theirs = set(_runs(other)[1])
     shared = {start + n for start, run in enumerate(runs) if run in theirs for n in range(len(run))}
     groups = (
         list(own) for is_shared, own in groupby(range(len(words)), shared.__contains__) if is_shared == marks_shared

@@ -32,7 +32,9 @@ def _line(label: str, text: str) -> str:
 
 
 def summary(stats: Stats) -> list[str]:
-    records, lengths, vocabulary = stats.records, stats.lengths, stats.vocabulary
+    records = stats.records
+    lengths = stats.lengths
+    vocabulary = stats.vocabulary
     rejected = f"{records.rejected:,} rejected" + (f", {records.blocked:,} of them blocked" if records.blocked else "")
     lines = [
         _line(
@@ -72,7 +74,8 @@ def summary(stats: Stats) -> list[str]:
 
 
 def _whitespace(stats: Stats) -> list[str]:
-    whitespace, saved = stats.whitespace, stats.estimates.saved_by_added_whitespace
+    whitespace = stats.whitespace
+    saved = stats.estimates.saved_by_added_whitespace
     classes = [f"{CLASS_NAMES[name]} {percent(row.share)}" for name, row in whitespace.by_class.items() if row.tokens]
     lines = [_line("Whitespace", ", ".join([f"{percent(whitespace.share)} of tokens", *classes]))]
     if top := whitespace.most_used(6):

@@ -51,7 +51,8 @@ class Validation(msgspec.Struct, frozen=True, kw_only=True):
 def check_tokenizer(subject: Subject, options: ValidateConfig) -> Validation:
     spec = subject.spec
     _check_waivers(options.ignore)
-    findings, skipped = [], []
+    findings = []
+    skipped = []
     for rule in RULES.values():
         if rule.name in options.ignore:
             continue

@@ -103,7 +103,8 @@ def no_decoder(subject: Subject) -> Iterator[Problem]:
 )
 def decoder_corrupts_text(subject: Subject) -> list[Problem]:
     """The ids spell the text correctly, and decoding them gives something else."""
-    spec, seen = subject.spec, []
+    spec = subject.spec
+    seen = []
     if not spec.stored.get("decoder"):
         return []
     for text in [*SCRIPT_PROBES.values(), *WHITESPACE_PROBES.values(), *spec.added]:
@@ -145,7 +146,8 @@ def special_token_splits(subject: Subject) -> Iterator[Problem]:
 )
 def whitespace_token_unreachable(subject: Subject) -> Iterator[Problem]:
     """No text produces a whitespace token: a normalizer, the pre-tokenizer or another token gets there first."""
-    spec, lost = subject.spec, []
+    spec = subject.spec
+    lost = []
     for id, text in subject.token_text.whitespace.items():
         token = spec.compiled.id_to_token(id) or ""
         if token not in spec.added and (len(text) == 1 or token.startswith("<0x")):

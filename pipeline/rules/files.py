@@ -99,10 +99,8 @@ def class_rebuilds_tokenizer(subject: Subject) -> Iterator[Problem]:
     """`transformers` 5 builds this class's own pre-tokenizer, so its ids differ from tokenizer.json's."""
     spec = subject.spec
     name = spec.config.get("tokenizer_class") or ""
-    built, stored = (
-        _CLASS_SPLITS.get(name.removesuffix("Fast").removesuffix("Tokenizer")),
-        spec.step_types("pre_tokenizer"),
-    )
+    built = _CLASS_SPLITS.get(name.removesuffix("Fast").removesuffix("Tokenizer"))
+    stored = spec.step_types("pre_tokenizer")
     if built and spec.has_vocabulary and stored != built:
         yield Problem(
             CONFIG,

@@ -38,7 +38,8 @@ def special_token_not_in_vocabulary(subject: Subject) -> list[Problem]:
 @rule("error", "Name a token of the vocabulary as the model's unk token.", needs_vocabulary=True)
 def unk_token_missing(subject: Subject) -> Iterator[Problem]:
     """The model needs an unk token for text that it cannot spell, and has none in its vocabulary."""
-    spec, unk = subject.spec, model_unk(subject.spec.stored)
+    spec = subject.spec
+    unk = model_unk(subject.spec.stored)
     # A BPE model that names no unk token drops such text instead: see bytes-dropped.
     if unk not in spec.model_vocab and (unk or spec.model_type != "BPE") and subject.token_text.missing_bytes():
         yield Problem(TOKENIZER, "model", f"the {spec.model_type} model's unk token, {unk!r}, is not in its vocabulary")
@@ -48,9 +49,11 @@ def unk_token_missing(subject: Subject) -> Iterator[Problem]:
 def declared_id_mismatch(subject: Subject) -> list[Problem]:
     """A file declares an id that is not the one the token gets. `tokenizers` renumbers silently."""
     spec = subject.spec
-    real, verb = {content: token["id"] for content, token in spec.declared.items()}, "is also declared as"
+    real = {content: token["id"] for content, token in spec.declared.items()}
+    verb = "is also declared as"
     if spec.has_vocabulary and not isinstance(spec.loaded, str):
-        real, verb = spec.vocab, "loads as"
+        real = spec.vocab
+        verb = "loads as"
     seen = [
         (item.kind, item.key, f"{item.content!r} is declared as {item.id} and {verb} {real[item.content]}")
         for item in spec.declarations
@@ -106,7 +109,8 @@ def template_token_mismatch(subject: Subject) -> list[Problem]:
 @rule("error", "Raise vocab_size, and resize the model's embedding to match.")
 def id_beyond_vocab_size(subject: Subject) -> Iterator[Problem]:
     """An id has no row in an embedding of the configured `vocab_size`. Only a note if no row can get that id."""
-    spec, declared = subject.spec, subject.spec.declared_size()
+    spec = subject.spec
+    declared = subject.spec.declared_size()
     if declared and not (subject.awaits_vocabulary and subject.vocab_size):
         ids = spec.model_vocab | {text: token["id"] or 0 for text, token in spec.declared.items()}
         if beyond := [token for token, id in ids.items() if id >= declared[0]]:

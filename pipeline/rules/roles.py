@@ -32,7 +32,8 @@ def no_document_separator(subject: Subject) -> Iterator[Problem]:
 )
 def framing_token_missing(subject: Subject) -> Iterator[Problem]:
     """`encode.bos` or `encode.eos` is true, and the tokenizer has no such token."""
-    encode, pieces = subject.encode, subject.framing.pieces
+    encode = subject.encode
+    pieces = subject.framing.pieces
     for role, wanted, piece in (("bos", encode.bos, pieces[0]), ("eos", encode.eos, pieces[-1])):
         if not subject.chat and wanted is True and piece.token is None:
             yield Problem(CONFIG, f"{role}_token", f"encode.{role} is true, and there is no {role.upper()} token")
@@ -85,11 +86,13 @@ def unk_is_eos_or_bos(subject: Subject) -> Iterator[Problem]:
 @rule("warning", "Make the model's config agree with the tokenizer, or generation will not stop where documents end.")
 def role_id_differs_from_model_config(subject: Subject) -> list[Problem]:
     """A BOS, EOS or pad id in config.json or generation_config.json is not the tokenizer's."""
-    spec, seen = subject.spec, []
+    spec = subject.spec
+    seen = []
     for kind in (MODEL, GENERATION):
         for role in ("bos", "eos", "pad"):
             if role in spec.roles and spec.roles[role].kind != CHOSEN:
-                token, ids = spec.roles[role].token, config_ids(spec.files, kind, role)
+                token = spec.roles[role].token
+                ids = config_ids(spec.files, kind, role)
                 real = spec.model_vocab.get(token, spec.declared[token]["id"])
                 if ids and real is not None and real not in ids:
                     given = ids if len(ids) > 1 else ids[0]
@@ -142,7 +145,8 @@ def role_token_not_special(subject: Subject) -> list[Problem]:
 def add_token_flag_contradicts_template(subject: Subject) -> list[Problem]:
     """`add_bos_token` or `add_eos_token` says one thing and the template another. `transformers` 4
     follows the flag, and 5 the template."""
-    spec, seen = subject.spec, []
+    spec = subject.spec
+    seen = []
     pieces = template(spec.stored)
     for role, piece in (("bos", pieces[0]), ("eos", pieces[-1])):
         flag = spec.config.get(f"add_{role}_token")
@@ -172,7 +176,8 @@ def special_token_listed_twice(subject: Subject) -> list[Problem]:
 @rule("warning", "Assign the token to its role in tokenizer_config.json, if that is what it is for.")
 def role_lookalike_unassigned(subject: Subject) -> list[Problem]:
     """A token is named like a role's, such as `<|unk|>`, while that role is empty or shares a token."""
-    spec, seen = subject.spec, []
+    spec = subject.spec
+    seen = []
     holders = Counter(role.token for role in spec.roles.values())
     idle = [text for text, token in spec.declared.items() if token["special"] and text not in holders]
     for role in ROLES:

@@ -79,7 +79,8 @@ def rule(
     severity: Severity, remedy: str, *, needs_vocabulary: bool = False, waivable: bool = True
 ) -> Callable[[Check], Check]:
     def register(check: Check) -> Check:
-        name, description = check.__name__.replace("_", "-"), " ".join((check.__doc__ or "").split())
+        name = check.__name__.replace("_", "-")
+        description = " ".join((check.__doc__ or "").split())
         RULES[name] = Rule(name, severity, remedy, description, check, needs_vocabulary, waivable)
         return check
 

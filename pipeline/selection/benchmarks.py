@@ -85,13 +85,17 @@ class Benchmarks:
         return {shard.source: identity.digest for shard, identity in self.files.items()}
 
     def index(self, work: Work, source: MixInput) -> Generator[Phase[Any], None, Index]:
-        task, build = Range("the benchmarks", 1), partial(self._build, work, source)
+        task = Range("the benchmarks", 1)
+        build = partial(self._build, work, source)
         (receipt,) = yield from WorkPhase(work, "reading benchmarks", [task], build, _Indexed).run()
         return Index(work, receipt, self.options.overlap_words)
 
     def _build(self, work: Work, source: MixInput, task: Range, stem: str) -> _Indexed:
-        reader, figures, first = _PhraseReader(source, self.options.overlap_words), dict[str, BenchmarkFigures](), 0
-        names, texts = work.writer(stem), work.writer(stem)
+        reader = _PhraseReader(source, self.options.overlap_words)
+        figures: dict[str, BenchmarkFigures] = {}
+        first = 0
+        names = work.writer(stem)
+        texts = work.writer(stem)
         for items in in_groups(
             read_items(list(self.files), self.options.benchmark_fields), _size_of, _BATCH_CHARACTERS
         ):
@@ -120,8 +124,11 @@ class _PhraseReader:
     """Strings go through the corpus's tokenizer, so that whatever it changes or loses is the same on both sides."""
 
     def __init__(self, source: MixInput, size: int) -> None:
-        spec, self._words, self._size = source.snapshot.spec(), source.word_reader, size
-        self._engine, self._unk = TokenizersEngine.of_spec(spec, "text"), TokenText.of_spec(spec).unk_id()
+        spec = source.snapshot.spec()
+        self._words = source.word_reader
+        self._size = size
+        self._engine = TokenizersEngine.of_spec(spec, "text")
+        self._unk = TokenText.of_spec(spec).unk_id()
         self._found: tuple[list[Ints], ...] = tuple([np.zeros(0, kind)] for kind in (np.uint64, np.int32, np.uint64))
 
     def add(self, strings: list[str], items: Ints) -> Ints:

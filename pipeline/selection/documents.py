@@ -23,7 +23,8 @@ def seeded_keys(seed: int, positions: Ints) -> Ints:
 
 def inside_framing(ids: Ragged, framing: list[int]) -> tuple[Ints, Ints]:
     """Where each document's own tokens start and end. One of these ids may stand before them, and one after."""
-    starts, ends = ids.offsets[:-1].copy(), ids.offsets[1:].copy()
+    starts = ids.offsets[:-1].copy()
+    ends = ids.offsets[1:].copy()
     filled = np.flatnonzero(ids.lengths)
     starts[filled] += np.isin(ids.values[starts[filled]], framing)
     ends[filled] -= np.isin(ids.values[ends[filled] - 1], framing)
@@ -50,7 +51,7 @@ class Documents:
             return pieces[0]
         tokens = {name: np.concatenate([piece.tokens[name] for piece in pieces]) for name in pieces[0].tokens}
         offsets = arrays.offsets_of(np.concatenate([piece.lengths for piece in pieces]))
-        return cls(tokens, offsets, pa.concat_batches([piece.about for piece in pieces]))
+        return cls(tokens, offsets, pa.concat_batches([piece.metadata for piece in pieces]))
 
     def to_arrow(self) -> pa.RecordBatch:
         columns = {name: self.column(name).as_binary() for name in self.tokens}

@@ -41,7 +41,10 @@ class DerivedJob(ABC, Generic[F]):
     """`settings` is all that decides the files, besides the sources' rows."""
 
     def __init__(self, folder: DerivedFolder[F], spec: SelectionSpec, settings: dict[str, Any]) -> None:
-        self.folder, self.storage, self.spec, self.settings = folder, folder.storage, spec, settings
+        self.folder = folder
+        self.storage = folder.storage
+        self.spec = spec
+        self.settings = settings
         self._origins = [source.origin for source in spec.sources.inputs]
         self.fingerprint = self._fingerprint()
         places = [self.storage, *(source.snapshot.storage for source in spec.sources.inputs)]
@@ -101,7 +104,8 @@ class DerivedJob(ABC, Generic[F]):
             self.folder.clear_work()
             self.warn(self.before.figures)
             return self._outcome("unchanged", self.before.figures, 0)
-        (figures, files), first = self._result, self._origins[0]
+        (figures, files) = self._result
+        first = self._origins[0]
         record = DerivedManifest(
             kind=self.folder.kind,
             output=first.output,
@@ -137,10 +141,13 @@ class DerivedJob(ABC, Generic[F]):
         """A model that was judged on the folder's held-out documents may now be trained on them."""
         if self.before is None or self.before.fingerprint == self.fingerprint:
             return
-        old, new = self.before.settings | self.before.settings.get("select", {}), self.spec.options
+        old = self.before.settings | self.before.settings.get("select", {})
+        new = self.spec.options
         if not old.get("validation_fraction"):
             return
-        fraction, seed, by = old["validation_fraction"], old.get("split_seed", 0), old.get("split_by", "ids")
+        fraction = old["validation_fraction"]
+        seed = old.get("split_seed", 0)
+        by = old.get("split_by", "ids")
         causes = []
         if (new.validation_fraction or 0) < fraction:
             causes.append(f"validation_fraction was {fraction:g} and is {new.validation_fraction:g}")

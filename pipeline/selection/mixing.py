@@ -39,7 +39,9 @@ def quotas(sources: list[MixInput], available: list[int], mix: MixConfig) -> lis
                 "Lower its epochs, or raise mix.max_epochs.",
             )
     taken = {index: int(count * available[index]) for index, count in passes.items()}
-    fixed, budget, total = sum(taken.values()), token_count(mix.tokens), sum(weights.values())
+    fixed = sum(taken.values())
+    budget = token_count(mix.tokens)
+    total = sum(weights.values())
     if budget is not None and (not total or budget < fixed):
         problem = (
             f"is less than the {fixed:,} tokens that the sources with epochs take"
@@ -112,11 +114,13 @@ class LastPassFinder:
             for drawn, lengths in self._candidates(task.source)
             for own in [drawn >> shift == last]
         )
-        taken, count = int(tokens[:last].sum()), int(documents[:last].sum())
+        taken = int(tokens[:last].sum())
+        count = int(documents[:last].sum())
         for key, length in sorted(chain.from_iterable(inside)):
             if taken + length > task.wanted:
                 return LastPass(cut=key, documents=count, tokens=taken)
-            taken, count = taken + length, count + 1
+            taken = taken + length
+            count = count + 1
         raise AssertionError("a remainder is less than a whole pass")
 
     def _candidates(self, source: int) -> Iterator[tuple[Ints, Ints]]:

@@ -70,14 +70,17 @@ class SelectJob(DerivedJob[SelectFigures]):
         figures = selection.figures()
         if not self._explains:
             return figures, {}
-        lister, spans = _Lister(selection), self.spec.sources.spans
-        pairing, with_copies = Pairing(self.work, self.spec.sources), lister.spans_with_copies()
+        lister = _Lister(selection)
+        spans = self.spec.sources.spans
+        pairing = Pairing(self.work, self.spec.sources)
+        with_copies = lister.spans_with_copies()
         asked = yield from pairing.deal("gathering copies", with_copies, lister.copies, by="match")
         named = yield from pairing.look_up("naming copies", asked, lister.matches, _MATCH)
         listed = yield from WorkPhase(
             self.work, "listing", spans, partial(lister.list_span, asked, named), _Listed
         ).run()
-        task, report = Range("the report", 1), partial(_report, selection, listed, figures)
+        task = Range("the report", 1)
+        report = partial(_report, selection, listed, figures)
         (receipt,) = yield from WorkPhase(self.work, "reporting", [task], report, TaskReceipt, is_last=True).run()
         return figures, dict(zip((REMOVED, REPORT), receipt.files, strict=True))
 
@@ -99,7 +102,8 @@ class _Lister:
         yield span.start + own, decisions.matches[own]
 
     def _places(self, span: DocumentRange) -> pa.RecordBatch:
-        sources, pieces = self.selection.spec.sources, []
+        sources = self.selection.spec.sources
+        pieces = []
         for group in span.groups:
             name = arrays.strings([sources.inputs[group.source].name])
             for _, rows in sources.batches(group):

@@ -71,7 +71,8 @@ class SelectionSpec:
         return {"select": changed, "mix": mix}
 
     def phases(self, work: Work) -> Generator[Phase[Any], None, "Selection"]:
-        groups, inputs = self.sources.groups, self.sources.inputs
+        groups = self.sources.groups
+        inputs = self.sources.inputs
         filters = yield from make_filters(work, self.sources, self.options, self.benchmarks)
         counts = yield from self._decide(work, filters)
         selection = Selection(
@@ -108,7 +109,8 @@ class SelectionSpec:
         )
 
     def _decide(self, work: Work, filters: list[Filter]) -> Generator[Phase[Any], None, list[FilterCounts]]:
-        sources, options = self.sources, self.options
+        sources = self.sources
+        options = self.options
         if not self.settings():
             return list(map(FilterCounts.of_all, sources.groups))
         task = partial(apply_filters, work, sources, filters, options)
@@ -174,9 +176,11 @@ class Selection:
         return Removed(**{r: sum(self.count("documents", n, STATUS_OF[r]) for n in sources) for r in STATUS_OF})
 
     def figures(self) -> SelectFigures:
-        total, rows = self.in_split("tokens", 0), []
+        total = self.in_split("tokens", 0)
+        rows = []
         for number, source in enumerate(self.spec.sources.inputs):
-            available, tokens = self.count("tokens", number, Status.TRAIN), self._trained("tokens", number)
+            available = self.count("tokens", number, Status.TRAIN)
+            tokens = self._trained("tokens", number)
             row = SourceFigures(
                 name=source.name,
                 available_tokens=available,
@@ -199,7 +203,8 @@ class Selection:
 
     def read(self, group: PartGroup, metadata: list[str]) -> Iterator[SelectedBatch]:
         """What is taken of a group, with the number of its source as `origin`, and these columns."""
-        sources, statuses = self.spec.sources, self.statuses(group)
+        sources = self.spec.sources
+        statuses = self.statuses(group)
         for place, rows in sources.batches(group):
             documents = _documents(rows, sources, group.source, metadata).with_metadata(
                 "origin", np.full(rows.num_rows, group.source, np.int16)

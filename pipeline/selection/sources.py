@@ -36,7 +36,8 @@ class MixInput:
 
     @property
     def origin(self) -> Origin:
-        manifest, storage = self.snapshot.manifest, self.snapshot.storage
+        manifest = self.snapshot.manifest
+        storage = self.snapshot.storage
         location = location_of(storage)
         return Origin(self.name, storage.root, manifest.snapshot, manifest.fingerprint, manifest.recipe.id, location)
 
@@ -140,14 +141,18 @@ class Sources:
     def spans(self) -> list[DocumentRange]:
         """Enough to keep a few workers busy, and few enough that an exchange between them has a small table."""
         spans: list[DocumentRange] = []
-        least, first, start, end = min(_SPAN_DOCUMENTS, sum(group.rows for group in self.groups) // 8), 0, 0, 0
+        least = min(_SPAN_DOCUMENTS, sum(group.rows for group in self.groups) // 8)
+        first = 0
+        start = 0
+        end = 0
         for count, group in enumerate(self.groups, 1):
             end += group.rows
             if end - start >= least or count == len(self.groups):
                 spans.append(
                     DocumentRange(f"documents from {start:,}", len(spans), tuple(self.groups[first:count]), start, end)
                 )
-                first, start = count, end
+                first = count
+                start = end
         return spans
 
     def spans_of(self, numbers: Ints) -> Ints:

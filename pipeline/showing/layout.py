@@ -16,7 +16,8 @@ _GUTTER = 9
 
 
 def lay_out(result: ShowResult, width: int, *, coloured: bool) -> list[str]:
-    documents, lines = result.documents, []
+    documents = result.documents
+    lines = []
     if result.index is not None:
         padding = f", then {plural(result.padding, 'token')} of padding" if result.padding else ""
         row = f"Row {result.index} of {result.split} in {one_line(result.dir)}"
@@ -44,7 +45,8 @@ def _heading(document: Document) -> str:
 def _token_lines(document: Document, width: int, coloured: bool) -> Iterator[str]:
     """A line starts with the position of its first token. It ends with the text's line, or where the mask changes."""
     tokens = document.tokens or list(map(str, document.input_ids))
-    kinds, masks = document.kinds or ["text"] * len(tokens), document.assistant_masks
+    kinds = document.kinds or ["text"] * len(tokens)
+    masks = document.assistant_masks
     cells: list[str] = []
     first = used = 0
     for place, (token, kind) in enumerate(zip(tokens, kinds, strict=True)):
@@ -53,7 +55,9 @@ def _token_lines(document: Document, width: int, coloured: bool) -> Iterator[str
             used + len(cell) > width or "\n" in tokens[place - 1] or (masks and masks[place] != masks[first])
         ):
             yield _line(document, first, cells)
-            cells, first, used = [], place, 0
+            cells = []
+            first = place
+            used = 0
         cells.append(f"\x1b[{_COLOURS[kind]}m{cell}\x1b[0m" if coloured and _COLOURS[kind] else cell)
         used += len(cell) + 1
     if cells:

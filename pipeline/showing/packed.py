@@ -40,7 +40,8 @@ class Pack:
         return cls(storage, record)
 
     def show(self, split: str, number: int, output: str | None) -> ShowResult:
-        splits, origins = self.record.figures.splits, self.record.sources
+        splits = self.record.figures.splits
+        origins = self.record.sources
         if split not in splits:
             raise ConfigError(f"{self.storage.root} has no split {split}.", f"It has: {', '.join(splits)}.")
         if number >= splits[split].rows:
@@ -49,7 +50,9 @@ class Pack:
                 "Rows count from 0.",
             )
         row, pieces = self._row(split, number)
-        borders, decoder, documents = arrays.offsets_of(row["seq_lengths"]).tolist(), self._decoder(output), []
+        borders = arrays.offsets_of(row["seq_lengths"]).tolist()
+        decoder = self._decoder(output)
+        documents = []
         for piece, start, end in zip(pieces or [{}] * len(borders), borders, borders[1:], strict=False):
             document = Document(
                 source=piece.get("source"),

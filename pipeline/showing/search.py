@@ -34,7 +34,8 @@ class Search:
     options: ShowConfig
 
     def documents(self) -> Iterator[Document]:
-        parts, token = self._parts(), self._token()
+        parts = self._parts()
+        token = self._token()
         with Progress("searching", sum(part.tokens for part in parts)) as progress:
             for rows in self.snapshot.batches(parts=parts):
                 ids = Ragged.of(rows[IDS])
@@ -52,7 +53,8 @@ class Search:
                 progress.advance(len(ids.values))
 
     def _candidates(self, rows: pa.RecordBatch, ids: Ragged, token: int | None) -> Ints:
-        options, chosen = self.options, np.arange(len(rows))
+        options = self.options
+        chosen = np.arange(len(rows))
         for column, value in (("id", options.id), ("source", options.source)):
             if value is not None:
                 chosen = np.intersect1d(chosen, _true(pc.equal(rows[column], arrays.strings([value])[0])))
@@ -67,7 +69,9 @@ class Search:
 
     def _parts(self) -> list[Part]:
         """Rows are in the order of the shards, so the counts of their documents say which parts have a source."""
-        manifest, source, row = self.snapshot.manifest, self.options.source, self.options.row
+        manifest = self.snapshot.manifest
+        source = self.options.source
+        row = self.options.row
         if source is None:
             return manifest.parts
         counts = {file.source: file for file in read_sources(self.snapshot.read(SOURCES))}
@@ -81,7 +85,8 @@ class Search:
         shards = Counter(dict.fromkeys((shard.path for shard in manifest.sources), 0))
         for name, file in counts.items():
             shards[_shard_of(name, shards)] += file.documents
-        shard, own = _shard_of(source, shards), counts[source]
+        shard = _shard_of(source, shards)
+        own = counts[source]
         start = sum(list(shards.values())[: list(shards).index(shard)])
         end = start + shards[shard]
         if row is not None and shard == source:
@@ -91,7 +96,8 @@ class Search:
 
     def _token(self) -> int | None:
         """A number is an id. Anything else is an entry of the vocabulary, or the text of one."""
-        given, spec = self.options.token, self.decoder.spec
+        given = self.options.token
+        spec = self.decoder.spec
         if given is None:
             return None
         if re.fullmatch("[0-9]{1,18}", given):
@@ -115,7 +121,8 @@ class Search:
     @cached_property
     def _wanted(self) -> Ragged:
         """The text goes through the tokenizer, so that what that changes, such as letter case, is changed here too."""
-        spec, text = self.decoder.spec, self.options.text or ""
+        spec = self.decoder.spec
+        text = self.options.text or ""
         mode = str(self.snapshot.manifest.recipe.entries["encode.special_tokens"])
         ids = TokenizersEngine.of_spec(spec, "match" if self.snapshot.manifest.is_chat else mode).encode(
             arrays.strings([text])

@@ -66,7 +66,8 @@ class Decoder:
 
     def fill_in(self, document: Document) -> Document:
         """A token that is the start of a character is given as its bytes, and the last one gets the character."""
-        token_text, utf8 = TokenText.of_spec(self.spec), codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        token_text = TokenText.of_spec(self.spec)
+        utf8 = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         document.text = self.text(np.array(document.input_ids, np.int64))
         for entry in self.snapshot.vocabulary(document.input_ids):
             token = utf8.decode(token_text.bytes_of(entry)) or token_text.of(entry)

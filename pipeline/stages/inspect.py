@@ -48,7 +48,8 @@ def statistics(config: Config) -> dict[str, Any]:
     """The JSON of stats.json. Writes report.html where it is missing or out of date."""
     check(config)
     output = Output(config.output.dir)
-    snapshot, storage = output.snapshot(config.snapshot), output.storage
+    snapshot = output.snapshot(config.snapshot)
+    storage = output.storage
     page = render_report(
         snapshot.read_json(STATS, Stats), snapshot.manifest, snapshot.read_json(VALIDATION, Validation), storage
     )
@@ -73,7 +74,8 @@ def compare(config: Config) -> Comparison:
     roots = [root for given in config.compare.dirs or filter(None, [config.output.dir]) for root in _outputs_in(given)]
     if not roots:
         raise ConfigError("There is nothing to compare.", "Name the outputs: tokenmill compare OUT1 OUT2")
-    by, page = config.compare.by, config.compare.report
+    by = config.compare.by
+    page = config.compare.report
     rows = [_figures(Output(root).snapshot(), by) for root in roots]
     if len({row.text_bytes for row in rows}) > 1:
         log.warning("these outputs hold different text, so their token counts are not comparable")

@@ -32,7 +32,8 @@ def gc(config: Config) -> GcResult:
     storage = output.storage
     with alone(storage), storage.working():
         head = output.head()
-        garbage, logs = find_garbage(output, head, config.gc.keep), old_logs(storage, config.gc.keep)
+        garbage = find_garbage(output, head, config.gc.keep)
+        logs = old_logs(storage, config.gc.keep)
         if not config.gc.dry_run:
             delete_garbage(output, head, garbage)
             delete_others(storage, logs)
@@ -64,14 +65,16 @@ def unpin(config: Config) -> PinResult:
 def _chosen(config: Config) -> tuple[Output, int]:
     """A pinned snapshot need not be readable."""
     check(config)
-    output, number = Output(config.output.dir), config.snapshot
+    output = Output(config.output.dir)
+    number = config.snapshot
     return output, number if number and output.is_pinned(number) else output.snapshot(number).number
 
 
 def verify(config: Config) -> VerifyResult:
     """Damage does not raise: see `ok`. Beside an output, a pack or an export that is not made yet is passed over."""
     check(config)
-    root, folders = config.output.dir, list(filter(None, [config.pack.dir, config.export.dir, config.select.dir]))
+    root = config.output.dir
+    folders = list(filter(None, [config.pack.dir, config.export.dir, config.select.dir]))
     given = {"output": root or ""} | {name: source.dir or "" for name, source in config.mix.sources.items()}
     derived = list(filter(None, (_verify_derived(folder, given) for folder in folders)))
     if root or not folders:
@@ -123,7 +126,8 @@ def _verify_output(output: Output, number: int | None) -> VerifyResult:
         return VerifyResult(
             output=output.root, snapshot=number or 0, ok=False, problems=[error.message], remedy=error.remedy
         )
-    faults, manifest = list(find_faults(output, snapshot)), snapshot.manifest
+    faults = list(find_faults(output, snapshot))
+    manifest = snapshot.manifest
     try:
         if marks := {fault.mark for fault in faults if fault.mark}:
             with output.storage.working():
@@ -146,14 +150,16 @@ def _verify_output(output: Output, number: int | None) -> VerifyResult:
 def purge(config: Config) -> PurgeResult:
     """The new snapshot is published first, and what was found is recorded next. So a purge that is killed can go on."""
     check(config)
-    output, ids = Output(config.output.dir), read_ids(config.corpus.blocklist)
+    output = Output(config.output.dir)
+    ids = read_ids(config.corpus.blocklist)
     if not ids:
         raise ConfigError("There is no id to purge.", "Give a file with one id on each line: corpus.blocklist=FILE.")
     if not (config.corpus.paths() or config.corpus.dataset):
         raise ConfigError("`purge` tokenizes again, and no corpus is given.", "Give it all the keys of your usual run.")
     if not output.is_claimed(forgiving=config.output.rebuild):
         raise ConfigError(f"{output.root} is not an output.", "Check output.dir. For a new one, use `tokenmill run`.")
-    storage, scan = output.storage, BlockedIdScan(output.storage, Blocklist.of(ids))
+    storage = output.storage
+    scan = BlockedIdScan(output.storage, Blocklist.of(ids))
     if config.purge.dry_run or config.gc.dry_run:
         plan = plan_for(output, scan, config)
         if plan.refused:
@@ -183,9 +189,13 @@ def _require_consent(found: PurgeScan, config: Config) -> None:
 
 
 def _sweep(found: PurgeScan, ids: list[str], made: int, *, dry_run: bool) -> PurgeResult:
-    output, storage = found.output, found.output.storage
-    purged, garbage, present = found.added_to(Purged.read(storage)), found.garbage(), storage.files()
-    others, copies = leftovers_among(present) | old_logs(storage, 0), []
+    output = found.output
+    storage = found.output.storage
+    purged = found.added_to(Purged.read(storage))
+    garbage = found.garbage()
+    present = storage.files()
+    others = leftovers_among(present) | old_logs(storage, 0)
+    copies = []
     try:
         copies = found.twins()
     except DamagedError as error:
@@ -194,7 +204,8 @@ def _sweep(found: PurgeScan, ids: list[str], made: int, *, dry_run: bool) -> Pur
         purged.save(storage)
         delete_garbage(output, found.head, garbage)
         delete_others(storage, others)
-    files, removed = garbage.files | others, set(purged.removed)
+    files = garbage.files | others
+    removed = set(purged.removed)
     return PurgeResult(
         output=output.root,
         dry_run=dry_run,

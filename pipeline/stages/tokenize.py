@@ -113,14 +113,16 @@ def train(config: Config) -> TrainResult:
             "Choose a preset, or give a config without a vocabulary and tokenizer.vocabulary=train.",
         )
     require_valid(skeleton, config.validate)
-    output, listing = Output(config.output.dir), list_corpus(config.corpus).require_shards()
+    output = Output(config.output.dir)
+    listing = list_corpus(config.corpus).require_shards()
     blocklist = Blocklist.read(config.corpus.blocklist)
     output.claim()
     with output.storage.exclusive(), output.storage.working():
         _, published = read_published(output, rebuild=False)
         vocabulary = Vocabulary(skeleton, config, output.storage, published)
         trained = vocabulary.stored() is None
-        spec, place = vocabulary.valid(listing, blocklist).spec, "tokenizer"
+        spec = vocabulary.valid(listing, blocklist).spec
+        place = "tokenizer"
         if published is None:
             for name, content in spec.export().items():
                 write(output.storage, f"tokenizer/{name}", content)

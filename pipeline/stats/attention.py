@@ -18,7 +18,8 @@ def attention(stats: Stats, absent_id: str | None) -> list[Attention]:
 
 
 def _losses(stats: Stats) -> Iterator[tuple[str, str, str]]:
-    records, estimates = stats.records, stats.estimates
+    records = stats.records
+    estimates = stats.estimates
     if bad := records.rejected - records.blocked:
         message = f"{bad:,} of {plural(records.read, 'record')} could not be read."
         yield "rejects", message, "rejects.jsonl has the file, line and reason of each."

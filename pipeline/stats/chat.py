@@ -20,7 +20,8 @@ def count_chat(tally: Tally, batch: Batch, framed: Framed, spec: Spec) -> None:
         return
     tally.events.update(framed.chat.events)
     if tally.example is None:
-        ids, mask = framed.ids[0], framed.chat.mask[: framed.ids.offsets[1]]
+        ids = framed.ids[0]
+        mask = framed.chat.mask[: framed.ids.offsets[1]]
         borders = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)][: _EXAMPLE_STRETCHES + 1]
         texts = [
             (spec.compiled.decode(ids[a:b].tolist(), skip_special_tokens=False), bool(mask[a]))

@@ -89,7 +89,8 @@ class TokenCounter:
         self._is_whitespace = np.zeros(spec.size, bool)
         self._whitespace_ids = np.array(list(token_text.whitespace), np.intp)
         self._is_whitespace[self._whitespace_ids] = True
-        self._unk, self._groups = token_text.unk_id(), GroupCounter(spec)
+        self._unk = token_text.unk_id()
+        self._groups = GroupCounter(spec)
         self._literals = [(token.encode(), id) for token, id in spec.special.items()]
         self._finder = ahocorasick_rs.BytesAhoCorasick([data for data, _ in self._literals])
         matching = special_tokens == "match"
@@ -98,7 +99,8 @@ class TokenCounter:
         self._edges = (framing.pieces[0].id, framing.pieces[-1].id) if matching else (None, None)
 
     def count(self, tally: Tally, batch: Batch, framed: Framed) -> None:
-        ids, lengths = framed.ids, framed.ids.lengths
+        ids = framed.ids
+        lengths = framed.ids.lengths
         histogram = np.bincount(ids.values, minlength=len(tally.tokens))
         tally.tokens += histogram
         tally.inserted.update(framed.inserted)
@@ -135,11 +137,13 @@ class TokenCounter:
     def _count_literals(self, tally: Tally, batch: Batch) -> None:
         patterns, owners = np.concatenate([self._find_literals(Ragged.of(column)) for column in batch.texts], axis=1)
         for pattern in np.flatnonzero(np.bincount(patterns)).tolist():
-            (literal, id), counts = self._literals[pattern], np.bincount(owners[patterns == pattern])
+            (literal, id) = self._literals[pattern]
+            counts = np.bincount(owners[patterns == pattern])
             if any(literal.endswith(literal[:size]) for size in range(1, len(literal))):  # it can overlap itself
                 for owner in np.flatnonzero(counts > 1).tolist():
                     counts[owner] = sum(data.count(literal) for data in _utf8(batch, owner))
-            seen, documents = tally.literals.setdefault(id, Occurrences()), np.flatnonzero(counts)
+            seen = tally.literals.setdefault(id, Occurrences())
+            documents = np.flatnonzero(counts)
             seen.count += int(counts.sum())
             seen.documents += len(documents)
             seen.places += [_place(batch, d, literal) for d in documents[: FIRST_PLACES - len(seen.places)].tolist()]
@@ -205,7 +209,8 @@ def _count_unbalanced(tally: Tally, batch: Batch, ids: Ragged, markers: list[tup
             depths = np.append(0, np.cumsum(own))
             # The first to close nothing, or else the first that stays open.
             culprit = np.argmax(depths < 0) - 1 if dips[place] else np.flatnonzero(depths == 0)[-1]
-            marker, skip = closer if dips[place] else opener, int(np.count_nonzero(own[:culprit] == own[culprit]))
+            marker = closer if dips[place] else opener
+            skip = int(np.count_nonzero(own[:culprit] == own[culprit]))
             seen.places.append(_place(batch, int(owners[place]), marker.encode(), skip))
 
 
@@ -224,7 +229,8 @@ def _place(batch: Batch, document: int, literal: bytes, skip: int = 0) -> Place:
 class GroupCounter:
     def __init__(self, spec: Spec) -> None:
         token_text = TokenText.of_spec(spec)
-        self._unk, self._spellings = token_text.unk_id(), None
+        self._unk = token_text.unk_id()
+        self._spellings = None
         if not token_text.spells_all_text():
             entries = dict.fromkeys(range(spec.size), "") | {id: entry for entry, id in spec.vocab.items()}
             self._spellings = Ragged.from_bytes(list(token_text.non_space_bytes(entries.values())))
@@ -238,7 +244,8 @@ class GroupCounter:
             if way in batch.metadata:
                 names, numbers = _numbered(batch.metadata[way])
             else:
-                names, numbers = list(map(folder_of, batch.sources)) if way == "folder" else batch.sources, sources
+                names = list(map(folder_of, batch.sources)) if way == "folder" else batch.sources
+                numbers = sources
             if len({*groups, *names}) > MOST_GROUPS or (way in batch.metadata and max(map(len, names)) > _LONGEST_NAME):
                 groupings[way] = None
                 continue

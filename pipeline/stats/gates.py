@@ -70,7 +70,8 @@ def _blame(sources: list[SourceCounts], excess: Callable[[SourceCounts], float],
 
 def _ceilings(sources: list[SourceCounts], gates: GatesConfig) -> Iterator[str]:
     total = _figures(total_of(sources))
-    unk, whitespace = gates.max_unk_rate, gates.max_whitespace_share
+    unk = gates.max_unk_rate
+    whitespace = gates.max_whitespace_share
     checks: list[tuple[str, float | None, Callable[[SourceCounts], float]]] = [
         ("unk_rate", unk, lambda s: s.unk_tokens - (unk or 0) * s.tokens),
         ("whitespace_share", whitespace, lambda s: s.whitespace_tokens - (whitespace or 0) * s.tokens),
@@ -85,7 +86,8 @@ def _ceilings(sources: list[SourceCounts], gates: GatesConfig) -> Iterator[str]:
 
 
 def _drift(sources: list[SourceCounts], before: list[SourceCounts], ceiling: float) -> list[str]:
-    old, new = _figures(total_of(before)), _figures(total_of(sources))
+    old = _figures(total_of(before))
+    new = _figures(total_of(sources))
     moved = [
         f"{name} {old[name]:.6g} to {new[name]:.6g}"
         for name in _DRIFTING

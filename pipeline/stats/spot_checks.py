@@ -46,7 +46,8 @@ class Sample:
 
     def pick(self, batch: Batch) -> list[Picked]:
         """The documents below the threshold."""
-        texts, keys = Ragged.of(batch.texts[0]), row_hashes(batch.texts[0].view(pa.binary()), SEED)
+        texts = Ragged.of(batch.texts[0])
+        keys = row_hashes(batch.texts[0].view(pa.binary()), SEED)
 
         def picked(document: int) -> Picked:
             text = texts[document][: 4 * MOST_CHARACTERS].tobytes().decode("utf-8", "ignore")
@@ -80,7 +81,8 @@ class Examiner:
         if self._engines.is_fast and not self._engines.active.encode(texts).equals(encoded):
             raise DisagreementError
         for index, document in enumerate(picked):
-            text, ids = document.text, encoded[index].tolist()
+            text = document.text
+            ids = encoded[index].tolist()
             back = self._spec.compiled.decode(ids, skip_special_tokens=False)
             lost = back != text
             other = lost and back.translate(_NO_WHITESPACE) != text.translate(_NO_WHITESPACE)

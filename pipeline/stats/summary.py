@@ -21,7 +21,8 @@ _TOP_TOKENS = 30
 
 
 def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, previous: Stats | None) -> Stats:
-    total, token_text = tally.total(), TokenText.of_spec(spec)
+    total = tally.total()
+    token_text = TokenText.of_spec(spec)
     unk = token_text.unk_id()
     sources = sorted(tally.sources.values(), key=lambda source: source.source)
     stats = Stats(

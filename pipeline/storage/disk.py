@@ -122,11 +122,13 @@ class DiskStorage:
         Of two writers, at least one sees the other's offer. If it deletes that in time, the other's
         rename fails. If not, it finds the version changed. A writer that is paused blocks nobody.
         """
-        offers, name = self.folder / PRIVATE / "offers", xxhash.xxh3_64_hexdigest(path.encode())
+        offers = self.folder / PRIVATE / "offers"
+        name = xxhash.xxh3_64_hexdigest(path.encode())
         make_folder(offers)
         make_folder((self.folder / path).parent)
         while True:
-            offer, local = offers / f"{name}-{uuid.uuid4().hex}", stage(self, data)
+            offer = offers / f"{name}-{uuid.uuid4().hex}"
+            local = stage(self, data)
             sync(local)
             os.replace(local, offer)
             for other in offers.glob(f"{name}-*"):

@@ -33,8 +33,11 @@ class FileWriter:
     closed = False
 
     def __init__(self, storage: Storage, *, read_soon: bool = False) -> None:
-        self._storage, self._path, self._read_soon = storage, storage.scratch(), read_soon
-        self._file, self._hash = self._path.open("wb"), xxhash.xxh3_128()
+        self._storage = storage
+        self._path = storage.scratch()
+        self._read_soon = read_soon
+        self._file = self._path.open("wb")
+        self._hash = xxhash.xxh3_128()
         self.size = self.rows = self.tokens = self._written_back = 0
         self._thread = ThreadPoolExecutor(1)
         self._syncs: list[Future[None]] = []
@@ -72,7 +75,9 @@ class PartWriter:
     """Rows as Arrow streams: `datasets` loads no other form, and maps a file only if it is not compressed."""
 
     def __init__(self, storage: Storage, stem: str, part_bytes: int = 2**62, compression: str | None = None) -> None:
-        self._storage, self._stem, self._part_bytes = storage, stem, part_bytes
+        self._storage = storage
+        self._stem = stem
+        self._part_bytes = part_bytes
         self._options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
         self._parts: list[Part] = []
         self._file: FileWriter | None = None

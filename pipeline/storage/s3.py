@@ -121,7 +121,9 @@ class S3Storage:
         def call(operation: str, **arguments: object) -> Any:
             return self._call(path, operation, Key=f"{self._prefix}/{path}".partition("/")[2], **arguments)
 
-        upload, pieces, held = call("create_multipart_upload")["UploadId"], list[dict[str, object]](), bytearray()
+        upload = call("create_multipart_upload")["UploadId"]
+        pieces: list[dict[str, object]] = []
+        held = bytearray()
         try:
             for block in chain(blocks, [None]):
                 held += block or b""

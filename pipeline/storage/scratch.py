@@ -45,7 +45,8 @@ def has_ended(process: str) -> bool:
 
 class Scratch:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._tag = folder, uuid.uuid4().hex[:12]
+        self.folder = folder
+        self._tag = uuid.uuid4().hex[:12]
 
     def prefix(self) -> str:
         return f"{_PREFIX}{this_process()}-{self._tag}-"

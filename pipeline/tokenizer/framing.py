@@ -71,7 +71,8 @@ class Framing:
 
     def apply(self, texts: list[Ragged], dtype: str) -> Framed:
         """Frame a batch. `texts` has the ids of every first text and, with pairs, of every second."""
-        count, width = len(texts[0]), len(self.pieces)
+        count = len(texts[0])
+        width = len(self.pieces)
         # All that a row is made of: each text, each piece's token, and last nothing.
         tokens = np.array([piece.id or 0 for piece in self.pieces])
         stock = Ragged(
@@ -109,8 +110,11 @@ def choose_framing(spec: Spec, encode: EncodeConfig, *, pair: bool) -> Framing:
     """Start from the tokenizer's template, and add or remove BOS and EOS as asked."""
     pieces = template(spec.stored, pair=pair)
     places = [place for place, piece in enumerate(pieces) if piece.text is not None] or [0]
-    head, body, tail = pieces[: places[0]], pieces[places[0] : places[-1] + 1], pieces[places[-1] + 1 :]
-    bos, eos = spec.role_id("bos"), spec.role_id("eos")
+    head = pieces[: places[0]]
+    body = pieces[places[0] : places[-1] + 1]
+    tail = pieces[places[-1] + 1 :]
+    bos = spec.role_id("bos")
+    eos = spec.role_id("eos")
     if encode.bos is False:
         head = _without(head, bos)
     elif (encode.bos is True or encode.bos_token or spec.config.get("add_bos_token")) and _lacks(head, bos):

@@ -111,7 +111,8 @@ def ends_a_turn(token: str) -> bool:
 def model_unk(tokenizer: Json) -> str | None:
     """The token that the model gives for text that it cannot spell."""
     model = tokenizer.get("model", {})
-    vocab, index = model.get("vocab"), model.get("unk_id")
+    vocab = model.get("vocab")
+    index = model.get("unk_id")
     if isinstance(vocab, list):
         return vocab[index][0] if index is not None and index < len(vocab) else None
     return model.get("unk_token") or None
@@ -129,7 +130,8 @@ def resolve_roles(files: Files, found: list[Declaration], added: dict[str, Json]
             roles.setdefault(item.role, Role(item.content, item.kind, item.key))
     named = bool(roles)
     tokenizer = files.data(TOKENIZER)
-    unk, vocab = model_unk(tokenizer), tokenizer.get("model", {}).get("vocab", {})
+    unk = model_unk(tokenizer)
+    vocab = tokenizer.get("model", {}).get("vocab", {})
     if unk and (isinstance(vocab, list) or unk in vocab or unk in added):
         roles.setdefault("unk", Role(unk, TOKENIZER, "model"))
     special = {token["id"]: content for content, token in added.items() if token["special"]}

@@ -31,7 +31,8 @@ def template(tokenizer: Json, *, pair: bool = False) -> list[Piece]:
     pieces = [Piece(0, text=0), Piece(1, text=1)] if pair else [Piece(0, text=0)]
     for step in steps(tokenizer.get("post_processor")):
         # Two processors in a row each frame a text; the later one wraps the earlier one's result.
-        inner, pieces = pieces, _pieces(step, pair) or pieces
+        inner = pieces
+        pieces = _pieces(step, pair) or pieces
         if pieces is not inner and not pair:
             pieces = [part for piece in pieces for part in (inner if piece.text == 0 else [piece])]
     return pieces
@@ -49,7 +50,8 @@ def _pieces(step: Json, pair: bool) -> list[Piece]:
     pieces = []
     for entry in step.get("pair" if pair else "single", []):
         for kind, item in entry.items():
-            type_id, defined = item.get("type_id", 0), step.get("special_tokens", {}).get(item["id"])
+            type_id = item.get("type_id", 0)
+            defined = step.get("special_tokens", {}).get(item["id"])
             if kind == "Sequence":
                 pieces.append(Piece(type_id, text=int(item["id"] == "B")))
             elif defined is None or len(defined["tokens"]) != len(defined["ids"]):

@@ -142,7 +142,8 @@ class TokenText:
     def space_led(self) -> list[int]:
         """The ids of the ordinary tokens that start with a space."""
         marks = (" ", BYTE_ALPHABET[0x20] if self._byte_level else self._space_mark, "<0x20>")
-        vocab, added = self._spec.vocab, self._spec.added
+        vocab = self._spec.vocab
+        added = self._spec.added
         return [
             id
             for token, id in vocab.items()

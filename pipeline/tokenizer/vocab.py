@@ -59,7 +59,8 @@ def assign_ids(skeleton: Spec, vocab_size: int | None) -> Layout:
 def select_merges(layout: Layout, merges: Iterable[Sequence[str]], size: int | None) -> list[tuple[str, str]]:
     """The first merges that fit, without those whose result an added token would always pre-empt."""
     shadows = [to_alphabet(text.encode()) for text, token in layout.added.items() if not token["special"]]
-    known, kept = set(BYTE_ALPHABET.values()), []
+    known = set(BYTE_ALPHABET.values())
+    kept = []
     for left, right in merges:
         token = left + right
         if left not in known or right not in known or token in layout.added:

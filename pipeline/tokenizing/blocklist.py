@@ -49,7 +49,8 @@ class BlockedIdScan:
 
     def admitted(self, ids: Iterable[str]) -> set[str]:
         """The units whose rows and rejects are those that this list would give."""
-        listed, units = self.blocklist.hashes, set(ids)
+        listed = self.blocklist.hashes
+        units = set(ids)
         same = {id for id in units if split_blocklist(id)[1] == self.blocklist.digest}
         others = {
             receipt.unit: receipt.parts

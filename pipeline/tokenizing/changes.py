@@ -42,7 +42,8 @@ def refuse_losses(previous: Snapshot | None, listing: Listing, allowed: float) -
     if previous is None:
         listing.require_shards()
         return
-    removed, before = _removed(previous, listing), len(previous.manifest.sources)
+    removed = _removed(previous, listing)
+    before = len(previous.manifest.sources)
     if len(removed) > allowed * before:
         new = len(listing.shards) - (before - len(removed))
         now = f"has {plural(new, 'new file')}" if listing.shards else "holds no data files"

@@ -83,7 +83,8 @@ class Commit:
         """Why the published snapshot will not do, if it will not."""
         if self.previous is None or self.head.lost:
             return "there is no readable snapshot"
-        manifest, worker = self.previous.manifest, self.phase.worker
+        manifest = self.previous.manifest
+        worker = self.phase.worker
         if manifest.recipe != worker.recipe or manifest.units != self._ids:
             return "the rows change"
         if manifest.encoder.revision != worker.encoder.revision:
@@ -137,8 +138,13 @@ class Commit:
         return read_sources(self.previous.read(SOURCES))
 
     def _publish(self, gathered: Gathered) -> Manifest:
-        worker, spec, storage, tally = self.phase.worker, self.tokenizer.spec, self.output.storage, gathered.tally
-        shards, corpus, previous = self.listing.shards, worker.fields.corpus, self.previous
+        worker = self.phase.worker
+        spec = self.tokenizer.spec
+        storage = self.output.storage
+        tally = gathered.tally
+        shards = self.listing.shards
+        corpus = worker.fields.corpus
+        previous = self.previous
         sources = sorted(tally.sources.values(), key=lambda source: source.source)
         if shards:
             texts = {s.source for s in sources if s.rejected and (format_of(s.source, corpus)[0] or "text") == "text"}

@@ -89,9 +89,15 @@ class TokenizeJob:
         scan: BlockedIdScan,
     ) -> None:
         self._scan = scan
-        self._config, self._output, self._head, self._previous = config, output, head, previous
-        self._tokenizer, self.storage, self.digests = tokenizer, output.storage, Digests(output.storage)
-        spec, corpus = tokenizer.spec, config.corpus
+        self._config = config
+        self._output = output
+        self._head = head
+        self._previous = previous
+        self._tokenizer = tokenizer
+        self.storage = output.storage
+        self.digests = Digests(output.storage)
+        spec = tokenizer.spec
+        corpus = config.corpus
         saved = previous.manifest.recipe.entries if previous else {}
         encoder = choose_encoder(corpus)(spec, EncoderOptions(corpus, config.encode, config.chat, saved))
         recipe = make_recipe(spec, encoder, corpus, config.encode.special_tokens, config.output.dtype)
@@ -110,7 +116,8 @@ class TokenizeJob:
         self._plan(listing)
 
     def _plan(self, listing: Listing) -> None:
-        config, self._listing = self._config, listing
+        config = self._config
+        self._listing = listing
         self.phase = UnitPhase(
             self._worker,
             divide(listing.shards, config.corpus),
@@ -124,12 +131,14 @@ class TokenizeJob:
     def refuse_other_rows(self) -> None:
         """Raise if published rows would change for any reason but a change of their files or of the blocklist."""
         refuse_returns(self.storage, self._previous, self._scan.blocklist, self._config.corpus)
-        saved, recipe = self._previous and self._previous.manifest, self._worker.recipe
+        saved = self._previous and self._previous.manifest
+        recipe = self._worker.recipe
         if not saved or saved.recipe == recipe or self._config.output.rebuild:
             return
         if legacy.is_corrected(saved.recipe, recipe):
             return
-        before, now = dict(saved.recipe.entries), dict(recipe.entries)
+        before = dict(saved.recipe.entries)
+        now = dict(recipe.entries)
         if saved.recipe.tokenizer != recipe.tokenizer:
             for entries, origin in ((before, saved.tokenizer.origin), (now, self._tokenizer.spec.files.origin)):
                 entries["tokenizer"] = f"{origin}, content {entries['tokenizer']:.12}"

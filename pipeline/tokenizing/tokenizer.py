@@ -36,7 +36,8 @@ class ValidTokenizer:
 def load_tokenizer(config: Config, *, for_run: bool) -> Subject:
     spec, awaits_vocabulary = _read(config.tokenizer, config.train.vocab_size)
     spec = with_chosen_tokens(spec, config.encode)
-    corpus, chat = config.corpus, None
+    corpus = config.corpus
+    chat = None
     if corpus.is_chat:
         spec = with_template_of(spec, config.chat)
         chat = choose_format(spec, config.chat, None)

@@ -46,8 +46,12 @@ class Vocabulary:
     """The vocabulary that a config asks for. The corpus is not among its settings: it may change."""
 
     def __init__(self, skeleton: Subject, config: Config, storage: Storage, published: Snapshot | None) -> None:
-        self._skeleton, self._config, self._storage, self._published = skeleton, config, storage, published
-        options, spec = config.train, skeleton.spec
+        self._skeleton = skeleton
+        self._config = config
+        self._storage = storage
+        self._published = published
+        options = config.train
+        spec = skeleton.spec
         self._layout = assign_ids(spec, options.vocab_size)
         self._size = self._layout.size or DEFAULT_SIZE
         self.settings: dict[str, Setting] = {

@@ -21,7 +21,8 @@ _IS_UNSPACED = re.compile(f"[{_UNSPACED}]").match
 WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 _ZERO_WIDTH_SPACE = "\u200b"
 _ASCII = bytes(byte if byte > 0x7F or chr(byte).isalnum() else 0x20 for byte in range(256)).lower()
-_UNSEEN, _KEPT = 0, -1
+_UNSEEN = 0
+_KEPT = -1
 
 
 def fold_ascii(text: Ragged) -> Ragged:

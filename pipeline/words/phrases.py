@@ -23,7 +23,8 @@ class _Sieve:
 
     def __init__(self, members: Ints) -> None:
         bits = min(34, len(members).bit_length() + 5)
-        self._shift, self._tables = np.uint64(64 - bits), np.zeros((2, 1 << bits - 3), np.uint8)
+        self._shift = np.uint64(64 - bits)
+        self._tables = np.zeros((2, 1 << bits - 3), np.uint8)
         for start in range(0, len(members), 1 << 20):
             some = members[start : start + (1 << 20)]
             np.bitwise_or.at(self._tables[0], *self._places(some))
@@ -67,7 +68,8 @@ class Phrases:
     def sorted(cls, size: int, hashes: Ints, labels: Ints, openings: Ints) -> "Phrases":
         """A phrase that has several labels keeps the lowest."""
         order = np.argsort(hashes)
-        hashes, labels = hashes[order], labels[order]
+        hashes = hashes[order]
+        labels = labels[order]
         del order
         firsts = np.flatnonzero(arrays.changes(hashes))
         return cls(size, hashes[firsts], np.minimum.reduceat(labels, firsts), np.sort(openings))

@@ -44,7 +44,8 @@ class Words:
 
     def runs(self, size: int) -> Ints:
         """The run from each word on. Ask `fit` which of them end within their document."""
-        (sums, inverse), runs = self._sums, np.zeros(len(self.hashes.values), np.uint64)
+        (sums, inverse) = self._sums
+        runs = np.zeros(len(self.hashes.values), np.uint64)
         whole = runs[: max(0, len(sums) - size)]
         np.subtract(sums[size:], sums[: len(whole)], out=whole)
         whole *= inverse[: len(whole)]
@@ -56,7 +57,8 @@ class Words:
 
     def without(self, phrases: "Words") -> "Words":
         """With every occurrence of these runs of words taken out."""
-        values, offsets = self.hashes.values, self.hashes.offsets
+        values = self.hashes.values
+        offsets = self.hashes.offsets
         kept = np.ones(len(values), bool)
         for start, size in zip(phrases.hashes.offsets.tolist(), phrases.hashes.lengths.tolist(), strict=False):
             if size:
@@ -70,7 +72,8 @@ class WordReader:
     """`spellings` has, for each id, the bytes that it adds to a text."""
 
     def __init__(self, spellings: Iterable[bytes]) -> None:
-        self._spellings, self._normalizer = fold_ascii(Ragged.from_bytes([*spellings, END])), Normalizer()
+        self._spellings = fold_ascii(Ragged.from_bytes([*spellings, END]))
+        self._normalizer = Normalizer()
 
     def of_ids(self, ids: Ragged) -> Iterator[Words]:
         """A few documents at a time."""

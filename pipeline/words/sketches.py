@@ -17,7 +17,8 @@ BANDS = 16
 # A band has 8 of a full sketch's hashes on average, and should seldom fall short of this.
 _MOST_IN_A_BAND = 6
 _MISSED_AT_THRESHOLD = 0.02
-_HALF, _LOW = np.uint64(32), np.uint64(2**32 - 1)
+_HALF = np.uint64(32)
+_LOW = np.uint64(2**32 - 1)
 
 
 def _tags(rows: Ragged) -> Ints:
@@ -27,9 +28,12 @@ def _tags(rows: Ragged) -> Ints:
 
 def sketch(words: Words) -> Ragged:
     """The words of a document that has fewer than five are one run. One with none has an empty sketch."""
-    rows, runs = words.hashes, words.runs(RUN_WORDS)
+    rows = words.hashes
+    runs = words.runs(RUN_WORDS)
     filled = np.flatnonzero(rows.lengths)
-    starts, ends, first = rows.offsets[filled], rows.offsets[filled + 1], np.zeros(len(rows), np.uint64)
+    starts = rows.offsets[filled]
+    ends = rows.offsets[filled + 1]
+    first = np.zeros(len(rows), np.uint64)
     first[filled] = words.runs_at(starts, np.minimum(ends - starts, RUN_WORDS))
     for back in range(1, RUN_WORDS):  # these runs would reach into the next document
         runs[np.maximum(ends - back, starts)] = first[filled]
@@ -76,6 +80,7 @@ def similarities(ours: Ragged, theirs: Ragged) -> npt.NDArray[np.float64]:
     keys = np.concatenate([_tags(side) | side.values.astype(np.uint64) for side in (ours, theirs)])
     keys.sort()
     ends = np.searchsorted(keys, np.arange(len(ours), dtype=np.uint64) << _HALF | ceilings, side="right")
-    starts, distinct = (ours.offsets + theirs.offsets)[:-1], arrays.offsets_of(arrays.changes(keys))
+    starts = (ours.offsets + theirs.offsets)[:-1]
+    distinct = arrays.offsets_of(arrays.changes(keys))
     either = distinct[ends] - distinct[starts]
     return np.asarray((ends - starts - either) / np.maximum(either, 1))

@@ -59,7 +59,8 @@ class _Lines:
 
     def __init__(self, source: Iterator[bytes], limit: int, *, quoted: bool) -> None:
         self._text = io.TextIOWrapper(io.BufferedReader(BlockStream(source)), "utf-8", "surrogateescape", newline="")
-        self._limit, self._quoted = limit, quoted
+        self._limit = limit
+        self._quoted = quoted
         self.count = self._length = self._quotes = 0
         self.record: list[str] = []
 
@@ -101,11 +102,13 @@ def read_delimited(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Bl
     names = {path: name for path in fields.paths if (name := spelling(header.names, path)) is not None}
     if twice := [name for name in names.values() if header.names.count(name) > 1]:
         raise UnreadableError(f"its header has the column {twice[0]!r} twice")
-    before, data = header.line, head[sum(map(len, head.splitlines(True)[: header.line])) :]
+    before = header.line
+    data = head[sum(map(len, head.splitlines(True)[: header.line])) :]
     while len(data) >= _LEAST_BYTES and (found := _regular_rows(data, header, names, fields)):
         columns, end = found
         yield Block(len(columns.lines), end, partial(replace, columns, lines=before + 1 + columns.lines))
-        before, data = before + data.count(b"\n", 0, end), data[end:] + next(source, b"")
+        before = before + data.count(b"\n", 0, end)
+        data = data[end:] + next(source, b"")
     yield from in_blocks(_records(chain([data], source), before, header, shard, fields), fields)
 
 
@@ -114,7 +117,8 @@ def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fi
     import pyarrow.compute as pc
     import pyarrow.csv
 
-    values, quoted = np.frombuffer(data, np.uint8), fields.corpus.quoted
+    values = np.frombuffer(data, np.uint8)
+    quoted = fields.corpus.quoted
     breaks = np.flatnonzero(values == ord("\n"))
     outside = np.flatnonzero(np.searchsorted(np.flatnonzero((values == ord('"')) & quoted), breaks) % 2 == 0)
     if not len(outside) or len(data) > fields.corpus.max_record_bytes or not header.delimiter.isascii():
@@ -122,7 +126,8 @@ def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fi
     joins_lines = header.delimiter == "\t" and len(outside) <= outside[-1]  # which may need a warning
     if header.padded or joins_lines or not all(header.names) or fields.lacking(names) or not fields.are_strings:
         return None
-    end, mark = int(breaks[outside[-1]]) + 1, f"\\x{ord(header.delimiter):02x}"
+    end = int(breaks[outside[-1]]) + 1
+    mark = f"\\x{ord(header.delimiter):02x}"
     cell = rf'(?:"(?:[^"\r]|""|\r\n)*"|[^"{mark}\r\n]*)' if quoted else rf"[^{mark}\r\n]*"
     text = as_strings(Ragged(values, np.array([0, end])).as_strings())
     if text is None or not pc.match_substring_regex(text, rf"^(?:{cell}(?:{mark}{cell})*\r?\n)*$")[0].as_py():
@@ -148,7 +153,8 @@ def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fi
 
 
 def _records(source: Iterator[bytes], before: int, header: Header, shard: Shard, fields: Fields) -> Iterator[Record]:
-    corpus, names = fields.corpus, header.names
+    corpus = fields.corpus
+    names = header.names
     csv.field_size_limit(max(csv.field_size_limit(), corpus.max_record_bytes))
     feed = _Lines(source, corpus.max_record_bytes, quoted=corpus.quoted)
     feed.count = before
@@ -208,7 +214,8 @@ def _with_indentation(cells: list[str], record: str, *, quoted: bool) -> Iterato
 
 def find_header(head: bytes, format: str, fields: Fields) -> Header:
     """The first line that names the text field, with the delimiter that makes it do so."""
-    corpus, field = fields.corpus, fields.texts[0]
+    corpus = fields.corpus
+    field = fields.texts[0]
     delimiters = corpus.delimiter or _DELIMITERS[format]
     widest: list[str] = []
     filled: dict[str, list[int]] = {delimiter: [] for delimiter in delimiters}  # each earlier line's cells
@@ -256,7 +263,8 @@ def guess_header(head: bytes, format: str) -> Header:
     full = ((line, cells) for line, cells in rows if len(cells) == width and sum(map(bool, cells)) >= min(2, width))
     line, cells = next(full, (0, []))
     if not (cells and _are_names(cells)) or line > _HEADER_WITHIN_LINES:
-        line, cells = 0, [""] * width
+        line = 0
+        cells = [""] * width
     names = [cell.strip().strip('"') for cell in cells]
     names = [name if name and names.count(name) == 1 else f"{name}{place}" for place, name in enumerate(names)]
     return Header(line, names, delimiter, padded=width > 1 and all(cell.startswith(" ") for cell in cells[1:]))

@@ -30,7 +30,9 @@ class Marks:
 
 class Scanner:
     def __init__(self) -> None:
-        self._depth, self._in_string, self._escaping = 0, False, False
+        self._depth = 0
+        self._in_string = False
+        self._escaping = False
 
     def marks(self, data: Ints) -> Marks:
         quotes, folded = self._quotes(data), data | 0x20  # square brackets as curly ones
@@ -79,11 +81,15 @@ def record_ends(source: Iterator[bytes], *, in_array: bool) -> Iterator[tuple[by
 
 def lists_at(source: Iterator[bytes], path: str) -> Iterator[bytes]:
     """Of each outermost value, the list at a dotted path. Of the rest, only the line breaks stay."""
-    scanner, steps, tail = Scanner(), path.split("."), b""
+    scanner = Scanner()
+    steps = path.split(".")
+    tail = b""
     keys: list[str] = []  # that lead to the innermost open bracket, as far as the path goes
     is_inside = was_found = False
     for block in filter(None, source):
-        marks, pieces, start = scanner.marks(np.frombuffer(block, np.uint8)), [], 0
+        marks = scanner.marks(np.frombuffer(block, np.uint8))
+        pieces = []
+        start = 0
         near = (marks.steps != 0) & (marks.depths <= len(steps))
         for place, step in zip(marks.places[near].tolist(), marks.steps[near].tolist(), strict=True):
             if step > 0:
@@ -93,12 +99,15 @@ def lists_at(source: Iterator[bytes], path: str) -> Iterator[bytes]:
                 )
                 if fits and block[place] == ord("["):
                     pieces.append(b"\n" * block.count(b"\n", start, place))
-                    start, is_inside, was_found = place, True, True
+                    start = place
+                    is_inside = True
+                    was_found = True
                 continue
             keys.pop()
             if is_inside:
                 pieces.append(block[start : place + 1])
-                start, is_inside = place + 1, False
+                start = place + 1
+                is_inside = False
             elif not keys:
                 if not was_found:
                     raise UnreadableError(f"it has no list under {path!r}; see corpus.records_field")

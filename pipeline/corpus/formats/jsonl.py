@@ -148,17 +148,24 @@ def _read_values(source: Iterator[bytes], fields: Fields, *, in_array: bool, of_
                 _refuse_joined(keys + block[: ends[0]].lower().count(key), first_line, bad)
                 yield from in_blocks([(first_line, bad)], fields)
                 line += block.count(b"\n", 0, ends[0])
-                block, ends, length = block[ends[0] :], ends - ends[0], 0
+                block = block[ends[0] :]
+                ends = ends - ends[0]
+                length = 0
             found = _records_in(b"".join([*pending, block[: ends[-1]]]), ends + length, first_line if length else line)
             if len(found.lines):
                 yield Block(len(found.lines), len(found.data), partial(_parse_values, found, fields, key, of_strings))
             line += block.count(b"\n", 0, ends[-1])
-            pending, length, keys, block = [], 0, 0, block[ends[-1] :]
+            pending = []
+            length = 0
+            keys = 0
+            block = block[ends[-1] :]
         if not length:
             first_line = line = line + block.count(b"\n", 0, len(block) - len(block.lstrip()))
             block = block.lstrip()
         if block:
-            line, length, keys = line + block.count(b"\n"), length + len(block), keys + block.lower().count(key)
+            line = line + block.count(b"\n")
+            length = length + len(block)
+            keys = keys + block.lower().count(key)
             pending = [*pending, block] if length <= fields.corpus.max_record_bytes else []
 
 
@@ -167,10 +174,12 @@ def _records_in(data: bytes, ends: Ints, first_line: int) -> JsonBlock:
     values = np.frombuffer(data, np.uint8)
     ink = (values != _SPACE) & ((values < 9) | (values > 13))
     edges = np.flatnonzero(np.diff(ink, prepend=False, append=False))
-    rises, falls = edges[0::2], edges[1::2]
+    rises = edges[0::2]
+    falls = edges[1::2]
     starts = np.append(0, ends[:-1])
     filled = np.searchsorted(falls, starts, side="right") < np.searchsorted(rises, ends)
-    starts, ends = starts[filled], ends[filled]
+    starts = starts[filled]
+    ends = ends[filled]
     starts = np.maximum(starts, rises[np.searchsorted(falls, starts, side="right")])
     ends = np.minimum(ends, falls[np.searchsorted(rises, ends) - 1])
     return JsonBlock(data, starts, ends, first_line + np.searchsorted(np.flatnonzero(values == _LF), starts))

@@ -49,7 +49,8 @@ class Lines:
     @cached_property
     def filled(self) -> Ints:
         """The indexes of the lines that are not blank."""
-        data, starts = np.frombuffer(self.data, np.uint8), self.borders[:-1]
+        data = np.frombuffer(self.data, np.uint8)
+        starts = self.borders[:-1]
         blank = _IS_SPACE[data[starts]]
         for index in np.flatnonzero(blank & (np.diff(self.borders) > 1)).tolist():
             blank[index] = self[index].isspace()
@@ -57,7 +58,8 @@ class Lines:
 
     def content(self) -> tuple[Ints, Ints]:
         """Where each line that is not blank starts, and where it ends without its line end."""
-        data, ends = np.frombuffer(self.data, np.uint8), self.borders[self.filled + 1]
+        data = np.frombuffer(self.data, np.uint8)
+        ends = self.borders[self.filled + 1]
         ends = ends - (data[ends - 1] == _LF)
         return self.borders[self.filled], ends - (data[ends - 1] == _CR)
 
@@ -76,20 +78,25 @@ class LongLine:
 def read_lines(source: Iterator[bytes], limit: int, before: int = 0) -> Iterator[Lines | LongLine]:
     """Lines end with LF or, where the first block that has a line end has no LF, with CR too."""
     pending: list[bytes] = []
-    length, bare_cr = 0, None
+    length = 0
+    bare_cr = None
     limit += 2  # for the line end
     for block in source:
         if bare_cr is None and (b"\n" in block or b"\r" in block[:-1]):
             bare_cr = b"\n" not in block
         ends = _line_ends(block, bare_cr=bool(bare_cr))
         if len(ends):
-            borders, last = np.append(0, ends + length), int(ends[-1])
+            borders = np.append(0, ends + length)
+            last = int(ends[-1])
             if borders[1] > limit:
                 yield LongLine(int(borders[1]), before + 1)
                 found = Lines(block[ends[0] : last], ends - ends[0], before + 2)
             else:
                 found = Lines(b"".join([*pending, memoryview(block)[:last]]), borders, before + 1)
-            pending, length, block, before = [], 0, block[last:], before + len(ends)
+            pending = []
+            length = 0
+            block = block[last:]
+            before = before + len(ends)
             yield from _without_long(found, limit)
         length += len(block)
         pending = [*pending, block] if length <= limit else []
@@ -162,7 +169,9 @@ def _each_line(source: Iterator[bytes], limit: int) -> Iterator[bytes | LongLine
 
 def _separated(source: Iterator[bytes], separator: bytes, fields: Fields) -> Iterator[Record]:
     limit = fields.corpus.max_record_bytes
-    data, length, first = bytearray(), 0, 0
+    data = bytearray()
+    length = 0
+    first = 0
     for number, line in enumerate(chain(_each_line(source, limit), [separator]), 1):
         if isinstance(line, LongLine) or line.strip() != separator:
             first = first if length else number
@@ -174,4 +183,5 @@ def _separated(source: Iterator[bytes], separator: bytes, fields: Fields) -> Ite
                 yield first, too_large(fields.corpus)
             elif not data.isspace():
                 yield first, text_record(data.removesuffix(b"\n").removesuffix(b"\r"), fields)
-            data, length = bytearray(), 0
+            data = bytearray()
+            length = 0

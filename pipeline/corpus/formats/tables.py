@@ -92,13 +92,16 @@ class _MapsLargeReads:
     closed = False
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.seek, self.tell = file, file.seek, file.tell
+        self._file = file
+        self.seek = file.seek
+        self.tell = file.tell
         self._mapped: mmap.mmap | None = None
 
     def read(self, size: int) -> bytes | memoryview:
         if size < _MAPPED_BYTES or not isinstance(getattr(self._file, "raw", None), io.FileIO):
             return self._file.read(size)
-        self._mapped, start = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ), self._file.tell()
+        self._mapped = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ)
+        start = self._file.tell()
         self._file.seek(min(start + size, len(self._mapped)))
         return memoryview(self._mapped)[start : start + size]
 
@@ -137,7 +140,8 @@ def _places(schema: pa.Schema, fields: Fields) -> dict[str, list[str]]:
     if fields.whole:
         return {name: [name] for name in schema.names}
     columns = tree(schema, ())
-    places, present = {}, set()
+    places = {}
+    present = set()
     for path in fields.paths:
         # For a path into a list, the list is read, and each record looks into its own.
         outer = ".".join(takewhile(lambda step: not is_index(step), path.split(".")))

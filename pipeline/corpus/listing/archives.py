@@ -33,7 +33,8 @@ from pipeline.storage.storage import blocks_of
 
 _DEEPEST = 3
 # So much of a tar is searched for a sign that it lies unpacked beside itself.
-_PEEKED_MEMBERS, _PEEKED_BYTES = 1000, 16 << 20
+_PEEKED_MEMBERS = 1000
+_PEEKED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -113,12 +114,14 @@ def without_unpacked(archive: Shard, loose: dict[str, Shard], corpus: CorpusConf
         is_suspect = any(source.startswith(f"{places[1]}/") for source in loose)
         peeked = 0
         for member in islice(open_members(raw, archive), None if archive.format == "zip" else _PEEKED_MEMBERS):
-            is_suspect, peeked = is_suspect or bool(twins(member)), peeked + member.size * (archive.format == "tar")
+            is_suspect = is_suspect or bool(twins(member))
+            peeked = peeked + member.size * (archive.format == "tar")
             if is_suspect or peeked > _PEEKED_BYTES:
                 break
     if not is_suspect:
         return archive
-    same, has_others = [], False
+    same = []
+    has_others = False
     with explained(archive), open_raw(archive, sequential=archive.format == "tar") as raw:
         for member in open_members(raw, archive):
             if (found := twins(member)) and checksum_of(blocks_of(member.file)) in map(_digest_of, found):
@@ -166,7 +169,8 @@ class _Forward:
     """A stream that `tarfile` can seek in, since it only ever skips ahead. Its own stream mode is slow."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._position = stream, 0
+        self._stream = stream
+        self._position = 0
         self.is_at_end_mark = False
 
     def read(self, size: int) -> bytes:

@@ -65,7 +65,9 @@ def list_corpus(corpus: CorpusConfig) -> Listing:
             "Give a dataset repository as corpus.dataset, or choose files with corpus.include.",
         )
     root = _common_root([folder for folder, _ in walks]) if root is None else root
-    passed_over, files, blocklist = walker.passed_over, [], _real(corpus.blocklist)
+    passed_over = walker.passed_over
+    files = []
+    blocklist = _real(corpus.blocklist)
     for found in (found for _, walk in walks for found in walk):
         source = os.fsencode(found.shown.removeprefix(root).lstrip("/")).decode("utf-8", "backslashreplace")
         if reason := "the blocklist" if found.real == blocklist else _not_data(found, source, corpus):

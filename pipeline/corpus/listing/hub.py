@@ -50,7 +50,8 @@ def data_files(corpus: CorpusConfig) -> tuple[str, list[str]]:
     """The repository's root and the files of one config and split, as paths or as hf:// URLs of one commit."""
     import datasets
 
-    name, split = str(corpus.dataset), corpus.split or "train"
+    name = str(corpus.dataset)
+    split = corpus.split or "train"
     try:
         builder = datasets.load_dataset_builder(name, corpus.config, revision=corpus.revision)
     except Exception as error:  # `datasets` passes on the errors of the Hub client and of YAML

@@ -41,12 +41,14 @@ class Walker:
 
     def __init__(self, corpus: CorpusConfig) -> None:
         self.passed_over: dict[str, list[str]] = defaultdict(list)
-        self._corpus, self._split = corpus, corpus.split
+        self._corpus = corpus
+        self._split = corpus.split
         self.found_splits = False
         # A path as the shell completes it counts too.
         self._exclude = [*corpus.exclude, *(os.path.abspath(p) for p in corpus.exclude if os.path.lexists(p))]
         self._root = ""
-        self._pins, self._is_dataset = Pins(), bool(corpus.dataset)
+        self._pins = Pins()
+        self._is_dataset = bool(corpus.dataset)
 
     def walk(self, path: str) -> tuple[str, list[Found]]:
         """The folder that sources are relative to, and the files."""
@@ -60,7 +62,8 @@ class Walker:
         return path[len(self._root) :].lstrip("/")
 
     def _skips(self, path: str, *, named: bool = False) -> bool:
-        relative, name = self._relative(path), path.rpartition("/")[2]
+        relative = self._relative(path)
+        name = path.rpartition("/")[2]
         reason = why_not_data(self._corpus, self._exclude, relative, path, named=named)
         if name in _TABLE_LOGS and reason != "excluded":
             raise CorpusError(
@@ -143,7 +146,8 @@ class Walker:
     def _dataset_members(self, folder: str, names: Any) -> set[str] | None:
         """In a folder of `save_to_disk`, the files or the split that belong to the dataset."""
         if "dataset_dict.json" in names and self._split:
-            wanted, self.found_splits = {self._split}, True
+            wanted = {self._split}
+            self.found_splits = True
         elif _SAVED_DATASET in names and "dataset_info.json" in names:
             try:
                 with open(f"{folder}/{_SAVED_DATASET}", "rb") as file:
@@ -166,7 +170,8 @@ class Walker:
             if is_bucket(url):
                 fs.invalidate_cache()
             if is_http(url):
-                self._root, info = redact(url).rpartition("/")[0], retry(url, lambda: fs.info(path))
+                self._root = redact(url).rpartition("/")[0]
+                info = retry(url, lambda: fs.info(path))
                 yield Found(url, redact(url), url, info["size"] or 0, remote_stamp(info), named=True)
                 return
             base = re.sub(r"/[^/]*[*?\[].*", "", path, flags=re.DOTALL)

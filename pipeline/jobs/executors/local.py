@@ -24,7 +24,9 @@ def alone(storage: Storage) -> Iterator[None]:
 
 class Local:
     def __init__(self, options: ExecutorConfig, workers: int | None) -> None:
-        self.options, self.workers, self.made = options, workers, 0
+        self.options = options
+        self.workers = workers
+        self.made = 0
 
     def hold(self, storage: Storage) -> AbstractContextManager[None]:
         return alone(storage)
@@ -59,7 +61,9 @@ class Share(Local):
 
     def __init__(self, options: ExecutorConfig, workers: int | None, index: int, count: int) -> None:
         super().__init__(options, workers)
-        self._index, self._count, self._reused = index, count, 0
+        self._index = index
+        self._count = count
+        self._reused = 0
 
     def hold(self, storage: Storage) -> AbstractContextManager[None]:
         return nullcontext()

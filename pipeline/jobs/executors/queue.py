@@ -140,7 +140,8 @@ def submit(
     """Submit the tasks as an array, and a job that runs `follower` when they have all ended."""
     import submitit
 
-    name, own = folder.name, {key: value for key, value in _extra(options).items() if key not in _DEPENDENCY}
+    name = folder.name
+    own = {key: value for key, value in _extra(options).items() if key not in _DEPENDENCY}
 
     def executor(extra: dict[str, object], **settings: Any) -> Any:
         engine = submitit.SlurmExecutor(folder=folder)

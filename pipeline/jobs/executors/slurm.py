@@ -62,12 +62,15 @@ class Slurm(Local):
     def _submit(self, job: Job[Any], phase: Phase[Any], missing: list[Task], folder: Path) -> Deferred:
         queue.check_log_folder(folder)
         count = min(self.options.tasks, len(missing), queue.most_tasks())
-        shares, submitted = list(filter(None, cut_shares(missing, count))), [*self._submitted, phase.title]
+        shares = list(filter(None, cut_shares(missing, count)))
+        submitted = [*self._submitted, phase.title]
         plan = _Plan(os.getcwd(), self.options, self.workers, job, phase, shares, submitted, self.made)
-        frozen, file = pickle.dumps(plan), folder / f"plan-{len(submitted)}.pickle"
+        frozen = pickle.dumps(plan)
+        file = folder / f"plan-{len(submitted)}.pickle"
         folder.mkdir(parents=True, exist_ok=True)
         file.write_bytes(frozen)
-        tasks, follower = [partial(_task, file, index) for index in range(len(shares))], partial(_follow, file)
+        tasks = [partial(_task, file, index) for index in range(len(shares))]
+        follower = partial(_follow, file)
         self._submission = jobs = queue.submit(
             job.storage, folder, self.options, self.workers, tasks, follower, is_first=not self._submitted
         )
@@ -107,13 +110,17 @@ def old_logs(storage: Storage, keep: int) -> dict[str, Entry]:
 
 
 def _wait_for(submission: Submission) -> None:
-    started, failures, left = time.monotonic(), 0, submission.tasks + 1
+    started = time.monotonic()
+    failures = 0
+    left = submission.tasks + 1
     try:
         with Progress("on Slurm", left) as progress:
             while left:
                 time.sleep(min(30, 0.5 + (time.monotonic() - started) / 50 + failures))
                 try:
-                    before, left, failures = left, queue.queued(submission.name).total(), 0
+                    before = left
+                    left = queue.queued(submission.name).total()
+                    failures = 0
                     progress.advance(max(0, before - left))
                 except TokenmillError as error:  # a busy controller is no reason to leave
                     if (failures := failures + 1) == _QUEUE_ERRORS:
@@ -167,11 +174,16 @@ class _Follower(Slurm):
 
     def __init__(self, file: Path, plan: _Plan, after: Submission) -> None:
         super().__init__(plan.options, plan.workers)
-        self._file, self._plan, self._after = file, plan, after
-        self._submitted, self.made, self._is_checked = plan.submitted, plan.made, False
+        self._file = file
+        self._plan = plan
+        self._after = after
+        self._submitted = plan.submitted
+        self.made = plan.made
+        self._is_checked = False
 
     def hold(self, storage: Storage) -> AbstractContextManager[None]:
-        stack, deadline = ExitStack(), time.monotonic() + _LOCK_WAIT_SECONDS
+        stack = ExitStack()
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while True:  # the submitter, or a run about to be turned away, may still hold it
             try:
                 stack.enter_context(storage.exclusive())

@@ -80,23 +80,27 @@ class Duplicates:
         decisions = self._decisions(span)
         for pairs in copies.read(span.number):
             places = arrays.view(pairs["number"]) - span.start
-            decisions.statuses[places], decisions.matches[places] = STATUS_OF["exact"], arrays.view(pairs["match"])
+            decisions.statuses[places] = STATUS_OF["exact"]
+            decisions.matches[places] = arrays.view(pairs["match"])
         return _Recount.of(self._recount(span, decisions, stem))
 
     def _remove_near(self, similarity: float) -> Recounting:
-        pairing, spans = Pairing(self.work, self.sources), self.sources.spans
+        pairing = Pairing(self.work, self.sources)
+        spans = self.sources.spans
         bands = partial(self._bands, sketches.band_size(similarity))
         pairs = yield from pairing.sharing_a_key(
             "bands", bands, self._staying * sketches.BANDS, _NEIGHBOURS, by="match"
         )
         pairs = yield from pairing.look_up("fetching sketches", pairs, self._sketches, {"sketch": pa.large_binary()})
         comparing = WorkPhase(self.work, "comparing", spans, partial(self._compare, pairs, similarity), TaskReceipt)
-        choose, task = partial(self._choose, (yield from comparing.run())), Range("all documents", self._staying)
+        choose = partial(self._choose, (yield from comparing.run()))
+        task = Range("all documents", self._staying)
         (recount,) = yield from WorkPhase(self.work, "removing near copies", [task], choose, _Recount).run()
         return recount.counts
 
     def _bands(self, size: int, span: DocumentRange) -> Iterator[Keys]:
-        stay, start = self._decisions(span).stay, 0
+        stay = self._decisions(span).stay
+        start = 0
         for piece in self.signatures.read(span, "near"):
             for chunk in Ragged.of(piece, "<u4").chunks(_HASHES_AT_A_TIME):
                 own = np.flatnonzero(stay[start : start + len(chunk)])
@@ -109,7 +113,8 @@ class Duplicates:
 
     def _compare(self, candidates: Exchange, similarity: float, span: DocumentRange, stem: str) -> TaskReceipt:
         """Writes the pairs that reach the threshold."""
-        own, found = self._sketches(span)["sketch"], [np.zeros((2, 0), np.int64)]
+        own = self._sketches(span)["sketch"]
+        found = [np.zeros((2, 0), np.int64)]
         for pairs in candidates.read(span.number):
             for start in range(0, len(pairs), _PAIRS_AT_A_TIME):
                 some = pairs[start : start + _PAIRS_AT_A_TIME]
@@ -123,15 +128,15 @@ class Duplicates:
 
     def _choose(self, similar: list[TaskReceipt], task: Range, stem: str) -> _Recount:
         """One task, since a document's status hangs on those before it. It reads only the similar pairs."""
-        survivors, counts = Survivors(self.sources.spans[-1].end), []
+        survivors = Survivors(self.sources.spans[-1].end)
+        counts = []
         for span, receipt in zip(self.sources.spans, similar, strict=True):
-            pairs, decisions = self.work.read_whole(receipt.files[0]), self._decisions(span)
+            pairs = self.work.read_whole(receipt.files[0])
+            decisions = self._decisions(span)
             advance(int(decisions.stay.sum()))
             removed = survivors.judge(arrays.view(pairs["number"]), arrays.view(pairs["match"]))
-            decisions.statuses[removed - span.start], decisions.matches[removed - span.start] = (
-                STATUS_OF["near"],
-                removed,
-            )
+            decisions.statuses[removed - span.start] = STATUS_OF["near"]
+            decisions.matches[removed - span.start] = removed
             copies = np.flatnonzero(decisions.are_copies)
             decisions.matches[copies] = survivors.standing_for(decisions.matches[copies])
             counts += self._recount(span, decisions, stem)
@@ -161,7 +166,8 @@ class Survivors:
         """The next similar pairs, sorted by both their sides. Returns the documents that go."""
         self._mapped.madvise(mmap.MADV_DONTNEED)
         borders = np.append(np.flatnonzero(arrays.changes(numbers)), len(numbers))
-        documents, earliest = numbers[borders[:-1]], matches[borders[:-1]]
+        documents = numbers[borders[:-1]]
+        earliest = matches[borders[:-1]]
         is_plain = (self._keepers[earliest] == 0) & ~np.isin(earliest, documents)
         self._keepers[documents[is_plain]] = earliest[is_plain] + 1
         for index in np.flatnonzero(~is_plain).tolist():

@@ -90,7 +90,8 @@ class Pairing:
             both = both[arrays.changes(both)]  # a pair that shares many keys is found many times
             for start in range(0, len(both), _PAIRS_AT_A_TIME):
                 numbers, places = np.divmod(both[start : start + _PAIRS_AT_A_TIME], span.cost)
-                rows, answers = self._rows(numbers, span.start + places, "number"), arrays.take(known, places)
+                rows = self._rows(numbers, span.start + places, "number")
+                answers = arrays.take(known, places)
                 yield pa.RecordBatch.from_arrays(rows.columns + answers.columns, rows.schema.names + known.schema.names)
 
 
@@ -111,10 +112,12 @@ def _pairs_in(keyed: Exchange, neighbours: int, task: Range) -> Iterator[tuple[I
         numbers, keys, checks = (arrays.view(rows[name]) for name in ("number", "key", "check"))
         shared = _with_shared_keys(keys)
         sizes = np.diff(np.flatnonzero(arrays.changes(keys[shared])), append=len(shared))
-        ranks, is_new = arrays.ranks(sizes), shared >= len(rows) - len(new)
+        ranks = arrays.ranks(sizes)
+        is_new = shared >= len(rows) - len(new)
         for back in range(neighbours + 1):
             later = np.flatnonzero(is_new & (ranks > back))
-            ours, theirs = shared[later], shared[later - (back or ranks[later])]
+            ours = shared[later]
+            theirs = shared[later - (back or ranks[later])]
             same = checks[ours] == checks[theirs]
             yield numbers[ours[same]], numbers[theirs[same]]
         spent = shared[(ranks > 0) & (ranks < np.repeat(sizes, sizes) - neighbours)]

@@ -69,7 +69,8 @@ class Signatures:
 
 def sign(work: Work, sources: Sources, kinds: list[Kind]) -> Generator[Phase[Any], None, Signatures]:
     """The phase that makes what the outputs do not have yet."""
-    wanted, tasks = {}, dict[str, _Signing]()
+    wanted = {}
+    tasks: dict[str, _Signing] = {}
     for number, source in enumerate(sources.inputs):
         home = _home(source, work)
         for kind in kinds:
@@ -93,7 +94,8 @@ def forget(sources: Sources) -> None:
 
 
 def _home(source: MixInput, work: Work) -> Work:
-    storage, probe = source.snapshot.storage, f"{SIGNATURES}/.{uuid.uuid4().hex}"
+    storage = source.snapshot.storage
+    probe = f"{SIGNATURES}/.{uuid.uuid4().hex}"
     try:
         with storage.working():
             write(storage, probe, b"")

@@ -42,7 +42,8 @@ class Engines:
         return self.active.encode(column).equals(self.reference.encode(column))
 
     def fall_back(self, reason: str) -> None:
-        self.active, self.reason = Router(self.reference, None, self.cuts), reason
+        self.active = Router(self.reference, None, self.cuts)
+        self.reason = reason
 
 
 def preload(spec: Spec, encode: EncodeConfig) -> None:
@@ -79,7 +80,8 @@ def _load_fast_engine(spec: Spec, special_tokens: str, choice: str) -> tuple[Fas
 
 def choose_engines(spec: Spec, encode: EncodeConfig) -> Engines:
     fast, reason = _load_fast_engine(spec, encode.special_tokens, encode.engine)
-    reference, cuts = TokenizersEngine.of_spec(spec, encode.special_tokens), find_cuts(spec, encode.special_tokens)
+    reference = TokenizersEngine.of_spec(spec, encode.special_tokens)
+    cuts = find_cuts(spec, encode.special_tokens)
     engines = Engines(Router(reference, fast, cuts), reference, cuts, reason)
     if fast and not engines.agree(_parity_probes(spec)):
         obstacle = "the engines disagree on the parity probe"
@@ -90,10 +92,8 @@ def choose_engines(spec: Spec, encode: EncodeConfig) -> Engines:
 
 def counter_without_whitespace(spec: Spec, encode: EncodeConfig) -> Callable[[str], int] | None:
     """How many tokens a text would take without the added whitespace tokens, if there are any."""
-    whitespace, fast = (
-        TokenText.of_spec(spec).added_whitespace,
-        _load_fast_engine(spec, encode.special_tokens, encode.engine)[0],
-    )
+    whitespace = TokenText.of_spec(spec).added_whitespace
+    fast = _load_fast_engine(spec, encode.special_tokens, encode.engine)[0]
     if not whitespace:
         return None
     if isinstance(fast, GigatokenEngine) and fast.skips_tokens:  # which spares Gemma a second tokenizer of 300 MB

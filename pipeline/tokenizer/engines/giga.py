@@ -29,7 +29,8 @@ class GigatokenEngine:
 
     def __init__(self, spec: Spec, special_tokens: str) -> None:
         matched = [token for token in spec.added.values() if special_tokens == "match" or not token["special"]]
-        given, has_nfc = _plain_tokens(spec, matched), "NFC" in spec.step_types("normalizer")
+        given = _plain_tokens(spec, matched)
+        has_nfc = "NFC" in spec.step_types("normalizer")
         # In text mode a special token's string matters only where it could hide a token that does match.
         others = [
             content

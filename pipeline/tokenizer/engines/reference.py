@@ -24,7 +24,9 @@ class TokenizersEngine:
     name = "tokenizers"
 
     def __init__(self, compiled: CompiledTokenizer, origin: str, special_tokens: str) -> None:
-        self._compiled, self._origin, self._as_text = compiled, origin, special_tokens == "text"
+        self._compiled = compiled
+        self._origin = origin
+        self._as_text = special_tokens == "text"
 
     @classmethod
     def of_spec(cls, spec: Spec, special_tokens: str) -> "TokenizersEngine":

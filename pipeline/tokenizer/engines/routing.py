@@ -59,7 +59,8 @@ def find_cuts(spec: Spec, special_tokens: str) -> Cuts | None:
 
 
 def _for_model(spec: Spec) -> Cuts | None:
-    normalizers, split = spec.step_types("normalizer"), list(steps(spec.stored.get("pre_tokenizer")))
+    normalizers = spec.step_types("normalizer")
+    split = list(steps(spec.stored.get("pre_tokenizer")))
     kinds = [step["type"] for step in split]
     if spec.byte_level:
         has_digits = (
@@ -111,7 +112,9 @@ class Oddities:
 
     def __init__(self, strings: set[str], is_odd: Callable[[str], bool] | None) -> None:
         self._strings = ahocorasick_rs.BytesAhoCorasick(sorted(map(str.encode, strings))) if strings else None
-        self._is_odd, self._seen, self._odd = is_odd, np.zeros(0x110000, bool), np.zeros(0x110000, bool)
+        self._is_odd = is_odd
+        self._seen = np.zeros(0x110000, bool)
+        self._odd = np.zeros(0x110000, bool)
         # Accented Latin letters are common, and seldom odd. Leaving them out spares most of the work.
         first = next((chr(point) for point in range(0x80, 0x800) if is_odd and is_odd(chr(point))), "\u0800")
         self._least_lead = first.encode()[0]
@@ -124,7 +127,8 @@ class Oddities:
         for start, block in _whole_characters(utf8):
             places, points = code_points(block, self._least_lead)
             for point in set(points[~self._seen[points]].tolist()):
-                self._seen[point], self._odd[point] = True, self._is_odd(chr(point))
+                self._seen[point] = True
+                self._odd[point] = self._is_odd(chr(point))
             found.append(start + places[self._odd[points]])
         return np.concatenate(found)
 
@@ -143,16 +147,21 @@ class Router:
     """Only the piece of a text around an odd place goes to the reference."""
 
     def __init__(self, reference: Engine, fast: FastEngine | None, cuts: Cuts | None) -> None:
-        self.name, self._reference, self._fast, self._cuts = (fast or reference).name, reference, fast, cuts
+        self.name = (fast or reference).name
+        self._reference = reference
+        self._fast = fast
+        self._cuts = cuts
 
     def encode(self, texts: pa.Array) -> Ragged:
         data = Ragged.of(texts)
         odd = self._fast.odd_places(data.values) if self._fast else np.zeros(0, np.int64)
-        cuts, dropped = self._cut_places(data, odd), self._cuts.dropped if self._cuts else 0
+        cuts = self._cut_places(data, odd)
+        dropped = self._cuts.dropped if self._cuts else 0
         borders = (
             np.sort(np.concatenate([data.offsets, cuts, cuts + dropped]), kind="stable") if len(cuts) else data.offsets
         )
-        pieces, ways = Ragged(data.values, borders), np.full(len(borders) - 1, int(self._fast is None), np.int8)
+        pieces = Ragged(data.values, borders)
+        ways = np.full(len(borders) - 1, int(self._fast is None), np.int8)
         ways[pieces.owners(odd)] = 1
         ways[np.searchsorted(borders, cuts)] = -1  # what lies between a cut and the next piece
         ends = (np.flatnonzero(np.diff(borders[:-1] // _CALL_BYTES)) + 1).tolist() if len(cuts) else []
@@ -163,11 +172,13 @@ class Router:
     def _encode(self, pieces: Ragged, ways: Ints) -> Ragged:
         if self._fast and not ways.any():
             return self._fast.encode(pieces)
-        fast, slow = np.flatnonzero(ways == 0), np.flatnonzero(ways == 1)
+        fast = np.flatnonzero(ways == 0)
+        slow = np.flatnonzero(ways == 1)
         found = [self._fast.encode(pieces.take(fast))] if self._fast else []
         found.append(self._reference.encode((pieces if len(slow) == len(pieces) else pieces.take(slow)).as_strings()))
         order = np.concatenate([fast, slow])
-        ids, lengths = Ragged.joined(found), np.zeros(len(pieces), np.int64)
+        ids = Ragged.joined(found)
+        lengths = np.zeros(len(pieces), np.int64)
         lengths[order] = ids.lengths
         return Ragged(
             ids.take(np.argsort(order, kind="stable")).values if len(fast) else ids.values, offsets_of(lengths)
@@ -177,12 +188,15 @@ class Router:
         """The first safe place after each one where a cut is wanted."""
         if self._cuts is None:
             return np.zeros(0, np.int64)
-        lengths, wanted = data.lengths, set[int]()
+        lengths = data.lengths
+        wanted: set[int] = set()
         for row in np.flatnonzero(lengths > PIECE_BYTES).tolist():
             wanted.update(range(data.offsets[row] + PIECE_BYTES, data.offsets[row + 1], PIECE_BYTES))
         near = set((odd[lengths[data.owners(odd)] > 4 * _MARGIN] // _MARGIN).tolist())
         wanted.update(step * _MARGIN for cell in near for step in (cell - 1, cell + 1) if step > 0 and step not in near)
-        cuts, text, places = [-2], data.values.data, sorted(place for place in wanted if place < len(data.values))
+        cuts = [-2]
+        text = data.values.data
+        places = sorted(place for place in wanted if place < len(data.values))
         for place, limit in zip(places, [*places[1:], len(text)], strict=False):
             row = int(data.owners(np.array([place]))[0])
             start, end = data.offsets[row : row + 2].tolist()
