@@ -21,8 +21,7 @@ from pipeline.report.terminal import summary, table
 from pipeline.rules import Validation
 from pipeline.selection.job import DerivedResult
 from pipeline.selection.removed import REMOVED
-from pipeline.showing.layout import lay_out
-from pipeline.showing.shown import ShowResult
+from pipeline.showing.shown import ShowResult, lay_out
 from pipeline.stages.results import (
     Comparison,
     GcResult,

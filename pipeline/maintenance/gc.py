@@ -19,8 +19,7 @@ from pipeline.output.receipts import PARTS, SIGNATURES, owner_of, receipt_path, 
 from pipeline.output.snapshot import MANIFEST, PIN, Snapshot, snapshot_folder
 from pipeline.output.state import STATE, Deletion, Head, OutputState
 from pipeline.progress import log
-from pipeline.storage.scratch import ABANDONED_SECONDS, has_ended, this_process
-from pipeline.storage.storage import PRIVATE, Entry, Storage, write
+from pipeline.storage.storage import ABANDONED_SECONDS, PRIVATE, Entry, Storage, has_ended, this_process, write
 
 # `datasets` writes the result of a user's `.map()` beside the first part.
 CACHE = re.compile(r"(parts|snapshots/\d+)/cache-[0-9a-f]{16}\w*\.arrow")

@@ -13,7 +13,7 @@ from pipeline.errors import DamagedError, some
 from pipeline.output.columns import IDS
 from pipeline.output.derived import DerivedManifest, find_outputs
 from pipeline.output.output import Output
-from pipeline.output.publish import COPYING, damaged_copies
+from pipeline.output.publish import differing_copies, is_being_copied
 from pipeline.output.purged import Purged
 from pipeline.output.receipts import PARTS, damage_path, owner_of, read_receipts, receipt_path
 from pipeline.output.snapshot import DAMAGE, REJECTS, REPORT, Snapshot
@@ -47,13 +47,10 @@ def find_faults(output: Output, snapshot: Snapshot) -> Iterator[Fault]:
     mark = f"{snapshot.folder}/{DAMAGE}"
     for name in names if is_whole_report(storage.read(f"{snapshot.folder}/{REPORT}")) else [*names, REPORT]:
         yield Fault(f"{snapshot.folder}/{name} is missing or does not have its checksum", mark)
-    copies = damaged_copies(snapshot) if output.head().current == snapshot.number else []
-    # A publish may be replacing them, or have been killed doing so.
-    if copies and storage.read(COPYING) is None and output.head().current == snapshot.number:
-        yield from (
-            Fault(f"{name} is missing or does not have its checksum", mark if name == REJECTS else None)
-            for name in copies
-        )
+    copies = differing_copies(snapshot)
+    if not is_being_copied(snapshot) and output.head().current == snapshot.number:
+        for name in copies:
+            yield Fault(f"{name} is missing or does not have its checksum", mark if name == REJECTS else None)
 
 
 def _part_fault(snapshot: Snapshot, part: Part, entry: Entry | None) -> str | None:

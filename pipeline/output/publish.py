@@ -5,25 +5,22 @@ only the snapshot that state.json names, and the next run mends copies that a cr
 """
 
 import re
-import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from pipeline.errors import BusyError, DamagedError
+from pipeline.output import legacy
 from pipeline.output.manifest import Manifest, StoredFile
 from pipeline.output.output import Output
 from pipeline.output.snapshot import DAMAGE, MANIFEST, NO_ROWS, REJECTS, REPORT, Snapshot, snapshot_folder
 from pipeline.output.state import INFO, STATE, DatasetState, Head, OutputState
-from pipeline.progress import log
 from pipeline.storage.parts import stored_checksum
-from pipeline.storage.scratch import has_ended
 from pipeline.storage.sealed import checksum_of, decode_or_none, seal, to_json
-from pipeline.storage.storage import PRIVATE, Storage, blocks_of, stage, stream, write
+from pipeline.storage.storage import blocks_of, has_ended, stream, write
 
-# While this file exists, the copies at the top may be those of two snapshots.
-COPYING = f"{PRIVATE}/copying"
 _TOKENIZER_FILE = r"tokenizer/(tokenizer(_config)?\.json|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja)"
 # Every name that a snapshot's folder can hold. `gc` deletes no others.
 SNAPSHOT_FILE = re.compile(
@@ -69,16 +66,10 @@ def publish(output: Output, head: Head, manifest: Manifest, replaces: str | None
     if replaces:
         left = (path.removeprefix(f"{folder}/") for path in storage.files(folder))
         storage.delete(f"{folder}/{name}" for name in left if name != MANIFEST and SNAPSHOT_FILE.fullmatch(name))
-    # The copies are staged before the commit, so that a full disk cannot strike between the two.
-    copies = {
-        name: Path(shutil.copyfile(local, storage.scratch())) for name, local in staged.items() if name != NO_ROWS
-    }
-    copies[MANIFEST] = stage(storage, manifest_json)
     for name, local in staged.items():
         storage.put(local, f"{folder}/{name}")
     write(storage, f"{folder}/{STATE}", to_json(snapshot.dataset_state))
-    storage.put(copies.pop(INFO), INFO)
-    write(storage, COPYING, b"")
+    write(storage, INFO, snapshot.read(INFO))
     rows = DatasetState.of(snapshot.data_files, manifest.fingerprint)
 
     def committed(latest: Head) -> OutputState:
@@ -90,24 +81,7 @@ def publish(output: Output, head: Head, manifest: Manifest, replaces: str | None
         )
 
     output.change(head, committed)
-    _put_copies(storage, copies)
-    _follow_later_commits(output, manifest.snapshot)
-
-
-def _follow_later_commits(output: Output, copied: int) -> None:
-    """A process that was paused may just have put its copies over those of a later commit."""
-    while (current := output.head().current) not in (None, copied):
-        copied = current or 0
-        with suppress(FileNotFoundError, DamagedError):  # that snapshot may have been collected in turn
-            _mend(Snapshot.open(output.storage, copied))
-
-
-def _put_copies(storage: Storage, copies: dict[str, Path]) -> None:
-    stale = [path for path in storage.files("tokenizer") if path not in copies and re.fullmatch(_TOKENIZER_FILE, path)]
-    storage.delete(stale)
-    for name, local in copies.items():
-        storage.put(local, name)
-    storage.delete([COPYING])
+    mend_copies(output)
 
 
 def is_whole(snapshot: Snapshot) -> bool:
@@ -120,29 +94,35 @@ def is_whole(snapshot: Snapshot) -> bool:
     return rejects.size == files[REJECTS].bytes and all(snapshot.has(n) for n in (STATE, *files) if n != REJECTS)
 
 
-def damaged_copies(snapshot: Snapshot, unread: str = "") -> list[str]:
-    """The files at the top of the output that are not those of the snapshot."""
+def differing_copies(snapshot: Snapshot, unread: str = "") -> list[str]:
+    """The files at the top of the output that are not those of the snapshot. The manifest comes last."""
     storage = snapshot.storage
-    files = snapshot.manifest.files
     present = storage.children()
-    damaged = [name for name in (MANIFEST, REPORT) if storage.read(name) != storage.read(f"{snapshot.folder}/{name}")]
-    for name, file in files.items():
+    differing = []
+    for name, file in snapshot.manifest.files.items():
         is_skipped = name == NO_ROWS or (name == unread and name in present)
         if not is_skipped and stored_checksum(storage, name) != file.checksum:
-            damaged.append(name)
-    return damaged
+            differing.append(name)
+    return differing + [n for n in (REPORT, MANIFEST) if storage.read(n) != storage.read(f"{snapshot.folder}/{n}")]
 
 
-def mend_copies(output: Output, snapshot: Snapshot) -> None:
-    with suppress(FileNotFoundError):
-        _mend(snapshot)
-    _follow_later_commits(output, snapshot.number)
+def is_being_copied(snapshot: Snapshot) -> bool:
+    """Whether a run is still at the copies, or was killed there: the manifest at the top is an earlier one, or none."""
+    data = snapshot.storage.read(MANIFEST)
+    copy = decode_or_none(data, Manifest, partial(legacy.manifest, snapshot.storage))
+    return copy.snapshot < snapshot.number if copy else data is None and snapshot.manifest.previous is None
 
 
-def _mend(snapshot: Snapshot) -> None:
-    storage = snapshot.storage
-    folder = snapshot.folder
-    if storage.read(COPYING) is not None or damaged_copies(snapshot, unread=REJECTS):
-        log.warning("restoring the files at the top of %s from %s", storage.root, folder)
-        names = [name for name in (*snapshot.manifest.files, REPORT, MANIFEST) if name != NO_ROWS]
-        _put_copies(storage, {name: stage(storage, stream(storage, f"{folder}/{name}")) for name in names})
+def mend_copies(output: Output) -> None:
+    """Again if a later commit came between, since a paused process may just have put its copies over that one's."""
+    storage = output.storage
+    copied = None
+    while (current := output.head().current) not in (None, copied):
+        copied = current
+        with suppress(FileNotFoundError, DamagedError):  # that snapshot may have been collected in turn
+            snapshot = Snapshot.open(storage, current or 0)
+            names = differing_copies(snapshot, unread=REJECTS)
+            own = snapshot.manifest.files
+            storage.delete(n for n in storage.files("tokenizer") if n not in own and re.fullmatch(_TOKENIZER_FILE, n))
+            for name in dict.fromkeys([REJECTS, *names] if MANIFEST in names else names):
+                write(storage, name, stream(storage, f"{snapshot.folder}/{name}"))

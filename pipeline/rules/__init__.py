@@ -6,7 +6,7 @@ import msgspec
 
 from pipeline.config import ValidateConfig
 from pipeline.errors import ConfigError, plural
-from pipeline.rules import behaviour, chat, files, ids, roles, series  # noqa: F401 (importing registers them)
+from pipeline.rules import behaviour, chat, files, ids, roles  # noqa: F401 (importing registers them)
 from pipeline.rules.rule import RULES, Rule, Severity, Subject
 from pipeline.version import FORMAT_VERSION
 

@@ -1,6 +1,8 @@
-"""Rows as documents that a person can read."""
+"""Rows as documents that a person can read. Signs tell the kinds of token apart, and colour only repeats them."""
 
 import codecs
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,13 +10,21 @@ import msgspec
 import numpy as np
 
 from pipeline.arrays import Ints, Ragged
+from pipeline.errors import plural
 from pipeline.output.snapshot import Snapshot
+from pipeline.report.terminal import one_line, visible
 from pipeline.selection.documents import inside_framing
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import TokenText, is_whitespace
 from pipeline.version import FORMAT_VERSION
 
 Kind = Literal["text", "whitespace", "special"]
+_LEGEND = "│ parts tokens, ⟦special⟧, ⟨whitespace⟩; · is a space, → a tab and ↵ a line end"
+_MASK_LEGEND = "A line with + is trained on, and one with - is not"
+_BRACKETS: dict[Kind, str] = {"text": "{}", "whitespace": "⟨{}⟩", "special": "⟦{}⟧"}
+_COLOURS: dict[Kind, str] = {"text": "", "whitespace": "36", "special": "1;35"}
+_OUR_SIGNS = re.compile("[│⟦⟧⟨⟩·→↵]")
+_GUTTER = 9
 
 
 class Document(msgspec.Struct, kw_only=True):
@@ -75,3 +85,57 @@ class Decoder:
             document.tokens.append(token)
             document.kinds.append("special" if is_special else "whitespace" if is_whitespace(token) else "text")
         return document
+
+
+def lay_out(result: ShowResult, width: int, *, coloured: bool) -> list[str]:
+    documents = result.documents
+    lines = []
+    if result.index is not None:
+        padding = f", then {plural(result.padding, 'token')} of padding" if result.padding else ""
+        row = f"Row {result.index} of {result.split} in {one_line(result.dir)}"
+        lines += [f"{row}: {plural(len(documents), 'piece')}{padding}.", ""]
+    if not documents:
+        return [f"No document of {one_line(result.dir)} matches, in snapshot {result.snapshot}."]
+    for document in documents:
+        lines += [_heading(document), *_token_lines(document, width - _GUTTER, coloured), ""]
+    return [*lines, _LEGEND, *([_MASK_LEGEND] if any(document.assistant_masks for document in documents) else [])]
+
+
+def _heading(document: Document) -> str:
+    place = "A piece" if document.source is None else f"{document.source}, row {document.row}"
+    words = [
+        "" if document.name is None else f"{document.name}: ",
+        place,
+        "" if document.id is None else f", id {document.id}",
+        f": {plural(len(document.input_ids), 'token')}",
+        f" from its token {document.start:,} on" if document.start else "",
+        "" if document.assistant_masks is None else f", {sum(document.assistant_masks):,} trained on",
+    ]
+    return one_line("".join(words))
+
+
+def _token_lines(document: Document, width: int, coloured: bool) -> Iterator[str]:
+    """A line starts with the position of its first token. It ends with the text's line, or where the mask changes."""
+    tokens = document.tokens or list(map(str, document.input_ids))
+    kinds = document.kinds or ["text"] * len(tokens)
+    masks = document.assistant_masks
+    cells: list[str] = []
+    first = used = 0
+    for place, (token, kind) in enumerate(zip(tokens, kinds, strict=True)):
+        cell = _BRACKETS[kind].format(visible(_OUR_SIGNS.sub(lambda sign: ascii(sign[0])[1:-1], token)))
+        if cells and (
+            used + len(cell) > width or "\n" in tokens[place - 1] or (masks and masks[place] != masks[first])
+        ):
+            yield _line(document, first, cells)
+            cells = []
+            first = place
+            used = 0
+        cells.append(f"\x1b[{_COLOURS[kind]}m{cell}\x1b[0m" if coloured and _COLOURS[kind] else cell)
+        used += len(cell) + 1
+    if cells:
+        yield _line(document, first, cells)
+
+
+def _line(document: Document, first: int, cells: list[str]) -> str:
+    sign = "-+"[document.assistant_masks[first]] if document.assistant_masks else " "
+    return f"{document.position + first:>{_GUTTER - 3}} {sign} {'│'.join(cells)}"

@@ -18,7 +18,7 @@ from pipeline.stages.results import PlanResult, TrainResult
 from pipeline.storage.storage import write
 from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.changes import compare_sources
-from pipeline.tokenizing.digests import Digests
+from pipeline.tokenizing.inventory import Digests
 from pipeline.tokenizing.job import RunResult, TokenizeJob, read_published
 from pipeline.tokenizing.plan import Planner
 from pipeline.tokenizing.tokenizer import examine, load_tokenizer, require_valid

@@ -17,8 +17,7 @@ import xxhash
 
 from pipeline.errors import BusyError, RefusedError
 from pipeline.progress import log
-from pipeline.storage.scratch import Scratch
-from pipeline.storage.storage import PRIVATE, Entry, stage, write
+from pipeline.storage.storage import PRIVATE, Entry, Scratch, stage, write
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 

@@ -19,9 +19,8 @@ import msgspec
 from pipeline.errors import BusyError, StorageError
 from pipeline.progress import log
 from pipeline.remote import RemoteFile, filesystem, retry
-from pipeline.storage.scratch import Scratch, is_running
 from pipeline.storage.sealed import decode_or_none
-from pipeline.storage.storage import PRIVATE, Entry, Storage, stage, stream
+from pipeline.storage.storage import PRIVATE, Entry, Scratch, Storage, is_running, stage, stream
 from pipeline.version import FORMAT_VERSION
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from pipeline.output.manifest import Changes
 from pipeline.output.snapshot import Snapshot
 from pipeline.progress import log, size
 from pipeline.remote import is_http
-from pipeline.tokenizing.digests import Digests
+from pipeline.tokenizing.inventory import Digests
 
 
 @dataclass(frozen=True)

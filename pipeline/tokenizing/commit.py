@@ -33,14 +33,12 @@ from pipeline.output.state import INFO, Head
 from pipeline.progress import Progress, log
 from pipeline.report.html import is_whole_report, render_report
 from pipeline.stats.counts import Counts, SourceCounts, Tally
-from pipeline.stats.gates import check_gates, check_records
 from pipeline.stats.model import Stats
-from pipeline.stats.sources import ratio, read_sources, write_sources
+from pipeline.stats.sources import check_gates, check_records, ratio, read_sources, write_sources
 from pipeline.stats.summary import histogram_parquet, summarize
 from pipeline.storage.parts import Part, checked_blocks, empty_part
-from pipeline.storage.scratch import this_process
 from pipeline.storage.sealed import checksum_of, decode_or_none, to_json
-from pipeline.storage.storage import Storage, stage, write
+from pipeline.storage.storage import Storage, stage, this_process, write
 from pipeline.tokenizing.changes import compare_sources
 from pipeline.tokenizing.inventory import Inventory
 from pipeline.tokenizing.phase import UnitPhase
@@ -113,7 +111,7 @@ class Commit:
         # A damaged unit that was made again has its old id, and nearly always its old parts.
         gathered = None if is_same and not self.phase.tasks() else self._gather()
         if previous and is_same and (gathered is None or self._repeats(previous.manifest, gathered)):
-            mend_copies(self.output, previous)
+            mend_copies(self.output)
             self.phase.digests.save(self.listing.shards, only_if_costly=True)
             if self.gates != GatesConfig():
                 check_gates(read_sources(previous.read(SOURCES)), None, self.gates)

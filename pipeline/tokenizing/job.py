@@ -25,7 +25,7 @@ from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizing.blocklist import BlockedIdScan, forget_restored, refuse_returns
 from pipeline.tokenizing.changes import refuse_losses
 from pipeline.tokenizing.commit import Commit
-from pipeline.tokenizing.digests import Digests
+from pipeline.tokenizing.inventory import Digests
 from pipeline.tokenizing.phase import UnitPhase
 from pipeline.tokenizing.tokenizer import ValidTokenizer
 from pipeline.tokenizing.vocabulary import can_fork

@@ -10,13 +10,11 @@ from pipeline.corpus.reader import segment_bytes
 from pipeline.corpus.shard import has_changed
 from pipeline.corpus.units import Unit
 from pipeline.errors import plural
-from pipeline.jobs.machine import usable_cpus
-from pipeline.jobs.pool import Call, Failures, Pool
+from pipeline.jobs.pool import Call, Failures, Pool, usable_cpus
 from pipeline.output.manifest import Manifest
 from pipeline.progress import Progress, log, size
 from pipeline.tokenizing.blocklist import BlockedIdScan
-from pipeline.tokenizing.digests import Digests
-from pipeline.tokenizing.inventory import Inventory
+from pipeline.tokenizing.inventory import Digests, Inventory
 from pipeline.tokenizing.worker import Lane, SplitFile, Worker
 
 # Text is seldom packed to less than this share of its size, so a file has at least so many segments.

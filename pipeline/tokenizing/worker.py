@@ -16,7 +16,7 @@ from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify, un
 from pipeline.corpus.units import FileRange, Unit
 from pipeline.encoders.encoder import Encoder
 from pipeline.errors import CorpusError
-from pipeline.jobs.machine import release_memory
+from pipeline.jobs.pool import release_memory
 from pipeline.output.receipts import key_of, segment_key, segment_stem, unit_ids, with_blocklist
 from pipeline.output.recipe import Recipe
 from pipeline.progress import advance

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pipeline.errors import ConfigError, DamagedError, RefusedError
 from pipeline.jobs import exchange
 from pipeline.packing import rows as row_files
-from pipeline.packing.strategies import _assign
+from pipeline.packing.rows import _assign
 from pipeline.selection import documents as windows
 from pipeline.storage.sealed import decode
 from tests.support import tiny

@@ -14,7 +14,6 @@ from pipeline.checks import check_choice
 from pipeline.config import CorpusConfig
 from pipeline.corpus.formats import FORMATS, SUFFIXES
 from pipeline.corpus.listing.archives import is_archive, without_unpacked
-from pipeline.corpus.listing.hub import data_files
 from pipeline.corpus.listing.names import (
     ARCHIVES,
     METADATA,
@@ -25,7 +24,7 @@ from pipeline.corpus.listing.names import (
     is_markdown,
     matches,
 )
-from pipeline.corpus.listing.walk import Found, Walker
+from pipeline.corpus.listing.walk import Found, Walker, data_files
 from pipeline.corpus.shard import Shard
 from pipeline.errors import ConfigError, CorpusError, redact
 from pipeline.remote import is_url
