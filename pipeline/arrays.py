@@ -79,6 +79,18 @@ def take(array: Any, places: Ints) -> Any:
     return array.take(numbers(places))
 
 
+def nulls(array: pa.Array) -> Mask:
+    return view(array.is_null().cast(pa.uint8())) > 0 if array.null_count else np.zeros(len(array), bool)
+
+
+def is_among(values: Ints, members: Ints) -> Mask:
+    """`members` is sorted."""
+    if not len(members):
+        return np.zeros(len(values), bool)
+    found: Mask = members.take(np.searchsorted(members, values), mode="clip") == values
+    return found
+
+
 def row_hashes(rows: pa.Array, seed: int) -> Ints:
     """XXH3 of each row of a binary array. Samples and splits are defined by it, and no library has it for columns."""
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows.to_pylist(), repeat(seed)), np.uint64, len(rows))

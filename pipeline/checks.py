@@ -9,7 +9,7 @@ from decimal import Decimal
 from numbers import Real
 
 from pipeline.config import Between, Config, CorpusConfig, MixConfig, MixSource, OneOf, marked
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, redact
 
 
 def check(config: Config) -> None:
@@ -29,6 +29,8 @@ def check(config: Config) -> None:
         )
     if index is not None and config.executor.name != "local":
         raise ConfigError("task.index is for your own scheduler.", "Drop it, or drop executor=slurm.")
+    if config.executor.name == "slurm":
+        _refuse_secrets([*config.corpus.paths(), config.corpus.blocklist or "", *config.select.benchmarks])
     _check_corpus(config.corpus)
     _check_mix(config.mix)
     try:
@@ -37,6 +39,14 @@ def check(config: Config) -> None:
         raise ConfigError(f"chat.date={config.chat.date} is not a date.", "Write it as 2026-07-31.") from None
     if (config.select.min_tokens or 0) > (config.select.max_tokens or math.inf):
         raise ConfigError("select.min_tokens is more than select.max_tokens.", "No document would be left.")
+
+
+def _refuse_secrets(paths: list[str]) -> None:
+    if secret := [path for path in paths if redact(str(path)) != str(path)]:
+        raise ConfigError(
+            f"{secret[0]} carries a password or a signature, which a submission would store on disk.",
+            "Use task.index and task.count in an sbatch script of your own, or credentials from the environment.",
+        )
 
 
 def _check_values(section: object, prefix: str = "") -> None:
@@ -54,6 +64,7 @@ def _check_values(section: object, prefix: str = "") -> None:
 
 def _check_mix(mix: MixConfig) -> None:
     token_count(mix.tokens)
+    has_weights = any(getattr(source, "weight", None) is not None for source in mix.sources.values())
     for name, source in mix.sources.items():
         key = f"mix.sources.{name}"
         if not re.fullmatch(r"\w+", name, re.ASCII):
@@ -62,6 +73,11 @@ def _check_mix(mix: MixConfig) -> None:
             raise ConfigError(f"{key} is not a section.", "Give a MixSource.")
         if source.weight is not None and source.epochs is not None:
             raise ConfigError(f"{key} has both a weight and epochs.", "Give one of them.")
+        if source.weight is None and source.epochs is None and has_weights:
+            raise ConfigError(
+                f"{key} has no weight, and other sources have one.",
+                f"Set {key}.weight, or take it whole with epochs=1.",
+            )
         _check_values(source, f"{key}.")
 
 

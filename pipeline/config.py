@@ -194,6 +194,7 @@ class GcConfig(_Section):
 class PurgeConfig(_Section):
     dry_run: bool = False
     drop_pinned: bool = False
+    keep_copies: bool = False
 
 
 @dataclass(kw_only=True)
@@ -215,6 +216,8 @@ class SelectConfig(_Section):
     validation_fraction: Annotated[float, Between(0, 0.999)] = 0.0
     split_seed: Seed = 0
     split_by: str = "ids"
+    forget_held_out: bool = False
+    max_lost_fraction: Share = 0.5
     benchmarks: list[str] = field(default_factory=list)
     benchmark_fields: list[str] = field(default_factory=list)
     overlap_words: Annotated[int, Between(3, 200)] = 13
@@ -243,6 +246,7 @@ class MixConfig(_Section):
     tokens: Any = None  # a number, or a string such as 2B
     max_epochs: Annotated[float, Between(0.000001, 10**6)] = 4
     seed: Seed = 0
+    same_framing: bool = True
 
 
 @dataclass(kw_only=True)

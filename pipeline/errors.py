@@ -7,8 +7,7 @@ from itertools import islice
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@:]*:[^\s@]*@|(?<=://)[^/\s@]+@")
 # In an object store `?` is a wildcard or part of a name, unless what follows looks like a secret.
 _URL_QUERY = re.compile(
-    r"((?:https?|ftp)://[^\s?]*|\w://[^\s?]*(?=\?\S*(?:signature|credential|token|key|secret|sig)\w*=))"
-    r"\?[^\s'\")]*=[^\s'\")]*",
+    r"((?:https?|ftp)://[^\s?]*|\w://[^\s?]*(?=\?\S*(?:signature|credential|token|key|secret|sig)\w*=))\?[^\s'\")]*",
     re.IGNORECASE,
 )
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -124,3 +123,7 @@ class SourceChangedError(CorpusError, OutdatedPlanError):
 
 class DamagedWorkError(DamagedError, OutdatedPlanError):
     """Files of a task that had its receipt turned out not to be whole."""
+
+
+class SnapshotGoneError(DamagedError, OutdatedPlanError):
+    """`gc` or `purge` deleted a snapshot while a job was reading it."""

@@ -42,7 +42,7 @@ def conversation(turns: Any, completion: Any, tools: Any, system: Any) -> Conver
         first_trained = len(prompt)
     if system and isinstance(system, str) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
-        first_trained = first_trained + bool(first_trained)
+        first_trained += bool(first_trained)
     return Conversation(messages, _tools(_parsed(tools, "the list of tools")) if tools else None, first_trained)
 
 

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -29,6 +30,15 @@ def _terminate(*_: object) -> NoReturn:
     raise _Terminated
 
 
+def _stop_again(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that a signal raises inside a callback, such as those around a fork."""
+    if isinstance(lost.exc_value, KeyboardInterrupt | _Terminated):
+        number = signal.SIGTERM if isinstance(lost.exc_value, _Terminated) else signal.SIGINT
+        threading.Timer(0.001, os.kill, (os.getpid(), number)).start()
+    else:
+        sys.__unraisablehook__(lost)
+
+
 def run_command_line(words: list[str]) -> int:
     if not words or words[0] == "help" or {"-h", "--help"} & set(words):
         print(next((command_help(word) for word in words if word in COMMANDS), None) or help_text(), end="")
@@ -37,6 +47,7 @@ def run_command_line(words: list[str]) -> int:
         print(f"tokenmill {pipeline.__version__}")
         return 0
     signal.signal(signal.SIGTERM, _terminate)
+    sys.unraisablehook = _stop_again
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log_to_stderr()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)

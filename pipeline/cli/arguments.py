@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
@@ -16,7 +17,6 @@ from pipeline.cli.commands import COMMANDS
 from pipeline.cli.keys import DEFAULTS, unknown_key
 from pipeline.config import CONF_DIR, MixSource, flatten, text_keys
 from pipeline.errors import ConfigError
-from pipeline.progress import log
 
 _GROUPS = ("tokenizer", "corpus", "executor")
 _FLAGS_WITH_VALUE = (
@@ -74,8 +74,11 @@ def parse_arguments(words: list[str]) -> Arguments:
     parsed.flags = locate(parsed.flags)
     parsed.keys = [f"{key}=" if key in _GROUPS else key for key in keys if "." in key or key in (*DEFAULTS, *_GROUPS)]
     parsed.keys = [key for key in parsed.keys if not key.startswith("hydra")]
-    if keys.count("corpus.path") > 1:
-        log.warning("only the last corpus.path counts; for several, write corpus.path=[a,b]")
+    for key in dict.fromkeys(keys):
+        is_list = key in (*_PATH_LISTS, "corpus.blocklist") or isinstance(DEFAULTS.get(key), list)
+        if is_list and len({word for word in words if word.lstrip("+").startswith(f"{key}=")}) > 1:
+            remedy = "Join the files." if key == "corpus.blocklist" else f"For several, write {key}=[a,b]."
+            raise ConfigError(f"{key} is given twice, and only the last would count.", remedy)
     if plain:
         parsed.command = _command(plain.pop(0))
     if plain and parsed.command != "compare":
@@ -176,10 +179,26 @@ def locate(flags: list[str]) -> list[str]:
         raise ConfigError(
             f"There is no config file {file}.", "Check --config-dir and --config-name. It must end in .yaml."
         )
+    _check_file(file)
     others = given.config_dir if given.config_path and given.config_dir else CONF_DIR
     root, name = (folder, name) if folder else (file.parent, file.name)
     found = [f"--config-path={os.path.abspath(root)}", f"--config-name={name}", f"--config-dir={others}"]
     return [*rest, *found, *([f"--cfg={given.cfg}"] if given.cfg else [])]
+
+
+def _check_file(file: Path) -> None:
+    """Hydra's own errors for these name neither the file nor the key."""
+    try:
+        content = yaml.safe_load(file.read_text("utf-8"))
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{file} is not UTF-8 text (byte {error.start}).", "Save it as UTF-8.") from None
+    except yaml.YAMLError:
+        return
+    mix = content.get("mix") if isinstance(content, dict) else None
+    if isinstance(mix, dict) and isinstance(mix.get("sources"), list):
+        raise ConfigError(
+            f"In {file}, mix.sources is a list.", "Give each source a name: `web: {dir: web, weight: 70}`"
+        )
 
 
 def as_keys(group: str, choice: str) -> list[str] | None:

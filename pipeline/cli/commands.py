@@ -25,7 +25,7 @@ _TOKENIZER = "tokenizer. validate. train.vocab_size encode. -encode.engine outpu
 _TOKENIZER += " chat. corpus.messages_field corpus.completion_field"
 _JOB = "executor. task. workers"
 _TOKENIZE = f"tokenizer. train. validate. corpus. encode. chat. output. gates. {_JOB}"
-_SELECT = f"output.dir snapshot select. mix. {_JOB}"
+_SELECT = f"output.dir snapshot select. mix. corpus.blocklist {_JOB}"
 _RUN = "tokenizer.path=openai-community/gpt2 corpus.path=data/ output.dir=out"
 COMMANDS = {
     "run": Command(
@@ -60,7 +60,9 @@ COMMANDS = {
         "output.dir snapshot pack.dir export.dir select.dir mix.sources",
         "output.dir=out",
     ),
-    "gc": Command("Delete what no kept snapshot needs", "output.dir gc.", "output.dir=out gc.keep=1 gc.dry_run=true"),
+    "gc": Command(
+        "Delete what no kept snapshot needs", "output.dir gc. purge.dry_run", "output.dir=out gc.keep=1 gc.dry_run=true"
+    ),
     "pin": Command("Keep a snapshot from gc", "output.dir snapshot", "output.dir=out snapshot=3"),
     "unpin": Command("Let gc have it again", "output.dir snapshot", "output.dir=out snapshot=3"),
     "compare": Command(
@@ -73,7 +75,7 @@ COMMANDS = {
     ),
     "purge": Command(
         "Run with a blocklist, then delete all in the output that holds a listed document",
-        f"{_TOKENIZE.replace('task.', '')} -executor.wait purge. gc.dry_run",
+        f"{_TOKENIZE.replace('task.', '')} -executor.wait purge. gc.dry_run pack.dir export.dir select.dir",
         f"{_RUN} corpus.blocklist=takedowns.txt purge.dry_run=true",
         writes="output.dir",
     ),
@@ -85,7 +87,7 @@ COMMANDS = {
     ),
     "pack": Command(
         "Make fixed-length training sequences",
-        f"{_SELECT} -select.dir pack.",
+        f"{_SELECT} -select.dir pack. gc.keep",
         "output.dir=out pack.dir=packed pack.length=2048 select.validation_fraction=0.01",
         writes="pack.dir",
     ),

@@ -30,7 +30,6 @@ _INSTEAD = {
     "corpus.path": "output.dir",
     "pack.dir": "export.dir",
     "export.dir": "pack.dir",
-    "purge.dry_run": "gc.dry_run",
 }
 
 

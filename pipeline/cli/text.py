@@ -191,18 +191,16 @@ def _purge(result: PurgeResult) -> list[str]:
     if result.unmatched:
         lines.append(f"Listed ids that match nothing{' so far' * result.dry_run}: {some(result.unmatched, 100)}")
     if not result.matched:
-        lines.append("Ids are compared with the column `id`, which comes from corpus.id_field. Plain text has none.")
+        lines.append("Ids come from corpus.id_field. A document without one goes by FILE or FILE:ROW.")
     if result.copies:
-        lines.append(f"These have the same text under another id, and stay: {some(result.copies, 100)}")
+        lines.append(f"These have the same text under another id: {some(result.copies, 100)}")
     if result.unchecked:
         lines.append(f"They may also have been in the snapshots that gc had deleted: {some(result.unchecked, 10)}.")
     if result.pinned and result.dry_run:
         lines.append(f"Pinned, and deleted only with purge.drop_pinned=true: {numbers(result.pinned)}.")
     if result.foreign:
         lines.append(f"Not written by tokenmill, so neither checked nor deleted: {some(result.foreign)}")
-    if result.held or result.unchecked:
-        lines.append("Packs and exports of those snapshots are not changed. Check each: tokenmill verify pack.dir=DIR")
-    return lines
+    return lines + result.derived
 
 
 def _origin(result: DerivedResult, sources: int) -> str:

@@ -29,8 +29,8 @@ class Batch:
     """`texts` has a column for each field of the encoder, and `metadata` the id and the kept fields.
 
     `places` says where each document is from: its `source` as an index into `sources`, its `row`
-    and its `line`. `empty` counts the empty texts of each source. `rejected_ids` has the reason and the id
-    of each reject that had been a document with one.
+    and its `line`. `empty` counts the empty texts of each source. `blocked` has the names by which a blocklist
+    made rejects of documents, and `unusable` the ids of those that an encoder did.
     """
 
     sources: list[str]
@@ -39,7 +39,8 @@ class Batch:
     metadata: dict[str, pa.Array]
     rejects: list[Reject] = field(default_factory=list)
     empty: Counter[str] = field(default_factory=Counter)
-    rejected_ids: list[tuple[str, str]] = field(default_factory=list)
+    blocked: set[str] = field(default_factory=set)
+    unusable: set[str] = field(default_factory=set)
 
     def __len__(self) -> int:
         return int(self.places.num_rows)
@@ -58,19 +59,26 @@ class Batch:
         """A document's source and row."""
         return self.sources[self.places["source"][document].as_py()], self.places["row"][document].as_py()
 
+    def names(self) -> pa.RecordBatch:
+        """The columns by which a document is known in the output."""
+        sources = arrays.strings(self.sources).take(self.places["source"])
+        return arrays.record_batch({"source": sources, "row": self.places["row"], "id": self.metadata["id"]})
+
     def reject(self, reasons: dict[int, str]) -> "Batch":
         """With the documents at these places made rejects."""
+        rejects = [Reject(self.place(n)[0], self.places["line"][n].as_py(), why) for n, why in reasons.items()]
+        order = {source: number for number, source in enumerate(self.sources)}
+        rejects = sorted([*self.rejects, *rejects], key=lambda reject: (order[reject.source], reject.line))
+        return replace(self.take(np.delete(np.arange(len(self)), list(reasons))), rejects=rejects)
+
+    def reject_unusable(self, reasons: dict[int, str]) -> "Batch":
+        """Such a reason may quote the record, so a blocklist must reach the reject too."""
         if not reasons:
             return self
-        rejects = list(self.rejects)
-        ids = list(self.rejected_ids)
-        for document, reason in reasons.items():
-            rejects.append(Reject(self.place(document)[0], self.places["line"][document].as_py(), reason))
-            if id := self.metadata["id"][document].as_py():
-                ids.append((reason, id))
-        order = {source: number for number, source in enumerate(self.sources)}
-        rejects.sort(key=lambda reject: (order[reject.source], reject.line))
-        return replace(self.take(np.delete(np.arange(len(self)), list(reasons))), rejects=rejects, rejected_ids=ids)
+        names = self.names().to_pylist()
+        own = [names[place] for place in reasons]
+        ids = {name["id"].strip() if name["id"] else f"{name['source']}:{name['row']}" for name in own}
+        return replace(self.reject(reasons), unusable=ids | {name["source"] for name in own if not name["id"]})
 
     def take(self, documents: Ints) -> "Batch":
         return replace(
@@ -125,7 +133,7 @@ class BatchBuilder:
         reasons = dict.fromkeys(large.tolist(), str(too_large(fields.corpus)))
         for block, start in zip(blocks, accumulate((len(b.lines) for b in blocks), initial=0), strict=False):
             reasons |= {start + place: reason for place, reason in block.rejects.items()}
-        return _without_empty(replace(batch.reject(reasons), rejected_ids=[]) if reasons else batch)
+        return _without_empty(batch.reject(reasons) if reasons else batch)
 
     def _text(self, wanted: Field, pieces: list[pa.Array]) -> pa.Array:
         has_lf = self._fields.corpus.newlines == "lf" and not wanted.as_json

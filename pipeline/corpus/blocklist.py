@@ -1,21 +1,21 @@
 """The ids of the records that must not become documents. Only their hashes leave the process that reads the list."""
 
 import os
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
 import pyarrow as pa
 import xxhash
 
-from pipeline.arrays import Ragged
 from pipeline.corpus.batch import Batch
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, redact
 from pipeline.remote import RemoteFile, is_url
 
 BLOCKED = "blocked"
 _MOST_BYTES = 100_000_000
+_ONE_CELL = re.compile(r'(?:"((?:[^"]|"")*)"|([^,;\t]*))[,;\s]*')
 
 
 def hash_of(id: str) -> str:
@@ -23,7 +23,7 @@ def hash_of(id: str) -> str:
 
 
 def read_ids(path: str | None) -> list[str]:
-    """The lines of the file, each once and without the space around it."""
+    """The lines of the file, each once and without the space or the quotes around it."""
     if path is None:
         return []
     remedy = "Give a UTF-8 text file with one id on each line."
@@ -41,6 +41,15 @@ def read_ids(path: str | None) -> list[str]:
         raise ConfigError(f"corpus.blocklist={path} is not UTF-8 text.", remedy) from None
     if b"\0" in data:
         raise ConfigError(f"corpus.blocklist={path} has null bytes, as a file in UTF-16 does.", remedy)
+    lines = list(filter(None, lines))
+    suffix = os.path.splitext(redact(path))[1].lower()
+    if suffix in (".json", ".jsonl") and lines and lines[0].startswith(("[", "{")):
+        raise ConfigError(f"corpus.blocklist={path} is JSON.", remedy)
+    if suffix in (".csv", ".tsv") or all(line[0] == line[-1] == '"' for line in lines):
+        cells = [_ONE_CELL.fullmatch(line) for line in lines]
+        if None in cells:
+            raise ConfigError(f"corpus.blocklist={path} is a table with several columns.", remedy)
+        lines = [(cell[2] or (cell[1] or "").replace('""', '"')).strip() for cell in cells if cell]
     return list(dict.fromkeys(filter(None, lines)))
 
 
@@ -61,13 +70,21 @@ class Blocklist:
         """Empty for an empty list."""
         return xxhash.xxh3_64_hexdigest("".join(sorted(self.hashes)).encode()) if self.hashes else ""
 
-    def find(self, ids: pa.Array) -> dict[int, str]:
-        """The hash of each listed id in a column, by its place."""
+    def find(self, rows: pa.RecordBatch) -> dict[int, str]:
+        """The listed name of each row that has one, by its place. A row without an id goes by FILE or FILE:ROW."""
         if not self.hashes:
             return {}
-        hashes = list(map(xxhash.xxh3_128_hexdigest, Ragged.of(ids).as_binary().to_pylist()))
-        places = np.flatnonzero(np.fromiter(map(self.hashes.__contains__, hashes), bool, len(hashes)))
-        return {place: hashes[place] for place in places.tolist() if ids[place].is_valid}
+        ids = rows["id"].to_pylist()
+        found = {place: id.strip() for place, id in enumerate(ids) if id and hash_of(id.strip()) in self.hashes}
+        if rows["id"].null_count:
+            for place, (source, row) in enumerate(
+                zip(rows["source"].to_pylist(), rows["row"].to_pylist(), strict=True)
+            ):
+                for name in (f"{source}:{row}", source):
+                    if ids[place] is None and hash_of(name) in self.hashes:
+                        found[place] = name
+        return found
 
     def drop_blocked(self, batch: Batch) -> Batch:
-        return batch.reject(dict.fromkeys(self.find(batch.metadata["id"]), BLOCKED))
+        found = self.find(batch.names()) if self.hashes else {}
+        return replace(batch.reject(dict.fromkeys(found, BLOCKED)), blocked=set(found.values())) if found else batch

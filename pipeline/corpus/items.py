@@ -1,8 +1,9 @@
 """Read evaluation data: every string of every record, whatever its fields are called and however they nest."""
 
 import json
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,6 @@ from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import explained
 from pipeline.corpus.units import Unit
 from pipeline.errors import ConfigError, CorpusError, SourceChangedError, some
-from pipeline.progress import log
 
 MOST_BYTES = 500_000_000
 _REMEDY = (
@@ -53,7 +53,10 @@ def list_benchmarks(paths: list[str]) -> list[Shard]:
             list_corpus(CorpusConfig(path=path)).require_shards()
         listing = list_corpus(CorpusConfig(path=paths)).require_shards()
     if unknown := listing.passed_over.get(UNKNOWN_FORMAT):
-        log.warning("select.benchmarks: passed over, with an unknown format: %s", some(unknown))
+        raise CorpusError(
+            f"select.benchmarks: the format of {some(unknown)} is unknown, so a leak of it would be missed.",
+            "Convert it to JSON Lines or .txt, or name the other files one by one.",
+        )
     _refuse_past_limit(sum(shard.size for shard in listing.shards))
     return listing.shards
 
@@ -72,7 +75,7 @@ def read_items(shards: list[Shard], wanted: list[str]) -> Iterator[Item]:
     for shard in shards:
         has_text = False
         names: list[str] = []
-        for file, row, record in _records(shard):
+        for file, row, record in _records(shard, _is_quoted(shard)):
             if file.format == "text":
                 items = list(_lines(file.source, record["text"]))
             else:
@@ -100,8 +103,18 @@ def read_items(shards: list[Shard], wanted: list[str]) -> Iterator[Item]:
         )
 
 
-def _records(shard: Shard) -> Iterator[tuple[Shard, int, Any]]:
-    corpus = CorpusConfig(max_record_mb=MOST_BYTES / 1e6)
+def _is_quoted(shard: Shard) -> bool:
+    """No key says it for a test set, and many a TSV has no quoting."""
+    try:
+        if shard.format == "tsv":
+            deque(_records(shard, True), 0)
+    except CorpusError:
+        return False
+    return True
+
+
+def _records(shard: Shard, quoted: bool) -> Iterator[tuple[Shard, int, Any]]:
+    corpus = CorpusConfig(max_record_mb=MOST_BYTES / 1e6, quoted=quoted)
     fields = Fields((Field("select.benchmark_fields", ("text",), is_optional=True),), corpus, whole=True)
     with _as_benchmarks():
         for found in read_unit(Unit((shard,)), None, fields, lambda size: None):
@@ -131,3 +144,6 @@ def _strings(record: Any) -> Iterator[str]:
             left += reversed(value.values() if isinstance(value, dict) else value)
         elif isinstance(value, str) and value.strip():
             yield value
+            if value.lstrip().startswith(("{", "[")) and "\\" in value:  # JSON in a string, whose escapes hide words
+                with suppress(ValueError, RecursionError):
+                    left.append(json.loads(value))

@@ -57,7 +57,7 @@ def read_unit(
                 yield FileBlock(shard, row, block)
                 position = min(max(0, file.tell() - start), share)
                 on_read(position - reported)
-                row = row + block.rows
+                row += block.rows
                 reported = position
         on_read(share - reported)
 
@@ -122,7 +122,7 @@ def _read_archive(archive: Shard, fields: Fields, on_read: Callable[[int], None]
                         yield FileBlock(member, row, block)
                         position = min(max(reported, raw.tell()), archive.size)
                         on_read(position - reported)
-                        row = row + block.rows
+                        row += block.rows
                         reported = position
     on_read(archive.size - reported)
     if UNKNOWN_FORMAT in passed_over or not has_data:

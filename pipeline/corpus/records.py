@@ -110,7 +110,7 @@ def text_record(data: bytes | bytearray, fields: Fields) -> dict[str, str] | Bad
 def _values_of(record: Any, fields: Fields) -> list[str | None]:
     """A record's texts, and then its metadata."""
     if isinstance(record, BadRecordError):
-        raise record
+        raise BadRecordError(*record.args)  # the record itself would keep the traceback, and so its block, alive
     if fields.whole:
         return [json.dumps(record, default=_text_in), None]
     if type(record) is not dict:

@@ -117,9 +117,9 @@ def _line_marks(source: Iterator[Lines | LongLine], offset: int, size: int, piec
             if line >= len(starts):
                 break
             marks.append((int(starts[line]), count + line, rows + int(np.searchsorted(filled, line))))
-        offset = offset + lines.size
-        count = count + len(lines)
-        rows = rows + len(filled)
+        offset += lines.size
+        count += len(lines)
+        rows += len(filled)
     return [*marks, (offset, count, rows)]
 
 
@@ -133,6 +133,6 @@ def _parquet_marks(file: IO[bytes], pieces: int) -> list[tuple[int, int, int]]:
     for index, group in enumerate(groups):
         if index and size * pieces >= total * len(marks) and len(marks) < pieces:
             marks.append((index, rows, rows))
-        size = size + group.total_byte_size
-        rows = rows + group.num_rows
+        size += group.total_byte_size
+        rows += group.num_rows
     return [*marks, (len(groups), rows, rows)]

@@ -144,7 +144,7 @@ class ChatEncoder:
         counts = ChatCounts(
             events, framed.columns[MASKS], arrays.strings([text.literals for text in texts]) if self.chat else column
         )
-        return replace(batch.reject(rejects), texts=[column]), replace(framed, chat=counts)
+        return replace(batch.reject_unusable(rejects), texts=[column]), replace(framed, chat=counts)
 
     def _join(self, values: list[Any]) -> _Text:
         prompt, completion = values[:2]

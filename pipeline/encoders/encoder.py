@@ -71,14 +71,11 @@ class Encoder(Protocol):
 
 def to_rows(batch: Batch, framed: Framed) -> pa.RecordBatch:
     """The rows of a part."""
-    id, *kept = batch.metadata.items()
+    names = batch.names()
     columns = {
         IDS: framed.ids.as_lists(),
         "length": arrays.numbers(np.diff(framed.ids.offsets).astype(np.int64)),
-        "source": arrays.strings(batch.sources).take(batch.places["source"]),
-        "row": batch.places["row"],
-        "id": id[1],
+        **dict(zip(names.schema.names, names.columns, strict=True)),
         **{name: Ragged(values, framed.ids.offsets).as_lists() for name, values in framed.columns.items()},
-        **dict(kept),
     }
-    return arrays.record_batch(columns)
+    return arrays.record_batch(columns | batch.metadata)

@@ -37,6 +37,10 @@ class Phase(Protocol[T]):
     @property
     def is_last(self) -> bool: ...
 
+    @property
+    def is_counted(self) -> bool:
+        """False if its tasks only check what others have made."""
+
     def tasks(self) -> Sequence[T]:
         """Shares are cut from these, so they must be the same whenever a share starts."""
 
@@ -86,8 +90,8 @@ class Job(Protocol[R_co]):
     def unfinished(self, deferred: Deferred) -> R_co:
         """The result where the commit is left to another process."""
 
-    def plan_again(self) -> None:
-        """Look at the inputs anew, after an `OutdatedPlanError`."""
+    def plan_again(self, cause: OutdatedPlanError) -> None:
+        """Look at the inputs anew."""
 
 
 class Executor(Protocol):
@@ -127,7 +131,7 @@ def _advance(job: Job[R], executor: Executor) -> R:
             if not rounds:
                 raise
             log.warning("%s Planning again.", error.message)
-            job.plan_again()
+            job.plan_again(error)
 
 
 def cut_shares(tasks: Sequence[T], count: int) -> list[list[T]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Generic, TypeVar
 
 import msgspec
@@ -11,7 +12,7 @@ import pyarrow as pa
 from pipeline.errors import DamagedError, DamagedWorkError, plural
 from pipeline.jobs.pool import Call, Failures, Pool
 from pipeline.jobs.runner import Task
-from pipeline.progress import Progress, log
+from pipeline.progress import Progress, advance, log
 from pipeline.storage.parts import Part, PartWriter, checked_blocks, read_part
 from pipeline.storage.sealed import decode_or_none, seal
 from pipeline.storage.storage import Storage, write
@@ -54,6 +55,17 @@ class Work:
         with self._deleted_if_damaged(file):
             yield from checked_blocks(self.storage, file, RUN_AGAIN)
 
+    def check(self, files: list[Part]) -> Iterator["WorkPhase[Range, TaskReceipt]"]:
+        """The phase that reads these files once more, before they are published."""
+        files = list(dict.fromkeys(files))
+        tasks = [Range(file.path, file.bytes, number) for number, file in enumerate(files)]
+        yield WorkPhase(self, "checking", tasks, partial(self._check, files), TaskReceipt, is_counted=False)
+
+    def _check(self, files: list[Part], task: "Range", stem: str) -> "TaskReceipt":
+        for block in self.blocks(files[task.start]):
+            advance(len(block))
+        return TaskReceipt()
+
     @contextmanager
     def _deleted_if_damaged(self, file: Part) -> Iterator[None]:
         """Its task then counts as missing."""
@@ -84,6 +96,7 @@ class WorkPhase(Generic[T, R]):
     function: Callable[[T, str], R]
     kind: type[R]
     is_last: bool = False
+    is_counted: bool = True
     _receipts: dict[str, R] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

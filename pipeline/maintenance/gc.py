@@ -38,7 +38,7 @@ class Garbage:
 
 def pinned_snapshots(output: Output, head: Head) -> set[int]:
     """A pin holds even where the snapshot is damaged, or state.json no longer lists it."""
-    return set(filter(output.is_pinned, output.snapshot_numbers())) - head.dropped
+    return set(filter(output.is_pinned, {*output.snapshot_numbers(), *output.snapshots(head)})) - head.dropped
 
 
 def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
@@ -61,7 +61,7 @@ def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
                 log.warning("%s No part is deleted while that snapshot is kept: %s.", error.message, way)
                 needed.update(owners.values())
     # Later parts are a task's, or a stopped run's, and the next run will want them.
-    published = files[f"{current.folder}/{MANIFEST}"].modified
+    published = files.get(f"{current.folder}/{MANIFEST}", Entry(0, 0)).modified
     needed |= {owner for path, owner in owners.items() if files[path].modified >= published} - earlier
     return all_but(files, live, kept, needed)
 

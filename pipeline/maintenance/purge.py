@@ -9,17 +9,19 @@ import numpy as np
 from pipeline.arrays import Ragged
 from pipeline.config import MARKER
 from pipeline.corpus.items import place_name
-from pipeline.errors import DamagedError
+from pipeline.errors import DamagedError, StorageError
 from pipeline.maintenance.gc import CACHE, Garbage, all_but, list_collectable, pinned_snapshots, snapshot_of
 from pipeline.output.columns import IDS
-from pipeline.output.output import HARMLESS, Output
+from pipeline.output.derived import Origin, find_outputs, registered
+from pipeline.output.output import HARMLESS, Output, open_storage
 from pipeline.output.publish import SNAPSHOT_FILE
 from pipeline.output.purged import PURGED, Purged
+from pipeline.output.purged_in import purged_in_folder
 from pipeline.output.receipts import PARTS, owner_of, signed_part
 from pipeline.output.snapshot import Snapshot
 from pipeline.output.state import Head
 from pipeline.storage.parts import read_part
-from pipeline.storage.storage import PRIVATE, Entry
+from pipeline.storage.storage import PRIVATE, Entry, Storage, location_of
 from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.vocabulary import VOCABULARIES
 
@@ -99,7 +101,7 @@ class PurgeScan:
         for rows in current.batches():
             ids = Ragged.of(rows[IDS])
             for place in np.flatnonzero(np.isin(ids.lengths * ids.values.itemsize, sizes)).tolist():
-                if ids[place].tobytes() in contents and not self.scan.blocklist.find(rows["id"].slice(place, 1)):
+                if ids[place].tobytes() in contents and not self.scan.blocklist.find(rows.slice(place, 1)):
                     names.append(place_name(*(rows[column][place].as_py() for column in ("source", "row", "id"))))
         return names
 
@@ -109,7 +111,7 @@ class PurgeScan:
         for part in (part for part in parts if self.scan.listed_in([part])):
             for rows in read_part(self.output.storage, part, ""):
                 ids = Ragged.of(rows[IDS])
-                yield from (ids[place].tobytes() for place in self.scan.blocklist.find(rows["id"]))
+                yield from (ids[place].tobytes() for place in self.scan.blocklist.find(rows))
 
     def garbage(self) -> Garbage:
         """All units that no clean snapshot has, but for those that the next one will take from the current one."""
@@ -122,6 +124,24 @@ class PurgeScan:
 def leftovers_among(files: dict[str, Entry]) -> dict[str, Entry]:
     """The files that may hold rows of any snapshot."""
     return {path: entry for path, entry in files.items() if CACHE.fullmatch(path) or _UNFINISHED.fullmatch(path)}
+
+
+def derived_holders(output: Output, purged: Purged, given: list[str]) -> list[str]:
+    """What is wrong with each pack or export of the output that can be reached, given this record."""
+    own = location_of(output.storage)
+    problems = []
+    for storage in {location_of(s): s for s in map(open_storage, [*given, *registered(output.storage)])}.values():
+
+        def records(origin: Origin, storage: Storage = storage) -> list[Purged]:
+            """An origin that is found nowhere may be this output, before it was moved."""
+            places = [location_of(found.storage) for found in find_outputs(storage, origin, None)]
+            return [purged] if own in places or not places else []
+
+        try:
+            problems += [f"{storage.root}: {problem}." for problem in purged_in_folder(storage, records)]
+        except (DamagedError, StorageError) as error:
+            problems.append(f"{storage.root} cannot be checked: {error.message}")
+    return problems
 
 
 def is_ours(path: str) -> bool:

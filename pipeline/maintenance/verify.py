@@ -4,23 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from pipeline import arrays
 from pipeline.arrays import Ragged
-from pipeline.corpus.blocklist import Blocklist
-from pipeline.errors import DamagedError, some
+from pipeline.errors import DamagedError
 from pipeline.output.columns import IDS
-from pipeline.output.derived import DerivedManifest, find_outputs
+from pipeline.output.derived import DerivedManifest
 from pipeline.output.output import Output
 from pipeline.output.publish import differing_copies, is_being_copied
-from pipeline.output.purged import Purged
+from pipeline.output.purged_in import purged_in_folder, records_for
 from pipeline.output.receipts import PARTS, damage_path, owner_of, read_receipts, receipt_path
 from pipeline.output.snapshot import DAMAGE, REJECTS, REPORT, Snapshot
 from pipeline.output.state import STATE
 from pipeline.progress import Progress
 from pipeline.report.html import is_whole_report
-from pipeline.storage.parts import Part, is_sound, read_part
+from pipeline.storage.parts import Part, is_sound
 from pipeline.storage.sealed import checksum_of
 from pipeline.storage.storage import Entry, Storage, stream
 
@@ -62,8 +58,8 @@ def _part_fault(snapshot: Snapshot, part: Part, entry: Entry | None) -> str | No
     try:
         for batch in snapshot.batches([IDS], [part]):
             ids = Ragged.of(batch[IDS])
-            rows = rows + len(ids)
-            tokens = tokens + len(ids.values)
+            rows += len(ids)
+            tokens += len(ids.values)
             largest = max(largest, int(ids.values.max(initial=0)))
     except DamagedError:
         return "does not have its checksum"
@@ -98,34 +94,14 @@ def damaged_files(storage: Storage, record: DerivedManifest[Any]) -> Iterator[st
             progress.advance(size)
 
 
-def purged_documents(
-    storage: Storage, record: DerivedManifest[Any], given: dict[str, str], *, is_whole: bool
-) -> Iterator[str]:
-    """A pack's index settles it. Of any other folder, only the snapshots that it was made from are known.
-
-    `given` says where the sources are now, by their names.
-    """
-    index = [path for path in record.files if path.startswith("index/") and is_whole]
-    for number, origin in enumerate(record.sources):
-        made = f"it was made from snapshot {origin.snapshot} of {origin.output}"
-        purges = [Purged.read(output.storage) for output in find_outputs(storage, origin, given.get(origin.name))]
-        if not purges:
-            key = f"mix.sources.{origin.name}.dir" if "mix" in record.settings else "output.dir"
-            yield f"{made}, which was not found, so it may hold purged documents; if that has moved, give it as {key}"
-        for purged in purges:
-            if index and origin.recipe in purged.recipes:
-                listed = Blocklist(frozenset(purged.listed))
-                if ids := sorted({id for path in index for id in _listed_ids(storage, record, path, number, listed)}):
-                    yield f"{made}, and holds documents that have been purged: {some(ids)}"
-            elif purged.held.get(origin.snapshot) == origin.fingerprint:
-                yield f"{made}, which held documents that have been purged"
-            elif origin.snapshot in purged.unchecked or purged.held.get(origin.snapshot) == "":
-                yield f"{made}, which may have held documents that have been purged"
-
-
-def _listed_ids(
-    storage: Storage, record: DerivedManifest[Any], path: str, origin: int, listed: Blocklist
-) -> Iterator[str]:
-    for pieces in read_part(storage, record.part(path), ""):
-        ids = arrays.take(pieces["id"], np.flatnonzero(arrays.view(pieces["origin"]) == origin))
-        yield from (ids[place].as_py() for place in listed.find(ids))
+def purged_documents(storage: Storage, manifest: DerivedManifest[Any], given: dict[str, str]) -> Iterator[str]:
+    """`given` says where the sources are now, by their names."""
+    records = records_for(storage, given)
+    for origin in manifest.sources:
+        if not records(origin):
+            key = f"mix.sources.{origin.name}.dir" if "mix" in manifest.settings else "output.dir"
+            yield (
+                f"it was made from snapshot {origin.snapshot} of {origin.output}, which was not found, "
+                f"so it may hold purged documents; if that has moved, give it as {key}"
+            )
+    yield from purged_in_folder(storage, records)

@@ -1,11 +1,11 @@
-"""The folder of a pack or an export: files that are made from snapshots, and tokenmill.json about them.
+"""The folder of a pack, an export or a selection: files that are made from snapshots, and tokenmill.json about them.
 
-Tasks write under .tokenmill/work. The commit announces the new names in tokenmill.json, copies the
-data into place, and then switches the few files that a reader starts from.
+Tasks write under .tokenmill/work. The commit announces the new result in manifests/, adds the files that are
+named after their content, and replaces all others in one step. Earlier results keep the former for their readers.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -15,17 +15,28 @@ from pipeline.config import MARKER
 from pipeline.errors import BusyError, DamagedError, RefusedError, some
 from pipeline.output import legacy
 from pipeline.output.output import Marker, Output, open_storage, refuse_later_format
+from pipeline.output.recipe import digest
+from pipeline.output.state import STATE
 from pipeline.remote import is_url
 from pipeline.storage.parts import Part
 from pipeline.storage.sealed import checksum_of, decode, decode_or_none, seal
 from pipeline.storage.storage import PRIVATE, Storage, location_of, write
-from pipeline.version import FORMAT_VERSION
+from pipeline.version import NEWEST_FORMAT
 
 F = TypeVar("F")
+Files = dict[str, Part | bytes]
 WORK = f"{PRIVATE}/work"
+WORK_ORIGINS = "sources.json"
+DAMAGE_MARK = f"{PRIVATE}/damaged"
+_MANIFESTS = "manifests"
+_REGISTER = f"{PRIVATE}/derived"
+_MOST_EARLIER = 1000
+_NAMED_AFTER_CONTENT = re.compile(r".*-[0-9a-f]{16}-\d+\.\w+")
 # What `datasets` and Megatron's data loader leave beside the data. They are stale once it is replaced.
 _CACHES = re.compile(r"(.*/)?cache-\w+\.arrow|[^/]+/cache/\w+_indices/[^/]+")
-_NOT_CONTENT = re.compile(rf"{re.escape(PRIVATE)}/.*|slurm/tokenmill-.*|\.DS_Store|\.git(keep|ignore)|{MARKER}")
+_NOT_CONTENT = re.compile(
+    rf"{re.escape(PRIVATE)}/.*|{_MANIFESTS}/\d+\.json|slurm/tokenmill-.*|\.DS_Store|\.git(keep|ignore)|{MARKER}"
+)
 
 
 class Origin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -40,9 +51,12 @@ class Origin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class DerivedManifest(msgspec.Struct, Generic[F], frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """`output` and `snapshot` are those of the first source. During a commit, `pending` has the old names."""
+    """`output` and `snapshot` are those of the first source. `number` counts the folder's results.
 
-    format_version: int = FORMAT_VERSION
+    `earlier` has the numbers of those whose files stay. With `pending` names, the result was never finished.
+    """
+
+    format_version: int = NEWEST_FORMAT
     kind: str
     output: str
     snapshot: int
@@ -53,13 +67,15 @@ class DerivedManifest(msgspec.Struct, Generic[F], frozen=True, kw_only=True, for
     figures: F
     files: dict[str, int] = {}
     checksums: dict[str, str] = {}
+    number: int = 0
+    earlier: list[int] = []
     pending: list[str] | None = None
 
     def part(self, path: str) -> Part:
         return Part(path, 0, 0, self.files[path], self.checksums[path])
 
 
-def read_record(storage: Storage, figures: type[F]) -> DerivedManifest[F] | None:
+def read_manifest(storage: Storage, figures: type[F]) -> DerivedManifest[F] | None:
     """None if the folder is not that of a pack, an export or a selection."""
     data = storage.read(MARKER)
     marker = decode_or_none(data, Marker)
@@ -67,11 +83,27 @@ def read_record(storage: Storage, figures: type[F]) -> DerivedManifest[F] | None
     return _decode(storage, data, figures, marker.kind) if marker and marker.output else None
 
 
+def other_manifests(storage: Storage) -> dict[int, DerivedManifest[Any]]:
+    """By number: of the earlier results, of the present one, and of any commit that was killed."""
+    found = (
+        decode_or_none(data, DerivedManifest[Any], legacy.derived_manifest)
+        for data in storage.read_many(storage.files(_MANIFESTS))
+    )
+    return {manifest.number: manifest for manifest in found if manifest}
+
+
 def _decode(storage: Storage, data: bytes | None, figures: type[F], kind: str) -> DerivedManifest[F]:
     try:
         return decode(data, DerivedManifest[figures], legacy.derived_manifest)  # type: ignore[valid-type]
     except ValueError as error:
-        raise DamagedError(f"{storage.root}/{MARKER} {error}.", f"Delete the folder, and run `{kind}` again.") from None
+        raise DamagedError(
+            f"{storage.root}/{MARKER} {error}.",
+            f"Replace it with the last file in {_MANIFESTS}/, and run `{kind}` again.",
+        ) from None
+
+
+def _manifest_path(number: int) -> str:
+    return f"{_MANIFESTS}/{number:06}.json"
 
 
 def find_outputs(storage: Storage, origin: Origin, given: str | None) -> Iterator[Output]:
@@ -89,6 +121,18 @@ def find_outputs(storage: Storage, origin: Origin, given: str | None) -> Iterato
                     yield output
 
 
+def register(output: Storage, folder: Storage) -> None:
+    """Tell an output of a folder that is made from it, so that `purge` looks there."""
+    location = location_of(folder)
+    if output.read(path := f"{_REGISTER}/{digest(location)}") != location.encode():
+        with output.working():
+            write(output, path, location.encode())
+
+
+def registered(output: Storage) -> list[str]:
+    return sorted(data.decode(errors="replace") for data in output.read_many(output.files(_REGISTER)) if data)
+
+
 class DerivedFolder(Generic[F]):
     def __init__(self, location: str, kind: str, figures: type[F]) -> None:
         self.kind = kind
@@ -98,75 +142,93 @@ class DerivedFolder(Generic[F]):
     def _sizes(self) -> dict[str, int]:
         return {path: entry.size for path, entry in self.storage.files().items() if not _NOT_CONTENT.fullmatch(path)}
 
-    def read(self) -> tuple[DerivedManifest[F] | None, str | None]:
-        """The folder's record, and its version. Raises if the folder holds a file that is not ours."""
-        data, version = self.storage.read_versioned(MARKER) or (None, None)
+    def read(self) -> DerivedManifest[F] | None:
+        """Raises if the folder holds a file that is not ours."""
+        names = sorted(self._sizes())
+        data = self.storage.read(MARKER)
         marker = decode_or_none(data, Marker)
-        root = self.storage.root
-        refuse_later_format(root, marker)
-        record = None
-        names = self._sizes().keys()
-        if data is not None and (marker is None or marker.kind == self.kind):
-            record = _decode(self.storage, data, self._figures, self.kind)
-            ours = {*record.files, *(record.pending or ())}
-            foreign = [name for name in names if name not in ours and not _CACHES.fullmatch(name)]
-        else:
-            foreign = [*names, *([MARKER] if marker else [])]
-        if foreign:
+        refuse_later_format(self.storage.root, marker)
+        is_other_kind = marker is not None and marker.kind != self.kind
+        manifest = None if data is None or is_other_kind else _decode(self.storage, data, self._figures, self.kind)
+        known = [m for m in (manifest, *other_manifests(self.storage).values()) if m and m.kind == self.kind]
+        ours = {name for result in known for name in (*result.files, *(result.pending or ()))}
+        foreign = [name for name in names if name not in ours and not (known and _CACHES.fullmatch(name))]
+        if foreign or is_other_kind:
             raise RefusedError(
-                f"{root} holds files that `{self.kind}` did not write: {some(sorted(foreign))}.",
+                f"{self.storage.root} holds files that `{self.kind}` did not write: {some(foreign or [MARKER])}.",
                 f"Move them, or give a new or empty folder as {self.kind}.dir. Nothing was touched.",
             )
-        return record, version
+        return manifest
 
-    def is_complete(self, record: DerivedManifest[F]) -> bool:
+    def is_complete(self, manifest: DerivedManifest[F]) -> bool:
+        if manifest.pending is not None or self.storage.read(DAMAGE_MARK) is not None:
+            return False
         sizes = self._sizes()
-        return record.pending is None and all(sizes.get(name) == size for name, size in record.files.items())
+        is_last = max(other_manifests(self.storage), default=0) <= manifest.number
+        return is_last and all(sizes.get(name) == size for name, size in manifest.files.items())
 
     def publish(
-        self, record: DerivedManifest[F], files: dict[str, Part | bytes], is_entry: Callable[[str], bool]
-    ) -> None:
-        """A reader opens an entry file first. They are withdrawn if more than one file that it goes on to changes."""
+        self, before: DerivedManifest[F] | None, new: DerivedManifest[F], files: Files, is_entry: Callable[[str], bool]
+    ) -> DerivedManifest[F]:
+        """Replace the result `before`, if that is still the folder's. `is_entry` tells what a reader opens."""
         storage = self.storage
-        (before, version) = self.read()
-        present = self._sizes()
-        old = before.checksums if before and before.pending is None else {}
-        record = msgspec.structs.replace(
-            record,
-            files={name: file.bytes if isinstance(file, Part) else len(file) for name, file in files.items()},
-            checksums={
-                name: file.checksum if isinstance(file, Part) else checksum_of([file]) for name, file in files.items()
-            },
+        if before:
+            write(storage, _manifest_path(before.number), seal(before))
+        numbers = [int(name.removesuffix(".json")) for name in storage.children(_MANIFESTS) if name[0].isdigit()]
+        parts = {name: self._stored(name, file, new.fingerprint) for name, file in files.items()}
+        new = msgspec.structs.replace(
+            new,
+            files={name: part.bytes for name, part in parts.items()},
+            checksums={name: part.checksum for name, part in parts.items()},
+            number=max(numbers, default=0) + 1,
+            earlier=[before.number, *before.earlier][:_MOST_EARLIER] if before else [],
         )
-        version = self._write(msgspec.structs.replace(record, pending=sorted(present)), version)
-        changed = [n for n in files if (old.get(n), present.get(n)) != (record.checksums[n], record.files[n])]
-        replaced = [name for name in changed if name in present]
-        self._place(files, [name for name in changed if name not in present and not is_entry(name)])
-        entries = [name for name in files if is_entry(name) and (name in changed or len(replaced) > 1)]
-        if len(replaced) > 1:
-            storage.delete(name for name in present if is_entry(name))
-        self._place(files, [name for name in replaced if not is_entry(name)] + entries)
-        obsolete = sorted(present.keys() - files.keys(), key=lambda name: not is_entry(name))
-        storage.delete(obsolete)
-        for folder in {name.partition("/")[0] for name in obsolete if "/" in name}:
+        if self.read() != before or not storage.swap(_manifest_path(new.number), seal(new), None):
+            raise BusyError(f"Another `{self.kind}` is writing to {storage.root}.", "Run again when it has ended.")
+        sources = {}
+        for name, part in parts.items():
+            if _NAMED_AFTER_CONTENT.fullmatch(name):
+                storage.copy(part.path, name)
+            else:
+                sources[name] = part.path
+        sources[MARKER] = self._stored(MARKER, seal(new), new.fingerprint).path
+        present = self._sizes()
+        obsolete = [name for name in present if name not in files and not _NAMED_AFTER_CONTENT.fullmatch(name)]
+        if not storage.replace_together(sources, obsolete):
+            self._replace_in_turn(sources, obsolete, is_entry)
+        storage.delete([DAMAGE_MARK])
+        return new
+
+    def _stored(self, name: str, file: Part | bytes, fingerprint: str) -> Part:
+        if isinstance(file, Part):
+            return file
+        write(self.storage, path := f"{WORK}/{fingerprint}/{name}", file)
+        return Part(path, 0, 0, len(file), checksum_of([file]))
+
+    def _replace_in_turn(self, sources: dict[str, str], obsolete: list[str], is_entry: Callable[[str], bool]) -> None:
+        """A bucket changes one object at a time. Where a reader could get half of each result, it gets neither."""
+        if sum(name.endswith((STATE, ".bin", ".idx")) for name in (*sources, *obsolete)) > 1:
+            self.storage.delete(filter(is_entry, [*sources, *obsolete]))
+        for name in sorted(sources, key=lambda name: (name == MARKER, is_entry(name))):
+            self.storage.copy(sources[name], name)
+        self.storage.delete(obsolete)
+
+    def tidy(self, current: DerivedManifest[F], keep: int, may_stay: Callable[[DerivedManifest[Any]], bool]) -> None:
+        """Delete all but the last `keep` results, and the work files."""
+        storage = self.storage
+        others = other_manifests(storage)
+        kept = [current, *filter(may_stay, filter(None, map(others.get, current.earlier[: keep - 1])))]
+        needed = {name for result in kept for name in result.files}
+        gone = [result for number, result in others.items() if number not in {result.number for result in kept}]
+        storage.delete({name for result in gone for name in result.files} - needed)
+        storage.delete(_manifest_path(result.number) for result in gone)
+        for folder in {name.partition("/")[0] for result in others.values() for name in result.files if "/" in name}:
             storage.remove_folder(folder)
-        self._write(record, version)
         self.clear_work()
 
-    def _write(self, record: DerivedManifest[F], version: str | None) -> str:
-        data = seal(record)
-        written = self.storage.swap(MARKER, data, version) and self.storage.read_versioned(MARKER)
-        if not written or written[0] != data:
-            raise BusyError(f"Another `{self.kind}` is writing to {self.storage.root}.", "Run again when it has ended.")
-        return written[1]
-
-    def _place(self, files: dict[str, Part | bytes], names: Collection[str]) -> None:
-        for name in names:
-            if isinstance(file := files[name], Part):
-                self.storage.copy(file.path, name)
-            else:
-                write(self.storage, name, file)
-
-    def clear_work(self) -> None:
-        self.storage.delete(self.storage.files(WORK))
-        self.storage.remove_folder(WORK)
+    def clear_work(self, folder: str = WORK) -> None:
+        """The files that say what the work is made from go last."""
+        paths = self.storage.files(folder)
+        self.storage.delete(path for path in paths if not path.endswith(WORK_ORIGINS))
+        self.storage.delete(path for path in paths if path.endswith(WORK_ORIGINS))
+        self.storage.remove_folder(folder)

@@ -17,7 +17,7 @@ from pipeline.remote import is_url
 from pipeline.storage.disk import DiskStorage
 from pipeline.storage.sealed import decode, decode_or_none, seal, to_json
 from pipeline.storage.storage import PRIVATE, Storage, write
-from pipeline.version import FORMAT_VERSION
+from pipeline.version import FORMAT_VERSION, NEWEST_FORMAT
 
 HARMLESS = (PRIVATE, "lost+found", ".DS_Store", ".gitkeep", ".gitignore")
 
@@ -46,9 +46,9 @@ def open_storage(root: str, key: str = "output.dir") -> Storage:
 
 
 def refuse_later_format(root: str, marker: Marker | None) -> None:
-    if marker and marker.format_version > FORMAT_VERSION:
+    if marker and marker.format_version > NEWEST_FORMAT:
         raise RefusedError(
-            f"{root} has format {marker.format_version}, and this tokenmill knows up to {FORMAT_VERSION}.",
+            f"{root} has format {marker.format_version}, and this tokenmill knows up to {NEWEST_FORMAT}.",
             "Upgrade tokenmill.",
         )
 
@@ -121,10 +121,10 @@ class Output:
         return [int(name) for name in self.storage.children("snapshots") if name.isascii() and name.isdigit()]
 
     def snapshots(self, head: Head) -> list[int]:
-        """The committed snapshots that have not been collected."""
-        present = set(self.snapshot_numbers()) - head.dropped
-        numbers = [number for number in head.history if number in present]
-        return [n for n in numbers if n == head.current or MANIFEST in self.storage.children(snapshot_folder(n))]
+        """The committed snapshots that have not been collected. A listing could lack the newest, so none is used."""
+        numbers = [number for number in head.history if number not in head.dropped]
+        manifests = self.storage.read_many(f"{snapshot_folder(number)}/{MANIFEST}" for number in numbers)
+        return [n for n, data in zip(numbers, manifests, strict=True) if n == head.current or data is not None]
 
     def is_pinned(self, snapshot: int) -> bool:
         return self.storage.read(f"{snapshot_folder(snapshot)}/{PIN}") is not None

@@ -46,3 +46,6 @@ class Purged(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return msgspec.structs.replace(
             self, listed=sorted(hashes.intersection(self.listed)), removed=sorted(hashes.intersection(self.removed))
         )
+
+    def may_be_in(self, snapshot: int, fingerprint: str) -> bool:
+        return self.held.get(snapshot) in (fingerprint, "") or snapshot in self.unchecked

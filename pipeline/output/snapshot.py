@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.errors import DamagedError
+from pipeline.errors import DamagedError, SnapshotGoneError
 from pipeline.output import legacy
 from pipeline.output.manifest import Manifest
-from pipeline.output.state import INFO, STATE, DatasetState
+from pipeline.output.state import INFO, STATE, DatasetState, OutputState
 from pipeline.progress import Progress
 from pipeline.storage.parts import Part, checked_blocks, read_part, stored_checksum
 from pipeline.storage.sealed import checksum_of, decode, decode_or_none, to_json
@@ -127,8 +127,11 @@ class Snapshot:
     ) -> Iterator[pa.RecordBatch]:
         """The rows of all parts, or of these, with all columns, or these."""
         for part in self.manifest.parts if parts is None else parts:
-            for batch in read_part(self.storage, part, _RUN_AGAIN):
-                yield batch if columns is None else batch.select(columns)
+            try:
+                for batch in read_part(self.storage, part, _RUN_AGAIN):
+                    yield batch if columns is None else batch.select(columns)
+            except DamagedError:
+                raise self._damaged(part.path) from None
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -149,6 +152,11 @@ class Snapshot:
                 raise self._damaged(part.path)
 
     def _damaged(self, path: str) -> DamagedError:
+        state = decode_or_none(self.storage.read(STATE), OutputState)
+        if state and self.number in state.dropped:
+            return SnapshotGoneError(
+                f"Snapshot {self.number} of {self.storage.root} was deleted while it was being read.", "Run again."
+            )
         return DamagedError(f"{self.storage.root}/{path} is missing or damaged.", _RUN_AGAIN)
 
 

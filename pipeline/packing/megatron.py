@@ -16,11 +16,11 @@ from pipeline.errors import ConfigError, RefusedError
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import TaskReceipt, Work, WorkPhase
 from pipeline.output.columns import IDS, LOSS_MASK
-from pipeline.output.derived import DerivedFolder
+from pipeline.output.derived import DerivedFolder, Files
 from pipeline.packing.order import Buckets, Order, WriteTask, arrange, write_tasks
 from pipeline.progress import advance, log
-from pipeline.selection.job import DerivedJob, Files
-from pipeline.selection.select import TRAIN, Selection, SelectionSpec
+from pipeline.selection.job import DerivedJob, Request
+from pipeline.selection.select import TRAIN, Selection
 from pipeline.stats.model import SelectFigures
 from pipeline.storage.parts import FileWriter, Part
 
@@ -48,22 +48,26 @@ class ExportFigures(SelectFigures, frozen=True, kw_only=True):
 
 
 class ExportJob(DerivedJob[ExportFigures]):
-    def __init__(self, folder: DerivedFolder[ExportFigures], spec: SelectionSpec, options: ExportConfig) -> None:
-        if not options.name or "/" in options.name or options.name.startswith("."):
-            raise ConfigError(f"export.name={options.name} is not a file name.", "Give a plain name, such as corpus.")
+    def __init__(self, folder: DerivedFolder[ExportFigures], request: Request, options: ExportConfig) -> None:
+        self._options = options
         self._name = options.name
-        if LOSS_MASK in spec.sources.columns and not options.drop_masks:
+        super().__init__(folder, request)
+
+    def prepare(self) -> dict[str, Any]:
+        name = self._name
+        if not name or "/" in name or name.startswith("."):
+            raise ConfigError(f"export.name={name} is not a file name.", "Give a plain name, such as corpus.")
+        if LOSS_MASK in self.spec.sources.columns and not self._options.drop_masks:
             raise RefusedError(
                 "Megatron's files have no place for assistant_masks, so every token would be trained on.",
                 "Use `tokenmill pack`, which keeps the masks, or set export.drop_masks=true.",
             )
-        super().__init__(folder, spec, {"name": options.name} | spec.settings())
-        if self.before and self.before.settings.get("name") != options.name:
+        if self.before and self.before.settings.get("name") != name:
             raise RefusedError(
-                f"{self.storage.root} holds the export {self.before.settings.get('name')}, "
-                "which this one would replace.",
+                f"{self.storage.root} holds the export {self.before.settings.get('name')} already.",
                 "Give each export a folder of its own as export.dir. Nothing was touched.",
             )
+        return {"name": name}
 
     def is_entry(self, name: str) -> bool:
         return name.endswith(".idx")
@@ -83,6 +87,8 @@ class ExportJob(DerivedJob[ExportFigures]):
             own = [receipt.files for task, receipt in zip(tasks, pieces.receipts(), strict=True) if task.split == split]
             ids, lengths = (tuple(files[side] for files in own) for side in (0, 1))
             prefix = self._name if name == TRAIN else f"{self._name}_{name}"
+            if not any(file.rows for file in ids):  # Megatron cannot open an empty file
+                continue
             splits[name] = ExportedSplit(prefix, sum(file.rows for file in ids), sum(file.tokens for file in ids))
             joins += [_Join(f"{prefix}.bin", ids, is_index=False), _Join(f"{prefix}.idx", lengths, is_index=True)]
         joining = WorkPhase(self.work, "joining", joins, partial(_join, self.work, dtype), TaskReceipt, is_last=True)
@@ -102,9 +108,6 @@ class ExportJob(DerivedJob[ExportFigures]):
         super().warn(figures)
         if others := [name for name in self.spec.sources.dtypes if name != IDS]:
             log.warning("Megatron's files hold the ids alone, without %s", " and ".join(others))
-        for name, split in {TRAIN: figures, **figures.held_out}.items():
-            if not split.documents:  # type: ignore[attr-defined]
-                log.warning("the %s split is empty, and Megatron cannot open an empty file", name)
 
 
 def _write_piece(work: Work, blocks: Buckets, dtype: str, task: WriteTask, stem: str) -> TaskReceipt:

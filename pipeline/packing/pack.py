@@ -8,18 +8,18 @@ import msgspec
 import pyarrow as pa
 
 from pipeline.config import PackConfig
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, RefusedError
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import WorkPhase
-from pipeline.output.derived import DerivedFolder
+from pipeline.output.derived import DerivedFolder, Files
 from pipeline.output.manifest import TokenizerInfo, fingerprint_of
 from pipeline.output.state import INFO, STATE, DatasetState
 from pipeline.packing.fim import Infiller
 from pipeline.packing.order import Order, arrange, write_tasks
 from pipeline.packing.rows import Packed, Packer, row_schema
 from pipeline.progress import log
-from pipeline.selection.job import DerivedJob, Files
-from pipeline.selection.select import Selection, SelectionSpec
+from pipeline.selection.job import DerivedJob, Request
+from pipeline.selection.select import TRAIN, Selection
 from pipeline.stats.model import SelectFigures
 from pipeline.stats.sources import ratio
 from pipeline.storage.parts import empty_part
@@ -63,18 +63,21 @@ class PackFigures(SelectFigures, frozen=True, kw_only=True):
 
 
 class PackJob(DerivedJob[PackFigures]):
-    def __init__(self, folder: DerivedFolder[PackFigures], spec: SelectionSpec, options: PackConfig) -> None:
+    def __init__(self, folder: DerivedFolder[PackFigures], request: Request, options: PackConfig) -> None:
+        self._options = options
+        super().__init__(folder, request)
+
+    def prepare(self) -> dict[str, Any]:
+        options = self._options
+        sources = self.spec.sources
         if options.drop_last and options.strategy != "concat":
             raise ConfigError("pack.drop_last is for pack.strategy=concat.", "No other has a single short row.")
         if options.pad and options.strategy == "none":
             raise ConfigError("pack.strategy=none gives rows of no fixed length to pad to.", "Drop pack.pad.")
-        self._options = options
-        self._pad_id = _pad_id(options, spec.sources.inputs[0].snapshot.manifest.tokenizer)
-        settings: dict[str, Any] = {key: getattr(options, key) for key in _SETTINGS} | {"pad_id": self._pad_id}
-        self._infiller = Infiller.of(spec.sources, options) if options.fim_rate else None
-        if self._infiller:
-            settings |= {key: getattr(options, key) for key in ("fim_rate", "fim_spm_rate", "fim_tokens")}
-        super().__init__(folder, spec, settings | spec.settings())
+        self._pad_id = _pad_id(options, sources.inputs[0].snapshot.manifest.tokenizer)
+        self._infiller = Infiller.of(sources, options) if options.fim_rate else None
+        keys = (*_SETTINGS, "fim_rate", "fim_spm_rate", "fim_tokens") if self._infiller else _SETTINGS
+        return {key: getattr(options, key) for key in keys} | {"pad_id": self._pad_id}
 
     def is_entry(self, name: str) -> bool:
         return name == _SPLITS
@@ -102,6 +105,11 @@ class PackJob(DerivedJob[PackFigures]):
             receipts = [r for task, r in zip(tasks, phase.receipts(), strict=True) if task.split == split]
             figures.splits[name] = self._figures(receipts, selection.in_split("documents", split))
             figures.index[name] = _add_split(files, name, [receipt for receipt in receipts if receipt.files], schema)
+        if not figures.splits[TRAIN].rows:
+            raise RefusedError(
+                f"The documents fill no row of pack.length={options.length}.",
+                "Lower pack.length, or drop pack.drop_last. Nothing was replaced.",
+            )
         return figures, files
 
     def _figures(self, receipts: list[Packed], documents: int) -> SplitFigures:
@@ -116,8 +124,6 @@ class PackJob(DerivedJob[PackFigures]):
     def warn(self, figures: PackFigures) -> None:
         super().warn(figures)
         for name, split in figures.splits.items():
-            if not split.rows:
-                log.warning("the %s split is empty", name)
             if split.too_long:
                 log.warning(
                     "%s conversations of %s are longer than pack.length=%d, and were left out",

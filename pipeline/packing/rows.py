@@ -53,7 +53,7 @@ def concat(stream: Iterable[Documents], length: int, skip: int, count: int) -> I
         pieces = documents.cut(np.append(np.arange(skip + missing, min(documents.size, skip + count), length), ends))
         pieces = pieces.rows(*np.searchsorted(pieces.offsets, np.minimum(ends, documents.size)).tolist())
         skip = max(0, skip - documents.size)
-        count = count - pieces.size
+        count -= pieces.size
         if rest:  # only the first row is copied to be joined
             head = int(np.searchsorted(pieces.offsets, min(missing, pieces.size)))
             rest = Documents.joined([rest, pieces.rows(0, head)])

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Ragged, in_groups
+from pipeline.arrays import Ints, Mask, Ragged, in_groups
 from pipeline.config import CorpusConfig, SelectConfig
 from pipeline.corpus.items import Item, list_benchmarks, read_items
 from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify
@@ -23,7 +23,7 @@ from pipeline.stats.model import BenchmarkFigures
 from pipeline.tokenizer.engines.reference import TokenizersEngine
 from pipeline.tokenizer.token_text import TokenText
 from pipeline.words.fold import WORD
-from pipeline.words.phrases import LEAST_WORDS, Phrases, phrases_of
+from pipeline.words.phrases import Phrases, phrases_of
 
 _BATCH_CHARACTERS = 1 << 20
 
@@ -32,6 +32,7 @@ class _Indexed(TaskReceipt, frozen=True, kw_only=True):
     """`files` has the phrases, the openings of the short strings, the items' names and their texts."""
 
     benchmarks: list[BenchmarkFigures]
+    odd_sizes: list[int]
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,11 @@ class Index:
     @cached_property
     def phrases(self) -> Phrases:
         table, openings = map(self.work.read_whole, self.receipt.files[:2])
-        return Phrases(self.overlap_words, *map(arrays.view, (table["hash"], table["item"], openings["hash"])))
+        return Phrases(
+            self.overlap_words,
+            self.receipt.odd_sizes,
+            *map(arrays.view, (table["hash"], table["item"], openings["hash"])),
+        )
 
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
         chunks = source.word_reader.of_ids(Ragged.of(rows[IDS]).take(candidates))
@@ -113,7 +118,11 @@ class Benchmarks:
         phrases = reader.finish()
         table = {"hash": arrays.numbers(phrases.hashes), "item": arrays.numbers(phrases.labels)}
         files = [work.write(arrays.record_batch(c), stem) for c in (table, {"hash": arrays.numbers(phrases.openings)})]
-        return _Indexed(files=[*files, *names.finish(), *texts.finish()], benchmarks=list(figures.values()))
+        return _Indexed(
+            files=[*files, *names.finish(), *texts.finish()],
+            benchmarks=list(figures.values()),
+            odd_sizes=phrases.odd_sizes,
+        )
 
 
 def _size_of(item: Item) -> int:
@@ -129,15 +138,16 @@ class _PhraseReader:
         self._size = size
         self._engine = TokenizersEngine.of_spec(spec, "text")
         self._unk = TokenText.of_spec(spec).unk_id()
+        self._odd_sizes: set[int] = set()
         self._found: tuple[list[Ints], ...] = tuple([np.zeros(0, kind)] for kind in (np.uint64, np.int32, np.uint64))
 
     def add(self, strings: list[str], items: Ints) -> Ints:
         """Returns which of the strings are too short."""
-        lengths = self._add(self._engine.encode(arrays.strings(strings)), items)
+        is_too_short = self._add(self._engine.encode(arrays.strings(strings)), items)
         for text, item in zip(strings, items.tolist(), strict=True):
             if self._unk is not None and not text.isascii():
                 self._add_around_unk(text, item)
-        return np.flatnonzero(lengths < min(LEAST_WORDS, self._size))
+        return np.flatnonzero(is_too_short)
 
     def _add_around_unk(self, text: str, item: int) -> None:
         """What becomes unk is gone, perhaps in only one letter case. Each run is sought as what is left of it."""
@@ -148,20 +158,20 @@ class _PhraseReader:
             runs = [case[a:b] for (a, _), (_, b) in zip(words, words[self._size - 1 :], strict=False)] or [case]
             self._add(self._engine.encode(arrays.strings(runs)), np.full(len(runs), item))
 
-    def _add(self, ids: Ragged, items: Ints) -> Ints:
-        lengths: list[Ints] = [np.zeros(0, np.int64)]
+    def _add(self, ids: Ragged, items: Ints) -> Mask:
+        is_too_short = [np.zeros(0, bool)]
         start = 0
         for words in self._words.of_ids(ids):
-            hashes, owners, openings = phrases_of(words, self._size)
-            for found, values in zip(
-                self._found, (hashes, items[start + owners].astype(np.int32), openings), strict=True
-            ):
-                found.append(values)
-            lengths.append(words.hashes.lengths)
+            found = phrases_of(words, self._size)
+            labels = items[start + found.owners].astype(np.int32)
+            for column, values in zip(self._found, (found.hashes, labels, found.openings), strict=True):
+                column.append(values)
+            self._odd_sizes |= found.odd_sizes
+            is_too_short.append(found.is_too_short)
             start += len(words.hashes)
-        return np.concatenate(lengths)
+        return np.concatenate(is_too_short)
 
     def finish(self) -> Phrases:
         columns = list(map(np.concatenate, self._found))
         self._found = ()
-        return Phrases.sorted(self._size, *columns)
+        return Phrases.sorted(self._size, sorted(self._odd_sizes), *columns)

@@ -1,27 +1,36 @@
 """What the jobs `select`, `pack` and `export` share: a selection, a folder, and the way from the one to the other."""
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, Self, TypeVar
 
 import msgspec
 
-from pipeline.errors import some
+from pipeline.config import MixConfig, SelectConfig
+from pipeline.errors import OutdatedPlanError, RefusedError, SnapshotGoneError, StorageError, plural, some
 from pipeline.jobs import exchange
 from pipeline.jobs.runner import Deferred, Phase, Submission
 from pipeline.jobs.work import Work
-from pipeline.output.derived import WORK, DerivedFolder, DerivedManifest
+from pipeline.output.derived import WORK, WORK_ORIGINS, DerivedFolder, DerivedManifest, Files, register
+from pipeline.output.purged import Purged
+from pipeline.output.purged_in import purged_in_result, records_for
 from pipeline.output.recipe import digest
 from pipeline.progress import log
 from pipeline.selection import documents
 from pipeline.selection.dedup import signatures
+from pipeline.selection.held_out import Memory, memory_name
 from pipeline.selection.select import Selection, SelectionSpec
-from pipeline.stats.model import SelectFigures
+from pipeline.selection.sources import open_sources
+from pipeline.selection.split import warn_of_split
+from pipeline.stats.model import SelectFigures, SourceFigures
 from pipeline.storage.parts import Part
+from pipeline.storage.sealed import to_json
+from pipeline.storage.storage import Storage, write
 from pipeline.version import FORMAT_VERSION, __version__
 
 F = TypeVar("F", bound=SelectFigures)
-Files = dict[str, Part | bytes]
 
 
 class DerivedResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,29 +46,47 @@ class DerivedResult(msgspec.Struct, frozen=True, kw_only=True):
     submission: Submission | None = None
 
 
-class DerivedJob(ABC, Generic[F]):
-    """`settings` is all that decides the files, besides the sources' rows."""
+@dataclass(frozen=True)
+class Request:
+    """What the user asks to select, before any snapshot is opened. `keep` results stay in the folder."""
 
-    def __init__(self, folder: DerivedFolder[F], spec: SelectionSpec, settings: dict[str, Any]) -> None:
+    output: str | None
+    snapshot: int | None
+    select: SelectConfig
+    mix: MixConfig
+    keep: int
+
+
+class DerivedJob(ABC, Generic[F]):
+    """`trains`: a model is trained on the folder, so it remembers what it holds out."""
+
+    trains = True
+    is_temporary = False
+
+    def __init__(self, folder: DerivedFolder[F], request: Request) -> None:
         self.folder = folder
         self.storage = folder.storage
-        self.spec = spec
-        self.settings = settings
-        self._origins = [source.origin for source in spec.sources.inputs]
-        self.fingerprint = self._fingerprint()
-        places = [self.storage, *(source.snapshot.storage for source in spec.sources.inputs)]
-        # Tasks are cut by these sizes, so the files of a run with others are of no use.
-        layout = digest([self.fingerprint, __version__, documents.WINDOW, exchange.FAN_OUT, exchange.PASS_BYTES])[:16]
-        self.work = Work(self.storage, f"{WORK}/{layout}", fork=all(place.folder for place in places))
-        self.before, _ = folder.read()
+        self._request = request
         self._was_damaged = False
         self._result: tuple[F, Files] | None = None
+        self.before = folder.read()
+        self._open_sources()
 
-    def _fingerprint(self) -> str:
-        recipe = self.spec.sources.inputs[0].snapshot.manifest.recipe
+    def _open_sources(self) -> None:
+        request = self._request
+        sources = open_sources(request.mix, request.output, request.snapshot)
+        if self.trains:
+            sources.check_mix(request.mix, request.select)
+        self.spec = SelectionSpec(sources, request.select, request.mix)
+        self.settings = self.prepare() | self.spec.settings()
+        self._origins = [source.origin for source in sources.inputs]
         # The order of the sources counts, and a digest sorts the keys of the settings.
-        mixed = [(o.name, o.fingerprint, o.recipe) for o in self._origins if self.spec.sources.is_mix]
-        return digest([self.folder.kind, self._origins[0].fingerprint, recipe.entries, self.settings, *mixed])[:16]
+        inputs = [(origin.name, origin.fingerprint, origin.recipe) for origin in self._origins]
+        self.fingerprint = digest([self.folder.kind, inputs, self.settings])[:16]
+
+    @abstractmethod
+    def prepare(self) -> dict[str, Any]:
+        """Check the job's own keys against `spec`. Returns all of them that decide the files."""
 
     @abstractmethod
     def write(self, selection: Selection) -> Generator[Phase[Any], None, tuple[F, Files]]:
@@ -73,54 +100,109 @@ class DerivedJob(ABC, Generic[F]):
         """Of what the figures show that the user may not expect."""
         if unchecked := [file.name for file in figures.benchmarks if file.unchecked == file.strings]:
             log.warning("no string is long enough to be looked for in %s", some(unchecked))
+        warn_of_split(figures, self.spec.options)
 
-    def _is_up_to_date(self) -> bool:
-        return bool(
-            self.before and self.before.fingerprint == self.fingerprint and self.folder.is_complete(self.before)
-        )
+    def start(self) -> Self:
+        """Under the lock. The folder may have changed while the job waited for that."""
+        self.before = self.folder.read()
+        places = [source.snapshot.storage for source in self.spec.sources.inputs]
+        self._memory = Memory.of(self.before, self.spec.options) if self.trains else None
+        # Tasks are cut by these sizes, so the files of a run with others are of no use.
+        sizes = [documents.WINDOW, exchange.FAN_OUT, exchange.PASS_BYTES]
+        layout = digest([self.fingerprint, __version__, sizes, self._memory and self._memory.file])[:16]
+        self.work = Work(self.storage, f"{WORK}/{layout}", fork=all(p.folder for p in (self.storage, *places)))
+        # No receipt of an earlier attempt may vouch for a file.
+        self._checks = replace(self.work, folder=f"{self.work.folder}/{uuid.uuid4().hex}")
+        for place in places:
+            self._register_with(place)
+        return self
+
+    def _register_with(self, output: Storage) -> None:
+        try:
+            if not self.is_temporary:
+                register(output, self.storage)
+        except (OSError, StorageError):
+            log.warning("%s cannot be written to, so give its `purge` this folder as a key", output.root)
+
+    def _require_unpurged(self) -> None:
+        for source, origin in zip(self.spec.sources.inputs, self._origins, strict=True):
+            if Purged.read(source.snapshot.storage).may_be_in(origin.snapshot, origin.fingerprint):
+                self.folder.clear_work(self.work.folder)
+                raise SnapshotGoneError(
+                    f"Documents of snapshot {origin.snapshot} of {origin.output} have been purged.",
+                    "Run `tokenmill purge` to its end, and use a later snapshot.",
+                )
 
     def phases(self) -> Iterator[Phase[Any]]:
         self._result = None
-        if not self._is_up_to_date():
-            selection = yield from self.spec.phases(self.work)
-            self._result = yield from self.write(selection)
+        if self.before and self.before.fingerprint == self.fingerprint and self.folder.is_complete(self.before):
+            return
+        write(self.storage, f"{self.work.folder}/{WORK_ORIGINS}", to_json(self._origins))
+        self._require_unpurged()
+        selection = yield from self.spec.phases(self.work, self._memory)
+        if self.trains:
+            self._refuse_losses(selection)
+        figures, files = yield from self.write(selection)
+        if held_out := selection.held_out:
+            files[memory_name(held_out)] = held_out
+        parts = [file for file in files.values() if isinstance(file, Part)]
+        yield from self._checks.check(parts)
+        self._result = figures, files
 
-    def reread(self) -> Self:
-        """The folder may have changed while the job waited for its lock."""
-        self.before, _ = self.folder.read()
-        return self
+    def _refuse_losses(self, selection: Selection) -> None:
+        if not selection.in_split("documents", 0):
+            causes = "; ".join(selection.why_empty(number) for number in range(len(self._origins)))
+            raise RefusedError(
+                f"Nothing is left to train on: {causes}.", "Change the select.* keys. Nothing was replaced."
+            )
+        if self.before is None or self._origins[0].snapshot < self.before.snapshot:
+            return
+        before, now = (sum(map(_documents_left, f.sources)) for f in (self.before.figures, selection.figures()))
+        if now < (1 - self.spec.options.max_lost_fraction) * before:
+            raise RefusedError(
+                f"{self.storage.root} was chosen from {plural(before, 'document')}, and only {now:,} are left now.",
+                "If this is meant, use another folder, or set select.max_lost_fraction=1. Nothing was replaced.",
+            )
 
-    def plan_again(self) -> None:
+    def plan_again(self, cause: OutdatedPlanError) -> None:
         """One damaged file costs its task. After a second, none is trusted."""
-        if self._was_damaged:
+        if isinstance(cause, SnapshotGoneError):
+            self.folder.clear_work(self.work.folder)
+            self._open_sources()
+        elif self._was_damaged:
             self.folder.clear_work()
             if self.spec.options.dedup_mode != "off":
                 signatures.forget(self.spec.sources)
-        self._was_damaged = True
+        else:
+            self._was_damaged = True
+        self.start()
 
     def commit(self, made: int) -> DerivedResult:
-        if self._result is None:
-            assert self.before is not None
-            self.folder.clear_work()
-            self.warn(self.before.figures)
-            return self._outcome("unchanged", self.before.figures, 0)
-        (figures, files) = self._result
-        first = self._origins[0]
-        record = DerivedManifest(
-            kind=self.folder.kind,
-            output=first.output,
-            snapshot=first.snapshot,
-            snapshot_fingerprint=first.fingerprint,
-            fingerprint=self.fingerprint,
-            sources=self._origins,
-            settings=self.settings,
-            figures=figures,
+        self._require_unpurged()
+        manifest = self.before
+        if self._result:
+            first = self._origins[0]
+            new = DerivedManifest(
+                kind=self.folder.kind,
+                output=first.output,
+                snapshot=first.snapshot,
+                snapshot_fingerprint=first.fingerprint,
+                fingerprint=self.fingerprint,
+                sources=self._origins,
+                settings=self.settings,
+                figures=self._result[0],
+            )
+            manifest = self.folder.publish(self.before, new, self._result[1], self.is_entry)
+        assert manifest is not None
+        records = records_for(self.storage, {origin.name: origin.location for origin in self._origins})
+        self.folder.tidy(
+            manifest, self._request.keep, lambda old: not any(purged_in_result(self.storage, old, records))
         )
-        self.folder.publish(record, files, self.is_entry)
-        self.warn(figures)
-        return self._outcome("published", figures, made)
+        self.warn(manifest.figures)
+        return self._outcome("published" if self._result else "unchanged", manifest.figures, made)
 
     def unfinished(self, deferred: Deferred) -> DerivedResult:
+        self._require_unpurged()
         return msgspec.structs.replace(
             self._outcome(deferred.status, {}, deferred.made), submission=deferred.submission
         )
@@ -137,29 +219,8 @@ class DerivedJob(ABC, Generic[F]):
             made=made,
         )
 
-    def warn_of_leaks(self) -> None:
-        """A model that was judged on the folder's held-out documents may now be trained on them."""
-        if self.before is None or self.before.fingerprint == self.fingerprint:
-            return
-        old = self.before.settings | self.before.settings.get("select", {})
-        new = self.spec.options
-        if not old.get("validation_fraction"):
-            return
-        fraction = old["validation_fraction"]
-        seed = old.get("split_seed", 0)
-        by = old.get("split_by", "ids")
-        causes = []
-        if (new.validation_fraction or 0) < fraction:
-            causes.append(f"validation_fraction was {fraction:g} and is {new.validation_fraction:g}")
-        if (new.split_seed, new.split_by) != (seed, by):
-            causes.append(f"split_seed and split_by were {seed} and {by}, and are {new.split_seed} and {new.split_by}")
-        if new.split_by == "ids" and self._has_new_ids(self.before):
-            causes.append("the tokenizer or recipe has changed the ids that decide the split (see select.split_by)")
-        if causes:
-            log.warning(
-                "documents that %s held out for validation move into train: %s", self.storage.root, "; ".join(causes)
-            )
 
-    def _has_new_ids(self, before: DerivedManifest[F]) -> bool:
-        recipes = {origin.name: origin.recipe for origin in before.sources}
-        return any(recipes.get(origin.name) not in (origin.recipe, "", None) for origin in self._origins)
+def _documents_left(source: SourceFigures) -> int:
+    """Copies do not count as a loss: what they say is still there."""
+    removed = msgspec.structs.asdict(source.removed)
+    return source.considered - sum(count for reason, count in removed.items() if reason not in ("exact", "near"))

@@ -52,11 +52,6 @@ def quotas(sources: list[MixInput], available: list[int], mix: MixConfig) -> lis
     if total:
         once, scarcest = min((available[n] * total / weight, n) for n, weight in weights.items() if weight)
         name = sources[scarcest].name
-        if not once:
-            raise ConfigError(
-                f"The source {name} has a weight, and no tokens to train on.",
-                "Check its include patterns and the select.* keys.",
-            )
         most = once * _exact(mix.max_epochs)
         rest = min(once, most) if budget is None else Fraction(budget - fixed)
         if rest > most:
@@ -119,8 +114,8 @@ class LastPassFinder:
         for key, length in sorted(chain.from_iterable(inside)):
             if taken + length > task.wanted:
                 return LastPass(cut=key, documents=count, tokens=taken)
-            taken = taken + length
-            count = count + 1
+            taken += length
+            count += 1
         raise AssertionError("a remainder is less than a whole pass")
 
     def _candidates(self, source: int) -> Iterator[tuple[Ints, Ints]]:

@@ -15,13 +15,13 @@ from pipeline.jobs.exchange import Exchange, in_passes
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import Range, TaskReceipt, WorkPhase
 from pipeline.output.columns import IDS
-from pipeline.output.derived import DerivedFolder
+from pipeline.output.derived import DerivedFolder, Files
 from pipeline.output.snapshot import REPORT
 from pipeline.report.selection import Cluster, Example, Page, Shown, render_selection
 from pipeline.selection.dedup.pairs import Pairing
 from pipeline.selection.documents import seeded_keys
-from pipeline.selection.job import DerivedJob, Files
-from pipeline.selection.select import Selection, SelectionSpec
+from pipeline.selection.job import DerivedJob, Request
+from pipeline.selection.select import Selection
 from pipeline.selection.sources import DocumentRange, Sources
 from pipeline.selection.statuses import STATUS_OF, Decisions, Status, decisions_of
 from pipeline.stats.model import SelectFigures
@@ -56,15 +56,18 @@ class _Listed(TaskReceipt, frozen=True, kw_only=True):
 class SelectJob(DerivedJob[SelectFigures]):
     """Without `explains`, it only counts."""
 
-    def __init__(self, folder: DerivedFolder[SelectFigures], spec: SelectionSpec, *, explains: bool) -> None:
-        super().__init__(folder, spec, spec.settings())
+    trains = False
+
+    def __init__(self, folder: DerivedFolder[SelectFigures], request: Request, *, explains: bool) -> None:
         self._explains = explains
+        self.is_temporary = not explains
+        super().__init__(folder, request)
+
+    def prepare(self) -> dict[str, Any]:
+        return {}
 
     def is_entry(self, name: str) -> bool:
         return name == REPORT
-
-    def warn_of_leaks(self) -> None:
-        """Nothing is trained on this folder."""
 
     def write(self, selection: Selection) -> Generator[Phase[Any], None, tuple[SelectFigures, Files]]:
         figures = selection.figures()

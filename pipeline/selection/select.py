@@ -12,7 +12,7 @@ import pyarrow as pa
 from pipeline.arrays import Ints, Ragged
 from pipeline.checks import token_count
 from pipeline.config import MixConfig, SelectConfig
-from pipeline.errors import ConfigError, redact
+from pipeline.errors import ConfigError, plural, redact
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import Work, WorkPhase
 from pipeline.output.columns import IDS
@@ -21,11 +21,13 @@ from pipeline.selection.dedup.duplicates import Duplicates
 from pipeline.selection.dedup.signatures import sign
 from pipeline.selection.documents import Documents
 from pipeline.selection.filters import Filter, make_filters
+from pipeline.selection.held_out import Counting, HeldOut, Memory
 from pipeline.selection.mixing import LastPass, LastPassFinder, Remainder, quotas, sampling_keys
 from pipeline.selection.sources import PartGroup, Sources, require_column
 from pipeline.selection.statuses import STATUS_OF, FilterCounts, Status, apply_filters
-from pipeline.stats.model import Removed, SelectFigures, SourceFigures
+from pipeline.stats.model import REASONS, Removed, SelectFigures, SourceFigures
 from pipeline.stats.sources import ratio
+from pipeline.storage.parts import Part
 
 TRAIN = "train"
 
@@ -52,6 +54,7 @@ class SelectionSpec:
         """The keys that are not at their defaults. With the sources' snapshots, they make the same selection again."""
         defaults = asdict(SelectConfig())
         options = asdict(replace(self.options, dir=None, dedup=self.options.dedup_mode))
+        del options["max_lost_fraction"]
         changed = {key: value for key, value in options.items() if value != defaults[key]}
         if self.benchmarks:
             changed["benchmarks"] = list(map(redact, self.benchmarks.paths))
@@ -70,63 +73,65 @@ class SelectionSpec:
         }
         return {"select": changed, "mix": mix}
 
-    def phases(self, work: Work) -> Generator[Phase[Any], None, "Selection"]:
-        groups = self.sources.groups
+    def phases(self, work: Work, memory: Memory | None) -> Generator[Phase[Any], None, "Selection"]:
+        """Without a `memory`, the folder holds nothing out for good."""
         inputs = self.sources.inputs
         filters = yield from make_filters(work, self.sources, self.options, self.benchmarks)
-        counts = yield from self._decide(work, filters)
-        selection = Selection(
-            self,
-            work,
-            {filter.reason: filter for filter in filters},
-            counts,
-            [1] * len(inputs),
-            [LastPass()] * len(inputs),
-        )
+        counts, held_out = yield from self._decide(work, filters, memory or Memory(SelectConfig()))
+        by_reason = {filter.reason: filter for filter in filters}
+        whole = [1] * len(inputs), [LastPass()] * len(inputs)
+        selection = Selection(self, work, by_reason, counts, held_out if memory else None, *whole)
         for number, source in enumerate(inputs):
-            if (
-                source.options.include
-                and selection.count("documents", number, Status.NOT_INCLUDED) == source.snapshot.manifest.documents
-            ):
+            if source.options.include and not selection.considered(number):
                 raise ConfigError(
                     f"mix.sources.{source.name}.include matches no document of {source.snapshot.storage.root}.",
                     "Its patterns are for the `source` column, which sources.parquet in the output lists.",
                 )
-        if not self.is_mixed:
-            return selection
-        available = [selection.count("tokens", number, Status.TRAIN) for number in range(len(inputs))]
-        shares = [
-            divmod(quota, tokens or 1)
-            for quota, tokens in zip(quotas(inputs, available, self.mix), available, strict=True)
-        ]
-        tasks = [Remainder(inputs[n].name, available[n], n, rest) for n, (_, rest) in enumerate(shares) if rest]
-        finder = WorkPhase(work, "mixing", tasks, LastPassFinder(work, inputs, groups, counts, self.mix.seed), LastPass)
-        found = {task.source: receipt for task, receipt in zip(tasks, (yield from finder.run()), strict=True)}
-        return replace(
-            selection,
-            passes=[whole for whole, _ in shares],
-            last=[found.get(n, LastPass()) for n in range(len(inputs))],
-        )
+            if source.options.weight and not selection.count("tokens", number, Status.TRAIN):
+                raise ConfigError(
+                    f"The source {source.name} has a weight, and no tokens to train on: {selection.why_empty(number)}.",
+                    "Of a set of copies, the one in the first source stays. Check their order, and the select.* keys.",
+                )
+        return (yield from self._mix(selection)) if self.is_mixed else selection
 
-    def _decide(self, work: Work, filters: list[Filter]) -> Generator[Phase[Any], None, list[FilterCounts]]:
-        sources = self.sources
-        options = self.options
-        if not self.settings():
-            return list(map(FilterCounts.of_all, sources.groups))
-        task = partial(apply_filters, work, sources, filters, options)
-        counts = yield from WorkPhase(work, "selecting", sources.groups, task, FilterCounts).run()
-        if options.dedup_mode == "off" or not counts:
+    def _mix(self, selection: "Selection") -> Generator[Phase[Any], None, "Selection"]:
+        inputs = self.sources.inputs
+        available = [selection.count("tokens", number, Status.TRAIN) for number in range(len(inputs))]
+        wanted = quotas(inputs, available, self.mix)
+        shares = [divmod(quota, tokens or 1) for quota, tokens in zip(wanted, available, strict=True)]
+        tasks = [Remainder(inputs[n].name, available[n], n, rest) for n, (_, rest) in enumerate(shares) if rest]
+        finder = LastPassFinder(selection.work, inputs, self.sources.groups, selection.counts, self.mix.seed)
+        receipts = yield from WorkPhase(selection.work, "mixing", tasks, finder, LastPass).run()
+        found = {task.source: receipt for task, receipt in zip(tasks, receipts, strict=True)}
+        last = [found.get(number, LastPass()) for number in range(len(inputs))]
+        return replace(selection, passes=[whole for whole, _ in shares], last=last)
+
+    def _decide(
+        self, work: Work, filters: list[Filter], memory: Memory
+    ) -> Generator[Phase[Any], None, tuple[list[FilterCounts], Part | None]]:
+        groups = self.sources.groups
+        holds_out = bool(self.options.validation_fraction or memory.options.validation_fraction or memory.file)
+        if not groups or not (holds_out or self.settings()):
+            return list(map(FilterCounts.of_all, groups)), None
+        task = partial(apply_filters, work, self.sources, filters, self.options, keyed=holds_out)
+        counts = yield from WorkPhase(work, "selecting", groups, task, FilterCounts).run()
+        deduplicate = partial(self._deduplicate, work)
+        if holds_out:
+            return (yield from HeldOut(work, self.sources, self.options, memory, counts).phases(deduplicate))
+        return (yield from deduplicate(counts)), None
+
+    def _deduplicate(self, work: Work, counts: list[FilterCounts]) -> Counting:
+        if self.options.dedup_mode == "off":
             return counts
-        is_near = options.dedup_mode == "near"
-        signatures = yield from sign(work, sources, ["near", "exact"] if is_near else ["exact"])
-        return (
-            yield from Duplicates(work, sources, signatures, counts).remove(options.similarity if is_near else None)
-        )
+        is_near = self.options.dedup_mode == "near"
+        signatures = yield from sign(work, self.sources, ["near", "exact"] if is_near else ["exact"])
+        duplicates = Duplicates(work, self.sources, signatures, counts)
+        return (yield from duplicates.remove(self.options.similarity if is_near else None))
 
 
 @dataclass(frozen=True)
 class SelectedBatch:
-    """Documents of one split. The `copy`-th of the `copies` of inputs, and their `positions` in their snapshot."""
+    """Documents of one split. The `copy`-th of the `copies` of each, and their `positions` in their snapshot."""
 
     split: int
     documents: Documents
@@ -137,12 +142,16 @@ class SelectedBatch:
 
 @dataclass(frozen=True)
 class Selection:
-    """The status of each document, and for each source its whole `passes` and the `last` one."""
+    """The status of each document, and for each source its whole `passes` and the `last` one.
+
+    `held_out` is the file by which the folder will remember its split.
+    """
 
     spec: SelectionSpec
     work: Work
     filters: dict[str, Filter]
     counts: list[FilterCounts]
+    held_out: Part | None
     passes: list[int]
     last: list[LastPass]
 
@@ -162,6 +171,16 @@ class Selection:
     def count(self, figure: str, source: int, status: int) -> int:
         pairs = zip(self.spec.sources.groups, self.counts, strict=True)
         return sum(getattr(counted, figure)[status] for group, counted in pairs if group.source == source)
+
+    def considered(self, source: int) -> int:
+        documents = self.spec.sources.inputs[source].snapshot.manifest.documents
+        return documents - self.count("documents", source, Status.NOT_INCLUDED)
+
+    def why_empty(self, source: int) -> str:
+        counts = {words: self.count("documents", source, STATUS_OF[reason]) for reason, words in REASONS.items()}
+        counts["held out"] = self.count("documents", source, Status.VALIDATION)
+        causes = "".join(f", {count:,} {words}" for words, count in counts.items() if count)
+        return f"{self.spec.sources.inputs[source].name} has {plural(self.considered(source), 'document')}{causes}"
 
     def in_split(self, figure: str, split: int) -> int:
         """Its `documents` or `tokens`."""
@@ -192,7 +211,7 @@ class Selection:
                 validation_tokens=self.count("tokens", number, Status.VALIDATION),
                 removed=self._removed([number]),
                 removed_tokens=sum(self.count("tokens", number, status) for status in STATUS_OF.values()),
-                considered=source.snapshot.manifest.documents - self.count("documents", number, Status.NOT_INCLUDED),
+                considered=self.considered(number),
             )
             rows.append(row)
         benchmarks = self.index.figures(self.matches("benchmark")) if self.index else []

@@ -3,23 +3,26 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, combinations
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Mask, in_groups
+from pipeline.arrays import Ints, Mask, Ragged, in_groups
 from pipeline.chat.templates import boilerplate
-from pipeline.config import MixConfig, MixSource
+from pipeline.config import MixConfig, MixSource, SelectConfig
 from pipeline.corpus.listing.names import matches
 from pipeline.encoders import ENCODERS
 from pipeline.encoders.encoder import Encoder
-from pipeline.errors import ConfigError, RefusedError
+from pipeline.errors import ConfigError, RefusedError, some
 from pipeline.output.columns import IDS, TokenColumn
 from pipeline.output.derived import Origin
 from pipeline.output.output import Output
-from pipeline.output.snapshot import Snapshot
+from pipeline.output.snapshot import SOURCES, Snapshot
 from pipeline.selection import documents
+from pipeline.selection.documents import inside_framing
+from pipeline.stats.sources import read_sources
 from pipeline.storage.parts import Part
 from pipeline.storage.storage import location_of
 from pipeline.tokenizer.token_text import TokenText
@@ -58,18 +61,39 @@ class MixInput:
         return WordReader(TokenText(self.snapshot.spec()).word_bytes(self.snapshot.vocabulary()))
 
     @cached_property
+    def word_and_sign_reader(self) -> WordReader:
+        return WordReader(TokenText(self.snapshot.spec()).word_bytes(self.snapshot.vocabulary()), signs=True)
+
+    def contents(self, rows: pa.RecordBatch) -> pa.Array:
+        """Equal for exact copies, also in outputs that differ in their framing or in the type of their ids."""
+        ids = Ragged.of(rows[IDS])
+        own = ids.slices(*inside_framing(ids, self.framing))
+        return Ragged(own.values.astype("<u4", copy=False), own.offsets).as_binary()
+
+    def split_values(self, rows: pa.RecordBatch) -> pa.Array:
+        """What the default split hashes. It must never change, or a new folder would hold out other documents."""
+        return Ragged.of(rows[IDS]).as_binary()
+
+    def files(self) -> set[str]:
+        """The files that it takes documents from."""
+        names = (file.source for file in read_sources(self.snapshot.read(SOURCES)) if file.documents)
+        return set(filter(self._includes_file, names))
+
+    def _includes_file(self, name: str) -> bool:
+        """A pattern may fit a row's `source`, or a folder above it."""
+        patterns = self.options.include
+        return not patterns or any(matches(patterns, path) for path in accumulate(name.split("/"), "{}/{}".format))
+
+    @cached_property
     def boilerplate(self) -> list[str]:
         """What a chat template has written around the content."""
         return boilerplate(self.snapshot.spec(), self.snapshot.manifest.recipe.entries) if self.is_chat else []
 
     def includes(self, rows: pa.RecordBatch) -> Mask:
-        """A pattern may fit a row's `source`, or a folder above it."""
         if not self.options.include:
             return np.ones(rows.num_rows, bool)
         files = rows["source"].dictionary_encode()
-        steps = [name.split("/") for name in files.dictionary.to_pylist()]
-        fits = [any(matches(self.options.include, "/".join(s[: n + 1])) for n in range(len(s))) for s in steps]
-        return np.array(fits, bool)[arrays.view(files.indices)]
+        return np.array(list(map(self._includes_file, files.dictionary.to_pylist())), bool)[arrays.view(files.indices)]
 
 
 @dataclass(frozen=True)
@@ -110,6 +134,26 @@ class DocumentRange:
 class Sources:
     inputs: list[MixInput]
     is_mix: bool
+
+    def check_mix(self, mix: MixConfig, select: SelectConfig) -> None:
+        """Refuse sources that a model should not be trained on together."""
+        for one, other in combinations(self.inputs, 2):
+            both = f"The sources {one.name} and {other.name}"
+            ours, theirs = (source.snapshot.manifest for source in (one, other))
+            is_alike = ours.recipe.framing.replace("?", "") == theirs.recipe.framing.replace("?", "")
+            if mix.same_framing and one.encoder is other.encoder and not is_alike:
+                raise RefusedError(
+                    f"{both} have different BOS or EOS tokens: `{ours.recipe.framing}` and `{theirs.recipe.framing}`.",
+                    "Tokenize both with the same encode.* keys, or set mix.same_framing=false.",
+                )
+            may_repeat = mix.tokens is not None or one.options.epochs is not None or other.options.epochs is not None
+            if may_repeat or select.dedup_mode != "off" or set(ours.parts).isdisjoint(theirs.parts):
+                continue
+            if shared := one.files() & other.files():
+                raise RefusedError(
+                    f"{both} would both take the documents of {some(sorted(shared), 3)}.",
+                    "Keep their include patterns apart, or set select.dedup=exact. To repeat documents, give epochs.",
+                )
 
     @property
     def uncut(self) -> list[int]:

@@ -4,19 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import IntEnum
+from itertools import pairwise
 
 import numpy as np
-import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Mask, Ragged
+from pipeline.arrays import Ints, Mask
 from pipeline.config import SelectConfig
-from pipeline.errors import ConfigError
 from pipeline.jobs.work import TaskReceipt, Work
-from pipeline.output.columns import IDS
 from pipeline.progress import advance
 from pipeline.selection.filters import Filter
-from pipeline.selection.sources import DocumentRange, MixInput, PartGroup, Sources
+from pipeline.selection.sources import DocumentRange, PartGroup, Sources
+from pipeline.selection.split import is_drawn, keys_of
 from pipeline.stats.model import REASONS
 from pipeline.words.phrases import NONE
 
@@ -95,17 +94,41 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
         return Decisions(*(arrays.view(rows[name]) for name in _COLUMNS))
 
 
+class Recount(TaskReceipt, frozen=True, kw_only=True):
+    """New counts of consecutive groups."""
+
+    counts: list[FilterCounts]
+
+    @classmethod
+    def write(cls, work: Work, stem: str, span: DocumentRange, decisions: Decisions) -> "Recount":
+        borders = arrays.offsets_of([group.rows for group in span.groups]).tolist()
+        counts = [FilterCounts.write(work, stem, decisions.rows(start, end)) for start, end in pairwise(borders)]
+        return cls(files=[file for counted in counts for file in counted.files], counts=counts)
+
+    @staticmethod
+    def joined(recounts: Sequence["Recount"]) -> list[FilterCounts]:
+        return [counted for recount in recounts for counted in recount.counts]
+
+
 def decisions_of(span: DocumentRange, work: Work, counts: list[FilterCounts]) -> Decisions:
     """A copy, which may be changed."""
     return Decisions.joined([counts[group.number].read(work) for group in span.groups])
 
 
 def apply_filters(
-    work: Work, sources: Sources, filters: list[Filter], options: SelectConfig, group: PartGroup, stem: str
+    work: Work,
+    sources: Sources,
+    filters: list[Filter],
+    options: SelectConfig,
+    group: PartGroup,
+    stem: str,
+    *,
+    keyed: bool,
 ) -> FilterCounts:
-    """A task. It decides all that a document's own content does."""
+    """A task. It decides all that a document's own content does. If `keyed`, a second file has the documents' keys."""
     source = sources.inputs[group.source]
     pieces = []
+    keys = work.writer(stem)
     for _, rows in sources.batches(group):
         statuses = np.where(source.includes(rows), Status.TRAIN, Status.NOT_INCLUDED).astype(np.uint8)
         matches = np.full(rows.num_rows, NONE)
@@ -114,28 +137,11 @@ def apply_filters(
                 matches[candidates] = filter.find(rows, source, candidates)
                 statuses[candidates[matches[candidates] != NONE]] = STATUS_OF[filter.reason]
         if options.validation_fraction:
-            statuses[_held_out(rows, source, statuses == Status.TRAIN, options, sources.dtypes[IDS])] = (
-                Status.VALIDATION
-            )
+            statuses[is_drawn(rows, source, statuses == Status.TRAIN, options)] = Status.VALIDATION
+        if keyed:
+            keys.add(keys_of(rows, source))
         pieces.append(Decisions(statuses, arrays.view(rows["length"]).copy(), matches))
         advance(int(pieces[-1].lengths.sum()))
-    return FilterCounts.write(work, stem, Decisions.joined(pieces))
-
-
-def _held_out(rows: pa.RecordBatch, source: MixInput, candidates: Mask, options: SelectConfig, dtype: str) -> Mask:
-    """One value decides, so a refresh moves no document, and equal values stay together."""
-    by = options.split_by
-    if by == "ids":
-        ids = Ragged.of(rows[IDS])
-        values = Ragged(ids.values.astype(dtype, copy=False), ids.offsets)
-    else:
-        values = Ragged.of(rows[by])
-        blank = np.flatnonzero(candidates & (arrays.view(rows[by].is_null().cast(pa.uint8())) > 0))
-        if len(blank):
-            place = f"row {rows['row'][int(blank[0])]} of {rows['source'][int(blank[0])]}"
-            raise ConfigError(
-                f"select.split_by={by}, and {place} in {source.snapshot.storage.root} has no {by}.",
-                "Choose a column that every document has. An id is read from corpus.id_field.",
-            )
-    threshold = int(options.validation_fraction * 2**64)
-    return candidates & (arrays.row_hashes(values.as_binary(), options.split_seed) < threshold)
+    counts = FilterCounts.write(work, stem, Decisions.joined(pieces))
+    counts.files.extend(keys.finish())
+    return counts

@@ -10,7 +10,7 @@ from pipeline import arrays
 from pipeline.config import MARKER
 from pipeline.errors import ConfigError, DamagedError, plural
 from pipeline.output.columns import IDS, MASKS
-from pipeline.output.derived import DerivedManifest, Origin, find_outputs, read_record
+from pipeline.output.derived import DerivedManifest, Origin, find_outputs, read_manifest
 from pipeline.output.output import Marker, Output, open_storage
 from pipeline.output.snapshot import Snapshot
 from pipeline.packing.pack import PackFigures
@@ -32,7 +32,7 @@ class Pack:
     def open(cls, location: str) -> "Pack":
         storage = open_storage(location, "pack.dir")
         marker = decode_or_none(storage.read(MARKER), Marker)
-        record = read_record(storage, PackFigures) if marker and marker.kind == "pack" else None
+        record = read_manifest(storage, PackFigures) if marker and marker.kind == "pack" else None
         if record is None:
             raise ConfigError(f"{storage.root} is not a pack.", "Give the pack.dir of an earlier `tokenmill pack`.")
         if record.pending is not None:

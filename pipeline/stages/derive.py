@@ -1,26 +1,28 @@
 """The commands that choose among the documents of outputs, and write a folder of their own."""
 
 import tempfile
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from pipeline.checks import check, required
 from pipeline.config import Config, ExecutorConfig, TaskConfig
+from pipeline.corpus.blocklist import Blocklist
+from pipeline.errors import ConfigError
 from pipeline.jobs.executors import choose_executor
 from pipeline.jobs.runner import run_job
 from pipeline.output.derived import DerivedFolder
 from pipeline.packing.megatron import ExportFigures, ExportJob
 from pipeline.packing.pack import PackFigures, PackJob
-from pipeline.selection.job import DerivedJob, DerivedResult
+from pipeline.selection.job import DerivedJob, DerivedResult, Request
 from pipeline.selection.removed import SelectJob
-from pipeline.selection.select import SelectionSpec
-from pipeline.selection.sources import open_sources
+from pipeline.selection.sources import Sources
 from pipeline.stages.results import SelectResult
 from pipeline.stats.model import SelectFigures
+from pipeline.storage.storage import Scratch
+from pipeline.tokenizing.blocklist import BlockedIdScan
 
 
 def select(config: Config) -> SelectResult:
@@ -29,7 +31,9 @@ def select(config: Config) -> SelectResult:
     if config.select.dir:
         result = _run(config, config.select.dir)
     else:
-        with tempfile.TemporaryDirectory(prefix="tokenmill-select-") as folder:
+        scratch = Scratch(Path(tempfile.gettempdir()))
+        with scratch.swept():
+            folder = tempfile.mkdtemp(prefix=scratch.prefix())
             result = _run(replace(config, executor=ExecutorConfig(), task=TaskConfig()), folder)
     return SelectResult(
         dir=result.dir if config.select.dir else None,
@@ -41,26 +45,44 @@ def select(config: Config) -> SelectResult:
 
 
 def _run(config: Config, location: str) -> DerivedResult:
-    make_job = partial(SelectJob, DerivedFolder(location, "select", SelectFigures), explains=bool(config.select.dir))
-    return derive(config, make_job)
+    folder = DerivedFolder(location, "select", SelectFigures)
+    return _derive(config, SelectJob(folder, _request(config), explains=bool(config.select.dir)))
 
 
 def pack(config: Config) -> DerivedResult:
     check(config)
     folder = DerivedFolder(required(config.pack.dir, "pack.dir"), "pack", PackFigures)
-    return derive(config, lambda chosen: PackJob(folder, chosen, config.pack))
+    return _derive(config, PackJob(folder, _request(config), config.pack))
 
 
 def export(config: Config) -> DerivedResult:
     check(config)
     folder = DerivedFolder(required(config.export.dir, "export.dir"), "export", ExportFigures)
-    return derive(config, lambda chosen: ExportJob(folder, chosen, config.export))
+    return _derive(config, ExportJob(folder, _request(config), config.export))
 
 
-def derive(config: Config, make_job: Callable[[SelectionSpec], DerivedJob[Any]]) -> DerivedResult:
+def _request(config: Config) -> Request:
+    if config.snapshot is not None and any(source.snapshot is None for source in config.mix.sources.values()):
+        raise ConfigError(
+            f"snapshot={config.snapshot} does not say which source of the mix it is for.",
+            "Give it as mix.sources.NAME.snapshot.",
+        )
+    return Request(config.output.dir, config.snapshot, config.select, config.mix, config.gc.keep)
+
+
+def _derive(config: Config, job: DerivedJob[Any]) -> DerivedResult:
     executor = choose_executor(config.executor, config.task, config.workers)
-    job = make_job(
-        SelectionSpec(open_sources(config.mix, config.output.dir, config.snapshot), config.select, config.mix)
-    )
-    job.warn_of_leaks()
-    return run_job(job.storage, job.reread, executor)
+    _refuse_blocked(job.spec.sources, Blocklist.read(config.corpus.blocklist))
+    return run_job(job.storage, job.start, executor)
+
+
+def _refuse_blocked(sources: Sources, blocklist: Blocklist) -> None:
+    """A blocklist acts in `run`. A selection that is given one must not pass over it in silence."""
+    for source in sources.inputs:
+        snapshot = source.snapshot
+        is_applied = snapshot.manifest.blocklist_digest == blocklist.digest
+        if not is_applied and BlockedIdScan(snapshot.storage, blocklist).listed_in(snapshot.manifest.parts):
+            raise ConfigError(
+                f"Snapshot {snapshot.number} of {snapshot.storage.root} holds documents that corpus.blocklist lists.",
+                "Give the list to `tokenmill run` or `tokenmill purge` first.",
+            )

@@ -11,16 +11,16 @@ from pipeline.errors import BusyError, ConfigError, DamagedError, RefusedError, 
 from pipeline.jobs.executors.local import alone
 from pipeline.jobs.executors.slurm import old_logs
 from pipeline.maintenance.gc import delete_garbage, delete_others, find_garbage, set_pin
-from pipeline.maintenance.purge import PurgeScan, is_ours, leftovers_among
+from pipeline.maintenance.purge import PurgeScan, derived_holders, is_ours, leftovers_among
 from pipeline.maintenance.verify import damaged_files, find_faults, purged_documents
-from pipeline.output.derived import read_record
+from pipeline.output.derived import DAMAGE_MARK, read_manifest
 from pipeline.output.output import Output, open_storage
 from pipeline.output.purged import Purged
 from pipeline.output.snapshot import PIN, snapshot_folder
 from pipeline.progress import log
 from pipeline.stages.results import GcResult, PinResult, PurgeResult, VerifyResult
 from pipeline.stages.tokenize import plan_for, tokenize_into
-from pipeline.storage.storage import write
+from pipeline.storage.storage import Storage, write
 from pipeline.tokenizing.blocklist import BlockedIdScan
 
 
@@ -30,17 +30,18 @@ def gc(config: Config) -> GcResult:
     output = Output(config.output.dir)
     output.published_head()
     storage = output.storage
+    dry_run = config.gc.dry_run or config.purge.dry_run
     with alone(storage), storage.working():
         head = output.head()
         garbage = find_garbage(output, head, config.gc.keep)
         logs = old_logs(storage, config.gc.keep)
-        if not config.gc.dry_run:
+        if not dry_run:
             delete_garbage(output, head, garbage)
             delete_others(storage, logs)
     files = garbage.files | logs
     return GcResult(
         output=output.root,
-        dry_run=config.gc.dry_run,
+        dry_run=dry_run,
         kept=garbage.kept,
         dropped=garbage.dropped,
         files=sorted(files),
@@ -100,13 +101,15 @@ def verify(config: Config) -> VerifyResult:
 def _verify_derived(folder: str, given: dict[str, str]) -> VerifyResult | None:
     storage = open_storage(folder)
     try:
-        record = read_record(storage, dict)
+        record = read_manifest(storage, dict)
     except DamagedError as error:
         return VerifyResult(output=storage.root, snapshot=0, ok=False, problems=[error.message], remedy=error.remedy)
     if record is None:
         return None
     damage = list(damaged_files(storage, record))
-    problems = [*damage, *purged_documents(storage, record, given, is_whole=not damage)]
+    problems = [*damage, *purged_documents(storage, record, given)]
+    if damage:
+        _mark(storage, {DAMAGE_MARK})
     return VerifyResult(
         output=storage.root,
         kind=record.kind,
@@ -114,7 +117,7 @@ def _verify_derived(folder: str, given: dict[str, str]) -> VerifyResult | None:
         ok=not problems,
         parts=len(record.files),
         problems=problems,
-        remedy=f"To make {storage.root} anew, delete it and run `{record.kind}` again." if problems else None,
+        remedy=f"To make {storage.root} anew, run `{record.kind}` again." if problems else None,
     )
 
 
@@ -128,13 +131,7 @@ def _verify_output(output: Output, number: int | None) -> VerifyResult:
         )
     faults = list(find_faults(output, snapshot))
     manifest = snapshot.manifest
-    try:
-        if marks := {fault.mark for fault in faults if fault.mark}:
-            with output.storage.working():
-                for mark in marks:
-                    write(output.storage, mark, b"")
-    except OSError as error:
-        log.warning("the damage could not be marked for the next run: %s", error.strerror)
+    _mark(output.storage, {fault.mark for fault in faults if fault.mark})
     return VerifyResult(
         output=output.root,
         snapshot=manifest.snapshot,
@@ -145,6 +142,15 @@ def _verify_output(output: Output, number: int | None) -> VerifyResult:
         problems=[fault.message for fault in faults],
         remedy="The next run remakes what its corpus still has." if faults else None,
     )
+
+
+def _mark(storage: Storage, marks: set[str]) -> None:
+    try:
+        for mark in marks:
+            with storage.working():
+                write(storage, mark, b"")
+    except OSError as error:
+        log.warning("the damage could not be marked for the next run: %s", error.strerror)
 
 
 def purge(config: Config) -> PurgeResult:
@@ -164,7 +170,7 @@ def purge(config: Config) -> PurgeResult:
         plan = plan_for(output, scan, config)
         if plan.refused:
             raise RefusedError(plan.refused)
-        return _sweep(_find(output, scan, config), ids, plan.units_to_do, dry_run=True)
+        return _sweep(_find(output, scan, config), config, ids, plan.units_to_do, dry_run=True)
     _require_consent(_find(output, scan, config), config)
     whole_run = replace(config, task=TaskConfig(), executor=replace(config.executor, wait=True))
     made = tokenize_into(output, scan, whole_run).made
@@ -173,7 +179,13 @@ def purge(config: Config) -> PurgeResult:
         _require_consent(found, config)
         if found.head.current not in found.clean:
             raise BusyError(f"Another run has published to {output.root} meanwhile.", "Run purge again.")
-        return _sweep(found, ids, made, dry_run=False)
+        result = _sweep(found, config, ids, made, dry_run=False)
+    if result.derived:
+        raise DamagedError(
+            "\n".join([f"{output.root} is purged, but what was made from it is not:", *result.derived]),
+            "Run `pack`, `export` or `select` again for each of these folders, or delete it. Then run purge again.",
+        )
+    return result
 
 
 def _find(output: Output, scan: BlockedIdScan, config: Config) -> PurgeScan:
@@ -188,20 +200,34 @@ def _require_consent(found: PurgeScan, config: Config) -> None:
         )
 
 
-def _sweep(found: PurgeScan, ids: list[str], made: int, *, dry_run: bool) -> PurgeResult:
-    output = found.output
-    storage = found.output.storage
-    purged = found.added_to(Purged.read(storage))
-    garbage = found.garbage()
-    present = storage.files()
-    others = leftovers_among(present) | old_logs(storage, 0)
-    copies = []
+def _copies(found: PurgeScan, *, may_stay: bool) -> list[str]:
+    """They can only be found while the listed documents are still there."""
+    remedy = "To purge without them, add purge.keep_copies=true. Nothing was deleted."
     try:
         copies = found.twins()
     except DamagedError as error:
-        log.warning("%s So copies under other ids were not looked for.", error.message)
+        if may_stay:
+            return []
+        raise RefusedError(f"{error.message} So copies under other ids cannot be looked for.", remedy) from None
+    if copies and not may_stay:
+        raise RefusedError(
+            f"These have the very text of a listed document: {some(copies, 100)}.",
+            f"List them too: by their id, or as FILE:ROW if they have none. {remedy}",
+        )
+    return copies
+
+
+def _sweep(found: PurgeScan, config: Config, ids: list[str], made: int, *, dry_run: bool) -> PurgeResult:
+    output = found.output
+    storage = found.output.storage
+    purged = found.added_to(Purged.read(storage))
+    copies = _copies(found, may_stay=dry_run or config.purge.keep_copies)
     if not dry_run:
-        purged.save(storage)
+        purged.save(storage)  # before the listing: what a running task writes after that, it withdraws itself
+    garbage = found.garbage()
+    present = storage.files()
+    others = leftovers_among(present) | old_logs(storage, 0)
+    if not dry_run:
         delete_garbage(output, found.head, garbage)
         delete_others(storage, others)
     files = garbage.files | others
@@ -222,4 +248,7 @@ def _sweep(found: PurgeScan, ids: list[str], made: int, *, dry_run: bool) -> Pur
         files=sorted(files),
         bytes=sum(entry.size for entry in files.values()),
         foreign=sorted(path for path in present if path not in files and not is_ours(path)),
+        derived=derived_holders(
+            output, purged, list(filter(None, [config.pack.dir, config.export.dir, config.select.dir]))
+        ),
     )

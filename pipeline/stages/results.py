@@ -82,7 +82,8 @@ class PurgeResult(_Result, frozen=True, kw_only=True):
     """`held` has the snapshots that ever held a listed document, and `dropped` those of them that go now.
 
     `unchecked` has those that `gc` had deleted before, and `foreign` the files that tokenmill did not write.
-    `copies` names the documents that stay, and have the tokens of one that goes.
+    `copies` names the documents that stay, and have the tokens of one that goes. `derived` says which packs and
+    exports hold a listed document.
     """
 
     output: str
@@ -100,6 +101,7 @@ class PurgeResult(_Result, frozen=True, kw_only=True):
     files: list[str]
     bytes: int
     foreign: list[str]
+    derived: list[str]
 
 
 class PinResult(_Result, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from pipeline.config import Config
 from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing.files import list_corpus
 from pipeline.corpus.units import divide
-from pipeline.errors import ConfigError, redact
+from pipeline.errors import ConfigError
 from pipeline.jobs.executors import choose_executor
 from pipeline.jobs.runner import run_job
 from pipeline.output.output import Output
@@ -43,8 +43,6 @@ def tokenize(config: Config) -> RunResult:
 def tokenize_into(output: Output, scan: BlockedIdScan, config: Config) -> RunResult:
     rebuild = config.output.rebuild
     executor = choose_executor(config.executor, config.task, config.workers)
-    if config.executor.name != "local":
-        _refuse_secrets([*config.corpus.paths(), config.corpus.blocklist or ""])
     # A mistyped path must leave no folder behind, and a second run must not list before it is turned away.
     first_listing = None if output.is_claimed(forgiving=rebuild) else list_corpus(config.corpus).require_shards()
     planner = Planner.of(config, output, scan)
@@ -58,14 +56,6 @@ def tokenize_into(output: Output, scan: BlockedIdScan, config: Config) -> RunRes
         return found.job
 
     return run_job(output.storage, plan, executor)
-
-
-def _refuse_secrets(paths: list[str]) -> None:
-    if secret := [path for path in paths if redact(path) != path]:
-        raise ConfigError(
-            f"{secret[0]} carries a password or a signature, which a submission would store on disk.",
-            "Use task.index and task.count in an sbatch script of your own, or credentials from the environment.",
-        )
 
 
 def plan(config: Config) -> PlanResult:

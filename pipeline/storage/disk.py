@@ -1,4 +1,4 @@
-"""Storage on a local or shared file system. It relies on renames, and on no lock."""
+"""Storage on a local or shared file system. It relies on renames and links, and on no lock and no listing."""
 
 import errno
 import fcntl
@@ -8,7 +8,7 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -20,6 +20,7 @@ from pipeline.progress import log
 from pipeline.storage.storage import PRIVATE, Entry, Scratch, stage, write
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_SWITCH = f"{PRIVATE}/switch"
 
 
 def sync(path: Path) -> None:
@@ -109,43 +110,94 @@ class DiskStorage:
     def copy(self, source: str, path: str) -> None:
         local = self.scratch()
         try:
-            os.link(self.folder / source, local)
+            os.link((self.folder / source).resolve(), local)
             os.utime(local)  # or it might look abandoned
         except OSError:  # not every file system has links
             shutil.copyfile(self.folder / source, local)
         self.put(local, path)
 
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
-        """Offer the new file, delete all other offers, check the version, and rename the offer into place.
+        """Offer the new file, withdraw all earlier offers, check the version, and rename the offer into place.
 
-        Of two writers, at least one sees the other's offer. If it deletes that in time, the other's
+        Of two writers, the later one finds the other's offer. If it deletes that in time, the other's
         rename fails. If not, it finds the version changed. A writer that is paused blocks nobody.
         """
-        offers = self.folder / PRIVATE / "offers"
-        name = xxhash.xxh3_64_hexdigest(path.encode())
-        make_folder(offers)
-        make_folder((self.folder / path).parent)
+        target = self.folder / path
+        make_folder(target.parent)
         while True:
-            offer = offers / f"{name}-{uuid.uuid4().hex}"
-            local = stage(self, data)
-            sync(local)
-            os.replace(local, offer)
-            for other in offers.glob(f"{name}-*"):
-                if other != offer:
-                    other.unlink(missing_ok=True)
+            offer = stage(self, data)
+            sync(offer)
+            claims = self._claim(f"{path} {version}", offer)
+            sync(target.parent)  # opening a folder makes NFS forget what it knew of it
             present = self.read_versioned(path)
-            if (present[1] if present else None) != version:
-                offer.unlink(missing_ok=True)
-                return False
+            is_due = (present[1] if present else None) == version
             try:
-                os.replace(offer, self.folder / path)
+                os.replace(offer, target) if is_due else offer.unlink(missing_ok=True)
             except FileNotFoundError:
                 if offer.exists():
                     raise
                 time.sleep(random.random() / 20)
+                continue
+            sync(target.parent)
+            for claim in claims:
+                claim.unlink(missing_ok=True)
+            return is_due
+
+    def _claim(self, change: str, offer: Path) -> list[Path]:
+        """Take the next number for this change. The server decides a `link`, so no cache can hide an earlier one."""
+        folder = self.folder / PRIVATE / "offers"
+        make_folder(folder)
+        ticket = stage(self, offer.name.encode())
+        claims: list[Path] = []
+        while True:
+            claims.append(folder / f"{xxhash.xxh3_64_hexdigest(change.encode())}.{len(claims)}")
+            try:
+                os.link(ticket, claims[-1])
+            except FileExistsError:
+                with suppress(FileNotFoundError, IsADirectoryError):
+                    os.unlink(offer.parent / os.path.basename(claims[-1].read_text(errors="replace").strip("\0")))
             else:
-                sync((self.folder / path).parent)
-                return True
+                ticket.unlink()
+                return claims
+
+    def replace_together(self, sources: dict[str, str], obsolete: Collection[str]) -> bool:
+        """Each path becomes a link through one link to a folder, which is switched. Then they are files again."""
+        self._settle()
+        switch = self.folder / _SWITCH
+        for path, source in sources.items():
+            self.copy(source, f"{_SWITCH}/new/{path}")
+        for path in (*sources, *obsolete):
+            with suppress(FileNotFoundError):
+                self.copy(path, f"{_SWITCH}/old/{path}")
+        write(self, f"{_SWITCH}/paths", "\0".join([*sources, *obsolete]).encode())
+        try:
+            self._link(switch / "current", switch / "old")
+        except OSError as error:
+            if error.errno not in (errno.EPERM, *_NO_LOCKS):
+                raise
+            self._settle()
+            return False
+        for path in (*sources, *obsolete):
+            self._link(self.folder / path, switch / "current" / path)
+        self._link(switch / "current", switch / "new")
+        self._settle()
+        return True
+
+    def _link(self, link: Path, target: Path) -> None:
+        make_folder(link.parent)
+        new = self.folder / _SWITCH / "link"
+        new.unlink(missing_ok=True)
+        new.symlink_to(os.path.relpath(target, link.parent))
+        os.replace(new, link)
+        sync(link.parent)
+
+    def _settle(self) -> None:
+        """End a switch on the side where it stands, also one that was killed."""
+        for path in filter(None, (self.read(f"{_SWITCH}/paths") or b"").decode().split("\0")):
+            if (link := self.folder / path).is_symlink():
+                self.copy(path, path) if link.exists() else link.unlink()
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.folder / _SWITCH)
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain, islice
@@ -155,6 +155,9 @@ class S3Storage:
 
         # A retry loses the race against its own first attempt, if only the answer to that was lost.
         return self._write(path, attempt) or self.read(path) == data
+
+    def replace_together(self, sources: dict[str, str], obsolete: Collection[str]) -> bool:
+        return False
 
     def delete(self, paths: Iterable[str]) -> None:
         list(_in_threads(lambda path: self._or_else(path, lambda fs, key: fs.rm_file(key), None), paths))

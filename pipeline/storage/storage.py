@@ -2,10 +2,11 @@
 
 import io
 import os
+import shutil
 import socket
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -70,6 +71,12 @@ class Storage(Protocol):
 
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
         """Write only if the file is still at `version`, or still absent if that is None. Needs no lock."""
+
+    def replace_together(self, sources: dict[str, str], obsolete: Collection[str]) -> bool:
+        """In one atomic step, give each path the content of a stored file, and delete the obsolete ones.
+
+        False if this storage cannot, and then nothing has changed.
+        """
 
     def delete(self, paths: Iterable[str]) -> None: ...
 
@@ -158,4 +165,4 @@ class Scratch:
             with suppress(OSError):  # it may be gone, or another user's
                 is_dead = has_ended(path.name.split("-")[1]) or time.time() - path.stat().st_mtime > ABANDONED_SECONDS
                 if is_dead or (own and path.name.startswith(self.prefix())):
-                    path.unlink()
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()

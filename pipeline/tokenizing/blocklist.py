@@ -4,16 +4,16 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pipeline.config import CorpusConfig
-from pipeline.corpus.blocklist import Blocklist
+from pipeline.corpus.blocklist import Blocklist, hash_of
 from pipeline.errors import DamagedError, RefusedError, plural
 from pipeline.output.purged import Purged
-from pipeline.output.receipts import PARTS, UnitReceipt, owner_of, read_receipts, split_blocklist
+from pipeline.output.receipts import PARTS, UnitReceipt, owner_of, read_receipts, receipt_path, split_blocklist
 from pipeline.output.snapshot import Snapshot
 from pipeline.progress import Progress
 from pipeline.storage.parts import Part, read_part
 from pipeline.storage.storage import Storage
 
-_RESTORE = "To let purged documents come back, add corpus.restore_purged=true."
+_RESTORE = "To let those documents come back, add corpus.restore_purged=true."
 
 
 @dataclass
@@ -39,7 +39,9 @@ class BlockedIdScan:
     def _read(self, part: Part) -> set[str] | None:
         try:
             return {
-                hash for rows in read_part(self.storage, part, "") for hash in self.blocklist.find(rows["id"]).values()
+                hash_of(name)
+                for rows in read_part(self.storage, part, "")
+                for name in self.blocklist.find(rows).values()
             }
         except DamagedError:
             return None
@@ -63,22 +65,42 @@ class BlockedIdScan:
 
 def refuse_returns(storage: Storage, previous: Snapshot | None, blocklist: Blocklist, corpus: CorpusConfig) -> None:
     purged = Purged.read(storage)
-    if corpus.blocklist is None and (purged.removed or _had_a_list(storage, previous)):
+    if corpus.blocklist is None and (purged.listed or _had_a_list(storage, previous)):
         raise RefusedError(
             f"{storage.root} was made with a blocklist, and without it the blocked documents would come back.",
             "Give the list as corpus.blocklist=FILE, also if it is empty now.",
         )
-    if corpus.restore_purged or not purged.removed:
+    if corpus.restore_purged:
         return
-    if lacking := set(purged.removed) - blocklist.hashes:
+    if lacking := {*purged.listed, *_blocked_before(previous, blocklist)} - blocklist.hashes:
         raise RefusedError(
-            f"corpus.blocklist lacks {plural(len(lacking), 'id')} that `purge` removed from {storage.root}.",
+            f"corpus.blocklist lacks {plural(len(lacking), 'id')} that {storage.root} has blocked or purged.",
             f"Keep the earlier ids in the list. {_RESTORE}",
         )
-    if purged.id_field != corpus.id_field:
+    if purged.listed and purged.id_field != corpus.id_field:
         raise RefusedError(
             f"The documents that `purge` removed from {storage.root} are known by their field {purged.id_field!r}.",
             f"Keep that as corpus.id_field. {_RESTORE}",
+        )
+
+
+def _blocked_before(previous: Snapshot | None, blocklist: Blocklist) -> Iterator[str]:
+    if previous and previous.manifest.blocklist_digest not in ("", blocklist.digest):
+        ids = [id for id in previous.manifest.units if split_blocklist(id)[1]]
+        for _, receipt in read_receipts(previous.storage, ids):
+            yield from receipt.blocked if receipt else ()
+
+
+def withdraw_if_purged(storage: Storage, receipt: UnitReceipt, blocklist: Blocklist, corpus: CorpusConfig) -> None:
+    """A unit's last step. A purge that was recorded too late to be seen here will itself find the unit's files."""
+    later = frozenset(Purged.read(storage).listed) - blocklist.hashes
+    if corpus.restore_purged or not later:
+        return
+    if BlockedIdScan(storage, Blocklist(later)).listed_in(receipt.parts) != set() or later & set(receipt.unusable):
+        storage.delete([receipt_path(receipt.unit), *(file.path for file in receipt.files())])
+        raise RefusedError(
+            f"Documents were purged from {storage.root} while this run was tokenizing them, so it has withdrawn them.",
+            "Run again with the new blocklist.",
         )
 
 

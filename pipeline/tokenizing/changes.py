@@ -7,9 +7,11 @@ from pipeline.corpus.listing.files import Listing
 from pipeline.corpus.listing.names import ARCHIVES, UNKNOWN_FORMAT, describe
 from pipeline.errors import RefusedError, plural, some
 from pipeline.output.manifest import Changes
-from pipeline.output.snapshot import Snapshot
+from pipeline.output.snapshot import SOURCES, Snapshot
 from pipeline.progress import log, size
 from pipeline.remote import is_http
+from pipeline.stats.counts import SourceCounts
+from pipeline.stats.sources import read_sources
 from pipeline.tokenizing.inventory import Digests
 
 
@@ -57,6 +59,18 @@ def refuse_losses(previous: Snapshot | None, listing: Listing, allowed: float) -
             f"{previous.storage.root} would lose {len(removed):,} of its {plural(before, 'source file')}: "
             f"{some(removed, 3)}. {listing.origin} {now}.",
             f"{advice} If this is meant, raise corpus.max_removed_fraction from {allowed:g} to 1.",
+        )
+
+
+def refuse_emptied(previous: Snapshot, listing: Listing, sources: list[SourceCounts], allowed: float) -> None:
+    """A file that has lost all its documents is as good as gone. That shows only when it has been read."""
+    had = {source.source for source in read_sources(previous.read(SOURCES)) if source.documents}
+    emptied = [s.source for s in sources if s.source in had and not s.documents + s.blocked]
+    lost = len(emptied) + len(_removed(previous, listing))
+    if emptied and lost > allowed * max(len(had), len(previous.manifest.sources)):
+        raise RefusedError(
+            f"{previous.storage.root} would lose {plural(lost, 'file')}. Now without documents: {some(emptied, 3)}.",
+            f"Check what writes the corpus. If this is meant, raise corpus.max_removed_fraction from {allowed:g} to 1.",
         )
 
 

@@ -39,7 +39,7 @@ from pipeline.stats.summary import histogram_parquet, summarize
 from pipeline.storage.parts import Part, checked_blocks, empty_part
 from pipeline.storage.sealed import checksum_of, decode_or_none, to_json
 from pipeline.storage.storage import Storage, stage, this_process, write
-from pipeline.tokenizing.changes import compare_sources
+from pipeline.tokenizing.changes import compare_sources, refuse_emptied
 from pipeline.tokenizing.inventory import Inventory
 from pipeline.tokenizing.phase import UnitPhase
 from pipeline.tokenizing.tokenizer import ValidTokenizer
@@ -147,6 +147,8 @@ class Commit:
         if shards:
             texts = {s.source for s in sources if s.rejected and (format_of(s.source, corpus)[0] or "text") == "text"}
             check_records(sources, tally.rejects, texts, corpus)
+        if previous and previous.has(SOURCES):
+            refuse_emptied(previous, self.listing, sources, corpus.max_removed_fraction)
         check_gates(sources, self._earlier_sources(), self.gates)
         earlier = previous.read_json(STATS, Stats) if previous and previous.has(STATS) else None
         stats = summarize(tally, spec, worker.options.special_tokens, corpus.id_field, earlier)
@@ -210,16 +212,9 @@ class Commit:
 
     def _blocklist(self, blocked: set[str]) -> BlocklistInfo | None:
         listed = self.phase.worker.blocklist
-        before = self.previous and self.previous.manifest.blocklist
         if unmatched := len(listed.hashes) - len(blocked):
             id_field = self.phase.worker.fields.corpus.id_field
             log.warning("of the blocklist, %s matched the field %r of no record", plural(unmatched, "id"), id_field)
-        if before and len(blocked) < before.matched:
-            log.warning(
-                "the blocklist matched %s before, and %d now: blocked documents may have come back",
-                plural(before.matched, "id"),
-                len(blocked),
-            )
         return BlocklistInfo(listed.digest, len(listed.hashes), len(blocked)) if listed.hashes else None
 
     def _engine(self, used: Counter[str]) -> EngineInfo:

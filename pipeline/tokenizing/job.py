@@ -11,7 +11,7 @@ from pipeline.corpus.listing.files import Listing, list_corpus
 from pipeline.corpus.units import Unit, divide
 from pipeline.encoders import choose_encoder
 from pipeline.encoders.encoder import Encoder, EncoderOptions
-from pipeline.errors import DamagedError
+from pipeline.errors import DamagedError, OutdatedPlanError
 from pipeline.jobs.runner import Deferred, Phase, Submission
 from pipeline.output import legacy
 from pipeline.output.manifest import Changes
@@ -145,7 +145,7 @@ class TokenizeJob:
                 del entries["ids of probe texts"]
         raise recipe_refusal(self._output.root, differences(before, now))
 
-    def plan_again(self) -> None:
+    def plan_again(self, cause: OutdatedPlanError) -> None:
         listing = list_corpus(self._config.corpus)
         refuse_losses(self._previous, listing, self._config.corpus.max_removed_fraction)
         self._plan(listing)
@@ -160,6 +160,7 @@ class TokenizeJob:
         )
 
     def commit(self, made: int) -> RunResult:
+        refuse_returns(self.storage, self._previous, self._scan.blocklist, self._config.corpus)
         manifest, is_new = self.pending_commit().publish_if_changed()
         forget_restored(self.storage, self._scan.blocklist, self._config.corpus)
         # A unit in segments counts as so many. One that was made before a second plan is not reused.

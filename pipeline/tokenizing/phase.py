@@ -41,6 +41,7 @@ class UnitPhase:
     is_planned: bool = False
     title = "tokenizing"
     is_last = True
+    is_counted = True
 
     def __getstate__(self) -> dict[str, Any]:
         """Whoever gets a copy must look at the output anew."""

@@ -25,6 +25,7 @@ from pipeline.stats.spot_checks import DisagreementError, Examiner
 from pipeline.storage.storage import PRIVATE, Storage, write
 from pipeline.tokenizer.engines.choice import Engines, choose_engines
 from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizing.blocklist import withdraw_if_purged
 from pipeline.tokenizing.writer import UnitWriter
 
 _WORTH_WAITING_BYTES = 256 << 20
@@ -161,5 +162,6 @@ class Worker:
                 writer.add(batch, framed)
                 counter.add(batch, framed)
             check_unchanged(sources)
-            writer.finish(engine.name, {s.source: sources[s] for s in sources}, counter.finish(), segment)
+            receipt = writer.finish(engine.name, {s.source: sources[s] for s in sources}, counter.finish(), segment)
+        withdraw_if_purged(self.storage, receipt, self.blocklist, self.fields.corpus)
         return id

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from pipeline.arrays import Ragged, in_groups
 from pipeline.corpus.batch import BATCH_BYTES, Batch
-from pipeline.corpus.blocklist import BLOCKED, hash_of
+from pipeline.corpus.blocklist import hash_of
 from pipeline.corpus.reader import Segment
 from pipeline.corpus.shard import Identity
 from pipeline.encoders.encoder import to_rows
@@ -52,9 +52,8 @@ class UnitWriter:
     def add(self, batch: Batch, framed: Framed) -> None:
         self._rejects.write(msgspec.json.Encoder().encode_lines(batch.rejects))
         self._rejects.rows += len(batch.rejects)
-        for reason, id in batch.rejected_ids:
-            # The reason for an encoder's reject may quote the record, so a blocklist must reach that too.
-            (self._blocked if reason == BLOCKED else self._unusable).add(hash_of(id))
+        self._blocked.update(map(hash_of, batch.blocked))
+        self._unusable.update(map(hash_of, batch.unusable))
         if not len(batch):
             return
         rows = to_rows(batch, framed)
@@ -65,7 +64,7 @@ class UnitWriter:
         for source, start, end in batch.source_runs():
             self._runs.append((source, self._unsorted.tell(), self._unsorted.write(rows[start:end].serialize())))
 
-    def finish(self, engine: str, sources: dict[str, Identity], counts: Counts, segment: Segment | None) -> None:
+    def finish(self, engine: str, sources: dict[str, Identity], counts: Counts, segment: Segment | None) -> UnitReceipt:
         for runs in in_groups(sorted(self._runs), itemgetter(2), BATCH_BYTES // 2):
             rows = pa.concat_batches([self._read_run(start, size) for _, start, size in runs])
             self._parts.add(rows, len(Ragged.of(rows[IDS]).values))
@@ -82,6 +81,7 @@ class UnitWriter:
         )
         write(self._storage, receipt_path(self._id), seal(receipt, indented=False))
         self._storage.delete([damage_path(self._id)])
+        return receipt
 
     def _read_run(self, start: int, size: int) -> pa.RecordBatch:
         assert self._unsorted is not None

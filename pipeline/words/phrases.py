@@ -6,11 +6,22 @@ from functools import cached_property
 import numpy as np
 
 from pipeline import arrays
-from pipeline.arrays import Ints
+from pipeline.arrays import Ints, Mask
 from pipeline.words.runs import Words
 
 # A string with fewer words is likely to occur by chance.
 LEAST_WORDS = 8
+# In twentieths of a word: what a Chinese character, a Thai letter, and a number that only counts on say.
+_WORD, _CHARACTER, _LETTER, _COUNTING = 20, 14, 8, 5
+_NUMBERS = {int.from_bytes(b"%d" % number, "little"): number for number in range(1000)}
+# By the first two bytes of their UTF-8.
+_UNSPACED = (
+    (0xE0B8, 0xE0BF, _LETTER),
+    (0xE180, 0xE182, _LETTER),
+    (0xE19E, 0xE19F, _LETTER),
+    (0xE380, 0xE9BF, _CHARACTER),
+    (0xF0A0, 0xF0BF, _CHARACTER),
+)
 NONE = -1
 _SCRAMBLE = np.uint64(0xBF58476D1CE4E5B9)
 
@@ -43,36 +54,66 @@ class _Sieve:
         return first[self._passing(1, hashes[first] * _SCRAMBLE)]
 
 
-def phrases_of(words: Words, size: int) -> tuple[Ints, Ints, Ints]:
-    """Every run of `size` words, and every whole string that is shorter and has at least LEAST_WORDS.
+def _weights(words: Words) -> Ints:
+    lead = words.heads & np.uint64(0xFF)
+    pair = lead << np.uint64(8) | words.heads >> np.uint64(8) & np.uint64(0xFF)
+    weights = np.full(len(lead), _WORD)
+    for first, last, weight in _UNSPACED:
+        weights[(pair >= first) & (pair <= last)] = weight
+    digits = np.flatnonzero((lead >= ord("0")) & (lead <= ord("9")))
+    numbers = np.full(len(lead), np.nan)
+    numbers[digits] = [_NUMBERS.get(head, np.nan) for head in words.heads[digits].tolist()]
+    weights[1:][np.abs(np.diff(numbers)) == 1] = _COUNTING
+    return weights
 
-    Returns their hashes, the string that each is from, and the hashes of the shorter strings' starts.
-    """
+
+@dataclass(frozen=True)
+class StringPhrases:
+    """The phrases of some strings, each with the string that it is from. Those of an odd size also have `openings`."""
+
+    hashes: Ints
+    owners: Ints
+    openings: Ints
+    odd_sizes: set[int]
+    is_too_short: Mask
+
+
+def phrases_of(words: Words, size: int) -> StringPhrases:
+    """Every shortest run that says as much as `size` words, and each whole string that says less, but enough."""
     rows = words.hashes
-    starts = words.fit(np.arange(len(rows.values)), size)
-    short = np.flatnonzero((rows.lengths >= LEAST_WORDS) & (rows.lengths < size))
-    hashes = np.concatenate([words.runs_at(starts, size), words.runs_at(rows.offsets[short], rows.lengths[short])])
-    return hashes, np.concatenate([rows.owners(starts), short]), words.runs_at(rows.offsets[short], LEAST_WORDS)
+    before = arrays.offsets_of(_weights(words))
+    starts = np.arange(len(rows.values))
+    ends = np.searchsorted(before, before[:-1] + size * _WORD)
+    fits = ends <= rows.offsets[rows.owners(starts) + 1]
+    totals = np.diff(before[rows.offsets])
+    is_too_short = totals < min(LEAST_WORDS, size) * _WORD
+    short = np.flatnonzero(~is_too_short & (totals < size * _WORD))
+    sizes = np.concatenate([(ends - starts)[fits], rows.lengths[short]])
+    starts = np.concatenate([starts[fits], rows.offsets[short]])
+    openings = words.runs_at(starts[sizes != size], min(LEAST_WORDS, size))
+    odd_sizes = set(np.unique(sizes).tolist()) - {size}
+    return StringPhrases(words.runs_at(starts, sizes), rows.owners(starts), openings, odd_sizes, is_too_short)
 
 
 @dataclass(frozen=True)
 class Phrases:
-    """`hashes` is sorted, and `labels` has a number for each. `openings` has the starts of the shorter strings."""
+    """`hashes` is sorted, and `labels` has a number for each. `openings` has the starts of those of `odd_sizes`."""
 
     size: int
+    odd_sizes: list[int]
     hashes: Ints
     labels: Ints
     openings: Ints
 
     @classmethod
-    def sorted(cls, size: int, hashes: Ints, labels: Ints, openings: Ints) -> "Phrases":
+    def sorted(cls, size: int, odd_sizes: list[int], hashes: Ints, labels: Ints, openings: Ints) -> "Phrases":
         """A phrase that has several labels keeps the lowest."""
         order = np.argsort(hashes)
         hashes = hashes[order]
         labels = labels[order]
         del order
         firsts = np.flatnonzero(arrays.changes(hashes))
-        return cls(size, hashes[firsts], np.minimum.reduceat(labels, firsts), np.sort(openings))
+        return cls(size, odd_sizes, hashes[firsts], np.minimum.reduceat(labels, firsts), np.sort(openings))
 
     @cached_property
     def _sieves(self) -> tuple[_Sieve, _Sieve]:
@@ -85,8 +126,8 @@ class Phrases:
             return found
         candidates = [(self._sieves[0].passing(words.runs(self.size)), self.size)]
         if len(self.openings):
-            opened = self._sieves[1].passing(words.runs(LEAST_WORDS))
-            for size in range(LEAST_WORDS, self.size):
+            opened = self._sieves[1].passing(words.runs(min(LEAST_WORDS, self.size)))
+            for size in self.odd_sizes:
                 candidates.append((opened[self._sieves[0].passing(words.runs_at(opened, size))], size))
         for starts, size in candidates:
             starts = words.fit(starts, size)

@@ -25,9 +25,13 @@ def _powers(bits: int) -> tuple[Ints, Ints]:
 
 @dataclass(frozen=True)
 class Words:
-    """A hash for each word of each document. A run's hash is a polynomial in those, so running sums give any."""
+    """A hash for each word of each document. A run's hash is a polynomial in those, so running sums give any.
+
+    `heads` has the first eight bytes of each word, as a little-endian number.
+    """
 
     hashes: Ragged
+    heads: Ints
 
     @cached_property
     def _sums(self) -> tuple[Ints, Ints]:
@@ -65,15 +69,16 @@ class Words:
                 found = self.fit(np.flatnonzero(values == phrases.hashes.values[start]), size)
                 found = found[self.runs_at(found, size) == phrases.runs_at(np.array([start]), size)]
                 kept[(found[:, None] + np.arange(size)).ravel()] = False
-        return Words(Ragged(values[kept], arrays.offsets_of(kept)[offsets]))
+        return Words(Ragged(values[kept], arrays.offsets_of(kept)[offsets]), self.heads[kept])
 
 
 class WordReader:
     """`spellings` has, for each id, the bytes that it adds to a text."""
 
-    def __init__(self, spellings: Iterable[bytes]) -> None:
-        self._spellings = fold_ascii(Ragged.from_bytes([*spellings, END]))
-        self._normalizer = Normalizer()
+    def __init__(self, spellings: Iterable[bytes], *, signs: bool = False) -> None:
+        self._signs = signs
+        self._spellings = fold_ascii([*spellings, END], signs=signs)
+        self._normalizer = Normalizer(signs=signs)
 
     def of_ids(self, ids: Ragged) -> Iterator[Words]:
         """A few documents at a time."""
@@ -82,7 +87,7 @@ class WordReader:
             yield self._split(Ragged(ended, chunk.offsets + np.arange(len(chunk) + 1)).spell(self._spellings))
 
     def of_texts(self, texts: Iterable[str]) -> Words:
-        return self._split(fold_ascii(Ragged.from_bytes([text.encode(errors="replace") + END for text in texts])))
+        return self._split(fold_ascii((text.encode(errors="replace") + END for text in texts), signs=self._signs))
 
     def _split(self, text: Ragged) -> Words:
         text = self._normalizer.fold(text)
@@ -91,14 +96,15 @@ class WordReader:
         is_letter = data != 0x20
         edges = np.flatnonzero(is_letter[1:] != is_letter[:-1])
         starts = edges[0::2].copy()
-        hashes = _hash_words(data[1:], starts, edges[1::2] - starts)
-        return Words(Ragged(hashes, np.searchsorted(starts, text.offsets)))
+        hashes, heads = _hash_words(data[1:], starts, edges[1::2] - starts)
+        return Words(Ragged(hashes, np.searchsorted(starts, text.offsets)), heads)
 
 
-def _hash_words(data: Ints, starts: Ints, sizes: Ints) -> Ints:
-    """Eight bytes at a time. Most words have no more, and `data` has that many to spare at its end."""
+def _hash_words(data: Ints, starts: Ints, sizes: Ints) -> tuple[Ints, Ints]:
+    """Their hashes and their heads. Eight bytes at a time. `data` has that many to spare at its end."""
     eights = np.ndarray(len(data) - 7, "<u8", data.data, strides=(1,))
     hashes: Ints = eights[starts] & _MASKS.take(sizes, mode="clip")
+    heads = hashes.copy()
     if len(long := np.flatnonzero(sizes > 8)):
         counts = (sizes[long] - 1) >> 3
         steps = 8 + 8 * arrays.ranks(counts)
@@ -106,4 +112,4 @@ def _hash_words(data: Ints, starts: Ints, sizes: Ints) -> Ints:
         rest &= _MASKS.take(np.repeat(sizes[long], counts) - steps, mode="clip")
         rest += steps.astype(np.uint64) * np.uint64(_BASE)
         hashes[long] += np.add.reduceat(arrays.scramble(rest), arrays.offsets_of(counts)[:-1])
-    return arrays.scramble(hashes)
+    return arrays.scramble(hashes), heads

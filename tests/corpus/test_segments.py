@@ -7,7 +7,7 @@ import pytest
 
 from pipeline.corpus import streams
 from pipeline.errors import CorpusError, WorkerError
-from pipeline.tokenizing import worker
+from pipeline.tokenizing import writer
 from tests.support import formats
 from tests.support.crashes import crash_at
 from tests.support.mill import jsonl
@@ -52,8 +52,8 @@ def test_a_killed_run_goes_on_inside_the_file(large):
     expected = large.from_scratch()
 
     def run_until_three_receipts():
-        real = worker.write
-        worker.write = lambda *arguments: real(*arguments) if len(large.receipts()) < 3 else os._exit(1)
+        real = writer.write
+        writer.write = lambda *arguments: real(*arguments) if len(large.receipts()) < 3 else os._exit(1)
         with suppress(WorkerError):
             large.run(workers=1)
 

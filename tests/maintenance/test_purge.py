@@ -58,6 +58,7 @@ def secret_ids(mill):
 def test_a_changed_list_remakes_only_the_units_that_it_touches(made):
     for ids, units, matched in ((["b1", "nobody"], 1, 1), (["b1", "c0", "c2"], 1, 3), (["c2", "c0"], 0, 2), ([], 0, 0)):
         block(made, *ids)
+        made.keys["corpus__restore_purged"] = True
         assert made.plan().units_to_do == units  # the earlier snapshots still have the other units
         result = made.run()
         assert (result.status, result.made) == ("published", units)
@@ -80,6 +81,7 @@ def test_any_history_of_lists_gives_what_a_build_from_scratch_gives(new_mill):
     @given(st.lists(st.tuples(ids, st.sampled_from(["run", "share", "gc"])), min_size=2, max_size=4))
     def check(steps):
         mill = new_mill()
+        mill.keys["corpus__restore_purged"] = True
         for name in "ab":
             mill.write(f"{name}.jsonl", formats.lines(records(name)))
         mill.run()
@@ -227,18 +229,17 @@ def test_a_run_that_would_bring_documents_back_is_refused(made, caplog):
         with pytest.raises(RefusedError, match="would come back"):
             made.run(corpus__blocklist=None, **keys)
     assert "would come back" in made.plan(corpus__blocklist=None).refused
-    block(made, SECRET["id"])
+    block(made, "typo", SECRET["id"], "a later typo")
     assert made.run().made == 0
-    block(made, "a0")
+    block(made, "a0", "typo")
     for command in (made.run, made.purge):
         with pytest.raises(RefusedError, match="lacks 1 id"):
             command(output__rebuild=True)
-    block(made, SECRET["id"])
+    block(made, SECRET["id"], "typo")
     with pytest.raises(RefusedError, match="known by their field 'id'"):
         made.run(corpus__id_field="url", output__rebuild=True)
     block(made)
     made.run(corpus__restore_purged=True)
-    assert "may have come back" in caplog.text
     block(made, "a1")
     assert made.run().made == 1 and SECRET["id"] in ids_of(made)
     with pytest.raises(RefusedError, match="would come back"):
@@ -273,7 +274,8 @@ def test_verify_finds_the_packs_and_exports_that_hold_a_purged_document(made):
     assert verify("pack", "pack-all") == (0, "")
     made.gc(gc__keep=2)
     block(made, SECRET["id"])
-    assert made.purge().unchecked == [1]
+    with pytest.raises(DamagedError, match="pack-all"):
+        made.purge()
     held = (7, f"it was made from snapshot 3 of out, and holds documents that have been purged: {SECRET['id']}")
     assert verify("pack", "pack-all") == verify("output", "pack-all") == held
     assert verify("pack", "pack-early") == verify("pack", "pack-short") == (0, "")
@@ -292,7 +294,8 @@ def test_verify_does_not_pass_what_it_cannot_check(mill):
     mill.keys["pack__dir"] = mill.folder / "pack"
     mill.pack()
     block(mill, "a1")
-    mill.purge(corpus__id_field="url", output__rebuild=True)
+    with pytest.raises(DamagedError, match="which held"):
+        mill.purge(corpus__id_field="url", output__rebuild=True)
     assert "which held" in mill.verify(output__dir=None).problems[0]
     mill.pack()
     moved = mill.out.rename(mill.folder / "moved")
@@ -300,10 +303,42 @@ def test_verify_does_not_pass_what_it_cannot_check(mill):
     assert mill.cli("verify", output__dir=moved).stdout == f"These are sound: {moved}, {mill.folder / 'pack'}.\n"
 
 
-def test_a_copy_under_another_id_is_named(made):
-    made.write("d.jsonl", formats.lines([{"id": "mirror", "text": SECRET["text"]}, {"text": SECRET["text"].lower()}]))
+def test_a_copy_under_another_id_must_be_listed_too(made):
+    made.write("d.jsonl", formats.lines([{"id": "mirror", "text": SECRET["text"]}, {"text": SECRET["text"]}]))
     block(made, SECRET["id"])
-    assert made.purge().copies == ["d.jsonl:0 (mirror)"]
+    for _ in range(2):
+        with pytest.raises(RefusedError, match=r"d.jsonl:0 \(mirror\), d.jsonl:1\."):
+            made.purge()
+    block(made, SECRET["id"], "mirror")
+    assert made.purge(purge__dry_run=True).copies
+    block(made, SECRET["id"], "mirror", "d.jsonl:1")
+    assert made.purge().matched == 3 and b"Zxyler" not in b"".join(contents(made.out).values())
+
+
+def test_an_id_with_spaces_and_a_plain_file_can_be_named(mill):
+    mill.write("a.jsonl", formats.lines([{"id": "d20 ", "text": "one"}, {"id": "d21", "text": "two"}]))
+    mill.write("notes/b.txt", "three")
+    mill.run()
+    block(mill, "d20 ", "notes/b.txt")
+    assert mill.purge().matched == 2 and mill.texts() == ["two"]
+
+
+@pytest.mark.parametrize("later", [["a1"], []])
+def test_a_list_that_loses_an_id_needs_consent(made, later):
+    block(made, "a1", "not yet there")
+    made.purge() if later else made.run()
+    block(made, *later)
+    with pytest.raises(RefusedError, match="(?s)lacks 1 id.*corpus.restore_purged=true"):
+        made.run()
+
+
+def test_a_list_that_a_spreadsheet_saved(made):
+    (path := made.folder / "ids.csv").write_text('"id"\r\n"a1"\r\na2,\r\n')
+    made.run(corpus__blocklist=path)
+    assert ids_of(made)[:2] == ["a0", SECRET["id"]]
+    path.write_text("id;reason\na1;asked\n")
+    with pytest.raises(ConfigError, match="ids.csv is a table"):
+        made.run(corpus__blocklist=path)
 
 
 def test_a_rejected_conversation_is_purged_too(mill):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import MixSource
-from pipeline.errors import RefusedError
+from pipeline.errors import ConfigError, RefusedError
 from tests.support import formats, tiny
 from tests.support.manual import TEMPLATE
 from tests.support.mill import cli, read_table
@@ -131,3 +131,30 @@ def test_a_kept_field_is_never_taken_for_a_loss_mask(mill):
     masks = {tuple(row["input_ids"]): row["assistant_masks"] for row in read_table(mill.folder / "p/train").to_pylist()}
     ids = mill.rows()[0]["input_ids"]
     assert masks[tuple(ids)] == [1] * len(ids)
+
+
+def test_sources_that_overlap_or_are_framed_otherwise_are_refused(mill):
+    mill.write("a.jsonl", ["one", "two"])
+    mill.write("b.jsonl", ["three"])
+    mill.run()
+    mill.run(output__dir=mill.folder / "bos", encode__bos=True)
+    mill.keys["export__dir"] = mill.folder / "e"
+    whole = {"whole": MixSource(dir=mill.out, weight=70)}
+    with pytest.raises(RefusedError, match="whole and part would both take the documents of a.jsonl"):
+        mill.export(mix__sources=whole | {"part": MixSource(dir=mill.out, include=["a.*"], weight=30)})
+    framed = whole | {"bos": MixSource(dir=mill.folder / "bos", weight=70)}
+    with pytest.raises(RefusedError, match="different BOS or EOS"):
+        mill.export(mix__sources=framed)
+    with pytest.raises(ConfigError, match="bos has 3 documents, 3 exact copies"):
+        mill.export(mix__sources=framed, mix__same_framing=False, select__dedup="exact")
+    with pytest.raises(ConfigError, match="mix.sources.code has no weight"):
+        mill.export(mix__sources=whole | {"code": MixSource(dir=mill.out)})
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"), [(b"mix:\n  sources:\n    - dir: web\n", "mix.sources is a list"), (b"# caf\xe9\n", "m.yaml")]
+)
+def test_a_faulty_mix_file_is_named(tmp_path, content, shown):
+    (tmp_path / "m.yaml").write_bytes(content)
+    done = cli("select", "--config-dir", tmp_path, "--config-name", "m")
+    assert done.returncode == 2 and shown in done.stderr

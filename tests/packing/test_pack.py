@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import shutil
 from collections import Counter
 from unittest import mock
 
@@ -130,11 +131,12 @@ def test_a_shuffle_of_several_passes_gives_the_same_rows_and_no_run_has_more_seg
             pack__dir=tmp_path / "b", pack__length=64, select__validation_fraction=0.2, task__index=0, task__count=1
         )
         receipts = [
-            decode(path.read_bytes(), exchange.Runs) for path in tmp_path.glob("b/.tokenmill/work/*/shuffling*/*.json")
+            decode(path.read_bytes(), exchange.SpillFiles)
+            for path in tmp_path.glob("b/.tokenmill/work/*/shuffling*/*.json")
         ]
         assert packed(source, tmp_path / "b", length=64, validation_fraction=0.2) == first
     assert "shuffling 3" in caplog.text
-    assert max(len(table) for receipt in receipts for table in receipt.segments) == 3 * exchange._SEGMENT.itemsize
+    assert max(len(table) for receipt in receipts for table in receipt.partitions) == 3 * exchange._PARTITION.itemsize
 
 
 def test_a_pack_rolls_over_to_further_files(source, tmp_path):
@@ -154,26 +156,6 @@ def test_placing_equal_pieces_together_fills_rows_as_placing_them_one_by_one_doe
     for piece, row in zip(pieces, _assign(*map(list, zip(*Counter(pieces).items(), strict=True)), 20), strict=True):
         used[row] += piece
     assert sorted(20 - count for count in used.values()) == sorted(rooms)
-
-
-@pytest.mark.parametrize(
-    ("keys", "shown"),
-    [
-        ({"validation_fraction": 0.1}, "was 0.3"),
-        ({"split_seed": 1}, "split_seed"),
-        ({}, "recipe"),
-        ({"validation_fraction": 0.4}, None),
-    ],
-)
-def test_repacking_warns_if_it_moves_held_out_documents_into_train(mill, caplog, keys, shown):
-    mill.write("a.jsonl", documents(20))
-    mill.run()
-    packed(mill, mill.folder / "p", validation_fraction=0.3)
-    if not keys:
-        mill.run(encode__bos=True, output__rebuild=True)
-    packed(mill, mill.folder / "p", **{"validation_fraction": 0.3} | keys)
-    warnings = [message for message in caplog.messages if "move into train" in message]
-    assert [shown in message for message in warnings] == [True] * bool(shown)
 
 
 def test_best_fit_fills_its_rows(source, tmp_path):
@@ -203,28 +185,33 @@ class TestBothTargets:
         assert contents(tmp_path) == {"mine.txt": b"mine"}
 
     @pytest.mark.slow
-    def test_a_crash_leaves_the_old_files_or_the_new_or_none_that_open(self, source, tmp_path, command):
+    def test_a_crash_leaves_the_old_result_or_the_new(self, source, tmp_path, command):
+        folder = tmp_path / "result"
+
         def derive(fraction):
-            return getattr(source, command)(**{f"{command}__dir": tmp_path}, select__validation_fraction=fraction)
+            return getattr(source, command)(**{f"{command}__dir": folder}, select__validation_fraction=fraction)
 
         def readable():
             if command == "export":
-                return [
-                    (path.read_bytes(), path.with_suffix(".bin").read_bytes())
-                    for path in sorted(tmp_path.glob("*.idx"))
-                ]
-            splits = ("train", "validation") if (tmp_path / "dataset_dict.json").exists() else ()
-            return [read_table(tmp_path / split).to_pylist() for split in splits]
+                return {path.name: path.read_bytes() for path in folder.glob("corpus*") if path.exists()}
+            splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
+            return {split: read_table(folder / split).to_pylist() for split in splits}
 
-        new, old = ((derive(fraction), readable())[1] for fraction in (0.5, 0.1))
+        derive(0)
+        old, start = readable(), shutil.copytree(folder, tmp_path / "start")
+        derive(0.5)
+        new, seen = readable(), []
         for number in itertools.count():
+            shutil.rmtree(folder)
+            shutil.copytree(start, folder)
             if not crash_at(number, lambda: derive(0.5), steps=["replace"]):
                 break
-            found = readable()
-            assert all(part in old for part in found) or all(part in new for part in found)
-            derive(0.1)
-            assert readable() == old
-        assert number > 5 and derive(0.5).up_to_date and readable() == new
+            seen.append([old, new].index(readable()))
+            assert source.verify(**{f"{command}__dir": folder}).ok
+            derive(0.5)
+            assert readable() == new
+        assert seen == sorted(seen) and set(seen) == {0, 1}
+        assert not [path for path in folder.rglob("*") if path.is_symlink()]
 
     def test_a_damaged_part_is_not_passed_on(self, mill, command):
         mill.write("a.jsonl", ["aaaa"])

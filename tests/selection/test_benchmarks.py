@@ -119,3 +119,47 @@ def test_a_benchmark_that_cannot_be_checked_is_an_error(leaky, monkeypatch, file
     monkeypatch.setattr(items, "MOST_BYTES", 10_000)
     with pytest.raises(error, match=message):
         leaks(leaky, files, **keys)
+
+
+THAI = "เมืองหลวงของประเทศไทยคือเมืองอะไร และมีประชากรประมาณกี่คน"
+CHINESE = "下列关于我国现行宪法修改程序的说法中哪一项是正确的"
+MEDIAN = f"What is the median of {', '.join(map(str, range(1, 16)))}?"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "leak", "innocent"),
+    [
+        ("e.jsonl", formats.lines([{"q": THAI}]), f"คำถามคือ{THAI}ครับ", THAI[:20]),
+        (
+            "e.jsonl",
+            formats.lines([{"q": CHINESE, "a": "中华人民共和国宪法"}]),
+            f"问{CHINESE}呢",
+            "根据中华人民共和国宪法规定",
+        ),
+        ("e.jsonl", formats.lines([{"q": MEDIAN}]), f"Quiz: {MEDIAN}", f"May: {' '.join(map(str, range(1, 32)))}"),
+        ("e.jsonl", formats.lines([{"payload": json.dumps({"question": CHINESE})}]), CHINESE, "text"),
+        (
+            "e.tsv",
+            b'q\ta\n"Rye" is a grain that grows well in cold places?\tyes\n',
+            "Rye is a grain that grows well in cold places",
+            "text",
+        ),
+    ],
+    ids=["Thai", "Chinese", "counting", "JSON in a string", "unquoted TSV"],
+)
+def test_a_leak_is_found_and_a_match_by_chance_is_not(mill, name, content, leak, innocent):
+    mill.write("a.jsonl", [leak, innocent])
+    mill.run()
+    (mill.folder / name).write_bytes(content)
+    assert [row["row"] for row in mill.removed(select__benchmarks=[mill.folder / name])] == [0]
+
+
+@pytest.mark.parametrize("name", ["more.yaml", "more.md"])
+def test_a_test_set_of_no_known_format_is_refused(mill, name):
+    mill.write("a.jsonl", ["text"])
+    mill.run()
+    (evals := mill.folder / "evals").mkdir()
+    for file in ("e.txt", name):
+        (evals / file).write_text(MEDIAN)
+    with pytest.raises(CorpusError, match=name):
+        mill.select(select__benchmarks=[evals])

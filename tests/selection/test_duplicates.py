@@ -233,3 +233,12 @@ def test_the_report_shows_clusters_and_pairs_as_text(mill, width):
         assert "onload" in report.inner_text("#near mark") and WORDS[410] in report.inner_text("#benchmark mark")
         left, right = (side.bounding_box() for side in report.locator("#near .pair > div").all())
         assert (left["y"] == right["y"]) == (width > 1000)
+
+
+def test_operators_and_vowel_signs_tell_documents_apart(mill):
+    mill.write(
+        "a.jsonl",
+        [*(f"Is 12 {sign} 7? Answer in one line." for sign in "<>=≠"), "कुल", "कल", "IS 12<7? Answer in one liné"],
+    )
+    mill.run()
+    assert [(row["row"], row["match_row"]) for row in mill.removed(select__dedup="near")] == [(6, 0)]

@@ -1,6 +1,7 @@
 """One suite for both kinds of storage."""
 
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -109,3 +110,21 @@ def test_two_publishers_that_race_leave_one_whole_snapshot(mill, root, monkeypat
     assert json.loads(storage.read("state.json"))["snapshots"] == [1, 2]
     assert mill.verify().ok
     assert list(pipeline.load(root)["source"]) == ["a.jsonl", "x.jsonl" if runs[0].exception() else "y.jsonl"]
+
+
+def test_a_swap_on_disk_needs_no_listing(tmp_path, monkeypatch):
+    storage, real = open_storage(str(tmp_path)), os.replace
+    assert storage.swap("state", b"first", None)
+    version = storage.read_versioned("state")[1]
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(os, "replace", real)
+        assert storage.swap("state", b"quick", version)
+        real(*arguments)
+
+    for listing in ("listdir", "scandir"):
+        monkeypatch.setattr(os, listing, None)
+    monkeypatch.setattr(os, "replace", overtaken)
+    assert not storage.swap("state", b"slow", version)
+    monkeypatch.undo()
+    assert storage.read("state") == b"quick"

@@ -28,7 +28,6 @@ from pipeline.corpus.records import (
 )
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import BLOCK_BYTES, BlockStream, UnreadableError, blocks
-from pipeline.progress import log
 
 # Below this, a call of Arrow's reader costs more than it saves.
 _LEAST_BYTES = 2048
@@ -107,9 +106,9 @@ def read_delimited(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Bl
     while len(data) >= _LEAST_BYTES and (found := _regular_rows(data, header, names, fields)):
         columns, end = found
         yield Block(len(columns.lines), end, partial(replace, columns, lines=before + 1 + columns.lines))
-        before = before + data.count(b"\n", 0, end)
+        before += data.count(b"\n", 0, end)
         data = data[end:] + next(source, b"")
-    yield from in_blocks(_records(chain([data], source), before, header, shard, fields), fields)
+    yield from in_blocks(_records(chain([data], source), before, header, fields), fields)
 
 
 def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fields) -> tuple[Columns, int] | None:
@@ -152,7 +151,7 @@ def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fi
     return (regular, end) if regular else None
 
 
-def _records(source: Iterator[bytes], before: int, header: Header, shard: Shard, fields: Fields) -> Iterator[Record]:
+def _records(source: Iterator[bytes], before: int, header: Header, fields: Fields) -> Iterator[Record]:
     corpus = fields.corpus
     names = header.names
     csv.field_size_limit(max(csv.field_size_limit(), corpus.max_record_bytes))
@@ -167,7 +166,7 @@ def _records(source: Iterator[bytes], before: int, header: Header, shard: Shard,
     )
     named = max(place for place, name in enumerate(names) if name) + 1
     ends_with_text = names[named - 1] in [spelling(names, path) for path in fields.text_paths]
-    suspicious = header.delimiter == "\t" and len(names) > 1  # many a TSV has no quoting
+    suspicious = header.delimiter == "\t" and len(names) > 1 and not corpus.delimiter  # many a TSV has no quoting
     while True:
         line = feed.start_record()
         try:
@@ -187,8 +186,10 @@ def _records(source: Iterator[bytes], before: int, header: Header, shard: Shard,
         if not "".join(cells).strip() and (len(cells) != 1 or '"' not in feed.record[0]):
             continue
         if suspicious and len(feed.record) > 1 and all(row.count("\t") == len(names) - 1 for row in feed.record):
-            log.warning("%s:%d: a quote joins lines that each look like a row; %s", shard.source, line, _HINT)
-            suspicious = False
+            raise UnreadableError(
+                f"a quote on line {line} joins lines that each look like a row; {_HINT}, "
+                "and if they are meant so, set corpus.delimiter to a tab"
+            )
         if header.padded:
             cells = list(_with_indentation(cells, "".join(feed.record), quoted=corpus.quoted))
         # A stray delimiter shifts the cells, and the text would be cut short without a word.

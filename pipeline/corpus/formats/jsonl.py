@@ -128,6 +128,8 @@ def _parse_lines(block: JsonBlock, fields: Fields) -> Columns:
     if columns := block.columns(fields):
         return columns
     records = block.records()
+    if type(records[-1][1]) is BadRecordError and block.ends[-1] == len(block.data):
+        raise EOFError(f"its last line, {records[-1][0]}, has no line end and is not whole ({records[-1][1]})")
     for index, (line, record) in enumerate(records):
         # Two, as an interrupted write leaves them, are one reject. More would hide a larger loss.
         if type(record) is BadRecordError and len(_NEXT_RECORD.findall(block[index])) > 1:
@@ -163,9 +165,9 @@ def _read_values(source: Iterator[bytes], fields: Fields, *, in_array: bool, of_
             first_line = line = line + block.count(b"\n", 0, len(block) - len(block.lstrip()))
             block = block.lstrip()
         if block:
-            line = line + block.count(b"\n")
-            length = length + len(block)
-            keys = keys + block.lower().count(key)
+            line += block.count(b"\n")
+            length += len(block)
+            keys += block.lower().count(key)
             pending = [*pending, block] if length <= fields.corpus.max_record_bytes else []
 
 

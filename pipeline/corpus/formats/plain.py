@@ -96,7 +96,7 @@ def read_lines(source: Iterator[bytes], limit: int, before: int = 0) -> Iterator
             pending = []
             length = 0
             block = block[last:]
-            before = before + len(ends)
+            before += len(ends)
             yield from _without_long(found, limit)
         length += len(block)
         pending = [*pending, block] if length <= limit else []

@@ -7,7 +7,7 @@ import stat
 import tarfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import IO, Any, Self
@@ -24,6 +24,7 @@ from pipeline.corpus.listing.names import (
     is_companion,
     is_markdown,
     matches,
+    refuse_if_like_data,
     why_not_data,
 )
 from pipeline.corpus.shard import Shard
@@ -32,6 +33,7 @@ from pipeline.storage.sealed import checksum_of
 from pipeline.storage.storage import blocks_of
 
 _DEEPEST = 3
+_UTF8_FLAG = 1 << 11
 # So much of a tar is searched for a sign that it lies unpacked beside itself.
 _PEEKED_MEMBERS = 1000
 _PEEKED_BYTES = 16 << 20
@@ -76,6 +78,8 @@ def data_members(
         format = "text" if markdown and is_markdown(member.name) else format
         reason = "unpacked beside it" if member.name in archive.skipped else _not_data(archive, member.name, corpus)
         if reason or format is None:
+            if not reason:
+                refuse_if_like_data(source)
             passed_over.setdefault(reason or UNKNOWN_FORMAT, []).append(source)
             continue
         shard = Shard(source, f"{archive.location}/{member.name}", member.size, "", format, compression, is_member=True)
@@ -115,7 +119,7 @@ def without_unpacked(archive: Shard, loose: dict[str, Shard], corpus: CorpusConf
         peeked = 0
         for member in islice(open_members(raw, archive), None if archive.format == "zip" else _PEEKED_MEMBERS):
             is_suspect = is_suspect or bool(twins(member))
-            peeked = peeked + member.size * (archive.format == "tar")
+            peeked += member.size * (archive.format == "tar")
             if is_suspect or peeked > _PEEKED_BYTES:
                 break
     if not is_suspect:
@@ -162,7 +166,15 @@ def _of_zip(archive: IO[bytes]) -> Iterator[Member]:
             except RuntimeError:  # which NotImplementedError is too
                 raise UnreadableError(f"{entry.filename} in it is encrypted, or packed by an unusual method") from None
             with file:
-                yield Member(entry.filename.replace("\\", "/"), entry.file_size, file)
+                yield Member(_name_in_zip(entry).replace("\\", "/"), entry.file_size, file)
+
+
+def _name_in_zip(entry: zipfile.ZipInfo) -> str:
+    """A Mac writes UTF-8 without the flag that says so, and `zipfile` then takes it for code page 437."""
+    with suppress(UnicodeError):
+        if not entry.flag_bits & _UTF8_FLAG:
+            return entry.filename.encode("cp437").decode()
+    return entry.filename
 
 
 class _Forward:

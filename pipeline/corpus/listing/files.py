@@ -23,6 +23,7 @@ from pipeline.corpus.listing.names import (
     is_companion,
     is_markdown,
     matches,
+    refuse_if_like_data,
 )
 from pipeline.corpus.listing.walk import Found, Walker, data_files
 from pipeline.corpus.shard import Shard
@@ -107,6 +108,7 @@ def _shards(
                 f"Set corpus.format to one of: {', '.join(FORMATS)}.",
             )
         if format is None:
+            refuse_if_like_data(source)
             passed_over[UNKNOWN_FORMAT].append(source)
             continue
         shard = Shard(source, found.location, found.size, found.stamp, format, compression)

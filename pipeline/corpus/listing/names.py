@@ -3,10 +3,11 @@
 import fnmatch
 import os
 import re
+import shlex
 
 from pipeline.config import CorpusConfig
 from pipeline.corpus.formats import SUFFIXES
-from pipeline.errors import some
+from pipeline.errors import CorpusError, some
 
 UNKNOWN_FORMAT = "of no known format"
 METADATA = "metadata"
@@ -24,6 +25,14 @@ _NOT_DATA_PATTERN = re.compile("|".join(f"(?P<{k}>{v})" for k, v in _NOT_DATA.it
 # These are data in a source tree, and beside JSON Lines shards they are not.
 _COMPANIONS = re.compile(
     r"(licen[cs]e|notice|(md5|sha\d+)sums?)\.txt|(manifest|metadata)\.json|(licen[cs]e|notice|changelog)\.md",
+    re.IGNORECASE,
+)
+
+
+# Rotated and split files, and formats that hold records and that we do not read.
+_LIKE_DATA = re.compile(
+    r".*\.(jsonl?|ndjson|parquet|csv|tsv|arrow)\.(?!(md5|sha\d*(sum)?|crc|sig|asc|idx|index|meta\w*|dvc)$).+"
+    r"|.*\.(jsonlines|jl|avro|orc)(\.\w+)?|part-[\w-]*\d+(\.(gz|zst|bz2|xz))?",
     re.IGNORECASE,
 )
 
@@ -49,6 +58,15 @@ def format_of(name: str, corpus: CorpusConfig, *, named: bool = False) -> tuple[
 def is_markdown(name: str) -> bool:
     """Such files are read as text where there is no other data. Beside data, they are its documentation."""
     return _suffixes(name)[0] in _MARKDOWN
+
+
+def refuse_if_like_data(source: str) -> None:
+    """For a file of no known format. To pass it over would lose its documents."""
+    if _LIKE_DATA.fullmatch(source.rpartition("/")[2]):
+        raise CorpusError(
+            f"{source} looks like data, and its name does not say in what format.",
+            f"Rename it, set corpus.format, or go on without it: corpus.exclude={shlex.quote(source)}",
+        )
 
 
 def is_asked_for(corpus: CorpusConfig, relative: str) -> bool:

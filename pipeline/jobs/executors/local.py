@@ -38,7 +38,7 @@ class Local:
     def make_here(self, phase: Phase[Any], tasks: Sequence[Task]) -> None:
         if tasks:
             for _ in phase.make(tasks, self.workers):
-                self.made += 1
+                self.made += phase.is_counted
 
     def make_share(self, phase: Phase[Any], share: Sequence[Task]) -> int:
         """Returns how many of the tasks were made already."""

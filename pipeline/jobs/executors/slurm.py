@@ -198,7 +198,7 @@ class _Follower(Slurm):
         if phase.title == self._submitted[-1] and not self._is_checked:
             self._is_checked = True
             self._check_tasks(phase, {task.name for task in missing})
-        if phase.title not in self._submitted and len(missing) > 1:
+        if phase.title not in self._submitted and len(missing) > 1 and phase.is_counted:
             return self._submit(job, phase, missing, self._file.parent)
         self.make_here(phase, missing)
         return None
@@ -206,7 +206,7 @@ class _Follower(Slurm):
     def _check_tasks(self, phase: Phase[Any], missing: set[str]) -> None:
         lines = []
         for index, share in enumerate(self._plan.shares):
-            self.made += sum(task.name not in missing for task in share)
+            self.made += phase.is_counted * sum(task.name not in missing for task in share)
             if undone := [task.name for task in share if task.name in missing and not phase.is_outdated(task)]:
                 note = _failure_of(self._file, index)
                 cause = (

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from pipeline.progress import advance
 from pipeline.selection.dedup.pairs import Keys, Pairing
 from pipeline.selection.dedup.signatures import Signatures
 from pipeline.selection.sources import DocumentRange, Sources
-from pipeline.selection.statuses import STATUS_OF, Decisions, FilterCounts, Status, decisions_of
+from pipeline.selection.statuses import STATUS_OF, Decisions, FilterCounts, Recount, Status, decisions_of
 from pipeline.words import sketches
 
 # The first document with a band's key may share only a page's template with the later ones.
@@ -28,16 +27,6 @@ _NEIGHBOURS = 2
 _PAIRS_AT_A_TIME = 512
 _HASHES_AT_A_TIME = 1 << 16
 Recounting = Generator[Phase[Any], None, list[FilterCounts]]
-
-
-class _Recount(TaskReceipt, frozen=True, kw_only=True):
-    """New counts of consecutive groups."""
-
-    counts: list[FilterCounts]
-
-    @classmethod
-    def of(cls, counts: list[FilterCounts]) -> "_Recount":
-        return cls(files=[file for counted in counts for file in counted.files], counts=counts)
 
 
 @dataclass(frozen=True)
@@ -61,28 +50,24 @@ class Duplicates:
     def _decisions(self, span: DocumentRange) -> Decisions:
         return decisions_of(span, self.work, self.counts)
 
-    def _recount(self, span: DocumentRange, decisions: Decisions, stem: str) -> list[FilterCounts]:
-        borders = arrays.offsets_of([group.rows for group in span.groups]).tolist()
-        return [FilterCounts.write(self.work, stem, decisions.rows(start, end)) for start, end in pairwise(borders)]
-
     def _remove_exact(self) -> Recounting:
         pairing = Pairing(self.work, self.sources)
         copies = yield from pairing.sharing_a_key("hashes", self._hashes, self._staying, 0, by="number")
-        phase = WorkPhase(self.work, "removing copies", self.sources.spans, partial(self._mark, copies), _Recount)
-        return [counted for recount in (yield from phase.run()) for counted in recount.counts]
+        phase = WorkPhase(self.work, "removing copies", self.sources.spans, partial(self._mark, copies), Recount)
+        return Recount.joined((yield from phase.run()))
 
     def _hashes(self, span: DocumentRange) -> Iterator[Keys]:
         hashes = np.concatenate([Ragged.of(piece, "<u8").values for piece in self.signatures.read(span, "exact")])
         own = np.flatnonzero(self._decisions(span).stay)
         yield Keys(span.start + own, hashes[0::2][own], hashes[1::2][own])
 
-    def _mark(self, copies: Exchange, span: DocumentRange, stem: str) -> _Recount:
+    def _mark(self, copies: Exchange, span: DocumentRange, stem: str) -> Recount:
         decisions = self._decisions(span)
         for pairs in copies.read(span.number):
             places = arrays.view(pairs["number"]) - span.start
             decisions.statuses[places] = STATUS_OF["exact"]
             decisions.matches[places] = arrays.view(pairs["match"])
-        return _Recount.of(self._recount(span, decisions, stem))
+        return Recount.write(self.work, stem, span, decisions)
 
     def _remove_near(self, similarity: float) -> Recounting:
         pairing = Pairing(self.work, self.sources)
@@ -95,7 +80,7 @@ class Duplicates:
         comparing = WorkPhase(self.work, "comparing", spans, partial(self._compare, pairs, similarity), TaskReceipt)
         choose = partial(self._choose, (yield from comparing.run()))
         task = Range("all documents", self._staying)
-        (recount,) = yield from WorkPhase(self.work, "removing near copies", [task], choose, _Recount).run()
+        (recount,) = yield from WorkPhase(self.work, "removing near copies", [task], choose, Recount).run()
         return recount.counts
 
     def _bands(self, size: int, span: DocumentRange) -> Iterator[Keys]:
@@ -126,7 +111,7 @@ class Duplicates:
         columns = {"number": arrays.numbers(numbers[order]), "match": arrays.numbers(matches[order])}
         return TaskReceipt(files=[self.work.write(arrays.record_batch(columns), stem)])
 
-    def _choose(self, similar: list[TaskReceipt], task: Range, stem: str) -> _Recount:
+    def _choose(self, similar: list[TaskReceipt], task: Range, stem: str) -> Recount:
         """One task, since a document's status hangs on those before it. It reads only the similar pairs."""
         survivors = Survivors(self.sources.spans[-1].end)
         counts = []
@@ -139,8 +124,8 @@ class Duplicates:
             decisions.matches[removed - span.start] = removed
             copies = np.flatnonzero(decisions.are_copies)
             decisions.matches[copies] = survivors.standing_for(decisions.matches[copies])
-            counts += self._recount(span, decisions, stem)
-        return _Recount.of(counts)
+            counts += Recount.write(self.work, stem, span, decisions).counts
+        return Recount(files=[file for counted in counts for file in counted.files], counts=counts)
 
 
 class Survivors:

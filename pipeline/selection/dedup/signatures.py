@@ -21,7 +21,6 @@ from pipeline.output.columns import IDS
 from pipeline.output.receipts import SIGNATURES, signature_stem, signed_part
 from pipeline.output.recipe import digest
 from pipeline.progress import advance, log
-from pipeline.selection.documents import inside_framing
 from pipeline.selection.sources import DocumentRange, MixInput, Sources
 from pipeline.storage.parts import Part, PartWriter
 from pipeline.storage.storage import write
@@ -29,7 +28,7 @@ from pipeline.words.sketches import sketch
 
 Kind = Literal["exact", "near"]
 # Raise it with any change of `pipeline.words` that changes a sketch.
-_METHOD = 1
+_METHODS = {"exact": 1, "near": 2}
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def sign(work: Work, sources: Sources, kinds: list[Kind]) -> Generator[Phase[Any
         home = _home(source, work)
         for kind in kinds:
             needs = source.framing if kind == "exact" else [unicodedata.unidata_version, source.boilerplate]
-            method = f"{kind}-{digest([_METHOD, needs])[:8]}"
+            method = f"{kind}-{digest([_METHODS[kind], needs])[:8]}"
             for part in source.snapshot.manifest.parts:
                 stem = f"{home.folder}/{signature_stem(part, method)}"
                 name = wanted[number, part.path, kind] = f"{home.storage.root}/{stem}"
@@ -110,25 +109,22 @@ def _sign_part(sources: Sources, task: _Signing, stem: str) -> TaskReceipt:
     source = sources.inputs[task.source]
     writer = PartWriter(task.work.storage, stem)
     with task.work.storage.working():
-        for rows in source.snapshot.batches([IDS], [task.part]):
+        for rows in source.snapshot.batches(parts=[task.part]):
             ids = Ragged.of(rows[IDS])
-            signatures = _hashes(ids, source) if task.kind == "exact" else _sketches(ids, source)
+            signatures = _hashes(rows, source) if task.kind == "exact" else _sketches(ids, source)
             writer.add(arrays.record_batch({task.kind: signatures.as_binary()}))
             advance(task.cost * len(ids.values) // max(1, task.part.tokens), 0, len(ids.values))
         return TaskReceipt(files=writer.finish())
 
 
-def _hashes(ids: Ragged, source: MixInput) -> Ragged:
-    """128 bits. Outputs that differ only in their framing or in the type of their ids give the same."""
-    own = ids.slices(*inside_framing(ids, source.framing))
-    contents = Ragged(own.values.astype("<u4", copy=False), own.offsets).as_binary().to_pylist()
-    digests = b"".join(map(xxhash.xxh3_128_digest, contents))
+def _hashes(rows: pa.RecordBatch, source: MixInput) -> Ragged:
+    digests = b"".join(map(xxhash.xxh3_128_digest, source.contents(rows).to_pylist()))
     return Ragged(np.frombuffer(digests, np.uint8), np.arange(0, len(digests) + 1, 16))
 
 
 def _sketches(ids: Ragged, source: MixInput) -> Ragged:
-    chunks = source.word_reader.of_ids(ids)
+    chunks = source.word_and_sign_reader.of_ids(ids)
     if source.boilerplate:
-        boilerplate = source.word_reader.of_texts(source.boilerplate)
+        boilerplate = source.word_and_sign_reader.of_texts(source.boilerplate)
         chunks = (words.without(boilerplate) for words in chunks)
     return Ragged.joined(list(map(sketch, chunks)))
