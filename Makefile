@@ -8,7 +8,6 @@ BIN := $(VENV)/bin
 ORACLE := .venvs/oracle
 ORACLE4 := .venvs/oracle4
 LOWEST := .venvs/lowest
-PEERS := .venvs/peers
 HEAVY := .venvs/heavy
 
 # A path is text. Make never expands these, and the shell reads them from the environment.
@@ -29,7 +28,7 @@ READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(BLOCKLIST) $(OUT)
 
 .DEFAULT_GOAL := help
 .PHONY: help run refresh validate train tokenize stats plan verify gc purge show compare submit select pack export \
-	test test-slow test-lowest test-heavy lint bench docs clean
+	test test-beside test-slow test-lowest test-heavy lint bench docs clean
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -90,6 +89,10 @@ export: $(READY) ## Export OUT for Megatron, to MEGATRON (default: megatron)
 test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
+test-beside: $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests that touch tokenizers beside transformers
+	$(ORACLE)/bin/pytest -n 4 --dist loadgroup tests/tokenizer tests/rules tests/chat tests/packing/test_fim.py \
+		tests/showing --ignore tests/tokenizer/test_versions.py $(ARGS)
+
 test-slow: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the long sweeps of crashes, tokenizers and servers
 	$(BIN)/pytest -n 4 --dist loadgroup -m slow $(ARGS)
 
@@ -105,8 +108,8 @@ lint: $(VENV)/.dev ## Run ruff, mypy and the check of the layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed $(PEERS)/.installed $(ORACLE)/.installed ## Time us and our peers on CORPUS and PROSE (see docs/performance.md)
-	$(BIN)/python scripts/bench/bench.py --corpus "$$CORPUS" --prose "$$PROSE" --peers $(PEERS)/bin/python \
+bench: $(VENV)/.installed $(ORACLE)/.installed ## Time us and our peers on CORPUS and PROSE (see docs/performance.md)
+	$(BIN)/python scripts/bench/bench.py --corpus "$$CORPUS" --prose "$$PROSE" --peers $(ORACLE)/bin/python \
 		--oracle $(ORACLE)/bin/python --tokenizers ../shared/recent-tokenizers ../shared/real-tokenizers $(ARGS)
 
 docs: $(VENV)/.installed ## Regenerate docs/rules.md
@@ -132,10 +135,11 @@ $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/python $(PIP) --editable '.[dev,s3,slurm]'
 	@touch $@
 
-# These need tokenizers 0.23, so they cannot share our environment.
-$(ORACLE)/.installed:
+# tokenmill beside transformers and our peers, and so with tokenizers 0.23.
+$(ORACLE)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(ORACLE)
-	$(ORACLE)/bin/python $(PIP) 'tokenizers>=0.23,<0.24' 'transformers>=5,<6' jinja2
+	$(ORACLE)/bin/python $(PIP) --editable '.[dev,s3,slurm]' 'transformers>=5,<6' sentencepiece protobuf tiktoken \
+		mistral-common datatrove==0.10.1 orjson regex spacy 'xxhash<4'
 	@touch $@
 
 $(ORACLE4)/.installed:
@@ -149,12 +153,7 @@ $(LOWEST)/.installed: $(VENV)/.dev
 	$(LOWEST)/bin/python $(PIP) --constraint $(LOWEST)/constraints.txt --editable '.[s3,slurm]'
 	@touch $@
 
-$(PEERS)/.installed:
-	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python $(PIP) 'tokenizers>=0.23,<0.24' datatrove==0.10.1 datasets orjson regex spacy 'xxhash<4'
-	@touch $@
-
-$(HEAVY)/.installed:
+$(HEAVY)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(HEAVY)
-	$(HEAVY)/bin/python $(PIP) torch==2.13.0 megatron-core==0.16.1 datasets transformers trl
+	$(HEAVY)/bin/python $(PIP) --editable . torch==2.13.0 megatron-core==0.16.1 transformers trl
 	@touch $@

@@ -51,8 +51,10 @@ def _refuse_secrets(paths: list[str]) -> None:
 
 def _check_values(section: object, prefix: str = "") -> None:
     for name, choices in marked(section, OneOf):
-        if getattr(section, name) is not None or getattr(type(section), name) is not None:
-            check_choice(prefix + name, getattr(section, name), choices.names)
+        given = getattr(section, name)
+        if given is not None or getattr(type(section), name) is not None:
+            for choice in given if isinstance(given, list) else [given]:
+                check_choice(prefix + name, choice, choices.names)
     for name, limits in marked(section, Between):
         value = getattr(section, name)
         if value is not None and not (isinstance(value, Real) and limits.hold(float(value))):

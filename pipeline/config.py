@@ -145,6 +145,10 @@ class ChatConfig(_Section):
     variables: dict[str, Any] = field(default_factory=dict)
     train_on: Annotated[str, OneOf("assistant", "last", "all")] = "assistant"
     date: str | None = None
+    turns: Annotated[str, OneOf("auto", "one")] = "auto"
+    allow_loss: Annotated[list[str], OneOf("messages", "reasoning", "calls", "tools", "documents", "label")] = field(
+        default_factory=list
+    )
 
 
 @dataclass(kw_only=True)
@@ -253,7 +257,8 @@ class MixConfig(_Section):
 class PackConfig(_Section):
     dir: str | None = None
     length: Annotated[int, Between(1, 2**24)] = 2048
-    strategy: Annotated[str, OneOf("concat", "best_fit", "none")] = "concat"
+    strategy: Annotated[str, OneOf("auto", "concat", "best_fit", "none")] = "auto"
+    too_long: Annotated[str, OneOf("refuse", "drop", "turns")] = "refuse"
     drop_last: bool = False
     pad: bool = False
     pad_id: Annotated[int | None, Between(0)] = None

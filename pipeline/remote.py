@@ -11,6 +11,8 @@ from pipeline.progress import log
 
 T = TypeVar("T")
 RETRY_PAUSES = (0.5, 2.0, 8.0)
+_MOST_WAITS = 3
+_LONGEST_WAIT = 600
 _BLOCK_BYTES = 8 << 20
 # The server answered, so asking again changes nothing.
 _ANSWERS = (FileNotFoundError, FileExistsError, TokenmillError)
@@ -45,8 +47,8 @@ def filesystem(url: str) -> tuple[Any, str]:
                 f"The S3 URL {url} carries credentials or a query.",
                 "Remove them. Credentials come from the AWS environment variables, a profile or a role.",
             )
-        # s3fs and `retry` both repeat a request already; a third layer would take many minutes.
-        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
+        # Only botocore repeats a single page of a listing. More attempts would multiply with those of s3fs and ours.
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 3, "mode": "standard"}}
     try:
         # Not `url_to_fs`, which takes `::` in a name for a chain of file systems.
         kind = fsspec.get_filesystem_class(url.partition("://")[0])
@@ -58,12 +60,33 @@ def filesystem(url: str) -> tuple[Any, str]:
     return fs, path
 
 
+def patiently(action: Callable[[], T]) -> T:
+    """Wait as long as the Hub's rate limit asks. Its client does so only for downloads and listings."""
+    for _ in range(_MOST_WAITS):
+        try:
+            return action()
+        except Exception as error:
+            if (seconds := _asked_wait(error)) is None:
+                raise
+            log.warning("the server limits our requests; waiting %d s, as it asks", seconds)
+            time.sleep(seconds)
+    return action()
+
+
+def _asked_wait(error: BaseException | None) -> int | None:
+    while error is not None and getattr(getattr(error, "response", None), "status_code", None) != 429:
+        error = error.__cause__
+    headers = error.response.headers if error else {}  # type: ignore[attr-defined]
+    told = re.search(r"\bt=(\d+)", headers.get("ratelimit", "")) or re.match(r"(\d+)$", headers.get("retry-after", ""))
+    return min(int(told[1]) + 1, _LONGEST_WAIT) if told else None
+
+
 def retry(url: str, action: Callable[[], T]) -> T:
     """Run a request, repeating it a few times if the network or the server fails."""
     pauses = iter(RETRY_PAUSES)
     while True:
         try:
-            return action()
+            return patiently(action)
         except Exception as raised:  # each fsspec backend has exception types of its own
             # For a web server, fsspec reports every failure as a missing file, with the true one as its cause.
             error = raised.__cause__ or raised if is_http(url) and isinstance(raised, FileNotFoundError) else raised

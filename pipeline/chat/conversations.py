@@ -1,7 +1,8 @@
 """Bring conversations, in the shapes that people have them, to the one that chat templates read."""
 
 import json
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.corpus.records import type_name
@@ -9,41 +10,103 @@ from pipeline.corpus.records import type_name
 Message = dict[str, Any]
 ASSISTANT = "assistant"
 _ROLES = {
-    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("human", "user", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "assistant", "function_call"), ASSISTANT),
     **dict.fromkeys(("observation", "function", "function_response", "tool"), "tool"),
     "system": "system",
+    "developer": "developer",
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_CONTENT = ("content", "value", "text")
+_WEIGHTS = ("weight", "loss_weight", "loss_mask", "train", "training")
+_OUR_VARIABLES = {"messages", "add_generation_prompt"}
 
 
 class BadConversationError(Exception):
     """The record is a reject, for this reason."""
 
 
+class Arguments(dict[str, Any]):
+    """A call's arguments that came as a JSON string. Some templates want that string."""
+
+    as_given: str
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """The fields of a record. `turns` is a list of messages or, beside a `completion`, a prompt."""
+
+    turns: Any
+    completion: Any = None
+    tools: Any = None
+    system: Any = None
+    history: Any = None
+    label: Any = None
+    chat_template_kwargs: Any = None
+    documents: Any = None
+
+
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """The messages before `first_trained` are a prompt, of which no answer is trained on."""
+    """`trained` has the places of the answers to learn from, and `variables` the record's own for the template."""
 
     messages: list[Message]
     tools: list[Any] | None = None
-    first_trained: int = 0
+    trained: tuple[int, ...] = ()
+    variables: dict[str, Any] = field(default_factory=dict)
 
 
-def conversation(turns: Any, completion: Any, tools: Any, system: Any) -> Conversation:
-    """`turns` is a list of messages or, beside a `completion`, a prompt. Each may be a string."""
-    if completion is None:
-        messages = _messages(_parsed(turns, "the conversation"))
-        first_trained = 0
+def conversation(record: Record) -> Conversation:
+    prompt: list[Message] = []
+    if record.completion is None:
+        before = []
+        messages = _messages(_parsed(record.turns, "the conversation"))
     else:
-        prompt = [{"role": "user", "content": turns}] if isinstance(turns, str) else _messages(turns)
-        answer = [{"role": ASSISTANT, "content": completion}] if isinstance(completion, str) else _messages(completion)
-        messages = [*prompt, *answer]
-        first_trained = len(prompt)
-    if system and isinstance(system, str) and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": system}, *messages]
-        first_trained += bool(first_trained)
-    return Conversation(messages, _tools(_parsed(tools, "the list of tools")) if tools else None, first_trained)
+        before = _history(_if_json(record.history))
+        prompt = _as_messages(record.turns, "user")
+        messages = _as_messages(record.completion, ASSISTANT)
+        messages = _after_prompt(messages, prompt)
+    if record.system and not any(turn["role"] == "system" for turn in [*before[:1], *(prompt or messages)[:1]]):
+        before = [_message({"role": "system", "content": record.system}), *before]
+    in_prompt = range(len(before), len(before) + len(prompt))
+    messages = [*before, *prompt, *messages]
+    trained = tuple(
+        place
+        for place, message in enumerate(messages)
+        if message["role"] == ASSISTANT and place not in in_prompt and _is_learned(message)
+    )
+    variables = _variables(record)
+    return Conversation(messages, _tools(variables.pop("tools", None) or record.tools), trained, variables)
+
+
+def _after_prompt(completion: list[Message], prompt: list[Message]) -> list[Message]:
+    """Some completions are the whole conversation. The prompt is changed to what they have before their answer."""
+    start = int(completion[0]["role"] == "system" != prompt[0]["role"])
+    end = start + len(prompt)
+    if len(completion) > end and completion[start:end] == prompt:
+        prompt[:] = completion[:end]
+        return completion[end:]
+    return completion
+
+
+def _is_learned(message: Message) -> bool:
+    if len(message) == 2:
+        return True
+    weights = {key: _if_json(str(message[key]).lower()) for key in (*_WEIGHTS, "masked") if key in message}
+    for key, weight in weights.items():
+        if not isinstance(weight, int | float) or not (weight <= 0 or weight == 1):
+            raise BadConversationError(f'an answer has "{key}": {weight!r:.20}, and a mask holds only 0 or 1')
+    return not weights.pop("masked", False) and all(weight == 1 for weight in weights.values())
+
+
+def _variables(record: Record) -> dict[str, Any]:
+    variables = _parsed(record.chat_template_kwargs or {}, '"chat_template_kwargs"')
+    if not isinstance(variables, dict) or _OUR_VARIABLES & variables.keys():
+        raise BadConversationError('"chat_template_kwargs" is not an object of the template\'s own variables')
+    documents = _if_json(record.documents)
+    if documents and isinstance(documents, list):
+        variables["documents"] = documents
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def _parsed(value: Any, what: str) -> Any:
@@ -53,10 +116,46 @@ def _parsed(value: Any, what: str) -> Any:
         raise BadConversationError(f"{what} is a string that is not JSON") from None
 
 
+def _if_json(value: Any) -> Any:
+    """A table's cell holds a list as its JSON."""
+    if value and isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
 def _tools(tools: Any) -> list[Any] | None:
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+    if not tools or not (tools := _parsed(tools, "the list of tools")):
+        return None
+    tools = list(map(_if_json, tools)) if isinstance(tools, list) else [tools]
+    if not all(isinstance(tool, dict) for tool in tools):
         raise BadConversationError("the tools are not a list of objects")
-    return [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools or ()] or None
+    return [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
+
+
+def _are_messages(value: Any) -> bool:
+    turns = value if isinstance(value, list) else [value]
+    return bool(turns) and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
+
+
+def _as_messages(value: Any, role: str) -> list[Message]:
+    """A prompt or a completion. One that is JSON, but no list of messages, stays text."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and _are_messages(parsed := _if_json(value)):
+        return _messages(parsed)
+    return _messages(value) if _are_messages(value) else [_message({"role": role, "content": value})]
+
+
+def _history(history: Any) -> list[Message]:
+    """Alpaca's earlier turns, as pairs of a question and its answer."""
+    if not history or _are_messages(history):
+        return _messages(history) if history else []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadConversationError('"history" is not a list of pairs of a question and its answer')
+    return [
+        _message({"role": role, "content": text})
+        for pair in history
+        for role, text in zip(("user", ASSISTANT), pair, strict=True)
+    ]
 
 
 def _messages(turns: Any) -> list[Message]:
@@ -69,7 +168,8 @@ def _messages(turns: Any) -> list[Message]:
 
 
 def _message(turn: Any) -> Message:
-    if type(turn) is not dict:
+    """It has a `role`, and a string as `content`. If it has `tool_calls`, there is one at least."""
+    if type(turn) is not dict and type(turn := _if_json(turn)) is not dict:
         raise BadConversationError(f"a message is {type_name(turn)}, not an object")
     if len(turn) == 2 and type(turn.get("content")) is str and turn.get("role") in ("user", ASSISTANT, "system"):
         return turn
@@ -77,24 +177,31 @@ def _message(turn: Any) -> Message:
     role = message.pop("role") if "role" in message else message.pop("from", None)
     if not isinstance(role, str):
         raise BadConversationError("a message has neither `role` nor `from`")
-    if "content" not in message and "value" in message:
-        message["content"] = message.pop("value")
-    message = {"role": _ROLES.get(role.lower(), role), **message}
-    if role == "function_call":
-        message["tool_calls"] = _parsed(message.get("content"), "a function call")
-        message["content"] = ""
+    role = role.strip()
+    key = next(filter(message.get, _CONTENT), None) or next(filter(message.__contains__, _CONTENT), "content")
+    content = message.pop(key, None)
+    message = {"role": _ROLES.get(role.lower(), role), **message, "content": "" if content is None else content}
+    if role.lower() == "function_call":
+        message |= {"tool_calls": content, "content": ""}
     if "function_call" in message:
-        message["tool_calls"] = message.pop("function_call")
-    if isinstance(message.get("content"), list):
+        message["tool_calls"] = message.get("tool_calls") or message["function_call"]
+        del message["function_call"]
+    if isinstance(content := message["content"], list) and (message["role"] != "tool" or all(map(_is_part, content))):
         _join_parts(message)
-    if not isinstance(message.get("content", ""), str):
-        raise BadConversationError(f"a message's content is {type_name(message['content'])}, not text")
-    if "tool_calls" in message:
-        calls = _parsed(message["tool_calls"], "a tool call")
+    elif not isinstance(content, str):
+        message["content"] = json.dumps(content, ensure_ascii=False)
+    if calls := _parsed(message.pop("tool_calls", None) or None, "a tool call"):
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
-    if (reasoning := next((message[key] for key in _REASONING if key in message), None)) is not None:
-        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    return message
+    reasoning = next(filter(None, map(message.get, _REASONING)), None)
+    if reasoning is not None and not isinstance(reasoning, str):
+        raise BadConversationError(f"a message's reasoning is {type_name(reasoning)}, not text")
+    if key not in turn and not calls and reasoning is None:
+        raise BadConversationError(f"a message has no `content`, only: {', '.join(map(str, turn)):.80}")
+    return message | {"thinking": reasoning, "reasoning_content": reasoning} if reasoning else message
+
+
+def _is_part(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("type") in ("text", "input_text", "output_text", "image", "image_url")
 
 
 def _join_parts(message: Message) -> None:
@@ -119,10 +226,17 @@ def _join_parts(message: Message) -> None:
 
 
 def _call(call: Any) -> Message:
-    call = {"function": call} if isinstance(call, dict) and "function" not in call else call
+    call = _if_json(call)
+    if isinstance(call, dict) and "function" not in call:
+        call = {"function": call} | ({"id": call["id"]} if "id" in call else {})
     function = call["function"] if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadConversationError("a tool call names no function")
-    arguments = _parsed(function.get("arguments") or {}, "a tool call's `arguments`")
+    key = next((key for key in ("arguments", "parameters", "args", "input") if function.get(key)), "arguments")
+    arguments = _parsed(function.get(key) or {}, "a tool call's `arguments`")
+    if isinstance(function.get(key), str) and isinstance(arguments, dict):
+        arguments = Arguments(arguments)
+        arguments.as_given = function[key]
+    function = {name: value for name, value in function.items() if name != key or key == "arguments"}
     own = {key: value for key, value in call.items() if value is not None}
     return own | {"type": own.get("type", "function"), "function": function | {"arguments": arguments}}

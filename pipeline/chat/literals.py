@@ -1,7 +1,7 @@
-"""Keep a special token's string inside a message as text, while the template's own become tokens.
+"""Keep a marker's string inside a message as text, while the template's own become tokens.
 
 In the rare record that has one, its first character is swapped for a stand-in before rendering.
-The special strings that are then left are the template's. They get private names, the stand-ins
+The markers that are then left are the template's. They get private names, the stand-ins
 are swapped back, and a copy of the tokenizer that knows only the private names encodes the text.
 """
 
@@ -9,14 +9,17 @@ import json
 import re
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import ahocorasick_rs
 import msgspec
 
 from pipeline.arrays import Ragged, strings
-from pipeline.chat.conversations import BadConversationError, Conversation
+from pipeline.chat.conversations import ASSISTANT, BadConversationError, Conversation
+from pipeline.chat.templates import ChatFormat
 from pipeline.tokenizer.engines.reference import TokenizersEngine, private_names, renamed
-from pipeline.tokenizer.spec import Spec, compile_tokenizer
+from pipeline.tokenizer.library import compile_tokenizer
+from pipeline.tokenizer.spec import Spec
 
 # Rare, and printable, so that neither `tojson` nor Python's own way of writing a string escapes them.
 _STAND_INS = range(0x20000, 0x2A000)
@@ -26,40 +29,51 @@ def _in_json(text: str) -> str:
     return msgspec.json.encode(text)[1:-1].decode()
 
 
+def _pattern(tokens: set[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
 class Literals:
-    def __init__(self, spec: Spec) -> None:
+    """The markers are the special tokens, and the other added tokens that the template writes."""
+
+    def __init__(self, spec: Spec, chat: ChatFormat) -> None:
         self._spec = spec
-        self._names = private_names(set(spec.special))
-        self._finder = ahocorasick_rs.BytesAhoCorasick([_in_json(token).encode() for token in spec.special])
-        self._tokens = re.compile("|".join(map(re.escape, sorted(spec.special, key=len, reverse=True))))
+        plain = "".join(finder.probe.text for finder in chat.finders)
+        written = plain + "".join(source for _, source in chat.sources)
+        others = {token for token in spec.added.keys() - spec.special.keys() if len(token.strip()) > 2}
+        others = {token for token in others if token in written and not token.strip().isalnum()}
+        # An answer may spell its own reasoning and calls.
+        calls = "".join(answer for finder in chat.finders for answer in finder.call_answers)
+        spared = {token for token in others if "think" in token or (token in calls and token not in plain)}
+        markers = others | set(spec.special)
+        self._names = private_names(markers)
+        self._tokens = _pattern(markers)
+        self._in_answers = _pattern(markers - spared)
+        self._finder = ahocorasick_rs.BytesAhoCorasick([_in_json(token).encode() for token in markers])
 
-    def found_in(self, conversation: Conversation) -> str:
-        """The conversation as JSON if it holds a special token's string, and otherwise nothing."""
-        try:
-            data = msgspec.json.encode((conversation.messages, conversation.tools))
-        except UnicodeEncodeError:
-            raise BadConversationError("it holds a lone surrogate, which is not Unicode text") from None
-        return data.decode() if self._finder.find_matches_as_indexes(data) else ""
+    def found_in(self, as_json: bytes) -> bool:
+        return bool(self._finder.find_matches_as_indexes(as_json))
 
-    def hide(self, conversation: Conversation, as_json: str) -> tuple[Conversation, dict[int, str]]:
-        """The conversation with stand-ins, and the table that swaps them back."""
+    def hide(self, talk: Conversation, as_json: str) -> tuple[Conversation, dict[int, str]]:
+        """The conversation with stand-ins, and the table that swaps them back, which is empty if it needs none."""
         free = (chr(point) for point in _STAND_INS if chr(point) not in as_json)
-        stand_ins = {first: next(free, "") for first in {token[0] for token in self._names}}
+        stand_ins = {first: next(free, "") for first in sorted({token[0] for token in self._names})}
         if "" in stand_ins.values():
             raise BadConversationError("it holds a special token's string, and every character that could stand in")
 
-        def swapped(value: object) -> object:
+        def swapped(value: Any, tokens: re.Pattern[str] = self._tokens) -> Any:
             if isinstance(value, str):
                 count = 1
                 while count:  # one string may start within another
-                    value, count = self._tokens.subn(lambda found: stand_ins[found[0][0]] + found[0][1:], value)
+                    value, count = tokens.subn(lambda found: stand_ins[found[0][0]] + found[0][1:], value)
                 return value
             if isinstance(value, dict):
-                return {swapped(key): swapped(item) for key, item in value.items()}
+                return {swapped(key): swapped(item, tokens) for key, item in value.items()}
             return list(map(swapped, value)) if isinstance(value, list) else value
 
-        hidden = replace(conversation, messages=swapped(conversation.messages), tools=swapped(conversation.tools))  # type: ignore[arg-type]
-        return hidden, {ord(stand_in): first for first, stand_in in stand_ins.items()}
+        messages = [swapped(m, self._in_answers if m["role"] == ASSISTANT else self._tokens) for m in talk.messages]
+        hidden = replace(talk, messages=messages, tools=swapped(talk.tools), variables=swapped(talk.variables))
+        return (talk, {}) if hidden == talk else (hidden, {ord(new): first for first, new in stand_ins.items()})
 
     @cached_property
     def _engine(self) -> TokenizersEngine:

@@ -1,36 +1,39 @@
 """Small conversations with words that no template has, to see what a template does with them."""
 
+from typing import Any
+
 from pipeline.chat.conversations import ASSISTANT, Message
 
 QUESTIONS = ("Quince", "Walnut")
 ANSWERS = ("Apricot", "Damson")
 RESULT = "Raisin"
 ARGUMENT = "Medlar"
-_INSTRUCTION = "Sloe"
+PARAMETER = "cultivar"
+THOUGHT = "Sloe"
 _TOOL = "pluck"
-_PARAMETER = "cultivar"
 _CALL_ID = "a1b2c3d4e"
-WORDS = (*QUESTIONS, *ANSWERS, RESULT, ARGUMENT, _INSTRUCTION, _TOOL, _PARAMETER, _CALL_ID)
+
+
+def tool(name: str) -> dict[str, Any]:
+    properties = {PARAMETER: {"type": "string", "description": PARAMETER}}
+    parameters = {"type": "object", "properties": properties, "required": [PARAMETER]}
+    return {"type": "function", "function": {"name": name, "description": name, "parameters": parameters}}
+
+
+TOOLS = [tool(_TOOL)]
 PLAIN: list[Message] = [
     {"role": role, "content": text}
     for pair in zip(QUESTIONS, ANSWERS, strict=True)
     for role, text in zip(("user", ASSISTANT), pair, strict=True)
 ]
-WITH_SYSTEM: list[Message] = [{"role": "system", "content": _INSTRUCTION}, *PLAIN]
-_PARAMETERS = {
-    "type": "object",
-    "properties": {_PARAMETER: {"type": "string", "description": _PARAMETER}},
-    "required": [_PARAMETER],
-}
-TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": _TOOL, "parameters": _PARAMETERS}}]
-
-
-def _with_call(arguments: object) -> list[Message]:
-    call = {"id": _CALL_ID, "type": "function", "function": {"name": _TOOL, "arguments": arguments}}
-    result = {"role": "tool", "name": _TOOL, "tool_call_id": _CALL_ID, "content": RESULT}
-    return [PLAIN[0], {"role": ASSISTANT, "content": "", "tool_calls": [call]}, result, PLAIN[3]]
-
-
-WITH_CALL = _with_call({_PARAMETER: ARGUMENT})
-# Some templates take a call's arguments only as a JSON string.
-WITH_CALL_AS_STRING = _with_call(f'{{"{_PARAMETER}": "{ARGUMENT}"}}')
+_CALL = {"id": _CALL_ID, "type": "function", "function": {"name": _TOOL, "arguments": {PARAMETER: ARGUMENT}}}
+WITH_CALL: list[Message] = [
+    PLAIN[0],
+    {"role": ASSISTANT, "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "name": _TOOL, "tool_call_id": _CALL_ID, "content": RESULT},
+    PLAIN[3],
+]
+WITH_REASONING: list[list[Message]] = [
+    [PLAIN[0], PLAIN[1] | {"content": f"<think>\n{THOUGHT}\n</think>\n\n{ANSWERS[0]}"}],
+    [PLAIN[0], PLAIN[1] | {"reasoning_content": THOUGHT, "thinking": THOUGHT}],
+]

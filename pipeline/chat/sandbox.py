@@ -163,25 +163,20 @@ class Template:
         self._blocks.append((len(self._chunks), len(text)))
         return text
 
-    def render(
-        self, messages: list[Message], tools: list[Any] | None, *, add_generation_prompt: bool = False
-    ) -> Rendered:
+    def render(self, messages: list[Message], tools: list[Any] | None, variables: dict[str, Any]) -> Rendered:
         if self.wants_parts:
-            messages = [m | {"content": [{"type": "text", "text": m.get("content", "")}]} for m in messages]
+            messages = [m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages]
         self._chunks = []
         self._passes = []
         self._blocks = []
         self._indexes = {id(message): index for index, message in enumerate(messages)}
         self._owner = 0
         self._deadline = time.monotonic() + SECONDS
-        given = {
-            "messages": messages,
-            "tools": tools,
-            "documents": None,
-            "add_generation_prompt": add_generation_prompt,
-        }
+        given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": False}
         try:
-            context = self._template.new_context({**self._globals, **given, **self._variables}, shared=True)
+            context = self._template.new_context(
+                {**self._globals, **given, **self._variables, **variables}, shared=True
+            )
             self._chunks.extend(self._template.root_render_func(context))
         except (_HostileError, MemoryError) as error:
             raise self._failure(str(error) or "runs out of memory") from None

@@ -1,21 +1,16 @@
 """Choose the chat template of a run, and say what of it belongs to the recipe."""
 
-import re
-from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import xxhash
 
-from pipeline.chat import probes
 from pipeline.chat.answers import AnswerFinder
-from pipeline.chat.conversations import BadConversationError
+from pipeline.chat.conversations import Conversation
 from pipeline.chat.sandbox import Template
 from pipeline.config import ChatConfig
 from pipeline.errors import ConfigError, TokenizerError, some
@@ -38,12 +33,24 @@ class ChatFormat:
     train_on: str
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "finders"}
+        return {name: value for name, value in vars(self).items() if name not in ("finders", "_switched")}
 
     @cached_property
     def finders(self) -> list[AnswerFinder]:
         today = date.fromisoformat(self.today)
-        return [AnswerFinder(Template(name, source, self.variables, today)) for name, source in self.sources]
+        return [AnswerFinder(Template(name, source, self.variables, today), {}) for name, source in self.sources]
+
+    @cached_property
+    def _switched(self) -> dict[object, AnswerFinder]:
+        return {}
+
+    def finder_for(self, talk: Conversation) -> AnswerFinder:
+        """A record's own switches, such as `enable_thinking`, can change an answer's header."""
+        finder = self.finders[-1 if talk.tools else 0]
+        if not (switches := {name: value for name, value in talk.variables.items() if isinstance(value, bool)}):
+            return finder
+        key = (finder, *switches.items())
+        return self._switched.get(key) or self._switched.setdefault(key, AnswerFinder(finder.template, switches))
 
     def recipe(self) -> dict[str, str]:
         sources = [source for _, source in self.sources]
@@ -96,22 +103,9 @@ def choose_format(spec: Spec, options: ChatConfig, saved_date: object) -> ChatFo
             f"chat.template={chosen[:80]} is neither a file nor a template of {spec.files.origin}.",
             f"Give a .jinja file{', or one of: ' + some(own) if own else ''}.",
         )
-    tokens = {f"{name}_token": role.token for name, role in spec.roles.items()}
-    if isinstance(named := spec.config.get("extra_special_tokens"), dict):
-        tokens |= {name: token for name, token in named.items() if isinstance(token, str)}
+    tokens = spec.named_tokens | {f"{name}_token": role.token for name, role in spec.roles.items()}
     today = options.date or (saved_date if isinstance(saved_date, str) else date.today().isoformat())
     return ChatFormat(sources, tokens | dict(options.variables), today, options.train_on)
-
-
-def saved_format(spec: Spec, recipe: Mapping[str, object]) -> ChatFormat | None:
-    """The format that an output's rows were rendered with, given its saved tokenizer."""
-    own = _own_templates(spec)
-    variables = msgspec.json.decode(str(recipe.get("chat.variables", "{}")))
-    for name in [*([None] if _DEFAULT in own else []), *own]:
-        chat = choose_format(spec, ChatConfig(template=name, variables=variables), recipe.get("chat.date"))
-        if chat and chat.recipe()["chat.template"] == recipe.get("chat.template"):
-            return chat
-    return None
 
 
 def with_template_of(spec: Spec, options: ChatConfig) -> Spec:
@@ -120,18 +114,3 @@ def with_template_of(spec: Spec, options: ChatConfig) -> Spec:
     if chosen in (None, NO_TEMPLATE, *_own_templates(spec)) or not (path := Path(str(chosen)).expanduser()).is_file():
         return spec
     return replace(spec, files=replace(spec.files, templates={CHAT_TEMPLATE: _read(path)}))
-
-
-def boilerplate(spec: Spec, recipe: Mapping[str, object]) -> list[str]:
-    """Line by line, and cut at each special token. Nothing if the recipe has no template."""
-    chat = saved_format(spec, recipe)
-    if chat is None:
-        return []
-    texts = []
-    talks = (probes.PLAIN, probes.WITH_SYSTEM, probes.WITH_CALL, probes.WITH_CALL_AS_STRING)
-    for finder, messages, tools in product(chat.finders, talks, (None, probes.TOOLS)):
-        with suppress(BadConversationError):
-            texts.append(finder.template.render(messages, tools).text)
-    text = "\n".join(texts)
-    ends = [*sorted(filter(text.__contains__, spec.special_texts), key=len, reverse=True), *probes.WORDS, "\n"]
-    return sorted(set(re.split("|".join(map(re.escape, ends)), text)))

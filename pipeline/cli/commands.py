@@ -81,7 +81,7 @@ COMMANDS = {
     ),
     "select": Command(
         "Say what pack and export would take of each source, and list what they would leave out",
-        _SELECT,
+        f"{_SELECT} pack.length pack.strategy pack.too_long",
         "output.dir=out select.dedup=near select.benchmarks=evals/ select.dir=selection",
         writes="select.dir",
     ),

@@ -57,6 +57,7 @@ _NEEDS: list[tuple[tuple[str, ...], Callable[[Config], object], str]] = [
     (("pack.pad_id",), lambda c: c.pack.pad, "without pack.pad=true"),
     (("pack.fim_spm_rate", "pack.fim_tokens"), lambda c: c.pack.fim_rate, "without pack.fim_rate"),
     (("pack.seed",), lambda c: c.pack.shuffle or c.pack.fim_rate, "with pack.shuffle=false"),
+    (("pack.too_long",), lambda c: c.pack.strategy in ("auto", "best_fit"), "without pack.strategy=best_fit"),
     (("pack.length",), lambda c: c.pack.strategy != "none", "with pack.strategy=none: see select.max_tokens"),
     (
         ("select.split_seed", "select.split_by"),

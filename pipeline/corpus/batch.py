@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Ragged
+from pipeline.arrays import Ints, Mask, Ragged
 from pipeline.corpus.fields import Field, Fields
 from pipeline.corpus.records import Columns, too_large
 
@@ -49,6 +49,11 @@ class Batch:
     def sizes(self) -> Ints:
         """The bytes of text in each document."""
         return sum((Ragged.of(text).lengths for text in self.texts), np.zeros(len(self), np.int64))
+
+    @cached_property
+    def follows(self) -> Mask:
+        """Which rows are further ones of the record before, as an encoder may make them."""
+        return ~(arrays.changes(arrays.view(self.places["source"])) | arrays.changes(arrays.view(self.places["row"])))
 
     def source_runs(self) -> list[tuple[str, int, int]]:
         """Each source that has documents here, with the first of them and the one after the last."""

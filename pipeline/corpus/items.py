@@ -18,6 +18,7 @@ from pipeline.corpus.units import Unit
 from pipeline.errors import ConfigError, CorpusError, SourceChangedError, some
 
 MOST_BYTES = 500_000_000
+_SHARED_IN_CHAT = ("system", "tools", "functions")
 _REMEDY = (
     "The corpus.* keys do not apply to select.benchmarks. Give whole, well-formed files in UTF-8, "
     "whose names end with their format, such as .jsonl, .csv or .parquet."
@@ -137,11 +138,16 @@ def _lines(file: str, text: str) -> Iterator[Item]:
 
 
 def _strings(record: Any) -> Iterator[str]:
+    """Without system messages and tools, which are no test questions."""
     left = [record]
     while left:
         value = left.pop()
-        if isinstance(value, dict | list):
-            left += reversed(value.values() if isinstance(value, dict) else value)
+        if isinstance(value, dict):
+            if value.get("role", value.get("from")) not in ("system", "developer"):
+                is_chat = not value.keys().isdisjoint(("messages", "conversations"))
+                left += reversed([item for key, item in value.items() if not (is_chat and key in _SHARED_IN_CHAT)])
+        elif isinstance(value, list):
+            left += reversed(value)
         elif isinstance(value, str) and value.strip():
             yield value
             if value.lstrip().startswith(("{", "[")) and "\\" in value:  # JSON in a string, whose escapes hide words

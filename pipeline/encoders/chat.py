@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -11,17 +12,21 @@ import numpy as np
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.chat.conversations import BadConversationError, Conversation, conversation
+from pipeline.chat.conversations import BadConversationError, Conversation, Record, conversation
 from pipeline.chat.literals import Literals, check_swapped_back
 from pipeline.chat.masks import ByteOffsets, mask_of, overlapping, utf8_places
+from pipeline.chat.pieces import pieces_of
+from pipeline.chat.records import context_fields, prompt_fields, values_of
+from pipeline.chat.rows import RowMaker
 from pipeline.chat.templates import choose_format
-from pipeline.config import CorpusConfig
+from pipeline.config import ChatConfig, CorpusConfig
 from pipeline.corpus.batch import Batch
-from pipeline.corpus.fields import Field, Fields, text_field
+from pipeline.corpus.fields import Field, Fields
+from pipeline.encoders.compared import Compared, compared_column
 from pipeline.encoders.encoder import TAKEN_NAMES, EncoderOptions
 from pipeline.encoders.text import text_entries
 from pipeline.errors import TokenizerError
-from pipeline.output.columns import LOSS_MASK, MASKS, TokenColumn
+from pipeline.output.columns import COMPARED, LOSS_MASK, MASKS, TokenColumn
 from pipeline.output.recipe import Settings
 from pipeline.tokenizer.engines.reference import Engine
 from pipeline.tokenizer.framing import ChatCounts, Framed, Framing, choose_framing
@@ -30,12 +35,13 @@ from pipeline.tokenizer.template import Piece
 
 _ROLES = ("system", "user", "assistant", "tool", "other")
 _ROLE_NUMBERS = {role: number for number, role in enumerate(_ROLES)}
+_TURNS = [f"turns.{role}" for role in _ROLES]
 _TRAINED = -1
 
 
 @dataclass(frozen=True, slots=True)
 class _Text:
-    """`edges` has the start and end of each span, and `kinds` its role's number or `_TRAINED`.
+    """A row. `edges` has the start and end of each span, and `kinds` its role's number or `_TRAINED`.
 
     With `back`, the text has stand-ins for the special strings of its messages, which `literals` holds.
     """
@@ -43,19 +49,21 @@ class _Text:
     text: str
     edges: list[int]
     kinds: list[int]
+    compared: Compared
     literals: str = ""
     back: dict[int, str] | None = None
 
 
 class ChatEncoder:
     name: ClassVar[str] = "chat"
-    revision: ClassVar[int] = 1
+    revision: ClassVar[int] = 2
     columns: ClassVar[tuple[TokenColumn, ...]] = (LOSS_MASK,)
     may_cut: ClassVar[bool] = False
 
     def __init__(self, spec: Spec, options: EncoderOptions) -> None:
         self._spec = spec
         self._options = options
+        self._maker = RowMaker(options.chat)
         self.chat = choose_format(spec, options.chat, options.saved.get("chat.date"))
         # A template does all the framing, and the strings that it writes are its tokens.
         self.framing = Framing((Piece(0, text=0),)) if self.chat else choose_framing(spec, options.encode, pair=False)
@@ -63,12 +71,9 @@ class ChatEncoder:
         if self.chat is None and options.corpus.messages_field is not None:
             raise self._no_template()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            object.__new__,
-            (type(self),),
-            {k: v for k, v in vars(self).items() if k not in ("_offsets", "_literals")},
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in ("_offsets", "_literals")}
+        return state | {"_maker": RowMaker(self._options.chat)}
 
     def _no_template(self) -> TokenizerError:
         is_off = self._options.chat.template == "none"
@@ -84,25 +89,24 @@ class ChatEncoder:
             own = [Field("corpus.messages_field", (corpus.messages_field,), as_json=True)]
         else:
             completion = Field("corpus.completion_field", (str(corpus.completion_field),), as_json=True)
-            own = [text_field(corpus, as_json=True), completion]
-        tools = Field("corpus.tools_field", (corpus.tools_field, "functions"), as_json=True, is_optional=True)
-        system = Field("system", ("system",), as_json=True, is_optional=True)
-        return Fields((*own, tools, system), corpus, (*TAKEN_NAMES, MASKS))
+            own = [*prompt_fields(corpus), completion]
+        return Fields((*own, *context_fields(corpus)), corpus, (*TAKEN_NAMES, MASKS, COMPARED))
 
     @staticmethod
     def training_texts(batch: Batch, corpus: CorpusConfig) -> Iterator[str]:
-        for values in _values(batch, corpus):
-            try:
-                yield from (message.get("content", "") for message in _conversation(values).messages)
-            except BadConversationError:
-                continue
+        for record in _records(batch, corpus):
+            with suppress(BadConversationError):
+                yield from (message["content"] for message in conversation(record).messages)
 
     def recipe(self) -> Settings:
         corpus = self._options.corpus
+        chat = self._options.chat
         return {
             "framing": "the chat template" if self.chat else self.framing.describe(),
             **(self.chat.recipe() if self.chat else {}),
-            "chat.train_on": self._options.chat.train_on,
+            "chat.train_on": chat.train_on,
+            **({"chat.turns": chat.turns} if chat.turns != ChatConfig.turns else {}),
+            **({"chat.allow_loss": sorted(chat.allow_loss)} if chat.allow_loss else {}),
             "corpus.messages_field": corpus.messages_field,
             "corpus.completion_field": corpus.completion_field,
             "corpus.tools_field": corpus.tools_field,
@@ -118,17 +122,23 @@ class ChatEncoder:
 
     @cached_property
     def _literals(self) -> Literals:
-        return Literals(self._spec)
+        assert self.chat is not None
+        return Literals(self._spec, self.chat)
 
     def encode(self, batch: Batch, engine: Engine, dtype: str) -> tuple[Batch, Framed]:
         texts: list[_Text] = []
         rejects: dict[int, str] = {}
         events: Counter[str] = Counter()
-        for document, values in enumerate(_values(batch, self._options.corpus)):
+        counts = []
+        for document, record in enumerate(_records(batch, self._options.corpus)):
             try:
-                texts.append(self._render(_conversation(values), events) if self.chat else self._join(values))
+                self._refuse_bad_example(record)
+                own = self._render(conversation(record), events) if self.chat else [self._join(record)]
             except BadConversationError as error:
                 rejects[document] = str(error)
+            else:
+                texts += own
+                counts.append(len(own))
         column = arrays.strings([text.text.translate(text.back) if text.back else text.text for text in texts])
         ids = self._with_literals_as_text(engine.encode(column), texts)
         firsts, ends = self._spans(ids, texts, Ragged.of(column).lengths, engine)
@@ -141,50 +151,58 @@ class ChatEncoder:
         if self.chat is None:
             events.update({"turns.user": len(texts), "turns.assistant": len(texts)})
         events["trained"] += int(framed.columns[MASKS].sum())
-        counts = ChatCounts(
-            events, framed.columns[MASKS], arrays.strings([text.literals for text in texts]) if self.chat else column
+        content = arrays.strings([text.literals for text in texts]) if self.chat else column
+        kept = replace(batch.reject_unusable(rejects), texts=[]).take(np.repeat(np.arange(len(counts)), counts))
+        columns = {COMPARED: compared_column([text.compared for text in texts])}
+        return (
+            replace(kept, texts=[column]),
+            replace(framed, chat=ChatCounts(events, framed.columns[MASKS], content), row_columns=columns),
         )
-        return replace(batch.reject_unusable(rejects), texts=[column]), replace(framed, chat=counts)
 
-    def _join(self, values: list[Any]) -> _Text:
-        prompt, completion = values[:2]
-        if not (isinstance(prompt, str) and isinstance(completion, str)):
+    def _refuse_bad_example(self, record: Record) -> None:
+        if str(record.label).lower() == "false" and "label" not in self._options.chat.allow_loss:
+            raise BadConversationError(
+                'its "label" is false, which marks a bad answer; to train on it all the same, '
+                "set chat.allow_loss=[label]"
+            )
+
+    def _join(self, record: Record) -> _Text:
+        talk = conversation(record)
+        if len(talk.messages) != 2 or talk.tools or isinstance(record.turns, list):
             raise self._no_template()
+        prompt, completion = (message["content"] for message in talk.messages)
         if not completion:
             raise BadConversationError("it has nothing to train on: the completion is empty")
         text = prompt + completion
-        middle = len(prompt)
-        return _Text(text, [0, middle, middle, len(text), middle, len(text)], [1, 2, _TRAINED])
+        edges = [0, len(prompt), len(prompt), len(text), len(prompt), len(text)]
+        return _Text(text, edges, [1, 2, _TRAINED], Compared.of(talk, pieces_of(talk)))
 
-    def _render(self, talk: Conversation, events: Counter[str]) -> _Text:
+    def _render(self, talk: Conversation, events: Counter[str]) -> list[_Text]:
         assert self.chat is not None
-        finder = self.chat.finders[-1 if talk.tools else 0]
-        train_on = self.chat.train_on
-        literals = self._literals.found_in(talk)
+        try:
+            as_json = msgspec.json.encode((talk.messages, talk.tools, talk.variables))
+        except UnicodeEncodeError:
+            raise BadConversationError("it holds a lone surrogate, which is not Unicode text") from None
+        pieces = pieces_of(talk)
+        compared = Compared.of(talk, pieces)
+        literals = as_json.decode() if self._literals.found_in(as_json) else ""
         back = None
         if literals and self._options.encode.special_tokens == "text":
             talk, back = self._literals.hide(talk, literals)
-        messages = talk.messages
-        rendered = finder.template.render(messages, talk.tools)
-        if back:
-            check_swapped_back(rendered.text, back)
-        answers = [(0, 0, len(rendered.text))]
-        if train_on != "all":
-            finder.require_certainty(talk)
-            answers = [a for a in finder.answers(rendered, messages) if a[0] < 0 or _is_trained(talk, a[0])]
-        if train_on == "last" and answers:
-            answers = (
-                [answer for answer in answers if answer[0] == answers[-1][0]] if answers[-1][0] >= 0 else answers[-1:]
-            )
-        if not any(end > start for _, start, end in answers):
-            raise BadConversationError("it has nothing to train on: there is no answer of the assistant")
-        for message in messages:
-            events[f"turns.{message['role'] if message['role'] in _ROLES else 'other'}"] += 1
-        if finder.drops_tool_calls and any(message.get("tool_calls") for message in messages):
-            events["dropped_tool_calls"] += 1
-        kinds = [_ROLE_NUMBERS.get(messages[index]["role"], len(_ROLES) - 1) for index, _, _ in rendered.passes]
-        edges = [edge for _, start, end in (*rendered.passes, *answers) for edge in (start, end)]
-        return _Text(rendered.text, edges, kinds + [_TRAINED] * len(answers), literals, back)
+            pieces = pieces_of(talk)
+        roles = [_ROLE_NUMBERS.get(message["role"], len(_ROLES) - 1) for message in talk.messages]
+        texts: list[_Text] = []
+        for row in self._maker.rows(self.chat.finder_for(talk), talk, pieces):
+            passes = row.rendered.passes
+            if back:
+                check_swapped_back(row.rendered.text, back)
+            edges = [edge for span in (*passes, *row.trained) for edge in span[-2:]]
+            kinds = [roles[index] for index, _, _ in passes] + [_TRAINED] * len(row.trained)
+            own = (compared.following(), "") if texts else (compared, literals)
+            texts.append(_Text(row.rendered.text, edges, kinds, *own, back))
+        for role in roles:
+            events[_TURNS[role]] += 1
+        return texts
 
     def _with_literals_as_text(self, ids: Ragged, texts: list[_Text]) -> Ragged:
         rows = [row for row, text in enumerate(texts) if text.back]
@@ -237,19 +255,6 @@ class ChatEncoder:
         )
 
 
-def _values(batch: Batch, corpus: CorpusConfig) -> Iterator[list[Any]]:
-    columns = (
-        [text and msgspec.json.decode(text) for text in column.to_pylist()] if field.as_json else column.to_pylist()
-        for field, column in zip(ChatEncoder.fields(corpus).texts, batch.texts, strict=True)
-    )
-    return map(list, zip(*columns, strict=True))
-
-
-def _conversation(values: list[Any]) -> Conversation:
-    return conversation(values[0], values[1] if len(values) == 4 else None, *values[-2:])
-
-
-def _is_trained(talk: Conversation, index: int) -> bool:
-    """Fine-tuning files mark an answer that is not to be learned with a weight of 0."""
-    message = talk.messages[index]
-    return index >= talk.first_trained and message.get("weight", message.get("loss_weight")) != 0
+def _records(batch: Batch, corpus: CorpusConfig) -> Iterator[Record]:
+    for turns, *others in values_of(batch, corpus):
+        yield Record(turns, *others) if corpus.messages_field is None else Record(turns, None, *others)

@@ -78,4 +78,4 @@ def to_rows(batch: Batch, framed: Framed) -> pa.RecordBatch:
         **dict(zip(names.schema.names, names.columns, strict=True)),
         **{name: Ragged(values, framed.ids.offsets).as_lists() for name, values in framed.columns.items()},
     }
-    return arrays.record_batch(columns | batch.metadata)
+    return arrays.record_batch(columns | batch.metadata | framed.row_columns)

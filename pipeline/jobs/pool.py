@@ -21,10 +21,10 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 import pyarrow as pa
-import tokenizers
 
 from pipeline.errors import CorpusError, SourceChangedError, TokenmillError, WorkerError
 from pipeline.progress import Progress, listening, log
+from pipeline.tokenizer.library import use_one_thread
 
 ATTEMPTS = 3
 _SHOWN_FAILURES = 5
@@ -145,7 +145,7 @@ def _serve(context: object, connection: Connection, driver: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us too, and the driver decides
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _die_with(driver)
-    tokenizers.set_max_threads(1)
+    use_one_thread()
     keep_freed_memory()
     with suppress(EOFError, ConnectionError), listening(lambda *figures: connection.send((False, figures))):
         while True:

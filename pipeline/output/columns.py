@@ -19,3 +19,12 @@ class TokenColumn:
 TOKEN_TYPES = TokenColumn("token_type_ids", "uint8", absent=0)
 LOSS_MASK = TokenColumn("assistant_masks", "uint8", absent=1)
 MASKS = LOSS_MASK.name
+
+
+# What selection compares of a conversation: a struct of the next three.
+COMPARED = "compared"
+# Its own words, without the template's, the system messages and the tools. Null in all its rows but the first.
+WORDS = "words"
+# Hashes of all that it says, and of its first question.
+DIGEST = "digest"
+QUESTION = "question"

@@ -92,6 +92,11 @@ class Manifest(_Strict, frozen=True, kw_only=True):
     sources: list[SourceFile]
 
     @property
+    def rows(self) -> int:
+        """More than the documents where a conversation has several."""
+        return sum(part.rows for part in self.parts)
+
+    @property
     def is_chat(self) -> bool:
         return self.encoder.name == "chat"
 
@@ -111,7 +116,8 @@ class Manifest(_Strict, frozen=True, kw_only=True):
             return "has a part that belongs to none of its units"
         if self.fingerprint != fingerprint_of(self.parts):
             return "has a fingerprint that is not that of its parts"
-        if (sum(p.rows for p in self.parts), sum(p.tokens for p in self.parts)) != (self.documents, self.tokens):
+        has_its_rows = self.rows == self.documents or (self.is_chat and self.rows > self.documents)
+        if not has_its_rows or sum(part.tokens for part in self.parts) != self.tokens:
             return "has totals that are not those of its parts"
         return None
 

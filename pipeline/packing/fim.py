@@ -24,13 +24,12 @@ ROOM = 16
 _CALL_TOKENS = 500_000
 _CHECKED_CHARACTERS = 2000
 _NO_SPACE: dict[str, Json] = {"Metaspace": {"prepend_scheme": "never"}, "ByteLevel": {"add_prefix_space": False}}
-# Prefix, suffix and middle, as StarCoder, SantaCoder, Qwen, DeepSeek and Code Llama name them.
+# Prefix, suffix and middle, as StarCoder, SantaCoder, Qwen and DeepSeek name them. Code Llama has another layout.
 _KNOWN_MARKERS = (
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
-    ("▁<PRE>", "▁<SUF>", "▁<MID>"),
 )
 
 

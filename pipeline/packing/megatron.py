@@ -147,7 +147,9 @@ def _join(work: Work, dtype: str, task: _Join, stem: str) -> TaskReceipt:
             yield block
 
     work.storage.put_stream(
-        counted(_index(work, dtype, task) if task.is_index else _bytes(work, task)), f"{stem}.joined"
+        counted(_index(work, dtype, task) if task.is_index else _bytes(work, task)),
+        f"{stem}.joined",
+        task.cost * (6 if task.is_index else 1),
     )
     return TaskReceipt(files=[Part(f"{stem}.joined", 0, 0, size, f"xxh3-128:{total.hexdigest()}")])
 

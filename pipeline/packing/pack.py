@@ -2,23 +2,24 @@
 
 from collections import Counter
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
 from pipeline.config import PackConfig
-from pipeline.errors import ConfigError, RefusedError
+from pipeline.errors import ConfigError, RefusedError, plural
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import WorkPhase
-from pipeline.output.derived import DerivedFolder, Files
+from pipeline.output.derived import Files
 from pipeline.output.manifest import TokenizerInfo, fingerprint_of
 from pipeline.output.state import INFO, STATE, DatasetState
 from pipeline.packing.fim import Infiller
 from pipeline.packing.order import Order, arrange, write_tasks
 from pipeline.packing.rows import Packed, Packer, row_schema
 from pipeline.progress import log
-from pipeline.selection.job import DerivedJob, Request
+from pipeline.selection.job import DerivedJob
 from pipeline.selection.select import TRAIN, Selection
 from pipeline.stats.model import SelectFigures
 from pipeline.stats.sources import ratio
@@ -63,13 +64,10 @@ class PackFigures(SelectFigures, frozen=True, kw_only=True):
 
 
 class PackJob(DerivedJob[PackFigures]):
-    def __init__(self, folder: DerivedFolder[PackFigures], request: Request, options: PackConfig) -> None:
-        self._options = options
-        super().__init__(folder, request)
-
     def prepare(self) -> dict[str, Any]:
-        options = self._options
         sources = self.spec.sources
+        assert self._request.pack is not None
+        self._options = options = replace(self._request.pack, strategy=str(self._request.strategy(sources)))
         if options.drop_last and options.strategy != "concat":
             raise ConfigError("pack.drop_last is for pack.strategy=concat.", "No other has a single short row.")
         if options.pad and options.strategy == "none":
@@ -90,7 +88,7 @@ class PackJob(DerivedJob[PackFigures]):
         )
         tasks = write_tasks(blocks, selection.splits)
         schema = row_schema(sources.dtypes)
-        packer = Packer(self.work, blocks, options, self._pad_id, schema, sources.uncut, self._infiller)
+        packer = Packer(self.work, blocks, options, self._pad_id, schema, self._infiller)
         phase = WorkPhase(self.work, "packing", tasks, packer, Packed, is_last=True)
         yield phase
         files: Files = {_SPLITS: to_json({"format_version": FORMAT_VERSION, "splits": selection.splits})}
@@ -105,7 +103,12 @@ class PackJob(DerivedJob[PackFigures]):
             receipts = [r for task, r in zip(tasks, phase.receipts(), strict=True) if task.split == split]
             figures.splits[name] = self._figures(receipts, selection.in_split("documents", split))
             figures.index[name] = _add_split(files, name, [receipt for receipt in receipts if receipt.files], schema)
-        if not figures.splits[TRAIN].rows:
+        lengths = sum(map(selection.too_long, range(len(sources.inputs))), Counter[int]())
+        train = figures.splits[TRAIN]
+        figures.splits[TRAIN] = msgspec.structs.replace(
+            train, too_long=lengths.total(), dropped=train.dropped + sum(lengths.elements())
+        )
+        if not train.rows:
             raise RefusedError(
                 f"The documents fill no row of pack.length={options.length}.",
                 "Lower pack.length, or drop pack.drop_last. Nothing was replaced.",
@@ -126,8 +129,8 @@ class PackJob(DerivedJob[PackFigures]):
         for name, split in figures.splits.items():
             if split.too_long:
                 log.warning(
-                    "%s conversations of %s are longer than pack.length=%d, and were left out",
-                    *(f"{split.too_long:,}", name, figures.length),
+                    "left out as longer than pack.length=%d: %s, which `select` lists with these keys",
+                    *(figures.length, plural(split.too_long, "conversation")),
                 )
             if self.spec.sources.uncut and split.cuts and figures.strategy == "concat":
                 log.warning(

@@ -137,14 +137,11 @@ def row_schema(dtypes: dict[str, str]) -> pa.Schema:
 
 @dataclass(frozen=True)
 class Packer:
-    """`uncut` has the numbers of the sources whose documents are of no use in pieces."""
-
     work: Work
     blocks: Buckets
     options: PackConfig
     pad_id: int | None
     schema: pa.Schema
-    uncut: list[int]
     infiller: Infiller | None
 
     def __call__(self, task: WriteTask, stem: str) -> Packed:
@@ -188,8 +185,7 @@ class Packer:
             if options.strategy == "none":
                 pieces = documents.cut(np.zeros(0, np.int64))
             else:
-                kept = self._without_long_uncut(documents, counts)
-                pieces = cut_long(kept, options.length - room * (kept.lengths > options.length))
+                pieces = cut_long(documents, options.length - room * (documents.lengths > options.length))
             if self.infiller:
                 pieces = self.infiller.rearrange(pieces, counts)
             if options.strategy == "none":
@@ -197,13 +193,6 @@ class Packer:
             elif len(pieces):
                 seed = int(arrays.view(documents.metadata["key"])[0]) if options.shuffle else None
                 yield best_fit(pieces, options.length, seed)
-
-    def _without_long_uncut(self, documents: Documents, counts: Counter[str]) -> Documents:
-        is_long = (documents.lengths > self.options.length) & np.isin(
-            arrays.view(documents.metadata["origin"]), self.uncut
-        )
-        counts.update(too_long=int(is_long.sum()), dropped=int(documents.lengths[is_long].sum()))
-        return documents.take(np.flatnonzero(~is_long))
 
     def _columns(self, rows: Rows) -> pa.RecordBatch:
         columns = {name: Ragged(values, rows.borders) for name, values in rows.pieces.tokens.items()}

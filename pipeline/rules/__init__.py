@@ -60,7 +60,14 @@ def check_tokenizer(subject: Subject, options: ValidateConfig) -> Validation:
             skipped.append(Skipped(rule.name, reason))
             continue
         findings += [
-            Finding(rule.name, p.severity or rule.severity, spec.files.name(p.kind), p.key, p.message, rule.remedy)
+            Finding(
+                rule.name,
+                p.severity or rule.severity,
+                spec.files.name(p.kind),
+                p.key,
+                p.message,
+                p.remedy or rule.remedy,
+            )
             for p in rule.check(subject)
         ]
     failing = _ORDER[:2] if options.strict else _ORDER[:1]

@@ -18,7 +18,7 @@ def _round_trip(spec: Spec, text: str) -> str:
 
 def _spelled(subject: Subject, text: str) -> str:
     """What the ids say, with no decoder in between."""
-    tokens = subject.spec.compiled.decode_tokens(plain_ids(subject.spec.compiled, text))
+    tokens = [subject.spec.compiled.id_to_token(id) or "" for id in plain_ids(subject.spec.compiled, text)]
     if subject.spec.byte_level:
         data = (token.encode() if token in subject.spec.added else from_alphabet(token) for token in tokens)
         return b"".join(data).decode("utf-8", "replace")

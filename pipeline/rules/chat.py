@@ -1,8 +1,12 @@
 """Rules on the chat template. They apply where the corpus is read as conversations."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from pipeline.chat.answers import MARKER, UNCERTAIN_REMEDY, AnswerFinder
+from pipeline.chat.conversations import BadConversationError, Conversation
+from pipeline.chat.probes import THOUGHT, WITH_REASONING
+from pipeline.chat.rows import KEEP_REASONING
 from pipeline.errors import TokenizerError
 from pipeline.rules.rule import Problem, Subject, quoted, rule
 from pipeline.tokenizer.engines.reference import plain_ids
@@ -75,3 +79,13 @@ def chat_doubles_bos(subject: Subject) -> Iterator[Problem]:
     for finder in _finders(subject):
         if plain_ids(subject.spec.compiled, finder.probe.text)[:2] == [subject.spec.role_id("bos")] * 2:
             yield Problem(CHAT_TEMPLATE, "", f"a conversation starts with {finder.probe.text[:60]!r}")
+
+
+@rule("warning", f"If the records have reasoning, {KEEP_REASONING}. Or consent with chat.allow_loss=[reasoning].")
+def chat_strips_reasoning(subject: Subject) -> Iterator[Problem]:
+    """The chat template removes the reasoning even of the last answer, so a record that has any is rejected."""
+    for finder in _finders(subject):
+        with suppress(BadConversationError):
+            texts = [finder.render(Conversation(messages, finder.tools)).text for messages in WITH_REASONING]
+            if not any(THOUGHT in text for text in texts):
+                yield Problem(CHAT_TEMPLATE, "", f"the template {finder.template.name} strips all reasoning")

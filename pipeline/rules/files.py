@@ -4,9 +4,25 @@ from collections.abc import Iterator
 
 from pipeline.errors import some
 from pipeline.rules.rule import Problem, Severity, Subject, grouped, rule
-from pipeline.tokenizer.files import CONFIG, CONVERSION, MODEL, TOKENIZER
+from pipeline.tokenizer.files import CONFIG, MODEL, TOKENIZER
 
 _GET_VOCABULARY = "Set tokenizer.vocabulary=train, or tokenizer.vocabulary=PATH to borrow one."
+_AUTO = "`from transformers import AutoTokenizer; AutoTokenizer.from_pretrained(FOLDER).save_pretrained(NEW_FOLDER)`"
+_ADD_BOS = "Give NEW_FOLDER as tokenizer.path, and set encode.bos=true if the model wants BOS, as Mistral and Llama do."
+_CONVERSIONS = {
+    "tekken": "Convert it once, with transformers and mistral-common installed: "
+    "`from transformers.integrations.mistral import convert_tekken_tokenizer; "
+    f"convert_tekken_tokenizer(FILE).save_pretrained(NEW_FOLDER)`. {_ADD_BOS}",
+    "tiktoken": "This file lacks its pattern and its special tokens, so prefer the model's own tokenizer.json. Or take "
+    "them from the model's code, with SPECIAL_TOKENS as a list in the order of their ids, in which a placeholder fills "
+    "each gap. Then, with transformers and tiktoken installed: `from transformers import PreTrainedTokenizerFast; "
+    "from transformers.convert_slow_tokenizer import TikTokenConverter; PreTrainedTokenizerFast(tokenizer_object="
+    "TikTokenConverter(FILE, PATTERN, extra_special_tokens=SPECIAL_TOKENS).converted(), bos_token=BOS, eos_token=EOS)"
+    f".save_pretrained(NEW_FOLDER)`. {_ADD_BOS}",
+    "sentencepiece": "Convert it once, with transformers, sentencepiece and protobuf installed. Put it alone into a "
+    f"FOLDER, as tokenizer.model, and run {_AUTO}. {_ADD_BOS}",
+    "transformers": f"Convert it once, from the FOLDER that also has the model's config.json: {_AUTO}.",
+}
 _NO_LIMIT = 10**9
 # The pre-tokenizer that `transformers` 5 builds for a class, whatever tokenizer.json holds.
 _CLASS_SPLITS = {"Llama": ["Metaspace"], "GPT2": ["ByteLevel"], "GPTNeoX": ["ByteLevel"], "Roberta": ["ByteLevel"]}
@@ -35,12 +51,14 @@ def title_above_json(subject: Subject) -> Iterator[Problem]:
             yield Problem(kind, "line 1", f"the title {file.title[:60]!r} stands above the JSON")
 
 
-@rule("error", CONVERSION, waivable=False)
+@rule("error", "Convert it once with `transformers`. The finding has the Python for its kind of file.", waivable=False)
 def vocabulary_needs_conversion(subject: Subject) -> Iterator[Problem]:
-    """The vocabulary exists only as a SentencePiece model, or as vocab.json and merges.txt."""
+    """The vocabulary exists only as a SentencePiece model, tekken.json, a tiktoken file, or vocab.json or vocab.txt."""
     files = subject.spec.files
     if files.slow_vocabularies and TOKENIZER not in files.by_kind and not subject.awaits_vocabulary:
-        yield Problem(files.slow_vocabularies[0], "", f"found {some(files.slow_vocabularies)}, and no {TOKENIZER}")
+        name, form = min(files.slow_vocabularies.items(), key=lambda item: list(_CONVERSIONS).index(item[1]))
+        message = f"found {some(files.slow_vocabularies)}, and no {TOKENIZER}"
+        yield Problem(name, "", message, remedy=_CONVERSIONS[form])
 
 
 @rule("warning", _GET_VOCABULARY, waivable=False)

@@ -50,12 +50,13 @@ class Subject:
 
 @dataclass(frozen=True)
 class Problem:
-    """What a rule saw, and in which kind of file. `severity` overrides the rule's."""
+    """What a rule saw, and in which kind of file. `severity` and `remedy` override the rule's."""
 
     kind: str
     key: str
     message: str
     severity: Severity | None = None
+    remedy: str | None = None
 
 
 Check = Callable[[Subject], Iterable[Problem]]

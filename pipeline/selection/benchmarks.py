@@ -17,7 +17,6 @@ from pipeline.corpus.items import Item, list_benchmarks, read_items
 from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import Range, TaskReceipt, Work, WorkPhase
-from pipeline.output.columns import IDS
 from pipeline.selection.sources import MixInput
 from pipeline.stats.model import BenchmarkFigures
 from pipeline.tokenizer.engines.reference import TokenizersEngine
@@ -54,8 +53,7 @@ class Index:
         )
 
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
-        chunks = source.word_reader.of_ids(Ragged.of(rows[IDS]).take(candidates))
-        return np.concatenate([self.phrases.search(words) for words in chunks])
+        return np.concatenate([self.phrases.search(words) for words in source.words(rows, candidates)])
 
     def describe(self, matches: Ints) -> list[str | None]:
         return list(arrays.take(self.work.read_whole(self.receipt.files[2])["name"], matches).to_pylist())

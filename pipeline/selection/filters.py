@@ -14,6 +14,7 @@ from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import Work
 from pipeline.selection.benchmarks import Benchmarks
 from pipeline.selection.sources import MixInput, Sources
+from pipeline.selection.too_long import RowLimit
 from pipeline.words.phrases import NONE
 
 
@@ -29,23 +30,32 @@ class Filter(Protocol):
 
 @dataclass(frozen=True)
 class LengthFilter:
+    """A match is 0, or the length of a conversation's row that does not fit a pack's."""
+
     reason: ClassVar[str] = "length"
     least: int
     most: int
+    limit: RowLimit | None
 
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
-        lengths = arrays.view(rows["length"])[candidates]
-        return np.where((lengths < self.least) | (lengths > self.most), 0, NONE)
+        longest = source.longest(rows)
+        matches = np.where((longest < self.least) | (longest > self.most), 0, NONE)
+        if self.limit and not source.encoder.may_cut:
+            is_long = self.limit.kept(rows) == 0 if self.limit.cuts else longest > self.limit.length
+            matches = np.where(is_long & (matches == NONE), arrays.view(rows["length"]), matches)
+        return matches[candidates]
 
     def describe(self, matches: Ints) -> list[str | None]:
-        return [None] * len(matches)
+        return [
+            f"{length} tokens, in a conversation too long for pack.length" if length else None for length in matches
+        ]
 
 
 def make_filters(
     work: Work, sources: Sources, options: SelectConfig, benchmarks: Benchmarks | None
 ) -> Generator[Phase[Any], None, list[Filter]]:
     """The phases that prepare the filters, and then the filters in the order in which they apply."""
-    filters: list[Filter] = [LengthFilter(options.min_tokens or 0, options.max_tokens or 2**62)]
+    filters: list[Filter] = [LengthFilter(options.min_tokens or 0, options.max_tokens or 2**62, sources.limit)]
     if benchmarks:
         filters.append((yield from benchmarks.index(work, sources.inputs[0])))
     return filters

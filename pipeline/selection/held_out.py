@@ -19,7 +19,7 @@ from pipeline.jobs.runner import Phase, Task
 from pipeline.jobs.work import Range, TaskReceipt, Work, WorkPhase
 from pipeline.output.derived import DerivedManifest
 from pipeline.selection.sources import DocumentRange, Sources
-from pipeline.selection.split import NO_KEY, id_keys
+from pipeline.selection.split import NO_KEY, id_keys, position_keys
 from pipeline.selection.statuses import FilterCounts, Recount, Status, decisions_of
 from pipeline.storage.parts import Part, read_part
 from pipeline.storage.storage import Storage
@@ -62,8 +62,8 @@ class Memory:
             rows = pa.concat_batches(list(read_part(storage, self.file, remedy)))
             keys = arrays.view(rows["key"])
             return keys, keys[arrays.view(rows["is_only_key"]) > 0]
-        places = [id_keys(rows)["place"] for part in self.index for rows in read_part(storage, part, remedy)]
-        return _sorted(places), _NO_KEYS
+        pieces = (rows for part in self.index for rows in read_part(storage, part, remedy))
+        return _sorted([keys for rows in pieces for keys in (id_keys(rows)["place"], position_keys(rows))]), _NO_KEYS
 
     def change_to(self, new: SelectConfig) -> str | None:
         """How these keys would give up documents that the earlier ones held out, if they would."""

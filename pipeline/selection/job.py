@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 import msgspec
 
-from pipeline.config import MixConfig, SelectConfig
+from pipeline.config import MixConfig, PackConfig, SelectConfig
 from pipeline.errors import OutdatedPlanError, RefusedError, SnapshotGoneError, StorageError, plural, some
 from pipeline.jobs import exchange
 from pipeline.jobs.runner import Deferred, Phase, Submission
@@ -22,8 +22,9 @@ from pipeline.selection import documents
 from pipeline.selection.dedup import signatures
 from pipeline.selection.held_out import Memory, memory_name
 from pipeline.selection.select import Selection, SelectionSpec
-from pipeline.selection.sources import open_sources
+from pipeline.selection.sources import Sources, open_sources
 from pipeline.selection.split import warn_of_split
+from pipeline.selection.too_long import RowLimit
 from pipeline.stats.model import SelectFigures, SourceFigures
 from pipeline.storage.parts import Part
 from pipeline.storage.sealed import to_json
@@ -55,6 +56,13 @@ class Request:
     select: SelectConfig
     mix: MixConfig
     keep: int
+    pack: PackConfig | None = None
+
+    def strategy(self, sources: Sources) -> str | None:
+        """How the documents will be packed, if they will."""
+        if self.pack is None or self.pack.strategy != "auto":
+            return self.pack.strategy if self.pack else None
+        return "best_fit" if sources.uncut else "concat"
 
 
 class DerivedJob(ABC, Generic[F]):
@@ -77,6 +85,8 @@ class DerivedJob(ABC, Generic[F]):
         sources = open_sources(request.mix, request.output, request.snapshot)
         if self.trains:
             sources.check_mix(request.mix, request.select)
+        if request.pack and request.strategy(sources) == "best_fit" and sources.uncut:
+            sources = replace(sources, limit=RowLimit(request.pack.length, request.pack.too_long))
         self.spec = SelectionSpec(sources, request.select, request.mix)
         self.settings = self.prepare() | self.spec.settings()
         self._origins = [source.origin for source in sources.inputs]

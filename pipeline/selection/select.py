@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
 from pipeline.checks import token_count
 from pipeline.config import MixConfig, SelectConfig
@@ -45,6 +46,9 @@ class SelectionSpec:
     def __post_init__(self) -> None:
         if self.options.split_by != "ids":
             require_column(self.sources, self.options.split_by, "select.split_by")
+        if self.options.benchmarks or self.options.dedup_mode == "near":
+            for source in self.sources.inputs:
+                source.require_comparable()
 
     @property
     def is_mixed(self) -> bool:
@@ -59,8 +63,11 @@ class SelectionSpec:
         if self.benchmarks:
             changed["benchmarks"] = list(map(redact, self.benchmarks.paths))
             changed["benchmark_digests"] = self.benchmarks.digests
+        settings: dict[str, Any] = {"select": changed} if changed or self.is_mixed else {}
+        if self.sources.limit:
+            settings |= asdict(self.sources.limit)
         if not self.is_mixed:
-            return {"select": changed} if changed else {}
+            return settings
         sources = {
             s.name: {k: v for k, v in asdict(s.options).items() if k not in ("dir", "snapshot")}
             for s in self.sources.inputs
@@ -71,7 +78,7 @@ class SelectionSpec:
             "max_epochs": self.mix.max_epochs,
             "seed": self.mix.seed,
         }
-        return {"select": changed, "mix": mix}
+        return settings | {"mix": mix}
 
     def phases(self, work: Work, memory: Memory | None) -> Generator[Phase[Any], None, "Selection"]:
         """Without a `memory`, the folder holds nothing out for good."""
@@ -82,6 +89,9 @@ class SelectionSpec:
         whole = [1] * len(inputs), [LastPass()] * len(inputs)
         selection = Selection(self, work, by_reason, counts, held_out if memory else None, *whole)
         for number, source in enumerate(inputs):
+            if limit := self.sources.limit:
+                lengths = selection.too_long(number)
+                limit.check(source.name, lengths, selection.considered(number) - lengths.total())
             if source.options.include and not selection.considered(number):
                 raise ConfigError(
                     f"mix.sources.{source.name}.include matches no document of {source.snapshot.storage.root}.",
@@ -168,12 +178,20 @@ class Selection:
     def matches(self, reason: str) -> Counter[int]:
         return sum((Counter(counted.matches.get(reason, {})) for counted in self.counts), Counter())
 
+    def too_long(self, source: int) -> Counter[int]:
+        """The lengths of its rows that do not fit a pack's."""
+        lengths: Counter[int] = Counter()
+        for group, counted in zip(self.spec.sources.groups, self.counts, strict=True):
+            lengths.update(counted.matches.get("length", {}) if group.source == source else {})
+        del lengths[0]
+        return lengths
+
     def count(self, figure: str, source: int, status: int) -> int:
         pairs = zip(self.spec.sources.groups, self.counts, strict=True)
         return sum(getattr(counted, figure)[status] for group, counted in pairs if group.source == source)
 
     def considered(self, source: int) -> int:
-        documents = self.spec.sources.inputs[source].snapshot.manifest.documents
+        documents = self.spec.sources.inputs[source].snapshot.manifest.rows
         return documents - self.count("documents", source, Status.NOT_INCLUDED)
 
     def why_empty(self, source: int) -> str:
@@ -250,4 +268,8 @@ def _documents(rows: pa.RecordBatch, sources: Sources, source: int, metadata: li
             tokens[column.name] = Ragged.of(rows[column.name]).values
         else:
             tokens[column.name] = np.full(len(ids.values), column.absent, column.dtype)
-    return Documents(tokens, ids.offsets, rows.select(metadata))
+    lengths = sources.lengths(rows, sources.inputs[source])
+    if lengths.sum() < len(ids.values):
+        is_kept = arrays.ranks(ids.lengths) < np.repeat(lengths, ids.lengths)
+        tokens = {name: values[is_kept] for name, values in tokens.items()}
+    return Documents(tokens, arrays.offsets_of(lengths), rows.select(metadata))

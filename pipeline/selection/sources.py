@@ -10,23 +10,23 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Mask, Ragged, in_groups
-from pipeline.chat.templates import boilerplate
 from pipeline.config import MixConfig, MixSource, SelectConfig
 from pipeline.corpus.listing.names import matches
 from pipeline.encoders import ENCODERS
 from pipeline.encoders.encoder import Encoder
 from pipeline.errors import ConfigError, RefusedError, some
-from pipeline.output.columns import IDS, TokenColumn
+from pipeline.output.columns import COMPARED, DIGEST, IDS, QUESTION, WORDS, TokenColumn
 from pipeline.output.derived import Origin
 from pipeline.output.output import Output
 from pipeline.output.snapshot import SOURCES, Snapshot
 from pipeline.selection import documents
 from pipeline.selection.documents import inside_framing
+from pipeline.selection.too_long import RowLimit
 from pipeline.stats.sources import read_sources
 from pipeline.storage.parts import Part
 from pipeline.storage.storage import location_of
 from pipeline.tokenizer.token_text import TokenText
-from pipeline.words.runs import WordReader
+from pipeline.words.runs import WordReader, Words
 
 _SPAN_DOCUMENTS = 1 << 17
 
@@ -66,13 +66,46 @@ class MixInput:
 
     def contents(self, rows: pa.RecordBatch) -> pa.Array:
         """Equal for exact copies, also in outputs that differ in their framing or in the type of their ids."""
+        if self._compares_records:
+            return rows[COMPARED].field(DIGEST)
         ids = Ragged.of(rows[IDS])
         own = ids.slices(*inside_framing(ids, self.framing))
         return Ragged(own.values.astype("<u4", copy=False), own.offsets).as_binary()
 
+    @property
+    def _compares_records(self) -> bool:
+        return self.is_chat and self.snapshot.manifest.encoder.revision > 1
+
+    def words(self, rows: pa.RecordBatch, chosen: Ints | None = None, *, signs: bool = False) -> Iterator[Words]:
+        """What each of the rows says."""
+        reader = self.word_and_sign_reader if signs else self.word_reader
+        own = Ragged.of(rows[COMPARED].field(WORDS) if self._compares_records else rows[IDS])
+        own = own if chosen is None else own.take(chosen)
+        return reader.of_utf8(own) if self._compares_records else reader.of_ids(own)
+
+    def follows(self, rows: pa.RecordBatch) -> Mask:
+        """Which rows are further ones of a conversation. They lie in the batch of its first, and share its fate."""
+        return arrays.nulls(rows[COMPARED].field(WORDS)) if self._compares_records else np.zeros(len(rows), bool)
+
+    def longest(self, rows: pa.RecordBatch) -> Ints:
+        """For each row, the length of the longest one of its document."""
+        lengths = arrays.view(rows["length"])
+        if not (follows := self.follows(rows)).any():
+            return lengths
+        longest: Ints = np.maximum.reduceat(lengths, np.flatnonzero(~follows))[np.cumsum(~follows) - 1]
+        return longest
+
+    def require_comparable(self) -> None:
+        if self.is_chat and not self._compares_records:
+            raise RefusedError(
+                f"The conversations of {self.snapshot.storage.root} are from an earlier release, whose rows do not "
+                "tell their own words from the template's, as select.dedup=near and select.benchmarks need.",
+                "Refresh it with `tokenmill run`.",
+            )
+
     def split_values(self, rows: pa.RecordBatch) -> pa.Array:
         """What the default split hashes. It must never change, or a new folder would hold out other documents."""
-        return Ragged.of(rows[IDS]).as_binary()
+        return rows[COMPARED].field(QUESTION) if self._compares_records else Ragged.of(rows[IDS]).as_binary()
 
     def files(self) -> set[str]:
         """The files that it takes documents from."""
@@ -83,11 +116,6 @@ class MixInput:
         """A pattern may fit a row's `source`, or a folder above it."""
         patterns = self.options.include
         return not patterns or any(matches(patterns, path) for path in accumulate(name.split("/"), "{}/{}".format))
-
-    @cached_property
-    def boilerplate(self) -> list[str]:
-        """What a chat template has written around the content."""
-        return boilerplate(self.snapshot.spec(), self.snapshot.manifest.recipe.entries) if self.is_chat else []
 
     def includes(self, rows: pa.RecordBatch) -> Mask:
         if not self.options.include:
@@ -134,6 +162,14 @@ class DocumentRange:
 class Sources:
     inputs: list[MixInput]
     is_mix: bool
+    limit: RowLimit | None = None
+
+    def lengths(self, rows: pa.RecordBatch, source: MixInput) -> Ints:
+        """How many tokens are taken of each row, if it is taken."""
+        if self.limit and self.limit.cuts and not source.encoder.may_cut:
+            kept = self.limit.kept(rows)
+            return np.where(kept, kept, arrays.view(rows["length"]))
+        return arrays.view(rows["length"])
 
     def check_mix(self, mix: MixConfig, select: SelectConfig) -> None:
         """Refuse sources that a model should not be trained on together."""
@@ -145,6 +181,13 @@ class Sources:
                 raise RefusedError(
                     f"{both} have different BOS or EOS tokens: `{ours.recipe.framing}` and `{theirs.recipe.framing}`.",
                     "Tokenize both with the same encode.* keys, or set mix.same_framing=false.",
+                )
+            templates = [manifest.recipe.entries.get("chat.template") for manifest in (ours, theirs)]
+            if mix.same_framing and all(templates) and templates[0] != templates[1]:
+                raise RefusedError(
+                    f"{both} have different chat templates. One is as {ours.encoder.layout}, "
+                    f"and the other as {theirs.encoder.layout}.",
+                    "Tokenize both with the same chat.template, or set mix.same_framing=false.",
                 )
             may_repeat = mix.tokens is not None or one.options.epochs is not None or other.options.epochs is not None
             if may_repeat or select.dedup_mode != "off" or set(ours.parts).isdisjoint(theirs.parts):

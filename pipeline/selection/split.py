@@ -34,7 +34,14 @@ def is_drawn(rows: pa.RecordBatch, source: MixInput, candidates: Mask, options: 
 def keys_of(rows: pa.RecordBatch, source: MixInput) -> pa.RecordBatch:
     """Hashes of each document's `content`, of its `id`, and of its `place`: the id together with its file."""
     keys = {"content": arrays.row_hashes(source.contents(rows), 1), **id_keys(rows)}
+    keys["position"] = position_keys(rows) if source.is_chat else np.full(len(rows), NO_KEY, np.uint64)
     return arrays.record_batch({name: arrays.numbers(values) for name, values in keys.items()})
+
+
+def position_keys(rows: pa.RecordBatch) -> Ints:
+    """Of its file and row. A folder that split conversations by their tokens knows those without an id by no more."""
+    files = arrays.row_hashes(Ragged.of(rows["source"]).as_binary(), 4)
+    return arrays.scramble(files + arrays.view(rows["row"]).astype(np.uint64))
 
 
 def id_keys(rows: pa.RecordBatch) -> dict[str, Ints]:

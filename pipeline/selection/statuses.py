@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from itertools import pairwise
 
@@ -39,6 +39,20 @@ class Decisions:
     statuses: Ints
     lengths: Ints
     matches: Ints
+    follows: Ints
+
+    @property
+    def are_compared(self) -> Mask:
+        return self.stay & (self.follows < 1)
+
+    def as_one(self) -> "Decisions":
+        """With the further rows of each document given the status of its first, unless they are left out themselves."""
+        if not self.follows.any():
+            return self
+        places = np.arange(len(self.follows))
+        firsts = np.maximum.accumulate(np.where(self.follows, 0, places))
+        deciding = np.where(self.stay | self.are_copies, firsts, places)
+        return replace(self, statuses=self.statuses[deciding], matches=self.matches[deciding])
 
     @property
     def stay(self) -> Mask:
@@ -49,7 +63,7 @@ class Decisions:
         return np.isin(self.statuses, [STATUS_OF["exact"], STATUS_OF["near"]])
 
     def rows(self, start: int, end: int) -> "Decisions":
-        return Decisions(self.statuses[start:end], self.lengths[start:end], self.matches[start:end])
+        return Decisions(*(getattr(self, name)[start:end] for name in _COLUMNS))
 
     @classmethod
     def joined(cls, pieces: Sequence["Decisions"]) -> "Decisions":
@@ -74,6 +88,7 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
 
     @classmethod
     def write(cls, work: Work, stem: str, decisions: Decisions) -> "FilterCounts":
+        decisions = decisions.as_one()
         rows = arrays.record_batch({name: arrays.numbers(getattr(decisions, name)) for name in _COLUMNS})
         filtered = np.flatnonzero((decisions.statuses >= len(Status)) & ~decisions.are_copies)
         return cls(
@@ -89,7 +104,8 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
     def read(self, work: Work) -> Decisions:
         if not self.files:
             count = sum(self.documents)
-            return Decisions(np.zeros(count, np.uint8), np.zeros(count, np.int64), np.full(count, NONE))
+            nothing = np.zeros(count, np.uint8)
+            return Decisions(nothing, np.zeros(count, np.int64), np.full(count, NONE), nothing)
         rows = work.read_whole(self.files[0])
         return Decisions(*(arrays.view(rows[name]) for name in _COLUMNS))
 
@@ -140,7 +156,8 @@ def apply_filters(
             statuses[is_drawn(rows, source, statuses == Status.TRAIN, options)] = Status.VALIDATION
         if keyed:
             keys.add(keys_of(rows, source))
-        pieces.append(Decisions(statuses, arrays.view(rows["length"]).copy(), matches))
+        lengths = sources.lengths(rows, source).copy()
+        pieces.append(Decisions(statuses, lengths, matches, source.follows(rows).view(np.uint8)))
         advance(int(pieces[-1].lengths.sum()))
     counts = FilterCounts.write(work, stem, Decisions.joined(pieces))
     counts.files.extend(keys.finish())

@@ -75,6 +75,8 @@ class Search:
         if source is None:
             return manifest.parts
         counts = {file.source: file for file in read_sources(self.snapshot.read(SOURCES))}
+        if source in counts and manifest.rows != manifest.documents:
+            return manifest.parts
         if source not in counts:
             near = [name for name in counts if name.endswith(f"/{source}") or source.endswith(f"/{name}")]
             near = near or difflib.get_close_matches(source, list(counts)[:10_000], n=1, cutoff=0)

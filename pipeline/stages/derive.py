@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from pipeline.checks import check, required
-from pipeline.config import Config, ExecutorConfig, TaskConfig
+from pipeline.config import Config, ExecutorConfig, PackConfig, TaskConfig
 from pipeline.corpus.blocklist import Blocklist
 from pipeline.errors import ConfigError
 from pipeline.jobs.executors import choose_executor
@@ -46,28 +46,29 @@ def select(config: Config) -> SelectResult:
 
 def _run(config: Config, location: str) -> DerivedResult:
     folder = DerivedFolder(location, "select", SelectFigures)
-    return _derive(config, SelectJob(folder, _request(config), explains=bool(config.select.dir)))
+    request = _request(config, None if config.pack == PackConfig() else config.pack)
+    return _derive(config, SelectJob(folder, request, explains=bool(config.select.dir)))
 
 
 def pack(config: Config) -> DerivedResult:
     check(config)
     folder = DerivedFolder(required(config.pack.dir, "pack.dir"), "pack", PackFigures)
-    return _derive(config, PackJob(folder, _request(config), config.pack))
+    return _derive(config, PackJob(folder, _request(config, config.pack)))
 
 
 def export(config: Config) -> DerivedResult:
     check(config)
     folder = DerivedFolder(required(config.export.dir, "export.dir"), "export", ExportFigures)
-    return _derive(config, ExportJob(folder, _request(config), config.export))
+    return _derive(config, ExportJob(folder, _request(config, None), config.export))
 
 
-def _request(config: Config) -> Request:
+def _request(config: Config, pack: PackConfig | None) -> Request:
     if config.snapshot is not None and any(source.snapshot is None for source in config.mix.sources.values()):
         raise ConfigError(
             f"snapshot={config.snapshot} does not say which source of the mix it is for.",
             "Give it as mix.sources.NAME.snapshot.",
         )
-    return Request(config.output.dir, config.snapshot, config.select, config.mix, config.gc.keep)
+    return Request(config.output.dir, config.snapshot, config.select, config.mix, config.gc.keep, pack)
 
 
 def _derive(config: Config, job: DerivedJob[Any]) -> DerivedResult:

@@ -23,11 +23,6 @@ def _losses(stats: Stats) -> Iterator[tuple[str, str, str]]:
     if bad := records.rejected - records.blocked:
         message = f"{bad:,} of {plural(records.read, 'record')} could not be read."
         yield "rejects", message, "rejects.jsonl has the file, line and reason of each."
-    if stats.chat and stats.chat.dropped_tool_calls:
-        message = (
-            f"The chat template leaves out the tool calls of {plural(stats.chat.dropped_tool_calls, 'conversation')}."
-        )
-        yield "tool-calls", message, "Give a template that writes them as chat.template, or leave those records out."
     if stats.unk and stats.unk.rate > _UNK_RATE:
         message = f"{stats.unk.rate:.2%} of the tokens are unk: text that the tokenizer cannot spell."
         yield ("unk", message, "Use a tokenizer that covers these scripts and symbols, or leave those sources out.")

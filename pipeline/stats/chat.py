@@ -44,6 +44,6 @@ def summarize_chat(tally: Tally, tokens: int) -> Chat | None:
         roles={name: Role(tally.events[f"turns.{name}"], tally.events[f"tokens.{name}"]) for name in names},
         trained_tokens=tally.events["trained"],
         trained_share=ratio(tally.events["trained"], tokens),
-        dropped_tool_calls=tally.events["dropped_tool_calls"],
+        rows=int(tally.lengths.sum()) + tally.long_lengths.total(),
         example=with_command(tally.example),
     )

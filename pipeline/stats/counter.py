@@ -73,12 +73,13 @@ def _count_records(tally: Tally, batch: Batch, ids: Ragged, fields: Fields) -> N
     tally.add_rejects(reject for reject in batch.rejects if reject.reason != BLOCKED)
     for name, start, end in batch.source_runs():
         source = tally.source(name)
-        source.documents += end - start
+        source.documents += end - start - int(np.count_nonzero(batch.follows[start:end]))
         source.tokens += int(ids.offsets[end] - ids.offsets[start])
         source.text_bytes += int(batch.sizes[start:end].sum())
-    tally.events["without_id"] += batch.metadata["id"].null_count
+    records = batch.take(np.flatnonzero(~batch.follows)) if batch.follows.any() else batch
+    tally.events["without_id"] += records.metadata["id"].null_count
     for path in fields.corpus.keep_fields:
-        tally.kept_fields[path] += len(batch) - batch.metadata[fields.kept_column(path)].null_count
+        tally.kept_fields[path] += len(records) - records.metadata[fields.kept_column(path)].null_count
 
 
 class TokenCounter:

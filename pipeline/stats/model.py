@@ -154,8 +154,8 @@ class Chat(msgspec.Struct):
     roles: dict[str, Role]
     trained_tokens: int
     trained_share: float
-    dropped_tool_calls: int
     example: Example
+    rows: int | None = None
 
 
 class Change(msgspec.Struct):

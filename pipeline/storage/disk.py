@@ -85,7 +85,7 @@ class DiskStorage:
 
     def files(self, folder: str = "") -> dict[str, Entry]:
         found = {}
-        for parent, _, names in os.walk(self.folder / folder):
+        for parent, _, names in os.walk(self.folder / folder, onerror=_unless_gone):
             prefix = f"{os.path.relpath(parent, self.folder)}/".removeprefix("./")
             for name in names:
                 with suppress(FileNotFoundError):
@@ -104,7 +104,7 @@ class DiskStorage:
         os.replace(local, target)
         sync(target.parent)
 
-    def put_stream(self, blocks: Iterable[bytes], path: str) -> None:
+    def put_stream(self, blocks: Iterable[bytes], path: str, size: int) -> None:
         write(self, path, blocks)
 
     def copy(self, source: str, path: str) -> None:
@@ -240,3 +240,9 @@ class DiskStorage:
                 lock.truncate(0)
                 with suppress(OSError):
                     fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a forked child has it too
+
+
+def _unless_gone(error: OSError) -> None:
+    """A folder that cannot be listed is not an empty one."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error

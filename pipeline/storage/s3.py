@@ -10,7 +10,8 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
-from itertools import chain, islice
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -26,8 +27,8 @@ from pipeline.version import FORMAT_VERSION
 T = TypeVar("T")
 _REQUESTS_AT_ONCE = 32
 _UPLOAD_CHUNK_BYTES = 16 << 20
-# An upload has at most 10,000 pieces, so they grow, to reach S3's limit of 5 TB for an object.
-_PIECES_OF_A_SIZE = 1400
+_MOST_PIECES = 10_000
+_LARGEST_PLAIN_COPY = 5 * 10**9
 # S3's 409, ConditionalRequestConflict, is not among these: it asks for another try.
 _LOST_RACE = ("PreconditionFailed", "NoSuchKey")
 PATH = f"{PRIVATE}/lease.json"
@@ -109,38 +110,50 @@ class S3Storage:
         return Path(name)
 
     def put(self, local: Path, path: str) -> None:
-        self._write(
-            path, lambda fs, key: fs.put_file(str(local), key, chunksize=_UPLOAD_CHUNK_BYTES, max_concurrency=2)
-        )
+        piece = _piece_bytes(local.stat().st_size)
+        self._write(path, lambda fs, key: fs.put_file(str(local), key, chunksize=piece, max_concurrency=2))
         local.unlink()
 
-    def put_stream(self, blocks: Iterable[bytes], path: str) -> None:
+    def put_stream(self, blocks: Iterable[bytes], path: str, size: int) -> None:
         """Not with `fs.open`, which publishes the partial object if an exception ends the write."""
+        with self._upload(path) as (call, tags):
+            for number, piece in enumerate(_in_pieces(blocks, _piece_bytes(size)), 1):
+                tags.append(call("upload_part", PartNumber=number, Body=piece)["ETag"])
 
-        def call(operation: str, **arguments: object) -> Any:
-            return self._call(path, operation, Key=f"{self._prefix}/{path}".partition("/")[2], **arguments)
-
-        upload = call("create_multipart_upload")["UploadId"]
-        pieces: list[dict[str, object]] = []
-        held = bytearray()
+    @contextmanager
+    def _upload(self, path: str) -> Iterator[tuple[Callable[..., Any], list[str]]]:
+        """A way to make requests of a new upload, and the list for its pieces' ETags."""
+        start = partial(self._call, path, Key=f"{self._prefix}/{path}".partition("/")[2])
+        call = partial(start, UploadId=start("create_multipart_upload")["UploadId"])
+        tags: list[str] = []
         try:
-            for block in chain(blocks, [None]):
-                held += block or b""
-                is_last = block is None and (held or not pieces)
-                if is_last or len(held) >= _UPLOAD_CHUNK_BYTES << len(pieces) // _PIECES_OF_A_SIZE:
-                    answer = call("upload_part", UploadId=upload, PartNumber=len(pieces) + 1, Body=bytes(held))
-                    pieces.append({"PartNumber": len(pieces) + 1, "ETag": answer["ETag"]})
-                    held.clear()
-            call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": pieces})
+            yield call, tags
+            pieces = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
+            call("complete_multipart_upload", MultipartUpload={"Parts": pieces})
         except Exception:
-            call("abort_multipart_upload", UploadId=upload)
+            call("abort_multipart_upload")
             raise
 
     def _call(self, path: str, operation: str, **arguments: object) -> Any:
         return self._write(path, lambda fs, key: fs.call_s3(operation, Bucket=key.partition("/")[0], **arguments))
 
     def copy(self, source: str, path: str) -> None:
-        self._write(path, lambda fs, key: fs.cp_file(f"{self._prefix}/{source}", key))
+        """s3fs would copy a large object in pieces of 50 MB, one at a time, and fail above 524 GB."""
+        size = self._write(source, lambda fs, key: int(fs.info(key)["size"]))
+        if size <= _LARGEST_PLAIN_COPY:
+            self._write(path, lambda fs, key: fs.cp_file(f"{self._prefix}/{source}", key))
+            return
+        step = _piece_bytes(size)
+        with self._upload(path) as (call, tags):
+
+            def copy_piece(start: int) -> str:
+                origin = {
+                    "CopySource": f"{self._prefix}/{source}",
+                    "CopySourceRange": f"bytes={start}-{min(size, start + step) - 1}",
+                }
+                return str(call("upload_part_copy", PartNumber=start // step + 1, **origin)["CopyPartResult"]["ETag"])
+
+            tags += _in_threads(copy_piece, range(0, size, step))
 
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
         def attempt(fs: Any, key: str) -> bool:
@@ -183,6 +196,21 @@ class S3Storage:
 
     def exclusive(self) -> AbstractContextManager[None]:
         return lease(self)
+
+
+def _piece_bytes(size: int) -> int:
+    return max(_UPLOAD_CHUNK_BYTES, -(-size // _MOST_PIECES))
+
+
+def _in_pieces(blocks: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """All but the last have one size, as Cloudflare R2 demands."""
+    held = bytearray()
+    for block in blocks:
+        held += block
+        while len(held) > size:
+            yield bytes(held[:size])
+            del held[:size]
+    yield bytes(held)
 
 
 def _in_threads(action: Callable[[Any], T], paths: Iterable[object]) -> Iterator[T]:

@@ -63,7 +63,7 @@ class Storage(Protocol):
     def put(self, local: Path, path: str) -> None:
         """Move a scratch file into place, atomically and durably."""
 
-    def put_stream(self, blocks: Iterable[bytes], path: str) -> None:
+    def put_stream(self, blocks: Iterable[bytes], path: str, size: int) -> None:
         """The same for content that need not fit a local disk."""
 
     def copy(self, source: str, path: str) -> None:

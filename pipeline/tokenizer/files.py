@@ -10,6 +10,7 @@ import msgspec
 
 from pipeline.config import CONF_DIR
 from pipeline.errors import ConfigError, TokenizerError, some
+from pipeline.remote import patiently
 
 Json = dict[str, Any]
 TOKENIZER = "tokenizer.json"
@@ -24,11 +25,9 @@ NAMED_TEMPLATES = "additional_chat_templates"
 ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
 MAX_FILE_BYTES = 256 << 20
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SLOW_VOCABULARIES = (".model", ".tiktoken", "vocab.json", "merges.txt", "vocab.txt")
-CONVERSION = (
-    "Convert it once, in an environment with transformers and sentencepiece: "
-    "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(NEW_FOLDER) writes a tokenizer.json."
-)
+# Files that hold a vocabulary in another form than tokenizer.json.
+_SLOW_VOCABULARIES = re.compile(r"(\.model(\.v\d\w*)?|\.tiktoken|tekken.*\.json|vocab\.json|merges\.txt|vocab\.txt)$")
+_RANKS = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 
 
 @dataclass(frozen=True)
@@ -43,11 +42,14 @@ class File:
 
 @dataclass(frozen=True)
 class Files:
-    """A tokenizer's files by kind, which is the name that such a file usually has. `templates` are by path."""
+    """A tokenizer's files by kind, which is the name that such a file usually has. `templates` are by path.
+
+    `slow_vocabularies` has the form of each file that needs conversion, by its name.
+    """
 
     origin: str
     by_kind: dict[str, File]
-    slow_vocabularies: list[str] = field(default_factory=list)
+    slow_vocabularies: dict[str, str] = field(default_factory=dict)
     templates: dict[str, str] = field(default_factory=dict)
     chosen_roles: dict[str, str] = field(default_factory=dict)
 
@@ -92,9 +94,8 @@ def _download(repo: str, revision: str | None) -> Path:
 
     try:
         with disable_progress_bars():
-            folder = snapshot_download(
-                repo, revision=revision, allow_patterns=[*KINDS, CHAT_TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja"]
-            )
+            patterns = [*KINDS, CHAT_TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja"]
+            folder = patiently(lambda: snapshot_download(repo, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the Hub client passes on its HTTP library's errors
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
         raise TokenizerError(
@@ -107,7 +108,7 @@ def _download(repo: str, revision: str | None) -> Path:
 def _read_folder(folder: Path, origin: str) -> Files:
     present = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.is_file()}
     found = {kind: _read_json(present[kind]) for kind in KINDS if kind in present}
-    slow = [path.name for name, path in present.items() if name.endswith(_SLOW_VOCABULARIES)]
+    slow = {path.name: _form_of(path) for name, path in present.items() if _SLOW_VOCABULARIES.search(name)}
     if TOKENIZER not in found:
         renamed = [
             _read_json(path)
@@ -133,11 +134,18 @@ def _read_folder(folder: Path, origin: str) -> Files:
 def _read_one(path: Path, origin: str) -> Files:
     file = _read_json(path)
     kind = _kind_of(file.data) or (path.name if path.name in KINDS else None)
-    if kind is None and path.name.lower().endswith(_SLOW_VOCABULARIES):
-        return Files(origin, {}, [path.name])
+    if kind is None and (_SLOW_VOCABULARIES.search(path.name.lower()) or {"config", "vocab"} <= file.data.keys()):
+        return Files(origin, {}, {path.name: "tekken" if "config" in file.data else _form_of(path)})
     if kind is None and file.problem is None:
         file = File(file.name, {}, f"is JSON, but not a tokenizer file (its keys: {some(file.data) or 'none'})")
     return Files(origin, {kind or TOKENIZER: file})
+
+
+def _form_of(path: Path) -> str:
+    if path.suffix.lower() in (".json", ".txt"):
+        return "tekken" if "tekken" in path.name.lower() else "transformers"
+    with path.open("rb") as file:
+        return "tiktoken" if path.suffix == ".tiktoken" or _RANKS.match(file.read(200)) else "sentencepiece"
 
 
 def _kind_of(data: Json) -> str | None:

@@ -40,6 +40,7 @@ class Framed:
     lengths: Ints
     columns: dict[str, Ints] = field(default_factory=dict)
     chat: ChatCounts | None = None
+    row_columns: dict[str, pa.Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import xxhash
-from tokenizers import CompiledTokenizer, Tokenizer
 
 from pipeline.arrays import Ints, strings, take
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.files import CONFIG, MODEL, ROLES, TOKENIZER, Files, Json
+from pipeline.tokenizer.library import Compiled, compile_tokenizer
 from pipeline.tokenizer.roles import CHOSEN, FLAGS, Declaration, Role, added_tokens, declarations, resolve_roles
 from pipeline.tokenizer.schema import drop_mistyped
 from pipeline.tokenizer.template import steps
@@ -54,10 +54,6 @@ class Merges:
     @property
     def has_repeats(self) -> bool:
         return self._summary[1]
-
-
-def compile_tokenizer(tokenizer: Json) -> CompiledTokenizer:
-    return Tokenizer.from_str(msgspec.json.encode(tokenizer).decode()).compile()
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +162,7 @@ class Spec:
         }
 
     @cached_property
-    def loaded(self) -> CompiledTokenizer | str:
+    def loaded(self) -> Compiled | str:
         """The compiled tokenizer, or the library's reason for refusing it."""
         try:
             return compile_tokenizer(self.effective)
@@ -174,7 +170,7 @@ class Spec:
             return str(error)
 
     @property
-    def compiled(self) -> CompiledTokenizer:
+    def compiled(self) -> Compiled:
         if isinstance(self.loaded, str):
             raise TokenizerError(f"{self.files.origin} does not load: {self.loaded}", "Run `tokenmill validate`.")
         return self.loaded
@@ -182,7 +178,7 @@ class Spec:
     @cached_property
     def vocab(self) -> dict[str, int]:
         """Every token with the id that the library really gave it."""
-        return self.model_vocab | {token.content: id for id, token in self.compiled.added_tokens.items()}
+        return self.model_vocab | self.compiled.added_ids
 
     @cached_property
     def entries(self) -> tuple[Ints, pa.Array]:
@@ -229,6 +225,19 @@ class Spec:
         content = [self.effective | {"model": model}, vocab, self.merges.spaced]
         return xxhash.xxh3_128_hexdigest(msgspec.json.encode(content, order="sorted"))
 
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """The tokens that have a name for chat templates, such as `eot_token`, besides those of the roles."""
+        named = {name: value for name, value in self.config.items() if name.endswith("_token")}
+        for key in ("model_specific_special_tokens", "extra_special_tokens"):
+            named |= extra if isinstance(extra := self.config.get(key), dict) else {}
+        tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
+        return {
+            name: token
+            for name, token in tokens.items()
+            if isinstance(token, str) and name.removesuffix("_token") not in ROLES
+        }
+
     def export(self) -> dict[str, bytes]:
         """A folder that `transformers` loads with the same ids and roles.
 
@@ -240,6 +249,7 @@ class Spec:
             "format_version": FORMAT_VERSION,
             "tokenizer_class": "PreTrainedTokenizerFast",
             **roles,
+            **{name: token for name, token in self.named_tokens.items() if token in self.added},
             "additional_special_tokens": [token for token in self.special if token not in roles.values()],
             **{key: self.config[key] for key in _KEPT_SETTINGS if self.config.get(key) is not None},
             "added_tokens_decoder": {

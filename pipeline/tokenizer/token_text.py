@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property, lru_cache
 
 from pipeline.tokenizer.files import Json
+from pipeline.tokenizer.library import compile_tokenizer
 from pipeline.tokenizer.roles import model_unk
-from pipeline.tokenizer.spec import Spec, compile_tokenizer
+from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.template import steps
 
 # Unicode's White_Space. `str.isspace` also takes U+001C to U+001F.

@@ -109,7 +109,7 @@ def with_vocabulary(skeleton: Spec, tokenizer: Json, vocab_size: int | None) -> 
     for kind in (CONFIG, MODEL):
         if vocab_size and "vocab_size" in skeleton.files.data(kind):
             by_kind[kind] = replace(by_kind[kind], data=by_kind[kind].data | {"vocab_size": vocab_size})
-    merged = Spec.merge(replace(skeleton.files, by_kind=by_kind, slow_vocabularies=[]))
+    merged = Spec.merge(replace(skeleton.files, by_kind=by_kind, slow_vocabularies={}))
     return replace(merged, mistyped=skeleton.mistyped + merged.mistyped)
 
 

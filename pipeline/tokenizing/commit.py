@@ -8,7 +8,6 @@ from functools import cached_property
 from itertools import chain
 
 import pyarrow as pa
-import tokenizers
 
 from pipeline.config import GatesConfig
 from pipeline.corpus.batch import BatchBuilder
@@ -39,6 +38,7 @@ from pipeline.stats.summary import histogram_parquet, summarize
 from pipeline.storage.parts import Part, checked_blocks, empty_part
 from pipeline.storage.sealed import checksum_of, decode_or_none, to_json
 from pipeline.storage.storage import Storage, stage, this_process, write
+from pipeline.tokenizer import library
 from pipeline.tokenizing.changes import compare_sources, refuse_emptied
 from pipeline.tokenizing.inventory import Inventory
 from pipeline.tokenizing.phase import UnitPhase
@@ -182,7 +182,7 @@ class Commit:
             ),
             encoder=EncoderInfo(worker.encoder.name, worker.encoder.layout(), worker.encoder.revision),
             engine=self._engine(gathered.engines),
-            software={"tokenmill": __version__, "tokenizers": tokenizers.__version__, "pyarrow": pa.__version__},
+            software={"tokenmill": __version__, "tokenizers": library.VERSION, "pyarrow": pa.__version__},
             corpus=self.listing.origin,
             passed_over={reason: len(paths) for reason, paths in self.listing.passed_over.items()},
             blocklist=self._blocklist(gathered.blocked),

@@ -19,11 +19,13 @@ from pipeline.errors import CorpusError
 from pipeline.jobs.pool import release_memory
 from pipeline.output.receipts import key_of, segment_key, segment_stem, unit_ids, with_blocklist
 from pipeline.output.recipe import Recipe
-from pipeline.progress import advance
+from pipeline.progress import advance, log
 from pipeline.stats.counter import TokenCounter, UnitCounter
 from pipeline.stats.spot_checks import DisagreementError, Examiner
 from pipeline.storage.storage import PRIVATE, Storage, write
 from pipeline.tokenizer.engines.choice import Engines, choose_engines
+from pipeline.tokenizer.engines.giga import GigatokenEngine
+from pipeline.tokenizer.library import IS_OLD
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizing.blocklist import withdraw_if_purged
 from pipeline.tokenizing.writer import UnitWriter
@@ -110,6 +112,11 @@ class Worker:
     def prepare(self) -> None:
         """Build now what every process would otherwise build for itself after the fork."""
         _ = self._engines, self._counter, self._examiner
+        if IS_OLD and self._engines.active.name != GigatokenEngine.name:
+            log.warning(
+                "`tokenizers` 0.23 is 5 to 60 times slower than 1.0 with this tokenizer. For a large corpus, install "
+                "tokenmill in an environment of its own, without transformers"
+            )
         release_memory()
 
     def split(self, unit: Unit) -> SplitFile:

@@ -59,18 +59,6 @@ class Words:
         """Those of the starts that have so many words left in their document."""
         return starts[starts + size <= self.hashes.offsets[self.hashes.owners(starts) + 1]]
 
-    def without(self, phrases: "Words") -> "Words":
-        """With every occurrence of these runs of words taken out."""
-        values = self.hashes.values
-        offsets = self.hashes.offsets
-        kept = np.ones(len(values), bool)
-        for start, size in zip(phrases.hashes.offsets.tolist(), phrases.hashes.lengths.tolist(), strict=False):
-            if size:
-                found = self.fit(np.flatnonzero(values == phrases.hashes.values[start]), size)
-                found = found[self.runs_at(found, size) == phrases.runs_at(np.array([start]), size)]
-                kept[(found[:, None] + np.arange(size)).ravel()] = False
-        return Words(Ragged(values[kept], arrays.offsets_of(kept)[offsets]), self.heads[kept])
-
 
 class WordReader:
     """`spellings` has, for each id, the bytes that it adds to a text."""
@@ -86,8 +74,9 @@ class WordReader:
             ended = np.insert(chunk.values.astype(np.int32), chunk.offsets[1:], len(self._spellings) - 1)
             yield self._split(Ragged(ended, chunk.offsets + np.arange(len(chunk) + 1)).spell(self._spellings))
 
-    def of_texts(self, texts: Iterable[str]) -> Words:
-        return self._split(fold_ascii((text.encode(errors="replace") + END for text in texts), signs=self._signs))
+    def of_utf8(self, texts: Ragged) -> Iterator[Words]:
+        for chunk in texts.chunks(4 * _CHUNK_TOKENS):
+            yield self._split(fold_ascii((text + END for text in chunk.as_binary().to_pylist()), signs=self._signs))
 
     def _split(self, text: Ragged) -> Words:
         text = self._normalizer.fold(text)

@@ -7,21 +7,10 @@ import pytest
 
 from pipeline.chat import sandbox
 from pipeline.errors import CorpusError, RefusedError, TokenizerError
-from pipeline.tokenizer.files import read_files, read_preset
-from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizer.files import read_preset
 from tests.support import formats, needs, oracle, tiny
 from tests.support.mill import read_table
-
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}"
-    "{% if m.role == 'assistant' %}Bot: {{ m.content }}{{ eos_token }}"
-    "{% else %}<|user|>{{ m.content }}<|/user|>{% endif %}"
-    "{% endfor %}{% if add_generation_prompt %}Bot: {% endif %}"
-)
-
-
-def talk(*texts):
-    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+from tests.support.talks import TEMPLATE, shown, talk, write
 
 
 @pytest.fixture
@@ -29,24 +18,6 @@ def chat(mill):
     (mill.folder / "t.jinja").write_text(TEMPLATE)
     mill.keys |= {"chat__template": mill.folder / "t.jinja", "corpus__messages_field": "messages"}
     return mill
-
-
-def write(mill, *talks):
-    mill.write("a.jsonl", formats.lines({"messages": messages} for messages in talks))
-
-
-def shown(mill, rows=None):
-    """Each row's text, with what is trained on in brackets."""
-    decode = Spec.merge(read_files(str(mill.out / "tokenizer"))).compiled.decode
-    texts = (
-        "".join(
-            f"[{text}]" if on else text
-            for id, on in zip(row["input_ids"], row["assistant_masks"], strict=True)
-            for text in [decode([id], skip_special_tokens=False)]
-        )
-        for row in rows or mill.rows()
-    )
-    return [text.replace("][", "") for text in texts]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "array.json", "a.parquet", "stream.arrow", "a.csv"])
@@ -117,15 +88,14 @@ def test_a_record_that_cannot_be_trained_on_is_a_reject_with_its_reason(chat):
         "`role`": [{"content": "x"}],
         "no answer": unweighted,
         "not JSON": "text",
+        "chat.allow_loss=[calls]": [talk("Q")[0], {"role": "assistant", "tool_calls": [{"name": "f"}]}],
     }
-    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
-    write(chat, *bad.values(), [talk("Q")[0], call])
+    write(chat, *bad.values(), talk("Q", "A"))
     stats = chat.run(corpus__max_bad_fraction=1).stats
     assert [
         (reject["line"], reason in reject["reason"]) for reject, reason in zip(chat.rejects(), bad, strict=True)
-    ] == [(n, True) for n in range(1, 7)]
-    assert stats["records"] == {"read": 7, "empty": 0, "rejected": 6}
-    assert "leaves out the tool calls of 1 conversation" in stats["attention"][1]["message"]
+    ] == [(n, True) for n in range(1, 8)]
+    assert stats["records"] == {"read": 8, "empty": 0, "rejected": 7}
 
 
 @pytest.mark.parametrize(
@@ -200,14 +170,16 @@ def test_a_presets_template_is_sound_and_saved(mill, preset):
 def test_a_pack_carries_the_masks_and_cuts_no_conversation(chat, caplog):
     write(chat, *(talk("Q" * n, "A" * (n % 7 + 1)) for n in range(1, 40)))
     chat.run()
-    figures = chat.pack(pack__dir=chat.folder / "p", pack__strategy="best_fit", pack__length=40).figures["splits"][
-        "train"
-    ]
+    keys = {"pack__dir": chat.folder / "p", "pack__length": 40}
+    with pytest.raises(RefusedError, match=f"pack.length={max(row['length'] for row in chat.rows())} all fit"):
+        chat.pack(**keys)
+    figures = chat.pack(**keys, pack__too_long="drop").figures["splits"]["train"]
+    assert len(chat.removed(pack__length=40, pack__too_long="drop")) == figures["too_long"]
     fitting = [row for row in chat.rows() if row["length"] <= 40]
     packed = "".join(shown(chat, read_table(chat.folder / "p/train").to_pylist()))
     assert sorted(f"<s>{text}" for text in packed.split("<s>")[1:]) == sorted(shown(chat, fitting))
     assert (figures["cuts"], figures["too_long"]) == (0, 39 - len(fitting)) and "longer than pack.length" in caplog.text
-    chat.pack(pack__dir=chat.folder / "p", pack__length=40)
+    chat.pack(**keys, pack__strategy="concat")
     assert "concat cuts conversations" in caplog.text
     with pytest.raises(RefusedError, match="assistant_masks"):
         chat.export(export__dir=chat.folder / "e")

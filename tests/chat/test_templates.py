@@ -1,26 +1,15 @@
 """Real templates on real conversations, against `transformers`."""
 
-import functools
 import json
 import re
 
 import pytest
 
-from pipeline import ChatConfig, CorpusConfig, EncodeConfig
-from pipeline.chat.conversations import BadConversationError, conversation
-from pipeline.chat.masks import ByteOffsets
-from pipeline.corpus.batch import BatchBuilder
-from pipeline.corpus.records import Columns
-from pipeline.encoders.chat import ChatEncoder
-from pipeline.encoders.encoder import EncoderOptions
+from pipeline.chat.conversations import BadConversationError, Record, conversation
 from pipeline.errors import TokenizerError
-from pipeline.output.columns import MASKS
-from pipeline.tokenizer.engines.choice import choose_engines
-from pipeline.tokenizer.files import read_files
-from pipeline.tokenizer.spec import Spec
 from tests.support import needs, oracle, tiny
+from tests.support.talks import ALL_LOSSES, Encoders
 
-CORPUS, MATCH = CorpusConfig(messages_field="messages"), EncodeConfig(special_tokens="match")
 AWKWARD = [
     [
         ("system", "Be brief."),
@@ -31,8 +20,13 @@ AWKWARD = [
     ],
     [("user", "Hi"), ("assistant", "<think>\nso\n</think>\n\nHello")],
 ]
-# They write a tool's result, or the end of one, where the assistant's turn is; or they end no call.
-UNCERTAIN_WITH_TOOLS = {"apertus", "command-r-plus-tool-use", "deepseek-r1-distill", "gemma-4"}
+# They write the end of a tool's result where the assistant's turn is, or they end no call.
+UNCERTAIN_WITH_TOOLS = {"apertus", "command-r-plus-tool-use"}
+# They leave the last answer without an end, which is added.
+OPEN_ENDED = {"apertus", "glm-4.5"}
+# They need a call's arguments as a string, or its content as null, and `transformers` is given neither.
+OTHER_CALLS = {"deepseek-v3", "deepseek-r1-distill", "functionary-3.2"}
+AS_TRANSFORMERS = {"turns": "one", "allow_loss": ALL_LOSSES}
 
 
 def records():
@@ -46,49 +40,32 @@ def records():
     return found
 
 
-class Encoders:
-    """One tokenizer with many templates, in this process: a whole run for each would take minutes."""
-
-    def __init__(self, folder):
-        self.spec = Spec.merge(read_files(str(folder)))
-        self._engine, self._ruler = choose_engines(self.spec, MATCH).active, ByteOffsets(self.spec)
-        self._of = functools.cache(self._encoder)
-
-    def _encoder(self, path, train_on):
-        encoder = ChatEncoder(
-            self.spec, EncoderOptions(CORPUS, MATCH, ChatConfig(template=str(path), train_on=train_on))
-        )
-        encoder._ruler = self._ruler
-        return encoder
-
-    def encode(self, path, record, train_on="assistant"):
-        """The ids and the mask, or None for a reject."""
-        builder = BatchBuilder(ChatEncoder.fields(CORPUS))
-        builder.start("a")
-        builder.add(Columns.of_records([(1, record)], ChatEncoder.fields(CORPUS)), 0)
-        batch, framed = self._of(path, train_on).encode(builder.build(), self._engine, "uint32")
-        return (framed.ids.values.tolist(), framed.columns[MASKS].tolist()) if len(batch) else None
-
-
 @pytest.mark.parametrize("name", ["smollm2", "tinyllama-v1.1", "pythia"])
 def test_ids_equal_apply_chat_template_and_masks_equal_its_masks(tmp_path, name):
     encoders, given = Encoders(needs.tokenizer(name)), records()
     folder = tiny.save(tmp_path, {path: content.decode() for path, content in encoders.spec.export().items()})
     templates = sorted(needs.shared("chat-templates").glob("*tagged.jinja" if name == "pythia" else "*.jinja"))
-    talks = [conversation(record["messages"], None, record.get("tools"), None) for record in given]
+    talks = [conversation(Record(record["messages"], tools=record.get("tools"))) for record in given]
     answers = oracle.ask(
         "chat", folder=folder, templates=templates, talks=[(talk.messages, talk.tools) for talk in talks]
     )
     uncertain, compared = set(), 0
     for path, expected in zip(templates, answers, strict=True):
-        for record, theirs in zip(given, expected, strict=True):
+        for record, talk, theirs in zip(given, talks, expected, strict=True):
             try:
-                ours = encoders.encode(path, record)
+                (rows,) = encoders.encode(path, [record], **AS_TRANSFORMERS)
             except TokenizerError:
                 uncertain.add(path.stem)
-                ours = encoders.encode(path, record, "all")
-            assert (ours and ours[0]) == (theirs and theirs[0]), path.name
-            if theirs and re.search(r"\{%-?\s*generation", path.read_text()):
+                (rows,) = encoders.encode(path, [record], **AS_TRANSFORMERS, train_on="all")
+            if "leaves out every answer" in rows or (path.stem in OTHER_CALLS and "tool_calls" in str(talk.messages)):
+                continue
+            ours = None if isinstance(rows, str) else rows[0]
+            if ours and theirs and path.stem in OPEN_ENDED:
+                ours[0][len(theirs[0]) - 1 :] = theirs[0][-1:]
+            assert (ours and ours[0]) == (theirs and theirs[0]), (path.name, rows[:1] if ours else rows)
+            # An answer of which the template writes nothing is not trained on.
+            writes_all = "tool_calls" in path.read_text() or "tool_calls" not in str(talk.messages)
+            if theirs and writes_all and re.search(r"\{%-?\s*generation", path.read_text()):
                 assert ours[1] == theirs[1], path.name
             compared += bool(theirs)
     assert compared > 0.75 * len(templates) * len(given)
@@ -105,7 +82,7 @@ def test_without_tags_the_mask_has_each_answer_and_its_end_and_nothing_of_the_us
             if "tool-use" in path.name
             else {}
         )
-        ids, mask = encoders.encode(path, given)
+        (((ids, mask),),) = encoders.encode(path, [given], allow_loss=("tools",))
         found[path.stem] = encoders.spec.compiled.decode(
             [id for id, on in zip(ids, mask, strict=True) if on], skip_special_tokens=False
         )
@@ -113,7 +90,7 @@ def test_without_tags_the_mask_has_each_answer_and_its_end_and_nothing_of_the_us
     assert found["qwen2.5"] == "AA1<|im_end|>AA2<|im_end|>"
     assert found["llama-3.1"] == "AA1<|eot_id|>AA2<|eot_id|>"
     assert found["mistral-nemo"] == "AA1</s>AA2</s>"
-    assert "AA1<|user|>" in found["glm-4.5"]
+    assert "AA1<|user|>" in found["glm-4.5"] and found["glm-4.5"].endswith("AA2<|user|>")
 
 
 def test_every_real_file_is_understood():
@@ -122,12 +99,8 @@ def test_every_real_file_is_understood():
         text = path.read_text()
         for record in json.loads(text) if path.suffix == ".json" else map(json.loads, text.splitlines()):
             try:
-                talk = conversation(
-                    record.get("messages") or record["conversations"],
-                    None,
-                    record.get("tools") or record.get("functions"),
-                    None,
-                )
+                tools = record.get("tools") or record.get("functions")
+                talk = conversation(Record(record.get("messages") or record["conversations"], tools=tools))
             except BadConversationError as error:
                 assert "images" in path.name and "image_url" in str(error)
                 continue

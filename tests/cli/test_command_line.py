@@ -68,7 +68,8 @@ def test_a_mistake_gets_a_short_message_and_does_no_damage(mill, words, code, sh
     (mill.folder / "empty").mkdir()
     before = contents(mill.folder)
     nowhere = {"HF_ENDPOINT": f"http://127.0.0.1:{servers.free_port()}"}
-    done = cli(*mill.words(), *words, cwd=mill.folder, env=os.environ | nowhere)
+    others = [word for word in mill.words() if word.split("=")[0] not in {own.split("=")[0] for own in words}]
+    done = cli(*others, *words, cwd=mill.folder, env=os.environ | nowhere)
     assert (done.returncode, done.stdout) == (code, ""), done.stderr
     assert shown in done.stderr and len(done.stderr.splitlines()) <= 4
     assert contents(mill.folder) == before and not mill.out.exists()

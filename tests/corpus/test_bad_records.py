@@ -98,7 +98,7 @@ def test_too_many_bad_records_publish_nothing_and_raising_the_limit_reuses_the_w
 @pytest.mark.parametrize("form", ["jsonl", "csv", "parquet"])
 def test_a_file_of_only_bad_records_fails_and_an_empty_one_is_counted(mill, form):
     mill.write("good.jsonl", ["good"])
-    mill.write(f"z.{form}", render(form, [0, 1]))
+    mill.write(f"z.{form}", render(form, [0, 1]) + b"\n" * (form == "jsonl"))
     with pytest.raises(CorpusError, match=f"Every record is bad in z.{form}"):
         mill.run(corpus__max_bad_fraction=1)
     mill.write(f"z.{form}", b"")
@@ -208,5 +208,6 @@ def test_blank_quoted_texts_are_records(mill):
 def test_files_that_are_valid_and_suspicious_are_named(mill):
     mill.write("a.tsv", 'id\ttext\n1\t"It begins\n2\tmiddle\n3\tit ends"\n')
     mill.write("b.jsonl.gz", b"")
-    shown = mill.cli().stderr
-    assert "a.tsv:2: a quote joins lines" in shown and "as a failed write leaves: b.jsonl.gz" in shown
+    assert "a quote on line 2 joins lines" in mill.cli().stderr
+    shown = mill.cli(corpus__quoted=False).stderr
+    assert "as a failed write leaves: b.jsonl.gz" in shown

@@ -10,6 +10,7 @@ import pytest
 import pipeline
 from pipeline.corpus.formats import FORMATS
 from pipeline.encoders.text import TextEncoder
+from pipeline.errors import RefusedError
 from tests.support.mill import Mill, contents, read_table
 from tests.support.needs import ROOT
 
@@ -63,7 +64,7 @@ def test_every_snapshot_loads_verifies_shows_packs_and_survives_gc(released, nam
     assert mill.verify().ok and pipeline.load(mill.out).to_list() == rows
 
 
-@pytest.mark.parametrize(("name", "made"), [("first", 2), ("trained", 7), ("text", 0), ("chat", 0)])
+@pytest.mark.parametrize(("name", "made"), [("first", 2), ("trained", 7), ("text", 0)])
 def test_a_refresh_makes_the_first_releases_units_again_and_no_others(released, name, made):
     mill = released(name)
     rows = mill.rows()
@@ -76,6 +77,17 @@ def test_a_refresh_makes_the_first_releases_units_again_and_no_others(released, 
     assert mill.verify(snapshot=first).ok and pipeline.load(mill.out, snapshot=first).to_list() == rows
     mill.gc(gc__keep=1)
     assert mill.verify().ok
+
+
+def test_a_refresh_corrects_conversations(released):
+    mill = released("chat")
+    rows = mill.rows()
+    with pytest.raises(RefusedError, match="Refresh it"):
+        mill.select(select__dedup="near")
+    assert mill.run().made == 1 and mill.json("tokenmill")["format_version"] == 2
+    assert [row["input_ids"] for row in mill.rows()] == [row["input_ids"] for row in rows]
+    assert sum(mill.rows()[0]["assistant_masks"]) < sum(rows[0]["assistant_masks"])
+    assert mill.verify(snapshot=1).ok and mill.run().status == "unchanged"
 
 
 @pytest.mark.parametrize("name", ["trained", "text"])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pipeline import MixSource
 from pipeline.errors import ConfigError
-from pipeline.tokenizer.spec import compile_tokenizer
+from pipeline.tokenizer.library import compile_tokenizer
 from tests.support import needs, texts, tiny
 from tests.support.mill import read_table
 

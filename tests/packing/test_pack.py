@@ -37,6 +37,10 @@ def source(new_mill):
     return mill
 
 
+def in_sections(keys):
+    return {f"{'select' if key == 'validation_fraction' else 'pack'}__{key}": value for key, value in keys.items()}
+
+
 def pieces(row):
     ends = list(itertools.accumulate(row["seq_lengths"]))
     return [tuple(row["input_ids"][end - length : end]) for end, length in zip(ends, row["seq_lengths"], strict=True)]
@@ -67,7 +71,7 @@ def test_no_token_is_lost_or_doubled(source, tmp_path_factory, strategy, length,
     folder = tmp_path_factory.mktemp("packed")
     keys = {"strategy": strategy, "length": length, "validation_fraction": fraction, "shuffle": shuffle, "pad": pad}
     with mock.patch.object(windows, "WINDOW", window):
-        figures = source.pack(pack__dir=folder, **{f"pack__{key}": value for key, value in keys.items()}).figures
+        figures = source.pack(pack__dir=folder, **in_sections(keys)).figures
     splits = {name: read_table(folder / name).to_pylist() for name in figures["splits"]}
     original = [tuple(row["input_ids"]) for row in source.rows()]
     for name, rows in splits.items():
@@ -89,7 +93,7 @@ def test_no_token_is_lost_or_doubled(source, tmp_path_factory, strategy, length,
 
 
 def packed(mill, folder, **keys):
-    mill.pack(pack__dir=folder, **{f"pack__{key}": value for key, value in keys.items()})
+    mill.pack(pack__dir=folder, **in_sections(keys))
     return {name: split.to_list() for name, split in datasets.load_from_disk(folder).items()}
 
 
@@ -227,5 +231,5 @@ class TestBothTargets:
     "keys", [{"length": 0}, {"validation_fraction": 1.0}, {"validation_fraction": float("nan")}, {"strategy": "best"}]
 )
 def test_nonsense_is_refused(source, tmp_path, keys):
-    with pytest.raises(ConfigError, match=f"pack.{next(iter(keys))}="):
+    with pytest.raises(ConfigError, match=f"{next(iter(keys))}="):
         packed(source, tmp_path, **keys)

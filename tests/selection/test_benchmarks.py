@@ -108,7 +108,7 @@ def test_a_wrapped_text_file_is_one_passage_and_a_changed_file_is_noticed(leaky)
     ("files", "keys", "error", "message"),
     [
         ({}, {}, CorpusError, "select.benchmarks: .*evals"),
-        ({"e.jsonl": '{"q": "a"}\n{"q": '}, {}, CorpusError, "select.benchmarks: e.jsonl:2: malformed JSON"),
+        ({"e.jsonl": '{"q": "a"}\n{"q": \n'}, {}, CorpusError, "select.benchmarks: e.jsonl:2: malformed JSON"),
         ({"e.jsonl": '{"q": 1}'}, {}, CorpusError, "e.jsonl has no text"),
         ({"e.jsonl": '{"q": "a"}'}, {"select__benchmark_fields": ["x"]}, CorpusError, r"fields x \(it has q\)"),
         ({"e.jsonl": '{"q": "a"}'}, {"select__benchmark_fields": ["q", "x"]}, ConfigError, "has the field x"),

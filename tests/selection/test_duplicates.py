@@ -132,6 +132,7 @@ def test_copies_go_across_a_mix_and_before_the_split(new_mill, tmp_path):
     one.run()
     two.run(encode__bos=True, output__dtype="uint32")
     keys = NEAR | {"mix__sources": {"two": MixSource(dir=two.out), "one": MixSource(dir=one.out)}}
+    keys["mix__same_framing"] = False
     removed = one.removed(**keys)
     assert [(row["name"], row["row"], row["reason"], row["match"]) for row in removed] == [
         ("one", row, "near" if row % 2 else "exact", f"two:b.jsonl:{row - 20}") for row in range(20, 40)

@@ -13,7 +13,6 @@ from pathlib import Path
 import datasets
 import pytest
 from msgspec import to_builtins
-from tokenizers import Tokenizer
 
 from pipeline import MixSource
 from pipeline.errors import ConfigError
@@ -139,7 +138,7 @@ def test_real_tokenizers_give_their_own_text_and_find_any_substring(new_mill, na
     mill, corpus = new_mill(needs.tokenizer(name)), [*texts.real(2, 500), "Wörld of Unbelievable things, in 日本"]
     mill.write("a.jsonl", corpus)
     mill.run(encode__bos=False, encode__eos=False)
-    decode = Tokenizer.from_file(str(mill.out / "tokenizer/tokenizer.json")).compile().decode
+    decode = mill.decode
     assert [d.text for d in mill.show().documents] == [
         decode(r["input_ids"], skip_special_tokens=False) for r in mill.rows()
     ]

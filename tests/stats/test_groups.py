@@ -5,7 +5,6 @@ import shutil
 from collections import Counter
 
 import pytest
-from tokenizers import Tokenizer
 
 from pipeline.errors import ConfigError
 from pipeline.stats import counter
@@ -40,7 +39,7 @@ def test_the_figures_of_each_group(new_mill, name):
     mill.run()
     mill.write("folder0/later.jsonl", formats.lines([{"lang": "fr", "text": "Déjà vu"}]))
     unk = (mill.run().stats["unk"] or {}).get("id")
-    decode = Tokenizer.from_file(str(mill.out / "tokenizer/tokenizer.json")).compile().decode
+    decode = mill.decode
     ways = {
         "lang": lambda row: row["lang"] or "(none)",
         "folder": lambda row: row["source"][:7],

@@ -151,7 +151,19 @@ def test_a_stream_of_many_pieces_arrives_whole_or_not_at_all(bucket, s3):
 
     storage = open_storage(bucket)
     with pytest.raises(ValueError):
-        storage.put_stream(blocks(True), "file")
+        storage.put_stream(blocks(True), "file", 20 << 20)
+
     assert storage.read("file") is None and not s3.list_multipart_uploads(bucket.removeprefix("s3://"))
-    storage.put_stream(blocks(False), "file")
+    storage.put_stream(blocks(False), "file", 20 << 20)
+
     assert storage.read("file") == b"".join(blocks(False))
+
+
+def test_pieces_are_equal_and_few_enough_for_any_size(bucket, s3, monkeypatch):
+    assert lease._piece_bytes(2 * 10**12) * 10_000 >= 2 * 10**12
+    assert list(map(len, lease._in_pieces([b"a" * 7, b"b" * 2, b"c" * 9], 4))) == [4, 4, 4, 4, 2]
+    monkeypatch.setattr(lease, "_LARGEST_PLAIN_COPY", 100)
+    data = bytes(range(251)) * 80_000
+    s3.pipe_file(f"{bucket}/a", data)
+    open_storage(bucket).copy("a", "b")
+    assert s3.cat_file(f"{bucket}/b") == data and s3.info(f"{bucket}/b")["ETag"].endswith('-2"')

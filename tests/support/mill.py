@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from tokenizers import Tokenizer
 
 import pipeline
+from pipeline.tokenizer.library import compile_tokenizer
 
 COMMAND = [sys.executable, "-m", "pipeline"]
 
@@ -98,9 +98,13 @@ class Mill:
     def rows(self, out=None):
         return read_table(out or self.out).to_pylist()
 
+    @property
+    def decode(self):
+        return compile_tokenizer(self.json("tokenizer/tokenizer")).decode
+
     def texts(self):
         """The documents, decoded again, without their last token (the EOS)."""
-        decode = Tokenizer.from_file(str(self.out / "tokenizer/tokenizer.json")).compile().decode
+        decode = self.decode
         return [decode(row["input_ids"][:-1], skip_special_tokens=False) for row in self.rows()]
 
     def json(self, name):

@@ -193,11 +193,8 @@ import numpy as np, psutil
 from pipeline import Config, TokenizerConfig
 from pipeline.tokenizing.tokenizer import load_tokenizer
 from pipeline.arrays import strings
-from pipeline.tokenizer import giga
-from pipeline.tokenizer.selection import choose_engines, counter_without_whitespace
-from pipeline import EncodeConfig
-from pipeline.tokenizer.files import read_files
-from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizer.engines import giga
+from pipeline.tokenizer.engines.choice import choose_engines
 
 giga._GROWTH_BYTES, giga._CHECK_EVERY_CHARACTERS = int(sys.argv[2]), 1
 config = Config(tokenizer=TokenizerConfig(path=sys.argv[1]))

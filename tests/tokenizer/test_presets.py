@@ -4,11 +4,12 @@ import json
 import shutil
 
 import pytest
-from tokenizers import Tokenizer
 
 import pipeline
 from pipeline.config import CONF_DIR
 from pipeline.errors import RefusedError, TokenizerError
+from pipeline.tokenizer.files import read_files
+from pipeline.tokenizer.spec import Spec
 from tests.support import needs, oracle, texts, tiny
 from tests.support.mill import configure, read_table
 from tests.support.parity import assert_engines_agree
@@ -187,7 +188,7 @@ def test_a_borrowed_vocabulary_that_fits_keeps_its_ids(mill, tmp_path, tiny_toke
     mill.write("a.jsonl", ["in the end"])
     config = tiny.save(tmp_path / "config", {"tokenizer_config.json": {"eos_token": "<pad>"}})
     mill.run(tokenizer__path=config, tokenizer__vocabulary=tiny_tokenizer)
-    ids = Tokenizer.from_file(str(tiny_tokenizer / "tokenizer.json")).compile().encode("in the end").ids
+    ids = Spec.merge(read_files(str(tiny_tokenizer))).compiled.encode("in the end")
     assert mill.rows()[0]["input_ids"] == [*ids, tiny.PAD]
 
 

@@ -1,8 +1,9 @@
 """Parquet and Arrow files, a few rows at a time and only the columns that are wanted."""
 
 import io
+import json
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, takewhile
 from typing import IO, Any
@@ -187,8 +188,39 @@ def _parse(values: dict[str, pa.Array], fields: Fields, before: int) -> Columns:
             return regular
     # Strings come as bytes: a file can hold invalid UTF-8, which must cost only its own row.
     cells = [(c.view(_AS_BYTES[c.type]) if c.type in _AS_BYTES else c).to_pylist() for c in columns]
+    as_json = {path for field in fields.texts if field.as_json for path in field.paths}
+    for number, (path, column) in enumerate(values.items()):
+        if (path in as_json or fields.whole) and column.type not in _AS_BYTES:
+            cells[number] = list(map(_as_it_was(column.type), cells[number]))
     records = [dict(zip(values, row, strict=True)) for row in zip(*cells, strict=True)]
     return Columns.of_records(list(zip(lines.tolist(), records, strict=True)), fields)
+
+
+def _as_it_was(kind: pa.DataType) -> Callable[[Any], Any]:
+    """Undo what Arrow does to JSON: a struct has the keys of all rows, a map is pairs, and mixed shapes are text."""
+
+    def unless_null(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda value: None if value is None else convert(value)
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return unless_null(_json_value)
+    if pa.types.is_struct(kind):
+        members = {field.name: _as_it_was(field.type) for field in kind}
+        return unless_null(lambda row: {key: members[key](value) for key, value in row.items() if value is not None})
+    if pa.types.is_map(kind):
+        item = _as_it_was(kind.item_type)
+        return unless_null(lambda pairs: {key: item(value) for key, value in pairs})
+    if pa.types.is_nested(kind) and hasattr(kind, "value_type"):
+        item = _as_it_was(kind.value_type)
+        return unless_null(lambda values: list(map(item, values)))
+    return lambda value: value
+
+
+def _json_value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _member(batch: pa.RecordBatch, names: list[str]) -> pa.Array:

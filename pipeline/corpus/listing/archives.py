@@ -8,7 +8,7 @@ import tarfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from typing import IO, Any, Self
 
@@ -33,6 +33,7 @@ from pipeline.storage.sealed import checksum_of
 from pipeline.storage.storage import blocks_of
 
 _DEEPEST = 3
+_MOST_LINKS = 40
 _UTF8_FLAG = 1 << 11
 # So much of a tar is searched for a sign that it lies unpacked beside itself.
 _PEEKED_MEMBERS = 1000
@@ -41,11 +42,17 @@ _PEEKED_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Member:
-    """`file` can be read until the next member is asked for."""
+    """`file` can be read until the next member is asked for. A link has none, and the name of its `target`."""
 
     name: str
     size: int
     file: IO[bytes]
+    target: str | None = None
+
+    @classmethod
+    def link(cls, name: str, target: str, *, is_symbolic: bool) -> Self:
+        place = posixpath.join(posixpath.dirname(name), target) if is_symbolic else target
+        return cls(name, -1, io.BytesIO(), _plain_name(place))
 
 
 def is_archive(shard: Shard) -> bool:
@@ -72,22 +79,39 @@ def data_members(
     """Each member as a shard named `ARCHIVE/MEMBER`, with its bytes."""
     if depth > _DEEPEST:
         raise UnreadableError(f"it has archives within archives, more than {_DEEPEST} deep")
+    links: dict[str, str] = {}
+    wanted = []
+    read = set(archive.skipped)
     for member in open_members(raw, archive):
         source = f"{archive.source}/{member.name}"
         format, compression = format_of(member.name, corpus)
         format = "text" if markdown and is_markdown(member.name) else format
         reason = "unpacked beside it" if member.name in archive.skipped else _not_data(archive, member.name, corpus)
+        if member.target is not None:
+            links[member.name] = member.target
+            wanted += [member.name] if format and not reason else []
+            continue
         if reason or format is None:
             if not reason:
                 refuse_if_like_data(source)
             passed_over.setdefault(reason or UNKNOWN_FORMAT, []).append(source)
             continue
         shard = Shard(source, f"{archive.location}/{member.name}", member.size, "", format, compression, is_member=True)
+        read.add(member.name)
         if is_archive(shard):
             with explained(shard):
                 yield from data_members(member.file, shard, corpus, passed_over, markdown=markdown, depth=depth + 1)
         else:
             yield shard, member.file
+    for name in wanted:
+        target = name
+        for _ in range(_MOST_LINKS):
+            target = links.get(target, target)
+        if target not in read:
+            raise UnreadableError(
+                f"{name} in it is a link to {target}, which is not read as data; unpack the archive, or "
+                "make it with `tar --dereference --hard-dereference`"
+            )
 
 
 def _not_data(archive: Shard, name: str, corpus: CorpusConfig) -> str | None:
@@ -141,32 +165,35 @@ def _digest_of(shard: Shard) -> str:
 
 
 def members(archive: IO[bytes], format: str) -> Iterator[Member]:
-    """The regular files. A link only repeats another. The archive must be seekable if it is a zip."""
+    """The regular files and the links. The archive must be seekable if it is a zip."""
     names = set()
     for member in _of_zip(archive) if format == "zip" else _of_tar(archive):
-        name = (
-            posixpath.normpath(member.name)
-            .lstrip("/")
-            .encode("utf-8", "surrogateescape")
-            .decode("utf-8", "backslashreplace")
-        )
+        name = _plain_name(member.name)
         if name in names:
             raise UnreadableError(f"it holds {name} twice, as an archive does that was added to")
         names.add(name)
-        yield Member(name, member.size, member.file)
+        yield replace(member, name=name)
+
+
+def _plain_name(name: str) -> str:
+    return posixpath.normpath(name).lstrip("/").encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
 def _of_zip(archive: IO[bytes]) -> Iterator[Member]:
     with zipfile.ZipFile(archive) as contents:
         for entry in contents.infolist():
-            if entry.is_dir() or stat.S_ISLNK(entry.external_attr >> 16):
+            if entry.is_dir():
                 continue
             try:
                 file = contents.open(entry)
             except RuntimeError:  # which NotImplementedError is too
                 raise UnreadableError(f"{entry.filename} in it is encrypted, or packed by an unusual method") from None
             with file:
-                yield Member(_name_in_zip(entry).replace("\\", "/"), entry.file_size, file)
+                name = _name_in_zip(entry).replace("\\", "/")
+                if stat.S_ISLNK(entry.external_attr >> 16):
+                    yield Member.link(name, os.fsdecode(file.read(4096)), is_symbolic=True)
+                else:
+                    yield Member(name, entry.file_size, file)
 
 
 def _name_in_zip(entry: zipfile.ZipInfo) -> str:
@@ -228,3 +255,5 @@ def _of_tar(archive: IO[bytes]) -> Iterator[Member]:
             contents.members.clear()  # type: ignore[attr-defined]
             if entry.isreg() and (file := contents.extractfile(entry)):
                 yield Member(entry.name, entry.size, file)
+            elif entry.issym() or entry.islnk():
+                yield Member.link(entry.name, entry.linkname, is_symbolic=entry.issym())

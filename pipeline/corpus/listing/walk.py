@@ -1,7 +1,6 @@
 """Enumerate the files under a local path, a URL or a dataset on the Hub, leaving out what is not data."""
 
 import dataclasses
-import glob
 import json
 import os
 import re
@@ -14,9 +13,10 @@ from typing import Any
 
 from pipeline.config import MARKER, CorpusConfig
 from pipeline.corpus.listing.names import why_not_data
+from pipeline.corpus.listing.patterns import files_under, local_matches, remote_matches
 from pipeline.corpus.shard import local_stamp, remote_stamp
 from pipeline.errors import CorpusError, redact
-from pipeline.remote import filesystem, is_bucket, is_http, is_url, retry
+from pipeline.remote import filesystem, is_bucket, is_http, is_url, patiently, retry
 
 # Options of a card that change neither which records there are nor their text.
 _HARMLESS = {
@@ -63,7 +63,7 @@ def data_files(corpus: CorpusConfig) -> tuple[str, list[str]]:
     name = str(corpus.dataset)
     split = corpus.split or "train"
     try:
-        builder = datasets.load_dataset_builder(name, corpus.config, revision=corpus.revision)
+        builder = patiently(lambda: datasets.load_dataset_builder(name, corpus.config, revision=corpus.revision))
     except Exception as error:  # `datasets` passes on the errors of the Hub client and of YAML
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         raise CorpusError(
@@ -169,11 +169,13 @@ class Walker:
             self._root = path
             while not os.path.isdir(self._root):
                 self._root = os.path.dirname(self._root)
-            names = glob.glob(self._relative(path), root_dir=self._root, recursive=True)
-            if not names:
+            try:
+                found = sorted(set(local_matches(self._root, self._relative(path).split("/"))))
+            except OSError as error:
+                raise _unreadable(self._relative(error.filename) or error.filename, error) from None
+            if not found:
                 raise _missing(given)
-            for name in sorted(names):
-                match = os.path.join(self._root, name).rstrip("/")
+            for match in found:
                 if self._clear_way(match, lambda folder: os.path.exists(f"{folder}/{MARKER}")):
                     yield from self._entry(match, os.path.realpath(match), frozenset())
 
@@ -258,9 +260,9 @@ class Walker:
                 return
             base = re.sub(r"/[^/]*[*?\[].*", "", path, flags=re.DOTALL)
             # A dataset names each file, and `info` answers for all of a folder's from one listing.
-            files = retry(url, lambda: {path: fs.info(path)} if self._is_dataset else fs.find(path, detail=True))
+            files = retry(url, lambda: {path: fs.info(path)} if self._is_dataset else files_under(fs, path))
             if not files and base != path:
-                files = retry(url, lambda: fs.glob(path, detail=True))
+                files = retry(url, lambda: remote_matches(fs, base, path))
             else:
                 base = path
         except FileNotFoundError:

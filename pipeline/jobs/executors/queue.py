@@ -87,6 +87,11 @@ def check_submittable(options: ExecutorConfig) -> None:
         )
     if taken := [key for key in _extra(options) if key in _OUR_OPTIONS]:
         raise ConfigError(f"executor.sbatch.{taken[0]} is set by tokenmill, which follows its jobs by it.", "Drop it.")
+    if _extra(options).keys() & {"clusters", "cluster", "M"} or "SBATCH_CLUSTERS" in os.environ:
+        raise ConfigError(
+            "executor.sbatch.clusters or SBATCH_CLUSTERS would send the jobs where squeue does not look for them.",
+            "Set the variable SLURM_CLUSTERS in its place, which all of Slurm's commands obey.",
+        )
     given = (
         options.time,
         options.partition,

@@ -58,7 +58,7 @@ class Duplicates:
 
     def _hashes(self, span: DocumentRange) -> Iterator[Keys]:
         hashes = np.concatenate([Ragged.of(piece, "<u8").values for piece in self.signatures.read(span, "exact")])
-        own = np.flatnonzero(self._decisions(span).stay)
+        own = np.flatnonzero(self._decisions(span).are_compared)
         yield Keys(span.start + own, hashes[0::2][own], hashes[1::2][own])
 
     def _mark(self, copies: Exchange, span: DocumentRange, stem: str) -> Recount:
@@ -84,7 +84,7 @@ class Duplicates:
         return recount.counts
 
     def _bands(self, size: int, span: DocumentRange) -> Iterator[Keys]:
-        stay = self._decisions(span).stay
+        stay = self._decisions(span).are_compared
         start = 0
         for piece in self.signatures.read(span, "near"):
             for chunk in Ragged.of(piece, "<u4").chunks(_HASHES_AT_A_TIME):

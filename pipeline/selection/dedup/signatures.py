@@ -73,7 +73,7 @@ def sign(work: Work, sources: Sources, kinds: list[Kind]) -> Generator[Phase[Any
     for number, source in enumerate(sources.inputs):
         home = _home(source, work)
         for kind in kinds:
-            needs = source.framing if kind == "exact" else [unicodedata.unidata_version, source.boilerplate]
+            needs = source.framing if kind == "exact" else [unicodedata.unidata_version, []]
             method = f"{kind}-{digest([_METHODS[kind], needs])[:8]}"
             for part in source.snapshot.manifest.parts:
                 stem = f"{home.folder}/{signature_stem(part, method)}"
@@ -111,7 +111,7 @@ def _sign_part(sources: Sources, task: _Signing, stem: str) -> TaskReceipt:
     with task.work.storage.working():
         for rows in source.snapshot.batches(parts=[task.part]):
             ids = Ragged.of(rows[IDS])
-            signatures = _hashes(rows, source) if task.kind == "exact" else _sketches(ids, source)
+            signatures = _hashes(rows, source) if task.kind == "exact" else _sketches(rows, source)
             writer.add(arrays.record_batch({task.kind: signatures.as_binary()}))
             advance(task.cost * len(ids.values) // max(1, task.part.tokens), 0, len(ids.values))
         return TaskReceipt(files=writer.finish())
@@ -122,9 +122,5 @@ def _hashes(rows: pa.RecordBatch, source: MixInput) -> Ragged:
     return Ragged(np.frombuffer(digests, np.uint8), np.arange(0, len(digests) + 1, 16))
 
 
-def _sketches(ids: Ragged, source: MixInput) -> Ragged:
-    chunks = source.word_and_sign_reader.of_ids(ids)
-    if source.boilerplate:
-        boilerplate = source.word_and_sign_reader.of_texts(source.boilerplate)
-        chunks = (words.without(boilerplate) for words in chunks)
-    return Ragged.joined(list(map(sketch, chunks)))
+def _sketches(rows: pa.RecordBatch, source: MixInput) -> Ragged:
+    return Ragged.joined(list(map(sketch, source.words(rows, signs=True))))

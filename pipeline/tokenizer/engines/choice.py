@@ -15,8 +15,9 @@ from pipeline.tokenizer.engines.giga import GigatokenEngine
 from pipeline.tokenizer.engines.reference import Engine, TokenizersEngine, plain_ids
 from pipeline.tokenizer.engines.routing import Cuts, FastEngine, Router, find_cuts
 from pipeline.tokenizer.engines.wordpiece import TableEngine
+from pipeline.tokenizer.library import compile_tokenizer
 from pipeline.tokenizer.probes import ALL_PROBES
-from pipeline.tokenizer.spec import Spec, compile_tokenizer
+from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import TokenText
 
 REFERENCE = TokenizersEngine.name

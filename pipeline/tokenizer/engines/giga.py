@@ -13,6 +13,7 @@ from pipeline.arrays import Ints, Ragged
 from pipeline.tokenizer.engines.families import Prefix, prefix_of
 from pipeline.tokenizer.engines.routing import Oddities
 from pipeline.tokenizer.files import Json
+from pipeline.tokenizer.library import IS_OLD
 from pipeline.tokenizer.roles import FLAGS
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import is_whitespace
@@ -31,6 +32,7 @@ class GigatokenEngine:
         matched = [token for token in spec.added.values() if special_tokens == "match" or not token["special"]]
         given = _plain_tokens(spec, matched)
         has_nfc = "NFC" in spec.step_types("normalizer")
+        self._has_old_nfc = has_nfc and IS_OLD
         # In text mode a special token's string matters only where it could hide a token that does match.
         others = [
             content
@@ -68,7 +70,9 @@ class GigatokenEngine:
         may_change = (
             category[0] == "M" or "\u1100" <= character <= "\u11ff" or not unicodedata.is_normalized("NFC", character)
         )
-        return category == "Cn" or (self._avoids_nfc and may_change)
+        is_recent = unicodedata.ucd_3_2_0.category(character) == "Cn"
+        is_new_to_nfc = self._has_old_nfc and is_recent and (may_change or bool(unicodedata.decomposition(character)))
+        return category == "Cn" or (self._avoids_nfc and may_change) or is_new_to_nfc
 
     def encode(self, texts: Ragged) -> Ragged:
         """One call for all the texts: `encode_batch` is no faster, and imports awkward, which takes 0.3 s."""

@@ -2,15 +2,14 @@
 
 from typing import Protocol
 
-import numpy as np
 import pyarrow as pa
-from tokenizers import CompiledTokenizer
 
 from pipeline.arrays import Ragged
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.files import Json
+from pipeline.tokenizer.library import Compiled, compile_tokenizer
 from pipeline.tokenizer.roles import model_unk
-from pipeline.tokenizer.spec import Spec, compile_tokenizer
+from pipeline.tokenizer.spec import Spec
 
 
 class Engine(Protocol):
@@ -23,7 +22,7 @@ class Engine(Protocol):
 class TokenizersEngine:
     name = "tokenizers"
 
-    def __init__(self, compiled: CompiledTokenizer, origin: str, special_tokens: str) -> None:
+    def __init__(self, compiled: Compiled, origin: str, special_tokens: str) -> None:
         self._compiled = compiled
         self._origin = origin
         self._as_text = special_tokens == "text"
@@ -36,22 +35,19 @@ class TokenizersEngine:
 
     def encode(self, texts: pa.Array) -> Ragged:
         try:
-            encodings = self._compiled.encode_batch(
-                texts.to_pylist(), add_special_tokens=False, encode_special_tokens=self._as_text
-            )
+            return self._compiled.encode_batch(texts.to_pylist(), as_text=self._as_text)
         except ValueError as error:
             raise TokenizerError(
                 f"{self._origin} cannot encode a document: {error}",
                 "If a limit of backtracking is exceeded, mend the pre-tokenizer's pattern in tokenizer.json. "
                 "Otherwise see what `tokenmill validate` says with no rule waived.",
             ) from None
-        return Ragged.from_rows([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings], np.uint32)
 
 
-def plain_ids(compiled: CompiledTokenizer, text: str, *, as_text: bool = False) -> list[int]:
+def plain_ids(compiled: Compiled, text: str, *, as_text: bool = False) -> list[int]:
     """The ids of one text, without framing. Empty if the model cannot encode it."""
     try:
-        return compiled.encode(text, add_special_tokens=False, encode_special_tokens=as_text).ids
+        return compiled.encode(text, as_text=as_text)
     except ValueError:
         return []
 

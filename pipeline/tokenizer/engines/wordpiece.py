@@ -13,7 +13,8 @@ from pipeline.arrays import Ints, Ragged, view
 from pipeline.tokenizer.engines.reference import TokenizersEngine, reachable_specials
 from pipeline.tokenizer.engines.routing import Oddities
 from pipeline.tokenizer.files import Json
-from pipeline.tokenizer.spec import Spec, compile_tokenizer
+from pipeline.tokenizer.library import compile_tokenizer
+from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import BYTE_ALPHABET
 
 _REMOVED = 0xFF  # no byte of UTF-8
@@ -40,7 +41,7 @@ class TableEngine:
             "model": {"type": "BPE", "vocab": {letter: byte for byte, letter in BYTE_ALPHABET.items()}, "merges": []},
         }
         speller = compile_tokenizer(spec.effective | bare | spelling)
-        self._normalized = cache(lambda character: bytes(speller.encode(character, add_special_tokens=False).ids))
+        self._normalized = cache(lambda character: bytes(speller.encode(character)))
         self._ascii = bytes(
             (self._normalized(chr(byte)) or [_REMOVED])[0] if byte < 0x80 else byte for byte in range(256)
         )

@@ -1,0 +1,42 @@
+"""The column by which selection compares conversations, whatever template or date they were rendered with."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import msgspec
+import pyarrow as pa
+import xxhash
+
+from pipeline import arrays
+from pipeline.arrays import Ragged
+from pipeline.chat.conversations import Conversation
+from pipeline.chat.pieces import Piece, own_words
+from pipeline.output.columns import DIGEST, QUESTION, WORDS
+
+
+@dataclass(frozen=True, slots=True)
+class Compared:
+    words: str | None
+    digest: bytes
+    question: bytes
+
+    @classmethod
+    def of(cls, talk: Conversation, pieces: dict[Piece, Any]) -> Self:
+        words = own_words(talk, pieces)
+        question = next((message["content"] for message in talk.messages if message["role"] == "user"), words)
+        roles = [message["role"] for message in talk.messages]
+        said = (roles, talk.trained, list(pieces.items()), talk.tools, talk.variables)
+        digest = xxhash.xxh3_128_digest(msgspec.json.encode(said, order="sorted"))
+        return cls(words, digest, xxhash.xxh3_64_digest(question.strip().encode()))
+
+    def following(self) -> Self:
+        return replace(self, words=None)
+
+
+def compared_column(rows: list[Compared]) -> pa.Array:
+    members = [
+        arrays.strings([row.words for row in rows]),
+        Ragged.from_bytes([row.digest for row in rows]).as_binary(),
+        Ragged.from_bytes([row.question for row in rows]).as_binary(),
+    ]
+    return pa.StructArray.from_arrays(members, [WORDS, DIGEST, QUESTION])

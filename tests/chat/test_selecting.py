@@ -1,0 +1,101 @@
+"""Conversations in tables, selections and packs."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline import MixSource
+from pipeline.errors import RefusedError
+from tests.support import formats, needs, tiny
+from tests.support.mill import Mill, read_table
+from tests.support.talks import TEMPLATE, shown, talk, template, write
+
+SYSTEM = {"role": "system", "content": " ".join(f"rule{number}" for number in range(400))}
+
+
+def using(mill, name):
+    mill.keys |= {"chat__template": template(name), "corpus__messages_field": "messages"}
+    return mill
+
+
+def questions():
+    return [json.loads(line) for line in needs.shared("chat-data/messages-gsm8k.jsonl").read_text().splitlines()]
+
+
+def test_a_table_gives_the_rows_of_json_lines(mill):
+    def record(name, arguments):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+        properties = {key: {"type": "string"} for key in arguments}
+        return {"messages": [*talk("Q"), call], "tools": [{"name": name, "parameters": {"properties": properties}}]}
+
+    records = [record("weather", {"city": "Oslo"}), record("clock", {"zone": "UTC"})]
+    write(using(mill, "qwen2.5"), *records)
+    pq.write_table(pa.Table.from_pylist(records), mill.corpus / "b.parquet")
+    as_text = {key: [[json.dumps(item) for item in record[key]] for record in records] for key in records[0]}
+    columns = {key: pa.array(cells, pa.list_(pa.string())).cast(pa.list_(pa.json_())) for key, cells in as_text.items()}
+    pq.write_table(pa.table(columns), mill.corpus / "c.parquet")
+    mill.run()
+    assert shown(mill) == shown(mill)[:2] * 3
+
+
+def test_shared_context_makes_no_copy_and_no_leak(mill):
+    records = [{"messages": [SYSTEM, *record["messages"]]} for record in questions()]
+    write(using(mill, "qwen2.5"), *records[:40])
+    mill.run()
+    (mill.folder / "test.jsonl").write_bytes(formats.lines(records[39:]))
+    removed = mill.removed(select__dedup="near", select__benchmarks=[str(mill.folder / "test.jsonl")])
+    assert [(row["row"], row["reason"]) for row in removed] == [(39, "benchmark")]
+
+
+def test_copies_are_found_across_dates_and_not_across_masks_or_templates(mill, tiny_tokenizer):
+    other = using(Mill(mill.folder / "other", tiny_tokenizer), "gpt-oss")
+    weighted = [[*talk("Q"), {"role": "assistant", "content": "A", "weight": n}, *talk("R", "B")] for n in (0, 1)]
+    for own, date in ((using(mill, "gpt-oss"), "2001-01-01"), (other, "2002-02-02")):
+        write(own, *weighted)
+        own.run(chat__date=date)
+    keys = {"mix__sources": {"a": MixSource(dir=mill.out), "b": MixSource(dir=other.out)}, "select__dedup": "exact"}
+    assert [(row["name"], row["row"]) for row in mill.removed(**keys)] == [("b", 0), ("b", 1)]
+    using(other, "qwen3").run(output__rebuild=True)
+    with pytest.raises(RefusedError, match="gpt-oss.jinja.*qwen3.jinja"):
+        mill.pack(**keys, pack__dir=mill.folder / "p")
+
+
+def test_the_rows_of_a_conversation_and_the_answers_to_a_question_stay_together(mill):
+    talks = [talk(f"Q{n % 20}", f"<think>a</think>A{n}", "More", "<think>b</think>B") for n in range(80)]
+    write(using(mill, "qwen3"), *talks, talks[0])
+    result = mill.run()
+    assert (result.documents, result.stats["records"]["read"], result.stats["chat"]["rows"]) == (81, 81, 162)
+    assert mill.verify().ok and len(mill.show(show__source="a.jsonl", show__row=79).documents) == 2
+    keys = {"select__dedup": "exact", "select__validation_fraction": 0.3}
+    assert [row["row"] for row in mill.removed(**keys)] == [80, 80]
+    mill.pack(**keys, pack__dir=mill.folder / "p", pack__strategy="none")
+    splits = [shown(mill, read_table(mill.folder / "p" / name).to_pylist()) for name in ("train", "validation")]
+    train, held = ({text.split("<|im_end|>")[0] for text in texts} for texts in splits)
+    assert held and not train & held and sum(map(len, splits)) == 160
+
+
+def test_the_turns_that_fit_are_kept_and_shares_are_those_of_the_pack(mill):
+    (mill.folder / "t.jinja").write_text(TEMPLATE)
+    write(mill, talk("Q", "A", "R", "B" * 99), talk("Q" * 99, "A"), talk("S", "C"))
+    mill.run(chat__template=mill.folder / "t.jinja", corpus__messages_field="messages")
+    figures = mill.pack(pack__dir=mill.folder / "p", pack__length=15, pack__too_long="turns").figures
+    rows = shown(mill, read_table(mill.folder / "p/train").to_pylist())
+    assert sorted(rows) == ["<s><|user|>Q<|/user|>Bot: [A</s>]", "<s><|user|>S<|/user|>Bot: [C</s>]"]
+    assert figures["sources"][0]["tokens"] == figures["splits"]["train"]["tokens"]
+
+
+def test_a_named_token_reaches_the_template_and_the_saved_tokenizer(mill, tiny_tokenizer):
+    config = json.loads((tiny_tokenizer / "tokenizer_config.json").read_text()) | {"eot_token": "<|/user|>"}
+    files = {"tokenizer.json": (tiny_tokenizer / "tokenizer.json").read_text(), "tokenizer_config.json": config}
+    files["chat_template.jinja"] = TEMPLATE.replace("<|/user|>", "{{ eot_token }}")
+    write(mill, talk("Q", "A"))
+    mill.run(tokenizer__path=tiny.save(mill.folder / "t", files), corpus__messages_field="messages")
+    assert shown(mill) == ["<s><|user|>Q<|/user|>Bot: [A</s>]"]
+    assert mill.json("tokenizer/tokenizer_config")["eot_token"] == "<|/user|>"
+
+
+def test_a_template_that_strips_all_reasoning_is_named_before_any_work(mill):
+    findings = using(mill, "deepseek-r1-distill").cli("validate").stdout
+    assert "strips all reasoning" in findings and "_training.jinja" in findings
