@@ -6,6 +6,7 @@ messages, and that is trusted only as far as it works on probe conversations.
 
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -208,21 +209,15 @@ class AnswerFinder:
 
 
 def _tagged(rendered: Rendered, messages: list[Message], answers: Collection[int]) -> Iterator[TextSpan]:
-    """A generation block belongs to the message in whose pass it lies or, outside all passes, to the next answer."""
-    places = [place for place, message in enumerate(messages) if message["role"] == ASSISTANT]
-    passes = iter(rendered.passes)
-    index = first = last = -1
-    for number, (start, end) in enumerate(rendered.blocks):
-        while last <= start:
-            index, first, last = next(passes, (-1, len(rendered.text) + 1, len(rendered.text) + 1))
-        if first <= start:
-            is_trained = index in answers or index not in places
-        elif len(places) == len(rendered.blocks) or len(places) == len(answers):
-            is_trained = len(places) == len(answers) or places[number] in answers
-        else:
-            raise BadConversationError("only some answers are trained on, and the template does not tell them apart")
-        if is_trained:
-            yield start, end
+    """A generation block belongs to the last pass that starts before it. Without passes, blocks count answers."""
+    untrained = {place for place, message in enumerate(messages) if message["role"] == ASSISTANT} - set(answers)
+    if rendered.passes or not untrained:
+        starts = [start for _, start, _ in rendered.passes]
+        indexes = [-1, *(index for index, _, _ in rendered.passes)]
+        owners = [indexes[bisect_right(starts, start)] for start, _ in rendered.blocks]
+    elif len(owners := sorted([*untrained, *answers])) != len(rendered.blocks):
+        raise BadConversationError("only some answers are trained on, and the template does not tell them apart")
+    return (block for block, owner in zip(rendered.blocks, owners, strict=True) if owner not in untrained)
 
 
 def _outside(text: str, span: TextSpan, opener: str, closer: str) -> Iterator[TextSpan]:

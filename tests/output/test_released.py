@@ -68,11 +68,11 @@ def test_every_snapshot_loads_verifies_shows_packs_and_survives_gc(released, nam
 def test_a_refresh_makes_the_first_releases_units_again_and_no_others(released, name, made):
     mill = released(name)
     rows = mill.rows()
-    tokenizer = (mill.out / "tokenizer/tokenizer.json").read_bytes()
+    tokenizer = mill.json("tokenizer/tokenizer")
     first = mill.json("manifest")["snapshot"]
     result = mill.run()
     assert (result.made, result.status) == (made, "published" if made else "unchanged")
-    assert mill.rows() == rows and (mill.out / "tokenizer/tokenizer.json").read_bytes() == tokenizer
+    assert mill.rows() == rows and mill.json("tokenizer/tokenizer") == tokenizer
     assert mill.run().status == "unchanged"
     assert mill.verify(snapshot=first).ok and pipeline.load(mill.out, snapshot=first).to_list() == rows
     mill.gc(gc__keep=1)
