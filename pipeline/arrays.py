@@ -18,6 +18,8 @@ T = TypeVar("T")
 Ints = npt.NDArray[np.integer[Any]]
 Mask = npt.NDArray[np.bool_]
 _LONG_ROW = 512
+_MANY = 64
+_NOT_UTF8 = b"\xff"
 
 
 def offsets_of(lengths: Ints | Mask | Sequence[int]) -> npt.NDArray[np.int64]:
@@ -74,6 +76,18 @@ def strings(values: Sequence[str | None]) -> pa.Array:
     return pa.Array.from_buffers(pa.string(), len(data), [valid, offsets, pa.py_buffer(b"".join(data))])
 
 
+def short_strings(values: Sequence[Any]) -> pa.Array | None:
+    """Encoded all at once, which spares an object for each. None unless they are short, and all are text."""
+    try:
+        if len(values) < _MANY or sum(map(len, values[:: len(values) // _MANY])) > _LONG_ROW * _MANY:
+            return None
+        data = np.frombuffer("\0".join([*values, ""]).encode(), np.uint8)
+    except (TypeError, UnicodeEncodeError):
+        return None
+    ends = np.flatnonzero(data == 0)
+    return Ragged(data, np.append(0, ends + 1)).without_last().as_strings() if len(ends) == len(values) else None
+
+
 def take(array: Any, places: Ints) -> Any:
     """These rows of an array or of a record batch."""
     return array.take(numbers(places))
@@ -92,8 +106,11 @@ def is_among(values: Ints, members: Ints) -> Mask:
 
 
 def row_hashes(rows: pa.Array, seed: int) -> Ints:
-    """XXH3 of each row of a binary array. Samples and splits are defined by it, and no library has it for columns."""
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows.to_pylist(), repeat(seed)), np.uint64, len(rows))
+    """XXH3 of each row of a binary or string array. Samples and splits are defined by it."""
+    data = Ragged.of(rows)
+    is_short_text = pa.types.is_string(rows.type) and not data.has_long_rows
+    pieces = data.terminated(_NOT_UTF8).split(_NOT_UTF8) if is_short_text else data.views()
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces, repeat(seed)), np.uint64, len(rows))
 
 
 def code_points(utf8: Ints, least_lead: int) -> tuple[Ints, Ints]:
@@ -217,11 +234,26 @@ class Ragged:
         spelled = table.take(self.values)
         return Ragged(spelled.values, spelled.offsets[self.offsets])
 
+    @property
+    def has_long_rows(self) -> bool:
+        return len(self.values) > _LONG_ROW * len(self)
+
+    def views(self) -> Iterator[memoryview]:
+        borders = self.offsets.tolist()
+        return map(self.values.data.__getitem__, map(slice, borders, borders[1:]))
+
+    def without_last(self) -> "Ragged":
+        """Each row less its last value."""
+        return self.slices(self.offsets[:-1], self.offsets[1:] - 1)
+
+    def ended(self, end: int) -> "Ragged":
+        """Each row with this value after it."""
+        return Ragged(np.insert(self.values, self.offsets[1:], end), self.offsets + np.arange(len(self) + 1))
+
     def terminated(self, end: bytes) -> bytes:
         """The rows, which are bytes, each with `end` after it. Python copies once, and Arrow is quicker for a row."""
-        if len(self.values) > _LONG_ROW * len(self):
-            borders = self.offsets.tolist()
-            return end.join([*map(self.values.data.__getitem__, map(slice, borders, borders[1:])), b""])
+        if self.has_long_rows:
+            return end.join([*self.views(), b""])
         values = np.concatenate([self.values, np.frombuffer(end, np.uint8)])
         stock = Ragged(values, np.append(self.offsets, len(values)))
         return stock.take(

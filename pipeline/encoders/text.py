@@ -53,7 +53,7 @@ class TextEncoder:
         return self.framing.in_words()
 
     def encode(self, batch: Batch, engine: Engine, dtype: str) -> tuple[Batch, Framed]:
-        return batch, self.framing.apply([engine.encode(texts) for texts in batch.texts], dtype)
+        return batch, self.framing.encode(batch.texts, engine, dtype)
 
 
 class PairEncoder(TextEncoder):

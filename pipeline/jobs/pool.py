@@ -20,9 +20,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Self, cast
 
-import pyarrow as pa
-
 from pipeline.errors import CorpusError, SourceChangedError, TokenmillError, WorkerError
+from pipeline.memory import keep_freed_memory
 from pipeline.progress import Progress, listening, log
 from pipeline.tokenizer.library import use_one_thread
 
@@ -30,8 +29,6 @@ ATTEMPTS = 3
 _SHOWN_FAILURES = 5
 _PR_SET_PDEATHSIG = 1
 _DIED = "If memory ran out, lower workers or corpus.max_record_mb. Finished parts are kept."
-_TRIM_THRESHOLD = -1
-_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,18 +202,3 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
-
-
-def keep_freed_memory() -> None:
-    """A worker frees and takes the same few megabytes for every batch. Fresh pages would each cost a fault."""
-    with suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        pa.set_memory_pool(pa.system_memory_pool())
-        mallopt(_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_TRIM_THRESHOLD, 96 << 20)
-
-
-def release_memory() -> None:
-    """Give back what loading a tokenizer left free, or every forked worker would count it as its own."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

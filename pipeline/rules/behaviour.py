@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from pipeline.errors import some
 from pipeline.rules.rule import Problem, Subject, grouped, quoted, rule
-from pipeline.tokenizer.engines.reference import plain_ids
 from pipeline.tokenizer.files import CONFIG, TOKENIZER
+from pipeline.tokenizer.library import plain_ids
 from pipeline.tokenizer.probes import SCRIPT_PROBES, WHITESPACE_PROBES
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import UTF8_BYTES, from_alphabet, to_alphabet

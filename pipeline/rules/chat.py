@@ -9,8 +9,8 @@ from pipeline.chat.probes import THOUGHT, WITH_REASONING
 from pipeline.chat.rows import KEEP_REASONING
 from pipeline.errors import TokenizerError
 from pipeline.rules.rule import Problem, Subject, quoted, rule
-from pipeline.tokenizer.engines.reference import plain_ids
 from pipeline.tokenizer.files import CHAT_TEMPLATE, GENERATION, MODEL
+from pipeline.tokenizer.library import plain_ids
 from pipeline.tokenizer.roles import config_ids
 
 

@@ -31,8 +31,6 @@ from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import TokenText, marker_pairs
 
 _EXCERPT_MARGIN = 40
-# One table lookup for each token costs as much as this many vector comparisons.
-_CHEAPER_TO_COMPARE = 12
 MOST_GROUPS = 500
 _NO_VALUE = "(none)"
 _LONGEST_NAME = 64
@@ -88,8 +86,7 @@ class TokenCounter:
     def __init__(self, spec: Spec, framing: Framing, special_tokens: str) -> None:
         token_text = TokenText.of_spec(spec)
         self._is_whitespace = np.zeros(spec.size, bool)
-        self._whitespace_ids = np.array(list(token_text.whitespace), np.intp)
-        self._is_whitespace[self._whitespace_ids] = True
+        self._is_whitespace[list(token_text.whitespace)] = True
         self._unk = token_text.unk_id()
         self._groups = GroupCounter(spec)
         self._literals = [(token.encode(), id) for token, id in spec.special.items()]
@@ -97,17 +94,20 @@ class TokenCounter:
         matching = special_tokens == "match"
         pairs = marker_pairs(spec.special) if matching else []
         self._markers = [(opener, closer, spec.special[opener], spec.special[closer]) for opener, closer in pairs]
+        self._watched = np.array([id for marker in self._markers for id in marker[2:]], np.intp)
         self._edges = (framing.pieces[0].id, framing.pieces[-1].id) if matching else (None, None)
 
     def count(self, tally: Tally, batch: Batch, framed: Framed) -> None:
         ids = framed.ids
         lengths = framed.ids.lengths
-        histogram = np.bincount(ids.values, minlength=len(tally.tokens))
-        tally.tokens += histogram
+        wide = ids.values.astype(np.intp)  # or each use as an index would do this
+        before = tally.tokens[self._watched]
+        np.add.at(tally.tokens, wide, 1)
+        present = set(self._watched[tally.tokens[self._watched] > before].tolist())
         tally.inserted.update(framed.inserted)
         tally.lengths += np.bincount(lengths[lengths < LONG_DOCUMENT], minlength=LONG_DOCUMENT)
         tally.long_lengths.update(lengths[lengths >= LONG_DOCUMENT].tolist())
-        whitespace = self._whitespace_mask(ids.values, histogram)
+        whitespace = self._is_whitespace.take(wide, mode="wrap")
         for name, start, end in batch.source_runs():
             span = slice(ids.offsets[start], ids.offsets[end])
             tally.source(name).whitespace_tokens += int(np.count_nonzero(whitespace[span]))
@@ -122,18 +122,8 @@ class TokenCounter:
             tally.events["doubled_eos"] += _doubled_at_start(
                 _mirrored(ids), _mirrored(framed.texts[-1]), self._edges[1]
             )
-        present = [marker for marker in self._markers if histogram[marker[2]] or histogram[marker[3]]]
-        if present:
-            _count_unbalanced(tally, batch, _side_by_side(framed.texts), present)
-
-    def _whitespace_mask(self, ids: Ints, histogram: Ints) -> Mask:
-        present = self._whitespace_ids[histogram[self._whitespace_ids] > 0].tolist()
-        if len(present) > _CHEAPER_TO_COMPARE:
-            return self._is_whitespace.take(ids)
-        mask = np.zeros(len(ids), bool)
-        for id in present:
-            mask |= ids == id
-        return mask
+        if markers := [marker for marker in self._markers if present.intersection(marker[2:])]:
+            _count_unbalanced(tally, batch, _side_by_side(framed.texts), markers)
 
     def _count_literals(self, tally: Tally, batch: Batch) -> None:
         patterns, owners = np.concatenate([self._find_literals(Ragged.of(column)) for column in batch.texts], axis=1)

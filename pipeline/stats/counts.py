@@ -209,6 +209,10 @@ class Tally:
             if len(self.rejects) < FIRST_REJECTS or self.rejects[-1].source != reject.source:
                 self.rejects.append(reject)
 
+    def would_show(self, key: int, *, whitespace_only: bool) -> bool:
+        lower = [loss for own, loss in self.losses if own < key and loss.whitespace_only == whitespace_only]
+        return len(lower) < _SHOWN_LOSSES
+
     def add_losses(self, losses: list[tuple[int, Loss]]) -> None:
         """Keep those of each kind whose documents have the lowest hashes."""
         if losses:

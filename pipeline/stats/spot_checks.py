@@ -8,7 +8,6 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
 from pipeline.arrays import Ragged, row_hashes, strings
 from pipeline.config import EncodeConfig
@@ -47,7 +46,7 @@ class Sample:
     def pick(self, batch: Batch) -> list[Picked]:
         """The documents below the threshold."""
         texts = Ragged.of(batch.texts[0])
-        keys = row_hashes(batch.texts[0].view(pa.binary()), SEED)
+        keys = row_hashes(batch.texts[0], SEED)
 
         def picked(document: int) -> Picked:
             text = texts[document][: 4 * MOST_CHARACTERS].tobytes().decode("utf-8", "ignore")
@@ -93,7 +92,7 @@ class Examiner:
                 tally.sampled += found
             if tally.sampled.documents < LEAST_SAMPLE:
                 tally.lowest.append((document.key, found))
-            if lost:
+            if lost and tally.would_show(document.key, whitespace_only=not other):
                 tally.add_losses([(document.key, _loss(document, back, whitespace_only=not other))])
 
 

@@ -3,6 +3,7 @@
 import difflib
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pyarrow as pa
 from pipeline.arrays import Ints, Ragged, offsets_of
 from pipeline.config import EncodeConfig
 from pipeline.errors import ConfigError, some
+from pipeline.tokenizer.engines.reference import Engine
 from pipeline.tokenizer.files import TOKENIZER, Json
 from pipeline.tokenizer.roles import ends_a_turn
 from pipeline.tokenizer.spec import Spec
@@ -30,17 +32,23 @@ class ChatCounts:
 class Framed:
     """The rows of a batch. `columns` has what else there is for each token, as flat as the ids.
 
-    For the statistics, `texts` has the ids of each text before framing, and `inserted` counts the
-    ids that framing added. `lengths` has the length of each piece of each row.
+    `inserted` counts the ids that framing added. `lengths` has the length of each piece of each row, and
+    `text_pieces` says which of those are the texts.
     """
 
     ids: Ragged
-    texts: list[Ragged]
+    text_pieces: list[int]
     inserted: dict[int, int]
     lengths: Ints
     columns: dict[str, Ints] = field(default_factory=dict)
     chat: ChatCounts | None = None
     row_columns: dict[str, pa.Array] = field(default_factory=dict)
+
+    @cached_property
+    def texts(self) -> list[Ragged]:
+        """The ids of each text, without framing."""
+        pieces = Ragged(self.ids.values, offsets_of(self.lengths.ravel()))
+        return [pieces.take(np.arange(place, len(pieces), self.lengths.shape[1])) for place in self.text_pieces]
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,20 @@ class Framing:
         words = " ".join(piece.token or ("text", "pair")[piece.text or 0] for piece in self.pieces)
         is_optional = self.eos_if_absent or self.bos_if_absent
         return words + (", without doubling a token that the text has already" if is_optional else "")
+
+    @property
+    def _text_pieces(self) -> list[int]:
+        places = {piece.text: place for place, piece in enumerate(self.pieces) if piece.text is not None}
+        return [places[text] for text in sorted(places)]
+
+    def encode(self, texts: list[pa.Array], engine: Engine, dtype: str) -> Framed:
+        """Most often a row is a text and EOS, and the engine's own array can hold that."""
+        end = self.pieces[-1].id
+        if len(self.pieces) != 2 or end is None or self.eos_if_absent:
+            return self.apply(list(map(engine.encode, texts)), dtype)
+        ids = engine.encode_ended(texts[0], end)
+        lengths = np.column_stack([ids.lengths - 1, np.ones(len(ids), np.int64)])
+        return Framed(Ragged(ids.values.astype(dtype, copy=False), ids.offsets), [0], {end: len(ids)}, lengths)
 
     def apply(self, texts: list[Ragged], dtype: str) -> Framed:
         """Frame a batch. `texts` has the ids of every first text and, with pairs, of every second."""
@@ -100,7 +122,7 @@ class Framing:
         for piece, total in zip(self.pieces, lengths.sum(axis=0).tolist(), strict=True):
             if piece.id is not None:
                 inserted[piece.id] = inserted.get(piece.id, 0) + total
-        return Framed(Ragged(pieces.values, pieces.offsets[::width]), texts, inserted, lengths)
+        return Framed(Ragged(pieces.values, pieces.offsets[::width]), self._text_pieces, inserted, lengths)
 
     def type_ids(self, framed: Framed) -> Ints:
         types = np.array([piece.type_id for piece in self.pieces], np.uint8)

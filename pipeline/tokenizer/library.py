@@ -103,6 +103,14 @@ def compile_tokenizer(tokenizer: Json) -> Compiled:
     return _OldCompiled(tokenizer) if IS_OLD else Compiled(tokenizer)
 
 
+def plain_ids(compiled: Compiled, text: str, *, as_text: bool = False) -> list[int]:
+    """Empty if the model cannot encode the text."""
+    try:
+        return compiled.encode(text, as_text=as_text)
+    except ValueError:
+        return []
+
+
 def use_one_thread() -> None:
     if not IS_OLD:
         tokenizers.set_max_threads(1)

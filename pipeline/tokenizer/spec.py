@@ -1,7 +1,9 @@
 """A tokenizer's files merged into one description that validation and the engines share."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -12,13 +14,15 @@ import xxhash
 from pipeline.arrays import Ints, strings, take
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.files import CONFIG, MODEL, ROLES, TOKENIZER, Files, Json
-from pipeline.tokenizer.library import Compiled, compile_tokenizer
+from pipeline.tokenizer.library import Compiled, compile_tokenizer, plain_ids
+from pipeline.tokenizer.probes import ALL_PROBES
 from pipeline.tokenizer.roles import CHOSEN, FLAGS, Declaration, Role, added_tokens, declarations, resolve_roles
 from pipeline.tokenizer.schema import drop_mistyped
 from pipeline.tokenizer.template import steps
 from pipeline.version import FORMAT_VERSION
 
 COMPONENTS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+_MERGES_AT_A_TIME = 1 << 14
 _KEPT_SETTINGS = (
     "chat_template",
     "clean_up_tokenization_spaces",
@@ -30,21 +34,38 @@ _KEPT_SETTINGS = (
 )
 
 
+class Costly(msgspec.Struct, frozen=True):
+    """What planning needs of a tokenizer, and takes seconds to find out."""
+
+    digest: str
+    added_ids: dict[str, int]
+    probe_ids: list[list[int]]
+
+
 class Merges:
     def __init__(self, stored: object) -> None:
         self._json = stored if isinstance(stored, msgspec.Raw) else msgspec.json.encode(stored or [])
 
-    def _decoded(self) -> list[str | tuple[str, str]]:
-        return msgspec.json.decode(self._json, type=list[str | tuple[str, str]])
+    def _in_chunks(self) -> Iterator[list[str | tuple[str, str]]]:
+        """As objects, all merges of a large vocabulary would take 150 MB."""
+        merges = msgspec.json.decode(self._json, type=list[msgspec.Raw])
+        for start in range(0, len(merges), _MERGES_AT_A_TIME):
+            chunk = b"[%s]" % b",".join(merges[start : start + _MERGES_AT_A_TIME])
+            yield msgspec.json.decode(chunk, type=list[str | tuple[str, str]])
 
     def pairs(self) -> list[tuple[str, ...]]:
         """Old files write a merge as one string, with a space between its halves."""
-        return [tuple(merge.split(" ")) if isinstance(merge, str) else merge for merge in self._decoded()]
+        return [tuple(merge.split(" ")) if isinstance(merge, str) else merge for merge in chain(*self._in_chunks())]
 
     @cached_property
     def _summary(self) -> tuple[msgspec.Raw, bool]:
-        spaced = [merge if isinstance(merge, str) else " ".join(merge) for merge in self._decoded()]
-        return msgspec.Raw(msgspec.json.encode(spaced)), len(set(spaced)) < len(spaced)
+        pieces = []
+        hashes = [np.zeros(0, np.int64)]
+        for chunk in self._in_chunks():
+            spaced = [merge if isinstance(merge, str) else " ".join(merge) for merge in chunk]
+            pieces.append(msgspec.json.encode(spaced)[1:-1])
+            hashes.append(np.fromiter(map(hash, spaced), np.int64, len(spaced)))
+        return msgspec.Raw(b"[%s]" % b",".join(pieces)), not np.diff(np.sort(np.concatenate(hashes))).all()
 
     @property
     def spaced(self) -> msgspec.Raw:
@@ -178,7 +199,21 @@ class Spec:
     @cached_property
     def vocab(self) -> dict[str, int]:
         """Every token with the id that the library really gave it."""
-        return self.model_vocab | self.compiled.added_ids
+        return self.model_vocab | self.added_ids
+
+    @cached_property
+    def added_ids(self) -> dict[str, int]:
+        return self.compiled.added_ids
+
+    @cached_property
+    def probe_ids(self) -> list[list[int]]:
+        return [plain_ids(self.compiled, text) for text in ALL_PROBES]
+
+    def costly(self) -> Costly:
+        return Costly(self.digest, self.added_ids, self.probe_ids)
+
+    def assume(self, known: Costly) -> None:
+        vars(self).update(msgspec.structs.asdict(known))
 
     @cached_property
     def entries(self) -> tuple[Ints, pa.Array]:

@@ -193,6 +193,8 @@ class Commit:
         )
         staged[REPORT] = stage(storage, render_report(stats, manifest, self.tokenizer.validation, storage))
         self.phase.digests.save(shards, only_if_costly=False)
+        if self.tokenizer.checked:
+            self.tokenizer.checked.save(storage)
         try:
             publish(self.output, self.head, manifest, replaces, staged)
         except FileNotFoundError:

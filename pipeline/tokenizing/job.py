@@ -19,9 +19,7 @@ from pipeline.output.output import Output
 from pipeline.output.recipe import Recipe, differences, digest, recipe_refusal
 from pipeline.output.snapshot import Snapshot
 from pipeline.output.state import Head
-from pipeline.tokenizer.engines.reference import plain_ids
 from pipeline.tokenizer.library import recipe_entries_of_library
-from pipeline.tokenizer.probes import ALL_PROBES
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizing.blocklist import BlockedIdScan, forget_restored, refuse_returns
 from pipeline.tokenizing.changes import refuse_losses
@@ -67,7 +65,7 @@ def make_recipe(spec: Spec, encoder: Encoder, corpus: CorpusConfig, special_toke
             "format_version": FORMAT_VERSION,
             "tokenizer": spec.digest,
             # Not the library's version: an upgrade matters only if it changes ids.
-            "ids of probe texts": digest([plain_ids(spec.compiled, text) for text in ALL_PROBES]),
+            "ids of probe texts": digest(spec.probe_ids),
             **recipe_entries_of_library(spec.stored),
             **encoder.recipe(),
             "encode.special_tokens": special_tokens,

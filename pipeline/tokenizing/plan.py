@@ -14,6 +14,7 @@ from pipeline.rules.rule import Subject
 from pipeline.tokenizer.engines.choice import check_forced_engine, preload
 from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.changes import log_listing, refuse_losses
+from pipeline.tokenizing.checked import Checked
 from pipeline.tokenizing.job import TokenizeJob, read_published
 from pipeline.tokenizing.tokenizer import ValidTokenizer, load_tokenizer, require_valid
 from pipeline.tokenizing.vocabulary import Vocabulary
@@ -37,14 +38,21 @@ class Planner:
     scan: BlockedIdScan
     subject: Subject
     validation: Validation
+    checked: Checked | None
 
     @classmethod
     def of(cls, config: Config, output: Output, scan: BlockedIdScan) -> "Planner":
         subject = load_tokenizer(config, for_run=True)
-        preload(subject.spec, replace(config.encode, special_tokens="match") if subject.chat else config.encode)
+        spec = subject.spec
+        key = Checked.key_of(spec, config)
+        if checked := Checked.read(output.storage, key):
+            spec.assume(checked.costly)
+            return cls(config, output, scan, subject, checked.validation, checked)
+        preload(spec, replace(config.encode, special_tokens="match") if subject.chat else config.encode)
         validation = require_valid(subject, config.validate)
-        check_forced_engine(subject.spec, config.encode)
-        return cls(config, output, scan, subject, validation)
+        check_forced_engine(spec, config.encode)
+        checked = None if subject.awaits_vocabulary else Checked(key, validation, spec.costly())
+        return cls(config, output, scan, subject, validation, checked)
 
     def plan(self, listing: Listing | None = None, *, may_train: bool) -> Plan:
         config = self.config
@@ -66,7 +74,7 @@ class Planner:
 
     def _tokenizer(self, previous: Snapshot | None, listing: Listing, *, may_train: bool) -> ValidTokenizer | None:
         if not self.subject.awaits_vocabulary:
-            return ValidTokenizer(self.subject.spec, self.validation)
+            return ValidTokenizer(self.subject.spec, self.validation, checked=self.checked)
         vocabulary = Vocabulary(self.subject, self.config, self.output.storage, previous)
         if may_train or vocabulary.stored():
             return vocabulary.valid(listing, self.scan.blocklist)

@@ -15,6 +15,7 @@ from pipeline.tokenizer.files import read_files, read_preset
 from pipeline.tokenizer.framing import Framing, with_chosen_tokens
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.vocab import assign_ids, borrow, check_trainable
+from pipeline.tokenizing.checked import Checked
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class ValidTokenizer:
     spec: Spec
     validation: Validation
     training: dict[str, Setting] | None = None
+    checked: Checked | None = None
 
     def log(self) -> None:
         validation = self.validation

@@ -16,14 +16,14 @@ from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify, un
 from pipeline.corpus.units import FileRange, Unit
 from pipeline.encoders.encoder import Encoder
 from pipeline.errors import CorpusError
-from pipeline.jobs.pool import release_memory
+from pipeline.memory import release_memory
 from pipeline.output.receipts import key_of, segment_key, segment_stem, unit_ids, with_blocklist
 from pipeline.output.recipe import Recipe
 from pipeline.progress import advance, log
 from pipeline.stats.counter import TokenCounter, UnitCounter
 from pipeline.stats.spot_checks import DisagreementError, Examiner
 from pipeline.storage.storage import PRIVATE, Storage, write
-from pipeline.tokenizer.engines.choice import Engines, choose_engines
+from pipeline.tokenizer.engines.choice import Engines, choose_engines, preload
 from pipeline.tokenizer.engines.giga import GigatokenEngine
 from pipeline.tokenizer.library import IS_OLD
 from pipeline.tokenizer.spec import Spec
@@ -83,6 +83,7 @@ class Worker:
 
     @cached_property
     def _engines(self) -> Engines:
+        preload(self.spec, self._engine_options)
         return choose_engines(self.spec, self._engine_options)
 
     @cached_property

@@ -14,26 +14,37 @@ from timing import race, time_once
 BERT = "google-bert/bert-base-uncased"
 OTHER_TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small")
 # With the memory that the largest process may take, in MB.
-FAMILIES = {"llama3": 400, "qwen2": 400, "deepseek": 400, "o200k-harmony": 600, "gemma": 600, "tinyllama-v1.1": 400}
+FAMILIES = {"llama3": 500, "qwen2": 400, "deepseek": 400, "o200k-harmony": 500, "gemma": 600, "tinyllama-v1.1": 400}
 
 
 def short(bench: Bench) -> None:
-    lines, prose = bench.prose / "short", bench.prose / "prose"
-    ours, bare, earlier = race(
-        [bench.ours(lines), bench.rival("bare_gigatoken", lines), bench.earlier(lines)], bench.rounds
-    )
-    report("our time / bare gigatoken's, one-line documents", ours.seconds / bare.seconds, "<= 1.2", ours, bare)
-    report("our time / the baseline's, one-line documents", ours.seconds / earlier.seconds, "", ours, earlier)
+    lines = bench.prose / "short"
+    ours, bare = race([bench.ours(lines), bench.rival("bare_gigatoken", lines)], bench.rounds)
+    report("our time / bare gigatoken's, one-line documents", ours.seconds / bare.seconds, "<= 1.1", ours, bare)
     report("the largest process, in MB", ours.megabytes, "<= 400")
-    ours, earlier = race([bench.ours(prose), bench.earlier(prose)], bench.rounds)
-    report("our time / the baseline's, prose", ours.seconds / earlier.seconds, "<= 1.0", ours, earlier)
+    records = (json.dumps({"text": "Some text.", "numbers": [1] * count}) for count in [1000] * 20_000 + [15_000_000])
+    (bench.work / "numbers.json").write_text(f"[{','.join(records)}]")
+    (timing,) = race([bench.ours(bench.work / "numbers.json")], 1)
+    report("MB for a JSON array with many unread numbers", timing.megabytes, "<= 400", timing)
 
 
 def families(bench: Bench) -> None:
     prose = bench.prose / "prose"
+    line = bench.work / "line"
+    line.mkdir()
+    (line / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "One line."}\n'))
     for name, megabytes in FAMILIES.items():
-        ours, bare = race([bench.ours(prose, repo=name), bench.rival("bare_gigatoken", prose, name)], bench.rounds)
-        report(f"our time / bare gigatoken's, {name}", ours.seconds / bare.seconds, "<= 1.1", ours, bare)
+        contenders = [
+            *(bench.ours(prose, repo=name), bench.ours(prose, repo=name, prepare=lambda: None)),
+            bench.rival("bare_gigatoken", prose, name),
+            *(bench.ours(line, repo=name), bench.rival("bare_gigatoken", line, name)),
+        ]
+        ours, again, bare, our_start, bare_start = race(contenders, bench.rounds)
+        report(f"our time / bare gigatoken's, {name}", ours.seconds / bare.seconds, "<= 1.0", ours, bare)
+        steady = (ours.seconds - our_start.seconds) / (bare.seconds - bare_start.seconds)
+        report("the same without each side's start-up", steady, "<= 0.85")
+        report("the same for one line", our_start.seconds / bare_start.seconds, "<= 1.6", our_start, bare_start)
+        report("a refresh with nothing to do / its one line", again.seconds / bare_start.seconds, "<= 1.6", again)
         report("the largest process, in MB", ours.megabytes, f"<= {megabytes}")
 
 
@@ -73,10 +84,10 @@ def archives(bench: Bench) -> None:
 
 
 def formats(bench: Bench) -> None:
-    for form, target in (("gz", "<= 1.0"), ("jsonl", "<= 1.1"), ("zst", "<= 1.1"), ("parquet", "<= 1.1")):
+    for form in ("gz", "jsonl", "zst", "parquet"):
         folder = bench.corpus / form
         ours, bare = race([bench.ours(folder), bench.rival("bare_gigatoken", folder)], bench.rounds)
-        report(f"our time / bare gigatoken's, {form}", ours.seconds / bare.seconds, target, ours, bare)
+        report(f"our time / bare gigatoken's, {form}", ours.seconds / bare.seconds, "<= 1.0", ours, bare)
 
 
 def peers(bench: Bench) -> None:

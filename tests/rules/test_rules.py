@@ -62,6 +62,11 @@ TRIPS = {
     "chat-marker-splits": (chat_template(TURNS % "<|bot|>"), "<|bot|>", CHAT),
     "answer-does-not-stop": (chat_template(TURNS % "<|/user|>"), "no EOS", CHAT),
     "chat-doubles-bos": (chat_template("<s><s>" + TURNS % "</s>"), "<s><s>", CHAT),
+    "chat-strips-reasoning": (
+        chat_template((TURNS % "</s>").replace("m.content", "m.content.split('</think>')[-1]")),
+        "strips all reasoning",
+        CHAT,
+    ),
     "unreadable-file": (lambda f: f.update({T: "version https://git-lfs.github.com/spec/v1"}), "Git LFS"),
     "wrong-field-type": (flags(0, id="zero"), "Expected `int`"),
     "title-above-json": (lambda f: f.update({C: 'My config\n{"eos_token": "</s>"}'}), "My config"),

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from pipeline.arrays import Ints, strings
+from pipeline.arrays import Ints, short_strings, strings
 from pipeline.corpus.fields import MISSING, Fields, lookup, spelling
 from pipeline.corpus.formats.json_structure import lists_at, record_ends
 from pipeline.corpus.formats.plain import LongLine, read_lines
@@ -41,6 +41,7 @@ _STRINGS = re.compile(rb'\s*\[\s*"')
 _SPACE, _LF = b" \n"
 _SHALLOW = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _MOST_NAMES = 200
+_LONG_RECORD = 1024
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class JsonBlock:
         # Within a JSON value, `}` is never followed by `{`. So no record runs on into the next.
         if fields.whole or (data[self.starts] != ord("{")).any() or (data[self.ends - 1] != ord("}")).any():
             return None
-        if (self.ends - self.starts).max() > fields.corpus.max_record_bytes or not is_utf8(self.data):
+        if (self.ends - self.starts).max() > fields.corpus.max_record_bytes:
             return None
         try:
             try:
@@ -81,7 +82,11 @@ class JsonBlock:
             return None
         wanted = {path: found[0] for path, found in spellings.items() if found}
         records = _decoder(names, frozenset(wanted.values())).decode_lines(self.data)
-        if len(records) != len(self.lines):
+        # msgspec checks only the UTF-8 that it decodes.
+        unread = [attrgetter(f"field{number}") for number, name in enumerate(names) if name not in wanted.values()]
+        are_long = len(self.data) > _LONG_RECORD * len(self.lines)
+        rest = b" ".join(filter(None, (get(record) for get in unread for record in records))) if are_long else self.data
+        if len(records) != len(self.lines) or (unread and not is_utf8(rest)):
             return None
         columns = {}
         for path, name in wanted.items():
@@ -174,17 +179,26 @@ def _read_values(source: Iterator[bytes], fields: Fields, *, in_array: bool, of_
 def _records_in(data: bytes, ends: Ints, first_line: int) -> JsonBlock:
     """The records that end at these places, without the whitespace around them."""
     values = np.frombuffer(data, np.uint8)
-    ink = (values != _SPACE) & ((values < 9) | (values > 13))
-    edges = np.flatnonzero(np.diff(ink, prepend=False, append=False))
-    rises = edges[0::2]
-    falls = edges[1::2]
-    starts = np.append(0, ends[:-1])
-    filled = np.searchsorted(falls, starts, side="right") < np.searchsorted(rises, ends)
+    starts = _past_whitespace(values, np.append(0, ends[:-1]), ends)
+    filled = starts < ends
     starts = starts[filled]
-    ends = ends[filled]
-    starts = np.maximum(starts, rises[np.searchsorted(falls, starts, side="right")])
-    ends = np.minimum(ends, falls[np.searchsorted(rises, ends) - 1])
+    ends = len(values) - _past_whitespace(values[::-1], len(values) - ends[filled], len(values) - starts)
     return JsonBlock(data, starts, ends, first_line + np.searchsorted(np.flatnonzero(values == _LF), starts))
+
+
+def _past_whitespace(values: Ints, starts: Ints, ends: Ints) -> Ints:
+    """It looks only at each stretch's start, and twice as far each time, since a record can be huge."""
+    starts = starts.copy()
+    left = np.flatnonzero(starts < ends)
+    width = 2
+    while len(left):
+        ahead = values[np.minimum(starts[left, None] + np.arange(width), len(values) - 1)]
+        is_ink = (ahead != _SPACE) & ((ahead < 9) | (ahead > 13))
+        has_ink = is_ink.any(axis=1)
+        starts[left] = np.minimum(starts[left] + np.where(has_ink, is_ink.argmax(axis=1), width), ends[left])
+        left = left[~has_ink & (starts[left] < ends[left])]
+        width = min(2 * width, 1 << 16)
+    return starts
 
 
 def _parse_values(block: JsonBlock, fields: Fields, key: bytes, of_strings: bool) -> Columns:
@@ -229,6 +243,8 @@ def _column(values: list[Any], path: str, fields: Fields) -> pa.Array | None:
         if path in fields.metadata.values():
             return None
         return strings([None if value is None else msgspec.json.encode(value).decode() for value in values])
+    if (short := short_strings(values)) is not None:
+        return short
     if set(map(type, values)) <= {str, type(None)}:
         return strings(values)
     return None if path in fields.text_paths else strings(list(map(as_string, values)))

@@ -26,6 +26,7 @@ from pipeline.corpus.streams import NotTextError, blocks
 
 _IS_SPACE = np.array([bytes([byte]).isspace() for byte in range(256)])
 _LF, _CR = b"\n\r"
+_LONG_LINE = 1024
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,12 @@ def read_lines(source: Iterator[bytes], limit: int, before: int = 0) -> Iterator
 def _line_ends(block: bytes, *, bare_cr: bool) -> Ints:
     if bare_cr:
         return np.array([match.end() for match in re.finditer(rb"\r\n?|\n", block)], np.int64)
-    return np.flatnonzero(np.frombuffer(block, np.uint8) == _LF) + 1
+    ends = [0]
+    while end := block.find(b"\n", ends[-1]) + 1:
+        ends.append(end)
+        if len(ends) > 8 + end // _LONG_LINE:  # then NumPy's look at each byte costs less than a call for each line
+            return np.flatnonzero(np.frombuffer(block, np.uint8) == _LF) + 1
+    return np.array(ends[1:], np.int64)
 
 
 def _without_long(lines: Lines, limit: int) -> Iterator[Lines | LongLine]:

@@ -10,12 +10,13 @@ from itertools import islice
 from pipeline.arrays import strings
 from pipeline.config import EncodeConfig
 from pipeline.errors import ConfigError
+from pipeline.memory import release_memory
 from pipeline.tokenizer.engines.families import gigatoken_obstacle, has_bert_normalizer, split_of
 from pipeline.tokenizer.engines.giga import GigatokenEngine
-from pipeline.tokenizer.engines.reference import Engine, TokenizersEngine, plain_ids
+from pipeline.tokenizer.engines.reference import Engine, TokenizersEngine
 from pipeline.tokenizer.engines.routing import Cuts, FastEngine, Router, find_cuts
 from pipeline.tokenizer.engines.wordpiece import TableEngine
-from pipeline.tokenizer.library import compile_tokenizer
+from pipeline.tokenizer.library import compile_tokenizer, plain_ids
 from pipeline.tokenizer.probes import ALL_PROBES
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import TokenText
@@ -23,6 +24,8 @@ from pipeline.tokenizer.token_text import TokenText
 REFERENCE = TokenizersEngine.name
 _PROBED_ENTRIES = 500
 _WORTH_PRELOADING = 20_000
+# With more entries, the two libraries' peaks together would set the memory of the whole job.
+_LOADED_IN_TURN = 190_000
 
 
 @dataclass
@@ -52,10 +55,14 @@ def preload(spec: Spec, encode: EncodeConfig) -> None:
     if spec.model_size < _WORTH_PRELOADING or spec.mistyped:
         return
     _ = spec.effective
+    release_memory()
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(getattr, spec, "loaded")
+        compiling = thread.submit(lambda: (spec.loaded, release_memory()))
         with suppress(Exception):  # validation is still to come, and says what is wrong
-            _ = spec.digest
+            if spec.model_size > _LOADED_IN_TURN:
+                _ = spec.digest
+                release_memory()
+                compiling.result()
             _load_fast_engine(spec, encode.special_tokens, encode.engine)
 
 
@@ -69,7 +76,11 @@ def _load_fast_engine(spec: Spec, special_tokens: str, choice: str) -> tuple[Fas
     try:
         if obstacle is None:
             family = f"the {split_of(spec)} split" if spec.byte_level else "SentencePiece BPE"
-            return GigatokenEngine(spec, encode.special_tokens), f"{family} is tested, and it passed the parity probe"
+            engine = GigatokenEngine(spec, encode.special_tokens)
+            release_memory()
+            if not spec.merges.has_repeats:  # of two equal merges, the engines give different ones the say
+                return engine, f"{family} is tested, and it passed the parity probe"
+            obstacle = "it lists a merge twice"
         if has_bert_normalizer(spec) and encode.engine == "auto":
             reason = f"not gigatoken, because {obstacle}; a table stands in for its normalizer"
             return TableEngine(spec, encode.special_tokens), reason
@@ -107,7 +118,7 @@ def counter_without_whitespace(spec: Spec, encode: EncodeConfig) -> Callable[[st
 def check_forced_engine(spec: Spec, encode: EncodeConfig) -> None:
     """Refuse early, and also where no part turns out to be missing."""
     if encode.engine == "gigatoken" and spec.has_vocabulary:
-        _refuse_if_forced(spec, encode, gigatoken_obstacle(spec))
+        _load_fast_engine(spec, encode.special_tokens, encode.engine)
 
 
 def _refuse_if_forced(spec: Spec, encode: EncodeConfig, obstacle: str | None) -> None:

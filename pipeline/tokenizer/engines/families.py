@@ -95,8 +95,7 @@ def gigatoken_obstacle(spec: Spec) -> str | None:
         return "it splits text in a way that gigatoken is not known to follow"
     if not spec.byte_level and any(t["normalized"] and {" ", "▁"} & set(content) for content, t in spec.added.items()):
         return "it has a normalized token with a space in it"
-    # Of two equal merges, the engines give different ones the say.
-    return "it lists a merge twice" if spec.merges.has_repeats else None
+    return None
 
 
 def has_bert_normalizer(spec: Spec) -> bool:

@@ -75,13 +75,18 @@ class GigatokenEngine:
         return category == "Cn" or (self._avoids_nfc and may_change) or is_new_to_nfc
 
     def encode(self, texts: Ragged) -> Ragged:
+        return self.encode_ended(texts, 0).without_last()
+
+    def encode_ended(self, texts: Ragged, end: int) -> Ragged:
         """One call for all the texts: `encode_batch` is no faster, and imports awkward, which takes 0.3 s."""
         self._bound_cache(len(texts.values))
         if not self._joins:
-            return Ragged.from_rows(list(map(self._backend.encode, texts.as_binary().to_pylist())), np.uint32)
+            rows = list(map(self._backend.encode, texts.as_binary().to_pylist()))
+            return Ragged.from_rows(rows, np.uint32).ended(end)
         ids = self._backend.encode(texts.terminated(_SEPARATOR.encode()))
         ends = np.flatnonzero(ids == self._separator_id)
-        return Ragged(ids, np.append(0, np.column_stack([ends, ends + 1]))).take(np.arange(0, 2 * len(ends), 2))
+        ids[ends] = end
+        return Ragged(ids, np.append(0, ends + 1))
 
     def count_without_whitespace_tokens(self, text: str) -> int:
         """If `skips_tokens`, the length that a text would have if no whitespace were an added token."""

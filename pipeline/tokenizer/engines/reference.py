@@ -7,7 +7,7 @@ import pyarrow as pa
 from pipeline.arrays import Ragged
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.files import Json
-from pipeline.tokenizer.library import Compiled, compile_tokenizer
+from pipeline.tokenizer.library import Compiled, compile_tokenizer, plain_ids
 from pipeline.tokenizer.roles import model_unk
 from pipeline.tokenizer.spec import Spec
 
@@ -17,6 +17,9 @@ class Engine(Protocol):
 
     def encode(self, texts: pa.Array) -> Ragged:
         """The ids of each text, without framing."""
+
+    def encode_ended(self, texts: pa.Array, end: int) -> Ragged:
+        """The same with this id after each text, which an engine may add for less than a copy would cost."""
 
 
 class TokenizersEngine:
@@ -43,13 +46,8 @@ class TokenizersEngine:
                 "Otherwise see what `tokenmill validate` says with no rule waived.",
             ) from None
 
-
-def plain_ids(compiled: Compiled, text: str, *, as_text: bool = False) -> list[int]:
-    """The ids of one text, without framing. Empty if the model cannot encode it."""
-    try:
-        return compiled.encode(text, as_text=as_text)
-    except ValueError:
-        return []
+    def encode_ended(self, texts: pa.Array, end: int) -> Ragged:
+        return self.encode(texts).ended(end)
 
 
 def merged_specials(spec: Spec) -> set[str]:

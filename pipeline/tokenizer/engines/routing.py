@@ -106,6 +106,8 @@ class FastEngine(Protocol):
     def encode(self, texts: Ragged) -> Ragged:
         """Of texts that have no odd place."""
 
+    def encode_ended(self, texts: Ragged, end: int) -> Ragged: ...
+
 
 class Oddities:
     """Finds strings, and characters for which `is_odd` holds. That is asked once for each, when it is first seen."""
@@ -154,7 +156,19 @@ class Router:
 
     def encode(self, texts: pa.Array) -> Ragged:
         data = Ragged.of(texts)
-        odd = self._fast.odd_places(data.values) if self._fast else np.zeros(0, np.int64)
+        return self._in_pieces(data, self._odd_places(data))
+
+    def encode_ended(self, texts: pa.Array, end: int) -> Ragged:
+        data = Ragged.of(texts)
+        odd = self._odd_places(data)
+        if self._fast and not len(odd) and data.lengths.max(initial=0) <= PIECE_BYTES:
+            return self._fast.encode_ended(data, end)
+        return self._in_pieces(data, odd).ended(end)
+
+    def _odd_places(self, data: Ragged) -> Ints:
+        return self._fast.odd_places(data.values) if self._fast else np.zeros(0, np.int64)
+
+    def _in_pieces(self, data: Ragged, odd: Ints) -> Ragged:
         cuts = self._cut_places(data, odd)
         dropped = self._cuts.dropped if self._cuts else 0
         borders = (

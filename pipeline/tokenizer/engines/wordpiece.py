@@ -70,3 +70,6 @@ class TableEngine:
         answers = [b"" if c[0] == _REMOVED else self._normalized(c.decode()) for c in found.dictionary.to_pylist()]
         normalized = text.substitute(starts, ends, Ragged.from_bytes(answers).take(view(found.indices)))
         return self._model.encode(normalized.as_strings())
+
+    def encode_ended(self, texts: Ragged, end: int) -> Ragged:
+        return self.encode(texts).ended(end)
