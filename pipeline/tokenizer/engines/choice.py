@@ -57,7 +57,8 @@ def preload(spec: Spec, encode: EncodeConfig) -> None:
     _ = spec.effective
     release_memory()
     with ThreadPoolExecutor(1) as thread:
-        compiling = thread.submit(lambda: (spec.loaded, release_memory()))
+        thread.submit(getattr, spec, "loaded")
+        compiling = thread.submit(release_memory)
         with suppress(Exception):  # validation is still to come, and says what is wrong
             if spec.model_size > _LOADED_IN_TURN:
                 _ = spec.digest
