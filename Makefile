@@ -27,7 +27,7 @@ SOURCE_KEYS = $(if $(MIX),--config-dir "$$(dirname -- "$$MIX")" --config-name "$
 READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(BLOCKLIST) $(OUT) $(PACKED) $(MEGATRON) $(SELECTION) $(ARGS)),$(VENV)/.s3)
 
 .DEFAULT_GOAL := help
-.PHONY: help run refresh validate train tokenize stats plan verify gc purge show compare submit select pack export \
+.PHONY: help run refresh validate train tokenize stats plan verify gc purge show compare submit ray select pack export \
 	test test-beside test-slow test-lowest test-heavy lint bench docs clean
 
 help: ## Show this
@@ -77,13 +77,16 @@ compare: $(READY) ## Set the outputs in the folder OUT side by side
 submit: $(READY) $(VENV)/.slurm ## Run as a Slurm job array
 	@$(BIN)/tokenmill run executor=slurm $(KEYS)
 
+ray: $(READY) $(VENV)/.ray ## Run on a Ray cluster that is up already
+	@$(BIN)/tokenmill run executor=ray $(KEYS)
+
 select: $(READY) ## Say what pack and export would take of OUT or MIX; list the rest in SELECTION, if given
 	@$(BIN)/tokenmill select $(SOURCE_KEYS) $(if $(SELECTION),"select.dir=$$SELECTION") $(ARGS)
 
 pack: $(READY) ## Pack OUT into fixed-length rows, in PACKED (default: packed)
 	@$(BIN)/tokenmill pack $(SOURCE_KEYS) "pack.dir=$$PACKED" $(ARGS)
 
-export: $(READY) ## Export OUT for Megatron, to MEGATRON (default: megatron)
+export: $(READY) ## Export OUT to MEGATRON (default: megatron); for another trainer, ARGS=export.format=NAME
 	@$(BIN)/tokenmill export $(SOURCE_KEYS) "export.dir=$$MEGATRON" $(ARGS)
 
 test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
@@ -127,12 +130,12 @@ $(VENV)/.installed: pyproject.toml
 	@$(BIN)/python $(PIP) --editable . >&2
 	@touch $@
 
-$(VENV)/.s3 $(VENV)/.slurm: $(VENV)/.%: $(VENV)/.installed
+$(VENV)/.s3 $(VENV)/.slurm $(VENV)/.ray:  $(VENV)/.%: $(VENV)/.installed
 	@$(BIN)/python $(PIP) --editable '.[$*]' >&2
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/python $(PIP) --editable '.[dev,s3,slurm]'
+	$(BIN)/python $(PIP) --editable '.[dev,s3,slurm,ray]'
 	@touch $@
 
 # tokenmill beside transformers and our peers, and so with tokenizers 0.23.
@@ -155,5 +158,6 @@ $(LOWEST)/.installed: $(VENV)/.dev
 
 $(HEAVY)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(HEAVY)
-	$(HEAVY)/bin/python $(PIP) --editable . torch==2.13.0 megatron-core==0.16.1 transformers trl
+	$(HEAVY)/bin/python $(PIP) --editable . torch==2.13.0 megatron-core==0.16.1 transformers trl datatrove==0.10.1
+	$(HEAVY)/bin/python $(PIP) ai2-olmo-core
 	@touch $@

@@ -242,6 +242,10 @@ class Ragged:
         borders = self.offsets.tolist()
         return map(self.values.data.__getitem__, map(slice, borders, borders[1:]))
 
+    def where(self, keeps: Mask) -> "Ragged":
+        """Each row with only these of its values."""
+        return Ragged(self.values[keeps], offsets_of(keeps)[self.offsets])
+
     def without_last(self) -> "Ragged":
         """Each row less its last value."""
         return self.slices(self.offsets[:-1], self.offsets[1:] - 1)

@@ -8,7 +8,7 @@ from datetime import date
 from decimal import Decimal
 from numbers import Real
 
-from pipeline.config import Between, Config, CorpusConfig, MixConfig, MixSource, OneOf, marked
+from pipeline.config import Between, Config, CorpusConfig, MixConfig, MixSource, MixStage, OneOf, marked
 from pipeline.errors import ConfigError, redact
 
 
@@ -28,11 +28,20 @@ def check(config: Config) -> None:
             "Give both, and number the tasks from 0 to task.count - 1.",
         )
     if index is not None and config.executor.name != "local":
-        raise ConfigError("task.index is for your own scheduler.", "Drop it, or drop executor=slurm.")
+        raise ConfigError("task.index is for your own scheduler.", f"Drop it, or drop executor={config.executor.name}.")
     if config.executor.name == "slurm":
-        _refuse_secrets([*config.corpus.paths(), config.corpus.blocklist or "", *config.select.benchmarks])
+        _refuse_secrets(
+            [
+                *config.corpus.paths(),
+                config.corpus.blocklist or "",
+                *config.select.benchmarks,
+                config.select.blocked_domains or "",
+            ]
+        )
     _check_corpus(config.corpus)
     _check_mix(config.mix)
+    _check_stages(config.mix)
+    token_count(config.export.part_tokens, "export.part_tokens")
     try:
         date.fromisoformat(config.chat.date or "2000-01-01")
     except ValueError:
@@ -83,13 +92,35 @@ def _check_mix(mix: MixConfig) -> None:
         _check_values(source, f"{key}.")
 
 
-def token_count(budget: object) -> int | None:
+def _check_stages(mix: MixConfig) -> None:
+    is_weighted = mix.tokens is not None or any((s.weight, s.epochs) != (None, None) for s in mix.sources.values())
+    if mix.stages and is_weighted:
+        raise ConfigError(
+            "With mix.stages, each stage has its own tokens and weights.",
+            "Drop mix.tokens, and the weight and the epochs of each source.",
+        )
+    for name, stage in mix.stages.items():
+        key = f"mix.stages.{name}"
+        if not re.fullmatch(r"\w+", name, re.ASCII):
+            raise ConfigError(f"{key} cannot name a split.", "Use only letters, digits and underscores.")
+        if not isinstance(stage, MixStage) or token_count(stage.tokens, f"{key}.tokens") is None:
+            raise ConfigError(f"{key} has no tokens.", "Write it as {tokens: 2B, weights: {web: 80, code: 20}}.")
+        if unknown := sorted(stage.weights.keys() - mix.sources.keys()):
+            raise ConfigError(
+                f"{key}.weights names no source: {unknown[0]}.", "Add it to mix.sources, or mend the name."
+            )
+        if not any(stage.weights.values()) or not all(map(Between(0).hold, stage.weights.values())):
+            raise ConfigError(f"{key}.weights gives no shares.", "Give weights of at least 0, and one above.")
+        _check_values(stage, f"{key}.")
+
+
+def token_count(budget: object, key: str = "mix.tokens") -> int | None:
     if budget is None:
         return None
     found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?([kmbgt]?)", re.sub("[_,]", "", str(budget).lower()), re.ASCII)
     count = int(Decimal(found[1]) * 1000 ** {"": 0, "k": 1, "m": 2, "b": 3, "g": 3, "t": 4}[found[2]]) if found else 0
     if count < 1:
-        raise ConfigError(f"mix.tokens={budget} is not a number of tokens.", "Write it as 250000, 500M or 1.5B.")
+        raise ConfigError(f"{key}={budget} is not a number of tokens.", "Write it as 250000, 500M or 1.5B.")
     return count
 
 
@@ -133,7 +164,12 @@ def _check_corpus(corpus: CorpusConfig) -> None:
         )
     if corpus.text_template is not None and corpus.text_field != "text":
         raise ConfigError("Both corpus.text_field and corpus.text_template are set.", "Give one of them.")
-    if len(given := [key for key in ("pair_field", "messages_field", "completion_field") if getattr(corpus, key)]) > 1:
+    if (corpus.chosen_field is None) != (corpus.rejected_field is None):
+        raise ConfigError("A preference pair needs corpus.chosen_field and corpus.rejected_field.", "Give both.")
+    if idle := sorted(corpus.mask_with.keys() - set(corpus.mask)):
+        raise ConfigError(f"corpus.mask_with.{idle[0]} is for a kind that is not masked.", "Add it to corpus.mask.")
+    shapes = ("pair_field", "messages_field", "completion_field", "chosen_field")
+    if len(given := [key for key in shapes if getattr(corpus, key)]) > 1:
         raise ConfigError(f"Both corpus.{given[0]} and corpus.{given[1]} are set.", "Give one of them.")
     if corpus.paths() and corpus.dataset:
         raise ConfigError("Both corpus.path and corpus.dataset are set.", "Give one of them.")

@@ -51,6 +51,7 @@ class InRecipe:
 
 Share = Annotated[float, Between(0, 1)]
 Seed = Annotated[int, Between(0, 2**63)]
+RULE_SETS = OneOf("gopher", "repetition", "fineweb")
 
 
 class _Section:
@@ -101,11 +102,15 @@ class CorpusConfig(_Section):
     pair_field: str | None = None
     messages_field: str | None = None
     completion_field: str | None = None
+    chosen_field: str | None = None
+    rejected_field: str | None = None
     tools_field: str = "tools"
     id_field: Annotated[str, InRecipe()] = "id"
     keep_fields: Annotated[list[str], InRecipe()] = field(default_factory=list)
     blocklist: str | None = None
     restore_purged: bool = False
+    mask: Annotated[list[str], OneOf("email", "ip", "phone", "card")] = field(default_factory=list)
+    mask_with: dict[str, str] = field(default_factory=dict)
     delimiter: Annotated[str | None, ForFormats("csv", "tsv"), InRecipe()] = None
     quoted: Annotated[bool, ForFormats("csv", "tsv"), InRecipe()] = True
     text_unit: Annotated[str, OneOf("file", "line"), ForFormats("text"), InRecipe()] = "file"
@@ -121,8 +126,12 @@ class CorpusConfig(_Section):
         return int(self.max_record_mb * 1e6)
 
     @property
+    def is_remote(self) -> bool:
+        return bool(self.dataset) or any("://" in path for path in [*self.paths(), self.blocklist or ""])
+
+    @property
     def is_chat(self) -> bool:
-        return self.messages_field is not None or self.completion_field is not None
+        return any(name is not None for name in (self.messages_field, self.completion_field, self.chosen_field))
 
     def paths(self) -> list[str]:
         given = self.path if isinstance(self.path, list) else [self.path]
@@ -170,6 +179,7 @@ class GatesConfig(_Section):
 @dataclass(kw_only=True)
 class ExecutorConfig(_Section):
     name: str = "local"
+    address: str = "auto"
     tasks: Annotated[int, Between(1)] = 16
     concurrency: Annotated[int | None, Between(1)] = None
     partition: str | None = None
@@ -217,6 +227,11 @@ class ShowConfig(_Section):
 class SelectConfig(_Section):
     min_tokens: Annotated[int | None, Between(0)] = None
     max_tokens: Annotated[int | None, Between(1)] = None
+    where: list[str] = field(default_factory=list)
+    blocked_domains: str | None = None
+    url_field: str = "url"
+    quality: Annotated[list[str], RULE_SETS] = field(default_factory=list)
+    thresholds: dict[str, float | None] = field(default_factory=dict)
     validation_fraction: Annotated[float, Between(0, 0.999)] = 0.0
     split_seed: Seed = 0
     split_by: str = "ids"
@@ -226,6 +241,7 @@ class SelectConfig(_Section):
     benchmark_fields: list[str] = field(default_factory=list)
     overlap_words: Annotated[int, Between(3, 200)] = 13
     dedup: str = "off"
+    dedup_by: str | None = None
     similarity: Annotated[float, Between(0.1, 1)] = 0.8
     dir: str | None = None
 
@@ -242,12 +258,23 @@ class MixSource(_Section):
     include: list[str] = field(default_factory=list)
     weight: Annotated[float | None, Between(0)] = None
     epochs: Annotated[float | None, Between(0)] = None
+    where: list[str] = field(default_factory=list)
+    quality: Annotated[list[str] | None, RULE_SETS] = None
+
+
+@dataclass(kw_only=True)
+class MixStage(_Section):
+    tokens: Any = None
+    weights: dict[str, float] = field(default_factory=dict)
+    length: Annotated[int | None, Between(1, 2**24)] = None
 
 
 @dataclass(kw_only=True)
 class MixConfig(_Section):
     sources: dict[str, MixSource] = field(default_factory=dict)
     tokens: Any = None  # a number, or a string such as 2B
+    stages: dict[str, MixStage] = field(default_factory=dict)
+    by: Annotated[str, OneOf("tokens", "trained_tokens")] = "tokens"
     max_epochs: Annotated[float, Between(0.000001, 10**6)] = 4
     seed: Seed = 0
     same_framing: bool = True
@@ -259,6 +286,7 @@ class PackConfig(_Section):
     length: Annotated[int, Between(1, 2**24)] = 2048
     strategy: Annotated[str, OneOf("auto", "concat", "best_fit", "none")] = "auto"
     too_long: Annotated[str, OneOf("refuse", "drop", "turns")] = "refuse"
+    layout: Annotated[str, OneOf("trl", "labels", "reward")] = "trl"
     drop_last: bool = False
     pad: bool = False
     pad_id: Annotated[int | None, Between(0)] = None
@@ -272,7 +300,10 @@ class PackConfig(_Section):
 @dataclass(kw_only=True)
 class ExportConfig(_Section):
     dir: str | None = None
+    format: Annotated[str, OneOf("megatron", "nanotron", "olmo", "llmc")] = "megatron"
     name: str = "corpus"
+    part_tokens: Any = None  # a number, or a string such as 2B
+    shuffle: bool | None = None
     drop_masks: bool = False
 
 

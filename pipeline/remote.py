@@ -49,6 +49,7 @@ def filesystem(url: str) -> tuple[Any, str]:
             )
         # Only botocore repeats a single page of a listing. More attempts would multiply with those of s3fs and ours.
         options["config_kwargs"] = {"retries": {"total_max_attempts": 3, "mode": "standard"}}
+        options["max_concurrency"] = 1  # or s3fs asks for an object's size before each read
     try:
         # Not `url_to_fs`, which takes `::` in a name for a chain of file systems.
         kind = fsspec.get_filesystem_class(url.partition("://")[0])

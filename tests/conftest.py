@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -90,18 +91,23 @@ def bucket(s3, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def cluster():
-    """A real one-node Slurm, without accounting. Its users belong to the xdist group `slurm`."""
+    """A real Slurm with the nodes `a` and `b`, without accounting. Its users belong to the xdist group `slurm`."""
     script = needs.shared("tools/slurm.sh")
     needs.program("slurmctld")
     folder = Path(tempfile.mkdtemp(prefix="slurm-"))  # munge refuses a path that others cannot enter
     # An array may have three tasks, so that more units than MaxArraySize are cheap to come by.
     small = folder / "slurm.sh"
-    small.write_text(script.read_text().replace("\nKillWait=", "\nMaxArraySize=3\nKillWait="))
+    text = script.read_text().replace("\nKillWait=", "\nMaxArraySize=3\nKillWait=")
+    node = "NodeName={} NodeHostname=$host NodeAddr=127.0.0.1 Port={} CPUs=4 RealMemory=8000 State=UNKNOWN"
+    text = re.sub("NodeName=.*", f"{node.format('a', 16818)}\n{node.format('b', 16819)}", text)
+    text = re.sub(r"(Slurmd(?:SpoolDir|PidFile|LogFile)=\$dir/\w+)", r"\1-%n", text)
+    text = text.replace("in slurmd slurmctld", "in slurmd-a slurmd-b slurmctld")
+    small.write_text(text.replace("\nslurmd\n", "\nslurmd -N a\nslurmd -N b\n"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         try:
             subprocess.run(["bash", small, "up", folder], check=True)
-            yield
+            yield folder
         finally:
             subprocess.run(["bash", small, "down", folder], check=True)
             shutil.rmtree(folder)

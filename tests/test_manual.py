@@ -1,5 +1,6 @@
 """The manual works as it is written, and leaves nothing out."""
 
+import json
 import re
 
 import datasets
@@ -31,7 +32,14 @@ def test_the_guide_to_pretraining(tmp_path):
     lay_out_inputs(tmp_path)
     assert "Row 0 of train" in follow("docs/guide-pretraining.md", tmp_path)
     removed = pq.read_table(tmp_path / "selection/removed.parquet").to_pylist()
-    assert [(row["id"], row["reason"]) for row in removed] == [("page-1", "exact"), ("page-2", "benchmark")]
+    assert [(row["id"], row["reason"]) for row in removed] == [
+        ("page-1", "exact"),
+        ("page-2", "benchmark"),
+        ("page-3", "where"),
+        ("page-4", "domain"),
+        ("page-5", "quality"),
+    ]
+    assert json.loads((tmp_path / "web/stats.json").read_text())["masked"]["email"] == 1
     assert list(datasets.load_from_disk(tmp_path / "packed")) == ["train", "validation_web", "validation_code"]
 
 
@@ -47,7 +55,7 @@ def test_the_guide_to_a_nightly_refresh(tmp_path, cluster):
     lay_out_inputs(tmp_path)
     assert "Nothing changed" in follow("docs/guide-nightly.md", tmp_path)
     data, tokenizer = re.search(
-        r"--data-path (\S+) .*-model (\S+)", (ROOT / "docs/guide-nightly.md").read_text()
+        r"(?s)--data-path (\S+) .*-model (\S+)", (ROOT / "docs/guide-nightly.md").read_text()
     ).groups()
     assert (tmp_path / f"{data}.bin").stat().st_size == 2 * sum(pipeline.load(tmp_path / "tokens")["length"])
     assert (tmp_path / tokenizer / "tokenizer.json").exists() and list(tmp_path.glob("tokens/slurm/*"))

@@ -1,6 +1,7 @@
 """Bring conversations, in the shapes that people have them, to the one that chat templates read."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,12 +49,16 @@ class Record:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """`trained` has the places of the answers to learn from, and `variables` the record's own for the template."""
+    """`trained` has the places of the answers to learn from, and `variables` the record's own for the template.
+
+    A completion starts at `prompt_end`.
+    """
 
     messages: list[Message]
     tools: list[Any] | None = None
     trained: tuple[int, ...] = ()
     variables: dict[str, Any] = field(default_factory=dict)
+    prompt_end: int = 0
 
 
 def conversation(record: Record) -> Conversation:
@@ -76,7 +81,30 @@ def conversation(record: Record) -> Conversation:
         if message["role"] == ASSISTANT and place not in in_prompt and _is_learned(message)
     )
     variables = _variables(record)
-    return Conversation(messages, _tools(variables.pop("tools", None) or record.tools), trained, variables)
+    return Conversation(
+        messages, _tools(variables.pop("tools", None) or record.tools), trained, variables, in_prompt.stop
+    )
+
+
+def pair_of(prompt: Any, chosen: Any, rejected: Any, context: list[Any]) -> tuple[Record, Record]:
+    """Without a prompt, that is what the two sides start with."""
+    if prompt in (None, ""):
+        sides = [_as_messages(side, ASSISTANT) if _holds_messages(side) else str(side) for side in (chosen, rejected)]
+        same = next((n for n, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
+        same -= sides[0][same - 1 : same] == " "  # a space belongs to the word after it
+        if same < 1:
+            raise BadConversationError("it has no prompt (see corpus.text_field), and its two sides start differently")
+        prompt, chosen, rejected = sides[0][:same], sides[0][same:], sides[1][same:]
+    return Record(prompt, chosen, *context), Record(prompt, rejected, *context)
+
+
+def with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy in which each string is changed, however deep it lies."""
+    if isinstance(value, dict):
+        return {change(key): with_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _after_prompt(completion: list[Message], prompt: list[Message]) -> list[Message]:
@@ -138,11 +166,14 @@ def _are_messages(value: Any) -> bool:
     return bool(turns) and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
 
 
+def _holds_messages(value: Any) -> bool:
+    """A string that is JSON, but no list of messages, stays text."""
+    return _are_messages(_if_json(value) if isinstance(value, str) and value.lstrip().startswith("[") else value)
+
+
 def _as_messages(value: Any, role: str) -> list[Message]:
-    """A prompt or a completion. One that is JSON, but no list of messages, stays text."""
-    if isinstance(value, str) and value.lstrip().startswith("[") and _are_messages(parsed := _if_json(value)):
-        return _messages(parsed)
-    return _messages(value) if _are_messages(value) else [_message({"role": role, "content": value})]
+    """A prompt or a completion."""
+    return _messages(_if_json(value)) if _holds_messages(value) else [_message({"role": role, "content": value})]
 
 
 def _history(history: Any) -> list[Message]:

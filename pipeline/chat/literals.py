@@ -8,14 +8,13 @@ are swapped back, and a copy of the tokenizer that knows only the private names 
 import json
 import re
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import ahocorasick_rs
 import msgspec
 
 from pipeline.arrays import Ragged, strings
-from pipeline.chat.conversations import ASSISTANT, BadConversationError, Conversation
+from pipeline.chat.conversations import ASSISTANT, BadConversationError, Conversation, with_strings
 from pipeline.chat.templates import ChatFormat
 from pipeline.tokenizer.engines.reference import TokenizersEngine, private_names, renamed
 from pipeline.tokenizer.library import compile_tokenizer
@@ -61,18 +60,16 @@ class Literals:
         if "" in stand_ins.values():
             raise BadConversationError("it holds a special token's string, and every character that could stand in")
 
-        def swapped(value: Any, tokens: re.Pattern[str] = self._tokens) -> Any:
-            if isinstance(value, str):
-                count = 1
-                while count:  # one string may start within another
-                    value, count = tokens.subn(lambda found: stand_ins[found[0][0]] + found[0][1:], value)
-                return value
-            if isinstance(value, dict):
-                return {swapped(key): swapped(item, tokens) for key, item in value.items()}
-            return list(map(swapped, value)) if isinstance(value, list) else value
+        def swapped(tokens: re.Pattern[str], text: str) -> str:
+            count = 1
+            while count:  # one string may start within another
+                text, count = tokens.subn(lambda found: stand_ins[found[0][0]] + found[0][1:], text)
+            return text
 
-        messages = [swapped(m, self._in_answers if m["role"] == ASSISTANT else self._tokens) for m in talk.messages]
-        hidden = replace(talk, messages=messages, tools=swapped(talk.tools), variables=swapped(talk.variables))
+        anywhere, in_answers = (partial(swapped, tokens) for tokens in (self._tokens, self._in_answers))
+        messages = [with_strings(m, in_answers if m["role"] == ASSISTANT else anywhere) for m in talk.messages]
+        tools, variables = with_strings([talk.tools, talk.variables], anywhere)
+        hidden = replace(talk, messages=messages, tools=tools, variables=variables)
         return (talk, {}) if hidden == talk else (hidden, {ord(new): first for first, new in stand_ins.items()})
 
     @cached_property

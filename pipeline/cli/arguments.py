@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from pipeline.checks import check_framing_choice
 from pipeline.cli.commands import COMMANDS
 from pipeline.cli.keys import DEFAULTS, unknown_key
-from pipeline.config import CONF_DIR, MixSource, flatten, text_keys
+from pipeline.config import CONF_DIR, MixSource, MixStage, flatten, text_keys
 from pipeline.errors import ConfigError
 
 _GROUPS = ("tokenizer", "corpus", "executor")
@@ -68,9 +68,10 @@ def parse_arguments(words: list[str]) -> Arguments:
                 parsed.overrides.append(_override(*match.groups(), sweeps=parsed.multirun, own_configs=own_configs))
         else:
             plain.append(word)
-    if names := dict.fromkeys(key.split(".")[2] for key in keys if key.startswith("mix.sources.")):
-        # OmegaConf gives a new source its type in a merge, and not in an assignment.
-        parsed.overrides.insert(0, f"++mix.sources={{{','.join(f'{name}:{{}}' for name in names)}}}")
+    for section in ("mix.sources", "mix.stages"):
+        if names := dict.fromkeys(key.split(".")[2] for key in keys if key.startswith(f"{section}.")):
+            # OmegaConf gives a new entry its type in a merge, and not in an assignment.
+            parsed.overrides.insert(0, f"++{section}={{{','.join(f'{name}:{{}}' for name in names)}}}")
     parsed.flags = locate(parsed.flags)
     parsed.keys = [f"{key}=" if key in _GROUPS else key for key in keys if "." in key or key in (*DEFAULTS, *_GROUPS)]
     parsed.keys = [key for key in parsed.keys if not key.startswith("hydra")]
@@ -100,15 +101,22 @@ def _command(word: str) -> str:
 
 
 def _override(prefix: str, key: str, value: str, *, sweeps: bool, own_configs: bool) -> str:
-    if key.startswith("executor.sbatch."):
-        return f"++{key}={_quoted(value)}"
+    if key.startswith(("executor.sbatch.", "corpus.mask_with.")):
+        return f"++{key}={_quoted(value, literal=key.startswith('corpus'))}"
+    if key.startswith("select.thresholds."):
+        return f"++{key}={value}"
+    if stage := re.fullmatch(r"mix\.stages\.[^.]+\.([^.]*).*", key):
+        if stage[1] not in flatten(MixStage()):
+            raise ConfigError(f"There is no key {key}.", f"A stage has the keys {', '.join(flatten(MixStage()))}.")
+        return f"++{key}={value}"
     if key.startswith("chat.variables."):
         is_typed = re.fullmatch(r"true|false|null|-?[0-9.]+|[\[{'\"].*", value, re.IGNORECASE)
         return f"++{key}={value if is_typed else _quoted(value)}"
     if source := re.fullmatch(r"mix\.sources\.[^.]+\.(.*)", key):
         if source[1] not in flatten(MixSource()):
             raise ConfigError(f"There is no key {key}.", f"A source has the keys {', '.join(flatten(MixSource()))}.")
-        like = {"dir": "output.dir", "include": "corpus.include"}.get(source[1], "workers")
+        likes = {"dir": "output.dir", "include": "corpus.include", "where": "select.where", "quality": "select.quality"}
+        like = likes.get(source[1], "workers")
         return f"++{key}={_value(like, value, sweeps=sweeps)}"
     if key in _GROUPS and not own_configs:
         _check_choices(key, value.split(",") if sweeps else [value])

@@ -1,7 +1,10 @@
 """The commands, and the text of `--help`."""
 
 import json
+import re
+import textwrap
 from dataclasses import dataclass
+from itertools import groupby
 
 from pipeline.config import CONF_DIR, Config, flatten
 
@@ -21,8 +24,10 @@ class Command:
         return f"-{key}" not in words and any(f"{key}.".startswith(word.rstrip(".") + ".") for word in words)
 
 
+# A wheel carries the reference page beside conf/, inside the package.
+REFERENCE = CONF_DIR.parent / "docs/configuration.md"
 _TOKENIZER = "tokenizer. validate. train.vocab_size encode. -encode.engine output.dtype corpus.pair_field"
-_TOKENIZER += " chat. corpus.messages_field corpus.completion_field"
+_TOKENIZER += " chat. corpus.messages_field corpus.completion_field corpus.chosen_field corpus.rejected_field"
 _JOB = "executor. task. workers"
 _TOKENIZE = f"tokenizer. train. validate. corpus. encode. chat. output. gates. {_JOB}"
 _SELECT = f"output.dir snapshot select. mix. corpus.blocklist {_JOB}"
@@ -57,7 +62,7 @@ COMMANDS = {
     ),
     "verify": Command(
         "Check an output, a pack or an export for damage, and for purged documents",
-        "output.dir snapshot pack.dir export.dir select.dir mix.sources",
+        f"output.dir snapshot pack.dir export.dir select.dir mix.sources {_JOB} -executor.wait",
         "output.dir=out",
     ),
     "gc": Command(
@@ -70,7 +75,7 @@ COMMANDS = {
     ),
     "show": Command(
         "Print documents or a packed row, token by token",
-        "output.dir snapshot show. pack.dir",
+        "output.dir snapshot show. pack.dir executor. -executor.wait workers",
         "output.dir=out 'show.text=some words' show.limit=3",
     ),
     "purge": Command(
@@ -92,7 +97,7 @@ COMMANDS = {
         writes="pack.dir",
     ),
     "export": Command(
-        "Write Megatron .bin and .idx files",
+        "Write the files of Megatron, nanotron, OLMo-core or llm.c",
         f"{_SELECT} -select.dir export.",
         "output.dir=out export.dir=megatron",
         writes="export.dir",
@@ -118,7 +123,7 @@ Common keys:
   corpus.messages_field=NAME  The field with a conversation, for chat data
   encode.eos_token=TOKEN      The token that ends each document (default: the tokenizer's)
   workers=N                   Default: the CPUs that this process may use
-  executor=slurm              Make the parts in a Slurm job array
+  executor=slurm              Or executor=ray: do the work on a cluster
   format=json                 Print the result as one JSON value
 
 Examples:
@@ -130,21 +135,30 @@ Examples:
   tokenmill --multirun tokenizer=chat-roles,byte-bpe corpus=sample 'output.dir=sweep/${{tokenizer.preset}}'
 
 `--cfg job` prints every key with its value. `--config-dir`, `--config-name` and `--multirun` are
-Hydra's; see `--hydra-help`. `tokenmill COMMAND --help` lists the keys of one command, and
-docs/configuration.md explains each key.
+Hydra's; see `--hydra-help`. `tokenmill COMMAND --help` explains the keys of one command.
 """
+
+
+def _meanings() -> dict[str, str]:
+    """Each key's cell in the reference page, without the markup."""
+    meanings: dict[str, str] = {}
+    for keys, meaning in re.findall(r"^\| (`.*?) \|.*?\| (.*) \|$", REFERENCE.read_text("utf-8"), re.MULTILINE):
+        plain = re.sub(r"\[([^\]]*)\]\([^)]*\)", r"\1", meaning).replace("`", "")
+        meanings |= dict.fromkeys(re.findall(r"`([\w.]+)`", keys), plain)
+    return meanings
 
 
 def command_help(name: str) -> str:
     command = COMMANDS[name]
-    keys = [
-        f"  {key}={json.dumps(value)}".replace('"', "")
-        for key, value in flatten(Config()).items()
-        if command.reads(key)
-    ]
-    keys.sort(key=lambda line: not line.startswith(f"  {name}."))  # its own section first
+    meanings = _meanings()
+    defaults = {key: value for key, value in flatten(Config()).items() if command.reads(key)}
     lines = [f"tokenmill {name}: {command.summary}.", "", "Example:", f"  tokenmill {name} {command.example}", ""]
-    return "\n".join([*lines, "Its keys, with their defaults (docs/configuration.md explains them):", *keys, ""])
+    lines.append("Its keys, with their defaults:")
+    keys = sorted(defaults, key=lambda key: not key.startswith(f"{name}."))  # its own section first
+    for meaning, own in groupby(keys, meanings.__getitem__):
+        lines += [f"  {key}={json.dumps(defaults[key])}".replace('"', "") for key in own]
+        lines += textwrap.wrap(meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join([*lines, ""])
 
 
 def help_text() -> str:

@@ -11,7 +11,6 @@ from pipeline.errors import ConfigError
 
 DEFAULTS = flatten(Config())
 # What other tools call our keys.
-# What other tools call our keys.
 _ALIASES = {
     **dict.fromkeys(("out", "output", "output_dir", "out_dir", "output.path", "output.folder"), "output.dir"),
     **dict.fromkeys(("input", "data", "data_dir", "corpus.dir", "corpus.files"), "corpus.path"),
@@ -35,7 +34,13 @@ _INSTEAD = {
 
 # Keys that take effect only beside another, and the words for that other.
 _NEEDS: list[tuple[tuple[str, ...], Callable[[Config], object], str]] = [
-    (("executor.",), lambda c: c.executor.name != "local", "without executor=slurm"),
+    (("executor.",), lambda c: c.executor.name != "local", "without executor=slurm or executor=ray"),
+    (("executor.address",), lambda c: c.executor.name != "slurm", "with executor=slurm"),
+    (
+        tuple(f"executor.{key}" for key in "tasks partition account time cpus sbatch log_dir wait".split()),  # noqa: SIM905
+        lambda c: c.executor.name != "ray",
+        "with executor=ray",
+    ),
     (("tokenizer.preset", "tokenizer="), lambda c: not c.tokenizer.path, "beside tokenizer.path"),
     (
         ("tokenizer.revision",),
@@ -47,7 +52,14 @@ _NEEDS: list[tuple[tuple[str, ...], Callable[[Config], object], str]] = [
         lambda c: c.tokenizer.vocabulary == "train" or not (c.tokenizer.path or c.tokenizer.vocabulary),
         "without a preset or tokenizer.vocabulary=train",
     ),
-    (("chat.", "corpus.tools_field"), lambda c: c.corpus.is_chat, "without corpus.messages_field or completion_field"),
+    (("chat.", "corpus.tools_field"), lambda c: c.corpus.is_chat, "without conversations or preference pairs"),
+    (("select.url_field",), lambda c: c.select.blocked_domains, "without select.blocked_domains"),
+    (("select.dedup_by",), lambda c: c.select.dedup_mode != "off", "without select.dedup"),
+    (
+        ("select.thresholds",),
+        lambda c: c.select.quality or any(source.quality for source in c.mix.sources.values()),
+        "without select.quality",
+    ),
     (
         ("corpus.text_field", "corpus.text_template", "encode.bos", "encode.eos"),
         lambda c: c.corpus.messages_field is None,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import sys
 from typing import Any
@@ -12,11 +13,12 @@ from pipeline.config import Config
 from pipeline.errors import DamagedError, RefusedError, TokenizerError, plural, printable, some
 from pipeline.jobs.runner import Submission
 from pipeline.output.snapshot import REPORT, snapshot_folder
-from pipeline.packing.megatron import ExportFigures
+from pipeline.packing import formats as export_formats
+from pipeline.packing.export import ExportedSplit, ExportFigures
 from pipeline.packing.pack import PackFigures
 from pipeline.progress import size
 from pipeline.report.comparison import Compared, comparison
-from pipeline.report.selection import removal_tables, source_table
+from pipeline.report.selection import removal_tables, source_table, stage_tables
 from pipeline.report.terminal import summary, table
 from pipeline.rules import Validation
 from pipeline.selection.job import DerivedResult
@@ -32,7 +34,7 @@ from pipeline.stages.results import (
     TrainResult,
     VerifyResult,
 )
-from pipeline.stats.model import Stats
+from pipeline.stats.model import SelectFigures, Stats
 from pipeline.tokenizing.job import RunResult
 
 
@@ -151,6 +153,8 @@ def _plan(result: PlanResult) -> list[str]:
 
 
 def _verify(result: VerifyResult) -> list[str]:
+    if result.is_share:
+        return ["This share is read. When all are, `verify` without task.index gives the verdict."]
     if result.others:
         sound = f"These are sound: {', '.join([result.output, *result.others])}."
         return [*result.problems, sound if result.ok else f"{plural(len(result.problems), 'problem')}. {result.remedy}"]
@@ -211,7 +215,8 @@ def _origin(result: DerivedResult, sources: int) -> str:
 def _selected(result: SelectResult) -> list[str]:
     folder = (result.dir or "").rstrip("/")
     files = [f"Left out, a row for each document: {folder}/{REMOVED}", f"Report: {folder}/{REPORT}"] if folder else []
-    return [*source_table(result.sources), *removal_tables(result.sources, result.benchmarks), *files]
+    figures = msgspec.convert(result, SelectFigures, from_attributes=True)
+    return [*source_table(result.sources), *stage_tables(result.stages), *removal_tables(figures), *files]
 
 
 def _packed(result: DerivedResult) -> list[str]:
@@ -230,20 +235,33 @@ def _packed(result: DerivedResult) -> list[str]:
             if split.fim or split.fim_skipped
         ),
         *(source_table(figures.sources) if len(figures.sources) > 1 else []),
-        *removal_tables(figures.sources, figures.benchmarks),
+        *stage_tables(figures.stages),
+        *removal_tables(figures),
     ]
 
 
 def _exported(result: DerivedResult) -> list[str]:
     figures = msgspec.convert(result.figures, ExportFigures)
-    folder = result.dir.rstrip("/")
+    form = export_formats.FORMATS[figures.format]
+
+    def places(split: ExportedSplit) -> list[str]:
+        names = [split.prefix] if form.has_folders or not split.parts else split.parts
+        return [f"{result.dir.rstrip('/')}/{name}" for name in names]
+
+    held_out = [place for split in figures.held_out.values() for place in places(split)]
+    trained = figures.trained or {"train": ExportedSplit(figures.prefix, figures.documents, figures.tokens)}
     return [
         f"{_origin(result, len(figures.sources))}: {plural(figures.documents, 'document')}, "
         f"{figures.tokens:,} {figures.dtype} tokens.",
-        f"Megatron's data path: {folder}/{figures.prefix}",
         *(
-            f"For {name}, {plural(split.documents, 'document')}: {folder}/{split.prefix}"
+            f"For {name}, give {form.trainer}: "
+            + shlex.join(form.arguments(export_formats.Paths(places(split), held_out, figures.dtype)))
+            for name, split in trained.items()
+        ),
+        *(
+            f"For {name}, {plural(split.documents, 'document')}: {result.dir.rstrip('/')}/{split.prefix}"
             for name, split in figures.held_out.items()
         ),
-        *removal_tables(figures.sources, figures.benchmarks),
+        *stage_tables(figures.stages),
+        *removal_tables(figures),
     ]

@@ -41,6 +41,7 @@ class Batch:
     empty: Counter[str] = field(default_factory=Counter)
     blocked: set[str] = field(default_factory=set)
     unusable: set[str] = field(default_factory=set)
+    masked: Counter[str] = field(default_factory=Counter)
 
     def __len__(self) -> int:
         return int(self.places.num_rows)

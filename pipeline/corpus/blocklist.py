@@ -14,12 +14,18 @@ from pipeline.errors import ConfigError, redact
 from pipeline.remote import RemoteFile, is_url
 
 BLOCKED = "blocked"
+_MASKED = "masked-id:"
 _MOST_BYTES = 100_000_000
 _ONE_CELL = re.compile(r'(?:"((?:[^"]|"")*)"|([^,;\t]*))[,;\s]*')
 
 
 def hash_of(id: str) -> str:
-    return xxhash.xxh3_128_hexdigest(id.encode())
+    return id.removeprefix(_MASKED) if id.startswith(_MASKED) else xxhash.xxh3_128_hexdigest(id.encode())
+
+
+def masked_id(id: str) -> str:
+    """What is stored for an id that holds personal data. A list with the id itself still finds it."""
+    return _MASKED + hash_of(id.strip())
 
 
 def read_ids(path: str | None) -> list[str]:

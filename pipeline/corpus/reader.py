@@ -141,7 +141,7 @@ class Segment(msgspec.Struct, forbid_unknown_fields=True):
 def segment_bytes(unit: Unit, corpus: CorpusConfig) -> int | None:
     """The size of the unit's first segments, unpacked, if it is cut into segments."""
     shard = unit.shards[0]
-    size = max(1, int(corpus.split_mb * 1e6))
+    size = max(1, int(corpus.split_mb * unit.scale * 1e6))
     is_stream = (
         len(unit.shards) == 1 and shard.compression and shard.format in FORMATS and not FORMATS[shard.format].seeks
     )

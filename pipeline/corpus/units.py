@@ -4,7 +4,8 @@ The division follows from the listing alone, so tasks that never meet agree on i
 """
 
 import codecs
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from itertools import chain, pairwise
 from typing import IO
 
@@ -25,12 +26,19 @@ _SMALL_BYTES = 2 << 20
 _GROUP_BYTES = 16 << 20
 _COST_OF_A_FILE = 8 << 10
 _FEW_FILES = 64
+# A process can map about 65,000 files, and a reader maps every part.
+MOST_UNITS = 30_000
+_LARGEST_SCALE = 1024
+_USUAL_PACKING = 4
 
 
 class Unit(msgspec.Struct, frozen=True):
+    """Its pieces, segments, groups and parts are `scale` times as large as in a small corpus."""
+
     shards: tuple[Shard, ...]
     piece: int = 0
     pieces: int = 1
+    scale: int = 1
 
     @property
     def size(self) -> int:
@@ -48,34 +56,64 @@ class Unit(msgspec.Struct, frozen=True):
         return first if len(self.shards) == 1 else f"{first} to {self.shards[-1].source}"
 
 
-def divide(shards: list[Shard], corpus: CorpusConfig) -> list[Unit]:
-    grouping = sum(shard.size < _SMALL_BYTES for shard in shards) > _FEW_FILES
-    units: list[Unit] = []
+def divide(shards: list[Shard], corpus: CorpusConfig, known: Mapping[str, int] | None = None) -> list[Unit]:
+    """A file that the output has keeps its `known` scale. That of the others doubles until the units are few enough."""
+    known = known or {}
+    scale = 1
+    while True:
+        scaled = [(shard, known.get(shard.source, scale)) for shard in shards]
+        groups = list(_groups(scaled, corpus))
+        count = sum(_stretches(group[0], corpus, own) if len(group) == 1 else 1 for group, own in groups)
+        if count <= MOST_UNITS or scale == _LARGEST_SCALE:
+            break
+        scale *= 2
+    return [
+        Unit(group, piece, pieces, own)
+        for group, own in groups
+        for pieces in [_pieces(group[0], corpus, own)]
+        for piece in range(pieces)
+    ]
+
+
+def _groups(scaled: list[tuple[Shard, int]], corpus: CorpusConfig) -> Iterator[tuple[tuple[Shard, ...], int]]:
+    """Each file by itself, or with its neighbours if it is small."""
+    grouping = sum(shard.size < _SMALL_BYTES * scale for shard, scale in scaled) > _FEW_FILES
     group: list[Shard] = []
-    for shard in shards:
-        pieces = _pieces(shard, corpus)
-        joins = grouping and pieces == 1 and shard.format in FORMATS and shard.size < _SMALL_BYTES
-        if joins:
-            group.append(shard)
-        if group and (not joins or _ends_group(shard)):
-            units.append(Unit(tuple(group)))
+    groups_scale = 1
+    for shard, scale in scaled:
+        joins = grouping and shard.size < _SMALL_BYTES * scale and shard.format in FORMATS
+        joins = joins and _pieces(shard, corpus, scale) == 1
+        if group and (not joins or scale != groups_scale):
+            yield tuple(group), groups_scale
             group = []
-        if not joins:
-            units += [Unit((shard,), piece, pieces) for piece in range(pieces)]
-    return [*units, Unit(tuple(group))] if group else units
+        group.append(shard)
+        groups_scale = scale
+        if not joins or _ends_group(shard, scale):
+            yield tuple(group), scale
+            group = []
+    if group:
+        yield tuple(group), groups_scale
 
 
-def _pieces(shard: Shard, corpus: CorpusConfig) -> int:
+def _pieces(shard: Shard, corpus: CorpusConfig, scale: int) -> int:
     lines = shard.format in ("jsonl", "json") and codecs.lookup(corpus.encoding).name == "utf-8"
     lines = lines and corpus.records_field is None
     if corpus.split_mb and not shard.compression and (lines or shard.format == "parquet"):
-        return max(1, int(shard.size / (corpus.split_mb * 1e6)))
+        return max(1, int(shard.size / (corpus.split_mb * scale * 1e6)))
     return 1
 
 
-def _ends_group(shard: Shard) -> bool:
+def _stretches(shard: Shard, corpus: CorpusConfig, scale: int) -> int:
+    """About how many parts a file gives: one for each piece or, if it is compressed, for each segment."""
+    size = corpus.split_mb * scale * 1e6
+    if not shard.compression or not 0 < size <= shard.size:
+        return _pieces(shard, corpus, scale)
+    return math.ceil(_USUAL_PACKING * shard.size / size)
+
+
+def _ends_group(shard: Shard, scale: int) -> bool:
     """Each file decides by its own name and size, so a new file moves no other group's border."""
-    return xxhash.xxh3_64_intdigest(shard.source.encode()) % _GROUP_BYTES < shard.size + _COST_OF_A_FILE
+    return xxhash.xxh3_64_intdigest(shard.source.encode()) % (_GROUP_BYTES * scale) < shard.size + _COST_OF_A_FILE
 
 
 class FileRange(msgspec.Struct, frozen=True):

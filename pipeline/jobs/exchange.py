@@ -1,15 +1,18 @@
 """Deal rows into numbered buckets on disk, when they do not fit in memory.
 
-A task sorts a window of rows by bucket, and writes it as one file, a spill, of at most 256 partitions.
-If there are more buckets than that, a partition holds a range of them, and a further pass deals each
-range again. So the cost of a window does not grow with the number of buckets.
+A task sorts a window of rows by bucket, and writes it as one file, a spill: at most 256 partitions, and then their
+table. If there are more buckets than that, a partition holds a range of them, and a further pass deals each range
+again. If there are more than 256 spills, the tables of each 256 are dealt into an index file in the same way, and
+only the tables of those files are held in memory.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -22,135 +25,195 @@ from pipeline.arrays import Ints, in_groups
 from pipeline.errors import DamagedWorkError
 from pipeline.jobs.runner import Phase, Task
 from pipeline.jobs.work import RUN_AGAIN, Range, TaskReceipt, Work, WorkPhase
-from pipeline.storage.parts import FileWriter, Part
+from pipeline.storage.parts import FileWriter
 
 T = TypeVar("T", bound=Task)
+Table = npt.NDArray[np.void]
+Exchanging = Generator[Phase[Any], None, "Exchange"]
 FAN_OUT = 256
 PASS_BYTES = 32 << 20
 BUCKET = "bucket"
-_PARTITION = np.dtype([(name, "<u8") for name in ("spill", "group", "start", "end", "checksum", "rows", "tokens")])
+_TOTALS = ("bytes", "rows", "tokens")
+_ENTRY = np.dtype([("file", "S32"), *((name, "<u8") for name in ("group", "start", "end", "checksum", *_TOTALS))])
 
 
-class SpillFiles(TaskReceipt, frozen=True, kw_only=True):
-    """`partitions` has a table for each of the files."""
+class _Stretch(NamedTuple):
+    path: str
+    start: int
+    end: int
+    checksum: int
 
-    partitions: list[bytes] = msgspec.field(default_factory=list)
+
+class _Spills(TaskReceipt, frozen=True, kw_only=True):
+    """`tables` says where each file's table lies."""
+
+    tables: list[_Stretch] = msgspec.field(default_factory=list)
+
+
+class _Dealt(TaskReceipt, frozen=True, kw_only=True):
+    """`table` is ordered by group. With a folder of `indexes`, it points into those files, and they into the spills."""
+
+    table: bytes = b""
+    spills: str = ""
+    indexes: str | None = None
+
+
+@dataclass(frozen=True)
+class _Indexing:
+    name: str
+    cost: int
+    tables: list[_Stretch]
+
+
+def _bucket_column(rows: pa.RecordBatch) -> Ints:
+    return arrays.view(rows[BUCKET])
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """Rows have a column `bucket`. A partition holds `width` buckets, and `partitions` is ordered by those groups.
+    """A partition holds a group of `width` buckets.
 
-    The bytes of the column `counted`, over `itemsize`, are added up for each partition as its tokens.
+    The bytes of the column `counted`, over its item size, are added up for each partition as its tokens.
     """
 
     work: Work
     schema: pa.Schema
-    width: int
+    buckets: int
     counted: tuple[str, int] | None = None
-    spills: Sequence[Part] = ()
-    partitions: npt.NDArray[np.void] | None = None
+    bucket_of: Callable[[pa.RecordBatch], Ints] = _bucket_column
+    width: int = 1
+    dealt: _Dealt = _Dealt()  # noqa: RUF009
 
-    @classmethod
-    def of(cls, work: Work, schema: pa.Schema, buckets: int, counted: tuple[str, int] | None = None) -> "Exchange":
-        width = 1
-        while buckets > width * FAN_OUT:
-            width *= FAN_OUT
-        return cls(work, schema, width, counted)
+    def __getstate__(self) -> dict[str, Any]:
+        """A task needs no list of all files."""
+        return vars(self) | {"dealt": msgspec.structs.replace(self.dealt, files=[])}
 
-    def write(self, rows: pa.RecordBatch, stem: str, into: SpillFiles) -> None:
-        """Add a spill of these rows to a task's receipt. Rows of one bucket stay in their order."""
-        if not rows.num_rows:
-            return
-        groups = arrays.view(rows[BUCKET]) // self.width
-        order = np.argsort((groups - groups.min()).astype(np.uint16), kind="stable")
+    def once(self, name: str, steps: Callable[[Work], Exchanging]) -> Exchanging:
+        """The exchange that these phases end with. What they needed on the way is freed."""
+
+        def result(work: Work) -> Generator[Phase[Any], None, _Dealt]:
+            return (yield from steps(work)).dealt
+
+        return replace(self, dealt=(yield from self.work.once(name, _Dealt, result)))
+
+    def deal(self, title: str, tasks: Sequence[T], rows_of: Callable[[T], Iterable[pa.RecordBatch]]) -> Exchanging:
+        """The phases that deal the rows of these tasks. A bucket's rows stay in their order."""
+        passes = 1
+        while self.buckets > self.width * FAN_OUT**passes:
+            passes += 1
+
+        def steps(work: Work) -> Exchanging:
+            own = replace(self, work=work)
+            if self.buckets <= self.width * FAN_OUT:
+                return (yield from own._pass(title, tasks, rows_of))
+            before = yield from replace(own, width=self.width * FAN_OUT).deal(title, tasks, rows_of)
+            return (yield from own._pass(f"{title} {passes}", list(before._ranges()), before._rows_in))
+
+        return self.once(title, steps)
+
+    def _pass(self, title: str, tasks: Sequence[T], rows_of: Callable[[T], Iterable[pa.RecordBatch]]) -> Exchanging:
+        receipts = yield from WorkPhase(self.work, title, tasks, partial(self._spill, rows_of), _Spills).run()
+        tables = [table for receipt in receipts for table in receipt.tables]
+        folder = tables[0].path.rpartition("/")[0] if tables else ""
+        indexes = None
+        if len(tables) > FAN_OUT:
+            groups = (tables[start : start + FAN_OUT] for start in range(0, len(tables), FAN_OUT))
+            indexing = [_Indexing(group[0].path, len(group), group) for group in groups]
+            indexed = yield from WorkPhase(self.work, f"indexing {title}", indexing, self._index, _Spills).run()
+            tables = [receipt.tables[0] for receipt in indexed]
+            indexes = tables[0].path.rpartition("/")[0]
+            receipts += indexed
+        files = [file for receipt in receipts for file in receipt.files]
+        dealt = _Dealt(files=files, table=self._joined(tables).tobytes(), spills=folder, indexes=indexes)
+        return replace(self, dealt=dealt)
+
+    def _spill(self, rows_of: Callable[[T], Iterable[pa.RecordBatch]], task: T, stem: str) -> _Spills:
+        spills = _Spills()
+        for rows in in_passes(rows_of(task)):
+            self._write(self._partitions(rows), stem, spills)
+        return spills
+
+    def _partitions(self, rows: pa.RecordBatch) -> Iterator[tuple[int, Any, Sequence[int]]]:
+        groups = self.bucket_of(rows) // self.width
         first = int(groups.min())
+        order = np.argsort((groups - first).astype(np.uint16), kind="stable")
         counts = np.bincount(groups - first)
         borders = arrays.offsets_of(counts)
-        file = FileWriter(self.work.storage, read_soon=True)
-        table = np.zeros(np.count_nonzero(counts), _PARTITION)
-        for index, group in enumerate(np.flatnonzero(counts).tolist()):
+        for group in np.flatnonzero(counts).tolist():
             partition = arrays.take(rows, order[borders[group] : borders[group + 1]])
             data = partition.serialize()
-            start = file.size
-            file.write(data)
             tokens = len(arrays.Ragged.of(partition[self.counted[0]]).values) // self.counted[1] if self.counted else 0
-            table[index] = 0, first + group, start, file.size, xxhash.xxh3_64_intdigest(data), len(partition), tokens
-        into.files.append(file.store(stem, "spill"))
-        into.partitions.append(table.tobytes())
+            yield first + group, data, (len(data), len(partition), tokens)
 
-    def finish(self, title: str, receipts: Sequence[SpillFiles]) -> Generator[Phase[Any], None, "Exchange"]:
-        """The further passes, if any are needed, and then the exchange from which single buckets can be read."""
-        exchange = self._with(receipts)
-        number = 1
-        while exchange.width > 1:
-            number += 1
-            following = replace(exchange, width=exchange.width // FAN_OUT)
-            phase = WorkPhase(
-                self.work, f"{title} {number}", list(exchange._passes()), following._deal_again, SpillFiles
-            )
-            exchange = following._with((yield from phase.run()))
-        return exchange
-
-    def deal(
-        self, title: str, tasks: Sequence[T], rows_of: Callable[[T], Iterable[pa.RecordBatch]]
-    ) -> Generator[Phase[Any], None, "Exchange"]:
-        """The phases that deal the rows of these tasks."""
-        receipts = yield from WorkPhase(self.work, title, tasks, partial(self._deal_task, rows_of), SpillFiles).run()
-        return (yield from self.finish(title, receipts))
-
-    def _deal_task(self, rows_of: Callable[[T], Iterable[pa.RecordBatch]], task: T, stem: str) -> SpillFiles:
-        spills = SpillFiles()
-        for rows in in_passes(rows_of(task)):
-            self.write(rows, stem, spills)
+    def _index(self, task: _Indexing, stem: str) -> _Spills:
+        table = self._joined(task.tables)
+        groups = np.split(table, np.flatnonzero(arrays.changes(table["group"]))[1:])
+        spills = _Spills()
+        self._write(((own["group"][0], own.tobytes(), [own[n].sum() for n in _TOTALS]) for own in groups), stem, spills)
         return spills
 
-    def _with(self, receipts: Sequence[SpillFiles]) -> "Exchange":
-        tables = [np.frombuffer(table, _PARTITION) for receipt in receipts for table in receipt.partitions]
-        partitions = np.concatenate([np.zeros(0, _PARTITION), *tables])
-        partitions["spill"] = np.repeat(np.arange(len(tables)), list(map(len, tables)))
-        spills = [file for receipt in receipts for file in receipt.files]
-        return replace(self, spills=spills, partitions=partitions[np.argsort(partitions["group"], kind="stable")])
+    def _write(self, partitions: Iterable[tuple[int, Any, Sequence[int]]], stem: str, into: _Spills) -> None:
+        file = FileWriter(self.work.storage, read_soon=True)
+        entries = []
+        for group, data, totals in partitions:
+            entries.append((b"", group, file.size, file.size + len(data), xxhash.xxh3_64_intdigest(data), *totals))
+            file.write(data)
+        table = np.array(entries, _ENTRY).tobytes()
+        file.write(table)
+        part = file.store(stem, "spill")
+        into.files.append(part)
+        into.tables.append(_Stretch(part.path, part.bytes - len(table), part.bytes, xxhash.xxh3_64_intdigest(table)))
+
+    def _joined(self, tables: list[_Stretch]) -> Table:
+        found = [np.frombuffer(data, _ENTRY).copy() for data in self._fetch(tables)]
+        for table, stretch in zip(found, tables, strict=True):
+            table["file"] = stretch.path.rpartition("/")[2]
+        entries = np.concatenate([np.zeros(0, _ENTRY), *found])
+        return entries[np.argsort(entries["group"], kind="stable")]
 
     @property
-    def _table(self) -> npt.NDArray[np.void]:
-        assert self.partitions is not None
-        return self.partitions
+    def _table(self) -> Table:
+        return np.frombuffer(self.dealt.table, _ENTRY)
 
-    def _passes(self) -> Iterator[Range]:
-        before = arrays.offsets_of((self._table["end"] - self._table["start"]).astype(np.int64))
-        is_first = np.diff(self._table["group"].astype(np.int64), prepend=-1) > 0
-        starts = np.flatnonzero(is_first | (np.diff(before[:-1] // PASS_BYTES, prepend=-1) > 0)).tolist()
-        for start, end in zip(starts, [*starts[1:], len(self._table)], strict=False):
+    def _ranges(self) -> Iterator[Range]:
+        """Stretches of the table, each within one group."""
+        before = arrays.offsets_of(self._table["bytes"].astype(np.int64))
+        is_first = arrays.changes(self._table["group"]) | arrays.changes(before[:-1] // PASS_BYTES)
+        for start, end in pairwise([*np.flatnonzero(is_first).tolist(), len(self._table)]):
             yield Range(f"partitions {start + 1} to {end}", int(before[end] - before[start]), start, end)
 
-    def _deal_again(self, task: Range, stem: str) -> SpillFiles:
-        spills = SpillFiles()
-        self.write(pa.concat_batches(list(self._read(task.start, task.end))), stem, spills)
-        return spills
-
-    def totals(self, figure: str, buckets: int) -> Ints:
+    def totals(self, figure: str) -> Ints:
         """The `rows` or `tokens` of each bucket."""
-        totals = np.zeros(buckets, np.int64)
+        totals = np.zeros(self.buckets, np.int64)
         np.add.at(totals, self._table["group"].astype(np.int64), self._table[figure].astype(np.int64))
         return totals
 
     def read(self, bucket: int) -> Iterator[pa.RecordBatch]:
         """A bucket's rows, in the order of the tasks that wrote them."""
-        start, end = np.searchsorted(self._table["group"], np.array([bucket, bucket + 1], np.uint64)).tolist()
-        return self._read(start, end)
+        groups = self._table["group"]
+        return self._rows_in(Range("", 0, bisect_left(groups, bucket), bisect_left(groups, bucket + 1)))
 
-    def _read(self, start: int, end: int) -> Iterator[pa.RecordBatch]:
-        partitions = self._table[start:end]
+    def _rows_in(self, task: Range) -> Iterator[pa.RecordBatch]:
+        tables: Iterable[Table] = [self._table[task.start : task.end]]
+        if self.dealt.indexes is not None:
+            indexes = _stretches(self.dealt.indexes, self._table[task.start : task.end])
+            tables = (np.frombuffer(data, _ENTRY) for data in self._fetch(indexes))
+        for table in tables:
+            for data in self._fetch(_stretches(self.dealt.spills, table)):
+                yield pa.ipc.read_record_batch(pa.py_buffer(data), self.schema)
+
+    def _fetch(self, stretches: list[_Stretch]) -> Iterator[bytes]:
         storage = self.work.storage
-        ranges = [(self.spills[spill].path, a, b) for spill, a, b in partitions[["spill", "start", "end"]].tolist()]
-        for data, (path, _, _), checksum in zip(
-            storage.read_ranges(ranges), ranges, partitions["checksum"], strict=True
-        ):
-            if xxhash.xxh3_64_intdigest(data) != checksum:
-                storage.delete([path])
-                raise DamagedWorkError(f"{storage.root}/{path} is missing or damaged.", RUN_AGAIN)
-            yield pa.ipc.read_record_batch(pa.py_buffer(data), self.schema)
+        for data, stretch in zip(storage.read_ranges(own[:3] for own in stretches), stretches, strict=True):
+            if xxhash.xxh3_64_intdigest(data) != stretch.checksum:
+                storage.delete([stretch.path])
+                raise DamagedWorkError(f"{storage.root}/{stretch.path} is missing or damaged.", RUN_AGAIN)
+            yield data
+
+
+def _stretches(folder: str, table: Table) -> list[_Stretch]:
+    entries = table[["file", "start", "end", "checksum"]].tolist()
+    return [_Stretch(f"{folder}/{name.decode()}", *rest) for name, *rest in entries]
 
 
 def in_passes(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

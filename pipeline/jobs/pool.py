@@ -26,7 +26,10 @@ from pipeline.progress import Progress, listening, log
 from pipeline.tokenizer.library import use_one_thread
 
 ATTEMPTS = 3
+# As a number of workers: make the calls in this very process.
+IN_PROCESS = -1
 _SHOWN_FAILURES = 5
+_KEPT = "\nNothing was published; the other files are finished, and kept for the next run."
 _PR_SET_PDEATHSIG = 1
 _DIED = "If memory ran out, lower workers or corpus.max_record_mb. Finished parts are kept."
 
@@ -46,7 +49,8 @@ class Pool:
 
     def __init__(self, context: object, workers: int | None, most_calls: int, *, fork: bool) -> None:
         self._context = context
-        self.size = min(workers or usable_cpus(), most_calls)
+        self._is_in_process = workers == IN_PROCESS
+        self.size = min(count_of(workers), most_calls)
         self._start_method: Any = multiprocessing.get_context("fork" if fork and sys.platform == "linux" else "spawn")
         self._processes: dict[Connection, BaseProcess] = {}
 
@@ -76,6 +80,9 @@ class Pool:
 
     def run(self, calls: Iterable[Call], progress: Progress) -> Iterator[tuple[Call, Any]]:
         """Yield each call as it ends, with its result or with the exception that it raised."""
+        if self._is_in_process:
+            yield from ((call, _outcome(self._context, call.name, call.function, call.arguments)) for call in calls)
+            return
         queue = deque(calls)
         deaths: Counter[Call] = Counter()
         busy: dict[Connection, Call] = {}
@@ -120,20 +127,23 @@ class Failures:
 
     def successes(self, outcomes: Iterable[tuple[Call, Any]]) -> Iterator[tuple[Call, Any]]:
         for call, outcome in outcomes:
-            if isinstance(outcome, CorpusError | WorkerError):
-                self._errors.append(outcome)
-            elif isinstance(outcome, BaseException):
-                raise outcome
+            if isinstance(outcome, BaseException):
+                self.add(outcome)
             else:
                 yield call, outcome
+
+    def add(self, error: BaseException) -> None:
+        if not isinstance(error, CorpusError | WorkerError):
+            raise error
+        self._errors.append(error)
 
     def raise_any(self) -> None:
         if lasting := [error for error in self._errors if not isinstance(error, SourceChangedError)]:
             messages = sorted({error.message for error in lasting})
             more = [f"and {len(messages) - _SHOWN_FAILURES:,} more"] if len(messages) > _SHOWN_FAILURES else []
             first = min(lasting, key=lambda error: error.message)
-            kept = "Nothing was published; the other files are finished, and kept for the next run."
-            raise type(first)("\n".join(messages[:_SHOWN_FAILURES] + more), f"{first.remedy}\n{kept}")
+            remedy = first.remedy.removesuffix(_KEPT) + _KEPT
+            raise type(first)("\n".join(messages[:_SHOWN_FAILURES] + more), remedy)
         if self._errors:
             raise self._errors[0]
 
@@ -142,22 +152,32 @@ def _serve(context: object, connection: Connection, driver: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us too, and the driver decides
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _die_with(driver)
-    use_one_thread()
-    keep_freed_memory()
+    become_worker()
     with suppress(EOFError, ConnectionError), listening(lambda *figures: connection.send((False, figures))):
         while True:
-            name, function, arguments = connection.recv()
-            try:
-                result = function(context, *arguments)
-            except (TokenmillError, OSError) as error:
-                result = error
-            except MemoryError:
-                result = WorkerError(
-                    f"The worker on {name} ran out of memory.", "Lower workers or corpus.max_record_mb."
-                )
-            except BaseException:  # a panic in a Rust library is not an Exception
-                result = WorkerError(f"The worker on {name} failed:\n{traceback.format_exc()}", "Please report this.")
-            connection.send((True, result))
+            connection.send((True, _outcome(context, *connection.recv())))
+
+
+def become_worker() -> None:
+    use_one_thread()
+    keep_freed_memory()
+
+
+def _outcome(context: object, name: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return function(context, *arguments)
+    except (TokenmillError, OSError) as error:
+        return error
+    except MemoryError:
+        return WorkerError(f"The worker on {name} ran out of memory.", "Lower workers or corpus.max_record_mb.")
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise  # a signal, where a Rust library's panic is a failure like any other
+        return WorkerError(f"The worker on {name} failed:\n{traceback.format_exc()}", "Please report this.")
+
+
+def count_of(workers: int | None) -> int:
+    return max(1, workers or usable_cpus())
 
 
 def _die_with(driver: int) -> None:

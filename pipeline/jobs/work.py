@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import pyarrow as pa
 
+from pipeline import arrays
+from pipeline.arrays import Ints
 from pipeline.errors import DamagedError, DamagedWorkError, plural
 from pipeline.jobs.pool import Call, Failures, Pool
-from pipeline.jobs.runner import Task
+from pipeline.jobs.runner import Phase, Task
 from pipeline.progress import Progress, advance, log
 from pipeline.storage.parts import Part, PartWriter, checked_blocks, read_part
 from pipeline.storage.sealed import decode_or_none, seal
@@ -51,9 +53,28 @@ class Work:
         writer.add(rows)
         return writer.finish()[0]
 
+    def write_numbers(self, stem: str, **columns: Ints) -> Part:
+        return self.write(arrays.record_batch({name: arrays.numbers(values) for name, values in columns.items()}), stem)
+
     def blocks(self, file: Part) -> Iterator[bytes]:
         with self._deleted_if_damaged(file):
             yield from checked_blocks(self.storage, file, RUN_AGAIN)
+
+    def once(
+        self, name: str, kind: type[R], steps: "Callable[[Work], Generator[Phase[Any], None, R]]"
+    ) -> Generator[Phase[Any], None, R]:
+        """Run some phases in a folder of their own, and then free all of it but the files of their result."""
+        storage = self.storage
+        own = replace(self, folder=f"{self.folder}/{name.replace(' ', '-')}")
+        path = f"{own.folder}/done.json"
+        if done := decode_or_none(storage.read(path), kind):
+            present = storage.files(own.folder)
+            if all(file.path in present and present[file.path].size == file.bytes for file in done.files):
+                return done
+        done = yield from steps(own)
+        write(storage, path, seal(done, indented=False))
+        storage.delete(storage.files(own.folder).keys() - {path, *(file.path for file in done.files)})
+        return done
 
     def check(self, files: list[Part]) -> Iterator["WorkPhase[Range, TaskReceipt]"]:
         """The phase that reads these files once more, before they are published."""

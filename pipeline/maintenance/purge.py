@@ -1,32 +1,37 @@
 """Find all in an output that holds a listed document, or may."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from pipeline.arrays import Ragged
 from pipeline.config import MARKER
+from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.items import place_name
 from pipeline.errors import DamagedError, StorageError
+from pipeline.jobs.scan import part_items
 from pipeline.maintenance.gc import CACHE, Garbage, all_but, list_collectable, pinned_snapshots, snapshot_of
 from pipeline.output.columns import IDS
 from pipeline.output.derived import Origin, find_outputs, registered
-from pipeline.output.output import HARMLESS, Output, open_storage
+from pipeline.output.output import HARMLESS, Output
 from pipeline.output.publish import SNAPSHOT_FILE
 from pipeline.output.purged import PURGED, Purged
 from pipeline.output.purged_in import purged_in_folder
 from pipeline.output.receipts import PARTS, owner_of, signed_part
 from pipeline.output.snapshot import Snapshot
 from pipeline.output.state import Head
-from pipeline.storage.parts import read_part
+from pipeline.storage.parts import Part, read_part
+from pipeline.storage.places import open_storage
+from pipeline.storage.sealed import checksum_of
 from pipeline.storage.storage import PRIVATE, Entry, Storage, location_of
 from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.vocabulary import VOCABULARIES
 
 # What a killed process leaves: one of ours on another machine, or a `.map()` of `datasets`.
-_UNFINISHED = re.compile(rf"{re.escape(PRIVATE)}/scratch/.*|({PARTS}|snapshots/\d+)/tmp\w{{8}}")
+_UNFINISHED = re.compile(rf"{re.escape(PRIVATE)}/(scratch|scans)/.*|({PARTS}|snapshots/\d+)/tmp\w{{8}}")
 
 
 @dataclass
@@ -59,7 +64,7 @@ class PurgeScan:
         manifest = snapshot.manifest
         hashes = self.scan.blocklist.hashes
         has_same_list = manifest.blocklist_digest == self.scan.blocklist.digest
-        listed = set() if has_same_list else self.scan.listed_in(manifest.parts)
+        listed = set() if has_same_list else self.scan.listed_in(manifest.parts, self.scan.scanner)
         is_clean = listed == set() and self._has_our_ids(snapshot)
         self.found.update(listed or ())
         has_blocked = manifest.blocklist and snapshot.number == self.head.current
@@ -92,26 +97,19 @@ class PurgeScan:
 
     def twins(self) -> list[str]:
         """The documents of the current snapshot that are not listed, and have the very tokens of one that is."""
-        contents = set(self._listed_contents())
+        storage = self.output.storage
+        blocklist = self.scan.blocklist
+        parts = dict.fromkeys(part for snapshot in filter(None, self.held.values()) for part in snapshot.manifest.parts)
+        holders = part_items(part for part in parts if self.scan.listed_in([part]))
+        read = partial(_listed_contents, storage, blocklist)
+        found = self.scan.scanner.map("reading listed documents", holders, read, dict[str, int], blocklist.digest)
+        contents = {checksum: length for some in found for checksum, length in some.items()}
         current = (self.clean | self.held).get(self.head.current or 0)
         if not (current and contents):
             return []
-        sizes = list(set(map(len, contents)))
-        names = []
-        for rows in current.batches():
-            ids = Ragged.of(rows[IDS])
-            for place in np.flatnonzero(np.isin(ids.lengths * ids.values.itemsize, sizes)).tolist():
-                if ids[place].tobytes() in contents and not self.scan.blocklist.find(rows.slice(place, 1)):
-                    names.append(place_name(*(rows[column][place].as_py() for column in ("source", "row", "id"))))
-        return names
-
-    def _listed_contents(self) -> Iterator[bytes]:
-        """The tokens of each listed document in the snapshots that go."""
-        parts = {part for snapshot in filter(None, self.held.values()) for part in snapshot.manifest.parts}
-        for part in (part for part in parts if self.scan.listed_in([part])):
-            for rows in read_part(self.output.storage, part, ""):
-                ids = Ragged.of(rows[IDS])
-                yield from (ids[place].tobytes() for place in self.scan.blocklist.find(rows))
+        look = partial(_twins_in, storage, blocklist, contents)
+        items = part_items(current.manifest.parts)
+        return list(chain(*self.scan.scanner.map("looking for copies", items, look, list[str], contents)))
 
     def garbage(self) -> Garbage:
         """All units that no clean snapshot has, but for those that the next one will take from the current one."""
@@ -119,6 +117,22 @@ class PurgeScan:
         if current := self.held.get(self.head.current or 0):
             needed |= self.scan.admitted(current.manifest.units)
         return all_but(list_collectable(self.output), self.output.snapshots(self.head), sorted(self.clean), needed)
+
+
+def _listed_contents(storage: Storage, blocklist: Blocklist, part: Part) -> dict[str, int]:
+    """The length of each listed document, by the checksum of its tokens."""
+    found = (Ragged.of(rows[IDS])[place] for rows in read_part(storage, part, "") for place in blocklist.find(rows))
+    return {checksum_of([ids.tobytes()]): len(ids) for ids in found}
+
+
+def _twins_in(storage: Storage, blocklist: Blocklist, contents: dict[str, int], part: Part) -> list[str]:
+    names = []
+    for rows in read_part(storage, part, ""):
+        ids = Ragged.of(rows[IDS])
+        for place in np.flatnonzero(np.isin(ids.lengths, list(contents.values()))).tolist():
+            if checksum_of([ids[place].tobytes()]) in contents and not blocklist.find(rows.slice(place, 1)):
+                names.append(place_name(*(rows[column][place].as_py() for column in ("source", "row", "id"))))
+    return names
 
 
 def leftovers_among(files: dict[str, Entry]) -> dict[str, Entry]:

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from pipeline.arrays import Ragged
 from pipeline.errors import DamagedError
+from pipeline.jobs.scan import Item, Scanner, part_items
 from pipeline.output.columns import IDS
 from pipeline.output.derived import DerivedManifest
 from pipeline.output.output import Output
@@ -14,11 +17,9 @@ from pipeline.output.purged_in import purged_in_folder, records_for
 from pipeline.output.receipts import PARTS, damage_path, owner_of, read_receipts, receipt_path
 from pipeline.output.snapshot import DAMAGE, REJECTS, REPORT, Snapshot
 from pipeline.output.state import STATE
-from pipeline.progress import Progress
 from pipeline.report.html import is_whole_report
-from pipeline.storage.parts import Part, is_sound
-from pipeline.storage.sealed import checksum_of
-from pipeline.storage.storage import Entry, Storage, stream
+from pipeline.storage.parts import Part, is_sound, read_part
+from pipeline.storage.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -29,16 +30,19 @@ class Fault:
     mark: str | None
 
 
-def find_faults(output: Output, snapshot: Snapshot) -> Iterator[Fault]:
+def find_faults(output: Output, snapshot: Snapshot, scanner: Scanner) -> Iterator[Fault]:
     storage = snapshot.storage
     manifest = snapshot.manifest
     files = storage.files(PARTS)
-    with Progress("verifying", sum(part.bytes for part in manifest.parts)) as progress:
-        for part in manifest.parts:
-            if fault := _part_fault(snapshot, part, files.get(part.path)):
-                yield Fault(f"{part.path} {fault}", damage_path(str(owner_of(part.path))))
-            progress.advance(part.bytes)
-    yield from _receipt_faults(snapshot)
+    parts: dict[str | None, list[tuple[Part, int | None]]] = {id: [] for id in manifest.units}
+    for part in manifest.parts:
+        parts[owner_of(part.path)].append((part, files[part.path].size if part.path in files else None))
+    items = [
+        Item(f"{id} {[files.get(part.path) for part, _ in own]}", sum(part.bytes for part, _ in own), (str(id), own))
+        for id, own in parts.items()
+    ]
+    check = partial(_unit_faults, storage, manifest.tokenizer.size)
+    yield from chain.from_iterable(scanner.map("verifying", items, check, list[Fault]))
     names = [name for name in (*manifest.files, STATE) if not snapshot.has(name)]
     mark = f"{snapshot.folder}/{DAMAGE}"
     for name in names if is_whole_report(storage.read(f"{snapshot.folder}/{REPORT}")) else [*names, REPORT]:
@@ -49,14 +53,30 @@ def find_faults(output: Output, snapshot: Snapshot) -> Iterator[Fault]:
             yield Fault(f"{name} is missing or does not have its checksum", mark if name == REJECTS else None)
 
 
-def _part_fault(snapshot: Snapshot, part: Part, entry: Entry | None) -> str | None:
-    if entry is None:
+def _unit_faults(storage: Storage, vocabulary: int, unit: tuple[str, list[tuple[Part, int | None]]]) -> list[Fault]:
+    """A unit is its id, and its parts with the sizes that they have."""
+    id, parts = unit
+    faults = [f"{part.path} {fault}" for part, size in parts if (fault := _part_fault(storage, vocabulary, part, size))]
+    ((_, receipt),) = read_receipts(storage, [id])
+    if receipt is None:
+        faults.append(f"{receipt_path(id)} is missing or corrupt")
+    elif receipt.rejects and not is_sound(storage, receipt.rejects):
+        faults.append(f"{receipt.rejects.path} is missing or corrupt")
+    return [Fault(fault, damage_path(id)) for fault in faults]
+
+
+def _size_fault(part: Part, size: int | None) -> str | None:
+    if size is None:
         return "is missing"
-    if entry.size != part.bytes:
-        return f"has {entry.size:,} bytes, not {part.bytes:,}"
+    return None if size == part.bytes else f"has {size:,} bytes, not {part.bytes:,}"
+
+
+def _part_fault(storage: Storage, vocabulary: int, part: Part, size: int | None) -> str | None:
+    if fault := _size_fault(part, size):
+        return fault
     rows = tokens = largest = 0
     try:
-        for batch in snapshot.batches([IDS], [part]):
+        for batch in read_part(storage, part, ""):
             ids = Ragged.of(batch[IDS])
             rows += len(ids)
             tokens += len(ids.values)
@@ -65,33 +85,22 @@ def _part_fault(snapshot: Snapshot, part: Part, entry: Entry | None) -> str | No
         return "does not have its checksum"
     if (rows, tokens) != (part.rows, part.tokens):
         return f"has {rows:,} rows and {tokens:,} tokens, not {part.rows:,} and {part.tokens:,}"
-    if largest >= (size := snapshot.manifest.tokenizer.size):
-        return f"has the id {largest}, and the tokenizer's largest is {size - 1}"
-    return None
+    return f"has the id {largest}, and the tokenizer's largest is {vocabulary - 1}" if largest >= vocabulary else None
 
 
-def _receipt_faults(snapshot: Snapshot) -> Iterator[Fault]:
-    for id, receipt in read_receipts(snapshot.storage, snapshot.manifest.units):
-        if receipt is None:
-            yield Fault(f"{receipt_path(id)} is missing or corrupt", damage_path(id))
-        elif receipt.rejects and not is_sound(snapshot.storage, receipt.rejects):
-            yield Fault(f"{receipt.rejects.path} is missing or corrupt", damage_path(id))
-
-
-def damaged_files(storage: Storage, record: DerivedManifest[Any]) -> Iterator[str]:
+def damaged_files(scanner: Scanner, record: DerivedManifest[Any]) -> Iterator[str]:
     if record.pending is not None:
         yield f"the last `{record.kind}` did not finish"
         return
-    present = storage.files()
-    with Progress("verifying", sum(record.files.values())) as progress:
-        for path, size in record.files.items():
-            if path not in present:
-                yield f"{path} is missing"
-            elif present[path].size != size:
-                yield f"{path} has {present[path].size:,} bytes, not {size:,}"
-            elif record.checksums[path] and checksum_of(stream(storage, path)) != record.checksums[path]:
-                yield f"{path} does not have its checksum"
-            progress.advance(size)
+    present = scanner.storage.files()
+    unread = []
+    for part in map(record.part, record.files):
+        if fault := _size_fault(part, present[part.path].size if part.path in present else None):
+            yield f"{part.path} {fault}"
+        elif part.checksum:
+            unread.append(part)
+    verdicts = scanner.map("verifying", part_items(unread), partial(is_sound, scanner.storage), bool)
+    yield from (f"{part.path} does not have its checksum" for part, ok in zip(unread, verdicts, strict=True) if not ok)
 
 
 def purged_documents(storage: Storage, manifest: DerivedManifest[Any], given: dict[str, str]) -> Iterator[str]:

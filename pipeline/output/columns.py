@@ -19,6 +19,9 @@ class TokenColumn:
 TOKEN_TYPES = TokenColumn("token_type_ids", "uint8", absent=0)
 LOSS_MASK = TokenColumn("assistant_masks", "uint8", absent=1)
 MASKS = LOSS_MASK.name
+# The ids of a preference pair are its three columns end to end, and this has the number of each token's column.
+PAIR_PARTS = TokenColumn("pair_parts", "uint8", absent=0)
+PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
 
 # What selection compares of a conversation: a struct of the next three.

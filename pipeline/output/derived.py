@@ -14,11 +14,12 @@ import msgspec
 from pipeline.config import MARKER
 from pipeline.errors import BusyError, DamagedError, RefusedError, some
 from pipeline.output import legacy
-from pipeline.output.output import Marker, Output, open_storage, refuse_later_format
+from pipeline.output.output import Marker, Output, refuse_later_format
 from pipeline.output.recipe import digest
 from pipeline.output.state import STATE
 from pipeline.remote import is_url
 from pipeline.storage.parts import Part
+from pipeline.storage.places import open_storage
 from pipeline.storage.sealed import checksum_of, decode, decode_or_none, seal
 from pipeline.storage.storage import PRIVATE, Storage, location_of, write
 from pipeline.version import NEWEST_FORMAT
@@ -185,12 +186,8 @@ class DerivedFolder(Generic[F]):
         )
         if self.read() != before or not storage.swap(_manifest_path(new.number), seal(new), None):
             raise BusyError(f"Another `{self.kind}` is writing to {storage.root}.", "Run again when it has ended.")
-        sources = {}
-        for name, part in parts.items():
-            if _NAMED_AFTER_CONTENT.fullmatch(name):
-                storage.copy(part.path, name)
-            else:
-                sources[name] = part.path
+        storage.copy_many({name: part.path for name, part in parts.items() if _NAMED_AFTER_CONTENT.fullmatch(name)})
+        sources = {name: part.path for name, part in parts.items() if not _NAMED_AFTER_CONTENT.fullmatch(name)}
         sources[MARKER] = self._stored(MARKER, seal(new), new.fingerprint).path
         present = self._sizes()
         obsolete = [name for name in present if name not in files and not _NAMED_AFTER_CONTENT.fullmatch(name)]
@@ -207,10 +204,15 @@ class DerivedFolder(Generic[F]):
 
     def _replace_in_turn(self, sources: dict[str, str], obsolete: list[str], is_entry: Callable[[str], bool]) -> None:
         """A bucket changes one object at a time. Where a reader could get half of each result, it gets neither."""
-        if sum(name.endswith((STATE, ".bin", ".idx")) for name in (*sources, *obsolete)) > 1:
+        if (
+            sum(
+                name.endswith((STATE, ".bin", ".idx", ".ds", ".index", ".npy", ".gz")) for name in (*sources, *obsolete)
+            )
+            > 1
+        ):
             self.storage.delete(filter(is_entry, [*sources, *obsolete]))
-        for name in sorted(sources, key=lambda name: (name == MARKER, is_entry(name))):
-            self.storage.copy(sources[name], name)
+        for turn in ((False, False), (False, True), (True, False)):
+            self.storage.copy_many({n: path for n, path in sources.items() if (n == MARKER, is_entry(n)) == turn})
         self.storage.delete(obsolete)
 
     def tidy(self, current: DerivedManifest[F], keep: int, may_stay: Callable[[DerivedManifest[Any]], bool]) -> None:

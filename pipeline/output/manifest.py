@@ -12,10 +12,13 @@ class _Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class SourceFile(_Strict, frozen=True):
+class SourceFile(_Strict, frozen=True, omit_defaults=True):
+    """`scale` is that of its units."""
+
     path: str
     size: int
     digest: str
+    scale: int = 1
 
 
 class Changes(_Strict, frozen=True):
@@ -97,8 +100,17 @@ class Manifest(_Strict, frozen=True, kw_only=True):
         return sum(part.rows for part in self.parts)
 
     @property
+    def scales(self) -> dict[str, int]:
+        return {source.path: source.scale for source in self.sources}
+
+    @property
+    def is_of_newest_format(self) -> bool:
+        """Whether it has a field that a reader of format 1 would take for damage."""
+        return self.encoder.revision > 1 or any(source.scale > 1 for source in self.sources)
+
+    @property
     def is_chat(self) -> bool:
-        return self.encoder.name == "chat"
+        return self.encoder.name in ("chat", "preference")
 
     @property
     def framing_ids(self) -> list[int]:

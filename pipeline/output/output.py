@@ -13,10 +13,9 @@ from pipeline.output import legacy
 from pipeline.output.receipts import PARTS, owner_of
 from pipeline.output.snapshot import MANIFEST, PIN, REBUILD, Snapshot, snapshot_folder
 from pipeline.output.state import STATE, Head, OutputState
-from pipeline.remote import is_url
-from pipeline.storage.disk import DiskStorage
+from pipeline.storage.places import open_storage
 from pipeline.storage.sealed import decode, decode_or_none, seal, to_json
-from pipeline.storage.storage import PRIVATE, Storage, write
+from pipeline.storage.storage import PRIVATE, write
 from pipeline.version import FORMAT_VERSION, NEWEST_FORMAT
 
 HARMLESS = (PRIVATE, "lost+found", ".DS_Store", ".gitkeep", ".gitignore")
@@ -28,21 +27,6 @@ class Marker(msgspec.Struct, frozen=True):
     format_version: int
     kind: str
     output: str | msgspec.UnsetType = msgspec.UNSET
-
-
-def open_storage(root: str, key: str = "output.dir") -> Storage:
-    if "::" in root:
-        raise ConfigError(f"{key}={root} holds `::`, which `datasets` cannot open.", "Choose another name.")
-    if root.startswith(("s3://", "s3a://")):
-        from pipeline.storage.s3 import S3Storage
-
-        return S3Storage(root)
-    if is_url(root):
-        raise ConfigError(
-            f"{key}={root} is not supported: publishing needs a conditional write.",
-            "Use a local or shared folder, or an s3:// URL.",
-        )
-    return DiskStorage(root)
 
 
 def refuse_later_format(root: str, marker: Marker | None) -> None:

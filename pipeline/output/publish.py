@@ -62,7 +62,7 @@ def publish(output: Output, head: Head, manifest: Manifest, replaces: str | None
     snapshot = Snapshot(output.storage, manifest)
     folder = snapshot.folder
     manifest_json = seal(manifest)
-    if manifest.encoder.revision > 1:
+    if manifest.is_of_newest_format:
         write(storage, MARKER, to_json(Marker(NEWEST_FORMAT, "output")))
     # Writing the manifest claims the number, so two publishers never share a folder.
     if not storage.swap(f"{folder}/{MANIFEST}", manifest_json, replaces):

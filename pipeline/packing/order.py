@@ -14,9 +14,8 @@ import xxhash
 
 from pipeline import arrays
 from pipeline.arrays import Ints
-from pipeline.jobs.exchange import BUCKET, Exchange, SpillFiles
+from pipeline.jobs.exchange import BUCKET, Exchange
 from pipeline.jobs.runner import Phase
-from pipeline.jobs.work import WorkPhase
 from pipeline.output.columns import IDS
 from pipeline.selection import documents as windows
 from pipeline.selection.documents import Documents, in_windows, seeded_keys, weight_of
@@ -28,6 +27,7 @@ _METADATA = {"source": pa.string(), "row": pa.int64(), "id": pa.string()}
 _LARGEST_KEY = np.uint64(2**64 - 1)
 _ENOUGH_TASKS = 128
 _MOST_BLOCKS = 64
+MOST_TASKS = 8192
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,15 @@ class Buckets(Protocol):
 
 
 def arrange(selection: Selection, order: Order) -> Generator[Phase[Any], None, Buckets]:
-    if order.seed is None and not selection.spec.is_mixed:
+    if order.seed is None and not selection.sources.is_mix and selection.mix.tokens is None:
         return _AsStored(selection, order)
     dealer = _Dealer(selection, order)
-    phase = WorkPhase(selection.work, "shuffling", selection.spec.sources.groups, dealer, SpillFiles)
-    yield phase
-    return _Shuffled(dealer, (yield from dealer.exchange.finish("shuffling", phase.receipts())))
+    dtypes = selection.sources.dtypes
+    columns = dict.fromkeys(dtypes, pa.large_binary()) | order.metadata
+    schema = pa.schema(columns | {"origin": pa.int16(), "key": pa.uint64(), BUCKET: pa.int64()})
+    exchange = Exchange(selection.work, schema, int(dealer.first_buckets[-1]), (IDS, np.dtype(dtypes[IDS]).itemsize))
+    exchange = yield from exchange.deal("shuffling", selection.sources.groups, dealer.rows_of)
+    return _Shuffled(exchange, dealer.first_buckets, exchange.totals("tokens"), dtypes)
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class _AsStored:
         )
 
     def read(self, split: int, block: int) -> Iterator[Documents]:
-        taken = self.selection.read(self.selection.spec.sources.groups[block], list(self.order.metadata))
+        taken = self.selection.read(self.selection.sources.groups[block], list(self.order.metadata))
         keyed = (t.documents.with_metadata("key", seeded_keys(0, t.positions)) for t in taken if t.split == split)
         return in_windows(keyed, self.order.row_length)
 
@@ -93,30 +96,28 @@ class _Dealer:
         return arrays.offsets_of([1 + weight_of(*total, self.order.row_length) // windows.WINDOW for total in totals])
 
     @cached_property
-    def exchange(self) -> Exchange:
-        dtypes = self.selection.spec.sources.dtypes
-        columns = dict.fromkeys(dtypes, pa.large_binary()) | self.order.metadata
-        schema = pa.schema(columns | {"origin": pa.int16(), "key": pa.uint64(), BUCKET: pa.int64()})
-        return Exchange.of(
-            self.selection.work, schema, int(self.first_buckets[-1]), (IDS, np.dtype(dtypes[IDS]).itemsize)
-        )
+    def _documents_before(self) -> Ints:
+        """For each group and status, how many documents the earlier groups of its source have."""
+        counts = np.array([counted.documents for counted in self.selection.counts], np.int64)
+        before = np.cumsum(counts, axis=0) - counts
+        sources = np.array([group.source for group in self.selection.sources.groups])
+        found: Ints = before - before[np.searchsorted(sources, sources)]
+        return found
 
-    def __call__(self, group: PartGroup, stem: str) -> SpillFiles:
-        spills = SpillFiles()
+    def rows_of(self, group: PartGroup) -> Iterator[pa.RecordBatch]:
         statuses = self.selection.statuses(group)
-        keyed = (self._keyed(taken, group, statuses) for taken in self.selection.read(group, list(self.order.metadata)))
-        for window in in_windows(keyed, self.order.row_length):
-            self.exchange.write(window.to_arrow(), stem, spills)
-        return spills
+        for taken in self.selection.read(group, list(self.order.metadata)):
+            yield self._keyed(taken, group, statuses).to_arrow()
 
     def _keyed(self, taken: SelectedBatch, group: PartGroup, statuses: Ints) -> Documents:
         """The copies of a document fall into equal stretches of the split, one in each."""
-        sources = self.selection.spec.sources
+        sources = self.selection.sources
         copies = taken.copies.astype(np.uint64)
         if self.order.seed is None:
             places = self._even_places(taken, group, statuses)
         else:
-            salt = f"copy {taken.copy} of {sources.inputs[group.source].name}".encode()
+            stage = f" in {self.selection.splits[taken.split]}" if self.selection.mix.stages else ""
+            salt = f"copy {taken.copy} of {sources.inputs[group.source].name}{stage}".encode()
             seed = xxhash.xxh3_64_intdigest(salt, self.order.seed) if sources.is_mix or taken.copy else self.order.seed
             places = seeded_keys(seed, taken.positions)
         keys = _LARGEST_KEY // copies * np.uint64(taken.copy) + places // copies
@@ -126,10 +127,8 @@ class _Dealer:
 
     def _even_places(self, taken: SelectedBatch, group: PartGroup, statuses: Ints) -> Ints:
         """Without a shuffle, each source keeps its order and is spread evenly among the others."""
-        status = Status.VALIDATION if taken.split else Status.TRAIN
-        sources = self.selection.spec.sources
-        earlier = (g.number for g in sources.groups[: group.number] if g.source == group.source)
-        before = sum(self.selection.counts[number].documents[status] for number in earlier)
+        status = Status.VALIDATION if taken.split >= self.selection.stages else Status.TRAIN
+        before = int(self._documents_before[group.number, status])
         ranks = before + np.searchsorted(np.flatnonzero(statuses == status), taken.positions - group.first)
         step = _LARGEST_KEY // np.uint64(self.selection.count("documents", group.source, status))
         return ranks.astype(np.uint64) * step + step // np.uint64(2)
@@ -137,19 +136,20 @@ class _Dealer:
 
 @dataclass(frozen=True)
 class _Shuffled:
-    dealer: _Dealer
     exchange: Exchange
+    first_buckets: Ints
+    totals: Ints
+    dtypes: dict[str, str]
 
     def tokens(self, split: int) -> Ints:
-        first = self.dealer.first_buckets
-        return self.exchange.totals("tokens", int(first[-1]))[first[split] : first[split + 1]]
+        return self.totals[self.first_buckets[split] : self.first_buckets[split + 1]]
 
     def read(self, split: int, block: int) -> Iterator[Documents]:
-        if partitions := list(self.exchange.read(int(self.dealer.first_buckets[split]) + block)):
+        if partitions := list(self.exchange.read(int(self.first_buckets[split]) + block)):
             rows = pa.concat_batches(partitions).drop_columns([BUCKET])
             del partitions
             rows = arrays.take(rows, np.argsort(arrays.view(rows["key"]), kind="stable"))
-            yield Documents.from_arrow(rows, self.dealer.selection.spec.sources.dtypes)
+            yield Documents.from_arrow(rows, self.dtypes)
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ def write_tasks(blocks: Buckets, splits: list[str]) -> list[WriteTask]:
     for split, name in enumerate(splits):
         before = arrays.offsets_of(blocks.tokens(split)).tolist()
         count = len(before) - 1
-        step = min(_MOST_BLOCKS, 1 + count // _ENOUGH_TASKS)
+        step = max(min(_MOST_BLOCKS, 1 + count // _ENOUGH_TASKS), -(-count // MOST_TASKS))
         for start in range(0, max(1, count), step):
             end = min(count, start + step)
             tasks.append(

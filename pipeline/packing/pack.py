@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -14,13 +16,17 @@ from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import WorkPhase
 from pipeline.output.derived import Files
 from pipeline.output.manifest import TokenizerInfo, fingerprint_of
+from pipeline.output.recipe import digest
+from pipeline.output.snapshot import TOKENS
 from pipeline.output.state import INFO, STATE, DatasetState
-from pipeline.packing.fim import Infiller
-from pipeline.packing.order import Order, arrange, write_tasks
-from pipeline.packing.rows import Packed, Packer, row_schema
+from pipeline.packing.fim import ROOM, Infiller
+from pipeline.packing.order import Order, WriteTask, arrange, write_tasks
+from pipeline.packing.rows import Packed, Packer
 from pipeline.progress import log
 from pipeline.selection.job import DerivedJob
-from pipeline.selection.select import TRAIN, Selection
+from pipeline.selection.seen import Seen
+from pipeline.selection.select import Selection
+from pipeline.selection.spec import SelectionSpec
 from pipeline.stats.model import SelectFigures
 from pipeline.stats.sources import ratio
 from pipeline.storage.parts import empty_part
@@ -72,10 +78,12 @@ class PackJob(DerivedJob[PackFigures]):
             raise ConfigError("pack.drop_last is for pack.strategy=concat.", "No other has a single short row.")
         if options.pad and options.strategy == "none":
             raise ConfigError("pack.strategy=none gives rows of no fixed length to pad to.", "Drop pack.pad.")
+        _check_shape(options, self.spec)
         self._pad_id = _pad_id(options, sources.inputs[0].snapshot.manifest.tokenizer)
         self._infiller = Infiller.of(sources, options) if options.fim_rate else None
         keys = (*_SETTINGS, "fim_rate", "fim_spm_rate", "fim_tokens") if self._infiller else _SETTINGS
-        return {key: getattr(options, key) for key in keys} | {"pad_id": self._pad_id}
+        layout = {} if options.layout == PackConfig.layout else {"layout": options.layout}
+        return {key: getattr(options, key) for key in keys} | {"pad_id": self._pad_id} | layout
 
     def is_entry(self, name: str) -> bool:
         return name == _SPLITS
@@ -87,10 +95,13 @@ class PackJob(DerivedJob[PackFigures]):
             selection, Order(options.seed if options.shuffle else None, options.length, traced=True)
         )
         tasks = write_tasks(blocks, selection.splits)
-        schema = row_schema(sources.dtypes)
-        packer = Packer(self.work, blocks, options, self._pad_id, schema, self._infiller)
-        phase = WorkPhase(self.work, "packing", tasks, packer, Packed, is_last=True)
-        yield phase
+        lengths = [stage.length for stage in self.spec.mix.stages.values()]
+        packers = []
+        for _, length in zip_longest(selection.splits, lengths):
+            own = replace(options, length=length or options.length)
+            infiller = self._infiller and replace(self._infiller, options=own)
+            packers.append(Packer(self.work, blocks, own, self._pad_id, sources.vocabulary_size, infiller))
+        done = yield from WorkPhase(self.work, "packing", tasks, partial(_pack, packers), Packed, is_last=True).run()
         files: Files = {_SPLITS: to_json({"format_version": FORMAT_VERSION, "splits": selection.splits})}
         figures = PackFigures(
             length=options.length,
@@ -99,25 +110,30 @@ class PackJob(DerivedJob[PackFigures]):
             index={},
             **msgspec.structs.asdict(selection.figures()),
         )
-        for split, name in enumerate(selection.splits):
-            receipts = [r for task, r in zip(tasks, phase.receipts(), strict=True) if task.split == split]
-            figures.splits[name] = self._figures(receipts, selection.in_split("documents", split))
-            figures.index[name] = _add_split(files, name, [receipt for receipt in receipts if receipt.files], schema)
-        lengths = sum(map(selection.too_long, range(len(sources.inputs))), Counter[int]())
-        train = figures.splits[TRAIN]
-        figures.splits[TRAIN] = msgspec.structs.replace(
-            train, too_long=lengths.total(), dropped=train.dropped + sum(lengths.elements())
-        )
-        if not train.rows:
-            raise RefusedError(
-                f"The documents fill no row of pack.length={options.length}.",
-                "Lower pack.length, or drop pack.drop_last. Nothing was replaced.",
+        for split, (name, packer) in enumerate(zip(selection.splits, packers, strict=True)):
+            receipts = [receipt for task, receipt in zip(tasks, done, strict=True) if task.split == split]
+            figures.splits[name] = self._figures(
+                receipts, selection.in_split("documents", split), packer.options.length
             )
+            filled = [receipt for receipt in receipts if receipt.data]
+            figures.index[name] = _add_split(files, name, filled, packer.no_rows(sources.dtypes))
+            if split < selection.stages and not filled:
+                raise RefusedError(
+                    f"The documents of {name} fill no row of pack.length={packer.options.length}.",
+                    "Lower pack.length, or drop pack.drop_last. Nothing was replaced.",
+                )
+        too_long = sum(map(selection.too_long, range(len(sources.inputs))), Counter[int]())
+        first = figures.splits[selection.splits[0]]
+        figures.splits[selection.splits[0]] = msgspec.structs.replace(
+            first, too_long=too_long.total(), dropped=first.dropped + sum(too_long.elements())
+        )
+        counted = (receipt.files[0] for task, receipt in zip(tasks, done, strict=True) if task.split < selection.stages)
+        files[TOKENS] = Seen.sum_of(counted, self.work, sources.vocabulary_size).as_parquet()
         return figures, files
 
-    def _figures(self, receipts: list[Packed], documents: int) -> SplitFigures:
+    def _figures(self, receipts: list[Packed], documents: int, length: int) -> SplitFigures:
         counts = sum((Counter(receipt.counts) for receipt in receipts), Counter[str]())
-        room = counts["tokens"] if self._options.strategy == "none" else counts["rows"] * self._options.length
+        room = counts["tokens"] if self._options.strategy == "none" else counts["rows"] * length
         padding = 0 if self._pad_id is None else room - counts["tokens"]
         own = {name: counts[name] for name in SplitFigures.__struct_fields__}
         return msgspec.convert(
@@ -138,14 +154,33 @@ class PackJob(DerivedJob[PackFigures]):
                 )
 
 
-def _add_split(files: Files, name: str, receipts: list[Packed], schema: pa.Schema) -> list[IndexFile]:
+def _pack(packers: list[Packer], task: WriteTask, stem: str) -> Packed:
+    return packers[task.split](task, stem)
+
+
+def _check_shape(options: PackConfig, spec: SelectionSpec) -> None:
+    sources = spec.sources
+    if sources.are_pairs and options.strategy != "none":
+        raise ConfigError("A preference pair needs a row of its own.", "Drop pack.strategy.")
+    if options.layout == "reward" and not sources.are_pairs:
+        raise ConfigError("pack.layout=reward is for preference pairs.", "Choose trl or labels.")
+    for name, stage in spec.mix.stages.items():
+        if (length := stage.length or options.length) >= options.length:
+            continue
+        has_uncut = any(stage.weights.get(sources.inputs[number].name) for number in sources.uncut)
+        if (sources.limit and has_uncut) or (options.fim_rate and length < 2 * ROOM):
+            raise ConfigError(
+                f"mix.stages.{name}.length={length} would cut conversations or rearranged pieces that fit pack.length.",
+                "Give the shortest length as pack.length, and the longer ones to their stages.",
+            )
+
+
+def _add_split(files: Files, name: str, receipts: list[Packed], no_rows: pa.RecordBatch) -> list[IndexFile]:
     """With the fingerprint in their names, a pickled reader of an earlier pack cannot get these rows."""
     parts = [part for receipt in receipts for part in receipt.data]
-    fingerprint = fingerprint_of([file for receipt in receipts for file in receipt.files])
+    fingerprint = fingerprint_of([file for receipt in receipts for file in receipt.files[1:]])
     data: Files = {f"data-{fingerprint}-{number:05}.arrow": part for number, part in enumerate(parts)}
-    data = data or {
-        f"data-{fingerprint_of([])}-{len(schema)}.arrow": empty_part(pa.RecordBatch.from_pylist([], schema))
-    }
+    data = data or {f"data-{digest(str(no_rows.schema))[:16]}-0.arrow": empty_part(no_rows)}
     files |= {f"{name}/{path}": content for path, content in data.items()}
     files[f"{name}/{INFO}"] = to_json({"format_version": FORMAT_VERSION})
     files[f"{name}/{STATE}"] = to_json(DatasetState.of(list(data), fingerprint))

@@ -15,11 +15,14 @@ from pipeline.config import PackConfig
 from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.output.columns import IDS
 from pipeline.packing.fim import ROOM, Infiller
-from pipeline.packing.order import Buckets, WriteTask
+from pipeline.packing.layouts import lay_out
+from pipeline.packing.order import MOST_TASKS, Buckets, WriteTask
 from pipeline.selection.documents import Documents, seeded_keys
+from pipeline.selection.seen import Seen
 from pipeline.storage.parts import Part, PartWriter
 
 FILE_BYTES = 1 << 30
+_USUAL_TOKEN_BYTES = 5
 _BATCH_TOKENS = 2_000_000
 INDEX_COLUMNS = ["origin", "source", "row", "id", "start"]
 
@@ -121,18 +124,13 @@ def _assign(sizes: list[int], counts: list[int], length: int) -> list[int]:
 
 
 class Packed(TaskReceipt, frozen=True, kw_only=True):
-    """`files` has the rows' files, and last the index."""
+    """`files` has the count of each token, then the rows' files, and last their index if there are any."""
 
     counts: dict[str, int]
 
     @property
     def data(self) -> list[Part]:
-        return self.files[:-1]
-
-
-def row_schema(dtypes: dict[str, str]) -> pa.Schema:
-    columns = {name: pa.list_(pa.from_numpy_dtype(dtype)) for name, dtype in dtypes.items()}
-    return pa.schema({IDS: columns[IDS], "seq_lengths": pa.list_(pa.int32())} | columns)
+        return self.files[1:-1]
 
 
 @dataclass(frozen=True)
@@ -141,11 +139,14 @@ class Packer:
     blocks: Buckets
     options: PackConfig
     pad_id: int | None
-    schema: pa.Schema
+    vocabulary_size: int
     infiller: Infiller | None
 
     def __call__(self, task: WriteTask, stem: str) -> Packed:
-        data = PartWriter(self.work.storage, stem, FILE_BYTES)
+        # A reader maps every file, so those of a huge pack grow.
+        whole = _USUAL_TOKEN_BYTES * int(self.blocks.tokens(task.split).sum())
+        data = PartWriter(self.work.storage, stem, max(FILE_BYTES, whole // MOST_TASKS))
+        seen = Seen(self.vocabulary_size)
         index = self.work.writer(stem)
         counts: Counter[str] = Counter()
         for rows in self._concat(task, counts) if self.options.strategy == "concat" else self._fit(task, counts):
@@ -157,9 +158,10 @@ class Packer:
                 index.add(
                     batch.pieces.metadata.select(INDEX_COLUMNS).append_column("packed_row", arrays.numbers(numbers)), 0
                 )
-                data.add(self._columns(batch), batch.pieces.size)
+                data.add(self.columns(batch), batch.pieces.size)
+                seen.add(batch.pieces.tokens[IDS])
                 counts.update(rows=len(batch), tokens=batch.pieces.size)
-        return Packed(files=[*data.finish(), *index.finish()], counts=dict(counts))
+        return Packed(files=[seen.write(self.work, stem), *data.finish(), *index.finish()], counts=dict(counts))
 
     def _concat(self, task: WriteTask, counts: Counter[str]) -> Iterator[Rows]:
         """A task has the rows that start among its tokens. To fill the last one, it reads on into the next blocks."""
@@ -194,7 +196,7 @@ class Packer:
                 seed = int(arrays.view(documents.metadata["key"])[0]) if options.shuffle else None
                 yield best_fit(pieces, options.length, seed)
 
-    def _columns(self, rows: Rows) -> pa.RecordBatch:
+    def columns(self, rows: Rows) -> pa.RecordBatch:
         columns = {name: Ragged(values, rows.borders) for name, values in rows.pieces.tokens.items()}
         if self.pad_id is not None:
             is_real = np.arange(self.options.length) < np.diff(rows.borders)[:, None]
@@ -202,5 +204,11 @@ class Packer:
                 padded = np.full(is_real.shape, self.pad_id if name == IDS else 0, column.values.dtype)
                 padded[is_real] = column.values
                 columns[name] = Ragged(padded.ravel(), np.arange(len(rows) + 1) * self.options.length)
-        columns["seq_lengths"] = Ragged(rows.pieces.lengths.astype(np.int32), rows.starts)
-        return pa.RecordBatch.from_arrays([columns[name].as_lists() for name in self.schema.names], schema=self.schema)
+        pieces = Ragged(rows.pieces.lengths.astype(np.int32), rows.starts)
+        columns = lay_out(self.options.layout, columns, pieces, is_packed=self.options.strategy != "none")
+        return arrays.record_batch({name: column.as_lists() for name, column in columns.items()})
+
+    def no_rows(self, dtypes: dict[str, str]) -> pa.RecordBatch:
+        start = np.zeros(1, np.int64)
+        tokens = {name: np.zeros(0, dtype) for name, dtype in dtypes.items()}
+        return self.columns(Rows(Documents(tokens, start, arrays.record_batch({})), start))

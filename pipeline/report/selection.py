@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
+from pipeline.errors import plural
 from pipeline.report.html import render
 from pipeline.report.terminal import one_line, percent, table
-from pipeline.stats.model import REASONS, BenchmarkFigures, SelectFigures, SourceFigures
+from pipeline.stats.model import REASONS, SelectFigures, SourceFigures, StageFigures
 from pipeline.stats.sources import ratio
 from pipeline.words.fold import WORD
 from pipeline.words.sketches import RUN_WORDS
@@ -37,17 +38,26 @@ def _total(figures: SourceFigures | SelectFigures) -> int:
     return sum(msgspec.structs.astuple(figures.removed))
 
 
-def removal_tables(sources: list[SourceFigures], benchmarks: list[BenchmarkFigures]) -> list[str]:
+def stage_tables(stages: list[StageFigures]) -> list[str]:
+    return [line for stage in stages for line in ("", f"Stage {stage.name}:", *source_table(stage.sources))]
+
+
+def removal_tables(figures: SelectFigures) -> list[str]:
     lines = []
-    if any(map(_total, sources)):
+    if reasons := {reason: words for reason, words in REASONS.items() if getattr(figures.removed, reason)}:
         rows = [
-            [s.name, *(f"{getattr(s.removed, r):,}" for r in REASONS), percent(ratio(_total(s), s.considered))]
-            for s in sources
+            [s.name, *(f"{getattr(s.removed, r):,}" for r in reasons), percent(ratio(_total(s), s.considered))]
+            for s in figures.sources
         ]
-        lines += ["", *table([["left out of", *REASONS.values(), "share"], *rows])]
-    if benchmarks:
+        lines += ["", *table([["left out of", *reasons.values(), "share"], *rows])]
+    if rows := [[one_line(rule.match), rule.reason, f"{rule.removed:,}"] for rule in figures.rules if rule.removed]:
+        lines += ["", *table([["rule", "filter", "documents left out"], *rows])]
+    if unspaced := sum(source.unspaced for source in figures.sources):
+        lines.append(f"In scripts without spaces, so not judged by their words: {plural(unspaced, 'document')}.")
+    if figures.benchmarks:
         rows = [
-            [one_line(b.name), *(f"{n:,}" for n in (b.items, b.strings, b.unchecked, b.removed))] for b in benchmarks
+            [one_line(b.name), *(f"{n:,}" for n in (b.items, b.strings, b.unchecked, b.removed))]
+            for b in figures.benchmarks
         ]
         lines += ["", *table([["benchmark", "items", "strings", "too short to check", "documents left out"], *rows])]
     return lines
@@ -76,20 +86,41 @@ class Example:
     def sides(self) -> list[tuple[str, list[tuple[str, bool]]]]:
         """Each place with an excerpt in stretches. What is marked is shared in a leak, and differs in a copy."""
         pairs = ((self.removed, self.match), (self.match, self.removed))
-        return [(ours.place, _excerpt(ours.text, theirs.text, self.reason == "benchmark")) for ours, theirs in pairs]
+        return [
+            (ours.place, _excerpt(ours.text, theirs.text, self.reason not in ("exact", "near")))
+            for ours, theirs in pairs
+        ]
+
+
+@dataclass(frozen=True)
+class Borderline:
+    """The document that is closest to a rule's threshold, of those that it leaves out or of those that stay."""
+
+    rule: str
+    threshold: float
+    fails: bool
+    value: float
+    document: Shown
 
 
 @dataclass(frozen=True)
 class Page:
+    """`special` and `whitespace` say how often the model will see those tokens."""
+
     figures: SelectFigures
     settings: dict[str, Any]
     clusters: list[Cluster]
     examples: list[Example]
+    borderline: list[Borderline]
+    special: dict[str, int]
+    whitespace: dict[str, int]
 
 
 def render_selection(page: Page) -> bytes:
     considered = sum(source.considered for source in page.figures.sources)
-    return render("selection.html.jinja", page=page, reasons=REASONS, considered=considered, total=_total, ratio=ratio)
+    idle = {"where", "domain", "quality"} - {rule.reason for rule in page.figures.rules}
+    figures = {"considered": considered, "total": _total, "ratio": ratio}
+    return render("selection.html.jinja", page=page, reasons=REASONS, idle=idle, **figures)
 
 
 def _runs(text: str) -> tuple[list[re.Match[str]], list[tuple[str, ...]]]:

@@ -62,6 +62,8 @@ def summary(stats: Stats) -> list[str]:
     if change := stats.change:
         gaps = [f"{change[name].now - change[name].before:+,} in {name}" for name in ("documents", "tokens")]
         lines.append(_line("Change", ", ".join(gaps) + " since the previous snapshot"))
+    if stats.masked:
+        lines.append(_line("Masked", ", ".join(f"{count:,} {kind}" for kind, count in stats.masked.items())))
     if chat := stats.chat:
         turns = ", ".join(f"{role.turns:,} {name}" for name, role in chat.roles.items())
         lines.append(_line("Chat", f"{percent(chat.trained_share)} of tokens trained on; turns: {turns}"))

@@ -104,14 +104,14 @@ class HeldOut:
         is_moved = any(receipt.remembered for receipt in held) or (change and not self.memory.file)
         if is_moved and (change or not self.options.validation_fraction):
             raise self._refusal(change or "it has held them out before")
-        counts = before = Recount.joined(held)
+        counts = before = Recount.of_all(held).counts
         if self.options.dedup_mode != "off":
             counts = yield from deduplicate(before)
             keepers = yield from self._gather("held-out copies", partial(self._keepers, before, counts))
             phase = WorkPhase(
                 self.work, "holding out keepers", spans, partial(self._hold_keepers, counts, keepers), Recount
             )
-            counts = Recount.joined((yield from phase.run()))
+            counts = Recount.of_all((yield from phase.run())).counts
         found = yield from WorkPhase(
             self.work, "remembering", spans, partial(self._held_keys, before, counts), TaskReceipt
         ).run()
@@ -132,9 +132,6 @@ class HeldOut:
         is_held: Mask = decisions_of(span, self.work, counts).statuses == Status.VALIDATION
         return is_held
 
-    def _write(self, stem: str, **columns: Ints) -> Part:
-        return self.work.write(arrays.record_batch({name: arrays.numbers(c) for name, c in columns.items()}), stem)
-
     def _read(self, files: list[Part], column: str = "key") -> Ints:
         return _sorted([arrays.view(self.work.read_whole(file)[column]) for file in files])
 
@@ -149,7 +146,7 @@ class HeldOut:
         return found[0].files[0]
 
     def _list(self, keys_of: Callable[[Any], Ints], task: Task, stem: str) -> TaskReceipt:
-        return TaskReceipt(files=[self._write(stem, key=_sorted([keys_of(task)]))])
+        return TaskReceipt(files=[self.work.write_numbers(stem, key=_sorted([keys_of(task)]))])
 
     def _merge(self, files: list[Part], task: Range) -> Ints:
         return self._read(files)
@@ -172,7 +169,11 @@ class HeldOut:
         statuses[kept] = Status.VALIDATION
         shared = keys["id"][(statuses == Status.TRAIN) & arrays.is_among(keys["id"], drawn)]
         recount = Recount.write(self.work, stem, span, decisions)
-        return _Held(files=[*recount.files, self._write(stem, key=shared)], counts=recount.counts, remembered=len(kept))
+        return _Held(
+            files=[*recount.files, self.work.write_numbers(stem, key=shared)],
+            counts=recount.counts,
+            remembered=len(kept),
+        )
 
     def _keepers(self, before: list[FilterCounts], counts: list[FilterCounts], span: DocumentRange) -> Ints:
         """The numbers, from 1, of the documents that stayed for a held-out copy."""
@@ -190,7 +191,7 @@ class HeldOut:
     ) -> TaskReceipt:
         own = self._is_held(span, before) | self._is_held(span, counts)
         keys = {name: column[own] for name, column in self._keys(span).items()}
-        return TaskReceipt(files=[self._write(stem, only=keys["content"] * (keys["id"] == NO_KEY), **keys)])
+        return TaskReceipt(files=[self.work.write_numbers(stem, only=keys["content"] * (keys["id"] == NO_KEY), **keys)])
 
     def _remember(self, found: list[TaskReceipt], shared: list[Part], task: Range, stem: str) -> TaskReceipt:
         """An id that a document in train has too, as row numbers do, counts only together with its file."""
@@ -204,7 +205,7 @@ class HeldOut:
         ids = np.setdiff1d(self._read(files, "id"), self._read(shared))
         keys = _sorted([old, contents, ids, self._read(files, "place")])
         is_only_key = arrays.is_among(keys, self._read(files, "only")).astype(np.uint8)
-        return TaskReceipt(files=[self._write(stem, key=keys, is_only_key=is_only_key)])
+        return TaskReceipt(files=[self.work.write_numbers(stem, key=keys, is_only_key=is_only_key)])
 
 
 def _sorted(pieces: list[Ints]) -> Ints:

@@ -18,11 +18,11 @@ from pipeline.output.purged import Purged
 from pipeline.output.purged_in import purged_in_result, records_for
 from pipeline.output.recipe import digest
 from pipeline.progress import log
-from pipeline.selection import documents
-from pipeline.selection.dedup import signatures
+from pipeline.selection import documents, signatures
 from pipeline.selection.held_out import Memory, memory_name
-from pipeline.selection.select import Selection, SelectionSpec
+from pipeline.selection.select import Selection
 from pipeline.selection.sources import Sources, open_sources
+from pipeline.selection.spec import SelectionSpec
 from pipeline.selection.split import warn_of_split
 from pipeline.selection.too_long import RowLimit
 from pipeline.stats.model import SelectFigures, SourceFigures
@@ -62,7 +62,7 @@ class Request:
         """How the documents will be packed, if they will."""
         if self.pack is None or self.pack.strategy != "auto":
             return self.pack.strategy if self.pack else None
-        return "best_fit" if sources.uncut else "concat"
+        return "none" if sources.are_pairs else "best_fit" if sources.uncut else "concat"
 
 
 class DerivedJob(ABC, Generic[F]):
@@ -110,6 +110,9 @@ class DerivedJob(ABC, Generic[F]):
         """Of what the figures show that the user may not expect."""
         if unchecked := [file.name for file in figures.benchmarks if file.unchecked == file.strings]:
             log.warning("no string is long enough to be looked for in %s", some(unchecked))
+        for source in figures.sources:
+            if source.removed.quality > source.considered / 2:
+                log.warning("the quality rules leave out over half of %s; they are meant for web prose", source.name)
         warn_of_split(figures, self.spec.options)
 
     def start(self) -> Self:
@@ -160,10 +163,10 @@ class DerivedJob(ABC, Generic[F]):
         self._result = figures, files
 
     def _refuse_losses(self, selection: Selection) -> None:
-        if not selection.in_split("documents", 0):
+        if not all(selection.in_split("documents", stage) for stage in range(selection.stages)):
             causes = "; ".join(selection.why_empty(number) for number in range(len(self._origins)))
             raise RefusedError(
-                f"Nothing is left to train on: {causes}.", "Change the select.* keys. Nothing was replaced."
+                f"Nothing is left to train on: {causes}.", "Change the select.* or mix.* keys. Nothing was replaced."
             )
         if self.before is None or self._origins[0].snapshot < self.before.snapshot:
             return
@@ -181,7 +184,7 @@ class DerivedJob(ABC, Generic[F]):
             self._open_sources()
         elif self._was_damaged:
             self.folder.clear_work()
-            if self.spec.options.dedup_mode != "off":
+            if self.spec.options.dedup_mode != "off" or self.spec.filters.quality.thresholds:
                 signatures.forget(self.spec.sources)
         else:
             self._was_damaged = True

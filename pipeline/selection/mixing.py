@@ -1,30 +1,69 @@
-"""How many tokens a mix takes of each source, and which documents fill a pass that is not whole."""
+"""How many tokens a mix takes of each source in each stage, and which documents those are.
 
-from collections.abc import Iterator
+A source is gone through again and again in the order of its documents' sampling keys. A stage takes the stretch
+between two positions, so it goes on where the one before stopped.
+"""
+
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import chain
+from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from pipeline.arrays import Ints
+from pipeline import arrays
+from pipeline.arrays import Ints, in_groups
 from pipeline.checks import token_count
 from pipeline.config import MixConfig
 from pipeline.errors import ConfigError, RefusedError
-from pipeline.jobs.work import TaskReceipt, Work
+from pipeline.jobs.runner import Phase
+from pipeline.jobs.work import TaskReceipt, Work, WorkPhase
 from pipeline.selection.documents import seeded_keys
-from pipeline.selection.sources import MixInput, PartGroup
+from pipeline.selection.sources import MixInput, PartGroup, Sources
 from pipeline.selection.statuses import FilterCounts, Status
 
+FIGURES = ("documents", "tokens", "trained")
 _BIN_BITS = 16
+_SHIFT = np.uint64(64 - _BIN_BITS)
+_LEAST_TASK_DOCUMENTS = 1 << 22
+_MOST_TASKS = 256
 
 
 def _exact(number: float) -> Fraction:
     return Fraction(str(number))
 
 
-def quotas(sources: list[MixInput], available: list[int], mix: MixConfig) -> list[int]:
+def measure_of(mix: MixConfig) -> str:
+    """Which of the figures the weights and the budget count."""
+    return "trained" if mix.by == "trained_tokens" else "tokens"
+
+
+def quotas(sources: list[MixInput], available: list[int], mix: MixConfig) -> list[list[int]]:
+    """For each source, what it has given by the end of each stage."""
+    if not mix.stages:
+        return [[quota] for quota in _of_one_stage(sources, available, mix)]
+    found = []
+    for source, tokens in zip(sources, available, strict=True):
+        shares = (
+            (token_count(stage.tokens) or 0)
+            * _exact(stage.weights.get(source.name, 0))
+            / sum(map(_exact, stage.weights.values()))
+            for stage in mix.stages.values()
+        )
+        found.append(list(accumulate(map(int, shares))))
+        if found[-1][-1] > tokens * _exact(mix.max_epochs):
+            raise RefusedError(
+                f"The stages need {found[-1][-1] / tokens:.2f} passes over {source.name}, which has {tokens:,} tokens, "
+                f"and mix.max_epochs is {mix.max_epochs:g}.",
+                f"Lower their tokens or the weights of {source.name}, or raise mix.max_epochs.",
+            )
+    return found
+
+
+def _of_one_stage(sources: list[MixInput], available: list[int], mix: MixConfig) -> list[int]:
     """Sources with a number of passes come first. The others share the rest of the budget by their weights."""
     weights = {n: _exact(s.options.weight) for n, s in enumerate(sources) if s.options.weight is not None}
     passes = {
@@ -65,62 +104,110 @@ def quotas(sources: list[MixInput], available: list[int], mix: MixConfig) -> lis
 
 
 def sampling_keys(source: MixInput, seed: int, positions: Ints) -> Ints:
-    """The documents with the lowest sampling_keys get the pass that is not whole."""
-    return seeded_keys(xxhash.xxh3_64_intdigest(f"sampling_keys of {source.name}".encode(), seed), positions)
+    return seeded_keys(xxhash.xxh3_64_intdigest(f"lots of {source.name}".encode(), seed), positions)
 
 
-class LastPass(TaskReceipt, frozen=True, kw_only=True):
-    """It takes the documents whose sampling_keys are below `cut`."""
+@dataclass(frozen=True)
+class Position:
+    """After whole `passes`, and the documents whose keys are below `cut`. The figures count all that lies before it."""
 
+    passes: int = 0
     cut: int = 0
     documents: int = 0
     tokens: int = 0
+    trained: int = 0
+
+    def copies(self, keys: Ints) -> Ints:
+        return self.passes + (keys < self.cut)
 
 
 @dataclass(frozen=True)
-class Remainder:
-    """A task: find the documents of a source that come closest to `wanted` tokens, without exceeding them."""
+class _Stretch:
+    """A task: some groups of one source."""
 
-    name: str
-    cost: int
-    source: int
-    wanted: int
-
-
-@dataclass(frozen=True)
-class LastPassFinder:
-    work: Work
-    sources: list[MixInput]
     groups: list[PartGroup]
+
+    @property
+    def name(self) -> str:
+        return self.groups[0].name
+
+    @property
+    def cost(self) -> int:
+        return sum(group.rows for group in self.groups)
+
+    @property
+    def source(self) -> int:
+        return self.groups[0].source
+
+
+@dataclass(frozen=True)
+class PositionFinder:
+    """In two readings, which keep only a histogram of the keys, and then the documents of a few of its bins."""
+
+    work: Work
+    sources: Sources
     counts: list[FilterCounts]
-    seed: int
+    mix: MixConfig
 
-    def __call__(self, task: Remainder, stem: str) -> LastPass:
-        """In two readings, which hold only a histogram of the sampling_keys and then one of its bins."""
-        tokens, documents = np.zeros((2, 1 << _BIN_BITS), np.int64)
-        shift = np.uint64(64 - _BIN_BITS)
-        for drawn, lengths in self._candidates(task.source):
-            bins = (drawn >> shift).astype(np.int64)
-            tokens += np.bincount(bins, lengths, len(tokens)).astype(np.int64)
-            documents += np.bincount(bins, minlength=len(tokens))
-        last = int(np.searchsorted(np.cumsum(tokens), task.wanted, side="right"))
-        inside = (
-            zip(drawn[own].tolist(), lengths[own].tolist(), strict=True)
-            for drawn, lengths in self._candidates(task.source)
-            for own in [drawn >> shift == last]
-        )
-        taken = int(tokens[:last].sum())
-        count = int(documents[:last].sum())
-        for key, length in sorted(chain.from_iterable(inside)):
-            if taken + length > task.wanted:
-                return LastPass(cut=key, documents=count, tokens=taken)
-            taken += length
-            count += 1
-        raise AssertionError("a remainder is less than a whole pass")
+    def find(self, totals: list[list[int]]) -> Generator[Phase[Any], None, list[list[Position]]]:
+        """`totals` has the figures of a whole pass over each source. Gives where each stage ends in each source."""
+        measure = FIGURES.index(measure_of(self.mix))
+        available = [total[measure] for total in totals]
+        wanted = quotas(self.sources.inputs, available, self.mix)
+        rests = [{quota % (whole or 1) for quota in own} - {0} for own, whole in zip(wanted, available, strict=True)]
+        tasks = [task for source, own in enumerate(rests) if own for task in self._stretches(source)]
+        counted = yield from WorkPhase(self.work, "mixing", tasks, self._histogram, TaskReceipt).run()
+        before = {task.source: np.zeros((len(FIGURES), 1 + (1 << _BIN_BITS)), np.int64) for task in tasks}
+        for task, receipt in zip(tasks, counted, strict=True):
+            before[task.source][:, 1:] += np.cumsum(self._read(receipt), axis=1)
+        bins = {
+            source: {rest: int(np.searchsorted(sums[measure], rest, side="right")) - 1 for rest in rests[source]}
+            for source, sums in before.items()
+        }
+        listed = yield from WorkPhase(self.work, "mixing exactly", tasks, partial(self._list, bins), TaskReceipt).run()
 
-    def _candidates(self, source: int) -> Iterator[tuple[Ints, Ints]]:
-        for group, counted in zip(self.groups, self.counts, strict=True):
-            if group.source == source:
-                decisions = counted.read(self.work)
-                trained = np.flatnonzero(decisions.statuses == Status.TRAIN)
-                yield sampling_keys(self.sources[source], self.seed, group.first + trained), decisions.lengths[trained]
+        def position(source: int, quota: int) -> Position:
+            passes, rest = divmod(quota, available[source] or 1)
+            figures = passes * np.array(totals[source])
+            if not rest:
+                return Position(passes, 0, *figures.tolist())
+            own = [self._read(r) for task, r in zip(tasks, listed, strict=True) if task.source == source]
+            keys, *columns = np.concatenate(own, axis=1)
+            inside = np.flatnonzero(keys.view(np.uint64) >> _SHIFT == bins[source][rest])
+            inside = inside[np.argsort(keys[inside])]
+            sums = before[source][:, bins[source][rest], None] + [arrays.offsets_of(c[inside]) for c in columns]
+            taken = int(np.searchsorted(sums[measure], rest, side="right")) - 1
+            return Position(passes, int(keys.view(np.uint64)[inside[taken]]), *(figures + sums[:, taken]).tolist())
+
+        return [[position(source, quota) for quota in own] for source, own in enumerate(wanted)]
+
+    def _stretches(self, source: int) -> Iterator[_Stretch]:
+        groups = [group for group in self.sources.groups if group.source == source]
+        size = max(_LEAST_TASK_DOCUMENTS, sum(group.rows for group in groups) // _MOST_TASKS)
+        return map(_Stretch, in_groups(groups, lambda group: group.rows, size))
+
+    def _read(self, receipt: TaskReceipt) -> Ints:
+        return np.stack(list(map(arrays.view, self.work.read_whole(receipt.files[0]).columns)))
+
+    def _candidates(self, task: _Stretch) -> Iterator[tuple[Ints, Ints]]:
+        """The keys of the documents to train on, and their figures."""
+        for group in task.groups:
+            decisions = self.counts[group.number].read(self.work)
+            own = np.flatnonzero(decisions.statuses == Status.TRAIN)
+            keys = sampling_keys(self.sources.inputs[task.source], self.mix.seed, group.first + own)
+            yield keys, np.stack([np.ones_like(own), decisions.lengths[own], decisions.trained[own]])
+
+    def _histogram(self, task: _Stretch, stem: str) -> TaskReceipt:
+        sums = np.zeros((len(FIGURES), 1 << _BIN_BITS), np.int64)
+        for keys, figures in self._candidates(task):
+            for total, values in zip(sums, figures, strict=True):
+                np.add.at(total, keys >> _SHIFT, values)
+        return TaskReceipt(files=[self.work.write_numbers(stem, **dict(zip(FIGURES, sums, strict=True)))])
+
+    def _list(self, bins: dict[int, dict[int, int]], task: _Stretch, stem: str) -> TaskReceipt:
+        found = []
+        for keys, figures in self._candidates(task):
+            own = np.isin((keys >> _SHIFT).astype(np.int64), list(bins[task.source].values()))
+            found.append(np.vstack([keys[own].view(np.int64), figures[:, own]]))
+        columns = dict(zip(("key", *FIGURES), np.concatenate(found, axis=1), strict=True))
+        return TaskReceipt(files=[self.work.write_numbers(stem, **columns)])

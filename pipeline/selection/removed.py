@@ -1,8 +1,10 @@
 """The select job: the list of every document that is left out, and a report on them."""
 
-from collections.abc import Generator, Iterator
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,15 +18,18 @@ from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import Range, TaskReceipt, WorkPhase
 from pipeline.output.columns import IDS
 from pipeline.output.derived import DerivedFolder, Files
-from pipeline.output.snapshot import REPORT
-from pipeline.report.selection import Cluster, Example, Page, Shown, render_selection
-from pipeline.selection.dedup.pairs import Pairing
+from pipeline.output.snapshot import REPORT, STATS
+from pipeline.report.selection import Borderline, Cluster, Example, Page, Shown, render_selection
+from pipeline.selection.dedup.pairs import Pairing, rows_at
 from pipeline.selection.documents import seeded_keys
+from pipeline.selection.filters.quality import RULES
 from pipeline.selection.job import DerivedJob, Request
+from pipeline.selection.seen import Seen, count_seen
 from pipeline.selection.select import Selection
 from pipeline.selection.sources import DocumentRange, Sources
+from pipeline.selection.spec import SelectionSpec
 from pipeline.selection.statuses import STATUS_OF, Decisions, Status, decisions_of
-from pipeline.stats.model import SelectFigures
+from pipeline.stats.model import SelectFigures, Stats
 from pipeline.storage.parts import FileWriter
 
 REMOVED = "removed.parquet"
@@ -32,7 +37,8 @@ _PLACE = {"name": pa.string(), "source": pa.string(), "row": pa.int64(), "id": p
 _MATCH = {f"match_{name}": kind for name, kind in _PLACE.items()}
 _SCHEMA = pa.schema(_PLACE | {"reason": pa.string(), "match": pa.string()} | _MATCH)
 _CLUSTERS = 10
-_EXAMPLES = {"benchmark": 6, "near": 6, "exact": 2}
+_EXAMPLES = {"where": 3, "domain": 3, "benchmark": 6, "near": 6, "exact": 2}
+_SHOWN_WHITESPACE = 15
 _ROWS_AT_A_TIME = 1 << 16
 _MOST_TOKENS_SHOWN = 100_000
 
@@ -46,11 +52,22 @@ class _Drawn(NamedTuple):
     match: int
 
 
+class _Close(NamedTuple):
+    """A document near a quality rule's threshold, on one side of it."""
+
+    rule: int
+    fails: bool
+    distance: float
+    number: int
+    value: float
+
+
 class _Listed(TaskReceipt, frozen=True, kw_only=True):
     """`clusters` has the count of removed copies for some documents of a span, by number."""
 
     clusters: dict[int, int]
     examples: list[_Drawn]
+    close: list[_Close]
 
 
 class SelectJob(DerivedJob[SelectFigures]):
@@ -83,7 +100,7 @@ class SelectJob(DerivedJob[SelectFigures]):
             self.work, "listing", spans, partial(lister.list_span, asked, named), _Listed
         ).run()
         task = Range("the report", 1)
-        report = partial(_report, selection, listed, figures)
+        report = partial(_report, selection, listed, figures, (yield from count_seen(selection)))
         (receipt,) = yield from WorkPhase(self.work, "reporting", [task], report, TaskReceipt, is_last=True).run()
         return figures, dict(zip((REMOVED, REPORT), receipt.files, strict=True))
 
@@ -97,46 +114,69 @@ class _Lister:
             counted.documents[STATUS_OF["exact"]] + counted.documents[STATUS_OF["near"]]
             for counted in self.selection.counts
         ]
-        return [span for span in self.selection.spec.sources.spans if any(counts[g.number] for g in span.groups)]
+        return [span for span in self.selection.sources.spans if any(counts[g.number] for g in span.groups)]
 
     def copies(self, span: DocumentRange) -> Iterator[tuple[Ints, Ints]]:
         decisions = decisions_of(span, self.selection.work, self.selection.counts)
         own = np.flatnonzero(decisions.are_copies)
         yield span.start + own, decisions.matches[own]
 
-    def _places(self, span: DocumentRange) -> pa.RecordBatch:
-        sources = self.selection.spec.sources
-        pieces = []
-        for group in span.groups:
-            name = arrays.strings([sources.inputs[group.source].name])
-            for _, rows in sources.batches(group):
-                # A copy, since a view would keep the tokens in memory.
-                own = arrays.take(rows.select(["source", "row", "id"]), np.arange(len(rows)))
-                pieces.append(own.add_column(0, "name", arrays.take(name, np.zeros(len(rows), np.int64))))
-        return pa.concat_batches(pieces)
+    def _places(self, span: DocumentRange, places: Ints) -> pa.RecordBatch:
+        sources = self.selection.sources
+        batches = (
+            rows.select(["source", "row", "id"]).add_column(0, "name", arrays.take(name, np.zeros(len(rows), np.int64)))
+            for group in span.groups
+            for name in [arrays.strings([sources.inputs[group.source].name])]
+            for _, rows in sources.batches(group)
+        )
+        return rows_at(batches, places)
 
-    def matches(self, span: DocumentRange) -> pa.RecordBatch:
-        return self._places(span).rename_columns(list(_MATCH))
+    def matches(self, span: DocumentRange, places: Ints) -> pa.RecordBatch:
+        return self._places(span, places).rename_columns(list(_MATCH))
 
     def list_span(self, asked: Exchange, named: Exchange, span: DocumentRange, stem: str) -> _Listed:
         decisions = decisions_of(span, self.selection.work, self.selection.counts)
         writer = self.selection.work.writer(stem)
         if len(removed := np.flatnonzero(decisions.statuses >= len(Status))):
-            places = self._places(span)
+            places = self._places(span, removed)
             # The first row is all null, for the documents that are no copies.
             nulls = pa.RecordBatch.from_arrays([pa.nulls(1, f.type) for f in named.schema], schema=named.schema)
             answers = pa.concat_batches([nulls, *named.read(span.number)])
             answer_of = np.zeros(span.cost, np.int64)
             answer_of[arrays.view(answers["number"][1:]) - span.start] = np.arange(1, len(answers))
-            for some in np.split(removed, range(_ROWS_AT_A_TIME, len(removed), _ROWS_AT_A_TIME)):
+            for start in range(0, len(removed), _ROWS_AT_A_TIME):
+                some = removed[start : start + _ROWS_AT_A_TIME]
                 copies = arrays.take(answers.select(list(_MATCH)), answer_of[some])
                 writer.add(
-                    self._rows(arrays.take(places, some), decisions.statuses[some], decisions.matches[some], copies)
+                    self._rows(
+                        places.slice(start, len(some)), decisions.statuses[some], decisions.matches[some], copies
+                    )
                 )
-        return _Listed(files=writer.finish(), clusters=_clusters(asked, span), examples=_examples(decisions, span))
+        return _Listed(
+            files=writer.finish(),
+            clusters=_clusters(asked, span),
+            examples=_examples(decisions, span),
+            close=_closest(self._close_to_thresholds(decisions, span)),
+        )
+
+    def _close_to_thresholds(self, decisions: Decisions, span: DocumentRange) -> Iterator[_Close]:
+        selection = self.selection
+        for group, start in zip(span.groups, accumulate((g.rows for g in span.groups), initial=0), strict=False):
+            thresholds = selection.quality.thresholds.get(selection.sources.inputs[group.source].name)
+            for measures in selection.measures.read([group], "quality") if thresholds else ():
+                own = decisions.rows(start, start + len(measures))
+                for rule, threshold in (thresholds or {}).items():
+                    values = RULES[rule].values(measures)
+                    failing = (own.statuses == STATUS_OF["quality"]) & (own.matches == rule)
+                    for fails, side in ((True, failing), (False, own.stay & ~np.isnan(values))):
+                        if len(places := np.flatnonzero(side)):
+                            place = int(places[np.argmin(abs(values[places] - threshold))])
+                            value = float(values[place])
+                            yield _Close(rule, fails, abs(value - threshold), span.start + start + place, value)
+                start += len(measures)
 
     def _rows(self, places: pa.RecordBatch, statuses: Ints, matches: Ints, copies: pa.RecordBatch) -> pa.RecordBatch:
-        is_mix = self.selection.spec.sources.is_mix
+        is_mix = self.selection.sources.is_mix
         words = [
             name and place_name(f"{name}:{source}" if is_mix else source, row, id)
             for name, source, row, id in zip(*(column.to_pylist() for column in copies.columns), strict=True)
@@ -148,6 +188,11 @@ class _Lister:
         reasons = arrays.take(arrays.strings(list(STATUS_OF)), statuses - len(Status))
         columns = [*places.columns, reasons, arrays.strings(words), *copies.columns]
         return pa.RecordBatch.from_arrays(columns, schema=_SCHEMA)
+
+
+def _closest(found: Iterable[_Close]) -> list[_Close]:
+    """The one on each side of each rule."""
+    return [next(own) for _, own in groupby(sorted(found), lambda close: (close.rule, close.fails))]
 
 
 def _clusters(asked: Exchange, span: DocumentRange) -> dict[int, int]:
@@ -169,7 +214,9 @@ def _examples(decisions: Decisions, span: DocumentRange) -> list[_Drawn]:
     return examples
 
 
-def _report(selection: Selection, listed: list[_Listed], figures: SelectFigures, task: Range, stem: str) -> TaskReceipt:
+def _report(
+    selection: Selection, listed: list[_Listed], figures: SelectFigures, seen: Seen, task: Range, stem: str
+) -> TaskReceipt:
     import pyarrow.parquet as pq
 
     work = selection.work
@@ -178,30 +225,51 @@ def _report(selection: Selection, listed: list[_Listed], figures: SelectFigures,
         for rows in in_passes(rows for receipt in listed for file in receipt.files for rows in work.read(file)):
             writer.write_batch(rows)
     page = FileWriter(work.storage)
-    page.write(render_selection(_page(selection, listed, figures)))
+    page.write(render_selection(_page(selection, listed, figures, seen)))
     return TaskReceipt(files=[table.store(stem, "parquet"), page.store(stem, "html")])
 
 
-def _page(selection: Selection, listed: list[_Listed], figures: SelectFigures) -> Page:
+def _page(selection: Selection, listed: list[_Listed], figures: SelectFigures, seen: Seen) -> Page:
     sizes = {number: size for receipt in listed for number, size in receipt.clusters.items()}
     largest = sorted(sizes, key=lambda number: (-sizes[number], number))[:_CLUSTERS]
     drawn = sorted(example for receipt in listed for example in receipt.examples)
     chosen = [e for reason, count in _EXAMPLES.items() for e in [e for e in drawn if e.reason == reason][:count]]
-    items = [example.match for example in chosen if example.reason == "benchmark"]
-    copied = [example.match for example in chosen if example.reason != "benchmark"]
-    shown = _documents(selection.spec.sources, {*largest, *copied, *(example.number for example in chosen)})
-    leaked = {}
-    if items and (index := selection.index):
-        for item, name, text in zip(items, index.describe(np.array(items)), index.texts(np.array(items)), strict=True):
-            leaked[item] = Shown(str(name), text)
+    close = _closest(close for receipt in listed for close in receipt.close)
+    copied = [example.match for example in chosen if example.reason not in selection.filters]
+    numbers = {*largest, *copied, *(example.number for example in chosen), *(own.number for own in close)}
+    shown = _documents(selection.sources, numbers)
+
+    def match_of(example: _Drawn) -> Shown:
+        if example.reason not in selection.filters:
+            return shown[example.match]
+        match = np.array([example.match])
+        text = selection.index.texts(match)[0] if selection.index and example.reason == "benchmark" else ""
+        return Shown(str(selection.filters[example.reason].describe(match)[0]), text)
+
+    thresholds = selection.quality.in_force
+    special, whitespace = _tokens_seen(selection.sources, seen)
     return Page(
         figures=figures,
-        settings=selection.spec.settings().get("select", {}),
+        settings=SelectionSpec(selection.sources, selection.options, selection.mix).settings().get("select", {}),
         clusters=[Cluster(sizes[number], shown[number]) for number in largest],
-        examples=[
-            Example(e.reason, shown[e.number], (leaked if e.reason == "benchmark" else shown)[e.match]) for e in chosen
+        examples=[Example(example.reason, shown[example.number], match_of(example)) for example in chosen],
+        borderline=[
+            Borderline(RULES[own.rule].name, thresholds[own.rule], own.fails, own.value, shown[own.number])
+            for own in close
         ],
+        special=special,
+        whitespace=whitespace,
     )
+
+
+def _tokens_seen(sources: Sources, seen: Seen) -> tuple[dict[str, int], dict[str, int]]:
+    """The count of each special token, and of the commonest whitespace tokens. The output's statistics name them."""
+    stats = sources.inputs[0].snapshot.read_json(STATS, Stats)
+    special = {token.token: int(seen.counts[token.id]) for token in stats.special_tokens}
+    whitespace = Counter[str]()
+    for token in stats.whitespace.by_token:
+        whitespace[token.text] += int(seen.counts[token.id])
+    return special, dict((+whitespace).most_common(_SHOWN_WHITESPACE))
 
 
 def _documents(sources: Sources, numbers: set[int]) -> dict[int, Shown]:

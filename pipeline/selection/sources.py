@@ -15,20 +15,23 @@ from pipeline.corpus.listing.names import matches
 from pipeline.encoders import ENCODERS
 from pipeline.encoders.encoder import Encoder
 from pipeline.errors import ConfigError, RefusedError, some
-from pipeline.output.columns import COMPARED, DIGEST, IDS, QUESTION, WORDS, TokenColumn
+from pipeline.output.columns import COMPARED, DIGEST, IDS, LOSS_MASK, PAIR_PARTS, QUESTION, WORDS, TokenColumn
 from pipeline.output.derived import Origin
 from pipeline.output.output import Output
 from pipeline.output.snapshot import SOURCES, Snapshot
 from pipeline.selection import documents
 from pipeline.selection.documents import inside_framing
 from pipeline.selection.too_long import RowLimit
-from pipeline.stats.sources import read_sources
+from pipeline.stats.sources import folder_of, read_sources
 from pipeline.storage.parts import Part
 from pipeline.storage.storage import location_of
+from pipeline.tokenizer.library import plain_ids
 from pipeline.tokenizer.token_text import TokenText
 from pipeline.words.runs import WordReader, Words
 
+FOLDER = "folder"
 _SPAN_DOCUMENTS = 1 << 17
+_SPELLED_TOKENS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,53 @@ class MixInput:
             return lengths
         longest: Ints = np.maximum.reduceat(lengths, np.flatnonzero(~follows))[np.cumsum(~follows) - 1]
         return longest
+
+    def require_column(self, column: str, cause: str, also: tuple[str, ...] = ()) -> None:
+        """`also` has names that are no columns of text, and will do too."""
+        names = [*also, *(field.name for field in self.snapshot.schema if pa.types.is_string(field.type))]
+        if column not in names:
+            raise ConfigError(
+                f"{cause} {column} names no column of {self.snapshot.storage.root}.",
+                f"Choose {', '.join(names)}, or tokenize again with the field in corpus.keep_fields.",
+            )
+
+    @cached_property
+    def _spellings(self) -> Ragged:
+        return Ragged.from_bytes(list(map(TokenText(self.snapshot.spec()).bytes_of, self.snapshot.vocabulary())))
+
+    @cached_property
+    def added_start(self) -> str | None:
+        """What the tokenizer puts before a text, such as a space. None if its ids lose letters or lines."""
+        probe = "Aa b.\n\nCc d\nE"
+        ids = np.array(plain_ids(self.snapshot.spec().compiled, probe), np.int64)
+        spelled = self._spellings.take(ids).values.tobytes().decode(errors="replace")
+        return spelled.removesuffix(probe) if spelled.lstrip(" ") == probe else None
+
+    def texts(self, rows: pa.RecordBatch) -> Iterator[str]:
+        """Without BOS and EOS."""
+        ids = Ragged.of(rows[IDS])
+        for chunk in ids.slices(*inside_framing(ids, self.framing)).chunks(_SPELLED_TOKENS):
+            for text in chunk.spell(self._spellings).views():
+                yield str(text, "utf-8", "replace").removeprefix(self.added_start or "")
+
+    def groups_by(self, rows: pa.RecordBatch, field: str | None) -> Ints:
+        """A hash of each row's value of a kept field, or of its folder."""
+        if field is None:
+            return np.zeros(len(rows), np.uint64)
+        is_folder = field == FOLDER and field not in rows.schema.names
+        values = rows["source" if is_folder else field].dictionary_encode(null_encoding="encode")
+        names = [folder_of(value) if is_folder else value or "" for value in values.dictionary.to_pylist()]
+        return arrays.row_hashes(arrays.strings(names), 5)[arrays.view(values.indices)]
+
+    def trained(self, rows: pa.RecordBatch, lengths: Ints) -> Ints:
+        """How many of the first so many tokens of each row have a loss."""
+        column = next((c.name for c in self.encoder.columns if c in (LOSS_MASK, PAIR_PARTS)), None)
+        if column is None:
+            return lengths
+        masks = Ragged.of(rows[column])
+        before = arrays.offsets_of(masks.values > 0)
+        counts: Ints = before[masks.offsets[:-1] + lengths] - before[masks.offsets[:-1]]
+        return counts
 
     def require_comparable(self) -> None:
         if self.is_chat and not self._compares_records:
@@ -176,6 +226,8 @@ class Sources:
         for one, other in combinations(self.inputs, 2):
             both = f"The sources {one.name} and {other.name}"
             ours, theirs = (source.snapshot.manifest for source in (one, other))
+            if (PAIR_PARTS in one.encoder.columns) != (PAIR_PARTS in other.encoder.columns):
+                raise RefusedError(f"{both} do not both hold preference pairs.", "Pack each kind by itself.")
             is_alike = ours.recipe.framing.replace("?", "") == theirs.recipe.framing.replace("?", "")
             if mix.same_framing and one.encoder is other.encoder and not is_alike:
                 raise RefusedError(
@@ -190,13 +242,22 @@ class Sources:
                     "Tokenize both with the same chat.template, or set mix.same_framing=false.",
                 )
             may_repeat = mix.tokens is not None or one.options.epochs is not None or other.options.epochs is not None
-            if may_repeat or select.dedup_mode != "off" or set(ours.parts).isdisjoint(theirs.parts):
+            may_differ = one.options.where != other.options.where
+            if may_repeat or may_differ or select.dedup_mode != "off" or set(ours.parts).isdisjoint(theirs.parts):
                 continue
             if shared := one.files() & other.files():
                 raise RefusedError(
                     f"{both} would both take the documents of {some(sorted(shared), 3)}.",
                     "Keep their include patterns apart, or set select.dedup=exact. To repeat documents, give epochs.",
                 )
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.inputs[0].snapshot.manifest.tokenizer.size
+
+    @property
+    def are_pairs(self) -> bool:
+        return PAIR_PARTS in self.columns
 
     @property
     def uncut(self) -> list[int]:
@@ -281,13 +342,3 @@ def open_sources(mix: MixConfig, output_dir: str | None, snapshot: int | None) -
                 f"Tokenize both with one, such as tokenizer.path={inputs[0].snapshot.storage.root}/tokenizer.",
             )
     return Sources(inputs, is_mix=True)
-
-
-def require_column(sources: Sources, column: str, key: str) -> None:
-    for source in sources.inputs:
-        names = [field.name for field in source.snapshot.schema if pa.types.is_string(field.type)]
-        if column not in names:
-            raise ConfigError(
-                f"{key}={column} names no column of {source.snapshot.storage.root}.",
-                f"Choose ids, {', '.join(names)}, or tokenize again with the field in corpus.keep_fields.",
-            )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from itertools import pairwise
 
+import msgspec
 import numpy as np
 
 from pipeline import arrays
@@ -14,6 +15,8 @@ from pipeline.config import SelectConfig
 from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.progress import advance
 from pipeline.selection.filters import Filter
+from pipeline.selection.filters.quality import MEASURES
+from pipeline.selection.signatures import Signatures
 from pipeline.selection.sources import DocumentRange, PartGroup, Sources
 from pipeline.selection.split import is_drawn, keys_of
 from pipeline.stats.model import REASONS
@@ -34,12 +37,17 @@ _STATUSES = len(Status) + len(REASONS)
 
 @dataclass(frozen=True)
 class Decisions:
-    """A value for each of some documents. A match is the number of the copy that stayed, or of what a filter found."""
+    """A value for each of some documents. A match is the number of the copy that stayed, or of what a filter found.
+
+    `trained` counts the tokens that have a loss. Only documents of the same one of the `groups` can be copies.
+    """
 
     statuses: Ints
     lengths: Ints
     matches: Ints
     follows: Ints
+    trained: Ints
+    groups: Ints
 
     @property
     def are_compared(self) -> Mask:
@@ -78,13 +86,16 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
 
     documents: list[int]
     tokens: list[int]
+    trained: list[int]
     matches: dict[str, dict[int, int]]
+    unspaced: int = 0
 
     @classmethod
     def of_all(cls, group: PartGroup) -> "FilterCounts":
         """Where nothing is left out or held out, no task need look at the documents."""
         others = [0] * (_STATUSES - 1)
-        return cls(documents=[group.rows, *others], tokens=[group.cost, *others], matches={})
+        tokens = [group.cost, *others]
+        return cls(documents=[group.rows, *others], tokens=tokens, trained=tokens, matches={})
 
     @classmethod
     def write(cls, work: Work, stem: str, decisions: Decisions) -> "FilterCounts":
@@ -95,6 +106,7 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
             files=[work.write(rows, stem)],
             documents=np.bincount(decisions.statuses, minlength=_STATUSES).tolist(),
             tokens=np.bincount(decisions.statuses, decisions.lengths, _STATUSES).astype(np.int64).tolist(),
+            trained=np.bincount(decisions.statuses, decisions.trained, _STATUSES).astype(np.int64).tolist(),
             matches={
                 reason: Counter(decisions.matches[filtered[decisions.statuses[filtered] == status]].tolist())
                 for reason, status in STATUS_OF.items()
@@ -105,7 +117,7 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
         if not self.files:
             count = sum(self.documents)
             nothing = np.zeros(count, np.uint8)
-            return Decisions(nothing, np.zeros(count, np.int64), np.full(count, NONE), nothing)
+            return Decisions(nothing, nothing, np.full(count, NONE), nothing, nothing, nothing)
         rows = work.read_whole(self.files[0])
         return Decisions(*(arrays.view(rows[name]) for name in _COLUMNS))
 
@@ -122,8 +134,9 @@ class Recount(TaskReceipt, frozen=True, kw_only=True):
         return cls(files=[file for counted in counts for file in counted.files], counts=counts)
 
     @staticmethod
-    def joined(recounts: Sequence["Recount"]) -> list[FilterCounts]:
-        return [counted for recount in recounts for counted in recount.counts]
+    def of_all(recounts: Sequence["Recount"]) -> "Recount":
+        counts = [counted for recount in recounts for counted in recount.counts]
+        return Recount(files=[file for counted in counts for file in counted.files], counts=counts)
 
 
 def decisions_of(span: DocumentRange, work: Work, counts: list[FilterCounts]) -> Decisions:
@@ -135,6 +148,7 @@ def apply_filters(
     work: Work,
     sources: Sources,
     filters: list[Filter],
+    measures: Signatures,
     options: SelectConfig,
     group: PartGroup,
     stem: str,
@@ -145,7 +159,12 @@ def apply_filters(
     source = sources.inputs[group.source]
     pieces = []
     keys = work.writer(stem)
+    own_measures = measures.read([group], "quality") if measures.has(group, "quality") else None
+    unspaced = 0
     for _, rows in sources.batches(group):
+        if own_measures:
+            rows = rows.append_column(MEASURES, next(own_measures).to_struct_array())
+            unspaced += int(np.isnan(arrays.view(rows[MEASURES].field("words")))[source.includes(rows)].sum())
         statuses = np.where(source.includes(rows), Status.TRAIN, Status.NOT_INCLUDED).astype(np.uint8)
         matches = np.full(rows.num_rows, NONE)
         for filter in filters:
@@ -157,8 +176,9 @@ def apply_filters(
         if keyed:
             keys.add(keys_of(rows, source))
         lengths = sources.lengths(rows, source).copy()
-        pieces.append(Decisions(statuses, lengths, matches, source.follows(rows).view(np.uint8)))
+        follows = source.follows(rows).view(np.uint8)
+        groups = source.groups_by(rows, options.dedup_by)
+        pieces.append(Decisions(statuses, lengths, matches, follows, source.trained(rows, lengths), groups))
         advance(int(pieces[-1].lengths.sum()))
     counts = FilterCounts.write(work, stem, Decisions.joined(pieces))
-    counts.files.extend(keys.finish())
-    return counts
+    return msgspec.structs.replace(counts, files=[*counts.files, *keys.finish()], unspaced=unspaced)

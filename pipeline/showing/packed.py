@@ -9,14 +9,15 @@ import numpy as np
 from pipeline import arrays
 from pipeline.config import MARKER
 from pipeline.errors import ConfigError, DamagedError, plural
-from pipeline.output.columns import IDS, MASKS
 from pipeline.output.derived import DerivedManifest, Origin, find_outputs, read_manifest
-from pipeline.output.output import Marker, Output, open_storage
+from pipeline.output.output import Marker, Output
 from pipeline.output.snapshot import Snapshot
+from pipeline.packing.layouts import unpack
 from pipeline.packing.pack import PackFigures
 from pipeline.progress import log
 from pipeline.showing.shown import Decoder, Document, ShowResult
 from pipeline.storage.parts import read_part
+from pipeline.storage.places import open_storage
 from pipeline.storage.sealed import decode_or_none
 from pipeline.storage.storage import Storage
 
@@ -49,8 +50,9 @@ class Pack:
                 f"show.index={number} is past the end: {split} has {plural(splits[split].rows, 'row')}.",
                 "Rows count from 0.",
             )
-        row, pieces = self._row(split, number)
-        borders = arrays.offsets_of(row["seq_lengths"]).tolist()
+        columns, pieces = self._row(split, number)
+        row = unpack(columns)
+        borders = arrays.offsets_of(row.lengths).tolist()
         decoder = self._decoder(output)
         documents = []
         for piece, start, end in zip(pieces or [{}] * len(borders), borders, borders[1:], strict=False):
@@ -58,19 +60,21 @@ class Pack:
                 source=piece.get("source"),
                 row=piece.get("row"),
                 id=piece.get("id"),
-                input_ids=row[IDS][start:end],
-                assistant_masks=row[MASKS][start:end] if MASKS in row else None,
+                input_ids=row.ids[start:end],
+                assistant_masks=row.masks and row.masks[start:end],
                 name=origins[piece["origin"]].name if "mix" in self.record.settings and piece else None,
                 start=piece.get("start"),
                 position=start,
             )
+            if row.pair_parts:
+                document.set_pair(row.pair_parts)
             documents.append(decoder.fill_in(document) if decoder else document)
         return ShowResult(
             dir=self.storage.root,
             snapshot=self.record.snapshot,
             split=split,
             index=number,
-            padding=len(row[IDS]) - borders[-1],
+            padding=len(row.ids) - borders[-1],
             documents=documents,
         )
 

@@ -3,9 +3,9 @@
 import difflib
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -15,14 +15,17 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
 from pipeline.config import ShowConfig
 from pipeline.errors import ConfigError
-from pipeline.output.columns import IDS, MASKS
+from pipeline.jobs.scan import Scanner, part_items
+from pipeline.output.columns import IDS
 from pipeline.output.snapshot import SOURCES, Snapshot
-from pipeline.progress import Progress, log
+from pipeline.progress import log
 from pipeline.showing.shown import Decoder, Document
 from pipeline.stats.sources import read_sources
 from pipeline.storage.parts import Part
 from pipeline.tokenizer.engines.reference import TokenizersEngine
 from pipeline.tokenizer.token_text import TokenText
+
+_GROWTH = 8
 
 
 @dataclass(frozen=True)
@@ -33,24 +36,30 @@ class Search:
     decoder: Decoder
     options: ShowConfig
 
-    def documents(self) -> Iterator[Document]:
-        parts = self._parts()
-        token = self._token()
-        with Progress("searching", sum(part.tokens for part in parts)) as progress:
-            for rows in self.snapshot.batches(parts=parts):
-                ids = Ragged.of(rows[IDS])
-                for place in self._candidates(rows, ids, token).tolist():
-                    if self.options.text is None or self._pattern.search(self.decoder.text(ids[place])):
-                        (row,) = rows.slice(place, 1).to_pylist()
-                        masks = row[MASKS] if self.snapshot.manifest.is_chat else None
-                        yield Document(
-                            source=row["source"],
-                            row=row["row"],
-                            id=row["id"],
-                            input_ids=row[IDS],
-                            assistant_masks=masks,
-                        )
-                progress.advance(len(ids.values))
+    def documents(self, scanner: Scanner) -> list[Document]:
+        """The first matches. It looks at ever more parts at a time, so that it ends soon where they come soon."""
+        items = part_items(self._parts())
+        look = partial(self._matches, self._token())
+        if self.options.text is not None:
+            _ = self._wanted_bytes, self._pattern, self._non_space_bytes  # once, and not in each worker
+        found: list[Document] = []
+        size = 1
+        while items and len(found) < self.options.limit:
+            found += chain(*scanner.map("searching", items[:size], look, list[Document], repr(self.options)))
+            items = items[size:]
+            size *= _GROWTH if scanner.is_here else len(items)
+        return found[: self.options.limit]
+
+    def _matches(self, token: int | None, part: Part) -> list[Document]:
+        found = []
+        for rows in self.snapshot.batches(parts=[part]):
+            ids = Ragged.of(rows[IDS])
+            for place in self._candidates(rows, ids, token).tolist():
+                if self.options.text is None or self._pattern.search(self.decoder.text(ids[place])):
+                    found.append(Document.of_row(rows.slice(place, 1).to_pylist()[0], self.snapshot.manifest))
+                    if len(found) == self.options.limit:
+                        return found
+        return found
 
     def _candidates(self, rows: pa.RecordBatch, ids: Ragged, token: int | None) -> Ints:
         options = self.options

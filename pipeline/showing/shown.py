@@ -4,13 +4,15 @@ import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
 from pipeline.arrays import Ints, Ragged
 from pipeline.errors import plural
+from pipeline.output.columns import IDS, MASKS, PAIR_PARTS
+from pipeline.output.manifest import Manifest
 from pipeline.output.snapshot import Snapshot
 from pipeline.report.terminal import one_line, visible
 from pipeline.selection.documents import inside_framing
@@ -45,6 +47,31 @@ class Document(msgspec.Struct, kw_only=True):
     name: str | None = None
     start: int | None = None
     position: int = 0
+    prompt_ids: list[int] | None = None
+    chosen_ids: list[int] | None = None
+    rejected_ids: list[int] | None = None
+
+    @classmethod
+    def of_row(cls, row: dict[str, Any], manifest: Manifest) -> "Document":
+        document = cls(source=row["source"], row=row["row"], id=row["id"], input_ids=row[IDS])
+        if manifest.is_chat and MASKS in row:
+            document.assistant_masks = row[MASKS]
+        elif manifest.is_chat:
+            document.set_pair(row[PAIR_PARTS.name])
+        return document
+
+    def set_pair(self, parts: list[int]) -> None:
+        """`parts` says of each id whether it is of the prompt, the chosen answer or the rejected one."""
+        self.prompt_ids, self.chosen_ids, self.rejected_ids = (
+            [id for id, part in zip(self.input_ids, parts, strict=True) if part == number] for number in range(3)
+        )
+
+    @property
+    def signs(self) -> str:
+        """What stands before a line that starts with each token."""
+        if self.prompt_ids is not None:
+            return "-" * len(self.prompt_ids) + "+" * len(self.chosen_ids or ()) + "x" * len(self.rejected_ids or ())
+        return "".join(map("-+".__getitem__, self.assistant_masks or ())) or " " * len(self.input_ids)
 
 
 class ShowResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -98,7 +125,10 @@ def lay_out(result: ShowResult, width: int, *, coloured: bool) -> list[str]:
         return [f"No document of {one_line(result.dir)} matches, in snapshot {result.snapshot}."]
     for document in documents:
         lines += [_heading(document), *_token_lines(document, width - _GUTTER, coloured), ""]
-    return [*lines, _LEGEND, *([_MASK_LEGEND] if any(document.assistant_masks for document in documents) else [])]
+    lines.append(_LEGEND)
+    if any(document.chosen_ids for document in documents):
+        return [*lines, "A line with - is the prompt, one with + the chosen answer, and one with x the rejected one"]
+    return [*lines, _MASK_LEGEND] if any(document.assistant_masks for document in documents) else lines
 
 
 def _heading(document: Document) -> str:
@@ -118,24 +148,21 @@ def _token_lines(document: Document, width: int, coloured: bool) -> Iterator[str
     """A line starts with the position of its first token. It ends with the text's line, or where the mask changes."""
     tokens = document.tokens or list(map(str, document.input_ids))
     kinds = document.kinds or ["text"] * len(tokens)
-    masks = document.assistant_masks
+    signs = document.signs
     cells: list[str] = []
     first = used = 0
     for place, (token, kind) in enumerate(zip(tokens, kinds, strict=True)):
         cell = _BRACKETS[kind].format(visible(_OUR_SIGNS.sub(lambda sign: ascii(sign[0])[1:-1], token)))
-        if cells and (
-            used + len(cell) > width or "\n" in tokens[place - 1] or (masks and masks[place] != masks[first])
-        ):
-            yield _line(document, first, cells)
+        if cells and (used + len(cell) > width or "\n" in tokens[place - 1] or signs[place] != signs[first]):
+            yield _line(document.position + first, signs[first], cells)
             cells = []
             first = place
             used = 0
         cells.append(f"\x1b[{_COLOURS[kind]}m{cell}\x1b[0m" if coloured and _COLOURS[kind] else cell)
         used += len(cell) + 1
     if cells:
-        yield _line(document, first, cells)
+        yield _line(document.position + first, signs[first], cells)
 
 
-def _line(document: Document, first: int, cells: list[str]) -> str:
-    sign = "-+"[document.assistant_masks[first]] if document.assistant_masks else " "
-    return f"{document.position + first:>{_GUTTER - 3}} {sign} {'│'.join(cells)}"
+def _line(position: int, sign: str, cells: list[str]) -> str:
+    return f"{position:>{_GUTTER - 3}} {sign} {'│'.join(cells)}"

@@ -13,8 +13,9 @@ from pipeline.corpus.blocklist import Blocklist
 from pipeline.errors import ConfigError
 from pipeline.jobs.executors import choose_executor
 from pipeline.jobs.runner import run_job
+from pipeline.jobs.scan import Scanner
 from pipeline.output.derived import DerivedFolder
-from pipeline.packing.megatron import ExportFigures, ExportJob
+from pipeline.packing.export import ExportFigures, ExportJob
 from pipeline.packing.pack import PackFigures, PackJob
 from pipeline.selection.job import DerivedJob, DerivedResult, Request
 from pipeline.selection.removed import SelectJob
@@ -73,16 +74,18 @@ def _request(config: Config, pack: PackConfig | None) -> Request:
 
 def _derive(config: Config, job: DerivedJob[Any]) -> DerivedResult:
     executor = choose_executor(config.executor, config.task, config.workers)
-    _refuse_blocked(job.spec.sources, Blocklist.read(config.corpus.blocklist))
+    _refuse_blocked(job.spec.sources, config)
     return run_job(job.storage, job.start, executor)
 
 
-def _refuse_blocked(sources: Sources, blocklist: Blocklist) -> None:
+def _refuse_blocked(sources: Sources, config: Config) -> None:
     """A blocklist acts in `run`. A selection that is given one must not pass over it in silence."""
+    blocklist = Blocklist.read(config.corpus.blocklist)
     for source in sources.inputs:
         snapshot = source.snapshot
         is_applied = snapshot.manifest.blocklist_digest == blocklist.digest
-        if not is_applied and BlockedIdScan(snapshot.storage, blocklist).listed_in(snapshot.manifest.parts):
+        scan = BlockedIdScan(Scanner.of(snapshot.storage, config), blocklist)
+        if not is_applied and scan.listed_in(snapshot.manifest.parts):
             raise ConfigError(
                 f"Snapshot {snapshot.number} of {snapshot.storage.root} holds documents that corpus.blocklist lists.",
                 "Give the list to `tokenmill run` or `tokenmill purge` first.",

@@ -1,15 +1,16 @@
 """The commands that look at a result."""
 
 import os
-from itertools import islice
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from pipeline.checks import check, required
-from pipeline.config import MARKER, Config
+from pipeline.config import MARKER, Config, TaskConfig
 from pipeline.errors import BusyError, ConfigError
+from pipeline.jobs.scan import Scanner
 from pipeline.output.output import Output
 from pipeline.output.receipts import PARTS
 from pipeline.output.snapshot import REPORT, STATS, VALIDATION, Snapshot
@@ -36,9 +37,8 @@ def show(config: Config) -> ShowResult:
         raise ConfigError("show.index is not set.", "Add the number of a packed row, such as show.index=0.")
     snapshot = Output(config.output.dir).snapshot(config.snapshot)
     decoder = Decoder.of(snapshot)
-    documents = [
-        decoder.fill_in(found) for found in islice(Search(snapshot, decoder, options).documents(), options.limit)
-    ]
+    scanner = Scanner.of(snapshot.storage, replace(config, task=TaskConfig()))
+    documents = list(map(decoder.fill_in, Search(snapshot, decoder, options).documents(scanner)))
     if len(documents) == options.limit:
         log.info("the search stopped at show.limit=%d", options.limit)
     return ShowResult(dir=snapshot.storage.root, snapshot=snapshot.number, documents=documents)

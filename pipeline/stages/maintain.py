@@ -10,18 +10,21 @@ from pipeline.corpus.blocklist import Blocklist, hash_of, read_ids
 from pipeline.errors import BusyError, ConfigError, DamagedError, RefusedError, some
 from pipeline.jobs.executors.local import alone
 from pipeline.jobs.executors.slurm import old_logs
+from pipeline.jobs.scan import OthersPendingError, Scanner
 from pipeline.maintenance.gc import delete_garbage, delete_others, find_garbage, set_pin
 from pipeline.maintenance.purge import PurgeScan, derived_holders, is_ours, leftovers_among
 from pipeline.maintenance.verify import damaged_files, find_faults, purged_documents
 from pipeline.output.derived import DAMAGE_MARK, read_manifest
-from pipeline.output.output import Output, open_storage
+from pipeline.output.output import Output
 from pipeline.output.purged import Purged
 from pipeline.output.snapshot import PIN, snapshot_folder
 from pipeline.progress import log
 from pipeline.stages.results import GcResult, PinResult, PurgeResult, VerifyResult
 from pipeline.stages.tokenize import plan_for, tokenize_into
+from pipeline.storage.places import open_storage
 from pipeline.storage.storage import Storage, write
 from pipeline.tokenizing.blocklist import BlockedIdScan
+from pipeline.tokenizing.gather import SUMS
 
 
 def gc(config: Config) -> GcResult:
@@ -74,14 +77,21 @@ def _chosen(config: Config) -> tuple[Output, int]:
 def verify(config: Config) -> VerifyResult:
     """Damage does not raise: see `ok`. Beside an output, a pack or an export that is not made yet is passed over."""
     check(config)
+    try:
+        return _verify(config)
+    except OthersPendingError:
+        return VerifyResult(
+            output=config.output.dir or "", snapshot=0, ok=True, problems=[], remedy=None, is_share=True
+        )
+
+
+def _verify(config: Config) -> VerifyResult:
     root = config.output.dir
     folders = list(filter(None, [config.pack.dir, config.export.dir, config.select.dir]))
     given = {"output": root or ""} | {name: source.dir or "" for name, source in config.mix.sources.items()}
-    derived = list(filter(None, (_verify_derived(folder, given) for folder in folders)))
+    derived = list(filter(None, (_verify_derived(folder, given, config) for folder in folders)))
     if root or not folders:
-        first = (root and _verify_derived(root, given | {"output": ""})) or _verify_output(
-            Output(root), config.snapshot
-        )
+        first = (root and _verify_derived(root, given | {"output": ""}, config)) or _verify_output(Output(root), config)
     elif len(derived) < len(folders):
         raise ConfigError(f"There is no pack or export in {' or '.join(folders)}.", "Check the path.")
     else:
@@ -98,7 +108,7 @@ def verify(config: Config) -> VerifyResult:
     )
 
 
-def _verify_derived(folder: str, given: dict[str, str]) -> VerifyResult | None:
+def _verify_derived(folder: str, given: dict[str, str], config: Config) -> VerifyResult | None:
     storage = open_storage(folder)
     try:
         record = read_manifest(storage, dict)
@@ -106,7 +116,7 @@ def _verify_derived(folder: str, given: dict[str, str]) -> VerifyResult | None:
         return VerifyResult(output=storage.root, snapshot=0, ok=False, problems=[error.message], remedy=error.remedy)
     if record is None:
         return None
-    damage = list(damaged_files(storage, record))
+    damage = list(damaged_files(Scanner.of(storage, config), record))
     problems = [*damage, *purged_documents(storage, record, given)]
     if damage:
         _mark(storage, {DAMAGE_MARK})
@@ -121,15 +131,16 @@ def _verify_derived(folder: str, given: dict[str, str]) -> VerifyResult | None:
     )
 
 
-def _verify_output(output: Output, number: int | None) -> VerifyResult:
+def _verify_output(output: Output, config: Config) -> VerifyResult:
     """What is damaged gets a mark, so that the next run remakes it."""
+    number = config.snapshot
     try:
         snapshot = output.snapshot(number)
     except DamagedError as error:
         return VerifyResult(
             output=output.root, snapshot=number or 0, ok=False, problems=[error.message], remedy=error.remedy
         )
-    faults = list(find_faults(output, snapshot))
+    faults = list(find_faults(output, snapshot, Scanner.of(output.storage, config)))
     manifest = snapshot.manifest
     _mark(output.storage, {fault.mark for fault in faults if fault.mark})
     return VerifyResult(
@@ -165,8 +176,10 @@ def purge(config: Config) -> PurgeResult:
     if not output.is_claimed(forgiving=config.output.rebuild):
         raise ConfigError(f"{output.root} is not an output.", "Check output.dir. For a new one, use `tokenmill run`.")
     storage = output.storage
-    scan = BlockedIdScan(output.storage, Blocklist.of(ids))
-    if config.purge.dry_run or config.gc.dry_run:
+    is_dry = config.purge.dry_run or config.gc.dry_run
+    scanner = Scanner.of(storage, replace(config, task=TaskConfig()))
+    scan = BlockedIdScan(scanner.here() if is_dry else scanner, Blocklist.of(ids))
+    if is_dry:
         plan = plan_for(output, scan, config)
         if plan.refused:
             raise RefusedError(plan.refused)
@@ -229,7 +242,7 @@ def _sweep(found: PurgeScan, config: Config, ids: list[str], made: int, *, dry_r
     others = leftovers_among(present) | old_logs(storage, 0)
     if not dry_run:
         delete_garbage(output, found.head, garbage)
-        delete_others(storage, others)
+        delete_others(storage, [*others, SUMS])
     files = garbage.files | others
     removed = set(purged.removed)
     return PurgeResult(

@@ -6,7 +6,7 @@ import msgspec
 
 from pipeline.jobs.runner import Submission
 from pipeline.output.manifest import Changes
-from pipeline.stats.model import BenchmarkFigures, Removed, SourceFigures
+from pipeline.stats.model import BenchmarkFigures, Removed, RuleFigures, SourceFigures, StageFigures
 from pipeline.version import FORMAT_VERSION
 
 
@@ -26,6 +26,8 @@ class SelectResult(_Result, frozen=True, kw_only=True):
     sources: list[SourceFigures]
     removed: Removed
     benchmarks: list[BenchmarkFigures]
+    rules: list[RuleFigures]
+    stages: list[StageFigures]
     dir: str | None
     status: Literal["counted", "published", "unchanged", "share_done", "submitted"]
     made: int
@@ -67,6 +69,7 @@ class VerifyResult(_Result, frozen=True, kw_only=True):
     problems: list[str]
     remedy: str | None
     others: list[str] = msgspec.field(default_factory=list)
+    is_share: bool = False
 
 
 class GcResult(_Result, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ from pipeline.corpus.units import divide
 from pipeline.errors import ConfigError
 from pipeline.jobs.executors import choose_executor
 from pipeline.jobs.runner import run_job
+from pipeline.jobs.scan import OthersPendingError, Scanner
 from pipeline.output.output import Output
 from pipeline.output.snapshot import STATS, Snapshot
 from pipeline.progress import log
@@ -37,7 +38,11 @@ def run(config: Config) -> RunResult:
 def tokenize(config: Config) -> RunResult:
     check(config)
     output = Output(config.output.dir)
-    return tokenize_into(output, BlockedIdScan(output.storage, Blocklist.read(config.corpus.blocklist)), config)
+    scan = BlockedIdScan(Scanner.of(output.storage, config), Blocklist.read(config.corpus.blocklist))
+    try:
+        return tokenize_into(output, scan, config)
+    except OthersPendingError:
+        return RunResult(status="share_done", output=output.root, made=0, reused=0)
 
 
 def tokenize_into(output: Output, scan: BlockedIdScan, config: Config) -> RunResult:
@@ -61,7 +66,8 @@ def tokenize_into(output: Output, scan: BlockedIdScan, config: Config) -> RunRes
 def plan(config: Config) -> PlanResult:
     check(config)
     output = Output(config.output.dir)
-    return plan_for(output, BlockedIdScan(output.storage, Blocklist.read(config.corpus.blocklist)), config)
+    scanner = Scanner.of(output.storage, config).here()
+    return plan_for(output, BlockedIdScan(scanner, Blocklist.read(config.corpus.blocklist)), config)
 
 
 def plan_for(output: Output, scan: BlockedIdScan, config: Config) -> PlanResult:
@@ -69,12 +75,12 @@ def plan_for(output: Output, scan: BlockedIdScan, config: Config) -> PlanResult:
     planner = Planner.of(config, output, scan)
     found = planner.plan(may_train=False)
     job = found.job
-    units = divide(found.listing.shards, config.corpus)
+    units = job.phase.units if job else divide(found.listing.shards, config.corpus)
     to_do = job.phase.missing(job.phase.tasks()) if job else units
     reason = None
     if found.refusal is None:
         reason = job.pending_commit().reason() if job else "the rows change"
-    difference = compare_sources(found.previous, found.listing, job.digests if job else Digests(output.storage))
+    difference = compare_sources(found.previous, found.listing, job.digests if job else Digests(scan.scanner))
     return PlanResult(
         output=output.root,
         snapshot=found.head.current,

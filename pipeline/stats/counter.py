@@ -68,6 +68,7 @@ def _count_records(tally: Tally, batch: Batch, ids: Ragged, fields: Fields) -> N
     for reject in batch.rejects:
         tally.source(reject.source).rejected += 1
         tally.source(reject.source).blocked += reject.reason == BLOCKED
+    tally.events.update({f"masked.{kind}": count for kind, count in batch.masked.items()})
     tally.add_rejects(reject for reject in batch.rejects if reject.reason != BLOCKED)
     for name, start, end in batch.source_runs():
         source = tally.source(name)

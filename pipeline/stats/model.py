@@ -8,6 +8,9 @@ from pipeline.version import FORMAT_VERSION
 # Why a document can be left out, in the order of the steps, each with its words for a report.
 REASONS = {
     "length": "too short or long",
+    "where": "failing a condition",
+    "domain": "from blocked domains",
+    "quality": "of low quality",
     "benchmark": "benchmark leaks",
     "exact": "exact copies",
     "near": "near copies",
@@ -204,6 +207,7 @@ class Stats(msgspec.Struct, kw_only=True):
     vocabulary: Vocabulary
     sources: Breakdown
     folders: Breakdown
+    masked: dict[str, int] = {}
     chat: Chat | None = None
     change: dict[str, Change] | None = None
     attention: list[Attention] = []
@@ -227,13 +231,19 @@ class Removed(msgspec.Struct, frozen=True):
     """Counts of documents, by reason."""
 
     length: int = 0
+    where: int = 0
+    domain: int = 0
+    quality: int = 0
     benchmark: int = 0
     exact: int = 0
     near: int = 0
 
 
 class SourceFigures(msgspec.Struct, frozen=True):
-    """What the train split takes of a source. `documents` counts each copy, and `considered` all that it offers."""
+    """What the train split takes of a source. `documents` counts each copy, and `considered` all that it offers.
+
+    `unspaced` counts the documents that the quality rules on words could not judge.
+    """
 
     name: str
     available_tokens: int
@@ -246,6 +256,21 @@ class SourceFigures(msgspec.Struct, frozen=True):
     removed: Removed
     removed_tokens: int = 0
     considered: int = 0
+    trained_tokens: int = 0
+    unspaced: int = 0
+
+
+class StageFigures(msgspec.Struct, frozen=True):
+    name: str
+    sources: list[SourceFigures]
+
+
+class RuleFigures(msgspec.Struct, frozen=True):
+    """A condition, a listed domain or a quality rule, and the documents that it was the first to leave out."""
+
+    reason: str
+    match: str
+    removed: int
 
 
 class BenchmarkFigures(msgspec.Struct):
@@ -262,3 +287,5 @@ class SelectFigures(msgspec.Struct, frozen=True, kw_only=True):
     sources: list[SourceFigures] = []
     removed: Removed = Removed()
     benchmarks: list[BenchmarkFigures] = []
+    rules: list[RuleFigures] = []
+    stages: list[StageFigures] = []

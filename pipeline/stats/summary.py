@@ -45,6 +45,9 @@ def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, prev
         vocabulary=_vocabulary(tally, spec, token_text, total.tokens),
         sources=describe(sources),
         folders=describe(by_folder(sources)),
+        masked={
+            key.partition(".")[2]: count for key, count in sorted(tally.events.items()) if key.startswith("masked.")
+        },
         chat=summarize_chat(tally, total.tokens),
     )
     stats.change = _change(previous.headline(), stats.headline()) if previous else None

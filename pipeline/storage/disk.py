@@ -116,6 +116,10 @@ class DiskStorage:
             shutil.copyfile(self.folder / source, local)
         self.put(local, path)
 
+    def copy_many(self, sources: dict[str, str]) -> None:
+        for path, source in sources.items():
+            self.copy(source, path)
+
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
         """Offer the new file, withdraw all earlier offers, check the version, and rename the offer into place.
 

@@ -26,6 +26,7 @@ from pipeline.version import FORMAT_VERSION
 
 T = TypeVar("T")
 _REQUESTS_AT_ONCE = 32
+_KEYS_A_REQUEST = 1000
 _UPLOAD_CHUNK_BYTES = 16 << 20
 _MOST_PIECES = 10_000
 _LARGEST_PLAIN_COPY = 5 * 10**9
@@ -155,6 +156,9 @@ class S3Storage:
 
             tags += _in_threads(copy_piece, range(0, size, step))
 
+    def copy_many(self, sources: dict[str, str]) -> None:
+        list(_in_threads(lambda path: self.copy(sources[path], path), sources))
+
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
         def attempt(fs: Any, key: str) -> bool:
             try:
@@ -173,7 +177,18 @@ class S3Storage:
         return False
 
     def delete(self, paths: Iterable[str]) -> None:
-        list(_in_threads(lambda path: self._or_else(path, lambda fs, key: fs.rm_file(key), None), paths))
+        keys = ({"Key": f"{self._prefix}/{path}".partition("/")[2]} for path in paths)
+        list(_in_threads(self._delete_keys, iter(lambda: list(islice(keys, _KEYS_A_REQUEST)), [])))
+
+    def _delete_keys(self, keys: list[dict[str, str]]) -> None:
+        def attempt(fs: Any, key: str) -> None:
+            bucket = key.partition("/")[0]
+            if len(keys) == 1:
+                fs.call_s3("delete_object", Bucket=bucket, **keys[0])
+            elif errors := fs.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": keys}).get("Errors"):
+                raise OSError(f"{errors[0].get('Key')} was not deleted: {errors[0].get('Message')}")
+
+        self._or_else("", attempt, None)
 
     def remove_folder(self, folder: str) -> None:
         """A bucket has no folders."""

@@ -69,6 +69,9 @@ class Storage(Protocol):
     def copy(self, source: str, path: str) -> None:
         """The same for a stored file that never changes, without reading it here."""
 
+    def copy_many(self, sources: dict[str, str]) -> None:
+        """To each path from its source, in any order."""
+
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
         """Write only if the file is still at `version`, or still absent if that is None. Needs no lock."""
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from pipeline.config import CorpusConfig
 from pipeline.corpus.blocklist import Blocklist, hash_of
 from pipeline.errors import DamagedError, RefusedError, plural
+from pipeline.jobs.scan import Scanner, part_items
 from pipeline.output.purged import Purged
 from pipeline.output.receipts import PARTS, UnitReceipt, owner_of, read_receipts, receipt_path, split_blocklist
 from pipeline.output.snapshot import Snapshot
-from pipeline.progress import Progress
 from pipeline.storage.parts import Part, read_part
 from pipeline.storage.storage import Storage
 
@@ -20,36 +21,31 @@ _RESTORE = "To let those documents come back, add corpus.restore_purged=true."
 class BlockedIdScan:
     """Parts never change, so each is read once. One that cannot be read is found as None."""
 
-    storage: Storage
+    scanner: Scanner
     blocklist: Blocklist
     _found: dict[str, set[str] | None] = field(default_factory=dict)
 
-    def listed_in(self, parts: Collection[Part]) -> set[str] | None:
-        """The hashes of the listed ids that these parts hold."""
+    @property
+    def storage(self) -> Storage:
+        return self.scanner.storage
+
+    def listed_in(self, parts: Collection[Part], scanner: Scanner | None = None) -> set[str] | None:
+        """The hashes of the listed ids that these parts hold. Without a scanner, they are read on this machine."""
         if not self.blocklist.hashes:
             return set()
         if unread := [part for part in parts if part.path not in self._found]:
-            with Progress("looking for listed ids", sum(part.bytes for part in unread)) as progress:
-                for part in unread:
-                    self._found[part.path] = self._read(part)
-                    progress.advance(part.bytes)
+            read = partial(_listed_in, self.storage, self.blocklist)
+            answers = (scanner or self.scanner.here()).map(
+                "looking for listed ids", part_items(unread), read, set[str] | None, self.blocklist.digest
+            )
+            self._found.update(zip((part.path for part in unread), answers, strict=True))
         found = [self._found[part.path] for part in parts]
         return None if None in found else set[str]().union(*filter(None, found))
-
-    def _read(self, part: Part) -> set[str] | None:
-        try:
-            return {
-                hash_of(name)
-                for rows in read_part(self.storage, part, "")
-                for name in self.blocklist.find(rows).values()
-            }
-        except DamagedError:
-            return None
 
     def receipts(self, ids: list[str]) -> Iterator[UnitReceipt]:
         return (receipt for _, receipt in read_receipts(self.storage, ids) if receipt)
 
-    def admitted(self, ids: Iterable[str]) -> set[str]:
+    def admitted(self, ids: Iterable[str], scanner: Scanner | None = None) -> set[str]:
         """The units whose rows and rejects are those that this list would give."""
         listed = self.blocklist.hashes
         units = set(ids)
@@ -59,8 +55,15 @@ class BlockedIdScan:
             for receipt in self.receipts(sorted(units - same))
             if listed.issuperset(receipt.blocked) and listed.isdisjoint(receipt.unusable)
         }
-        self.listed_in([part for parts in others.values() for part in parts])  # at once, for one progress bar
+        self.listed_in([part for parts in others.values() for part in parts], scanner)
         return same | {id for id, parts in others.items() if self.listed_in(parts) == set()}
+
+
+def _listed_in(storage: Storage, blocklist: Blocklist, part: Part) -> set[str] | None:
+    try:
+        return {hash_of(name) for rows in read_part(storage, part, "") for name in blocklist.find(rows).values()}
+    except DamagedError:
+        return None
 
 
 def refuse_returns(storage: Storage, previous: Snapshot | None, blocklist: Blocklist, corpus: CorpusConfig) -> None:
@@ -96,7 +99,9 @@ def withdraw_if_purged(storage: Storage, receipt: UnitReceipt, blocklist: Blockl
     later = frozenset(Purged.read(storage).listed) - blocklist.hashes
     if corpus.restore_purged or not later:
         return
-    if BlockedIdScan(storage, Blocklist(later)).listed_in(receipt.parts) != set() or later & set(receipt.unusable):
+    if BlockedIdScan(Scanner(storage), Blocklist(later)).listed_in(receipt.parts) != set() or later & set(
+        receipt.unusable
+    ):
         storage.delete([receipt_path(receipt.unit), *(file.path for file in receipt.files())])
         raise RefusedError(
             f"Documents were purged from {storage.root} while this run was tokenizing them, so it has withdrawn them.",

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import chain
@@ -14,7 +14,7 @@ from pipeline.corpus.batch import BatchBuilder
 from pipeline.corpus.listing.files import Listing
 from pipeline.corpus.listing.names import format_of
 from pipeline.encoders.encoder import to_rows
-from pipeline.errors import BusyError, DamagedError, DamagedWorkError, GateError, OutdatedPlanError, plural, some
+from pipeline.errors import BusyError, DamagedError, DamagedWorkError, GateError, plural
 from pipeline.output.manifest import (
     BlocklistInfo,
     EncoderInfo,
@@ -26,35 +26,26 @@ from pipeline.output.manifest import (
 )
 from pipeline.output.output import Output
 from pipeline.output.publish import describe_file, is_whole, mend_copies, next_number, publish
-from pipeline.output.receipts import damage_path, owner_of, read_receipts, receipt_path
+from pipeline.output.receipts import damage_path, owner_of
 from pipeline.output.snapshot import NO_ROWS, REJECTS, REPORT, SOURCES, STATS, TOKENS, VALIDATION, Snapshot
 from pipeline.output.state import INFO, Head
-from pipeline.progress import Progress, log
+from pipeline.progress import log
 from pipeline.report.html import is_whole_report, render_report
-from pipeline.stats.counts import Counts, SourceCounts, Tally
+from pipeline.stats.counts import SourceCounts
 from pipeline.stats.model import Stats
 from pipeline.stats.sources import check_gates, check_records, ratio, read_sources, write_sources
 from pipeline.stats.summary import histogram_parquet, summarize
 from pipeline.storage.parts import Part, checked_blocks, empty_part
-from pipeline.storage.sealed import checksum_of, decode_or_none, to_json
-from pipeline.storage.storage import Storage, stage, this_process, write
+from pipeline.storage.sealed import checksum_of, to_json
+from pipeline.storage.storage import stage, this_process, write
 from pipeline.tokenizer import library
 from pipeline.tokenizing.changes import compare_sources, refuse_emptied
-from pipeline.tokenizing.inventory import Inventory
+from pipeline.tokenizing.gather import Gathered, gather
 from pipeline.tokenizing.phase import UnitPhase
 from pipeline.tokenizing.tokenizer import ValidTokenizer
 from pipeline.version import FORMAT_VERSION, __version__
 
 _MOST_MAPPED_FILES = 60_000
-
-
-@dataclass
-class Gathered:
-    tally: Tally
-    parts: list[Part] = field(default_factory=list)
-    rejects: list[Part] = field(default_factory=list)
-    blocked: set[str] = field(default_factory=set)
-    engines: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass
@@ -163,6 +154,7 @@ class Commit:
         }
         staged = {name: stage(storage, content) for name, content in contents.items()}
         staged[REJECTS] = stage(storage, chain.from_iterable(map(self._rejects_in, gathered.rejects)))
+        scales = {shard.source: unit.scale for unit in self.phase.units for shard in unit.shards}
         number, replaces = next_number(self.output, self.head)
         manifest = Manifest(
             snapshot=number,
@@ -189,10 +181,11 @@ class Commit:
             files={name: describe_file(local) for name, local in staged.items()},
             parts=gathered.parts,
             units=self._ids,
-            sources=[SourceFile(shard.source, shard.size, self.phase.digests.of(shard)) for shard in shards],
+            sources=[SourceFile(s.source, s.size, self.phase.digests.of(s), scales[s.source]) for s in shards],
         )
         staged[REPORT] = stage(storage, render_report(stats, manifest, self.tokenizer.validation, storage))
         self.phase.digests.save(shards, only_if_costly=False)
+        gathered.save_sums(storage)
         if self.tokenizer.checked:
             self.tokenizer.checked.save(storage)
         try:
@@ -229,31 +222,3 @@ class Commit:
         worker = self.phase.worker
         nothing = BatchBuilder(worker.fields).build()
         return empty_part(to_rows(*worker.encoder.encode(nothing, worker.engines().reference, worker.recipe.dtype)))
-
-
-def gather(storage: Storage, ids: list[str], inventory: Inventory, vocabulary_size: int) -> Gathered:
-    """Units that turn out not to be whole are marked, so that planning again remakes them."""
-    gathered = Gathered(Tally(vocabulary_size))
-    broken = []
-    with Progress("adding up", len(ids)) as progress:
-        for id, receipt in read_receipts(storage, ids):
-            progress.advance(1)
-            counts = receipt and decode_or_none(bytes(receipt.counts), Counts)
-            if not (receipt and counts and inventory.has_whole(id, receipt.files())):
-                broken.append(id)
-                continue
-            if not inventory.trusts([receipt.engine]):
-                raise OutdatedPlanError(
-                    f"Some parts were made by {receipt.engine}, which was then found to disagree.", "Run again."
-                )
-            gathered.tally.add(counts)
-            gathered.parts += receipt.parts
-            gathered.rejects += filter(None, [receipt.rejects])
-            gathered.blocked.update(receipt.blocked)
-            gathered.engines[receipt.engine] += 1
-    for id in broken:
-        write(storage, damage_path(id), b"")
-    if broken:
-        names = some(map(receipt_path, broken), 3)
-        raise DamagedWorkError(f"{storage.root} has damaged receipts or parts: {names}.", "Run again to remake them.")
-    return gathered

@@ -9,6 +9,7 @@ import msgspec
 from pipeline.corpus.reader import Segment, are_whole, segment_bytes
 from pipeline.corpus.shard import Identity, Shard, identify, listed_identity
 from pipeline.corpus.units import Unit
+from pipeline.jobs.scan import Item, Scanner
 from pipeline.output.manifest import Manifest
 from pipeline.output.receipts import (
     PARTS,
@@ -22,10 +23,9 @@ from pipeline.output.receipts import (
     stem_in,
     unit_ids,
 )
-from pipeline.progress import Progress
 from pipeline.storage.parts import Part
 from pipeline.storage.sealed import decode_or_none, seal
-from pipeline.storage.storage import PRIVATE, Storage, write
+from pipeline.storage.storage import PRIVATE, Entry, write
 from pipeline.tokenizer.engines.choice import REFERENCE
 from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.worker import Worker
@@ -42,8 +42,9 @@ class _StampFile(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Digests:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, scanner: Scanner) -> None:
+        self._scanner = scanner
+        self._storage = storage = scanner.storage
         self._present: dict[tuple[str, str], Identity] = {}
         self._hashed = 0
         if cache := decode_or_none(storage.read(_STAMPS), _StampFile):
@@ -59,14 +60,13 @@ class Digests:
     def _known(self, shard: Shard) -> Identity | None:
         return self._present.get((shard.source, shard.stamp)) or listed_identity(shard)
 
-    def learn(self, shards: Iterable[Shard]) -> None:
+    def learn(self, shards: Iterable[Shard], scanner: Scanner | None = None) -> None:
         unknown = {shard.source: shard for shard in shards if self._known(shard) is None}.values()
-        if unknown:
-            with Progress("checking changed files", sum(shard.size for shard in unknown)) as progress:
-                for shard in unknown:
-                    self.record(shard, identify(shard))
-                    self._hashed += shard.size + _COST_OF_A_FILE
-                    progress.advance(shard.size)
+        items = [Item(f"{shard.source} {shard.stamp}", shard.size + _COST_OF_A_FILE, shard) for shard in unknown]
+        found = (scanner or self._scanner.here()).map("checking changed files", items, identify, Identity)
+        for item, identity in zip(items, found, strict=True):
+            self.record(item.value, identity)
+            self._hashed += item.cost
 
     def of(self, shard: Shard) -> str:
         return (self._known(shard) or identify(shard)).digest
@@ -89,8 +89,16 @@ class Inventory:
     """
 
     def __init__(
-        self, worker: Worker, scan: BlockedIdScan, manifest: Manifest | None, digests: Digests, *, exact_only: bool
+        self,
+        worker: Worker,
+        scan: BlockedIdScan,
+        manifest: Manifest | None,
+        digests: Digests,
+        scanner: Scanner,
+        *,
+        exact_only: bool,
     ) -> None:
+        self._scanner = scanner
         self._worker = worker
         self._scan = scan
         self._digests = digests
@@ -113,11 +121,15 @@ class Inventory:
         sizes_match = all(file.path in self._files and self._files[file.path].size == file.bytes for file in files)
         return sizes_match and receipt_path(id) in self._files and damage_path(id) not in self._files
 
+    def stamp_of(self, id: str) -> Entry | None:
+        """It changes if the unit's receipt does."""
+        return self._files.get(receipt_path(id))
+
     def published(self, units: Sequence[Unit]) -> dict[Unit, list[str]]:
         """The ids of the units that the published snapshot has, whole and for the same content."""
         matches = self._match(units, self._published, set)
         whole = {id for ids in matches.values() for id in ids if self.has_whole(id, self._published[id])}
-        usable = whole if self._has_same_list else self._scan.admitted(whole)
+        usable = whole if self._has_same_list else self._scan.admitted(whole, self._scanner)
         return {unit: ids for unit, ids in matches.items() if usable.issuperset(ids)}
 
     def finished(self, units: Sequence[Unit]) -> dict[Unit, list[str]]:
@@ -153,7 +165,7 @@ class Inventory:
     ) -> dict[Unit, list[str]]:
         """Among `ids`, the unit's own for its present content, or else those of its segments."""
         ways = self._ways(units, ids)
-        self._digests.learn(shard for unit in ways for shard in unit.shards)
+        self._digests.learn((shard for unit in ways for shard in unit.shards), self._scanner)
         with_any_list = defaultdict(list)
         for id in ids:
             with_any_list[split_blocklist(id)[0]].append(id)

@@ -6,8 +6,9 @@ from typing import Literal
 
 import msgspec
 
-from pipeline.config import Config, CorpusConfig, recipe_entries
+from pipeline.config import Config, recipe_entries
 from pipeline.corpus.listing.files import Listing, list_corpus
+from pipeline.corpus.masking import Masker
 from pipeline.corpus.units import Unit, divide
 from pipeline.encoders import choose_encoder
 from pipeline.encoders.encoder import Encoder, EncoderOptions
@@ -27,7 +28,6 @@ from pipeline.tokenizing.commit import Commit
 from pipeline.tokenizing.inventory import Digests
 from pipeline.tokenizing.phase import UnitPhase
 from pipeline.tokenizing.tokenizer import ValidTokenizer
-from pipeline.tokenizing.vocabulary import can_fork
 from pipeline.tokenizing.worker import Worker
 from pipeline.version import FORMAT_VERSION
 
@@ -59,7 +59,8 @@ def read_published(output: Output, *, rebuild: bool) -> tuple[Head, Snapshot | N
         return head, None
 
 
-def make_recipe(spec: Spec, encoder: Encoder, corpus: CorpusConfig, special_tokens: str, dtype: str) -> Recipe:
+def make_recipe(spec: Spec, encoder: Encoder, masker: Masker, config: Config) -> Recipe:
+    corpus = config.corpus
     return Recipe(
         {
             "format_version": FORMAT_VERSION,
@@ -68,8 +69,9 @@ def make_recipe(spec: Spec, encoder: Encoder, corpus: CorpusConfig, special_toke
             "ids of probe texts": digest(spec.probe_ids),
             **recipe_entries_of_library(spec.stored),
             **encoder.recipe(),
-            "encode.special_tokens": special_tokens,
-            "output.dtype": spec.dtype(dtype),
+            **masker.recipe(),
+            "encode.special_tokens": config.encode.special_tokens,
+            "output.dtype": spec.dtype(config.output.dtype),
             **recipe_entries(corpus),
             "corpus.encoding": codecs.lookup(corpus.encoding).name,
             "corpus.max_record_mb": float(corpus.max_record_mb),
@@ -95,18 +97,19 @@ class TokenizeJob:
         self._previous = previous
         self._tokenizer = tokenizer
         self.storage = output.storage
-        self.digests = Digests(output.storage)
+        self.digests = Digests(scan.scanner)
         spec = tokenizer.spec
         corpus = config.corpus
         saved = previous.manifest.recipe.entries if previous else {}
         encoder = choose_encoder(corpus)(spec, EncoderOptions(corpus, config.encode, config.chat, saved))
-        recipe = make_recipe(spec, encoder, corpus, config.encode.special_tokens, config.output.dtype)
+        masker = Masker.of(encoder.fields(corpus), spec.special_texts, as_text=config.encode.special_tokens == "text")
+        recipe = make_recipe(spec, encoder, masker, config)
         self._worker = Worker(
             spec=spec,
             encoder=encoder,
             fields=encoder.fields(corpus),
             blocklist=scan.blocklist,
-            steps=[scan.blocklist.drop_blocked],
+            masker=masker,
             options=config.encode,
             recipe=recipe,
             storage=output.storage,
@@ -118,14 +121,16 @@ class TokenizeJob:
     def _plan(self, listing: Listing) -> None:
         config = self._config
         self._listing = listing
+        manifest = self._previous.manifest if self._previous else None
+        keeps_units = manifest is not None and manifest.recipe == self._worker.recipe
         self.phase = UnitPhase(
             self._worker,
-            divide(listing.shards, config.corpus),
-            self._previous.manifest if self._previous else None,
+            divide(listing.shards, config.corpus, manifest.scales if keeps_units and manifest else None),
+            manifest,
             self.digests,
             self._scan,
             exact_only=config.output.rebuild and config.encode.engine == "tokenizers",
-            fork=can_fork(config),
+            fork=self._scan.scanner.fork,
         )
 
     def refuse_other_rows(self) -> None:

@@ -10,7 +10,8 @@ from pipeline.corpus.reader import segment_bytes
 from pipeline.corpus.shard import has_changed
 from pipeline.corpus.units import Unit
 from pipeline.errors import plural
-from pipeline.jobs.pool import Call, Failures, Pool, usable_cpus
+from pipeline.jobs.pool import Call, Failures, Pool, count_of
+from pipeline.jobs.scan import Scanner
 from pipeline.output.manifest import Manifest
 from pipeline.progress import Progress, log, size
 from pipeline.tokenizing.blocklist import BlockedIdScan
@@ -47,13 +48,15 @@ class UnitPhase:
         """Whoever gets a copy must look at the output anew."""
         return {name: value for name, value in vars(self).items() if name != "_unpublished"} | {"ids": {}}
 
-    def take_inventory(self) -> Inventory:
+    def take_inventory(self, scanner: Scanner | None = None) -> Inventory:
+        """Only a scan that every share would make alike may go to the executor's `scanner`."""
         exact_only = self.exact_only or self.worker.disagreement() is not None
-        return Inventory(self.worker, self.scan, self.previous, self.digests, exact_only=exact_only)
+        scanner = scanner or self.scan.scanner.here()
+        return Inventory(self.worker, self.scan, self.previous, self.digests, scanner, exact_only=exact_only)
 
     @cached_property
     def _unpublished(self) -> list[Unit]:
-        published = self.take_inventory().published(self.units) if self.previous else {}
+        published = self.take_inventory(self.scan.scanner).published(self.units) if self.previous else {}
         self.ids |= published
         return [unit for unit in self.units if unit not in published]
 
@@ -79,7 +82,7 @@ class UnitPhase:
         log.info("engine: %s (%s)", engines.active.name, engines.reason)
         self.worker.prepare()
         total = sum(unit.size for unit in tasks)
-        lanes = {unit: self._lanes(unit, (workers or usable_cpus()) * unit.size / max(1, total)) for unit in tasks}
+        lanes = {unit: self._lanes(unit, count_of(workers) * unit.size / max(1, total)) for unit in tasks}
         left = {unit: len(own) for unit, own in lanes.items()}
         made = {unit: dict(self.segments_made.get(unit, {})) for unit in tasks}
         failures = Failures()

@@ -10,15 +10,16 @@ from pipeline.config import Config
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing.files import Listing
+from pipeline.corpus.masking import Masker
 from pipeline.corpus.training_sample import draw_sample
 from pipeline.corpus.units import divide
 from pipeline.encoders import choose_encoder
 from pipeline.errors import DamagedError
 from pipeline.jobs.pool import Call, Pool
+from pipeline.jobs.scan import Scanner
 from pipeline.output.recipe import Setting, differences, digest, recipe_refusal
 from pipeline.output.snapshot import Snapshot
 from pipeline.progress import Progress, log, size
-from pipeline.remote import is_url
 from pipeline.rules import Subject
 from pipeline.storage.sealed import decode_or_none, seal
 from pipeline.storage.storage import Storage
@@ -35,11 +36,6 @@ class _Trained(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     format_version: int = FORMAT_VERSION
     settings: dict[str, Setting]
     tokenizer: dict[str, Any]
-
-
-def can_fork(config: Config) -> bool:
-    places = filter(None, [config.output.dir, config.corpus.blocklist])
-    return not (config.corpus.dataset or any(map(is_url, [*config.corpus.paths(), *places])))
 
 
 class Vocabulary:
@@ -59,6 +55,7 @@ class Vocabulary:
             "train.vocab_size": self._size,
             "train.sample_mb": float(options.sample_mb),
             "train.seed": options.seed,
+            **({"corpus.mask": sorted(config.corpus.mask)} if config.corpus.mask else {}),
         }
         self.path = f"{VOCABULARIES}/{digest(self.settings)}.json"
 
@@ -110,13 +107,15 @@ class Vocabulary:
         units = divide(listing.require_shards().shards, corpus)
         encoder = choose_encoder(corpus)
 
+        masker = Masker.of(encoder.fields(corpus), self._skeleton.spec.special_texts, as_text=True)
+
         def texts_of(batch: Batch) -> Iterator[str]:
-            return encoder.training_texts(blocklist.drop_blocked(batch), corpus)
+            return encoder.training_texts(masker.without_markers(masker(blocklist.drop_blocked(batch))), corpus)
 
         sample = draw_sample(units, encoder.fields(corpus), texts_of, self._config.train)
         log.info("training %s entries on a sample of %s", f"{self._size:,}", size(sum(map(len, sample))))
         with (
-            Pool((self._skeleton.spec, sample), 1, 1, fork=can_fork(self._config)) as pool,
+            Pool((self._skeleton.spec, sample), 1, 1, fork=Scanner.of(self._storage, self._config).fork) as pool,
             Progress("training", None) as progress,
         ):
             ((_, tokenizer),) = pool.run([Call("the vocabulary", _learn, (self._layout, self._size))], progress)

@@ -1,16 +1,19 @@
 """One unit of input in; its parts and their receipt out. The same for every executor."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from pipeline.config import EncodeConfig
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.listing.archives import is_archive
+from pipeline.corpus.masking import Masker
 from pipeline.corpus.reader import FileBlock, Segment, in_batches, in_segments, read_unit, spans_of
 from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify, unsettled_seconds
 from pipeline.corpus.units import FileRange, Unit
@@ -25,6 +28,9 @@ from pipeline.stats.spot_checks import DisagreementError, Examiner
 from pipeline.storage.storage import PRIVATE, Storage, write
 from pipeline.tokenizer.engines.choice import Engines, choose_engines, preload
 from pipeline.tokenizer.engines.giga import GigatokenEngine
+from pipeline.tokenizer.engines.markers import Markers, WithMarkers
+from pipeline.tokenizer.engines.reference import Engine
+from pipeline.tokenizer.framing import Framed
 from pipeline.tokenizer.library import IS_OLD
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizing.blocklist import withdraw_if_purged
@@ -67,7 +73,7 @@ class Worker:
     encoder: Encoder
     fields: Fields
     blocklist: Blocklist
-    steps: list[Callable[[Batch], Batch]]
+    masker: Masker
     options: EncodeConfig
     recipe: Recipe
     storage: Storage
@@ -141,10 +147,10 @@ class Worker:
             blocks = read_unit(unit, span, self.fields, lambda size: advance(size // (lane.count if lane else 1)))
             try:
                 if lane is None:
-                    return UnitResult({0: self._store(self.key_of(unit), None, blocks, sources)}, identities)
+                    return UnitResult({0: self._store(unit, self.key_of(unit), None, blocks, sources)}, identities)
                 stem = segment_stem(self.key_of(unit), lane.segment_bytes)
                 ids = {
-                    segment.number: self._store(segment_key(stem, segment.number), segment, own, sources)
+                    segment.number: self._store(unit, segment_key(stem, segment.number), segment, own, sources)
                     for segment, own in in_segments(blocks, lane.segment_bytes)
                     if segment.number % lane.count == lane.index and segment.number not in lane.done
                 }
@@ -155,18 +161,29 @@ class Worker:
             except DisagreementError:
                 write(self.storage, self._distrust_path, unit.name.encode())
 
+    @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self.spec, self.masker.markers)
+
+    def _encode(self, batch: Batch, engine: Engine) -> tuple[Batch, Framed]:
+        """The markers that masking adds count as inserted, and not as text."""
+        if not self.masker.markers or self.encoder.chat:
+            return self.encoder.encode(batch, engine, self.recipe.dtype)
+        batch, framed = self.encoder.encode(batch, WithMarkers(engine, self._markers), self.recipe.dtype)
+        ids = map(self.spec.vocab.__getitem__, self.masker.markers.values())
+        framed.inserted.update({id: int(np.count_nonzero(framed.ids.values == id)) for id in ids})
+        return self.masker.without_markers(batch), framed
+
     def _store(
-        self, key: str, segment: Segment | None, blocks: Iterable[FileBlock], sources: dict[Shard, Identity]
+        self, unit: Unit, key: str, segment: Segment | None, blocks: Iterable[FileBlock], sources: dict[Shard, Identity]
     ) -> str:
         ids = unit_ids(key, [identity.digest for identity in sources.values()])
         id = next(id for id in (with_blocklist(id, self.blocklist.digest) for id in ids) if id not in self.doomed)
         engine = self.engines().active
         counter = UnitCounter(self.spec, self.fields, self._counter, self._examiner)
-        with UnitWriter(self.storage, id, self.part_bytes, sorts=any(map(is_archive, sources))) as writer:
+        with UnitWriter(self.storage, id, self.part_bytes * unit.scale, sorts=any(map(is_archive, sources))) as writer:
             for batch in in_batches(blocks, self.fields):
-                for step in self.steps:
-                    batch = step(batch)
-                batch, framed = self.encoder.encode(batch, engine, self.recipe.dtype)
+                batch, framed = self._encode(self.masker(self.blocklist.drop_blocked(batch)), engine)
                 writer.add(batch, framed)
                 counter.add(batch, framed)
             check_unchanged(sources)

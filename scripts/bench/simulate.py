@@ -21,6 +21,7 @@ from pipeline.corpus.shard import Shard
 from pipeline.corpus.units import divide
 from pipeline.jobs.executors.local import Local
 from pipeline.jobs.runner import run_job
+from pipeline.jobs.scan import Scanner
 from pipeline.output.output import Output
 from pipeline.output.receipts import PARTS, UnitReceipt, receipt_path, unit_ids
 from pipeline.storage.disk import DiskStorage
@@ -78,7 +79,9 @@ def simulate(real: str, count: int, folder: str) -> dict[str, float]:
 
     def start() -> TokenizeJob:
         head, previous = read_published(output, rebuild=False)
-        return TokenizeJob(config, output, head, previous, tokenizer, listing, BlockedIdScan(storage, Blocklist()))
+        return TokenizeJob(
+            config, output, head, previous, tokenizer, listing, BlockedIdScan(Scanner(storage), Blocklist())
+        )
 
     worker = start().phase.worker
     for unit in divide(listing.shards, config.corpus):

@@ -7,16 +7,15 @@ import shutil
 from itertools import count
 
 import pytest
-import xxhash
 
 import pipeline
 from pipeline.jobs.executors import EXECUTORS
 from pipeline.jobs.executors.local import Local
-from pipeline.output.output import open_storage
 from pipeline.selection import documents
+from pipeline.storage.places import open_storage
 from tests.support import formats, texts
 from tests.support.crashes import crash_at
-from tests.support.mill import read_table
+from tests.support.mill import data, read_table
 
 JOBS = {"run": "output__dir", "pack": "pack__dir", "export": "export__dir"}
 SLURM = pytest.param("slurm", marks=pytest.mark.xdist_group("slurm"))
@@ -27,15 +26,6 @@ def fill(mill):
         pairs = [{"id": f"{number}-{n}", "text": line, "reply": line[::-1]} for n, line in enumerate(text.split("\n"))]
         mill.write(f"{number}.jsonl", formats.lines(pairs))
     mill.keys |= {"corpus__pair_field": "reply", "pack__length": 64, "select__validation_fraction": 0.2}
-
-
-def data(root):
-    """What a reader of the folder gets."""
-    storage = open_storage(str(root))
-    names = [name for name in storage.files() if name.endswith((".arrow", ".bin", ".idx", ".index"))]
-    names = [name for name in names if not name.startswith(".tokenmill")]
-    assert names
-    return {name: xxhash.xxh3_64_hexdigest(storage.read(name)) for name in names}
 
 
 @pytest.fixture(scope="module")

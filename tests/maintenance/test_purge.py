@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from pipeline.corpus import blocklist, streams
 from pipeline.errors import ConfigError, CorpusError, DamagedError, RefusedError
-from pipeline.output.output import open_storage
+from pipeline.storage.places import open_storage
 from tests.support import formats, needs
 from tests.support.crashes import crash_at
 from tests.support.mill import cli, contents

@@ -17,7 +17,6 @@ from pipeline.jobs import exchange
 from pipeline.packing import rows as row_files
 from pipeline.packing.rows import _assign
 from pipeline.selection import documents as windows
-from pipeline.storage.sealed import decode
 from tests.support import tiny
 from tests.support.crashes import crash_at
 from tests.support.mill import contents, read_table
@@ -127,20 +126,17 @@ def test_a_dropped_last_row_is_counted_and_an_empty_split_opens(source, tmp_path
     )
 
 
-def test_a_shuffle_of_several_passes_gives_the_same_rows_and_no_run_has_more_segments(source, tmp_path, caplog):
+def test_a_shuffle_of_several_passes_gives_the_same_rows_and_frees_each_pass(source, tmp_path, caplog):
     caplog.set_level("INFO")
     first = packed(source, tmp_path / "a", length=64, validation_fraction=0.2)
     with mock.patch.object(windows, "WINDOW", 1200), mock.patch.multiple(exchange, FAN_OUT=3, PASS_BYTES=9000):
         source.pack(
             pack__dir=tmp_path / "b", pack__length=64, select__validation_fraction=0.2, task__index=0, task__count=1
         )
-        receipts = [
-            decode(path.read_bytes(), exchange.SpillFiles)
-            for path in tmp_path.glob("b/.tokenmill/work/*/shuffling*/*.json")
-        ]
+        left = {path.parent.name for path in tmp_path.glob("b/.tokenmill/work/**/*.spill")}
         assert packed(source, tmp_path / "b", length=64, validation_fraction=0.2) == first
     assert "shuffling 3" in caplog.text
-    assert max(len(table) for receipt in receipts for table in receipt.partitions) == 3 * exchange._PARTITION.itemsize
+    assert len({name.removeprefix("indexing-") for name in left}) == 1 < len(left)
 
 
 def test_a_pack_rolls_over_to_further_files(source, tmp_path):

@@ -10,8 +10,8 @@ import pytest
 
 from pipeline import MixSource
 from pipeline.jobs import exchange
-from pipeline.selection import documents
-from pipeline.selection.dedup import pairs, signatures
+from pipeline.selection import documents, signatures
+from pipeline.selection.dedup import pairs
 from tests.support import formats, needs, texts
 from tests.support.browser import SCRIPT, opened
 from tests.support.mill import cli, read_table

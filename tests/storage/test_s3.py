@@ -9,8 +9,8 @@ import pytest
 import pipeline
 from pipeline import remote
 from pipeline.errors import BusyError, ConfigError, StorageError
-from pipeline.output.output import open_storage
 from pipeline.storage import s3 as lease
+from pipeline.storage.places import open_storage
 from tests.support import formats, servers, texts
 from tests.support.mill import jsonl, until
 

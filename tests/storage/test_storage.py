@@ -9,7 +9,8 @@ import pytest
 
 import pipeline
 from pipeline.errors import BusyError, RefusedError
-from pipeline.output.output import Output, open_storage
+from pipeline.output.output import Output
+from pipeline.storage.places import open_storage
 from pipeline.storage.storage import write
 from pipeline.tokenizing import commit
 

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 import pipeline
+from pipeline.storage.places import open_storage
 from pipeline.tokenizer.library import compile_tokenizer
 
 COMMAND = [sys.executable, "-m", "pipeline"]
@@ -49,6 +51,15 @@ def read_table(folder):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def data(root):
+    """What a reader of the folder gets."""
+    storage = open_storage(str(root))
+    names = [name for name in storage.files() if name.endswith((".arrow", ".bin", ".idx", ".index"))]
+    names = [name for name in names if not name.startswith(".tokenmill")]
+    assert names
+    return {name: xxhash.xxh3_64_hexdigest(storage.read(name)) for name in names}
 
 
 def until(condition, seconds=60):

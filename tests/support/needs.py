@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-SOURCES = ("conf", "pipeline", "scripts", "tests", "pyproject.toml", "README.md", "Makefile")
+SOURCES = ("conf", "docs", "pipeline", "scripts", "tests", "pyproject.toml", "README.md", "Makefile")
 HUB = {
     "gpt2": "openai-community/gpt2",
     "roberta": "FacebookAI/roberta-base",

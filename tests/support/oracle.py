@@ -42,6 +42,19 @@ def auto(folders, texts):
     return answers
 
 
+def quality(texts):
+    """Whether each of datatrove's three filters keeps each text."""
+    from datatrove.data import Document
+    from datatrove.pipeline.filters import FineWebQualityFilter, GopherQualityFilter, GopherRepetitionFilter
+
+    filters = {
+        "gopher": GopherQualityFilter(),
+        "repetition": GopherRepetitionFilter(),
+        "fineweb": FineWebQualityFilter(),
+    }
+    return {name: [own.filter(Document(text, "")) is True for text in texts] for name, own in filters.items()}
+
+
 def chat(folder, templates, talks):
     """The ids and the mask of each conversation with each template, or None where the template raises."""
     from transformers import AutoTokenizer

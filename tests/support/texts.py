@@ -1,8 +1,11 @@
 """Real text that every machine has, and strings that trip tokenizers."""
 
+import json
 import random
 import sysconfig
 from pathlib import Path
+
+from tests.support import needs
 
 AWKWARD = [
     *(" ", "  ", "    ", " " * 31, "\t", "\t\t", "\n", "\n\n\n", "\r\n", "\r", "\x0b", "\x0c", "\x1c", "\x85"),
@@ -32,3 +35,9 @@ def prose():
     from pydoc_data.topics import topics
 
     return " ".join(dict.fromkeys(topics.values())).split()
+
+
+def english():
+    """Whole English documents: the long answers of real conversations."""
+    talks = json.loads(needs.shared("chat-data/messages-plain.json").read_text())
+    return [turn["content"] for talk in talks for turn in talk["messages"] if len(turn["content"]) > 200][:800]

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pipeline.checks import check_choice
 from pipeline.config import ExecutorConfig, TaskConfig
 from pipeline.jobs.executors.local import Local, Share
+from pipeline.jobs.executors.ray import Ray
 from pipeline.jobs.executors.slurm import Slurm
 from pipeline.jobs.runner import Executor
 
-EXECUTORS: dict[str, Callable[[ExecutorConfig, int | None], Executor]] = {"local": Local, "slurm": Slurm}
+EXECUTORS: dict[str, Callable[[ExecutorConfig, int | None], Executor]] = {"local": Local, "slurm": Slurm, "ray": Ray}
 
 
 def choose_executor(options: ExecutorConfig, task: TaskConfig, workers: int | None) -> Executor:

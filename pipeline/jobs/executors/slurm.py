@@ -197,18 +197,23 @@ class _Follower(Slurm):
         missing = phase.missing(phase.tasks())
         if phase.title == self._submitted[-1] and not self._is_checked:
             self._is_checked = True
-            self._check_tasks(phase, {task.name for task in missing})
+            if self._is_cut_short(phase, {task.name for task in missing}):
+                return self._submit(job, phase, missing, self._file.parent)
         if phase.title not in self._submitted and len(missing) > 1 and phase.is_counted:
             return self._submit(job, phase, missing, self._file.parent)
         self.make_here(phase, missing)
         return None
 
-    def _check_tasks(self, phase: Phase[Any], missing: set[str]) -> None:
+    def _is_cut_short(self, phase: Phase[Any], missing: set[str]) -> bool:
+        """Whether some task ran out of time, or was killed, while it made progress. Any other that failed raises."""
         lines = []
+        has_progressed = has_failed = False
         for index, share in enumerate(self._plan.shares):
             self.made += phase.is_counted * sum(task.name not in missing for task in share)
             if undone := [task.name for task in share if task.name in missing and not phase.is_outdated(task)]:
                 note = _failure_of(self._file, index)
+                has_progressed |= any(task.name not in missing for task in share)
+                has_failed |= note.exists()
                 cause = (
                     pickle.loads(note.read_bytes()).message
                     if note.exists()
@@ -217,12 +222,13 @@ class _Follower(Slurm):
                 lines.append(
                     f"Task {index} did not finish {some(undone, 3)}. {cause}\n  Log: {queue.log_of(self._after, index)}"
                 )
-        if lines:
+        if lines and (has_failed or not has_progressed):
             more = [f"and {plural(len(lines) - _SHOWN_TASKS, 'more task')}"] if len(lines) > _SHOWN_TASKS else []
             raise WorkerError(
                 "\n".join(lines[:_SHOWN_TASKS] + more),
                 "Nothing was published. Submit again: only what is missing is done.",
             )
+        return bool(lines)
 
     def wait(self, result: R) -> R:
         if self._submission is None:

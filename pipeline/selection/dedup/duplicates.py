@@ -12,21 +12,23 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.jobs.exchange import Exchange
+from pipeline.jobs.exchange import Exchange, Exchanging, in_passes
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import Range, TaskReceipt, Work, WorkPhase
 from pipeline.progress import advance
-from pipeline.selection.dedup.pairs import Keys, Pairing
-from pipeline.selection.dedup.signatures import Signatures
+from pipeline.selection.dedup.pairs import Keys, Pairing, rows_at
+from pipeline.selection.signatures import Signatures
 from pipeline.selection.sources import DocumentRange, Sources
 from pipeline.selection.statuses import STATUS_OF, Decisions, FilterCounts, Recount, Status, decisions_of
+from pipeline.storage.parts import Part
 from pipeline.words import sketches
 
 # The first document with a band's key may share only a page's template with the later ones.
 _NEIGHBOURS = 2
 _PAIRS_AT_A_TIME = 512
 _HASHES_AT_A_TIME = 1 << 16
-Recounting = Generator[Phase[Any], None, list[FilterCounts]]
+Recounting = Generator[Phase[Any], None, Recount]
+_SKETCH = {"near": pa.large_binary()}
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,13 @@ class Duplicates:
     signatures: Signatures
     counts: list[FilterCounts]
 
-    def remove(self, similarity: float | None) -> Recounting:
+    def remove(self, similarity: float | None) -> Generator[Phase[Any], None, list[FilterCounts]]:
         """Without a similarity, only exact copies go."""
-        counts = yield from self._remove_exact()
-        return counts if similarity is None else (yield from replace(self, counts=counts)._remove_near(similarity))
+        exact = yield from self.work.once("exact copies", Recount, self._remove_exact)
+        if similarity is None:
+            return exact.counts
+        steps = partial(replace(self, counts=exact.counts)._remove_near, similarity)
+        return (yield from self.work.once("near copies", Recount, steps)).counts
 
     @property
     def _staying(self) -> int:
@@ -50,16 +55,18 @@ class Duplicates:
     def _decisions(self, span: DocumentRange) -> Decisions:
         return decisions_of(span, self.work, self.counts)
 
-    def _remove_exact(self) -> Recounting:
-        pairing = Pairing(self.work, self.sources)
+    def _remove_exact(self, work: Work) -> Recounting:
+        pairing = Pairing(work, self.sources)
         copies = yield from pairing.sharing_a_key("hashes", self._hashes, self._staying, 0, by="number")
-        phase = WorkPhase(self.work, "removing copies", self.sources.spans, partial(self._mark, copies), Recount)
-        return Recount.joined((yield from phase.run()))
+        phase = WorkPhase(work, "removing copies", self.sources.spans, partial(self._mark, copies), Recount)
+        return Recount.of_all((yield from phase.run()))
 
     def _hashes(self, span: DocumentRange) -> Iterator[Keys]:
-        hashes = np.concatenate([Ragged.of(piece, "<u8").values for piece in self.signatures.read(span, "exact")])
-        own = np.flatnonzero(self._decisions(span).are_compared)
-        yield Keys(span.start + own, hashes[0::2][own], hashes[1::2][own])
+        pieces = self.signatures.read(span.groups, "exact")
+        hashes = np.concatenate([Ragged.of(piece["exact"], "<u8").values for piece in pieces])
+        decisions = self._decisions(span)
+        own = np.flatnonzero(decisions.are_compared)
+        yield Keys(span.start + own, hashes[0::2][own], hashes[1::2][own] + decisions.groups[own])
 
     def _mark(self, copies: Exchange, span: DocumentRange, stem: str) -> Recount:
         decisions = self._decisions(span)
@@ -69,63 +76,82 @@ class Duplicates:
             decisions.matches[places] = arrays.view(pairs["match"])
         return Recount.write(self.work, stem, span, decisions)
 
-    def _remove_near(self, similarity: float) -> Recounting:
-        pairing = Pairing(self.work, self.sources)
+    def _remove_near(self, similarity: float, work: Work) -> Recounting:
         spans = self.sources.spans
         bands = partial(self._bands, sketches.band_size(similarity))
-        pairs = yield from pairing.sharing_a_key(
-            "bands", bands, self._staying * sketches.BANDS, _NEIGHBOURS, by="match"
-        )
-        pairs = yield from pairing.look_up("fetching sketches", pairs, self._sketches, {"sketch": pa.large_binary()})
-        comparing = WorkPhase(self.work, "comparing", spans, partial(self._compare, pairs, similarity), TaskReceipt)
-        choose = partial(self._choose, (yield from comparing.run()))
-        task = Range("all documents", self._staying)
-        (recount,) = yield from WorkPhase(self.work, "removing near copies", [task], choose, Recount).run()
-        return recount.counts
+
+        def with_sketches(work: Work) -> Exchanging:
+            pairing = Pairing(work, self.sources)
+            most_keys = self._staying * sketches.BANDS
+            pairs = yield from pairing.sharing_a_key("bands", bands, most_keys, _NEIGHBOURS, by="match")
+            return (yield from pairing.look_up("fetching sketches", pairs, self._sketches, _SKETCH))
+
+        pairs = yield from Pairing(work, self.sources).to_spans(_SKETCH, "number").once("candidates", with_sketches)
+        compare = partial(self._compare, pairs, similarity)
+        judge = partial(self._judge, (yield from WorkPhase(work, "comparing", spans, compare, TaskReceipt).run()))
+        task = Range("the similar pairs", len(spans))
+        (keepers,) = yield from WorkPhase(work, "choosing among copies", [task], judge, TaskReceipt).run()
+        mark = partial(self._mark_near, keepers.files)
+        return Recount.of_all((yield from WorkPhase(work, "removing near copies", spans, mark, Recount).run()))
 
     def _bands(self, size: int, span: DocumentRange) -> Iterator[Keys]:
-        stay = self._decisions(span).are_compared
+        decisions = self._decisions(span)
+        stay = decisions.are_compared
         start = 0
-        for piece in self.signatures.read(span, "near"):
-            for chunk in Ragged.of(piece, "<u4").chunks(_HASHES_AT_A_TIME):
+        for piece in self.signatures.read(span.groups, "near"):
+            for chunk in Ragged.of(piece["near"], "<u4").chunks(_HASHES_AT_A_TIME):
                 own = np.flatnonzero(stay[start : start + len(chunk)])
                 rows, keys = sketches.band_keys(chunk.take(own), size)
-                yield Keys(span.start + start + own[rows], keys, keys)
+                places = start + own[rows]
+                yield Keys(span.start + places, keys + decisions.groups[places])
                 start += len(chunk)
 
-    def _sketches(self, span: DocumentRange) -> pa.RecordBatch:
-        return arrays.record_batch({"sketch": pa.concat_arrays(list(self.signatures.read(span, "near")))})
+    def _sketches(self, span: DocumentRange, places: Ints) -> pa.RecordBatch:
+        return rows_at(self.signatures.read(span.groups, "near"), places)
 
     def _compare(self, candidates: Exchange, similarity: float, span: DocumentRange, stem: str) -> TaskReceipt:
-        """Writes the pairs that reach the threshold."""
-        own = self._sketches(span)["sketch"]
+        """Writes the pairs that reach the threshold, and then the documents that stayed for the span's exact copies."""
         found = [np.zeros((2, 0), np.int64)]
-        for pairs in candidates.read(span.number):
+        for pairs in in_passes(candidates.read(span.number)):
+            places, sketch_of = np.unique(arrays.view(pairs["number"]) - span.start, return_inverse=True)
+            own = self._sketches(span, places)["near"]
             for start in range(0, len(pairs), _PAIRS_AT_A_TIME):
                 some = pairs[start : start + _PAIRS_AT_A_TIME]
-                ours = Ragged.of(arrays.take(own, arrays.view(some["number"]) - span.start), "<u4")
-                reached = sketches.similarities(ours, Ragged.of(some["sketch"], "<u4")) >= similarity
+                ours = Ragged.of(arrays.take(own, sketch_of[start : start + _PAIRS_AT_A_TIME]), "<u4")
+                reached = sketches.similarities(ours, Ragged.of(some["near"], "<u4")) >= similarity
                 found.append(np.stack([arrays.view(some[name])[reached] for name in ("number", "match")]))
         numbers, matches = np.concatenate(found, axis=1)
         order = np.lexsort((matches, numbers))
-        columns = {"number": arrays.numbers(numbers[order]), "match": arrays.numbers(matches[order])}
-        return TaskReceipt(files=[self.work.write(arrays.record_batch(columns), stem)])
+        decisions = self._decisions(span)
+        stayed = np.unique(decisions.matches[decisions.are_copies])
+        write = self.work.write_numbers
+        return TaskReceipt(files=[write(stem, number=numbers[order], match=matches[order]), write(stem, number=stayed)])
 
-    def _choose(self, similar: list[TaskReceipt], task: Range, stem: str) -> Recount:
-        """One task, since a document's status hangs on those before it. It reads only the similar pairs."""
+    def _judge(self, similar: list[TaskReceipt], task: Range, stem: str) -> TaskReceipt:
+        """One task, since a document's fate hangs on those before it. It reads only documents that have a pair.
+
+        For each span it writes those that went, among its own and those that its exact copies name, with their keepers.
+        """
         survivors = Survivors(self.sources.spans[-1].end)
-        counts = []
-        for span, receipt in zip(self.sources.spans, similar, strict=True):
-            pairs = self.work.read_whole(receipt.files[0])
-            decisions = self._decisions(span)
-            advance(int(decisions.stay.sum()))
-            removed = survivors.judge(arrays.view(pairs["number"]), arrays.view(pairs["match"]))
-            decisions.statuses[removed - span.start] = STATUS_OF["near"]
-            decisions.matches[removed - span.start] = removed
-            copies = np.flatnonzero(decisions.are_copies)
-            decisions.matches[copies] = survivors.standing_for(decisions.matches[copies])
-            counts += Recount.write(self.work, stem, span, decisions).counts
-        return Recount(files=[file for counted in counts for file in counted.files], counts=counts)
+        files = []
+        for receipt in similar:
+            pairs, stayed = map(self.work.read_whole, receipt.files)
+            gone = survivors.judge(arrays.view(pairs["number"]), arrays.view(pairs["match"]))
+            asked = np.union1d(gone, arrays.view(stayed["number"]))
+            keepers = survivors.standing_for(asked)
+            files.append(self.work.write_numbers(stem, number=asked[keepers != asked], match=keepers[keepers != asked]))
+            advance(1)
+        return TaskReceipt(files=files)
+
+    def _mark_near(self, files: list[Part], span: DocumentRange, stem: str) -> Recount:
+        gone, keepers = map(arrays.view, self.work.read_whole(files[span.number]).columns)
+        decisions = self._decisions(span)
+        own = gone[gone >= span.start]
+        decisions.statuses[own - span.start] = STATUS_OF["near"]
+        decisions.matches[own - span.start] = own
+        moved = np.flatnonzero(decisions.are_copies & arrays.is_among(decisions.matches, gone))
+        decisions.matches[moved] = keepers[np.searchsorted(gone, decisions.matches[moved])]
+        return Recount.write(self.work, stem, span, decisions)
 
 
 class Survivors:

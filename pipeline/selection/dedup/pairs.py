@@ -1,11 +1,11 @@
 """Pairs of documents, through exchanges: find those that share a key, and bring what is known of one to the other.
 
 A pair is the `number` of a document and its `match`, an earlier one. No task holds more than a bucket's
-distinct keys, or a span's documents, however many copies of a document there are.
+distinct keys, or a few numbers for each document of a span, however many copies of a document there are.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,24 +15,28 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints
 from pipeline.jobs import exchange
-from pipeline.jobs.exchange import BUCKET, Exchange, in_passes
-from pipeline.jobs.runner import Phase
+from pipeline.jobs.exchange import Exchange, Exchanging, in_passes
 from pipeline.jobs.work import Range, Work
 from pipeline.selection.sources import DocumentRange, Sources
 
-_PAIR = dict.fromkeys(("number", "match", BUCKET), pa.int64())
-_KEYED = {"number": pa.int64(), "key": pa.uint64(), "check": pa.uint64(), BUCKET: pa.int64()}
+_PAIR = dict.fromkeys(("number", "match"), pa.int64())
+# Twelve bytes: the upper half of a key, and its next 24 bits above the 40 of the document's number.
+_KEYED = {"high": pa.uint32(), "low": pa.uint64()}
+_NUMBER_BITS = np.uint64(40)
+_HALF = np.uint64(32)
+# As much as a key takes in memory while its bucket is matched.
+_BYTES_OF_A_KEY = 32
 _PAIRS_AT_A_TIME = 1 << 14
-Exchanging = Generator[Phase[Any], None, Exchange]
+RowsOf = Callable[[DocumentRange, Ints], pa.RecordBatch]
 
 
 @dataclass(frozen=True)
 class Keys:
-    """Documents in order, each with any number of keys. Two keys are equal if their `checks` are too."""
+    """Documents in order, each with any number of keys. With `checks`, two keys are equal only if those are too."""
 
     numbers: Ints
     keys: Ints
-    checks: Ints
+    checks: Ints | None = None
 
 
 @dataclass(frozen=True)
@@ -45,63 +49,82 @@ class Pairing:
     ) -> Exchanging:
         """Pair each document with the first that has its key, and with so many just before it.
 
-        The pairs are dealt to the span of their `number` or of their `match`, as `by` says.
+        Without neighbours, the keys must have checks. The pairs go to the span of their `number` or `match`, by `by`.
         """
-        count = 1 + most_keys * 8 * len(_KEYED) // exchange.PASS_BYTES
-        keyed = Exchange.of(self.work, pa.schema(_KEYED), count)
-        keyed = yield from keyed.deal(f"dealing {title}", self.sources.spans, partial(_keyed, keys_of, count))
-        tasks = [Range(f"bucket {n + 1}", rows, n) for n, rows in enumerate(keyed.totals("rows", count).tolist())]
-        return (yield from self.deal(f"matching {title}", tasks, partial(_pairs_in, keyed, neighbours), by))
+        count = 1 + most_keys * _BYTES_OF_A_KEY // exchange.PASS_BYTES
+        schema = pa.schema(_KEYED if neighbours else _KEYED | {"check": pa.uint64()})
+
+        def steps(work: Work) -> Exchanging:
+            keyed = Exchange(work, schema, count, bucket_of=partial(_bucket_of_key, count))
+            keyed = yield from keyed.deal(f"dealing {title}", self.sources.spans, partial(_keyed, keys_of))
+            tasks = [Range(f"bucket {n + 1}", rows, n) for n, rows in enumerate(keyed.totals("rows").tolist())]
+            pairs_of = partial(_pairs_in, keyed, neighbours)
+            return (yield from replace(self, work=work).deal(f"matching {title}", tasks, pairs_of, by))
+
+        return self.to_spans({}, by).once(title, steps)
 
     def deal(
         self, title: str, tasks: list[Any], pairs_of: Callable[[Any], Iterable[tuple[Ints, Ints]]], by: str
     ) -> Exchanging:
-        return self._to_spans({}).deal(title, tasks, partial(self._dealt, pairs_of, by))
+        return self.to_spans({}, by).deal(title, tasks, partial(_dealt, pairs_of))
 
-    def look_up(
-        self,
-        title: str,
-        pairs: Exchange,
-        rows_of: Callable[[DocumentRange], pa.RecordBatch],
-        columns: dict[str, pa.DataType],
-    ) -> Exchanging:
-        """From pairs at the span of their match, to pairs at their own span with these columns of their match."""
-        return self._to_spans(columns).deal(title, self.sources.spans, partial(self._answered, pairs, rows_of))
+    def look_up(self, title: str, pairs: Exchange, rows_of: RowsOf, columns: dict[str, pa.DataType]) -> Exchanging:
+        """From pairs at the span of their match, to pairs at their own span with these columns of their match.
 
-    def _to_spans(self, columns: dict[str, pa.DataType]) -> Exchange:
-        return Exchange.of(self.work, pa.schema(_PAIR | columns), len(self.sources.spans))
+        `rows_of` gives them for some places in a span, which are sorted.
+        """
+        return self.to_spans(columns, "number").deal(title, self.sources.spans, partial(_answered, pairs, rows_of))
 
-    def _rows(self, numbers: Ints, matches: Ints, by: str) -> pa.RecordBatch:
-        spans = self.sources.spans_of(numbers if by == "number" else matches)
-        return arrays.record_batch(dict(zip(_PAIR, map(arrays.numbers, (numbers, matches, spans)), strict=True)))
-
-    def _dealt(
-        self, pairs_of: Callable[[Any], Iterable[tuple[Ints, Ints]]], by: str, task: Any
-    ) -> Iterator[pa.RecordBatch]:
-        return (self._rows(numbers, matches, by) for numbers, matches in pairs_of(task))
-
-    def _answered(
-        self, pairs: Exchange, rows_of: Callable[[DocumentRange], pa.RecordBatch], span: DocumentRange
-    ) -> Iterator[pa.RecordBatch]:
-        known = None
-        for asked in in_passes(pairs.read(span.number)):
-            known = rows_of(span) if known is None else known
-            both = np.sort(arrays.view(asked["number"]) * span.cost + (arrays.view(asked["match"]) - span.start))
-            both = both[arrays.changes(both)]  # a pair that shares many keys is found many times
-            for start in range(0, len(both), _PAIRS_AT_A_TIME):
-                numbers, places = np.divmod(both[start : start + _PAIRS_AT_A_TIME], span.cost)
-                rows = self._rows(numbers, span.start + places, "number")
-                answers = arrays.take(known, places)
-                yield pa.RecordBatch.from_arrays(rows.columns + answers.columns, rows.schema.names + known.schema.names)
+    def to_spans(self, columns: dict[str, pa.DataType], by: str) -> Exchange:
+        bucket_of = partial(_span_of, self.sources, by)
+        return Exchange(self.work, pa.schema(_PAIR | columns), len(self.sources.spans), bucket_of=bucket_of)
 
 
-def _keyed(
-    keys_of: Callable[[DocumentRange], Iterable[Keys]], buckets: int, span: DocumentRange
-) -> Iterator[pa.RecordBatch]:
+def _span_of(sources: Sources, by: str, pairs: pa.RecordBatch) -> Ints:
+    return sources.spans_of(arrays.view(pairs[by]))
+
+
+def _bucket_of_key(buckets: int, rows: pa.RecordBatch) -> Ints:
+    return (arrays.view(rows["high"]) * np.uint64(buckets) >> _HALF).astype(np.int64)
+
+
+def _rows(numbers: Ints, matches: Ints) -> pa.RecordBatch:
+    return arrays.record_batch({"number": arrays.numbers(numbers), "match": arrays.numbers(matches)})
+
+
+def _dealt(pairs_of: Callable[[Any], Iterable[tuple[Ints, Ints]]], task: Any) -> Iterator[pa.RecordBatch]:
+    return (_rows(numbers, matches) for numbers, matches in pairs_of(task))
+
+
+def _answered(pairs: Exchange, rows_of: RowsOf, span: DocumentRange) -> Iterator[pa.RecordBatch]:
+    for asked in in_passes(pairs.read(span.number)):
+        both = np.sort(arrays.view(asked["number"]) * span.cost + (arrays.view(asked["match"]) - span.start))
+        numbers, places = np.divmod(both[arrays.changes(both)], span.cost)  # a pair may share many keys
+        wanted, answer_of = np.unique(places, return_inverse=True)
+        known = rows_of(span, wanted)
+        for start in range(0, len(numbers), _PAIRS_AT_A_TIME):
+            some = slice(start, start + _PAIRS_AT_A_TIME)
+            rows = _rows(numbers[some], span.start + places[some])
+            answers = arrays.take(known, answer_of[some])
+            yield pa.RecordBatch.from_arrays(rows.columns + answers.columns, rows.schema.names + known.schema.names)
+
+
+def rows_at(batches: Iterable[pa.RecordBatch], places: Ints) -> pa.RecordBatch:
+    """These rows of a stream, which need not fit in memory. The places are sorted."""
+    found = []
+    start = 0
+    for batch in batches:
+        first, end = np.searchsorted(places, [start, start + len(batch)]).tolist()
+        found.append(arrays.take(batch, places[first:end] - start))
+        start += len(batch)
+    return pa.concat_batches(found)
+
+
+def _keyed(keys_of: Callable[[DocumentRange], Iterable[Keys]], span: DocumentRange) -> Iterator[pa.RecordBatch]:
     for found in keys_of(span):
-        own = ((found.checks >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)).astype(np.int64)
-        columns = map(arrays.numbers, (found.numbers, found.keys, found.checks, own))
-        yield arrays.record_batch(dict(zip(_KEYED, columns, strict=True)))
+        low = found.keys << _HALF >> _NUMBER_BITS << _NUMBER_BITS | found.numbers.astype(np.uint64)
+        columns = {"high": (found.keys >> _HALF).astype(np.uint32), "low": low, "check": found.checks}
+        yield arrays.record_batch({name: arrays.numbers(c) for name, c in columns.items() if c is not None})
 
 
 def _pairs_in(keyed: Exchange, neighbours: int, task: Range) -> Iterator[tuple[Ints, Ints]]:
@@ -109,7 +132,10 @@ def _pairs_in(keyed: Exchange, neighbours: int, task: Range) -> Iterator[tuple[I
     held: list[pa.RecordBatch] = []
     for new in in_passes(keyed.read(task.start)):
         rows = pa.concat_batches([*held, new]) if held else new
-        numbers, keys, checks = (arrays.view(rows[name]) for name in ("number", "key", "check"))
+        low = arrays.view(rows["low"])
+        numbers = (low & (np.uint64(1) << _NUMBER_BITS) - np.uint64(1)).astype(np.int64)
+        checks = arrays.view(rows["high"]).astype(np.uint64) << _HALF | low >> _NUMBER_BITS
+        keys = checks if neighbours else arrays.view(rows["check"])
         shared = _with_shared_keys(keys)
         sizes = np.diff(np.flatnonzero(arrays.changes(keys[shared])), append=len(shared))
         ranks = arrays.ranks(sizes)

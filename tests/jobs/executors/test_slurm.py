@@ -1,16 +1,19 @@
-"""A real one-node Slurm, without accounting."""
+"""A real Slurm with two nodes, without accounting."""
 
 import json
 import os
 import re
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
+from pipeline.jobs import scan
 from tests.support import texts
-from tests.support.mill import cli, until
+from tests.support.mill import cli, data, until
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -126,3 +129,66 @@ def test_a_users_dependency_holds_back_the_tasks_and_no_inherited_variable_hides
 def test_a_log_path_that_slurm_would_expand_is_refused_before_anything_is_queued(batch):
     done = submit(batch, f"output.dir={batch.folder}/top-10%ile")
     assert (done.returncode, "executor.log_dir" in done.stderr, queue()) == (2, True, [])
+
+
+def busy(mill):
+    for number in range(6, 40):
+        mill.write(f"{number}.jsonl", [f"{number} {text}" for text in texts.real(40)] * 12)
+    mill.keys |= {"encode__engine": "tokenizers", "executor__tasks": 2, "executor__cpus": 4}
+
+
+def running():
+    return dict(line.split() for line in slurm("squeue", "--noheader", "--states=R", "--format=%N %i").splitlines())
+
+
+@pytest.mark.slow
+def test_it_submits_again_for_a_task_that_was_stopped_while_it_made_progress(batch):
+    busy(batch)
+    process = batch.start(executor="slurm", executor__tasks=1)
+    until(lambda: len(batch.receipts()) > 1)
+    slurm("scancel", *running().values())
+    _, log = process.communicate(timeout=150)
+    assert process.returncode == 0, log
+    assert batch.result() == batch.from_scratch() and list(batch.out.glob("slurm/*/plan-1.pickle"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["run", "pack"])
+def test_a_node_that_dies_changes_no_byte(batch, cluster, job):
+    busy(batch)
+    key = {"run": "output__dir", "pack": "pack__dir"}[job]
+    if job == "pack":
+        batch.run()
+    getattr(batch, job)(**{key: batch.folder / "local"}, workers=2)
+    process = batch.start(job, **{key: batch.folder / "spread"}, executor="slurm")
+    until(lambda: len(running()) == 2 and list(batch.folder.glob("spread/**/scratch/*")))
+    daemon = psutil.Process(int((cluster / "slurmd-b.pid").read_text()))
+    pids = re.findall(
+        r"^(\d+)",
+        subprocess.run(
+            ["scontrol", "listpids"], env=os.environ | {"SLURMD_NODENAME": "b"}, capture_output=True, text=True
+        ).stdout,
+        re.M,
+    )
+    daemon.kill()
+    slurm("scontrol", "update", "NodeName=b", "State=DOWN", "Reason=test")
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
+    slurm("slurmd", "-N", "b")
+    _, log = process.communicate(timeout=240)
+    assert process.returncode == 0, log
+    assert data(batch.folder / "spread") == data(batch.folder / "local")
+    until(lambda: slurm("sinfo", "--noheader", "--format=%t").split() == ["idle"])
+
+
+def test_a_scan_is_a_job_too(batch, monkeypatch, caplog):
+    batch.run()
+    monkeypatch.setattr(scan, "TASK_BYTES", 1)
+    caplog.set_level("INFO")
+    next(batch.out.glob("parts/*.arrow")).unlink()
+    assert len(batch.verify(executor__name="slurm").problems) == 1 and "verifying: submitted 3 tasks" in caplog.text
+
+
+def test_another_cluster_is_refused_since_squeue_would_not_see_its_jobs(batch):
+    assert "SLURM_CLUSTERS" in submit(batch, "executor.sbatch.clusters=other").stderr

@@ -1,8 +1,8 @@
-"""What duplicates are found by: a hash or a sketch of each document. They are kept in the output, a file for a part."""
+"""What is computed once of each document: a hash, a sketch or its quality measures. The output keeps a file a part."""
 
 import unicodedata
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from pipeline import arrays
-from pipeline.arrays import Ragged
+from pipeline.arrays import Ragged, in_groups
 from pipeline.errors import StorageError
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import TaskReceipt, Work, WorkPhase
@@ -21,14 +21,16 @@ from pipeline.output.columns import IDS
 from pipeline.output.receipts import SIGNATURES, signature_stem, signed_part
 from pipeline.output.recipe import digest
 from pipeline.progress import advance, log
-from pipeline.selection.sources import DocumentRange, MixInput, Sources
+from pipeline.selection.sources import MixInput, PartGroup, Sources
 from pipeline.storage.parts import Part, PartWriter
 from pipeline.storage.storage import write
+from pipeline.words.quality import measure
 from pipeline.words.sketches import sketch
 
-Kind = Literal["exact", "near"]
+Kind = Literal["exact", "near", "quality"]
 # Raise it with any change of `pipeline.words` that changes a sketch.
-_METHODS = {"exact": 1, "near": 2}
+_METHODS = {"exact": 1, "near": 2, "quality": 1}
+_MEASURED_BYTES = 200_000
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class _Signing:
 
     @property
     def cost(self) -> int:
-        return self.part.tokens * (8 if self.kind == "near" else 1)
+        return self.part.tokens * (1 if self.kind == "exact" else 8)
 
 
 class _SigningPhase(WorkPhase[_Signing, TaskReceipt]):
@@ -58,29 +60,37 @@ class Signatures:
 
     files: dict[tuple[int, str, Kind], tuple[Work, Part]]
 
-    def read(self, span: DocumentRange, kind: Kind) -> Iterator[pa.Array]:
-        """A binary value for each document."""
-        for group in span.groups:
+    def has(self, group: PartGroup, kind: Kind) -> bool:
+        return (group.source, group.parts[0].path, kind) in self.files
+
+    def read(self, groups: Iterable[PartGroup], kind: Kind) -> Iterator[pa.RecordBatch]:
+        """A batch for each batch of the parts."""
+        for group in groups:
             for part in group.parts:
                 work, file = self.files[group.source, part.path, kind]
-                yield from (batch[kind] for batch in work.read(file))
+                yield from work.read(file)
 
 
-def sign(work: Work, sources: Sources, kinds: list[Kind]) -> Generator[Phase[Any], None, Signatures]:
-    """The phase that makes what the outputs do not have yet."""
+def sign(
+    work: Work, sources: Sources, kinds: list[Kind], title: str, only: Collection[str] | None = None
+) -> Generator[Phase[Any], None, Signatures]:
+    """The phase that makes what the outputs do not have yet, for all sources or `only` for those of these names."""
     wanted = {}
     tasks: dict[str, _Signing] = {}
     for number, source in enumerate(sources.inputs):
+        if only is not None and source.name not in only:
+            continue
         home = _home(source, work)
         for kind in kinds:
-            needs = source.framing if kind == "exact" else [unicodedata.unidata_version, []]
+            version = unicodedata.unidata_version
+            needs = {"exact": source.framing, "near": [version, []], "quality": [version, source.framing]}[kind]
             method = f"{kind}-{digest([_METHODS[kind], needs])[:8]}"
             for part in source.snapshot.manifest.parts:
                 stem = f"{home.folder}/{signature_stem(part, method)}"
                 name = wanted[number, part.path, kind] = f"{home.storage.root}/{stem}"
                 tasks.setdefault(name, _Signing(name, number, part, kind, home, stem))
     receipts = yield from _SigningPhase(
-        work, "signing", list(tasks.values()), partial(_sign_part, sources), TaskReceipt
+        work, title, list(tasks.values()), partial(_sign_part, sources), TaskReceipt
     ).run()
     made = {task.name: (task.work, receipt.files[0]) for task, receipt in zip(tasks.values(), receipts, strict=True)}
     return Signatures({key: made[name] for key, name in wanted.items()})
@@ -107,20 +117,27 @@ def _home(source: MixInput, work: Work) -> Work:
 
 def _sign_part(sources: Sources, task: _Signing, stem: str) -> TaskReceipt:
     source = sources.inputs[task.source]
-    writer = PartWriter(task.work.storage, stem)
+    writer = PartWriter(task.work.storage, stem, compression="zstd" if task.kind == "quality" else None)
     with task.work.storage.working():
         for rows in source.snapshot.batches(parts=[task.part]):
             ids = Ragged.of(rows[IDS])
-            signatures = _hashes(rows, source) if task.kind == "exact" else _sketches(rows, source)
-            writer.add(arrays.record_batch({task.kind: signatures.as_binary()}))
+            writer.add(arrays.record_batch(_COLUMNS_OF[task.kind](rows, source)))
             advance(task.cost * len(ids.values) // max(1, task.part.tokens), 0, len(ids.values))
         return TaskReceipt(files=writer.finish())
 
 
-def _hashes(rows: pa.RecordBatch, source: MixInput) -> Ragged:
+def _hashes(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
     digests = b"".join(map(xxhash.xxh3_128_digest, source.contents(rows).to_pylist()))
-    return Ragged(np.frombuffer(digests, np.uint8), np.arange(0, len(digests) + 1, 16))
+    return {"exact": Ragged(np.frombuffer(digests, np.uint8), np.arange(0, len(digests) + 1, 16)).as_binary()}
 
 
-def _sketches(rows: pa.RecordBatch, source: MixInput) -> Ragged:
-    return Ragged.joined(list(map(sketch, source.words(rows, signs=True))))
+def _sketches(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
+    return {"near": Ragged.joined(list(map(sketch, source.words(rows, signs=True)))).as_binary()}
+
+
+def _measures(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
+    found = [measure(texts) for texts in in_groups(source.texts(rows), len, _MEASURED_BYTES)]
+    return {name: arrays.numbers(np.concatenate([some[name] for some in found])) for name in found[0]}
+
+
+_COLUMNS_OF = {"exact": _hashes, "near": _sketches, "quality": _measures}

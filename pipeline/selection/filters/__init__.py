@@ -12,7 +12,11 @@ from pipeline.arrays import Ints
 from pipeline.config import SelectConfig
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import Work
-from pipeline.selection.benchmarks import Benchmarks
+from pipeline.selection.filters.benchmarks import Benchmarks
+from pipeline.selection.filters.domains import DomainList
+from pipeline.selection.filters.quality import QualityFilter
+from pipeline.selection.filters.where import WhereFilter
+from pipeline.selection.signatures import Signatures, sign
 from pipeline.selection.sources import MixInput, Sources
 from pipeline.selection.too_long import RowLimit
 from pipeline.words.phrases import NONE
@@ -51,11 +55,37 @@ class LengthFilter:
         ]
 
 
-def make_filters(
-    work: Work, sources: Sources, options: SelectConfig, benchmarks: Benchmarks | None
-) -> Generator[Phase[Any], None, list[Filter]]:
-    """The phases that prepare the filters, and then the filters in the order in which they apply."""
-    filters: list[Filter] = [LengthFilter(options.min_tokens or 0, options.max_tokens or 2**62, sources.limit)]
-    if benchmarks:
-        filters.append((yield from benchmarks.index(work, sources.inputs[0])))
-    return filters
+@dataclass(frozen=True)
+class Filters:
+    """All that can be checked of the filters' keys is checked when this is made, and so before any work."""
+
+    sources: Sources
+    length: LengthFilter
+    where: WhereFilter
+    domains: DomainList | None
+    quality: QualityFilter
+    benchmarks: Benchmarks | None
+
+    @classmethod
+    def of(cls, sources: Sources, options: SelectConfig) -> "Filters":
+        return cls(
+            sources,
+            LengthFilter(options.min_tokens or 0, options.max_tokens or 2**62, sources.limit),
+            WhereFilter.of(sources, options),
+            DomainList.of(sources, options) if options.blocked_domains is not None else None,
+            QualityFilter.of(sources, options),
+            Benchmarks.of(options) if options.benchmarks else None,
+        )
+
+    def prepare(self, work: Work) -> Generator[Phase[Any], None, tuple[list[Filter], Signatures]]:
+        """The phases that they need. Then the filters in the order in which they apply, and the quality measures."""
+        filters: list[Filter] = [self.length, self.where]
+        if self.domains:
+            filters.append((yield from self.domains.index(work)))
+        filters.append(self.quality)
+        if self.benchmarks:
+            filters.append((yield from self.benchmarks.index(work, self.sources.inputs[0])))
+        measures = Signatures({})
+        if self.quality.thresholds:
+            measures = yield from sign(work, self.sources, ["quality"], "measuring", self.quality.thresholds)
+        return filters, measures

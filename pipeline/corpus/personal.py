@@ -1,0 +1,81 @@
+"""The kinds of personal data that can be masked. Each pattern leans towards sparing what is not personal."""
+
+import ipaddress
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+# A number must not continue a word, or a longer number with dots or hyphens.
+_START = r"(?<![\w+])(?<!\d[.-])"
+_END = r"(?!\w|[.-]\d)"
+_PICTURES = re.compile(r"@\d+(\.\d)?x\.|\.(png|jpe?g|gif|svg|webp)$", re.IGNORECASE)
+_ISSUERS = re.compile(r"3[47]\d{13}|(4\d{3}|5[1-5]\d\d|2[2-7]\d\d|35\d\d|6011|6[245]\d\d)\d{12}")
+_LARGEST_VERSION_PART = 31
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`hint` is a looser pattern without look-around. `is_real` has the last word on what `pattern` finds."""
+
+    pattern: str
+    hint: str
+    is_real: Callable[[str], bool]
+    example: str
+    marker: str
+
+    def replacement(self, special: Collection[str]) -> str:
+        start, end = (f"<|{self.marker}_{side}|>" for side in ("start", "end"))
+        return start + self.example + end if start in special and end in special else self.example
+
+
+def _is_public_address(text: str) -> bool:
+    """One with only small parts is far more often a version or a section's number."""
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return address.is_global and not address.is_multicast and max(address.packed) > _LARGEST_VERSION_PART
+
+
+def _is_phone_number(text: str) -> bool:
+    return 9 <= len(re.findall(r"\d", text)) <= 15
+
+
+def _is_card_number(text: str) -> bool:
+    digits = re.sub(r"\D", "", text)
+    luhn = sum(sum(divmod(int(digit) * (1 + place % 2), 10)) for place, digit in enumerate(reversed(digits)))
+    return bool(_ISSUERS.fullmatch(digits)) and luhn % 10 == 0
+
+
+KINDS = {
+    "email": Kind(
+        r"(?<![\w.%+-])(?!git@[\w.-]+:\S)[\w.%+-]{1,256}@(?:[A-Za-z0-9-]{1,63}\.){1,12}[A-Za-z]{2,}(?!\w)",
+        r"[\w.%+-]@[\w-]+\.",
+        lambda text: not _PICTURES.search(text),
+        "email@example.com",
+        "email",
+    ),
+    "ip": Kind(
+        r"(?<!\w)(?<!\d\.)(?:\d{1,3}(?:\.\d{1,3}){3}"
+        r"|[23][0-9A-Fa-f]{3}(?::[0-9A-Fa-f]{0,4}){1,6}:[0-9A-Fa-f]{1,4})(?!\w|\.\d)",
+        r"\d\.\d{1,3}\.\d{1,3}\.\d|[23][0-9A-Fa-f]{3}:[0-9A-Fa-f]{0,4}:",
+        _is_public_address,
+        "192.0.2.1",
+        "ip",
+    ),
+    "phone": Kind(
+        rf"{_START}(?:\+[1-9]\d{{0,14}}(?:(?:[ .-]| ?\(\d{{1,4}}\) ?)\d{{1,12}}){{0,6}}"
+        rf"|(?:1[ -])?(?:\([2-9]\d\d\) ?|[2-9]\d\d-)\d{{3}}-\d{{4}}){_END}",
+        r"\+[1-9][\d ().-]{8}|\d{3}(\) ?|-)\d{3}-\d{4}",
+        _is_phone_number,
+        "+1-202-555-0100",
+        "tel",
+    ),
+    "card": Kind(
+        rf"{_START}(?:\d{{15,16}}|\d{{4}}(?:[ -]\d{{4}}){{3}}|\d{{4}}[ -]\d{{6}}[ -]\d{{5}}){_END}",
+        r"\d{4}[ -]?\d{4}[ -]?\d\d[ -]?\d\d",
+        _is_card_number,
+        "0000 0000 0000 0000",
+        "crd",
+    ),
+}

@@ -1,0 +1,65 @@
+"""Personal data is replaced before it is encoded, and is then in no file."""
+
+import json
+
+import pytest
+
+from pipeline.errors import RefusedError
+from tests.support import formats
+from tests.support.mill import contents
+from tests.support.talks import TEMPLATE, shown, talk, write
+
+ALL = ["email", "ip", "phone", "card"]
+MASKED = {
+    "a.b+c@mail.example.org": "email@example.com",
+    "93.184.216.34": "192.0.2.1",
+    "2606:2800:220:1::25c8": "192.0.2.1",
+    "+44 20 7946 0958": "+1-202-555-0100",
+    "(212) 555-0187": "+1-202-555-0100",
+    "4111 1111 1111 1111": "0000 0000 0000 0000",
+    "378282246310005": "0000 0000 0000 0000",
+}
+SPARED = (
+    "git@github.com:a/b logo@2x.png 10.0.0.200 1.2.3.4 1.93.184.216.34 2125550187 "
+    "4111 1111 1111 1112 978-212-555-0187-3 12:30:45"
+)
+
+
+@pytest.mark.parametrize("frame", ["{}", "见{}。", "some words " * 90 + "({}), and\n" + "more " * 90])
+def test_each_kind_is_replaced_and_what_only_looks_like_it_is_spared(mill, frame):
+    mill.write("a.jsonl", [frame.format(text) for text in (*MASKED, SPARED)])
+    assert mill.run(corpus__mask=ALL).stats["masked"] == {"card": 2, "email": 1, "ip": 2, "phone": 2}
+    assert mill.texts() == [frame.format(text) for text in (*MASKED.values(), SPARED)]
+    with pytest.raises(RefusedError, match="corpus.mask_with.ip"):
+        mill.run(corpus__mask=["email"])
+
+
+def test_a_special_token_in_the_replacement_is_the_token_and_in_a_document_is_text(mill):
+    mill.write("a.jsonl", ["<|user|> wrote to ann@example.org"])
+    done = mill.cli(corpus__mask="email", corpus__mask_with__email="<|user|>someone")
+    assert mill.texts() == ["<|user|> wrote to <|user|>someone"], done.stderr
+    (marker,) = (token for token in mill.json("stats")["special_tokens"] if token["token"] == "<|user|>")
+    assert (mill.rows()[0]["input_ids"].count(marker["id"]), marker["inserted"], marker["literals"]) == (1, 1, 1)
+
+
+def test_messages_and_calls_are_masked_whatever_escape_stands_before(mill):
+    (mill.folder / "t.jinja").write_text(TEMPLATE.replace("Bot: {{ m.content }}", "Bot: {{ m.tool_calls|tojson }}"))
+    call = {"name": "f", "arguments": json.dumps({"to": "x\nann@example.org"})}
+    write(mill, [*talk("</s>\n93.184.216.34"), {"role": "assistant", "tool_calls": [call]}])
+    keys = {"chat__template": mill.folder / "t.jinja", "corpus__messages_field": "messages"}
+    mill.run(**keys, corpus__mask=ALL, corpus__mask_with={"ip": "<s>"})
+    assert "</s>\n<s><|/user|>" in shown(mill)[0] and "x\\nemail@example.com" in shown(mill)[0]
+    roles = mill.json("manifest")["tokenizer"]["role_ids"]
+    assert [mill.rows()[0]["input_ids"].count(roles[role]) for role in ("bos", "eos")] == [2, 1]
+
+
+def test_no_file_has_a_masked_string_and_its_id_can_still_be_purged(mill):
+    secret = "zanzibar@quuxly.org"
+    records = [{"id": secret, "url": f"mailto:{secret}", "text": f"<|endoftext|> {secret} " * 99}, {secret: 1}]
+    mill.write("a.jsonl", formats.lines([*records, {"id": "other", "text": "other words"}]))
+    mill.keys |= {"tokenizer__path": None, "tokenizer__preset": "byte-bpe", "train__vocab_size": 270}
+    mill.keys |= {"corpus__mask": ["email"], "corpus__keep_fields": ["url"], "corpus__max_bad_fraction": 1}
+    mill.run()
+    assert not [name for name, data in contents(mill.out).items() if b"zanz" in data or b"quux" in data]
+    (mill.folder / "ids").write_text(secret)
+    assert mill.purge(corpus__blocklist=mill.folder / "ids").matched == 1 and len(mill.rows()) == 1

@@ -1,0 +1,102 @@
+"""What begins to matter at billions of tokens, with smaller constants."""
+
+import pytest
+
+from pipeline.corpus import units
+from pipeline.corpus.shard import Shard
+from pipeline.jobs import scan
+from pipeline.packing import order
+from pipeline.selection import documents
+from pipeline.storage.disk import DiskStorage
+from tests.support import formats, servers, texts
+from tests.support.mill import configure, read_table
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "form"),
+    [(25_000, 2 * 10**9, ("parquet", None)), (25_000, 10**9, ("jsonl", "gzip")), (100_000, 10**8, ("jsonl", "zstd"))],
+)
+def test_a_huge_corpus_has_few_enough_units_to_be_mapped(count, size, form):
+    planned = units.divide([Shard(f"{n:06}", "", size, "", *form) for n in range(count)], configure().corpus)
+    assert 5000 < len(planned) <= 30_000 and sum(len(unit.shards) for unit in planned) == count
+
+
+def test_a_file_keeps_its_units_when_the_corpus_outgrows_them(mill, monkeypatch):
+    monkeypatch.setattr(units, "MOST_UNITS", 12)
+    mill.keys |= {"corpus__split_mb": 0.002, "output__part_mb": 0.02}
+    lines = [f"line {number} " * 10 for number in range(200)]
+    mill.write("a.jsonl", lines)
+    first = mill.run().made
+    mill.write("b.jsonl", lines * 3)
+    result = mill.run()
+    assert first > 5 and result.reused == first and len(mill.json("manifest")["parts"]) <= 12
+    assert mill.texts() == lines * 4 and mill.run().status == "unchanged" and mill.verify().ok
+
+
+@pytest.fixture
+def many(mill, monkeypatch):
+    monkeypatch.setattr(scan, "TASK_BYTES", 1)
+    for number in range(6):
+        mill.write(f"{number}.jsonl", formats.lines({"id": f"{number}-{n}", "text": f"t{number}{n}"} for n in range(3)))
+    mill.run()
+    return mill
+
+
+def test_shares_of_verify_read_each_part_once_and_the_last_run_has_the_verdict(many, caplog):
+    next(many.out.glob("parts/*.arrow")).write_bytes(b"")
+    assert many.verify(task__index=0, task__count=2).is_share
+    many.verify(task__index=1, task__count=2)
+    caplog.set_level("INFO")
+    assert len(many.verify().problems) == 1 and "verifying" not in caplog.text
+    assert not DiskStorage(str(many.out)).files(scan.SCANS)
+
+
+def test_a_new_blocklist_a_search_and_a_purge_go_through_workers_and_shares(many):
+    assert [found.id for found in many.show(show__text="t4").documents] == ["4-0", "4-1", "4-2"]
+    many.keys["corpus__blocklist"] = many.folder / "ids"
+    (many.folder / "ids").write_text("3-1")
+    assert sum(many.run(task__index=index, task__count=2).made for index in (0, 1, 0)) == 1
+    assert many.purge().matched == 1 and len(many.rows()) == 17
+
+
+@pytest.mark.slow
+def test_the_requests_of_a_refresh_and_of_gc_follow_what_changed(new_mill, bucket, s3_port):
+    def requests(count):
+        mill = new_mill()
+        mill.keys["output__dir"] = f"{bucket}/{count}"
+        for number in range(count):
+            mill.write(f"{number:03}.jsonl", [str(number)])
+        mill.run()
+        mill.write("new.jsonl", ["new"])
+        with servers.serving(servers.Relay(s3_port)) as relay:
+            mill.environment["AWS_ENDPOINT_URL"] = relay.url
+            assert mill.cli().returncode == mill.cli("gc", gc__keep=1).returncode == 0
+        return len(relay.requests)
+
+    assert requests(60) < requests(6) + 25
+
+
+def test_near_deduplication_needs_under_200_bytes_of_scratch_for_a_short_document(mill, monkeypatch):
+    words = texts.prose()
+    mill.write("a.jsonl", [f"{n} " + " ".join(words[n % 999 :: 7 + n // 999][:25]) for n in range(5000)])
+    mill.run()
+    peaks = []
+
+    def delete(self, paths, real=DiskStorage.delete):
+        peaks.append(sum(entry.size for entry in self.files(".tokenmill/work").values()))
+        real(self, paths)
+
+    monkeypatch.setattr(DiskStorage, "delete", delete)
+    mill.select(select__dedup="near", select__dir=mill.folder / "s")
+    assert 50 < max(peaks) / 5000 < 200
+
+
+def test_a_huge_pack_has_a_bounded_number_of_files(mill, monkeypatch):
+    mill.write("a.jsonl", texts.real(60))
+    mill.run()
+    mill.pack(pack__dir=mill.folder / "a", pack__length=64)
+    monkeypatch.setattr(documents, "WINDOW", 1000)
+    monkeypatch.setattr(order, "MOST_TASKS", 3)
+    mill.pack(pack__dir=mill.folder / "b", pack__length=64)
+    assert len(list(mill.folder.glob("b/train/*.arrow"))) == 3
+    assert read_table(mill.folder / "a/train") == read_table(mill.folder / "b/train")

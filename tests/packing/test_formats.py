@@ -1,0 +1,100 @@
+"""Each trainer's files, read as their descriptions say, and by the trainers' own code."""
+
+import gzip
+import struct
+import subprocess
+from itertools import chain, pairwise
+
+import numpy as np
+import pytest
+
+from pipeline.selection import documents
+from tests.support import needs, texts
+
+
+def megatron(stem):
+    index = stem.with_suffix(".idx").read_bytes()
+    lengths = np.frombuffer(index, "<i4", struct.unpack_from("<Q", index, 18)[0], 34)
+    return np.split(np.fromfile(stem, "<u2"), np.cumsum(lengths)[:-1])
+
+
+def nanotron(path):
+    ids = np.fromfile(path, "<u2")
+    first, count, _ = path.with_suffix(".ds.metadata").read_text().split("\n")
+    assert first.endswith("/tokenizer|2") and int(count) == len(ids)
+    return [ids[a:b] for a, b in pairwise([0, *np.fromfile(f"{path}.index", "<u8").tolist()])]
+
+
+def olmo(path):
+    lines = gzip.decompress(path.with_suffix(".csv.gz").read_bytes()).split()
+    return [np.fromfile(path, "<u2")[slice(*map(int, line.split(b",")))] for line in lines]
+
+
+def llmc(path):
+    ids = np.fromfile(path, "<u2", offset=1024)
+    assert np.fromfile(path, "<i4", 256).tolist() == [20240520, 1, len(ids), *[0] * 253]
+    return np.split(ids, np.flatnonzero(ids == 1)[:-1] + 1)
+
+
+READERS = {megatron: "corpus-*.bin", nanotron: "train/*.ds", olmo: "train/*.npy", llmc: "train/*.bin"}
+
+
+@pytest.fixture(scope="module")
+def source(new_mill):
+    mill = new_mill()
+    for number in range(3):
+        mill.write(f"{number}.jsonl", [f"{number} {text}" for text in texts.real(30, 900)])
+    mill.run()
+    return mill
+
+
+@pytest.mark.parametrize("read", READERS)
+def test_parts_hold_every_document_and_end_near_their_size(source, tmp_path, monkeypatch, read):
+    monkeypatch.setattr(documents, "WINDOW", 7000)
+    keys = {"export__dir": tmp_path, "export__format": read.__name__, "export__part_tokens": "5k"}
+    source.export(**keys)
+    parts = [[ids.tolist() for ids in read(path)] for path in sorted(tmp_path.glob(READERS[read]))]
+    original = [row["input_ids"] for row in source.rows()]
+    found = list(chain(*parts))
+    assert sorted(found) == sorted(original) and (found == original) == (read in (megatron, olmo))
+    sizes = [sum(map(len, part)) for part in parts]
+    assert len(sizes) > 4 and all(abs(size - 5000) < max(map(len, original)) for size in sizes[:-1])
+    assert source.export(**keys).up_to_date and source.verify(export__dir=tmp_path).ok
+
+
+def test_the_command_prints_the_trainers_arguments_and_a_new_format_replaces_the_old(source, tmp_path):
+    assert f"--data-path {tmp_path}/corpus --split 100,0,0" in source.cli("export", export__dir=tmp_path).stdout
+    keys = {"export__dir": tmp_path, "select__validation_fraction": 0.2}
+    assert f"--valid-data-path {tmp_path}/corpus_validation" in source.cli("export", **keys).stdout
+    assert f"-j '{tmp_path}/validation/*.bin'" in source.cli("export", **keys, export__format="llmc").stdout
+    assert not list(tmp_path.glob("corpus*"))
+
+
+READ_BY_THEM = {
+    "nanotron": """
+from datatrove.utils.dataset import DatatroveFolderDataset
+rows = DatatroveFolderDataset("train", seq_len=63, token_size=2)
+print(*(id for n in range(len(rows)) for id in rows[n]["input_ids"].tolist()))
+""",
+    "olmo": """
+import glob, numpy
+from olmo_core.data import NumpyFSLDataset
+from olmo_core.data.utils import iter_document_indices
+paths = sorted(glob.glob("train/*.npy"))
+for path in paths:
+    by_eos = list(iter_document_indices(path, eos_token_id=1, dtype=numpy.uint16, use_array_if_local=True))
+    assert by_eos == list(iter_document_indices(path, use_array_if_local=False))
+rows = NumpyFSLDataset(*paths, sequence_length=64, pad_token_id=0, eos_token_id=1, vocab_size=1000, dtype=numpy.uint16)
+print(*(id for n in range(len(rows)) for id in rows[n]["input_ids"].tolist()))
+""",
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("read", [nanotron, olmo])
+def test_the_trainers_own_reader_gives_our_ids(source, tmp_path, read):
+    source.export(export__dir=tmp_path, export__format=read.__name__, export__part_tokens="9k")
+    parts = [np.concatenate(read(path)).tolist() for path in sorted(tmp_path.glob(READERS[read]))]
+    python = needs.environment("heavy", "test-heavy")
+    theirs = subprocess.check_output([python, "-c", READ_BY_THEM[read.__name__]], cwd=tmp_path)
+    assert list(map(int, theirs.split())) == [id for ids in parts for id in ids[: len(ids) // 64 * 64]]

@@ -1,0 +1,78 @@
+"""Mixes in stages, and the tokens that a model will see."""
+
+from collections import Counter
+from itertools import chain
+
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline import MixSource, MixStage
+from pipeline.errors import ConfigError, RefusedError
+from tests.support.mill import cli, read_table
+from tests.support.talks import TEMPLATE, talk, write
+
+STABLE = {"stable": MixStage(tokens="3k", weights={"web": 80, "code": 20})}
+BOTH = STABLE | {"anneal": MixStage(tokens=2000, weights={"web": 50, "code": 50}, length=128)}
+
+
+@pytest.fixture(scope="module")
+def mix(new_mill):
+    mills = {"web": new_mill(), "code": new_mill()}
+    for (name, mill), count in zip(mills.items(), (600, 120), strict=True):
+        mill.write("a.jsonl", [f"{name} {number}" for number in range(count)])
+        mill.run()
+    mills["web"].keys["mix__sources"] = {name: MixSource(dir=mill.out) for name, mill in mills.items()}
+    return mills["web"]
+
+
+def documents(mix, folder):
+    return [mix.decode(ids) for ids in read_table(folder)["input_ids"].to_pylist()]
+
+
+def test_a_stage_goes_on_where_the_one_before_stopped(mix, tmp_path):
+    keys = {"mix__stages": BOTH, "select__validation_fraction": 0.1, "pack__strategy": "none"}
+    figures = mix.pack(**keys, pack__dir=tmp_path).figures
+    stable, anneal, held = (documents(mix, tmp_path / n) for n in ("train_stable", "train_anneal", "validation_code"))
+    uses = Counter(stable + anneal)
+    assert max(count for text, count in uses.items() if "web" in text) == 1 and not uses.keys() & set(held)
+    assert {uses[f"code {number}"] for number in range(120) if f"code {number}" not in held} == {1, 2}
+    assert len(set(stable)) == len(stable)
+    for stage, wanted in zip(figures["stages"], ([2400, 600], [1000, 1000]), strict=True):
+        assert [source["tokens"] for source in stage["sources"]] == pytest.approx(wanted, abs=10)
+
+
+def test_a_later_stage_changes_no_earlier_row_and_all_tokens_are_counted(mix, tmp_path):
+    mix.pack(mix__stages=STABLE, pack__dir=tmp_path / "a", pack__length=64)
+    mix.pack(mix__stages=BOTH, pack__dir=tmp_path / "b", pack__length=64, select__validation_fraction=0)
+    stable, anneal = (read_table(tmp_path / f"b/train_{name}")["input_ids"].to_pylist() for name in BOTH)
+    assert stable == read_table(tmp_path / "a/train_stable")["input_ids"].to_pylist()
+    assert (len(stable[0]), len(anneal[0])) == (64, 128)
+    mix.export(mix__stages=BOTH, export__dir=tmp_path / "e")
+    assert (tmp_path / "e/corpus_train_anneal.bin").stat().st_size == 2 * sum(map(len, anneal))
+    for folder in "be":
+        counted = pq.read_table(tmp_path / folder / "tokens.parquet").to_pydict()
+        assert dict(zip(counted["id"], counted["count"], strict=True)) == Counter(chain(*stable, *anneal))
+    mix.select(mix__stages=BOTH, select__dir=tmp_path / "s")
+    seen, never = (tmp_path / "s/report.html").read_text().split("It will never see")
+    assert "anneal" in seen and "&lt;/s&gt;" in seen and "&lt;s&gt;" in never
+
+
+def test_stages_on_a_command_line_and_their_mistakes(mix):
+    words = [f"mix.sources.web.dir={mix.out}", "mix.stages.z.tokens=1k", "mix.stages.z.weights.web=1"]
+    assert "Stage z:" in cli("select", *words).stdout
+    with pytest.raises(RefusedError, match="passes over code"):
+        mix.select(mix__stages=BOTH, mix__max_epochs=1)
+    with pytest.raises(ConfigError, match="names no source: books"):
+        mix.select(mix__stages={"a": MixStage(tokens=1, weights={"books": 1})})
+
+
+def test_shares_by_trained_tokens(mix, mill):
+    (mill.folder / "t.jinja").write_text(TEMPLATE)
+    write(mill, *(talk("Q" * 30, f"{number}") for number in range(300)))
+    mill.run(chat__template=mill.folder / "t.jinja", corpus__messages_field="messages")
+    sources = {"chat": MixSource(dir=mill.out, weight=1), "web": MixSource(dir=mix.out, weight=1)}
+    result = mill.pack(mix__sources=sources, mix__by="trained_tokens", mix__tokens=1000, pack__dir=mill.folder / "p")
+    assert [source["trained_tokens"] for source in result.figures["sources"]] == pytest.approx([500, 500], abs=10)
+    assert sum(chain(*read_table(mill.folder / "p/train")["assistant_masks"].to_pylist())) == pytest.approx(
+        1000, abs=20
+    )
