@@ -111,7 +111,7 @@ lint: $(VENV)/.dev ## Run ruff, mypy and the check of the layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed $(ORACLE)/.installed ## Time us and our peers on CORPUS and PROSE (see docs/performance.md)
+bench: $(VENV)/.dev $(ORACLE)/.installed ## Time us and our peers on CORPUS and PROSE (see docs/performance.md)
 	$(BIN)/python scripts/bench/bench.py --corpus "$$CORPUS" --prose "$$PROSE" --peers $(ORACLE)/bin/python \
 		--oracle $(ORACLE)/bin/python --tokenizers ../shared/recent-tokenizers ../shared/real-tokenizers $(ARGS)
 
@@ -158,6 +158,5 @@ $(LOWEST)/.installed: $(VENV)/.dev
 
 $(HEAVY)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(HEAVY)
-	$(HEAVY)/bin/python $(PIP) --editable . torch==2.13.0 megatron-core==0.16.1 transformers trl datatrove==0.10.1
-	$(HEAVY)/bin/python $(PIP) ai2-olmo-core
+	$(HEAVY)/bin/python $(PIP) --editable . torch==2.13.0 megatron-core==0.16.1 transformers trl datatrove==0.10.1 ai2-olmo-core==3.0.0
 	@touch $@

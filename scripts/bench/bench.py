@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 
 import conversations
+import filtering
+import growth
 import packing
 import selecting
 import tokenizing
@@ -38,6 +40,11 @@ SECTIONS = {
             selecting.dedup_recall,
             selecting.dedup_peer,
             selecting.dedup_scale,
+            filtering.quality,
+            filtering.domains,
+            filtering.masking,
+            filtering.exports,
+            growth.growth,
         ),
     }.items()
     for section in sections

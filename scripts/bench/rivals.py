@@ -103,6 +103,29 @@ def minhash_with_datatrove(tokenizer: str, out: Path, shards: list[str]) -> None
         LocalPipelineExecutor(steps, tasks=tasks, workers=2, logging_dir=str(out / f"logs-{number}")).run()
 
 
+def _filter_shard(filters: list[Any], shard: str) -> None:
+    import gzip
+    import json
+
+    from datatrove.data import Document
+
+    with gzip.open(shard) as file:
+        for line in file:
+            for own in filters:
+                own.filter(Document(json.loads(line)["text"], ""))
+
+
+def filters_of_datatrove(tokenizer: str, out: Path, shards: list[str]) -> None:
+    """Every document meets all three sets, as ours do. With no shards, this is its start-up."""
+    from datatrove.data import Document
+    from datatrove.pipeline import filters as kinds
+
+    filters = [kinds.GopherQualityFilter(), kinds.GopherRepetitionFilter(), kinds.FineWebQualityFilter()]
+    filters[0].filter(Document("This loads the word splitter.", ""))
+    with multiprocessing.Pool(2) as pool:
+        pool.starmap(_filter_shard, [(filters, shard) for shard in shards])
+
+
 def with_datasets(tokenizer: str, out: Path, shards: list[str]) -> None:
     import datasets
     import tokenizers

@@ -43,7 +43,9 @@ def test_a_special_token_in_the_replacement_is_the_token_and_in_a_document_is_te
 
 
 def test_messages_and_calls_are_masked_whatever_escape_stands_before(mill):
-    (mill.folder / "t.jinja").write_text(TEMPLATE.replace("Bot: {{ m.content }}", "Bot: {{ m.tool_calls|tojson }}"))
+    (mill.folder / "t.jinja").write_text(
+        TEMPLATE.replace("Bot: {{ m.content }}", "Bot: {{ m.content }}{{ m.get('tool_calls', '')|tojson }}")
+    )
     call = {"name": "f", "arguments": json.dumps({"to": "x\nann@example.org"})}
     write(mill, [*talk("</s>\n93.184.216.34"), {"role": "assistant", "tool_calls": [call]}])
     keys = {"chat__template": mill.folder / "t.jinja", "corpus__messages_field": "messages"}

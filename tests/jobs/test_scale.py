@@ -1,5 +1,7 @@
 """What begins to matter at billions of tokens, with smaller constants."""
 
+import random
+
 import pytest
 
 from pipeline.corpus import units
@@ -55,7 +57,7 @@ def test_a_new_blocklist_a_search_and_a_purge_go_through_workers_and_shares(many
     assert [found.id for found in many.show(show__text="t4").documents] == ["4-0", "4-1", "4-2"]
     many.keys["corpus__blocklist"] = many.folder / "ids"
     (many.folder / "ids").write_text("3-1")
-    assert sum(many.run(task__index=index, task__count=2).made for index in (0, 1, 0)) == 1
+    assert sum(many.run(task__index=index, task__count=2).made for index in (0, 1, 0, 1)) == 1
     assert many.purge().matched == 1 and len(many.rows()) == 17
 
 
@@ -78,7 +80,7 @@ def test_the_requests_of_a_refresh_and_of_gc_follow_what_changed(new_mill, bucke
 
 def test_near_deduplication_needs_under_200_bytes_of_scratch_for_a_short_document(mill, monkeypatch):
     words = texts.prose()
-    mill.write("a.jsonl", [f"{n} " + " ".join(words[n % 999 :: 7 + n // 999][:25]) for n in range(5000)])
+    mill.write("a.jsonl", [" ".join(random.Random(n).sample(words, 25)) for n in range(5000)])
     mill.run()
     peaks = []
 

@@ -1,7 +1,9 @@
 """Follow a page of the manual as a reader does: save its files, and type its commands."""
 
+import gzip
 import json
 import os
+import random
 import re
 import subprocess
 import sys
@@ -28,14 +30,30 @@ def block(page, language):
     return found
 
 
+def wet_record(number, text, language, host):
+    head = (
+        f"WARC/1.0\r\nWARC-Type: conversion\r\nWARC-Target-URI: https://{host}/\r\nWARC-Record-ID: page-{number}\r\n"
+        f"WARC-Identified-Content-Language: {language}\r\nContent-Length: {len(text.encode())}\r\n\r\n"
+    )
+    return f"{head}{text}\r\n\r\n".encode()
+
+
 def lay_out_inputs(folder):
-    """What the guides say that the reader has. The second page is a copy, and the third a leak."""
+    """What the guides say that the reader has. Of the pages, the second is a copy, the third a leak, and the next three junk."""
     tiny.save(folder / "model", tiny.files() | {"chat_template.jinja": TEMPLATE})
     words = texts.prose()
-    pages = [" ".join(words[start : start + 40]) for start in (0, *range(0, 2400, 40))]
+    plain = sorted({word.lower() for word in words if word.isalpha() and 3 < len(word) < 10})
+    pages = [" ".join(random.Random(seed).sample(plain, 60)) + "." for seed in (0, *range(60))]
+    pages[5:7] = ["Buy now!", f"Write to ann@example.org about {pages[6]}"]
+    crawl = [
+        wet_record(n, text, "deu" if n == 3 else "eng", "spam.example" if n == 4 else "good.example")
+        for n, text in enumerate(pages)
+    ]
     turns = [[{"from": "human", "value": "Question? " * 5}, {"from": "gpt", "value": answer}] for answer in ANSWERS]
     talks = [json.loads(block("docs/guide-chat.md", "json")), *({"conversations": each} for each in turns)]
     files = {
+        "crawl/a.warc.wet.gz": gzip.compress(b"".join(crawl)),
+        "blocked.txt": b"spam.example",
         "raw/web/pages.jsonl": formats.lines({"id": f"page-{n}", "text": text} for n, text in enumerate(pages)),
         **{f"raw/code/{number}.py": text.encode() for number, text in enumerate(texts.real(8, 400))},
         "evals/quiz.jsonl": formats.lines([{"question": pages[2]}]),

@@ -52,8 +52,11 @@ class DomainList:
 
     @classmethod
     def of(cls, sources: Sources, options: SelectConfig) -> "DomainList":
+        """In a mix, a source of plain text files, such as code, has no URLs to be asked for."""
+        with_urls = [source for source in sources.inputs if options.url_field in source.snapshot.schema.names]
         for source in sources.inputs:
-            source.require_column(options.url_field, "select.blocked_domains needs select.url_field, and")
+            if not with_urls or source.snapshot.manifest.recipe.entries["corpus.format"] != "text":
+                source.require_column(options.url_field, "select.blocked_domains needs select.url_field, and")
         path = str(options.blocked_domains)
         with _open(path) as file:
             return cls(path, checksum_of(blocks_of(file)), options.url_field)
@@ -124,6 +127,8 @@ class DomainFilter:
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
         import pyarrow.compute as pc
 
+        if self.field not in rows.schema.names:
+            return np.full(len(candidates), NONE)
         found = pc.extract_regex(arrays.take(rows[self.field], candidates), _HOST)
         hosts = found.flatten()[0].dictionary_encode(null_encoding="encode")
         labels = [_plain(host or "").split(".") for host in hosts.dictionary.to_pylist()]
