@@ -158,5 +158,6 @@ $(LOWEST)/.installed: $(VENV)/.dev
 
 $(HEAVY)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(HEAVY)
-	$(HEAVY)/bin/python $(PIP) --editable . torch==2.13.0 megatron-core==0.16.1 transformers trl datatrove==0.10.1 ai2-olmo-core==3.0.0
+	$(HEAVY)/bin/python $(PIP) torch==2.13.0 ai2-olmo-core==3.0.0 # apart, or it would hold transformers back
+	$(HEAVY)/bin/python $(PIP) --editable . megatron-core==0.16.1 transformers trl datatrove==0.10.1
 	@touch $@

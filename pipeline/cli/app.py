@@ -6,7 +6,6 @@ import os
 import pickle
 import signal
 import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -33,8 +32,8 @@ def _terminate(*_: object) -> NoReturn:
 def _stop_again(lost: "sys.UnraisableHookArgs") -> None:
     """Python drops an exception that a signal raises inside a callback, such as those around a fork."""
     if isinstance(lost.exc_value, KeyboardInterrupt | _Terminated):
-        number = signal.SIGTERM if isinstance(lost.exc_value, _Terminated) else signal.SIGINT
-        threading.Timer(0.001, os.kill, (os.getpid(), number)).start()
+        signal.signal(signal.SIGALRM, _terminate if lost.exc_type is _Terminated else signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.01)  # starting a thread would wait, and the signal be lost in here
     else:
         sys.__unraisablehook__(lost)
 

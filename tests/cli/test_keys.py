@@ -19,7 +19,7 @@ def test_a_key_without_effect_gets_a_warning_and_no_error(mill):
     for shown in (
         "pack.seed (see mix.seed)",
         "corpus.exclude (see mix.",
-        "without executor=slurm: executor.time",
+        "or executor=ray: executor.time",
     ):
         assert shown in done.stderr
     assert "warning:" not in cli("export", *words).stderr
@@ -35,7 +35,7 @@ def test_every_key_is_read_by_some_command():
         ("run", {"snapshot": 1}),
         ("run", {"tokenizer__path": ".", "train__seed": 1}),
         ("run", {"task__index": 0, "gates__max_drift": 0.1}),
-        ("verify", {"workers": 2}),
+        ("gc", {"workers": 2}),
         ("pack", {"pack__pad_id": 0}),
         ("pack", {"select__split_seed": 1}),
         ("pack", {"pack__fim_spm_rate": 1}),

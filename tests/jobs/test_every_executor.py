@@ -132,7 +132,7 @@ def test_a_damaged_work_file_is_made_again(clean, tmp_path, job):
     mill, expected = clean
     keys = {JOBS[job]: tmp_path}
     getattr(mill, job)(**keys, task__index=0, task__count=1)
-    files = sorted(tmp_path.glob(".tokenmill/work/*/*/*"))
+    files = sorted(path for path in tmp_path.glob(".tokenmill/work/*/**/*") if path.is_file())
     for path in files:
         if path.parent.name in ("packing", "joining"):
             path.unlink()

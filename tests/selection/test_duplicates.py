@@ -142,7 +142,7 @@ def test_copies_go_across_a_mix_and_before_the_split(new_mill, tmp_path):
         ids for split in result.figures["splits"] for ids in read_table(tmp_path / split)["input_ids"].to_pylist()
     ]
     assert sorted(packed) == sorted(row["input_ids"] for row in one.rows()[:20] + two.rows())
-    assert result.figures["removed"] == {"length": 0, "benchmark": 0, "exact": 10, "near": 10}
+    assert {reason: count for reason, count in result.figures["removed"].items() if count} == {"exact": 10, "near": 10}
 
 
 def test_a_document_that_an_earlier_step_left_out_displaces_none(mill):

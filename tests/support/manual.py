@@ -39,7 +39,7 @@ def wet_record(number, text, language, host):
 
 
 def lay_out_inputs(folder):
-    """What the guides say that the reader has. Of the pages, the second is a copy, the third a leak, and the next three junk."""
+    """What the guides say that the reader has. Page 1 is a copy, page 2 a leak, and the next three are junk."""
     tiny.save(folder / "model", tiny.files() | {"chat_template.jinja": TEMPLATE})
     words = texts.prose()
     plain = sorted({word.lower() for word in words if word.isalpha() and 3 < len(word) < 10})

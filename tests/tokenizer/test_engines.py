@@ -160,14 +160,14 @@ def test_the_engine_is_not_in_the_recipe(mill):
 
 
 def faulty(monkeypatch, trigger):
-    encode = GigatokenEngine.encode
+    encode = GigatokenEngine.encode_ended
 
-    def wrong(self, given):
-        ids = encode(self, given)
-        rows = [ids[n][:-1] if trigger in text else ids[n] for n, text in enumerate(given.as_strings().to_pylist())]
+    def wrong(self, given, end):
+        ids = encode(self, given, end)
+        rows = [ids[n][1:] if trigger in text else ids[n] for n, text in enumerate(given.as_strings().to_pylist())]
         return Ragged.from_rows(rows, "uint32")
 
-    monkeypatch.setattr(GigatokenEngine, "encode", wrong)
+    monkeypatch.setattr(GigatokenEngine, "encode_ended", wrong)
 
 
 def test_a_failed_parity_probe_leaves_gigatoken_out(monkeypatch, tiny_tokenizer):
