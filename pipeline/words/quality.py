@@ -2,6 +2,7 @@
 
 A word is a run of letters, accents and digits. Any other visible character is a word too, but a run of dots or of
 hyphens is one, and a single mark between two letters or digits joins them, unless it is a dash or a slash.
+An apostrophe there starts a word, as in `it` and `'s`.
 """
 
 import re
@@ -23,6 +24,7 @@ STOP_WORDS = "the be to of and that have with"
 _SHORT_LINE = 30
 _OF_A_SCRIPT = 0.2
 _NEWLINE, _DOT, _HYPHEN, _HASH, _ELLIPSIS, _BULLET = map(ord, "\n.-#…•")
+_APOSTROPHE, _CURLY_APOSTROPHE = map(ord, "'\u2019")
 _ENDS_A_SENTENCE = re.compile(
     r"(?!.*INVERTED).*(FULL STOP|QUESTION MARK|EXCLAMATION MARK|DANDA|SIGN KHAN|MARK SHAD|MYANMAR SIGN SECTION)"
 )
@@ -108,7 +110,8 @@ class _Documents:
         inside[1:-1] |= self.are(_Is.JOINER)[1:-1] & inside[:-2] & inside[2:]
         goes_on = np.zeros(len(points) + 1, bool)
         is_run = (points[1:] == points[:-1]) & ((points[1:] == _DOT) | (points[1:] == _HYPHEN))
-        goes_on[1:-1] = inside[1:] & inside[:-1] | is_run
+        is_apostrophe = (points[1:] == _APOSTROPHE) | (points[1:] == _CURLY_APOSTROPHE)
+        goes_on[1:-1] = inside[1:] & inside[:-1] & ~is_apostrophe | is_run
         ink = ~self.are(_Is.SPACE)
         return np.flatnonzero(ink & ~goes_on[:-1]), np.flatnonzero(ink & ~goes_on[1:]) + 1
 
@@ -136,7 +139,7 @@ def _of_words(documents: _Documents) -> dict[str, Floats]:
     lengths = ends - starts
     owners = documents.owners(starts)
     count = documents.total(owners)
-    is_real = documents.are(_Is.ALPHANUMERIC)[starts]
+    is_real = documents.are(_Is.ALPHANUMERIC)[ends - 1]
     real = documents.total(owners, is_real)
     has_letter = np.logical_or.reduceat(documents.are(_Is.LETTER), starts) if len(starts) else is_real
     dots = documents.total(owners, (points[starts] == _DOT) * (lengths // 3))
@@ -188,7 +191,7 @@ def _of_lines(documents: _Documents) -> dict[str, Floats]:
         **_of_paragraphs(documents, starts[lengths > 0], ends[lengths > 0], ink_starts, ink_ends),
         "repeated_lines": _share(total(owners, is_counted), total(owners, is_item)),
         "repeated_line_chars": _share(total(owners, lengths * is_counted), documents.sizes),
-        "punctuated_lines": _share(total(own, documents.are(_Is.FULL_STOP)[ink_ends - 1]), total(own)),
+        "punctuated_lines": _share(total(own, documents.are(_Is.FULL_STOP)[ends[inked] - 1]), total(own)),
         "short_lines": _share(total(own, lengths[inked] <= _SHORT_LINE), total(own)),
         "copied_line_chars": _share(total(own, (lengths * is_repeat)[inked]), without_newlines),
     }
