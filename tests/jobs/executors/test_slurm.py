@@ -149,7 +149,9 @@ def test_it_submits_again_for_a_task_that_was_stopped_while_it_made_progress(bat
     slurm("scancel", *running().values())
     _, log = process.communicate(timeout=150)
     assert process.returncode == 0, log
-    assert batch.result() == batch.from_scratch() and list(batch.out.glob("slurm/*/plan-1.pickle"))
+    assert sum("submitted 1 task" in path.read_text() for path in batch.out.glob("slurm/*/*.out")) == 1
+    batch.run(output__dir=batch.folder / "local", workers=2)
+    assert data(batch.out) == data(batch.folder / "local")
 
 
 @pytest.mark.slow
