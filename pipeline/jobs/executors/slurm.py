@@ -205,14 +205,15 @@ class _Follower(Slurm):
         return None
 
     def _is_cut_short(self, phase: Phase[Any], missing: set[str]) -> bool:
-        """Whether some task ran out of time, or was killed, while it made progress. Any other that failed raises."""
+        """Whether a task ran out of time, or was killed, while the array made progress. Any other failure raises."""
         lines = []
         has_progressed = has_failed = False
         for index, share in enumerate(self._plan.shares):
-            self.made += phase.is_counted * sum(task.name not in missing for task in share)
+            done = sum(task.name not in missing for task in share)
+            self.made += phase.is_counted * done
+            has_progressed |= done > 0
             if undone := [task.name for task in share if task.name in missing and not phase.is_outdated(task)]:
                 note = _failure_of(self._file, index)
-                has_progressed |= any(task.name not in missing for task in share)
                 has_failed |= note.exists()
                 cause = (
                     pickle.loads(note.read_bytes()).message

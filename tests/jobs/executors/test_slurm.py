@@ -47,7 +47,7 @@ def test_it_waits_and_publishes_the_rows_of_a_local_run(batch):
     assert json.loads(submit(batch).stdout)["status"] == "unchanged"
 
 
-def test_a_cancelled_task_is_named_and_submitting_again_does_only_its_share(batch):
+def test_a_task_that_is_cancelled_again_is_named_and_a_new_submission_does_only_its_share(batch):
     process = batch.start(executor="slurm", executor__tasks=2, executor__sbatch__hold="true")
     jobs = until(lambda: len(jobs := queue()) == 3 and jobs)
     (victim,) = [job for job in jobs if job.endswith("_1")]
@@ -55,9 +55,12 @@ def test_a_cancelled_task_is_named_and_submitting_again_does_only_its_share(batc
     assert (second.returncode, "still in Slurm's queue" in second.stderr) == (75, True)
     slurm("scancel", victim)
     slurm("scontrol", "release", ",".join(job for job in jobs if job != victim))
+    again = until(lambda: len(now := queue()) == 3 and not set(now) & set(jobs) and now, 60)
+    slurm("scancel", *(job for job in again if "_" in job))
+    slurm("scontrol", "release", *(job for job in again if "_" not in job))
     _, log = process.communicate(timeout=120)
     assert process.returncode == 9
-    assert re.search(rf"Task 1 did not finish 3.jsonl, 4.jsonl, 5.jsonl.*\n  Log: .*{victim}_0_log.out", log)
+    assert re.search(r"Task 1 did not finish .*5.jsonl.*\n  Log: .*_1_0_log.out", log)
     assert not (batch.out / "state.json").exists()
     result = json.loads(submit(batch, "executor.tasks=1").stdout)
     assert (result["made"], result["reused"]) == (3, 3)
@@ -141,6 +144,10 @@ def running():
     return dict(line.split() for line in slurm("squeue", "--noheader", "--states=R", "--format=%N %i").splitlines())
 
 
+def is_on_node_b(environment, cluster):
+    return environment.get("SLURMD_NODENAME") == "b" and environment.get("SLURM_CONF", "").startswith(str(cluster))
+
+
 @pytest.mark.slow
 def test_it_submits_again_for_a_task_that_was_stopped_while_it_made_progress(batch):
     busy(batch)
@@ -165,18 +172,13 @@ def test_a_node_that_dies_changes_no_byte(batch, cluster, job):
     process = batch.start(job, **{key: batch.folder / "spread"}, executor="slurm")
     until(lambda: len(running()) == 2 and list(batch.folder.glob("spread/**/scratch/*")))
     daemon = psutil.Process(int((cluster / "slurmd-b.pid").read_text()))
-    pids = re.findall(
-        r"^(\d+)",
-        subprocess.run(
-            ["scontrol", "listpids"], env=os.environ | {"SLURMD_NODENAME": "b"}, capture_output=True, text=True
-        ).stdout,
-        re.M,
-    )
+    tasks = [own for own in psutil.process_iter(["environ"]) if is_on_node_b(own.info["environ"] or {}, cluster)]
+    assert tasks
     daemon.kill()
     slurm("scontrol", "update", "NodeName=b", "State=DOWN", "Reason=test")
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.kill(int(pid), signal.SIGKILL)
+    for task in tasks:
+        with suppress(psutil.NoSuchProcess):
+            task.kill()
     slurm("slurmd", "-N", "b")
     _, log = process.communicate(timeout=240)
     assert process.returncode == 0, log
