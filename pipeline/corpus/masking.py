@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
+from pipeline.arrays import Ragged
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import masked_id
 from pipeline.corpus.fields import Fields
@@ -21,7 +22,8 @@ from pipeline.corpus.personal import KINDS
 
 # A special token in a replacement is one of these private characters until it is encoded.
 _FIRST_STAND_IN = 0x10FF00
-_LONG_TEXT = 400
+_LINES_BYTES = 256
+_LONG_TEXT = 600
 # Some hundred characters, up to a line end or the space between two words. Nothing that is masked spans those.
 _STRETCH = re.compile(r".{1,200}(?:.*?(?:\n|[a-z] (?=[a-z])|\Z))", re.DOTALL)
 
@@ -81,7 +83,7 @@ class Masker:
             return value if plain(value) == value else masked_id(value)
 
         texts = [
-            self._apply(column, (lambda value: _in_json(value, text)) if field.as_json else text)
+            self._apply(column, lambda value: _in_json(value, text)) if field.as_json else self._by_lines(column, text)
             for field, column in zip(self.fields.texts, batch.texts, strict=True)
         ]
         metadata = {
@@ -97,9 +99,24 @@ class Masker:
         return batch.reject(dict.fromkeys(sorted(rows), reason)) if rows else batch
 
     def _apply(self, column: pa.Array, mask: Callable[[str], str]) -> pa.Array:
+        return self._where_hinted(column, lambda texts: arrays.strings(list(map(mask, texts.to_pylist()))))
+
+    def _by_lines(self, column: pa.Array, mask: Callable[[str], str]) -> pa.Array:
+        """Only the few lines around a hint become Python strings."""
+
+        def masked(texts: pa.Array) -> pa.Array:
+            data = Ragged.of(texts)
+            ends = np.flatnonzero(data.values == ord("\n")) + 1
+            borders = np.union1d(data.offsets, ends[arrays.changes(ends // _LINES_BYTES)])
+            lines = Ragged.of(self._apply(Ragged(data.values, borders).as_strings(), mask))
+            return Ragged(lines.values, lines.offsets[np.searchsorted(borders, data.offsets)]).as_strings()
+
+        return self._where_hinted(column, masked)
+
+    def _where_hinted(self, column: pa.Array, mask: Callable[[pa.Array], pa.Array]) -> pa.Array:
         if not (rows := _matching(column, self._hints)):
             return column
-        masked = arrays.strings(list(map(mask, arrays.take(column, np.array(rows)).to_pylist())))
+        masked = mask(arrays.take(column, np.array(rows)))
         order = np.arange(len(column))
         order[rows] = len(column) + np.arange(len(rows))
         return arrays.take(pa.concat_arrays([column, masked]), order)
