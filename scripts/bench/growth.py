@@ -18,6 +18,8 @@ from timing import Timing, time_once
 
 _SHARD_BYTES = 4_000_000
 _SHARDS = 10
+# Ten times as many are still too few to be grouped, so each is a unit.
+_SMALL_SHARDS = 6
 _NO_METADATA = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
 
 
@@ -95,7 +97,7 @@ def growth(bench: Bench) -> None:
         stats = json.loads((root / "out/stats.json").read_text())
         report(f"million tokens in {stats['documents']:,} documents", stats["tokens"] / 1e6, "")
     with _bucket(log):
-        for shards in (_SHARDS, 10 * _SHARDS):
+        for shards in (_SMALL_SHARDS, 10 * _SMALL_SHARDS):
             _write(bench, bench.work / f"small-{shards}", shards, 10_000)
             for name, command in _commands(bench, bench.work / f"small-{shards}", f"s3://bench/{shards}"):
                 before = log.read_text().count(" HTTP/1.1")
