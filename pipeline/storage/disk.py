@@ -99,9 +99,13 @@ class DiskStorage:
 
     def put(self, local: Path, path: str) -> None:
         target = self.folder / path
-        make_folder(target.parent)
         sync(local)
-        os.replace(local, target)
+        make_folder(target.parent)
+        try:
+            os.replace(local, target)
+        except FileNotFoundError:  # `gc` has just removed the folder, which was empty
+            make_folder(target.parent)
+            os.replace(local, target)
         sync(target.parent)
 
     def put_stream(self, blocks: Iterable[bytes], path: str, size: int) -> None:
