@@ -44,6 +44,7 @@ def test_an_installed_copy_runs_outside_the_checkout(mill, checkout, way):
     assert mill.rows()[0]["source"] == "ast.py" and (mill.out / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout, installed, tiny_tokenizer):
     corpus = mill.write("it's a $b ${c} $(shell touch ran), corpus/a.jsonl", ["text"]).parent
     (corpus / "ids").write_text("some id")

@@ -17,6 +17,7 @@ def test_help_shows_commands_keys_and_examples():
     assert cli("--version").stdout.startswith("tokenmill ")
 
 
+@pytest.mark.slow
 def test_every_command_prints_one_json_value_and_leaves_no_litter(mill):
     mill.write("a.jsonl", ["some text"])
     words = [*mill.words(), "pack.dir=packed", "export.dir=megatron"]

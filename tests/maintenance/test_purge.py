@@ -354,6 +354,7 @@ def test_a_rejected_conversation_is_purged_too(mill):
     assert mill.purge().held == [1] and traces(mill.out, [1] * 12) == []
 
 
+@pytest.mark.slow
 def test_a_purge_in_a_bucket(mill, bucket):
     mill.write("a.jsonl", formats.lines([SECRET, *records("a")]))
     root = mill.keys["output__dir"] = f"{bucket}/out"

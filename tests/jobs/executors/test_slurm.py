@@ -47,6 +47,7 @@ def test_it_waits_and_publishes_the_rows_of_a_local_run(batch):
     assert json.loads(submit(batch).stdout)["status"] == "unchanged"
 
 
+@pytest.mark.slow
 def test_a_task_that_is_cancelled_again_is_named_and_a_new_submission_does_only_its_share(batch):
     process = batch.start(executor="slurm", executor__tasks=2, executor__sbatch__hold="true")
     jobs = until(lambda: len(jobs := queue()) == 3 and jobs)
@@ -111,6 +112,7 @@ def test_a_job_that_slurm_refuses_gets_its_reason(batch):
     assert "partition" in done.stderr.lower()
 
 
+@pytest.mark.slow
 def test_a_users_dependency_holds_back_the_tasks_and_no_inherited_variable_hides_them(batch):
     theirs = slurm("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true").strip()
     batch.environment = {"SBATCH_JOB_NAME": "mine", "SQUEUE_STATES": "RUNNING", "SLURM_ARRAY_JOB_ID": "99999"}
