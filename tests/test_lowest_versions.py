@@ -16,10 +16,10 @@ from tests.support.mill import contents
 pytestmark = pytest.mark.lowest
 
 
-def old(mill, command, **keys):
+def old(mill, command, code=0, **keys):
     words = [needs.environment("lowest", "test-lowest"), "-m", "pipeline", command, *mill.words(**keys)]
     done = subprocess.run(words, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == code, done.stderr
     return done.stdout
 
 
@@ -83,6 +83,9 @@ def test_a_selection_a_look_a_comparison_and_a_purge(mill):
     for command, keys in [("show", {"show__text": "and one more line"}), ("compare", {"compare__by": "language"})]:
         assert old(mill, command, format="json", **keys) == mill.cli(command, format="json", **keys).stdout
 
+    old(mill, "purge", code=7, corpus__blocklist=blocklist)  # the pack and the selection still hold the page
+    old(mill, "pack")
+    old(mill, "select", **selection)
     old(mill, "purge", corpus__blocklist=blocklist)
     assert [row["id"] for row in mill.rows()] == [record["id"] for record in records if record["id"] != "page-3"]
     assert not any(b"page-3" in data for data in contents(mill.out).values())
