@@ -19,7 +19,7 @@ def test_a_cut_last_line(mill):
         mill.run()
 
 
-@pytest.mark.parametrize("nothing", [b"", gzip.compress(b"\n")])
+@pytest.mark.parametrize("nothing", [b"", gzip.compress(b"\n")], ids=["no bytes", "a blank line"])
 def test_emptied_files_count_as_removed(mill, nothing):
     for number in range(10):
         mill.write(f"{number}.jsonl.gz", gzip.compress(jsonl(["text"])))
