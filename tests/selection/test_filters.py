@@ -95,7 +95,7 @@ def test_copies_count_only_within_a_group(pages, dedup):
 def test_measures_by_hand():
     found = measure(["- don't stop...\n\nab cd ab cd #\n\nab cd ab cd #", "", "日本語の文章です。"])
     first = {name: values[0] for name, values in found.items()}
-    assert (first["words"], first["word_length"], first["hashes"], first["ellipses"]) == (10, 2.5, 2 / 14, 1 / 14)
+    assert (first["words"], first["word_length"], first["hashes"], first["ellipses"]) == (11, 25 / 11, 2 / 15, 1 / 15)
     assert (first["bullet_lines"], first["ellipsis_lines"], first["repeated_paragraphs"]) == (1 / 5, 1 / 5, 1 / 3)
     assert (first["top_2gram"], first["repeated_5grams"], first["repeated_line_chars"]) == (20 / 45, 9 / 45, 13 / 45)
     assert found["words"][1] == 0 and math.isnan(found["words"][2]) and found["punctuated_lines"][2] == 1

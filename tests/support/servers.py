@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from tests.support.mill import until
 
@@ -21,10 +20,25 @@ def _answers(port):
         return True
 
 
+# S3 checks a condition and writes in one step. moto lets another thread in between, so that two writers can both win.
+ATOMIC_MOTO = """
+import threading
+from moto.s3.responses import S3Response
+from moto.server import main
+
+def put_object(self, lock=threading.Lock(), real=S3Response.put_object):
+    with lock:
+        return real(self)
+
+S3Response.put_object = put_object
+main()
+"""
+
+
 @contextmanager
 def moto():
     port = free_port()
-    command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(port)]
+    command = [sys.executable, "-c", ATOMIC_MOTO, "-H", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             until(lambda: _answers(port))
