@@ -112,7 +112,7 @@ lint: $(VENV)/.dev ## Run ruff, mypy and the check of the layers
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev $(ORACLE)/.installed ## Time us and our peers on CORPUS and PROSE (see docs/performance.md)
-	$(BIN)/python scripts/bench/bench.py --corpus "$$CORPUS" --prose "$$PROSE" --peers $(ORACLE)/bin/python \
+	$(BIN)/python scripts/bench/bench.py --corpus "$$CORPUS" --prose "$$PROSE" \
 		--oracle $(ORACLE)/bin/python --tokenizers ../shared/recent-tokenizers ../shared/real-tokenizers $(ARGS)
 
 docs: $(VENV)/.installed ## Regenerate docs/rules.md

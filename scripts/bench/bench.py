@@ -59,8 +59,7 @@ def main() -> None:
     parser.add_argument("--prose", default="", help="has the folders prose, short and once, of gzipped JSON Lines")
     parser.add_argument("--tokenizers", type=Path, nargs="+", default=[], help="folders of tokenizers' folders")
     parser.add_argument("--baseline", default="0b26742", help="the commit to compare with (default: the first release)")
-    parser.add_argument("--peers", required=True, help="a Python that has datatrove")
-    parser.add_argument("--oracle", required=True, help="a Python that has transformers")
+    parser.add_argument("--oracle", required=True, help="a Python that has transformers and datatrove")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=SECTIONS)
     options = parser.parse_args()
@@ -75,9 +74,7 @@ def main() -> None:
     folders = [folder.resolve() for folder in options.tokenizers]
     for name in names:
         with tempfile.TemporaryDirectory() as work:
-            SECTIONS[name][0](
-                Bench(*corpora, folders, options.baseline, Path(work), options.peers, options.oracle, options.rounds)
-            )
+            SECTIONS[name][0](Bench(*corpora, folders, options.baseline, Path(work), options.oracle, options.rounds))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def quality(bench: Bench) -> None:
         selecting.prepare()
         shutil.rmtree(tokens / "signatures", ignore_errors=True)
 
-    theirs = bench.rival("filters_of_datatrove", part, python=bench.peers_python)
+    theirs = bench.rival("filters_of_datatrove", part, python=bench.oracle_python)
     start = Contender([*theirs.command[:5]], theirs.prepare)
     cold, warm, peer, peers_start = race(
         [Contender(selecting.command, from_cold), selecting, theirs, start], bench.rounds

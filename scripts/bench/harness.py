@@ -38,7 +38,6 @@ class Bench:
     tokenizers: list[Path]
     baseline: str
     work: Path
-    peers_python: str
     oracle_python: str
     rounds: int
 

@@ -68,7 +68,7 @@ def dedup_peer(bench: Bench) -> None:
         (part / shard.name).write_bytes(gzip.compress("".join(f"{json.dumps({'text': t})}\n" for t in texts).encode()))
     tokens = bench.work / "tokens"
     time_once(bench.ours(bench.prose / "prose", f"output.dir={tokens}").command)
-    theirs = bench.rival("minhash_with_datatrove", part, python=bench.peers_python)
+    theirs = bench.rival("minhash_with_datatrove", part, python=bench.oracle_python)
     near, peer = race([_select(bench, tokens, _NEAR), theirs], bench.rounds)
     lead = _bytes_of_text(tokens) / near.seconds / (size / peer.seconds)
     report(f"throughput / that of datatrove's MinHash on {size / 1e6:.0f} MB", lead, ">= 50", near, peer)

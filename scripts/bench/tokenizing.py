@@ -95,7 +95,7 @@ def peers(bench: Bench) -> None:
     two = bench.copy("two", 2)
     scale = sum(shard.stat().st_size for shard in bench.gz.iterdir()) / sum(s.stat().st_size for s in two.iterdir())
     names = ("old_tokenizers", "datatrove", "datasets")
-    rivals = [bench.rival(f"with_{name}", two, python=bench.peers_python) for name in names]
+    rivals = [bench.rival(f"with_{name}", two, python=bench.oracle_python) for name in names]
     fast, plain, library, *peers = race(
         [bench.ours(bench.gz), bench.ours(bench.gz, "encode.engine=tokenizers"), *rivals], bench.rounds
     )
