@@ -8,8 +8,9 @@ from datetime import date
 from decimal import Decimal
 from numbers import Real
 
-from pipeline.config import Between, Config, CorpusConfig, MixConfig, MixSource, MixStage, OneOf, marked
+from pipeline.config import Config, CorpusConfig, MixConfig, MixSource, MixStage
 from pipeline.errors import ConfigError, redact
+from pipeline.marks import Between, OneOf, marked
 
 
 def check(config: Config) -> None:

@@ -3,50 +3,18 @@
 `docs/configuration.md` explains each key.
 """
 
-import math
 import os
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
-M = TypeVar("M")
+from pipeline.marks import Between, ForFormats, InRecipe, OneOf, marked
+
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 # Marks a folder as ours: safe to write into, and not part of a corpus that it lies in.
 MARKER = "tokenmill.json"
-
-
-@dataclass(frozen=True)
-class Between:
-    low: float
-    high: float = math.inf
-
-    def hold(self, value: float) -> bool:
-        return self.low <= value <= self.high and math.isfinite(value)
-
-    def __str__(self) -> str:
-        return f"at least {self.low}" if self.high == math.inf else f"from {self.low} to {self.high:,}"
-
-
-class _Names:
-    def __init__(self, *names: str) -> None:
-        self.names = names
-
-
-class OneOf(_Names):
-    """The values that a key may have."""
-
-
-class ForFormats(_Names):
-    """The formats whose readers the key is for."""
-
-
-@dataclass(frozen=True)
-class InRecipe:
-    """The key changes what is read. A new one must not be in it `at_default`, or every output would need a rebuild."""
-
-    at_default: bool = True
 
 
 Share = Annotated[float, Between(0, 1)]
@@ -357,12 +325,6 @@ def text_keys() -> set[str]:
         for name, kind in get_type_hints(section).items()
         if kind in (str, str | None, Any)
     }
-
-
-def marked(section: object, kind: type[M]) -> list[tuple[str, M]]:
-    """The keys of a section that have a mark of this kind, each with its mark."""
-    types = {item.name: item.type for item in fields(section)}  # type: ignore[arg-type]
-    return [(name, mark) for name in types for mark in getattr(types[name], "__metadata__", ()) if type(mark) is kind]
 
 
 def recipe_entries(corpus: CorpusConfig) -> dict[str, Any]:
