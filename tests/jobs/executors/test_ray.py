@@ -23,6 +23,8 @@ QUIET = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 NO_TPU = {"TPU": 0}
+# Every share is with Ray from the start, so all would be made if nothing stopped them.
+ALL_AT_ONCE = {"executor__concurrency": 100, "encode__engine": "tokenizers"}
 
 
 def namespace():
@@ -100,12 +102,29 @@ else:
         assert (done.returncode, "bad.jsonl.gz is truncated" in done.stderr) == (4, True), done.stderr
         assert "Traceback" not in done.stderr and len(mill.receipts()) == 24
 
-    def test_a_stop_cancels_the_tasks(mill, on_ray):
-        process = mill.start(**on_ray, encode__engine="tokenizers")
+    def until_idle(cluster):
+        script = f"import ray; ray.init({cluster.address!r})\nwhile ray.available_resources().get('CPU', 0) < 2: pass"
+        subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+    def test_a_stop_ends_the_tasks(mill, on_ray, ray_cluster):
+        process = mill.start(**on_ray, **ALL_AT_ONCE)
         until(mill.receipts)
         process.send_signal(signal.SIGTERM)
-        assert process.wait(30) == 143
+        _, log = process.communicate(timeout=30)
+        assert process.returncode == 143, log
+        until_idle(ray_cluster)
         assert 0 < mill.run().made < 24
+
+    def test_a_python_caller_that_outlives_its_job_leaves_no_tasks_running(mill, on_ray, ray_cluster):
+        script = "import sys, pipeline.cli.app as app; print(app.run_command_line(sys.argv[1:]), flush=True); input()"
+        words = [sys.executable, "-c", script, *mill.words(**on_ray, **ALL_AT_ONCE)]
+        with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+            until(mill.receipts)
+            process.send_signal(signal.SIGTERM)
+            assert process.stdout.readline() == "143\n"
+            until_idle(ray_cluster)
+            assert len(mill.receipts()) < 24
+            process.communicate("\n")
 
     def test_a_folder_that_only_this_process_sees_is_refused(mill, on_ray):
         private = mill.folder / "private"
