@@ -22,7 +22,7 @@ from pipeline.report.selection import removal_tables, source_table, stage_tables
 from pipeline.report.terminal import summary, table
 from pipeline.rules import Validation
 from pipeline.selection.job import DerivedResult
-from pipeline.selection.removed import REMOVED
+from pipeline.selection.removed import list_pattern
 from pipeline.showing.shown import ShowResult, lay_out
 from pipeline.stages.results import (
     Comparison,
@@ -214,7 +214,8 @@ def _origin(result: DerivedResult, sources: int) -> str:
 
 def _selected(result: SelectResult) -> list[str]:
     folder = (result.dir or "").rstrip("/")
-    files = [f"Left out, a row for each document: {folder}/{REMOVED}", f"Report: {folder}/{REPORT}"] if folder else []
+    listed = f"Left out, a row for each document: {folder}/{list_pattern(result.removed)}"
+    files = [listed, f"Report: {folder}/{REPORT}"] if folder else []
     figures = msgspec.convert(result, SelectFigures, from_attributes=True)
     return [*source_table(result.sources), *stage_tables(result.stages), *removal_tables(figures), *files]
 

@@ -187,7 +187,7 @@ def _write_pieces(
         receipt.files.extend(writer.store(stem, end) for writer, end in zip(writers, ("bin", "lengths"), strict=False))
 
     before = task.before
-    for documents in chain.from_iterable(blocks.read(task.split, block) for block in task.blocks):
+    for documents in blocks.read(task.split, task.blocks):
         parts = np.minimum((before + documents.offsets[:-1]) // part_tokens, last)
         for start, end in pairwise([*np.flatnonzero(arrays.changes(parts)).tolist(), len(parts)]):
             if receipt.parts[-1:] != [parts[start]]:

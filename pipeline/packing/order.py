@@ -6,6 +6,7 @@ Every copy of a document gets a key, and a split is in the order of the keys, ho
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -47,7 +48,7 @@ class Buckets(Protocol):
     def tokens(self, split: int) -> Ints:
         """Of each of the split's blocks."""
 
-    def read(self, split: int, block: int) -> Iterator[Documents]: ...
+    def read(self, split: int, blocks: range) -> Iterator[Documents]: ...
 
 
 def arrange(selection: Selection, order: Order) -> Generator[Phase[Any], None, Buckets]:
@@ -75,10 +76,11 @@ class _AsStored:
             np.int64,
         )
 
-    def read(self, split: int, block: int) -> Iterator[Documents]:
-        taken = self.selection.read(self.selection.sources.groups[block], list(self.order.metadata))
-        keyed = (t.documents.with_metadata("key", seeded_keys(0, t.positions)) for t in taken if t.split == split)
-        return in_windows(keyed, self.order.row_length)
+    def read(self, split: int, blocks: range) -> Iterator[Documents]:
+        for block in blocks:
+            taken = self.selection.read(self.selection.sources.groups[block], list(self.order.metadata))
+            keyed = (t.documents.with_metadata("key", seeded_keys(0, t.positions)) for t in taken if t.split == split)
+            yield from in_windows(keyed, self.order.row_length)
 
 
 @dataclass(frozen=True)
@@ -144,8 +146,13 @@ class _Shuffled:
     def tokens(self, split: int) -> Ints:
         return self.totals[self.first_buckets[split] : self.first_buckets[split + 1]]
 
-    def read(self, split: int, block: int) -> Iterator[Documents]:
-        if partitions := list(self.exchange.read(int(self.first_buckets[split]) + block)):
+    def read(self, split: int, blocks: range) -> Iterator[Documents]:
+        first = int(self.first_buckets[split])
+        buckets = self.exchange.read_each(range(first + blocks.start, first + blocks.stop))
+        return chain.from_iterable(map(self._in_order, buckets))
+
+    def _in_order(self, bucket: Iterator[pa.RecordBatch]) -> Iterator[Documents]:
+        if partitions := list(bucket):
             rows = pa.concat_batches(partitions).drop_columns([BUCKET])
             del partitions
             rows = arrays.take(rows, np.argsort(arrays.view(rows["key"]), kind="stable"))

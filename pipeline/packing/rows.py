@@ -168,8 +168,9 @@ class Packer:
         length = self.options.length
         tokens = self.blocks.tokens(task.split)
         start, end = (-(-place // length) * length for place in (task.before, task.before + task.cost))
-        later = np.flatnonzero(tokens[task.blocks.start :]) + task.blocks.start
-        stream = chain.from_iterable(self.blocks.read(task.split, block) for block in later.tolist())
+        later = np.flatnonzero(tokens[task.blocks.stop :]) + task.blocks.stop
+        stretches = chain([task.blocks], (range(block, block + 1) for block in later.tolist()))
+        stream = chain.from_iterable(self.blocks.read(task.split, blocks) for blocks in stretches)
         if start == end:
             return
         for rows in concat(stream, length, start - task.before, end - start):
@@ -183,7 +184,7 @@ class Packer:
     def _fit(self, task: WriteTask, counts: Counter[str]) -> Iterator[Rows]:
         options = self.options
         room = ROOM if self.infiller else 0
-        for documents in chain.from_iterable(self.blocks.read(task.split, block) for block in task.blocks):
+        for documents in self.blocks.read(task.split, task.blocks):
             if options.strategy == "none":
                 pieces = documents.cut(np.zeros(0, np.int64))
             else:

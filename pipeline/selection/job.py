@@ -121,7 +121,7 @@ class DerivedJob(ABC, Generic[F]):
         places = [source.snapshot.storage for source in self.spec.sources.inputs]
         self._memory = Memory.of(self.before, self.spec.options) if self.trains else None
         # Tasks are cut by these sizes, so the files of a run with others are of no use.
-        sizes = [documents.WINDOW, exchange.FAN_OUT, exchange.PASS_BYTES]
+        sizes = [documents.WINDOW, exchange.FAN_OUT, exchange.BAND, exchange.PASS_BYTES]
         layout = digest([self.fingerprint, __version__, sizes, self._memory and self._memory.file])[:16]
         self.work = Work(self.storage, f"{WORK}/{layout}", fork=all(p.folder for p in (self.storage, *places)))
         # No receipt of an earlier attempt may vouch for a file.

@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints
+from pipeline.arrays import Ints, in_groups
 from pipeline.corpus.items import place_name
 from pipeline.jobs.exchange import Exchange, in_passes
 from pipeline.jobs.runner import Phase
@@ -29,10 +31,10 @@ from pipeline.selection.select import Selection
 from pipeline.selection.sources import DocumentRange, Sources
 from pipeline.selection.spec import SelectionSpec
 from pipeline.selection.statuses import STATUS_OF, Decisions, Status, decisions_of
-from pipeline.stats.model import SelectFigures, Stats
-from pipeline.storage.parts import FileWriter
+from pipeline.stats.model import Removed, SelectFigures, Stats
+from pipeline.storage.parts import FileWriter, Part
 
-REMOVED = "removed.parquet"
+ROWS_A_FILE = 100_000_000
 _PLACE = {"name": pa.string(), "source": pa.string(), "row": pa.int64(), "id": pa.string()}
 _MATCH = {f"match_{name}": kind for name, kind in _PLACE.items()}
 _SCHEMA = pa.schema(_PLACE | {"reason": pa.string(), "match": pa.string()} | _MATCH)
@@ -99,10 +101,37 @@ class SelectJob(DerivedJob[SelectFigures]):
         listed = yield from WorkPhase(
             self.work, "listing", spans, partial(lister.list_span, asked, named), _Listed
         ).run()
+        tasks = _list_files(listed, figures)
+        written = yield from WorkPhase(self.work, "writing the list", tasks, lister.write, TaskReceipt).run()
+        files: Files = {task.name: receipt.files[0] for task, receipt in zip(tasks, written, strict=True)}
         task = Range("the report", 1)
         report = partial(_report, selection, listed, figures, (yield from count_seen(selection)))
         (receipt,) = yield from WorkPhase(self.work, "reporting", [task], report, TaskReceipt, is_last=True).run()
-        return figures, dict(zip((REMOVED, REPORT), receipt.files, strict=True))
+        return figures, files | {REPORT: receipt.files[0]}
+
+
+@dataclass(frozen=True)
+class _ListFile:
+    """A task: one file of the list, from the pieces of consecutive spans."""
+
+    name: str
+    cost: int
+    pieces: list[Part]
+
+
+def list_pattern(removed: Removed) -> str:
+    """The name of the list, with a `*` for the number if it has several files."""
+    return "removed-*.parquet" if sum(msgspec.structs.astuple(removed)) > ROWS_A_FILE else "removed.parquet"
+
+
+def _list_files(listed: list[_Listed], figures: SelectFigures) -> list[_ListFile]:
+    pattern = list_pattern(figures.removed)
+    pieces = [file for receipt in listed for file in receipt.files]
+    groups = in_groups(pieces, attrgetter("rows"), ROWS_A_FILE) if "*" in pattern else [pieces]
+    return [
+        _ListFile(pattern.replace("*", f"{number:05}"), sum(piece.rows for piece in group), group)
+        for number, group in enumerate(groups)
+    ]
 
 
 @dataclass(frozen=True)
@@ -158,6 +187,16 @@ class _Lister:
             examples=_examples(decisions, span),
             close=_closest(self._close_to_thresholds(decisions, span)),
         )
+
+    def write(self, task: _ListFile, stem: str) -> TaskReceipt:
+        import pyarrow.parquet as pq
+
+        work = self.selection.work
+        file = FileWriter(work.storage)
+        with pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
+            for rows in in_passes(chain.from_iterable(map(work.read, task.pieces))):
+                writer.write_batch(rows)
+        return TaskReceipt(files=[file.store(stem, "parquet")])
 
     def _close_to_thresholds(self, decisions: Decisions, span: DocumentRange) -> Iterator[_Close]:
         selection = self.selection
@@ -217,16 +256,9 @@ def _examples(decisions: Decisions, span: DocumentRange) -> list[_Drawn]:
 def _report(
     selection: Selection, listed: list[_Listed], figures: SelectFigures, seen: Seen, task: Range, stem: str
 ) -> TaskReceipt:
-    import pyarrow.parquet as pq
-
-    work = selection.work
-    table = FileWriter(work.storage)
-    with pq.ParquetWriter(table, _SCHEMA, compression="zstd") as writer:
-        for rows in in_passes(rows for receipt in listed for file in receipt.files for rows in work.read(file)):
-            writer.write_batch(rows)
-    page = FileWriter(work.storage)
+    page = FileWriter(selection.work.storage)
     page.write(render_selection(_page(selection, listed, figures, seen)))
-    return TaskReceipt(files=[table.store(stem, "parquet"), page.store(stem, "html")])
+    return TaskReceipt(files=[page.store(stem, "html")])
 
 
 def _page(selection: Selection, listed: list[_Listed], figures: SelectFigures, seen: Seen) -> Page:

@@ -17,6 +17,7 @@ import xxhash
 
 from pipeline.errors import BusyError, RefusedError
 from pipeline.progress import log
+from pipeline.storage.ranges import ByteRange
 from pipeline.storage.storage import PRIVATE, Entry, Scratch, stage, write
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -56,7 +57,7 @@ class DiskStorage:
     def read_many(self, paths: Iterable[str]) -> Iterator[bytes | None]:
         return map(self.read, paths)
 
-    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+    def read_ranges(self, ranges: Iterable[ByteRange]) -> Iterator[bytes]:
         for path, start, end in ranges:
             try:
                 with self.open(path) as file:

@@ -20,6 +20,7 @@ import msgspec
 from pipeline.errors import BusyError, StorageError
 from pipeline.progress import log
 from pipeline.remote import RemoteFile, filesystem, retry
+from pipeline.storage.ranges import ByteRange, read_joined
 from pipeline.storage.sealed import decode_or_none
 from pipeline.storage.storage import PRIVATE, Entry, Scratch, Storage, is_running, stage, stream
 from pipeline.version import FORMAT_VERSION
@@ -67,12 +68,12 @@ class S3Storage:
     def read_many(self, paths: Iterable[str]) -> Iterator[bytes | None]:
         return _in_threads(self.read, paths)
 
-    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
-        def read(wanted: tuple[str, int, int]) -> bytes:
+    def read_ranges(self, ranges: Iterable[ByteRange]) -> Iterator[bytes]:
+        def read(wanted: ByteRange) -> bytes:
             path, start, end = wanted
             return self._or_else(path, lambda fs, key: bytes(fs.cat_file(key, start=start, end=end)), b"")
 
-        return _in_threads(read, ranges)
+        return read_joined(ranges, partial(_in_threads, read))
 
     def read_versioned(self, path: str) -> tuple[bytes, str] | None:
         # The ETag is taken first: if the object changes in between, a swap fails, which is safe.

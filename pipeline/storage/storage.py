@@ -15,6 +15,8 @@ from typing import IO, NamedTuple, Protocol
 import psutil
 import xxhash
 
+from pipeline.storage.ranges import ByteRange
+
 PRIVATE = ".tokenmill"
 _PREFIX = "tokenmill-"
 # Of another machine's process, we know only that it has not written for so long.
@@ -40,7 +42,7 @@ class Storage(Protocol):
 
     def read_many(self, paths: Iterable[str]) -> Iterator[bytes | None]: ...
 
-    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+    def read_ranges(self, ranges: Iterable[ByteRange]) -> Iterator[bytes]:
         """The bytes from a start to an end in each file. Fewer, or none, if the file is short or missing."""
 
     def read_versioned(self, path: str) -> tuple[bytes, str] | None:

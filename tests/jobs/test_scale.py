@@ -2,14 +2,21 @@
 
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from pipeline.corpus import units
 from pipeline.corpus.shard import Shard
-from pipeline.jobs import scan
+from pipeline.jobs import exchange, scan
+from pipeline.jobs.pool import IN_PROCESS
+from pipeline.jobs.work import Range, Work
 from pipeline.packing import order
-from pipeline.selection import documents
+from pipeline.selection import documents, removed
+from pipeline.storage import s3
 from pipeline.storage.disk import DiskStorage
+from pipeline.storage.places import open_storage
+from pipeline.storage.ranges import ByteRange, read_joined
 from tests.support import formats, servers, texts
 from tests.support.mill import configure, read_table
 
@@ -102,3 +109,47 @@ def test_a_huge_pack_has_a_bounded_number_of_files(mill, monkeypatch):
     mill.pack(pack__dir=mill.folder / "b", pack__length=64)
     assert len(list(mill.folder.glob("b/train/*.arrow"))) == 3
     assert read_table(mill.folder / "a/train") == read_table(mill.folder / "b/train")
+
+
+def test_a_long_list_of_removed_documents_has_several_files_with_the_same_rows(mill, monkeypatch):
+    for number in range(8):
+        mill.write(f"{number}.jsonl", [f"text {n}" for n in range(50)])
+    mill.run()
+    whole = mill.removed(select__dedup="exact")
+    monkeypatch.setattr(documents, "WINDOW", 500)
+    monkeypatch.setattr(removed, "ROWS_A_FILE", 100)
+    mill.select(select__dedup="exact", select__dir=mill.folder / "cut")
+    files = sorted(mill.folder.glob("cut/*.parquet"))
+    assert [file.name for file in files] == [f"removed-0000{number}.parquet" for number in range(4)]
+    assert pq.read_table(files).to_pylist() == whole and len(whole) == 350
+
+
+def test_neighbouring_ranges_come_in_one_request_and_in_the_order_asked_for():
+    files = {"a": bytes(range(100)), "short": b"xyz"}
+    requests = []
+
+    def fetch(ranges):
+        requests.extend(ranges)
+        return [files.get(path, b"")[start:end] for path, start, end in ranges]
+
+    wanted = [ByteRange(path, start, start + 2) for start in (0, 4, 2, 50, 0) for path in ("a", "short", "missing")]
+    assert list(read_joined(wanted, fetch)) == [files.get(path, b"")[start:end] for path, start, end in wanted]
+    assert [own for own in requests if own.path == "a"] == [("a", 0, 6), ("a", 50, 52)] and len(requests) == 6
+
+
+@pytest.mark.parametrize(("fan_out", "most_requests"), [(256, 12), (8, 8)])
+def test_an_exchange_on_s3_is_read_in_bands_and_keeps_the_order(bucket, monkeypatch, fan_out, most_requests):
+    monkeypatch.setattr(exchange, "FAN_OUT", fan_out)
+    rows = pa.record_batch({"value": range(960), exchange.BUCKET: [number % 64 for number in range(960)]})
+    tasks = [Range(str(start), 1, start) for start in (0, 320, 640)]
+    work = Work(open_storage(f"{bucket}/work"), "work", fork=False)
+    steps = exchange.Exchange(work, rows.schema, 64).deal("dealing", tasks, lambda task: [rows.slice(task.start, 320)])
+    with pytest.raises(StopIteration) as done:
+        while phase := next(steps):
+            list(phase.make(phase.tasks(), IN_PROCESS))
+    requests = []
+    in_threads = s3._in_threads
+    monkeypatch.setattr(s3, "_in_threads", lambda read, ranges: requests.extend(ranges) or in_threads(read, ranges))
+    found = [pa.concat_batches(list(own))["value"].to_pylist() for own in done.value.value.read_each(range(64))]
+    assert found == [list(range(bucket, 960, 64)) for bucket in range(64)]
+    assert 0 < len(requests) <= most_requests
