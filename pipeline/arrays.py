@@ -18,8 +18,6 @@ T = TypeVar("T")
 Ints = npt.NDArray[np.integer[Any]]
 Mask = npt.NDArray[np.bool_]
 _LONG_ROW = 512
-_MANY = 64
-_NOT_UTF8 = b"\xff"
 
 
 def offsets_of(lengths: Ints | Mask | Sequence[int]) -> npt.NDArray[np.int64]:
@@ -76,18 +74,6 @@ def strings(values: Sequence[str | None]) -> pa.Array:
     return pa.Array.from_buffers(pa.string(), len(data), [valid, offsets, pa.py_buffer(b"".join(data))])
 
 
-def short_strings(values: Sequence[Any]) -> pa.Array | None:
-    """Encoded all at once, which spares an object for each. None unless they are short, and all are text."""
-    try:
-        if len(values) < _MANY or sum(map(len, values[:: len(values) // _MANY])) > _LONG_ROW * _MANY:
-            return None
-        data = np.frombuffer("\0".join([*values, ""]).encode(), np.uint8)
-    except (TypeError, UnicodeEncodeError):
-        return None
-    ends = np.flatnonzero(data == 0)
-    return Ragged(data, np.append(0, ends + 1)).without_last().as_strings() if len(ends) == len(values) else None
-
-
 def take(array: Any, places: Ints) -> Any:
     """These rows of an array or of a record batch."""
     return array.take(numbers(places))
@@ -108,8 +94,7 @@ def is_among(values: Ints, members: Ints) -> Mask:
 def row_hashes(rows: pa.Array, seed: int) -> Ints:
     """XXH3 of each row of a binary or string array. Samples and splits are defined by it."""
     data = Ragged.of(rows)
-    is_short_text = pa.types.is_string(rows.type) and not data.has_long_rows
-    pieces = data.terminated(_NOT_UTF8).split(_NOT_UTF8) if is_short_text else data.views()
+    pieces = data.views() if data.has_long_rows else data.as_binary().to_pylist()
     return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces, repeat(seed)), np.uint64, len(rows))
 
 

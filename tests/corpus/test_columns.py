@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from pipeline import CorpusConfig
 from pipeline.corpus import streams
+from pipeline.corpus.formats import json_records
 from pipeline.corpus.listing.files import list_corpus
 from pipeline.corpus.reader import in_batches, read_unit
 from pipeline.corpus.records import Columns
@@ -41,6 +42,8 @@ ODD_LINES = [
         b'{"text": "a", "m": {"URL": "u"}}',
         b'{"text": "a", "m.url": "v", "m": {"url": "u"}}',
     ),
+    *(b'{"text": "a", "x": 01}', b'{"text": "a", "x": 1.}', b'{"text": "a", "x": tru}', b'{"text": "a", "x": "\\q"}'),
+    *(b'{"text": "\xff"}', b'{"text": "a", "m": {"url": "\xed\xa0\x80"}}', b'{"text": "a"} null {}', b'{"text": "a"}}'),
     *(b'{"text": "a", "m": 3}', b'\xef\xbb\xbf{"text": "a"}', b'{"text": "%s"}' % (b"long " * 900)),
 ]
 ODD_ROWS = [
@@ -86,16 +89,25 @@ def both_ways(folder, block_bytes=1 << 20, **keys):
     return was_at_once
 
 
+@pytest.mark.parametrize("unread", [{}, {"x": "a"}, {"x": 0.5}, {"x": [1]}], ids=str)
 @pytest.mark.parametrize("id", ["x", 5, None])
 @pytest.mark.parametrize("keys", [{}, {"keep_fields": ["m.url"], "newlines": "lf"}], ids=["plain", "nested"])
-def test_any_odd_line_among_regular_ones(tmp_path, id, keys):
-    regular = json.dumps({"text": "é\r\n", "m": {"url": "u"}} | ({"id": id} if id else {})).encode()
+def test_any_odd_line_among_regular_ones(tmp_path, id, keys, unread):
+    regular = json.dumps({"text": "é\r\n", "m": {"url": "u"}} | unread | ({"id": id} if id else {})).encode()
     (tmp_path / "a.jsonl").write_bytes(b"\n".join([regular] * 3))
     assert both_ways(tmp_path, **keys)
     for line in ODD_LINES:
         for lines in ([regular, line, regular], [line, regular], [regular, line]):
             (tmp_path / "a.jsonl").write_bytes(b"\n".join(lines))
             both_ways(tmp_path, **keys)
+
+
+@pytest.mark.skipif(not json_records._ARROW_IS_STRICT, reason="this version of Arrow is not used for JSON")
+def test_records_of_one_shape_are_read_without_an_object_for_each(tmp_path):
+    records = [{"id": n, "Text": "é", "meta": {"score": 0.5, "ok": True, "note": None}} for n in range(3)]
+    (tmp_path / "a.jsonl").write_bytes(formats.lines(records))
+    with mock.patch.object(json_records, "_decoder", side_effect=AssertionError):
+        assert both_ways(tmp_path)
 
 
 @settings(max_examples=80)

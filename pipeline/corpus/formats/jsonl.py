@@ -1,31 +1,23 @@
 """JSON Lines and JSON arrays. One bad record costs that record alone."""
 
-import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
-from operator import attrgetter
-from typing import IO, Any
+from typing import IO
 
-import msgspec
 import numpy as np
-import pyarrow as pa
 
-from pipeline.arrays import Ints, short_strings, strings
-from pipeline.corpus.fields import MISSING, Fields, lookup, spelling
+from pipeline.arrays import Ints
+from pipeline.corpus.fields import Fields
+from pipeline.corpus.formats.json_records import JsonBlock
 from pipeline.corpus.formats.json_structure import lists_at, record_ends
 from pipeline.corpus.formats.plain import LongLine, read_lines
 from pipeline.corpus.records import (
-    INVALID_UTF8,
     BadRecordError,
     Block,
     Columns,
-    Record,
-    as_string,
     in_blocks,
-    is_utf8,
     too_large,
 )
 from pipeline.corpus.shard import Shard
@@ -39,64 +31,6 @@ _INDENTED_OBJECT = re.compile(rb'\s*\{[ \t]*[\r\n]\s*"')
 _WRAPPED_OBJECT = re.compile(rb'\s*\{[^\r\n]*?(,[ \t]*[\r\n]\s*"|":\s*[\[{][ \t]*[\r\n])')
 _STRINGS = re.compile(rb'\s*\[\s*"')
 _SPACE, _LF = b" \n"
-_SHALLOW = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_MOST_NAMES = 200
-_LONG_RECORD = 1024
-
-
-@dataclass(frozen=True)
-class JsonBlock:
-    """Records that lie in `data` from `starts` to `ends`, with only whitespace between them."""
-
-    data: bytes
-    starts: Ints
-    ends: Ints
-    lines: Ints
-
-    def __getitem__(self, index: int) -> bytes:
-        return self.data[self.starts[index] : self.ends[index]]
-
-    def records(self) -> list[Record]:
-        return [(line, _parse_record(self[index])) for index, line in enumerate(self.lines.tolist())]
-
-    def columns(self, fields: Fields) -> Columns | None:
-        """None unless msgspec is sure to give what `records` would."""
-        data = np.frombuffer(self.data, np.uint8)
-        # Within a JSON value, `}` is never followed by `{`. So no record runs on into the next.
-        if fields.whole or (data[self.starts] != ord("{")).any() or (data[self.ends - 1] != ord("}")).any():
-            return None
-        if (self.ends - self.starts).max() > fields.corpus.max_record_bytes:
-            return None
-        try:
-            try:
-                return self._decode(tuple(_SHALLOW.decode(self[0])), fields)
-            except msgspec.ValidationError:  # a later record has further names
-                return self._decode(tuple(sorted(set().union(*_SHALLOW.decode_lines(self.data)))), fields)
-        except (ValueError, RecursionError):
-            return None
-
-    def _decode(self, names: tuple[str, ...], fields: Fields) -> Columns | None:
-        """`names` has all the fields of all records. Only with them is it known how a wanted one is spelled."""
-        spellings = {path: _spellings(names, path) for path in fields.paths}
-        if len(names) > _MOST_NAMES or any(len(found) > 1 for found in spellings.values()):
-            return None
-        wanted = {path: found[0] for path, found in spellings.items() if found}
-        records = _decoder(names, frozenset(wanted.values())).decode_lines(self.data)
-        # msgspec checks only the UTF-8 that it decodes.
-        unread = [attrgetter(f"field{number}") for number, name in enumerate(names) if name not in wanted.values()]
-        are_long = len(self.data) > _LONG_RECORD * len(self.lines)
-        rest = b" ".join(filter(None, (get(record) for get in unread for record in records))) if are_long else self.data
-        if len(records) != len(self.lines) or (unread and not is_utf8(rest)):
-            return None
-        columns = {}
-        for path, name in wanted.items():
-            values = list(map(attrgetter(f"field{names.index(name)}"), records))
-            if not spelling([name], path):
-                values = [None if (found := lookup({name: value}, path)) is MISSING else found for value in values]
-            if (column := _column(values, path, fields)) is None:
-                return None
-            columns[path] = column
-        return Columns.of_paths(columns, self.lines, fields)
 
 
 def is_lines(head: bytes, format: str) -> bool:
@@ -220,45 +154,3 @@ def _refuse_joined(keys: int, line: int, bad: BadRecordError) -> None:
     """A stray quote joins many records into one, and rejecting that as one would hide the loss."""
     if keys > 1:
         raise UnreadableError(f"several records run together from line {line} ({bad})")
-
-
-def _spellings(names: tuple[str, ...], path: str) -> list[str]:
-    """The names that may lead to the path. We take `ID` for `id`, and a key with a dot in it for a nested one."""
-    return [name for name in names if f"{path.casefold()}.".startswith(f"{name.strip().casefold()}.")]
-
-
-@lru_cache(maxsize=16)
-def _decoder(names: tuple[str, ...], wanted: frozenset[str]) -> msgspec.json.Decoder[Any]:
-    """A field that nobody reads is not parsed: as objects, it could take thirty times its size."""
-    fields = [
-        (f"field{number}", Any if name in wanted else msgspec.Raw, msgspec.field(default=None, name=name))
-        for number, name in enumerate(names)
-    ]
-    return msgspec.json.Decoder(msgspec.defstruct("Record", fields, forbid_unknown_fields=True, gc=False))
-
-
-def _column(values: list[Any], path: str, fields: Fields) -> pa.Array | None:
-    """None if a text is of another type than it should be."""
-    if any(text.as_json and path in text.paths for text in fields.texts):
-        if path in fields.metadata.values():
-            return None
-        return strings([None if value is None else msgspec.json.encode(value).decode() for value in values])
-    if (short := short_strings(values)) is not None:
-        return short
-    if set(map(type, values)) <= {str, type(None)}:
-        return strings(values)
-    return None if path in fields.text_paths else strings(list(map(as_string, values)))
-
-
-def _parse_record(data: bytes) -> Any:
-    """`json` also takes raw control characters and lone surrogates, which do no harm in a field that is not read."""
-    try:
-        return json.loads(data.decode("utf-8-sig"), strict=False)
-    except UnicodeDecodeError:
-        return BadRecordError(INVALID_UTF8)
-    except RecursionError:
-        return BadRecordError("the JSON is nested too deeply")
-    except json.JSONDecodeError as error:
-        return BadRecordError(f"malformed JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}")
-    except ValueError:
-        return BadRecordError("malformed JSON: a number has thousands of digits")
