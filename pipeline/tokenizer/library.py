@@ -1,7 +1,7 @@
 """The `tokenizers` library, in version 1 or in 0.23, which `transformers` needs. No other module knows which."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
@@ -26,8 +26,10 @@ _BY_UNICODE_TABLES = {
 class Compiled:
     """It never adds a template's tokens. What the library refuses is a ValueError."""
 
-    def __init__(self, tokenizer: Json) -> None:
-        self._inner: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(tokenizer).decode()).compile()
+    def __init__(self, tokenizer: Json, on_parsed: Callable[[], None]) -> None:
+        parsed = tokenizers.Tokenizer.from_str(msgspec.json.encode(tokenizer).decode())
+        on_parsed()
+        self._inner: Any = parsed.compile()
 
     @property
     def added_ids(self) -> dict[str, int]:
@@ -99,8 +101,9 @@ def _as_in_version_1() -> Iterator[None]:
         os.environ.update({} if before is None else {name: before})
 
 
-def compile_tokenizer(tokenizer: Json) -> Compiled:
-    return _OldCompiled(tokenizer) if IS_OLD else Compiled(tokenizer)
+def compile_tokenizer(tokenizer: Json, on_parsed: Callable[[], None] = lambda: None) -> Compiled:
+    """After `on_parsed`, the rest of the work needs no interpreter lock. 0.23 has no such moment."""
+    return _OldCompiled(tokenizer) if IS_OLD else Compiled(tokenizer, on_parsed)
 
 
 def plain_ids(compiled: Compiled, text: str, *, as_text: bool = False) -> list[int]:

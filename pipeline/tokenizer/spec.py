@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from threading import Event
 from typing import Any
 
 import msgspec
@@ -183,10 +184,15 @@ class Spec:
         }
 
     @cached_property
+    def parsed(self) -> Event:
+        """Set while another thread finds `loaded`, when only the compiling is left."""
+        return Event()
+
+    @cached_property
     def loaded(self) -> Compiled | str:
         """The compiled tokenizer, or the library's reason for refusing it."""
         try:
-            return compile_tokenizer(self.effective)
+            return compile_tokenizer(self.effective, self.parsed.set)
         except ValueError as error:
             return str(error)
 

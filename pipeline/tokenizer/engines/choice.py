@@ -55,13 +55,15 @@ def preload(spec: Spec, encode: EncodeConfig) -> None:
     if spec.model_size < _WORTH_PRELOADING or spec.mistyped:
         return
     _ = spec.effective
+    parsed = spec.parsed
     release_memory()
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(getattr, spec, "loaded")
+        thread.submit(getattr, spec, "loaded").add_done_callback(lambda _: parsed.set())
         compiling = thread.submit(release_memory)
         with suppress(Exception):  # validation is still to come, and says what is wrong
+            _ = spec.digest
+            parsed.wait()  # gigatoken keeps the interpreter lock while it loads, and the thread would stand still
             if spec.model_size > _LOADED_IN_TURN:
-                _ = spec.digest
                 release_memory()
                 compiling.result()
             _load_fast_engine(spec, encode.special_tokens, encode.engine)
