@@ -18,11 +18,11 @@ from pipeline.arrays import Ragged
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import masked_id
 from pipeline.corpus.fields import Fields
-from pipeline.corpus.personal import KINDS
+from pipeline.corpus.personal import KINDS, pattern_of
 
 # A special token in a replacement is one of these private characters until it is encoded.
 _FIRST_STAND_IN = 0x10FF00
-_LINES_BYTES = 256
+_LINES_BYTES = 96
 _LONG_TEXT = 600
 # Some hundred characters, up to a line end or the space between two words. Nothing that is masked spans those.
 _STRETCH = re.compile(r".{1,200}(?:.*?(?:\n|[a-z] (?=[a-z])|\Z))", re.DOTALL)
@@ -65,7 +65,7 @@ class Masker:
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(f"(?P<{name}>{KINDS[name].pattern})" for name in self.replacements), re.ASCII)
+        return pattern_of(self.replacements)
 
     def __call__(self, batch: Batch) -> Batch:
         if not self.replacements:

@@ -49,7 +49,7 @@ def _is_card_number(text: str) -> bool:
 
 KINDS = {
     "email": Kind(
-        r"(?<![\w.%+-])(?!git@[\w.-]+:\S)[\w.%+-]{1,256}@(?:[A-Za-z0-9-]{1,63}\.){1,12}[A-Za-z]{2,}(?!\w)",
+        r"(?<![\w.%+-])(?!git@[\w.-]+:\S)[\w.%+-]{1,256}+@(?:[A-Za-z0-9-]{1,63}\.){1,12}[A-Za-z]{2,}(?!\w)",
         r"[\w.%+-]@[\w-]+\.",
         lambda text: not _PICTURES.search(text),
         "email@example.com",
@@ -73,9 +73,16 @@ KINDS = {
     ),
     "card": Kind(
         rf"{_START}(?:\d{{15,16}}|\d{{4}}(?:[ -]\d{{4}}){{3}}|\d{{4}}[ -]\d{{6}}[ -]\d{{5}}){_END}",
-        r"\d{4}[ -]?\d{4}[ -]?\d\d[ -]?\d\d",
+        r"\b[2-6]\d{3}[ -]?\d{4}[ -]?\d\d[ -]?\d\d",
         _is_card_number,
         "0000 0000 0000 0000",
         "crd",
     ),
 }
+
+
+def pattern_of(names: Collection[str]) -> re.Pattern[str]:
+    """With a group for each kind. All but e-mail addresses are numbers, which are tried only where one can start."""
+    groups = {name: f"(?P<{name}>{KINDS[name].pattern})" for name in names}
+    email = groups.pop("email", "(?!)")
+    return re.compile(rf"{email}|(?=[\d+(])(?:{'|'.join(groups.values()) or '(?!)'})", re.ASCII)

@@ -34,6 +34,7 @@ _EXCERPT_MARGIN = 40
 MOST_GROUPS = 500
 _NO_VALUE = "(none)"
 _LONGEST_NAME = 64
+_MANY_BYTES = 1 << 17
 _SPACING = list(b" \t\n\r\x0b\x0c")
 
 
@@ -270,7 +271,17 @@ def _numbered(column: pa.Array) -> tuple[list[str], Ints]:
 
 def _histogram(columns: list[Ragged], rows: Ints, size: int) -> Int64s:
     chosen = (column if len(rows) == len(column) else column.take(rows) for column in columns)
-    return sum((np.bincount(column.values, minlength=size) for column in chosen), np.zeros(size, np.int64))
+    return sum((_bincount(column.values, size) for column in chosen), np.zeros(size, np.int64))
+
+
+def _bincount(values: Ints, size: int) -> Int64s:
+    """Bytes are counted two at a time, which takes half as long."""
+    if values.itemsize > 1 or len(values) < _MANY_BYTES:
+        return np.bincount(values, minlength=size)
+    odd = len(values) % 2
+    pairs = np.bincount(values[odd:].view(np.uint16), minlength=size * size).reshape(size, size)
+    counts: Int64s = pairs.sum(axis=0) + pairs.sum(axis=1) + np.bincount(values[:odd], minlength=size)
+    return counts
 
 
 def text_lost(counts: GroupCounts) -> int:

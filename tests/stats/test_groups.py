@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from pipeline.errors import ConfigError
@@ -90,3 +91,9 @@ def test_an_output_of_the_first_release_has_all_but_the_text_lost(tmp_path):
     (compared,) = json.loads(cli("compare", output, "compare.by=folder", "format=json").stdout)["outputs"]
     assert sum(group["tokens"] for group in compared["groups"]) == compared["tokens"]
     assert {group["text_lost"] for group in compared["groups"]} == {None}
+
+
+@pytest.mark.parametrize("size", [5, 200_000, 200_001])
+def test_bytes_are_counted_alike_in_pairs(size):
+    values = np.random.default_rng(size).integers(0, 256, size, np.uint8)
+    assert counter._bincount(values, 256).tolist() == np.bincount(values, minlength=256).tolist()
