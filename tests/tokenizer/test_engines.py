@@ -29,7 +29,9 @@ FAST = [
     "pythia-410m",
     "minimind",
     "olmo2-dolma2",
+    "smollm2",
     "swe-gpt",
+    "wizardcoder",
     "tinyllama-v1.1",
     "mistral-7b",
 ]
@@ -87,7 +89,7 @@ def test_the_table_gives_the_ids_of_berts_normalizer(name):
 
 @pytest.mark.parametrize("name", ["t5", "smollm2"])
 def test_pieces_give_the_ids_of_the_whole_without_a_fast_engine(name, monkeypatch):
-    engines = engines_of(needs.tokenizer(name))
+    engines = choose_engines(Spec.merge(read_files(str(needs.tokenizer(name)))), EncodeConfig(engine="tokenizers"))
     monkeypatch.setattr(routing, "PIECE_BYTES", 3)
     assert engines.cuts and not engines.is_fast
     assert_same(engines, [*texts.real(2, 1500), *texts.awkward(500, 3, [*"ab日é \n" * 9, *texts.AWKWARD])])
@@ -139,7 +141,24 @@ def test_both_engines_agree_on_added_tokens_that_overlap_or_have_flags(tmp_path,
         assert engines.agree(texts.awkward(200, round, [*contents, *"abcdx \n", "    ", "<s>", "</s>"]))
 
 
-@pytest.mark.parametrize("name", ["bert", "t5", "smollm2"])
+@pytest.mark.parametrize("mode", ["text", "match"])
+def test_both_engines_agree_where_digits_are_set_apart_and_added_tokens_hold_digits(tmp_path, mode):
+    rng = random.Random(2)
+    contents = ["12", "1a", "a1", "<x_1>", "2 ", " 2", "121"]
+    digits = {"type": "Digits", "individual_digits": True}
+    for round in range(15):
+        files = tiny.files()
+        tokenizer = files["tokenizer.json"]
+        tokenizer["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [digits, tokenizer["pre_tokenizer"]]}
+        for id, content in enumerate(rng.sample(contents, 4), tokenizer["added_tokens"][-1]["id"] + 1):
+            flags = {flag: rng.random() < 0.2 for flag in ("lstrip", "single_word", "normalized", "special")}
+            tokenizer["added_tokens"].append(tiny.added(id, content, **flags))
+        engines = engines_of(tiny.save(tmp_path / str(round), files), mode)
+        assert engines.active.name == "gigatoken"
+        assert engines.agree(texts.awkward(200, round, [*contents, *"12ax \n²٣Ⅷ", "    ", "'s"]))
+
+
+@pytest.mark.parametrize("name", ["bert", "t5", "falcon-40b"])
 def test_auto_says_why_it_takes_tokenizers_and_forcing_is_refused(mill, name):
     mill.write("a.jsonl", ["some text"])
     with pytest.raises(ConfigError, match=r"encode.engine=gigatoken cannot encode .* exactly: it"):

@@ -28,6 +28,11 @@ SPLITS = {
         "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
     ],
 }
+# GPT-2's split, after each digit has been set apart.
+STARCODER = "StarCoder"
+_EACH_DIGIT = {"type": "Digits", "individual_digits": True}
+# Text with a byte that has no token goes to the reference. These are of control characters, and of unused planes.
+_RARE_BYTES = {*range(0x09), *range(0x0E, 0x20), 0x7F, *range(0xF1, 0xF5)}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _PREPEND = {"type": "Prepend", "prepend": "▁"}
 
@@ -47,7 +52,7 @@ def split_of(spec: Spec) -> str | None:
     if last.get("type") != "ByteLevel" or last.get("add_prefix_space", True):
         return None
     if last.get("use_regex", True):
-        return None if before else "GPT-2"
+        return STARCODER if before == [_EACH_DIGIT] else None if before else "GPT-2"
     # With one pattern that matches everything, removing what does not match changes nothing.
     ways = [("Isolated", False), ("Removed", True)][: 2 if len(before) == 1 else 1]
     if all(step["type"] == "Split" and (step.get("behavior"), step.get("invert")) in ways for step in before):
@@ -87,7 +92,7 @@ def gigatoken_obstacle(spec: Spec) -> str | None:
     ):
         if model.get(option):
             return f"its model sets {option}"
-    if TokenText.of_spec(spec).missing_bytes():
+    if set(TokenText.of_spec(spec).missing_bytes()) - (_RARE_BYTES if spec.byte_level else set()):
         return "its vocabulary lacks some bytes"
     if spec.byte_level and spec.step_types("normalizer") not in ([], ["NFC"]):
         return "it has a normalizer other than NFC"

@@ -2,6 +2,7 @@
 
 import os
 import re
+import string
 import unicodedata
 from typing import Any
 
@@ -10,13 +11,14 @@ import numpy as np
 import psutil
 
 from pipeline.arrays import Ints, Ragged
-from pipeline.tokenizer.engines.families import Prefix, prefix_of
+from pipeline.tokenizer.engines.families import STARCODER, Prefix, prefix_of, split_of
 from pipeline.tokenizer.engines.routing import Oddities
 from pipeline.tokenizer.files import Json
 from pipeline.tokenizer.library import IS_OLD
 from pipeline.tokenizer.roles import FLAGS
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.token_text import is_whitespace
+from pipeline.tokenizer.template import steps
+from pipeline.tokenizer.token_text import BYTE_ALPHABET, TokenText, is_whitespace
 
 # Its cache of words has no bound, so the engine is loaded afresh when the process has grown this much.
 _GROWTH_BYTES = 140 << 20
@@ -42,19 +44,33 @@ class GigatokenEngine:
         # NFC can make a token that is matched after it, and which the text as it was does not show.
         self._avoids_nfc = has_nfc and any(t["normalized"] and t["content"].strip(" \t\r\n") for t in matched)
         forms = {form for content in others for form in (content, unicodedata.normalize("NFC", content))}
-        self._oddities = Oddities({_SEPARATOR} | forms, self._is_odd if spec.byte_level else None)
+        self._isolates_digits = split_of(spec) == STARCODER
+        self._missing = set(TokenText.of_spec(spec).missing_bytes())
+        unspelled = {chr(byte) for byte in self._missing if byte < 0x80}
+        self._oddities = Oddities({_SEPARATOR} | forms | unspelled, self._is_odd if spec.byte_level else None)
         # After the separator, a text would not count as a first stretch.
         self._joins = spec.byte_level or prefix_of(spec) is not Prefix.FIRST_UNLESS_THERE
         self._separator_id = max(spec.model_size, *(token["id"] + 1 for token in spec.added.values()), 0)
-        separator = dict.fromkeys(FLAGS, False) | {"id": self._separator_id, "content": _SEPARATOR}
-        added = [*(token | {"normalized": False} for token in given), separator]
-        self._tokenizer = spec.effective | {"added_tokens": added, "post_processor": None}
+        self._tokenizer = self._adapted(spec, given)
         self._backend = self._load()
         inked = [re.escape(t["content"]) for t in matched if not is_whitespace(t["content"].replace("▁", " "))]
         self._other_tokens = re.compile("|".join(sorted(inked, key=len, reverse=True)) or "(?!)")
         self.skips_tokens = not spec.byte_level and prefix_of(spec) is Prefix.NEVER and len(given) == len(matched)
         self._unchecked = 0
         self._ceilings: dict[int, int] = {}
+
+    def _adapted(self, spec: Spec, given: list[Json]) -> Json:
+        """The tokenizer in a form that gigatoken takes."""
+        tokenizer: Json = spec.effective | {"post_processor": None}
+        added = {token["content"]: token["id"] for token in given} | {_SEPARATOR: self._separator_id}
+        if self._isolates_digits:  # as an added token, a digit parts the text in the same way
+            added = {digit: spec.model_vocab[digit] for digit in string.digits} | added
+            tokenizer["pre_tokenizer"] = list(steps(tokenizer["pre_tokenizer"]))[-1]
+        if self._missing:  # it demands every byte, although it is never given these
+            fillers = {BYTE_ALPHABET[byte]: id for id, byte in enumerate(self._missing, self._separator_id + 1)}
+            tokenizer["model"] = tokenizer["model"] | {"vocab": spec.model_vocab | fillers}
+        flags = dict.fromkeys(FLAGS, False)
+        return tokenizer | {"added_tokens": [flags | {"id": id, "content": text} for text, id in added.items()]}
 
     def _load(self) -> Any:
         from gigatoken.gigatoken_rs import load_hf_json
@@ -72,7 +88,9 @@ class GigatokenEngine:
         )
         is_recent = unicodedata.ucd_3_2_0.category(character) == "Cn"
         is_new_to_nfc = self._has_old_nfc and is_recent and (may_change or bool(unicodedata.decomposition(character)))
-        return category == "Cn" or (self._avoids_nfc and may_change) or is_new_to_nfc
+        is_unspelled = not self._missing.isdisjoint(character.encode())
+        is_other_digit = self._isolates_digits and category[0] == "N"
+        return category == "Cn" or (self._avoids_nfc and may_change) or is_new_to_nfc or is_unspelled or is_other_digit
 
     def encode(self, texts: Ragged) -> Ragged:
         return self.encode_ended(texts, 0).without_last()
