@@ -64,11 +64,18 @@ def view(array: pa.Array) -> Ints:
 
 
 def strings(values: Sequence[str | None]) -> pa.Array:
-    valid = None
     try:
-        data = list(map(str.encode, values))  # type: ignore[arg-type]
+        return encoded_strings(list(map(str.encode, values)))  # type: ignore[arg-type]
     except (TypeError, UnicodeEncodeError):
-        data = [value.encode("utf-8", "backslashreplace") if value else b"" for value in values]
+        return encoded_strings([None if text is None else text.encode("utf-8", "backslashreplace") for text in values])
+
+
+def encoded_strings(values: Sequence[bytes | None]) -> pa.Array:
+    """The values must be UTF-8."""
+    valid = None
+    data: Sequence[Any] = values
+    if None in values:
+        data = [value or b"" for value in values]
         valid = pa.py_buffer(np.packbits([value is not None for value in values], bitorder="little"))
     offsets = pa.py_buffer(_narrow(offsets_of(np.fromiter(map(len, data), np.int64, len(data)))))
     return pa.Array.from_buffers(pa.string(), len(data), [valid, offsets, pa.py_buffer(b"".join(data))])

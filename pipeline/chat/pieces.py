@@ -11,6 +11,8 @@ from pipeline.chat.conversations import ASSISTANT, Conversation, Message
 
 _THOUGHT_END = "</think>"
 _WORD = re.compile(r"\w+")
+# Looking for so many characters is much quicker than looking for a whole message.
+_START = 24
 NO_MESSAGE = -1
 
 
@@ -100,7 +102,9 @@ def skeleton(talk: Conversation, pieces: dict[Piece, Any]) -> Conversation:
 def is_in(value: Any, text: str) -> bool:
     """A template may trim or escape a string, so it is enough that each of its words is there."""
     if isinstance(value, str):
-        return value in text or all(
+        if text.startswith(value, max(0, text.find(value[:_START]))) or value in text:
+            return True
+        return all(
             word in text or json.dumps(word)[1:-1] in text or word.upper() in text for word in _WORD.findall(value)
         )
     return all(is_in(string, text) for string in _strings(value))

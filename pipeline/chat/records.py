@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
 from pipeline.chat.conversations import Record
 from pipeline.config import CorpusConfig
@@ -32,7 +33,8 @@ def context_fields(corpus: CorpusConfig) -> list[Field]:
 
 def values_of(batch: Batch, corpus: CorpusConfig) -> Iterator[list[Any]]:
     """Each record's values. The fields of a prompt's template come first, and are joined into one."""
-    columns = ([text and msgspec.json.decode(text) for text in column.to_pylist()] for column in batch.texts)
+    cells = (column.view(pa.binary()).to_pylist() for column in batch.texts)
+    columns = ([msgspec.json.decode(cell) if cell else None for cell in column] for column in cells)
     prompt = text_field(corpus)
     count = len(prompt.paths) if prompt.between and corpus.messages_field is None else 0
     for values in zip(*columns, strict=True):

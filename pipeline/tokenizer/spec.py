@@ -148,7 +148,7 @@ class Spec:
     def step_types(self, component: str) -> list[str]:
         return [step["type"] for step in steps(self.stored.get(component))]
 
-    @property
+    @cached_property
     def byte_level(self) -> bool:
         return "ByteLevel" in self.step_types("pre_tokenizer") + self.step_types("normalizer")
 

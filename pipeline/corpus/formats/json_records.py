@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from pipeline.arrays import Ints, strings
+from pipeline.arrays import Ints, encoded_strings, strings
 from pipeline.corpus.fields import MISSING, Fields, lookup, spelling
 from pipeline.corpus.records import INVALID_UTF8, BadRecordError, Columns, Record, as_string, as_strings, is_utf8
 
@@ -150,7 +150,7 @@ def _column(values: list[Any], path: str, fields: Fields) -> pa.Array | None:
     if any(text.as_json and path in text.paths for text in fields.texts):
         if path in fields.metadata.values():
             return None
-        return strings([None if value is None else msgspec.json.encode(value).decode() for value in values])
+        return encoded_strings([None if value is None else msgspec.json.encode(value) for value in values])
     if set(map(type, values)) <= {str, type(None)}:
         return strings(values)
     return None if path in fields.text_paths else strings(list(map(as_string, values)))
