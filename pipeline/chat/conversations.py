@@ -19,7 +19,9 @@ _ROLES = {
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _CONTENT = ("content", "value", "text")
-_WEIGHTS = ("weight", "loss_weight", "loss_mask", "train", "training")
+_FLAGS = ("weight", "loss_weight", "loss_mask", "train", "training", "masked")
+_HAS_IMAGE = "it has an image, and only text can be tokenized"
+_PARTLY_LEARNED = "only a part of a message is marked to be learned, and a mask covers whole answers"
 _OUR_VARIABLES = {"messages", "add_generation_prompt"}
 
 
@@ -45,13 +47,15 @@ class Record:
     label: Any = None
     chat_template_kwargs: Any = None
     documents: Any = None
+    images: Any = None
+    image: Any = None
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
     """`trained` has the places of the answers to learn from, and `variables` the record's own for the template.
 
-    A completion starts at `prompt_end`.
+    A completion starts at `prompt_end`. `unplaced` says what the record has that no template can be given, by its kind.
     """
 
     messages: list[Message]
@@ -59,20 +63,29 @@ class Conversation:
     trained: tuple[int, ...] = ()
     variables: dict[str, Any] = field(default_factory=dict)
     prompt_end: int = 0
+    unplaced: dict[str, str] = field(default_factory=dict)
 
 
 def conversation(record: Record) -> Conversation:
+    if _if_json(record.images) or _if_json(record.image):
+        raise BadConversationError(_HAS_IMAGE)
     prompt: list[Message] = []
+    unplaced = {}
     if record.completion is None:
         before = []
         messages = _messages(_parsed(record.turns, "the conversation"))
+        if _if_json(record.history):
+            unplaced["messages"] = 'a "history" beside its messages'
     else:
         before = _history(_if_json(record.history))
-        prompt = _as_messages(record.turns, "user")
-        messages = _as_messages(record.completion, ASSISTANT)
-        messages = _after_prompt(messages, prompt)
-    if record.system and not any(turn["role"] == "system" for turn in [*before[:1], *(prompt or messages)[:1]]):
-        before = [_message({"role": "system", "content": record.system}), *before]
+        prompt, messages = _apart(_as_messages(record.turns, "user"), _as_messages(record.completion, ASSISTANT))
+    if record.system:
+        system = _message({"role": "system", "content": record.system})
+        own = [turn for turn in [*before[:1], *(prompt or messages)[:1]] if turn["role"] == "system"]
+        if not own:
+            before = [system, *before]
+        elif system["content"].strip() not in own[0]["content"]:
+            unplaced["messages"] = 'a "system" beside another system message'
     in_prompt = range(len(before), len(before) + len(prompt))
     messages = [*before, *prompt, *messages]
     trained = tuple(
@@ -81,21 +94,42 @@ def conversation(record: Record) -> Conversation:
         if message["role"] == ASSISTANT and place not in in_prompt and _is_learned(message)
     )
     variables = _variables(record)
-    return Conversation(
-        messages, _tools(variables.pop("tools", None) or record.tools), trained, variables, in_prompt.stop
-    )
+    if documents := _if_json(record.documents):
+        if isinstance(documents, list | dict):
+            variables["documents"] = documents if isinstance(documents, list) else [documents]
+        else:
+            unplaced["documents"] = '"documents" that are no list'
+    tools = _tools(variables.pop("tools", None) or record.tools)
+    return Conversation(messages, tools, trained, variables, in_prompt.stop, unplaced)
 
 
 def pair_of(prompt: Any, chosen: Any, rejected: Any, context: list[Any]) -> tuple[Record, Record]:
-    """Without a prompt, that is what the two sides start with."""
-    if prompt in (None, ""):
+    """Without a prompt, or where both sides repeat it, the prompt is what they start with."""
+    has_prompt = prompt not in (None, "")
+    is_repeated = has_prompt and all(
+        _holds_messages(side) and _end_of(_as_messages(prompt, "user"), _as_messages(side, ASSISTANT))
+        for side in (chosen, rejected)
+    )
+    if is_repeated or not has_prompt:
         sides = [_as_messages(side, ASSISTANT) if _holds_messages(side) else str(side) for side in (chosen, rejected)]
         same = next((n for n, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
         same -= sides[0][same - 1 : same] == " "  # a space belongs to the word after it
         if same < 1:
             raise BadConversationError("it has no prompt (see corpus.text_field), and its two sides start differently")
         prompt, chosen, rejected = sides[0][:same], sides[0][same:], sides[1][same:]
-    return Record(prompt, chosen, *context), Record(prompt, rejected, *context)
+    records = Record(prompt, chosen, *context), Record(prompt, rejected, *context)
+    for talk in map(conversation, records):
+        side = range(talk.prompt_end, len(talk.messages))
+        if talk.messages[side.start]["role"] != ASSISTANT:
+            raise BadConversationError("its two sides must have the same prompt, and start with an answer")
+        if any(talk.messages[place]["role"] == ASSISTANT and place not in talk.trained for place in side):
+            raise BadConversationError("a side has an answer that is marked as not to be learned, and no mask for it")
+    return records
+
+
+def is_plain_text(prompt: Any, chosen: Any, rejected: Any) -> bool:
+    """Whether a pair is two whole texts, of which no part is known to be a question."""
+    return prompt in (None, "") and not (_holds_messages(chosen) and _holds_messages(rejected))
 
 
 def with_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -107,20 +141,24 @@ def with_strings(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _after_prompt(completion: list[Message], prompt: list[Message]) -> list[Message]:
-    """Some completions are the whole conversation. The prompt is changed to what they have before their answer."""
-    start = int(completion[0]["role"] == "system" != prompt[0]["role"])
-    end = start + len(prompt)
-    if len(completion) > end and completion[start:end] == prompt:
-        prompt[:] = completion[:end]
-        return completion[end:]
-    return completion
+def _apart(prompt: list[Message], completion: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Some completions are the whole conversation. The prompt is then what they have up to its repetition."""
+    end = _end_of(prompt, completion)
+    return (completion[:end], completion[end:]) if end else (prompt, completion)
+
+
+def _end_of(prompt: list[Message], completion: list[Message]) -> int:
+    """Where a whole conversation has repeated the prompt, or 0."""
+    if completion[0]["role"] == ASSISTANT != prompt[0]["role"]:
+        return 0
+    wanted, said = ([(turn["role"], turn["content"].strip()) for turn in turns] for turns in (prompt, completion))
+    return next((end for end in range(len(wanted), len(said)) if said[end - len(wanted) : end] == wanted), 0)
 
 
 def _is_learned(message: Message) -> bool:
-    if len(message) == 2:
+    if message.keys().isdisjoint(_FLAGS):
         return True
-    weights = {key: _if_json(str(message[key]).lower()) for key in (*_WEIGHTS, "masked") if key in message}
+    weights = {key: _if_json(str(message[key]).lower()) for key in _FLAGS if key in message}
     for key, weight in weights.items():
         if not isinstance(weight, int | float) or not (weight <= 0 or weight == 1):
             raise BadConversationError(f'an answer has "{key}": {weight!r:.20}, and a mask holds only 0 or 1')
@@ -131,9 +169,6 @@ def _variables(record: Record) -> dict[str, Any]:
     variables = _parsed(record.chat_template_kwargs or {}, '"chat_template_kwargs"')
     if not isinstance(variables, dict) or _OUR_VARIABLES & variables.keys():
         raise BadConversationError('"chat_template_kwargs" is not an object of the template\'s own variables')
-    documents = _if_json(record.documents)
-    if documents and isinstance(documents, list):
-        variables["documents"] = documents
     return {name: value for name, value in variables.items() if value is not None}
 
 
@@ -173,7 +208,11 @@ def _holds_messages(value: Any) -> bool:
 
 def _as_messages(value: Any, role: str) -> list[Message]:
     """A prompt or a completion."""
-    return _messages(_if_json(value)) if _holds_messages(value) else [_message({"role": role, "content": value})]
+    if _holds_messages(value):
+        return _messages(_if_json(value))
+    if isinstance(value, list) and sum(isinstance(item, str) for item in value) > 1:
+        raise BadConversationError("a prompt or an answer is a list of strings, and it is unclear which is meant")
+    return [_message({"role": role, "content": value})]
 
 
 def _history(history: Any) -> list[Message]:
@@ -209,6 +248,10 @@ def _message(turn: Any) -> Message:
     if not isinstance(role, str):
         raise BadConversationError("a message has neither `role` nor `from`")
     role = role.strip()
+    if message.get("images") or message.get("image"):
+        raise BadConversationError(_HAS_IMAGE)
+    if message.get("train_detail"):
+        raise BadConversationError(_PARTLY_LEARNED)
     key = next(filter(message.get, _CONTENT), None) or next(filter(message.__contains__, _CONTENT), "content")
     content = message.pop(key, None)
     message = {"role": _ROLES.get(role.lower(), role), **message, "content": "" if content is None else content}
@@ -226,6 +269,8 @@ def _message(turn: Any) -> Message:
     reasoning = next(filter(None, map(message.get, _REASONING)), None)
     if reasoning is not None and not isinstance(reasoning, str):
         raise BadConversationError(f"a message's reasoning is {type_name(reasoning)}, not text")
+    if any(other != reasoning for other in filter(None, map(message.get, _REASONING))):
+        raise BadConversationError(f"a message has two different reasonings, among: {', '.join(_REASONING)}")
     if key not in turn and not calls and reasoning is None:
         raise BadConversationError(f"a message has no `content`, only: {', '.join(map(str, turn)):.80}")
     return message | {"thinking": reasoning, "reasoning_content": reasoning} if reasoning else message
@@ -242,6 +287,9 @@ def _join_parts(message: Message) -> None:
         kind = "text"
         text = part
         if isinstance(part, dict):
+            flags = {key: value for key, value in part.items() if value is not None}
+            if message["role"] == ASSISTANT and not _is_learned(flags):
+                raise BadConversationError(_PARTLY_LEARNED)
             kind = part.get("type") or "text"
             text = next((part[key] for key in ("text", "value", "thinking") if part.get(key) is not None), None)
         if kind in ("text", "input_text", "output_text") and isinstance(text, str):

@@ -13,7 +13,11 @@ _THOUGHT_END = "</think>"
 _WORD = re.compile(r"\w+")
 # Looking for so many characters is much quicker than looking for a whole message.
 _START = 24
+_SCHEMAS = ("parameters", "input_schema", "inputSchema")
+SYSTEM_ROLES = ("system", "developer")
 NO_MESSAGE = -1
+# The number of a reasoning that stands before the answer, and not in a field of its own.
+IN_CONTENT = 1
 
 
 class Piece(NamedTuple):
@@ -44,7 +48,7 @@ def pieces_of(talk: Conversation) -> dict[Piece, Any]:
         if message["role"] == ASSISTANT and _THOUGHT_END in content:
             thought, _, content = content.partition(_THOUGHT_END)
             if thought := thought.strip().removeprefix("<think>").strip():
-                pieces[Piece("reasoning", place, 1)] = thought
+                pieces[Piece("reasoning", place, IN_CONTENT)] = thought
         if len(message) > 2:
             if reasoning := message.get("reasoning_content", "").strip():
                 pieces[Piece("reasoning", place)] = reasoning
@@ -53,7 +57,7 @@ def pieces_of(talk: Conversation) -> dict[Piece, Any]:
         if content := content.strip():
             pieces[Piece("messages", place)] = content
     if talk.tools:
-        pieces[Piece("tools", NO_MESSAGE)] = [_function(tool).get("name") for tool in talk.tools]
+        pieces[Piece("tools", NO_MESSAGE)] = [_names_in(_function(tool)) for tool in talk.tools]
     if documents := talk.variables.get("documents"):
         pieces[Piece("documents", NO_MESSAGE)] = [_longest(document) for document in documents]
     return pieces
@@ -69,6 +73,14 @@ def _function(tool: dict[str, Any]) -> dict[str, Any]:
     return function if isinstance(function, dict) else tool
 
 
+def _names_in(function: dict[str, Any]) -> list[Any]:
+    """Its own, and those of its parameters, whether these are a JSON schema or a plain object."""
+    schema = next(filter(None, map(function.get, _SCHEMAS)), None)
+    if isinstance(schema, dict) and ("properties" in schema or schema.get("type") in ("object", "dict")):
+        schema = schema.get("properties")
+    return [function.get("name"), *(schema if isinstance(schema, dict) else ())]
+
+
 def skeleton(talk: Conversation, pieces: dict[Piece, Any]) -> Conversation:
     """The same turns, with each piece's marker in its place. A real `4` or `ok` could be found anywhere."""
 
@@ -78,7 +90,7 @@ def skeleton(talk: Conversation, pieces: dict[Piece, Any]) -> Conversation:
 
     def marked(place: int, message: Message) -> Message:
         own: Message = message | {"content": marker("messages", place)}
-        if thought := marker("reasoning", place, 1):
+        if thought := marker("reasoning", place, IN_CONTENT):
             own["content"] = f"<think>\n{thought}\n{_THOUGHT_END}\n\n{own['content']}"
         own |= {key: marker("reasoning", place) for key in ("reasoning_content", "thinking", "reasoning") if key in own}
         if "tool_calls" in own:
@@ -104,8 +116,11 @@ def is_in(value: Any, text: str) -> bool:
     if isinstance(value, str):
         if text.startswith(value, max(0, text.find(value[:_START]))) or value in text:
             return True
-        return all(
-            word in text or json.dumps(word)[1:-1] in text or word.upper() in text for word in _WORD.findall(value)
+        return (
+            _THOUGHT_END not in value
+            and all(  # templates cut an answer at its last one
+                word in text or json.dumps(word)[1:-1] in text or word.upper() in text for word in _WORD.findall(value)
+            )
         )
     return all(is_in(string, text) for string in _strings(value))
 
@@ -120,7 +135,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 def own_words(talk: Conversation, pieces: dict[Piece, Any]) -> str:
     """What selection compares: all but the system messages, tools and documents, which many records share."""
-    shared = {place for place, turn in enumerate(talk.messages) if turn["role"] in ("system", "developer")}
+    shared = {place for place, turn in enumerate(talk.messages) if turn["role"] in SYSTEM_ROLES}
     return "\n".join(
         value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for piece, value in pieces.items()

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -22,6 +21,7 @@ from pipeline.corpus.personal import KINDS, pattern_of
 
 # A special token in a replacement is one of these private characters until it is encoded.
 _FIRST_STAND_IN = 0x10FF00
+_JSON_VALUE = re.compile(r'("(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*)(\s*:)?')
 _LINES_BYTES = 96
 _LONG_TEXT = 600
 # Some hundred characters, up to a line end or the space between two words. Nothing that is masked spans those.
@@ -154,20 +154,25 @@ def _matching(column: pa.Array, pattern: str) -> list[int]:
 
 
 def _in_json(text: str, mask: Callable[[str], str]) -> str:
-    """If the text is JSON, its strings are masked one by one, since an escape would hide where a word starts."""
+    """If the text is JSON, its values are masked one by one, since an escape would hide where a word starts.
 
-    def masked(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {mask(key): masked(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(masked, value))
-        if type(value) is int:
-            return value if (new := mask(str(value))) == str(value) else new
-        return _in_json(value, mask) if isinstance(value, str) else value
+    All else stays as it was written. Keys that would become equal are numbered, or a reader would keep only one.
+    """
+    keys: dict[str, str] = {}
+    taken: Counter[str] = Counter()
+
+    def masked(found: re.Match[str]) -> str:
+        literal, colon = found[1], found[2] or ""
+        before = json.loads(literal, strict=False) if literal.startswith('"') else literal.removesuffix(".0")
+        if (after := _in_json(before, mask)) == before:
+            return found[0]
+        if colon and before not in keys:
+            taken[after] += 1
+            keys[before] = after if taken[after] == 1 else f"{after} ({taken[after]})"
+        return json.dumps(keys[before] if colon else after, ensure_ascii=False) + colon
 
     if text.lstrip().startswith(("{", "[", '"')):
         with suppress(ValueError, RecursionError):
-            before = json.loads(text)
-            after = masked(before)
-            return text if after == before else json.dumps(after, ensure_ascii=False)
+            json.loads(text)
+            return _JSON_VALUE.sub(masked, text)
     return mask(text)

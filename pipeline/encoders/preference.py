@@ -11,7 +11,7 @@ import xxhash
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.chat.conversations import BadConversationError, conversation, pair_of
+from pipeline.chat.conversations import BadConversationError, conversation, is_plain_text, pair_of
 from pipeline.chat.records import context_fields, prompt_fields, values_of
 from pipeline.config import CorpusConfig
 from pipeline.corpus.batch import Batch
@@ -84,6 +84,11 @@ class PreferenceEncoder(ChatEncoder):
     def _texts(self, values: list[Any], events: Counter[str]) -> list[Text]:
         """The prompt, and the prompt with each answer."""
         turns: Counter[str] = Counter({"turns.assistant": 1})
+        if self.chat and is_plain_text(*values[:3]):
+            raise BadConversationError(
+                "it has no prompt (see corpus.text_field) to make a question of; to take its two strings as they are, "
+                "set chat.template=none"
+            )
         chosen, rejected = pair_of(values[0], values[1], values[2], values[3:])
         texts = self._renderer.texts(chosen, turns, with_prompt=True)
         prompt, *others = self._renderer.texts(rejected, Counter(), with_prompt=True)

@@ -14,7 +14,7 @@ from pipeline.arrays import Ints, Ragged
 from pipeline.chat.conversations import BadConversationError, Conversation, Record, conversation, with_strings
 from pipeline.chat.literals import Literals, check_swapped_back
 from pipeline.chat.masks import ByteOffsets, overlapping, utf8_places
-from pipeline.chat.pieces import pieces_of
+from pipeline.chat.pieces import IN_CONTENT, Piece, pieces_of
 from pipeline.chat.rows import RowMaker
 from pipeline.chat.templates import ChatFormat
 from pipeline.corpus.masking import Masker
@@ -82,6 +82,8 @@ class Renderer:
     def texts(self, record: Record, events: Counter[str], *, with_prompt: bool = False) -> list[Text]:
         """The record's rows. `with_prompt` puts before them what a served model would be given for the completion."""
         talk = conversation(record)
+        for kind, what in talk.unplaced.items():
+            self._require_consent(kind, f"it has {what}, which would be left out")
         try:
             as_json = msgspec.json.encode((talk.messages, talk.tools, talk.variables))
         except UnicodeEncodeError:
@@ -91,12 +93,21 @@ class Renderer:
             events[_TURNS[_ROLE_NUMBERS.get(message["role"], -1)]] += 1
         return texts
 
+    def _require_consent(self, kind: str, loss: str) -> None:
+        if kind not in self._options.chat.allow_loss:
+            raise BadConversationError(f"{loss}; consent with chat.allow_loss=[{kind}]")
+
     def _join(self, talk: Conversation, record: Record, with_prompt: bool) -> list[Text]:
         if len(talk.messages) != 2 or talk.tools or isinstance(record.turns, list):
             raise self.no_template()
         prompt, completion = (message["content"] for message in talk.messages)
         if not completion:
             raise BadConversationError("it has nothing to train on: the completion is empty")
+        if 1 not in talk.trained and self._options.chat.train_on != "all":
+            raise BadConversationError("it has nothing to train on: the completion is marked as not to be learned")
+        for piece in pieces_of(talk):
+            if piece.kind != "messages" and piece != Piece("reasoning", 1, IN_CONTENT):
+                self._require_consent(piece.kind, f"only a chat template could write {piece.describe(talk)}")
         text = prompt + completion
         edges = [0, len(prompt), len(prompt), len(text), len(prompt), len(text)]
         row = Text(text, edges, [1, 2, TRAINED], Compared.of(talk, pieces_of(talk)), text)

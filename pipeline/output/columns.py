@@ -24,10 +24,12 @@ PAIR_PARTS = TokenColumn("pair_parts", "uint8", absent=0)
 PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
 
-# What selection compares of a conversation: a struct of the next three.
+# What selection compares of a conversation: a struct of the next four.
 COMPARED = "compared"
 # Its own words, without the template's, the system messages and the tools. Null in all its rows but the first.
 WORDS = "words"
 # Hashes of all that it says, and of its first question.
 DIGEST = "digest"
 QUESTION = "question"
+# A hash of its system messages and documents, if its own words are too few to tell it from another. Otherwise 0.
+CONTEXT = "context"

@@ -55,7 +55,7 @@ class Unpacked(NamedTuple):
 
 
 def unpack(row: dict[str, Any]) -> Unpacked:
-    """A row of any layout, to be shown. Where a pair has no prompt of its own, that is the common start."""
+    """A row of any layout, to be shown. If a pair has neither a prompt nor labels, its common start is the prompt."""
     if "seq_lengths" in row:
         return Unpacked(row[IDS], row["seq_lengths"], row.get(MASKS))
     if IDS in row:
@@ -64,6 +64,7 @@ def unpack(row: dict[str, Any]) -> Unpacked:
     prompt, chosen, rejected = (row.get(name, row.get(name.replace("_ids", "_input_ids"), [])) for name in PAIR_COLUMNS)
     if not prompt:
         same = next((n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), 0)
+        same = row["chosen_labels"].count(_NO_LOSS) if "chosen_labels" in row else same
         prompt, chosen, rejected = chosen[:same], chosen[same:], rejected[same:]
     parts = [number for number, own in enumerate((prompt, chosen, rejected)) for _ in own]
     return Unpacked([*prompt, *chosen, *rejected], [len(parts)], None, parts)

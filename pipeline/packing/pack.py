@@ -45,7 +45,9 @@ class IndexFile(msgspec.Struct, frozen=True):
 
 
 class SplitFigures(msgspec.Struct, frozen=True, kw_only=True):
-    """`too_long` counts conversations that were left out. Their tokens are among those `dropped`.
+    """`too_long` counts the rows of conversations that were left out, and `cuts` also those that lost their last turns.
+
+    The tokens of both are among those `dropped`.
 
     `fim` counts the pieces that were rearranged, and `fim_skipped` those that were chosen and had to be left alone.
     """
@@ -125,7 +127,10 @@ class PackJob(DerivedJob[PackFigures]):
         too_long = sum(map(selection.too_long, range(len(sources.inputs))), Counter[int]())
         first = figures.splits[selection.splits[0]]
         figures.splits[selection.splits[0]] = msgspec.structs.replace(
-            first, too_long=too_long.total(), dropped=first.dropped + sum(too_long.elements())
+            first,
+            too_long=too_long.total(),
+            dropped=first.dropped + sum(counted.beyond_limit for counted in selection.counts),
+            cuts=first.cuts + sum(counted.shortened for counted in selection.counts),
         )
         counted = (receipt.files[0] for task, receipt in zip(tasks, done, strict=True) if task.split < selection.stages)
         files[TOKENS] = Seen.sum_of(counted, self.work, sources.vocabulary_size).as_parquet()
@@ -145,8 +150,8 @@ class PackJob(DerivedJob[PackFigures]):
         for name, split in figures.splits.items():
             if split.too_long:
                 log.warning(
-                    "left out as longer than pack.length=%d: %s, which `select` lists with these keys",
-                    *(figures.length, plural(split.too_long, "conversation")),
+                    "left out as longer than pack.length=%d: %s of conversations, which `select` lists with these keys",
+                    *(figures.length, plural(split.too_long, "row")),
                 )
             if self.spec.sources.uncut and split.cuts and figures.strategy == "concat":
                 log.warning(
@@ -162,6 +167,11 @@ def _check_shape(options: PackConfig, spec: SelectionSpec) -> None:
     sources = spec.sources
     if sources.are_pairs and options.strategy != "none":
         raise ConfigError("A preference pair needs a row of its own.", "Drop pack.strategy.")
+    if sources.are_pairs and options.too_long != PackConfig.too_long:
+        raise ConfigError(
+            "pack.too_long does not apply to preference pairs, whose rows have no fixed length.",
+            "To leave out long ones, set select.max_tokens, which counts the prompt and both answers.",
+        )
     if options.layout == "reward" and not sources.are_pairs:
         raise ConfigError("pack.layout=reward is for preference pairs.", "Choose trl or labels.")
     for name, stage in spec.mix.stages.items():

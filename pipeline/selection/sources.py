@@ -15,7 +15,7 @@ from pipeline.corpus.listing.names import matches
 from pipeline.encoders import ENCODERS
 from pipeline.encoders.encoder import Encoder
 from pipeline.errors import ConfigError, RefusedError, some
-from pipeline.output.columns import COMPARED, DIGEST, IDS, LOSS_MASK, PAIR_PARTS, QUESTION, WORDS, TokenColumn
+from pipeline.output.columns import COMPARED, CONTEXT, DIGEST, IDS, LOSS_MASK, PAIR_PARTS, QUESTION, WORDS, TokenColumn
 from pipeline.output.derived import Origin
 from pipeline.output.output import Output
 from pipeline.output.snapshot import SOURCES, Snapshot
@@ -125,6 +125,10 @@ class MixInput:
         for chunk in ids.slices(*inside_framing(ids, self.framing)).chunks(_SPELLED_TOKENS):
             for text in chunk.spell(self._spellings).views():
                 yield str(text, "utf-8", "replace").removeprefix(self.added_start or "")
+
+    def contexts(self, rows: pa.RecordBatch) -> Ints:
+        """What else than their words two rows must share to be copies."""
+        return arrays.view(rows[COMPARED].field(CONTEXT)) if self._compares_records else np.zeros(len(rows), np.uint64)
 
     def groups_by(self, rows: pa.RecordBatch, field: str | None) -> Ints:
         """A hash of each row's value of a kept field, or of its folder."""

@@ -39,7 +39,8 @@ _STATUSES = len(Status) + len(REASONS)
 class Decisions:
     """A value for each of some documents. A match is the number of the copy that stayed, or of what a filter found.
 
-    `trained` counts the tokens that have a loss. Only documents of the same one of the `groups` can be copies.
+    `trained` counts the tokens that have a loss, and `cut` those that `pack.too_long` takes off the end.
+    Only documents of the same one of the `groups` can be copies.
     """
 
     statuses: Ints
@@ -47,6 +48,7 @@ class Decisions:
     matches: Ints
     follows: Ints
     trained: Ints
+    cut: Ints
     groups: Ints
 
     @property
@@ -70,6 +72,12 @@ class Decisions:
     def are_copies(self) -> Mask:
         return np.isin(self.statuses, [STATUS_OF["exact"], STATUS_OF["near"]])
 
+    @property
+    def beyond_limit(self) -> int:
+        """The tokens that are lost because a pack's rows are too short."""
+        are_too_long = (self.statuses == STATUS_OF["length"]) & (self.matches > 0)
+        return int(self.lengths[are_too_long].sum() + self.cut[are_too_long | self.stay].sum())
+
     def rows(self, start: int, end: int) -> "Decisions":
         return Decisions(*(getattr(self, name)[start:end] for name in _COLUMNS))
 
@@ -89,6 +97,8 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
     trained: list[int]
     matches: dict[str, dict[int, int]]
     unspaced: int = 0
+    shortened: int = 0
+    beyond_limit: int = 0
 
     @classmethod
     def of_all(cls, group: PartGroup) -> "FilterCounts":
@@ -111,13 +121,15 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
                 reason: Counter(decisions.matches[filtered[decisions.statuses[filtered] == status]].tolist())
                 for reason, status in STATUS_OF.items()
             },
+            shortened=int(np.count_nonzero(decisions.cut[decisions.stay])),
+            beyond_limit=decisions.beyond_limit,
         )
 
     def read(self, work: Work) -> Decisions:
         if not self.files:
             count = sum(self.documents)
             nothing = np.zeros(count, np.uint8)
-            return Decisions(nothing, nothing, np.full(count, NONE), nothing, nothing, nothing)
+            return Decisions(nothing, nothing, np.full(count, NONE), nothing, nothing, nothing, nothing)
         rows = work.read_whole(self.files[0])
         return Decisions(*(arrays.view(rows[name]) for name in _COLUMNS))
 
@@ -177,8 +189,9 @@ def apply_filters(
             keys.add(keys_of(rows, source))
         lengths = sources.lengths(rows, source).copy()
         follows = source.follows(rows).view(np.uint8)
-        groups = source.groups_by(rows, options.dedup_by)
-        pieces.append(Decisions(statuses, lengths, matches, follows, source.trained(rows, lengths), groups))
+        groups = source.groups_by(rows, options.dedup_by) + source.contexts(rows)
+        cut = arrays.view(rows["length"]) - lengths
+        pieces.append(Decisions(statuses, lengths, matches, follows, source.trained(rows, lengths), cut, groups))
         advance(int(pieces[-1].lengths.sum()))
     counts = FilterCounts.write(work, stem, Decisions.joined(pieces))
     return msgspec.structs.replace(counts, files=[*counts.files, *keys.finish()], unspaced=unspaced)

@@ -12,6 +12,7 @@ from tests.support import needs
 from tests.support.talks import Encoders, bracketed, talk
 
 WEATHER = {"name": "weather", "description": "Sky", "parameters": {"type": "object", "properties": {}}}
+IN_ANOTHER_SPELLING = {"name": "weather", "description": "Sky", "input_schema": {"properties": {"city": {}}}}
 ALPACA = (("text_template", r"{instruction}\n\n{input}"), ("completion_field", "output"))
 COMPLETION = (("text_field", "prompt"), ("completion_field", "completion"))
 
@@ -53,7 +54,14 @@ def trained(rows):
         ("mistral-nemo", {"system": "a", "messages": talk("Q", "A")}, "messages"),
         ("qwen2.5", [{"role": "developer", "content": "a"}, *talk("Q", "A")], "messages"),
         ("qwen2.5", {"messages": talk("Q", "A"), "documents": [{"text": "a"}]}, "documents"),
+        ("qwen2.5", {"messages": talk("Q", "A"), "documents": {"text": "a"}}, "documents"),
+        ("granite-3.3", {"messages": talk("Q", "A"), "documents": "a passage"}, "documents"),
         ("qwen2.5", {"messages": talk("Q", "A"), "label": False}, "label"),
+        ("qwen2.5", {"messages": talk("Q", "A"), "history": [["R", "B"]]}, "messages"),
+        ("qwen2.5", {"system": "a", "messages": [{"role": "system", "content": "b"}, *talk("Q", "A")]}, "messages"),
+        ("qwen3", talk("Greet Ann", "<think>x</think>Greet Ann</think>Done"), "messages"),
+        ("gpt-oss", {"messages": talk("Q", "A"), "tools": [WEATHER | {"parameters": {"city": "str"}}]}, "tools"),
+        ("gpt-oss", {"messages": talk("Q", "A"), "tools": [IN_ANOTHER_SPELLING]}, "tools"),
     ],
 )
 def test_a_loss_is_a_reject_that_names_the_key_that_consents(minimind, name, record, kind):
@@ -94,10 +102,32 @@ def test_a_marked_answer_is_not_learned(minimind, name, flag):
 
 @pytest.mark.parametrize(
     ("message", "reason"),
-    [(answer("A", weight=0.5), '"weight"'), (answer(" "), "empty answer"), ({"role": "gpt", "body": "A"}, "body")],
+    [
+        (answer("A", weight=0.5), '"weight"'),
+        (answer(" "), "empty answer"),
+        ({"role": "gpt", "body": "A"}, "body"),
+        (answer("A", images=["a.png"]), "image"),
+        (answer("A", thinking="a", reasoning_content="b"), "two different reasonings"),
+        (answer([{"type": "text", "text": "A", "train": False}]), "only a part"),
+        (answer("A", train_detail=[{"begin_offset": 0, "end_offset": 0, "train": False}]), "only a part"),
+    ],
 )
 def test_what_cannot_be_obeyed_is_rejected(minimind, message, reason):
     assert reason in minimind.shown("qwen3", [*talk("Q"), message])
+
+
+def test_a_record_with_an_image_or_with_several_answers_is_rejected(minimind):
+    assert "image" in minimind.shown("qwen3", {"messages": talk("Q", "A"), "images": ["a.png"]})
+    assert len(minimind.shown("qwen3", {"messages": talk("Q", "A"), "images": []})) == 1
+    assert "list of strings" in minimind.shown("qwen3", {"prompt": "Q", "completion": ["A", "B"]}, corpus=COMPLETION)
+
+
+def test_without_a_template_nothing_is_lost_either(minimind):
+    completions = [answer("A", train=False), answer("A", thinking="a"), answer("A", tool_calls=calls("Oslo"))]
+    records = [{"prompt": "Q", "completion": [own]} for own in [*completions, answer("<think>a</think>A")]]
+    untrained, thought, called, kept = minimind.encode("none", records, COMPLETION)
+    assert "not to be learned" in untrained and "allow_loss=[reasoning]" in thought and "allow_loss=[calls]" in called
+    assert isinstance(kept, list)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +139,7 @@ def test_what_cannot_be_obeyed_is_rejected(minimind, message, reason):
         (ALPACA, {"instruction": "Q", "input": "", "output": 4, "history": []}),
         (COMPLETION, {"prompt": json.dumps(talk("Q")), "completion": json.dumps([answer("4")])}),
         (COMPLETION, {"prompt": "Q", "completion": talk("Q", "4")}),
+        (COMPLETION, {"prompt": "Q \n", "completion": talk("Q", "4")}),
     ],
 )
 def test_every_spelling_gives_the_same_row(minimind, corpus, record):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from pipeline.errors import RefusedError
+from pipeline.errors import ConfigError, RefusedError
 from tests.support import manual, needs
 from tests.support.mill import read_table
 from tests.support.talks import TEMPLATE, talk, write
@@ -44,6 +44,33 @@ def test_every_shape_of_a_pair_gives_the_same_row(pairs):
     assert " x N" in pairs.cli("show").stdout and pairs.verify().ok
     with pytest.raises(RefusedError, match="preference pairs"):
         pairs.export(export__dir=pairs.folder / "e", export__drop_masks=True)
+
+
+def test_a_side_is_an_answer_and_all_before_it_is_the_prompt(pairs):
+    yes, no = talk("Q", "A", "R", "Yes"), talk("Q", "A", "R", "No")
+    system = {"role": "system", "content": "S"}
+    write(
+        pairs,
+        *({"prompt": prompt, "chosen": yes, "rejected": no} for prompt in ("Q", "R ", None)),
+        {"chosen": "Hello there", "rejected": "Help"},
+        {"chosen": [system, *talk("Q", "Yes")], "rejected": [system, *talk("R", "No")]},
+        {"prompt": "Q", "chosen": [yes[1] | {"train": False}, *yes[2:]], "rejected": no[3:]},
+    )
+    pairs.run(corpus__max_bad_fraction=1)
+    prompt = "<s><|user|>Q<|/user|>Bot: A</s><|user|>R<|/user|>Bot: "
+    assert [decoded(pairs, row) for row in pairs.rows()] == [[prompt, *PIECES[1:]]] * 3
+    plain, apart, marked = (reject["reason"] for reject in pairs.rejects())
+    assert "chat.template=none" in plain and "start with an answer" in apart and "not to be learned" in marked
+    with pytest.raises(ConfigError, match=r"select\.max_tokens"):
+        pairs.pack(pack__dir=pairs.folder / "p", pack__too_long="drop")
+
+
+def test_show_takes_the_prompt_from_the_labels(pairs):
+    write(pairs, {"prompt": "Q", "chosen": "Well, yes", "rejected": "Well, no"})
+    pairs.run()
+    pairs.pack(pack__dir=pairs.folder / "p", pack__layout="labels")
+    (found,) = pairs.show(pack__dir=pairs.folder / "p", show__index=0).documents
+    assert found.rejected_ids == pairs.rows()[0]["rejected_ids"]
 
 
 def test_plain_strings_without_a_template_or_a_prompt(pairs):

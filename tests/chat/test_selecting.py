@@ -83,7 +83,24 @@ def test_the_turns_that_fit_are_kept_and_shares_are_those_of_the_pack(mill):
     figures = mill.pack(pack__dir=mill.folder / "p", pack__length=15, pack__too_long="turns").figures
     rows = shown(mill, read_table(mill.folder / "p/train").to_pylist())
     assert sorted(rows) == ["<s><|user|>Q<|/user|>Bot: [A</s>]", "<s><|user|>S<|/user|>Bot: [C</s>]"]
-    assert figures["sources"][0]["tokens"] == figures["splits"]["train"]["tokens"]
+    train = figures["splits"]["train"]
+    assert figures["sources"][0]["tokens"] == train["tokens"] == mill.json("stats")["tokens"] - train["dropped"]
+    assert (train["cuts"], train["too_long"]) == (1, 1)
+
+
+@pytest.mark.parametrize("too_long", ["turns", "drop"])
+def test_the_dropped_tokens_of_a_conversation_in_several_rows_are_counted_once(mill, too_long):
+    write(using(mill, "qwen3"), talk("Q", f"<think>{'a ' * 200}</think>A", "R", "<think>b</think>B"), talk("S", "C"))
+    total = mill.run().tokens
+    train = mill.pack(pack__dir=mill.folder / "p", pack__length=200, pack__too_long=too_long).figures["splits"]["train"]
+    assert train["dropped"] == total - train["tokens"] > 0
+
+
+def test_a_short_conversation_about_its_system_message_is_no_copy_of_one_about_another(mill):
+    systems = [{"role": "system", "content": f"review {number} " * 30} for number in (0, 1, 2, 1)]
+    write(using(mill, "qwen2.5"), *([system, *talk("Is this review positive?", "Yes")] for system in systems))
+    mill.run()
+    assert [row["row"] for row in mill.removed(select__dedup="near")] == [3]
 
 
 def test_a_named_token_reaches_the_template_and_the_saved_tokenizer(mill, tiny_tokenizer):

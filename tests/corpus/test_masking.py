@@ -55,6 +55,15 @@ def test_messages_and_calls_are_masked_whatever_escape_stands_before(mill):
     assert [mill.rows()[0]["input_ids"].count(roles[role]) for role in ("bos", "eos")] == [2, 1]
 
 
+def test_json_in_a_message_keeps_its_layout_its_numbers_and_all_its_members(mill):
+    (mill.folder / "t.jinja").write_text(TEMPLATE)
+    given = '{\n "ann@corp.com": 1e3,\n "bob@corp.com" : [1.10, "\\u00e9", 5500005555555559.0]\n}'
+    write(mill, talk("Q", given))
+    mill.run(chat__template=mill.folder / "t.jinja", corpus__messages_field="messages", corpus__mask=ALL)
+    masked = '{\n "email@example.com": 1e3,\n "email@example.com (2)" : [1.10, "\\u00e9", "0000 0000 0000 0000"]\n}'
+    assert masked in shown(mill)[0]
+
+
 def test_no_file_has_a_masked_string_and_its_id_can_still_be_purged(mill):
     secret = "zanzibar@quuxly.org"
     records = [{"id": secret, "url": f"mailto:{secret}", "text": f"<|endoftext|> {secret} " * 99}, {secret: 1}]
