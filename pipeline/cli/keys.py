@@ -56,11 +56,6 @@ _NEEDS: list[tuple[tuple[str, ...], Callable[[Config], object], str]] = [
     (("select.url_field",), lambda c: c.select.blocked_domains, "without select.blocked_domains"),
     (("select.dedup_by",), lambda c: c.select.dedup_mode != "off", "without select.dedup"),
     (
-        ("select.thresholds",),
-        lambda c: c.select.quality or any(source.quality for source in c.mix.sources.values()),
-        "without select.quality",
-    ),
-    (
         ("corpus.text_field", "corpus.text_template", "encode.bos", "encode.eos"),
         lambda c: c.corpus.messages_field is None,
         "beside corpus.messages_field, since the chat template lays out the rows",

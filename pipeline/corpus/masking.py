@@ -17,7 +17,7 @@ from pipeline.arrays import Ragged
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import masked_id
 from pipeline.corpus.fields import Fields
-from pipeline.corpus.personal import KINDS, pattern_of
+from pipeline.corpus.personal import KINDS, find_personal, pattern_of
 
 # A special token in a replacement is one of these private characters until it is encoded.
 _FIRST_STAND_IN = 0x10FF00
@@ -122,19 +122,21 @@ class Masker:
         return arrays.take(pa.concat_arrays([column, masked]), order)
 
     def _masked(self, text: str, counts: Counter[str]) -> str:
-        def replacement(found: re.Match[str]) -> str:
-            name = str(found.lastgroup)
-            if not KINDS[name].is_real(found[0]):
-                return found[0]
-            counts[name] += 1
-            return self.replacements[name]
-
         if len(text) < _LONG_TEXT:
-            return self._pattern.sub(replacement, text)
+            return self._replaced(text, counts)
         stretches = _STRETCH.findall(text)
         for place in _matching(arrays.strings(stretches), self._hints):
-            stretches[place] = self._pattern.sub(replacement, stretches[place])
+            stretches[place] = self._replaced(stretches[place], counts)
         return "".join(stretches)
+
+    def _replaced(self, text: str, counts: Counter[str]) -> str:
+        pieces = []
+        done = 0
+        for name, start, end in find_personal(self._pattern, text):
+            counts[name] += 1
+            pieces += [text[done:start], self.replacements[name]]
+            done = end
+        return "".join(pieces) + text[done:]
 
     def without_markers(self, batch: Batch) -> Batch:
         """For what only reads the text."""

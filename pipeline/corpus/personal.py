@@ -2,12 +2,17 @@
 
 import ipaddress
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 # A number must not continue a word, or a longer number with dots or hyphens.
 _START = r"(?<![\w+])(?<!\d[.-])"
 _END = r"(?!\w|[.-]\d)"
+# Latin letters with accents. Chinese and Japanese put an address right beside their words, so not all letters count.
+_ACCENTED = "À-ÖØ-öø-ɏ"
+_LOCAL = rf"[\w.%+{_ACCENTED}-]"
+_SPACES = " \xa0\u202f"
+_LAST_GROUP = re.compile(rf"[{_SPACES}.-]\d+$")
 _PICTURES = re.compile(r"@\d+(\.\d)?x\.|\.(png|jpe?g|gif|svg|webp)$", re.IGNORECASE)
 _ISSUERS = re.compile(r"3[47]\d{13}|(4\d{3}|5[1-5]\d\d|2[2-7]\d\d|35\d\d|6011|6[245]\d\d)\d{12}")
 _LARGEST_VERSION_PART = 31
@@ -49,8 +54,9 @@ def _is_card_number(text: str) -> bool:
 
 KINDS = {
     "email": Kind(
-        r"(?<![\w.%+-])(?!git@[\w.-]+:\S)[\w.%+-]{1,256}+@(?:[A-Za-z0-9-]{1,63}\.){1,12}[A-Za-z]{2,}(?!\w)",
-        r"[\w.%+-]@[\w-]+\.",
+        rf"(?<!{_LOCAL})(?!git@[\w.-]+:\S){_LOCAL}{{1,256}}+@"
+        rf"(?:[A-Za-z0-9{_ACCENTED}-]{{1,63}}\.){{1,12}}[A-Za-z]{{2,}}(?!_*[A-Za-z0-9])",
+        rf"{_LOCAL}@[\w{_ACCENTED}-]+\.",
         lambda text: not _PICTURES.search(text),
         "email@example.com",
         "email",
@@ -64,9 +70,9 @@ KINDS = {
         "ip",
     ),
     "phone": Kind(
-        rf"{_START}(?:\+[1-9]\d{{0,14}}(?:(?:[ .-]| ?\(\d{{1,4}}\) ?)\d{{1,12}}){{0,6}}"
-        rf"|(?:1[ -])?(?:\([2-9]\d\d\) ?|[2-9]\d\d-)\d{{3}}-\d{{4}}){_END}",
-        r"\+[1-9][\d ().-]{8}|\d{3}(\) ?|-)\d{3}-\d{4}",
+        rf"{_START}(?:\+[1-9]\d{{0,14}}(?:(?:[{_SPACES}.-]| ?\(\d{{1,4}}\) ?)\d{{1,12}}){{0,6}}"
+        rf"|(?:1[ -])?(?:\([2-9]\d\d\) ?|[2-9]\d\d-)\d{{3}}-\d{{4}})(?:{_END}|(?=x\d))",
+        rf"\+[1-9][\d{_SPACES}().-]{{8}}|\d{{3}}(\) ?|-)\d{{3}}-\d{{4}}",
         _is_phone_number,
         "+1-202-555-0100",
         "tel",
@@ -86,3 +92,17 @@ def pattern_of(names: Collection[str]) -> re.Pattern[str]:
     groups = {name: f"(?P<{name}>{KINDS[name].pattern})" for name in names}
     email = groups.pop("email", "(?!)")
     return re.compile(rf"{email}|(?=[\d+(])(?:{'|'.join(groups.values()) or '(?!)'})", re.ASCII)
+
+
+def find_personal(pattern: re.Pattern[str], text: str) -> Iterator[tuple[str, int, int]]:
+    """Each one's kind, start and end. A number may stand beside other digits, which the pattern takes for its own."""
+    position = 0
+    while found := pattern.search(text, position):
+        name = str(found.lastgroup)
+        match = found[0]
+        while name == "phone" and not _is_phone_number(match) and _LAST_GROUP.search(match):
+            match = _LAST_GROUP.sub("", match)
+        is_real = KINDS[name].is_real(match)
+        position = found.start() + (len(match) if is_real else 1)
+        if is_real:
+            yield name, found.start(), position

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
-import numpy as np
-
 from pipeline.arrays import Ragged
 from pipeline.config import MARKER
 from pipeline.corpus.blocklist import Blocklist
@@ -27,6 +25,7 @@ from pipeline.storage.parts import Part, read_part
 from pipeline.storage.places import open_storage
 from pipeline.storage.sealed import checksum_of
 from pipeline.storage.storage import PRIVATE, Entry, Storage, location_of
+from pipeline.tokenizing.blocked_rows import Contents, read_blocked, rows_among
 from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.vocabulary import VOCABULARIES
 
@@ -102,8 +101,9 @@ class PurgeScan:
         parts = dict.fromkeys(part for snapshot in filter(None, self.held.values()) for part in snapshot.manifest.parts)
         holders = part_items(part for part in parts if self.scan.listed_in([part]))
         read = partial(_listed_contents, storage, blocklist)
-        found = self.scan.scanner.map("reading listed documents", holders, read, dict[str, int], blocklist.digest)
+        found = self.scan.scanner.map("reading listed documents", holders, read, Contents, blocklist.digest)
         contents = {checksum: length for some in found for checksum, length in some.items()}
+        contents |= read_blocked(storage, blocklist)
         current = (self.clean | self.held).get(self.head.current or 0)
         if not (current and contents):
             return []
@@ -119,20 +119,18 @@ class PurgeScan:
         return all_but(list_collectable(self.output), self.output.snapshots(self.head), sorted(self.clean), needed)
 
 
-def _listed_contents(storage: Storage, blocklist: Blocklist, part: Part) -> dict[str, int]:
-    """The length of each listed document, by the checksum of its tokens."""
+def _listed_contents(storage: Storage, blocklist: Blocklist, part: Part) -> Contents:
     found = (Ragged.of(rows[IDS])[place] for rows in read_part(storage, part, "") for place in blocklist.find(rows))
     return {checksum_of([ids.tobytes()]): len(ids) for ids in found}
 
 
-def _twins_in(storage: Storage, blocklist: Blocklist, contents: dict[str, int], part: Part) -> list[str]:
-    names = []
-    for rows in read_part(storage, part, ""):
-        ids = Ragged.of(rows[IDS])
-        for place in np.flatnonzero(np.isin(ids.lengths, list(contents.values()))).tolist():
-            if checksum_of([ids[place].tobytes()]) in contents and not blocklist.find(rows.slice(place, 1)):
-                names.append(place_name(*(rows[column][place].as_py() for column in ("source", "row", "id"))))
-    return names
+def _twins_in(storage: Storage, blocklist: Blocklist, contents: Contents, part: Part) -> list[str]:
+    return [
+        place_name(*(rows[column][place].as_py() for column in ("source", "row", "id")))
+        for rows in read_part(storage, part, "")
+        for place, _ in rows_among(Ragged.of(rows[IDS]), contents)
+        if not blocklist.find(rows.slice(place, 1))
+    ]
 
 
 def leftovers_among(files: dict[str, Entry]) -> dict[str, Entry]:

@@ -161,6 +161,12 @@ class DerivedFolder(Generic[F]):
             )
         return manifest
 
+    def last_whole(self) -> DerivedManifest[Any] | None:
+        """The newest result that has all its files, for a folder that has lost its tokenmill.json."""
+        sizes = self._sizes().items()
+        manifests = sorted(other_manifests(self.storage).items(), reverse=True)
+        return next((manifest for _, manifest in manifests if manifest.files.items() <= sizes), None)
+
     def is_complete(self, manifest: DerivedManifest[F]) -> bool:
         if manifest.pending is not None or self.storage.read(DAMAGE_MARK) is not None:
             return False

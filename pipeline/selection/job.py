@@ -119,7 +119,7 @@ class DerivedJob(ABC, Generic[F]):
         """Under the lock. The folder may have changed while the job waited for that."""
         self.before = self.folder.read()
         places = [source.snapshot.storage for source in self.spec.sources.inputs]
-        self._memory = Memory.of(self.before, self.spec.options) if self.trains else None
+        self._memory = Memory.of(self.before or self.folder.last_whole(), self.spec.options) if self.trains else None
         # Tasks are cut by these sizes, so the files of a run with others are of no use.
         sizes = [documents.WINDOW, exchange.FAN_OUT, exchange.BAND, exchange.PASS_BYTES]
         layout = digest([self.fingerprint, __version__, sizes, self._memory and self._memory.file])[:16]

@@ -32,9 +32,15 @@ def is_drawn(rows: pa.RecordBatch, source: MixInput, candidates: Mask, options: 
 
 
 def keys_of(rows: pa.RecordBatch, source: MixInput) -> pa.RecordBatch:
-    """Hashes of each document's `content`, of its `id`, and of its `place`: the id together with its file."""
+    """Hashes of each document's `content`, of its `id`, and of its `place`: the id together with its file.
+
+    A file that is one document has no id, and its name is its place.
+    """
     keys = {"content": arrays.row_hashes(source.contents(rows), 1), **id_keys(rows)}
-    keys["position"] = position_keys(rows) if source.is_chat else np.full(len(rows), NO_KEY, np.uint64)
+    positions = position_keys(rows)
+    starts_a_file = arrays.nulls(rows["id"]) & (arrays.view(rows["row"]) == 0)
+    keys["place"][starts_a_file] = positions[starts_a_file]
+    keys["position"] = positions if source.is_chat else np.full(len(rows), NO_KEY, np.uint64)
     return arrays.record_batch({name: arrays.numbers(values) for name, values in keys.items()})
 
 

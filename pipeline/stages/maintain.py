@@ -214,7 +214,6 @@ def _require_consent(found: PurgeScan, config: Config) -> None:
 
 
 def _copies(found: PurgeScan, *, may_stay: bool) -> list[str]:
-    """They can only be found while the listed documents are still there."""
     remedy = "To purge without them, add purge.keep_copies=true. Nothing was deleted."
     try:
         copies = found.twins()

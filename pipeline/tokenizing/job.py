@@ -22,6 +22,7 @@ from pipeline.output.snapshot import Snapshot
 from pipeline.output.state import Head
 from pipeline.tokenizer.library import recipe_entries_of_library
 from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizing.blocked_rows import read_blocked
 from pipeline.tokenizing.blocklist import BlockedIdScan, forget_restored, refuse_returns
 from pipeline.tokenizing.changes import refuse_losses
 from pipeline.tokenizing.commit import Commit
@@ -115,6 +116,7 @@ class TokenizeJob:
             storage=output.storage,
             part_bytes=int(config.output.part_mb * 1e6),
             doomed=head.doomed_units,
+            watched={} if corpus.restore_purged else read_blocked(output.storage, scan.blocklist, by_place_only=True),
         )
         self._plan(listing)
 

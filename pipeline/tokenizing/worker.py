@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,7 @@ from pipeline.corpus.reader import FileBlock, Segment, in_batches, in_segments, 
 from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify, unsettled_seconds
 from pipeline.corpus.units import FileRange, Unit
 from pipeline.encoders.encoder import Encoder
-from pipeline.errors import CorpusError
+from pipeline.errors import CorpusError, TokenizerError
 from pipeline.memory import release_memory
 from pipeline.output.receipts import key_of, segment_key, segment_stem, unit_ids, with_blocklist
 from pipeline.output.recipe import Recipe
@@ -33,6 +34,7 @@ from pipeline.tokenizer.engines.reference import Engine
 from pipeline.tokenizer.framing import Framed
 from pipeline.tokenizer.library import IS_OLD
 from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizing.blocked_rows import BlockedRows, Contents
 from pipeline.tokenizing.blocklist import withdraw_if_purged
 from pipeline.tokenizing.writer import UnitWriter
 
@@ -79,6 +81,7 @@ class Worker:
     storage: Storage
     part_bytes: int
     doomed: frozenset[str]
+    watched: Contents
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Worker, tuple(getattr(self, field.name) for field in fields(self))
@@ -174,6 +177,15 @@ class Worker:
         framed.inserted.update({id: int(np.count_nonzero(framed.ids.values == id)) for id in ids})
         return self.masker.without_markers(batch), framed
 
+    def _without_blocked(self, batch: Batch, engine: Engine, blocked: BlockedRows) -> Batch:
+        kept = self.blocklist.drop_blocked(batch)
+        if kept.blocked:
+            own = batch.take(np.array(sorted(self.blocklist.find(batch.names()))))
+            with suppress(TokenizerError):  # that may be why it is listed
+                own, framed = self._encode(self.masker(own), engine)
+                blocked.remember(own, framed.ids)
+        return kept
+
     def _store(
         self, unit: Unit, key: str, segment: Segment | None, blocks: Iterable[FileBlock], sources: dict[Shard, Identity]
     ) -> str:
@@ -181,12 +193,15 @@ class Worker:
         id = next(id for id in (with_blocklist(id, self.blocklist.digest) for id in ids) if id not in self.doomed)
         engine = self.engines().active
         counter = UnitCounter(self.spec, self.fields, self._counter, self._examiner)
+        blocked = BlockedRows(self.blocklist, self.watched)
         with UnitWriter(self.storage, id, self.part_bytes * unit.scale, sorts=any(map(is_archive, sources))) as writer:
             for batch in in_batches(blocks, self.fields):
-                batch, framed = self._encode(self.masker(self.blocklist.drop_blocked(batch)), engine)
+                batch, framed = self._encode(self.masker(self._without_blocked(batch, engine, blocked)), engine)
+                blocked.look_at(batch, framed.ids)
                 writer.add(batch, framed)
                 counter.add(batch, framed)
             check_unchanged(sources)
+            blocked.finish(self.storage)
             receipt = writer.finish(engine.name, {s.source: sources[s] for s in sources}, counter.finish(), segment)
         withdraw_if_purged(self.storage, receipt, self.blocklist, self.fields.corpus)
         return id

@@ -34,6 +34,20 @@ def test_each_kind_is_replaced_and_what_only_looks_like_it_is_spared(mill, frame
         mill.run(corpus__mask=["email"])
 
 
+def test_other_digits_or_accents_hide_nothing(mill):
+    masked = {
+        "+33 1 42 68 53 00 75008 Paris": "+1-202-555-0100 75008 Paris",
+        "+33\xa01\xa042\xa068\xa053\xa000": "+1-202-555-0100",
+        "415-555-2671x12": "+1-202-555-0100x12",
+        "order 2024 4111 1111 1111 1111": "order 2024 0000 0000 0000 0000",
+        "müller@münchen.de, josé@corp.com": "email@example.com, email@example.com",
+        "_bob@corp.com_ a@b.c_d": "email@example.com_ a@b.c_d",
+    }
+    mill.write("a.jsonl", list(masked))
+    mill.run(corpus__mask=ALL)
+    assert mill.texts() == list(masked.values())
+
+
 def test_a_special_token_in_the_replacement_is_the_token_and_in_a_document_is_text(mill):
     mill.write("a.jsonl", ["<|user|> wrote to ann@example.org"])
     done = mill.cli(corpus__mask="email", corpus__mask_with__email="<|user|>someone")

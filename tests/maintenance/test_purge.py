@@ -315,6 +315,30 @@ def test_a_copy_under_another_id_must_be_listed_too(made):
     assert made.purge().matched == 3 and b"Zxyler" not in b"".join(contents(made.out).values())
 
 
+def test_a_copy_is_found_although_no_snapshot_ever_held_the_listed_document(mill):
+    mill.write("a.jsonl", formats.lines([SECRET, {"id": "mirror", "text": SECRET["text"]}]))
+    block(mill, SECRET["id"])
+    mill.run()
+    with pytest.raises(RefusedError, match=r"a.jsonl:1 \(mirror\)"):
+        mill.purge()
+
+
+def test_a_document_that_is_listed_by_its_row_does_not_come_back_by_moving(mill):
+    mill.write("a.jsonl", ["one", "Zxyler", "three"])
+    mill.run()
+    block(mill, "a.jsonl:1")
+    mill.purge()
+    mill.write("a.jsonl", ["one", "Zxyler", "three", "four"])
+    assert mill.run().documents == 3
+    mill.write("a.jsonl", ["zero", "one", "Zxyler", "three"])
+    with pytest.raises(RefusedError, match=r"would come back as a\.jsonl:2"):
+        mill.run()
+    assert b"Zxyler" not in b"".join(contents(mill.out).values())
+    block(mill, "a.jsonl:2")
+    mill.run(corpus__restore_purged=True)
+    assert mill.texts() == ["zero", "one", "three"]
+
+
 def test_an_id_with_spaces_and_a_plain_file_can_be_named(mill):
     mill.write("a.jsonl", formats.lines([{"id": "d20 ", "text": "one"}, {"id": "d21", "text": "two"}]))
     mill.write("notes/b.txt", "three")

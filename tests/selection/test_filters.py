@@ -57,6 +57,23 @@ def test_conditions_on_a_command_line_and_for_one_source(pages):
     assert [source.documents for source in result.sources] == [1, 1]
 
 
+def test_conditions_as_python_writes_them_and_keys_that_would_do_nothing(mill, caplog):
+    mill.write(
+        "a.jsonl", formats.lines({"text": "a", "ok": ok, "lang": lang} for ok, lang in ((True, "en"), (False, "fr")))
+    )
+    mill.run(corpus__keep_fields=["ok", "lang", "url"])
+    for condition in ("ok!=True", "lang not in {en,de}"):
+        assert left_out(mill, select__where=[condition]) == {0: condition}
+    for condition in ("length<1k", "ok==true and lang in en"):
+        with pytest.raises(ConfigError, match=condition):
+            mill.select(select__where=[condition])
+    (mill.folder / "list").write_text("bad.com")
+    with pytest.raises(ConfigError, match="has the field url"):
+        mill.select(select__blocked_domains=mill.folder / "list")
+    mill.select(select__thresholds={"min_words": 200})
+    assert "no effect without gopher in select.quality: select.thresholds.min_words" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("keys", "error", "named"),
     [

@@ -57,6 +57,25 @@ def test_an_earlier_near_copy_is_held_out_in_its_place_even_in_a_new_folder(pack
     assert not held & splits(packed, select__dedup="near")[0]
 
 
+def test_an_edited_file_is_known_by_its_name(mill):
+    mill.keys |= {"pack__dir": mill.folder / "p", "pack__strategy": "none", "select__validation_fraction": 0.3}
+    found = []
+    for ending in ("", "\n"):
+        for number in range(30):
+            mill.write(f"{number}.txt", page(number) + ending)
+        mill.run()
+        found.append(splits(mill))
+    (_, held), (train, _) = found
+    assert held and train and not held & train
+
+
+def test_a_folder_that_has_lost_its_manifest_still_remembers(packed):
+    splits(packed)
+    (packed.folder / "p/tokenmill.json").unlink()
+    with pytest.raises(RefusedError, match="split_seed was"):
+        packed.pack(select__split_seed=1)
+
+
 def test_an_edited_text_is_known_by_its_id(packed):
     _, held = splits(packed)
     (packed.corpus / "web/b.jsonl").unlink()

@@ -19,9 +19,11 @@ from pipeline.config import SelectConfig
 from pipeline.errors import ConfigError, redact
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import Range, TaskReceipt, Work, WorkPhase
+from pipeline.output.snapshot import STATS
 from pipeline.remote import RemoteFile, is_url
 from pipeline.selection.dedup.pairs import rows_at
 from pipeline.selection.sources import MixInput, Sources
+from pipeline.stats.model import Stats
 from pipeline.storage.sealed import checksum_of
 from pipeline.storage.storage import blocks_of
 from pipeline.words.phrases import NONE
@@ -42,6 +44,15 @@ def _plain(host: str) -> str:
     return host
 
 
+def _require_values(source: MixInput, field: str) -> None:
+    stats = source.snapshot.read_json(STATS, Stats)
+    if stats.documents and stats.kept_fields.get(field) == 0:
+        raise ConfigError(
+            f"No document of {source.snapshot.storage.root} has the field {field}, so no domain could be blocked.",
+            "Tokenize again with the URL's path, such as metadata.url, in corpus.keep_fields and select.url_field.",
+        )
+
+
 @dataclass(frozen=True)
 class DomainList:
     """The file as it was when the job was planned."""
@@ -57,6 +68,7 @@ class DomainList:
         for source in sources.inputs:
             if not with_urls or source.snapshot.manifest.recipe.entries["corpus.format"] != "text":
                 source.require_column(options.url_field, "select.blocked_domains needs select.url_field, and")
+                _require_values(source, options.url_field)
         path = str(options.blocked_domains)
         with _open(path) as file:
             return cls(path, checksum_of(blocks_of(file)), options.url_field)

@@ -12,6 +12,7 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Mask
 from pipeline.config import SelectConfig
 from pipeline.errors import ConfigError, RefusedError
+from pipeline.progress import log
 from pipeline.selection.sources import MixInput, Sources
 from pipeline.words.phrases import NONE
 from pipeline.words.repeats import REPEATED_SIZES, Floats
@@ -86,6 +87,10 @@ class QualityFilter:
                     for number, value in own.items()
                     if value is not None and RULES[number].rule_set in rule_sets
                 }
+        in_use = {RULES[number].rule_set for own in thresholds.values() for number in own}
+        for rule in RULES:
+            if options.thresholds.get(rule.name) is not None and rule.rule_set not in in_use:
+                log.warning("no effect without %s in select.quality: select.thresholds.%s", rule.rule_set, rule.name)
         return cls(thresholds)
 
     @property

@@ -20,7 +20,8 @@ from pipeline.words.phrases import NONE
 _CONDITION = re.compile(r"\s*([^<>=!]+?)\s*(==|!=|<=|>=|<|>|(?<=\s)not\s+in(?=\s)|(?<=\s)in(?=\s))\s*([^<>=\s].*?)\s*")
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?\s*", re.ASCII | re.IGNORECASE)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_JOINED = re.compile(r"\s(and|or|&&|\|\|)\s.*[<>=]", re.IGNORECASE)
+_JOINED = re.compile(r"\s(and|or|&&|\|\|)\s.*([<>=]|\sin\s)", re.IGNORECASE)
+_TRUTHS = {word: (word, word.title(), word.upper()) for word in ("true", "false")}
 Value = Decimal | str
 
 
@@ -49,15 +50,19 @@ class Condition:
                 "Write each as FIELD OPERATOR VALUE, with one of ==, !=, <, <=, >, >=, in, not in: "
                 f"{key}=['score>=3','language in en,de']",
             )
-        values = found[3].strip("[]()").split(",") if found[2].endswith("in") else [found[3]]
-        return cls(text.strip(), found[1], " ".join(found[2].split()), tuple(map(_given, values)))
+        values = found[3].strip("[](){}").split(",") if found[2].endswith("in") else [found[3]]
+        given = tuple(map(_given, values))
+        if found[1] == "length" and str in map(type, given):
+            raise ConfigError(f"{key} has {text!r}, and a length is a number.", "Write it in digits, as length<1000.")
+        return cls(text.strip(), found[1], " ".join(found[2].split()), given)
 
     def holds(self, cell: object) -> bool:
         if cell is None or cell == "":
             return False
         text = str(cell)
         if self.operator not in _ORDERS:
-            return (text in self.values or _value(text) in self.values) == (self.operator in ("==", "in"))
+            is_among = any(form in self.values for form in (text, _value(text), *_TRUTHS.get(text.lower(), ())))
+            return is_among == (self.operator in ("==", "in"))
         (bound,) = self.values
         own = text if isinstance(bound, str) else _value(text)
         return type(own) is type(bound) and bool(_ORDERS[self.operator](own, bound))
