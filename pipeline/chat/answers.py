@@ -14,7 +14,8 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from pipeline.chat.conversations import ASSISTANT, Arguments, BadConversationError, Conversation, Message
+from pipeline.chat.conversations import Conversation
+from pipeline.chat.messages import ASSISTANT, Arguments, BadConversationError, Message
 from pipeline.chat.probes import ANSWERS, ARGUMENT, PLAIN, QUESTIONS, RESULT, TOOLS, WITH_CALL
 from pipeline.chat.sandbox import Rendered, Template, TextSpan
 from pipeline.errors import TokenizerError

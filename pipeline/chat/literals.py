@@ -14,7 +14,8 @@ import ahocorasick_rs
 import msgspec
 
 from pipeline.arrays import Ragged, strings
-from pipeline.chat.conversations import ASSISTANT, BadConversationError, Conversation, with_strings
+from pipeline.chat.conversations import Conversation, with_strings
+from pipeline.chat.messages import ASSISTANT, BadConversationError
 from pipeline.chat.templates import ChatFormat
 from pipeline.tokenizer.engines.reference import TokenizersEngine, private_names, renamed
 from pipeline.tokenizer.library import compile_tokenizer

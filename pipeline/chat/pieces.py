@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pipeline.chat import probes
-from pipeline.chat.conversations import ASSISTANT, Conversation, Message
+from pipeline.chat.conversations import Conversation
+from pipeline.chat.messages import ASSISTANT, Message
 
 _THOUGHT_END = "</think>"
 _WORD = re.compile(r"\w+")

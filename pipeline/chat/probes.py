@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.chat.conversations import ASSISTANT, Message
+from pipeline.chat.messages import ASSISTANT, Message
 
 QUESTIONS = ("Quince", "Walnut")
 ANSWERS = ("Apricot", "Damson")

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pipeline.chat.answers import AnswerFinder
-from pipeline.chat.conversations import ASSISTANT, BadConversationError, Conversation
+from pipeline.chat.conversations import Conversation
+from pipeline.chat.messages import ASSISTANT, BadConversationError
 from pipeline.chat.pieces import NO_MESSAGE, Piece, is_in, skeleton
 from pipeline.chat.sandbox import Rendered, TextSpan
 from pipeline.config import ChatConfig

@@ -18,7 +18,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from pipeline.chat.conversations import BadConversationError, Message
+from pipeline.chat.messages import BadConversationError, Message
 from pipeline.errors import TokenizerError
 
 SECONDS = 20

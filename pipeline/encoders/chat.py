@@ -10,8 +10,9 @@ import numpy as np
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.chat.conversations import BadConversationError, Record, conversation
+from pipeline.chat.conversations import Record, conversation
 from pipeline.chat.masks import mask_of
+from pipeline.chat.messages import BadConversationError
 from pipeline.chat.records import context_fields, prompt_fields, values_of
 from pipeline.chat.templates import choose_format
 from pipeline.config import ChatConfig, CorpusConfig

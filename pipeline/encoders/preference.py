@@ -11,7 +11,8 @@ import xxhash
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.chat.conversations import BadConversationError, conversation, is_plain_text, pair_of
+from pipeline.chat.conversations import conversation, is_plain_text, pair_of
+from pipeline.chat.messages import BadConversationError
 from pipeline.chat.records import context_fields, prompt_fields, values_of
 from pipeline.config import CorpusConfig
 from pipeline.corpus.batch import Batch

@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.chat.conversations import BadConversationError, Conversation, Record, conversation, with_strings
+from pipeline.chat.conversations import Conversation, Record, conversation, with_strings
 from pipeline.chat.literals import Literals, check_swapped_back
 from pipeline.chat.masks import ByteOffsets, overlapping, utf8_places
+from pipeline.chat.messages import BadConversationError
 from pipeline.chat.pieces import IN_CONTENT, Piece, pieces_of
 from pipeline.chat.rows import RowMaker
 from pipeline.chat.templates import ChatFormat

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from pipeline.chat.answers import MARKER, UNCERTAIN_REMEDY, AnswerFinder
-from pipeline.chat.conversations import BadConversationError, Conversation
+from pipeline.chat.conversations import Conversation
+from pipeline.chat.messages import BadConversationError
 from pipeline.chat.probes import THOUGHT, WITH_REASONING
 from pipeline.chat.rows import KEEP_REASONING
 from pipeline.errors import TokenizerError

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from pipeline.chat.conversations import BadConversationError, Record, conversation
+from pipeline.chat.conversations import Record, conversation
+from pipeline.chat.messages import BadConversationError
 from pipeline.errors import TokenizerError
 from tests.support import needs, oracle, tiny
 from tests.support.talks import ALL_LOSSES, Encoders
