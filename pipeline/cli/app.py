@@ -21,18 +21,20 @@ from pipeline.version import FORMAT_VERSION
 T = TypeVar("T")
 
 
-class _Terminated(BaseException):
-    pass
+class _Termination:
+    """Makes SIGTERM act as Ctrl-C does. Native code such as Ray's passes on no other exception from a signal."""
 
+    has_come = False
 
-def _terminate(*_: object) -> NoReturn:
-    raise _Terminated
+    def __call__(self, *_: object) -> NoReturn:
+        self.has_come = True
+        raise KeyboardInterrupt
 
 
 def _stop_again(lost: "sys.UnraisableHookArgs") -> None:
     """Python drops an exception that a signal raises inside a callback, such as those around a fork."""
-    if isinstance(lost.exc_value, KeyboardInterrupt | _Terminated):
-        signal.signal(signal.SIGALRM, _terminate if lost.exc_type is _Terminated else signal.default_int_handler)
+    if isinstance(lost.exc_value, KeyboardInterrupt):
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 0.01)  # starting a thread would wait, and the signal be lost in here
     else:
         sys.__unraisablehook__(lost)
@@ -45,7 +47,8 @@ def run_command_line(words: list[str]) -> int:
     if "--version" in words:
         print(f"tokenmill {pipeline.__version__}")
         return 0
-    signal.signal(signal.SIGTERM, _terminate)
+    termination = _Termination()
+    signal.signal(signal.SIGTERM, termination)
     sys.unraisablehook = _stop_again
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log_to_stderr()
@@ -56,9 +59,9 @@ def run_command_line(words: list[str]) -> int:
         if "format=json" in words:
             print(json.dumps(_as_result(error), indent=1))
         return _fail(error)
-    except (KeyboardInterrupt, _Terminated) as stop:
+    except KeyboardInterrupt:
         print("\nStopped. Finished parts are kept: run the same command to go on.", file=sys.stderr)
-        return 128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM)
+        return 128 + (signal.SIGTERM if termination.has_come else signal.SIGINT)
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
