@@ -174,6 +174,15 @@ class Ragged:
         lengths = np.concatenate([piece.lengths for piece in pieces])
         return cls(np.concatenate([piece.values for piece in pieces]), offsets_of(lengths))
 
+    @classmethod
+    def side_by_side(cls, columns: Sequence["Ragged"]) -> "Ragged":
+        """The first rows of all the columns as one row, then the second ones, and so on."""
+        if len(columns) == 1:
+            return columns[0]
+        joined = cls.joined(columns)
+        pieces = joined.take(np.arange(len(joined)).reshape(len(columns), -1).T.ravel())
+        return cls(pieces.values, pieces.offsets[:: len(columns)])
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

@@ -29,7 +29,7 @@ REFERENCE = CONF_DIR.parent / "docs/configuration.md"
 _TOKENIZER = "tokenizer. validate. train.vocab_size encode. -encode.engine output.dtype corpus.pair_field"
 _TOKENIZER += " chat. corpus.messages_field corpus.completion_field corpus.chosen_field corpus.rejected_field"
 _JOB = "executor. task. workers"
-_TOKENIZE = f"tokenizer. train. validate. corpus. encode. chat. output. gates. {_JOB}"
+_TOKENIZE = f"tokenizer. train. validate. corpus. encode. chat. output. gates. purge.keep_copies {_JOB}"
 _SELECT = f"output.dir snapshot select. mix. corpus.blocklist {_JOB}"
 _RUN = "tokenizer.path=openai-community/gpt2 corpus.path=data/ output.dir=out"
 COMMANDS = {

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
+import msgspec
+
 from pipeline.arrays import Ragged
 from pipeline.config import MARKER
-from pipeline.corpus.blocklist import Blocklist
+from pipeline.corpus.blocklist import Blocklist, hash_of
 from pipeline.corpus.items import place_name
 from pipeline.errors import DamagedError, StorageError
 from pipeline.jobs.scan import part_items
@@ -23,9 +25,8 @@ from pipeline.output.snapshot import Snapshot
 from pipeline.output.state import Head
 from pipeline.storage.parts import Part, read_part
 from pipeline.storage.places import open_storage
-from pipeline.storage.sealed import checksum_of
 from pipeline.storage.storage import PRIVATE, Entry, Storage, location_of
-from pipeline.tokenizing.blocked_rows import Contents, read_blocked, rows_among
+from pipeline.tokenizing.blocked_rows import Contents, Named, content_of, read_blocked, rows_among
 from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.vocabulary import VOCABULARIES
 
@@ -35,7 +36,12 @@ _UNFINISHED = re.compile(rf"{re.escape(PRIVATE)}/(scratch|scans)/.*|({PARTS}|sna
 
 @dataclass
 class PurgeScan:
-    """`held` has the snapshots that must go, or None for one that cannot be read. `found` has the ids that match."""
+    """`held` has the snapshots that must go, or None for one that cannot be read. `found` has the ids that match.
+
+    `copies` names the documents of the current snapshot that are not listed, and have the very tokens of one that is.
+    It is None if a damaged part hides them. An earlier snapshot that may have such a copy is among the `renamed`:
+    there the document had another id or place.
+    """
 
     output: Output
     head: Head
@@ -43,20 +49,24 @@ class PurgeScan:
     id_field: str
     held: dict[int, Snapshot | None] = field(default_factory=dict)
     clean: dict[int, Snapshot] = field(default_factory=dict)
-    pinned: list[int] = field(default_factory=list)
     found: set[str] = field(default_factory=set)
+    contents: Named = field(default_factory=dict)
+    copies: list[str] | None = field(default_factory=list)
+    renamed: set[int] = field(default_factory=set)
 
     @classmethod
     def find(cls, output: Output, scan: BlockedIdScan, id_field: str, *, forgiving: bool) -> "PurgeScan":
         found = cls(output, output.head(forgiving=forgiving), scan, id_field)
-        pinned = pinned_snapshots(output, found.head)
-        for number in sorted({*output.snapshots(found.head), *pinned}):
+        for number in sorted({*output.snapshots(found.head), *pinned_snapshots(output, found.head)}):
             try:
                 found._judge(Snapshot.open(output.storage, number))
             except DamagedError:
                 found.held[number] = None
-        found.pinned = sorted(pinned & found.held.keys())
         return found
+
+    @property
+    def pinned(self) -> list[int]:
+        return sorted(pinned_snapshots(self.output, self.head) & self.held.keys())
 
     def _judge(self, snapshot: Snapshot) -> None:
         """One that has a damaged part, or whose ids are from another field, may hold anything."""
@@ -92,24 +102,39 @@ class PurgeScan:
             removed=sorted(self.found | listed.intersection(before.removed)),
             held=held,
             unchecked=sorted(unchecked - held.keys() - self.clean.keys()),
+            renamed=sorted(self.renamed.union(before.renamed or ())) or msgspec.UNSET,
         )
 
-    def twins(self) -> list[str]:
-        """The documents of the current snapshot that are not listed, and have the very tokens of one that is."""
+    def find_copies(self, *, may_stay: bool) -> None:
+        """`may_stay`: a copy is no reason to drop a snapshot."""
         storage = self.output.storage
+        blocklist = self.scan.blocklist
+        self._read_listed()
+        contents = read_blocked(storage, blocklist.hashes)
+        for own in self.contents.values():
+            contents |= own
+        snapshots = {n: s for n, s in (self.clean | self.held).items() if s and contents}
+        items = part_items(dict.fromkeys(part for s in snapshots.values() for part in s.manifest.parts))
+        look = partial(_copies_in, storage, blocklist, contents)
+        found = self.scan.scanner.map("looking for copies", items, look, list[str] | None, contents)
+        copies = dict(zip((item.value for item in items), found, strict=True))
+        for number, snapshot in snapshots.items():
+            own_copies = [copies[part] for part in snapshot.manifest.parts]
+            if number == self.head.current:
+                self.copies = None if None in own_copies else list(chain(*filter(None, own_copies)))
+            elif not may_stay and any(names != [] for names in own_copies):
+                self.clean.pop(number, None)
+                self.held[number] = snapshot
+                self.renamed.add(number)
+
+    def _read_listed(self) -> None:
         blocklist = self.scan.blocklist
         parts = dict.fromkeys(part for snapshot in filter(None, self.held.values()) for part in snapshot.manifest.parts)
         holders = part_items(part for part in parts if self.scan.listed_in([part]))
-        read = partial(_listed_contents, storage, blocklist)
-        found = self.scan.scanner.map("reading listed documents", holders, read, Contents, blocklist.digest)
-        contents = {checksum: length for some in found for checksum, length in some.items()}
-        contents |= read_blocked(storage, blocklist)
-        current = (self.clean | self.held).get(self.head.current or 0)
-        if not (current and contents):
-            return []
-        look = partial(_twins_in, storage, blocklist, contents)
-        items = part_items(current.manifest.parts)
-        return list(chain(*self.scan.scanner.map("looking for copies", items, look, list[str], contents)))
+        read = partial(_listed_contents, self.output.storage, blocklist)
+        for found in self.scan.scanner.map("reading listed documents", holders, read, Named, blocklist.digest):
+            for name, contents in found.items():
+                self.contents.setdefault(name, {}).update(contents)
 
     def garbage(self) -> Garbage:
         """All units that no clean snapshot has, but for those that the next one will take from the current one."""
@@ -119,18 +144,24 @@ class PurgeScan:
         return all_but(list_collectable(self.output), self.output.snapshots(self.head), sorted(self.clean), needed)
 
 
-def _listed_contents(storage: Storage, blocklist: Blocklist, part: Part) -> Contents:
-    found = (Ragged.of(rows[IDS])[place] for rows in read_part(storage, part, "") for place in blocklist.find(rows))
-    return {checksum_of([ids.tobytes()]): len(ids) for ids in found}
+def _listed_contents(storage: Storage, blocklist: Blocklist, part: Part) -> Named:
+    found: Named = {}
+    for rows in read_part(storage, part, ""):
+        for place, name in blocklist.find(rows).items():
+            found.setdefault(hash_of(name), {}).update(content_of(Ragged.of(rows[IDS]), place))
+    return found
 
 
-def _twins_in(storage: Storage, blocklist: Blocklist, contents: Contents, part: Part) -> list[str]:
-    return [
-        place_name(*(rows[column][place].as_py() for column in ("source", "row", "id")))
-        for rows in read_part(storage, part, "")
-        for place, _ in rows_among(Ragged.of(rows[IDS]), contents)
-        if not blocklist.find(rows.slice(place, 1))
-    ]
+def _copies_in(storage: Storage, blocklist: Blocklist, contents: Contents, part: Part) -> list[str] | None:
+    try:
+        return [
+            place_name(*(rows[column][place].as_py() for column in ("source", "row", "id")))
+            for rows in read_part(storage, part, "")
+            for place, _ in rows_among(Ragged.of(rows[IDS]), contents)
+            if not blocklist.find(rows.slice(place, 1))
+        ]
+    except DamagedError:
+        return None
 
 
 def leftovers_among(files: dict[str, Entry]) -> dict[str, Entry]:

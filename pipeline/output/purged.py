@@ -15,7 +15,7 @@ class Purged(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     They are ids from `id_field`, as are those in the rows of the `recipes`.
 
     `held` has the fingerprint of each snapshot that was dropped for holding one. `unchecked` has the
-    snapshots that `gc` had deleted before a purge could look.
+    snapshots that `gc` had deleted before a purge could look, and `renamed` those that held one under another name.
     """
 
     format_version: int = FORMAT_VERSION
@@ -25,6 +25,7 @@ class Purged(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     removed: list[str] = []
     held: dict[int, str] = {}
     unchecked: list[int] = []
+    renamed: list[int] | msgspec.UnsetType = msgspec.UNSET  # stored only where needed: earlier releases refuse it
 
     @classmethod
     def read(cls, storage: Storage) -> "Purged":
@@ -46,6 +47,10 @@ class Purged(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return msgspec.structs.replace(
             self, listed=sorted(hashes.intersection(self.listed)), removed=sorted(hashes.intersection(self.removed))
         )
+
+    def knows_names_in(self, recipe: str, snapshot: int) -> bool:
+        """Whether a purged document would go by a listed name there."""
+        return recipe in self.recipes and snapshot not in (self.renamed or ())
 
     def may_be_in(self, snapshot: int, fingerprint: str) -> bool:
         return self.held.get(snapshot) in (fingerprint, "") or snapshot in self.unchecked

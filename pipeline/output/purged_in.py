@@ -51,7 +51,8 @@ def purged_in_result(storage: Storage, result: DerivedManifest[Any], records: Re
     for number, origin in enumerate(result.sources):
         made = f"it was made from snapshot {origin.snapshot} of {origin.output}"
         for purged in records(origin):
-            names = _listed_in_index(storage, result, number, purged) if origin.recipe in purged.recipes else None
+            is_named = purged.knows_names_in(origin.recipe, origin.snapshot)
+            names = _listed_in_index(storage, result, number, purged) if is_named else None
             if names:
                 yield f"{made}, and holds documents that have been purged: {some(names)}"
             elif names is None and purged.may_be_in(origin.snapshot, origin.fingerprint):

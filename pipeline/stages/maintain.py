@@ -23,6 +23,7 @@ from pipeline.stages.results import GcResult, PinResult, PurgeResult, VerifyResu
 from pipeline.stages.tokenize import plan_for, tokenize_into
 from pipeline.storage.places import open_storage
 from pipeline.storage.storage import Storage, write
+from pipeline.tokenizing.blocked_rows import BY_ID, save_blocked
 from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.gather import SUMS
 
@@ -183,13 +184,18 @@ def purge(config: Config) -> PurgeResult:
         plan = plan_for(output, scan, config)
         if plan.refused:
             raise RefusedError(plan.refused)
-        return _sweep(_find(output, scan, config), config, ids, plan.units_to_do, dry_run=True)
+        found = _find(output, scan, config)
+        found.find_copies(may_stay=config.purge.keep_copies)
+        return _sweep(found, config, ids, plan.units_to_do, dry_run=True)
     _require_consent(_find(output, scan, config), config)
     whole_run = replace(config, task=TaskConfig(), executor=replace(config.executor, wait=True))
     made = tokenize_into(output, scan, whole_run).made
     with alone(storage), storage.working():
         found = _find(output, scan, config)
+        found.find_copies(may_stay=config.purge.keep_copies)
         _require_consent(found, config)
+        if not config.purge.keep_copies:
+            _require_no_copies(found)
         if found.head.current not in found.clean:
             raise BusyError(f"Another run has published to {output.root} meanwhile.", "Run purge again.")
         result = _sweep(found, config, ids, made, dry_run=False)
@@ -213,28 +219,23 @@ def _require_consent(found: PurgeScan, config: Config) -> None:
         )
 
 
-def _copies(found: PurgeScan, *, may_stay: bool) -> list[str]:
+def _require_no_copies(found: PurgeScan) -> None:
     remedy = "To purge without them, add purge.keep_copies=true. Nothing was deleted."
-    try:
-        copies = found.twins()
-    except DamagedError as error:
-        if may_stay:
-            return []
-        raise RefusedError(f"{error.message} So copies under other ids cannot be looked for.", remedy) from None
-    if copies and not may_stay:
+    if found.copies is None:
+        raise RefusedError(f"{found.output.root} has a damaged part, in which copies cannot be looked for.", remedy)
+    if found.copies:
         raise RefusedError(
-            f"These have the very text of a listed document: {some(copies, 100)}.",
+            f"These have the very text of a listed document: {some(found.copies, 100)}.",
             f"List them too: by their id, or as FILE:ROW if they have none. {remedy}",
         )
-    return copies
 
 
 def _sweep(found: PurgeScan, config: Config, ids: list[str], made: int, *, dry_run: bool) -> PurgeResult:
     output = found.output
     storage = found.output.storage
     purged = found.added_to(Purged.read(storage))
-    copies = _copies(found, may_stay=dry_run or config.purge.keep_copies)
     if not dry_run:
+        save_blocked(storage, BY_ID, found.contents)
         purged.save(storage)  # before the listing: what a running task writes after that, it withdraws itself
     garbage = found.garbage()
     present = storage.files()
@@ -251,7 +252,7 @@ def _sweep(found: PurgeScan, config: Config, ids: list[str], made: int, *, dry_r
         made=made,
         matched=len(removed),
         unmatched=[id for id in ids if hash_of(id) not in removed],
-        copies=copies,
+        copies=found.copies or [],
         held=sorted(purged.held),
         unchecked=purged.unchecked,
         dropped=sorted(found.held),

@@ -125,7 +125,7 @@ class TokenCounter:
                 _mirrored(ids), _mirrored(framed.texts[-1]), self._edges[1]
             )
         if markers := [marker for marker in self._markers if present.intersection(marker[2:])]:
-            _count_unbalanced(tally, batch, _side_by_side(framed.texts), markers)
+            _count_unbalanced(tally, batch, Ragged.side_by_side(framed.texts), markers)
 
     def _count_literals(self, tally: Tally, batch: Batch) -> None:
         patterns, owners = np.concatenate([self._find_literals(Ragged.of(column)) for column in batch.texts], axis=1)
@@ -160,15 +160,6 @@ def _doubled_at_start(rows: Ragged, texts: Ragged, id: int) -> int:
     filled = np.flatnonzero((texts.lengths > 0) & (rows.lengths > 1))
     starts = rows.offsets[filled[texts.values[texts.offsets[filled]] == id]]
     return int(np.count_nonzero(rows.values[starts] == rows.values[starts + 1]))
-
-
-def _side_by_side(texts: list[Ragged]) -> Ragged:
-    """The ids of each document's texts, as one row."""
-    if len(texts) == 1:
-        return texts[0]
-    joined = Ragged.joined(texts)
-    pieces = joined.take(np.arange(len(joined)).reshape(len(texts), -1).T.ravel())
-    return Ragged(pieces.values, pieces.offsets[:: len(texts)])
 
 
 def _count_split_runs(tally: Tally, whitespace: Mask, offsets: Ints) -> None:

@@ -1,9 +1,10 @@
-"""Checksums of the rows that blocked documents would have, by which their copies are known when they are gone.
+"""Checksums of blocked documents, by which their copies are known when they are gone.
 
-A document without an id is blocked by its place. It would come back if it moved, so workers look out for those.
+Workers look out for purged documents, and for those that are blocked by their place, which would come back if they
+moved. A document is known by its text, whatever the recipe, and by its ids, since a part has no more than those.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import msgspec
@@ -18,64 +19,95 @@ from pipeline.output.recipe import digest
 from pipeline.storage.sealed import checksum_of, decode_or_none, seal
 from pipeline.storage.storage import PRIVATE, Storage, write
 
-# The number of tokens in each row, by their checksum.
+# The length of each document's text or ids, by their checksum.
 Contents = dict[str, int]
-_BY_ID = f"{PRIVATE}/blocked/by-id"
-_BY_PLACE = f"{PRIVATE}/blocked/by-place"
+# By the hash of the name under which each document is listed.
+Named = dict[str, Contents]
+BY_ID = f"{PRIVATE}/blocked/by-id"
+BY_PLACE = f"{PRIVATE}/blocked/by-place"
 
 
 class _Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """By the hash of the name under which each document is listed."""
-
-    rows: dict[str, Contents]
+    rows: Named
 
 
-def read_blocked(storage: Storage, blocklist: Blocklist, *, by_place_only: bool = False) -> Contents:
-    """Of the documents that the list still has."""
-    folders = [_BY_PLACE] if by_place_only else [_BY_PLACE, _BY_ID]
-    paths = [path for folder in folders for path in storage.files(folder)] if blocklist.hashes else []
+def save_blocked(storage: Storage, folder: str, rows: Named) -> None:
+    if rows:
+        write(storage, f"{folder}/{digest(rows)[:32]}.json", seal(_Stored(rows), indented=False))
+
+
+def read_blocked(storage: Storage, hashes: Collection[str], folders: tuple[str, ...] = (BY_PLACE, BY_ID)) -> Contents:
+    """Of the documents that are listed under these hashes."""
+    paths = [path for folder in folders for path in storage.files(folder)] if hashes else []
     contents: Contents = {}
     for path, data in zip(paths, storage.read_many(paths), strict=True):
         if (stored := decode_or_none(data, _Stored)) is None:
             raise DamagedError(f"{storage.root}/{path} is damaged.", "Delete it, and check the blocklist yourself.")
-        for name in blocklist.hashes.intersection(stored.rows):
+        for name in filter(hashes.__contains__, stored.rows):
             contents |= stored.rows[name]
     return contents
 
 
-def rows_among(ids: Ragged, contents: Contents) -> Iterator[tuple[int, str]]:
+def content_of(rows: Ragged, place: int) -> Contents:
+    return {checksum_of([rows[place].tobytes()]): len(rows[place])}
+
+
+def rows_among(rows: Ragged, contents: Contents) -> Iterator[tuple[int, str]]:
     """The place and the checksum of each row that is one of these."""
-    for place in np.flatnonzero(np.isin(ids.lengths, list(contents.values()))).tolist():
-        if (checksum := checksum_of([ids[place].tobytes()])) in contents:
+    for place in np.flatnonzero(np.isin(rows.lengths, list(contents.values()))).tolist():
+        if (checksum := checksum_of([rows[place].tobytes()])) in contents:
             yield place, checksum
+
+
+def texts_of(batch: Batch) -> Ragged:
+    return Ragged.side_by_side(list(map(Ragged.of, batch.texts)))
+
+
+@dataclass(frozen=True)
+class Watched:
+    """What must not turn up under a name that the list lacks."""
+
+    by_place: Contents = field(default_factory=dict)
+    purged: Contents = field(default_factory=dict)
 
 
 @dataclass
 class BlockedRows:
-    """Of one unit. `watched` has those that earlier runs blocked by their place."""
+    """Of one unit."""
 
     blocklist: Blocklist
-    watched: Contents
-    _blocked: dict[str, _Stored] = field(default_factory=dict)
-    _returned: dict[str, str] = field(default_factory=dict)
+    watched: Watched
+    _blocked: dict[str, Named] = field(default_factory=dict)
+    _found: dict[str, str] = field(default_factory=dict)
 
-    def remember(self, blocked: Batch, ids: Ragged) -> None:
+    def remember(self, blocked: Batch, rows: Ragged) -> None:
         for place, name in self.blocklist.find(blocked.names()).items():
-            folder = _BY_ID if blocked.metadata["id"][place].is_valid else _BY_PLACE
-            contents = self._blocked.setdefault(folder, _Stored({})).rows.setdefault(hash_of(name), {})
-            contents[checksum_of([ids[place].tobytes()])] = len(ids[place])
+            folder = BY_ID if blocked.metadata["id"][place].is_valid else BY_PLACE
+            self._blocked.setdefault(folder, {}).setdefault(hash_of(name), {}).update(content_of(rows, place))
 
-    def look_at(self, batch: Batch, ids: Ragged) -> None:
-        for place, checksum in rows_among(ids, self.watched) if self.watched else ():
-            self._returned[checksum] = place_name(*batch.place(place), batch.metadata["id"][place].as_py())
+    def look_at(self, batch: Batch, ids: Ragged | None = None) -> None:
+        """At the ids or, without them, at the texts."""
+        for contents in filter(None, (self.watched.by_place, self.watched.purged)):
+            for place, checksum in rows_among(texts_of(batch) if ids is None else ids, contents):
+                self._found[checksum] = place_name(*batch.place(place), batch.metadata["id"][place].as_py())
 
     def finish(self, storage: Storage) -> None:
         """A copy beside a document that is still in its place is no return."""
-        still_blocked = {c for stored in self._blocked.values() for contents in stored.rows.values() for c in contents}
-        if returned := [name for checksum, name in self._returned.items() if checksum not in still_blocked]:
+        still_blocked = {c for named in self._blocked.values() for contents in named.values() for c in contents}
+        moved = self.watched.by_place.keys() - still_blocked
+        if returned := self._names_of(moved):
             raise RefusedError(
-                f"A document that the blocklist names by its file or row would come back as {some(returned)}.",
+                f"A document that the blocklist names by its file or row would come back as {returned}.",
                 "List it under that name too. To let it come back, add corpus.restore_purged=true.",
             )
-        for folder, stored in self._blocked.items():
-            write(storage, f"{folder}/{digest(stored.rows)[:32]}.json", seal(stored, indented=False))
+        if copies := self._names_of(self.watched.purged):
+            raise RefusedError(
+                f"These have the very text of a purged document: {copies}.",
+                "List them too: by their id, or as FILE:ROW if they have none. To let copies in, add "
+                "purge.keep_copies=true.",
+            )
+        for folder, named in self._blocked.items():
+            save_blocked(storage, folder, named)
+
+    def _names_of(self, checksums: Collection[str]) -> str:
+        return some(dict.fromkeys(name for checksum, name in self._found.items() if checksum in checksums))

@@ -17,12 +17,13 @@ from pipeline.jobs.runner import Deferred, Phase, Submission
 from pipeline.output import legacy
 from pipeline.output.manifest import Changes
 from pipeline.output.output import Output
+from pipeline.output.purged import Purged
 from pipeline.output.recipe import Recipe, differences, digest, recipe_refusal
 from pipeline.output.snapshot import Snapshot
 from pipeline.output.state import Head
 from pipeline.tokenizer.library import recipe_entries_of_library
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizing.blocked_rows import read_blocked
+from pipeline.tokenizing.blocked_rows import BY_PLACE, Watched, read_blocked
 from pipeline.tokenizing.blocklist import BlockedIdScan, forget_restored, refuse_returns
 from pipeline.tokenizing.changes import refuse_losses
 from pipeline.tokenizing.commit import Commit
@@ -116,9 +117,15 @@ class TokenizeJob:
             storage=output.storage,
             part_bytes=int(config.output.part_mb * 1e6),
             doomed=head.doomed_units,
-            watched={} if corpus.restore_purged else read_blocked(output.storage, scan.blocklist, by_place_only=True),
+            watched=Watched() if corpus.restore_purged else self._watched(),
         )
         self._plan(listing)
+
+    def _watched(self) -> Watched:
+        by_place = read_blocked(self.storage, self._scan.blocklist.hashes, (BY_PLACE,))
+        if self._config.purge.keep_copies:
+            return Watched(by_place)
+        return Watched(by_place, read_blocked(self.storage, frozenset(Purged.read(self.storage).listed)))
 
     def _plan(self, listing: Listing) -> None:
         config = self._config

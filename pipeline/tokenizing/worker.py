@@ -34,7 +34,7 @@ from pipeline.tokenizer.engines.reference import Engine
 from pipeline.tokenizer.framing import Framed
 from pipeline.tokenizer.library import IS_OLD
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizing.blocked_rows import BlockedRows, Contents
+from pipeline.tokenizing.blocked_rows import BlockedRows, Watched, texts_of
 from pipeline.tokenizing.blocklist import withdraw_if_purged
 from pipeline.tokenizing.writer import UnitWriter
 
@@ -81,7 +81,7 @@ class Worker:
     storage: Storage
     part_bytes: int
     doomed: frozenset[str]
-    watched: Contents
+    watched: Watched
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Worker, tuple(getattr(self, field.name) for field in fields(self))
@@ -181,9 +181,11 @@ class Worker:
         kept = self.blocklist.drop_blocked(batch)
         if kept.blocked:
             own = batch.take(np.array(sorted(self.blocklist.find(batch.names()))))
+            blocked.remember(own, texts_of(own))
             with suppress(TokenizerError):  # that may be why it is listed
                 own, framed = self._encode(self.masker(own), engine)
                 blocked.remember(own, framed.ids)
+        blocked.look_at(kept)
         return kept
 
     def _store(
