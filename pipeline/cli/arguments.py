@@ -5,8 +5,10 @@ import difflib
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -15,7 +17,7 @@ from omegaconf import OmegaConf
 from pipeline.checks import check_framing_choice
 from pipeline.cli.commands import COMMANDS
 from pipeline.cli.keys import DEFAULTS, unknown_key
-from pipeline.config import CONF_DIR, MixSource, MixStage, flatten, text_keys
+from pipeline.config import CONF_DIR, Config, MixSource, MixStage, flatten, text_keys
 from pipeline.errors import ConfigError
 
 _GROUPS = ("tokenizer", "corpus", "executor")
@@ -202,11 +204,23 @@ def _check_file(file: Path) -> None:
         raise ConfigError(f"{file} is not UTF-8 text (byte {error.start}).", "Save it as UTF-8.") from None
     except yaml.YAMLError:
         return
-    mix = content.get("mix") if isinstance(content, dict) else None
-    if isinstance(mix, dict) and isinstance(mix.get("sources"), list):
-        raise ConfigError(
-            f"In {file}, mix.sources is a list.", "Give each source a name: `web: {dir: web, weight: 70}`"
-        )
+    _check_shape(content, Config, file, "")
+
+
+def _check_shape(value: object, kind: Any, file: Path, key: str) -> None:
+    """Whether there are lists and sections where the `kind` has them."""
+    if get_origin(kind) is UnionType:
+        kind = get_args(kind)[0]
+    is_section = is_dataclass(kind) or get_origin(kind) is dict
+    if is_section and isinstance(value, list):
+        raise ConfigError(f"In {file}, {key or 'the content'} is a list.", "Give each entry a name, as in `web: ...`")
+    if get_origin(kind) is list and not isinstance(value, list | None) and not str(value).startswith("${"):
+        example = "score>=3" if key.endswith("where") else "a, b"
+        raise ConfigError(f"In {file}, {key} is not a list.", f"Put its values in brackets, as in `[{example}]`")
+    if is_section and isinstance(value, dict):
+        kinds = get_type_hints(kind) if is_dataclass(kind) else dict.fromkeys(value, get_args(kind)[1])
+        for name in value.keys() & kinds.keys():
+            _check_shape(value[name], kinds[name], file, f"{key}.{name}".removeprefix("."))
 
 
 def as_keys(group: str, choice: str) -> list[str] | None:

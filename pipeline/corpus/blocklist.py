@@ -16,6 +16,7 @@ from pipeline.remote import RemoteFile, is_url
 BLOCKED = "blocked"
 _MASKED = "masked-id:"
 _MOST_BYTES = 100_000_000
+_JSON = re.compile(r'[\[{]\s*($|["{])|\[\s*\d+\s*(,|\]$)')
 _ONE_CELL = re.compile(r'(?:"((?:[^"]|"")*)"|([^,;\t]*))[,;\s]*')
 
 
@@ -48,15 +49,21 @@ def read_ids(path: str | None) -> list[str]:
     if b"\0" in data:
         raise ConfigError(f"corpus.blocklist={path} has null bytes, as a file in UTF-16 does.", remedy)
     lines = list(filter(None, lines))
-    suffix = os.path.splitext(redact(path))[1].lower()
-    if suffix in (".json", ".jsonl") and lines and lines[0].startswith(("[", "{")):
+    if lines and _JSON.match(lines[0]):
         raise ConfigError(f"corpus.blocklist={path} is JSON.", remedy)
-    if suffix in (".csv", ".tsv") or all(line[0] == line[-1] == '"' for line in lines):
-        cells = [_ONE_CELL.fullmatch(line) for line in lines]
-        if None in cells:
-            raise ConfigError(f"corpus.blocklist={path} is a table with several columns.", remedy)
-        lines = [(cell[2] or (cell[1] or "").replace('""', '"')).strip() for cell in cells if cell]
-    return list(dict.fromkeys(filter(None, lines)))
+    is_table = os.path.splitext(redact(path))[1].lower() in (".csv", ".tsv")
+    cells = [_ONE_CELL.fullmatch(line) for line in lines]
+    if None in cells and (is_table or not any(cells)):
+        raise ConfigError(
+            f"corpus.blocklist={path} is a table with several columns.",
+            f"{remedy} Put an id that has a comma, a semicolon or a tab in quotes.",
+        )
+    ids = (_in_cell(cell) if cell and (is_table or cell[1]) else line for line, cell in zip(lines, cells, strict=True))
+    return list(dict.fromkeys(filter(None, ids)))
+
+
+def _in_cell(cell: re.Match[str]) -> str:
+    return (cell[2] or (cell[1] or "").replace('""', '"')).strip()
 
 
 @dataclass(frozen=True)

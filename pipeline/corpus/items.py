@@ -10,12 +10,13 @@ from typing import Any
 from pipeline.config import CorpusConfig
 from pipeline.corpus.fields import MISSING, Field, Fields, lookup
 from pipeline.corpus.listing.files import list_corpus
-from pipeline.corpus.listing.names import UNKNOWN_FORMAT
+from pipeline.corpus.listing.names import UNKNOWN_FORMAT, describe
 from pipeline.corpus.reader import read_unit
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import explained
 from pipeline.corpus.units import Unit
 from pipeline.errors import ConfigError, CorpusError, SourceChangedError, some
+from pipeline.progress import log
 
 MOST_BYTES = 500_000_000
 _SHARED_IN_CHAT = ("system", "tools", "functions")
@@ -58,6 +59,8 @@ def list_benchmarks(paths: list[str]) -> list[Shard]:
             f"select.benchmarks: the format of {some(unknown)} is unknown, so a leak of it would be missed.",
             "Convert it to JSON Lines or .txt, or name the other files one by one.",
         )
+    if listing.passed_over:
+        log.info("select.benchmarks: passed over: %s", describe(listing.passed_over))
     _refuse_past_limit(sum(shard.size for shard in listing.shards))
     return listing.shards
 

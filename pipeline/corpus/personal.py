@@ -12,7 +12,8 @@ _END = r"(?!\w|[.-]\d)"
 _ACCENTED = "À-ÖØ-öø-ɏ"
 _LOCAL = rf"[\w.%+{_ACCENTED}-]"
 _SPACES = " \xa0\u202f"
-_LAST_GROUP = re.compile(rf"[{_SPACES}.-]\d+$")
+_GAP = f"[{_SPACES}-]"
+_GROUP = re.compile(rf"[{_SPACES}./-](?=\d)")
 _PICTURES = re.compile(r"@\d+(\.\d)?x\.|\.(png|jpe?g|gif|svg|webp)$", re.IGNORECASE)
 _ISSUERS = re.compile(r"3[47]\d{13}|(4\d{3}|5[1-5]\d\d|2[2-7]\d\d|35\d\d|6011|6[245]\d\d)\d{12}")
 _LARGEST_VERSION_PART = 31
@@ -70,16 +71,18 @@ KINDS = {
         "ip",
     ),
     "phone": Kind(
-        rf"{_START}(?:\+[1-9]\d{{0,14}}(?:(?:[{_SPACES}.-]| ?\(\d{{1,4}}\) ?)\d{{1,12}}){{0,6}}"
-        rf"|(?:1[ -])?(?:\([2-9]\d\d\) ?|[2-9]\d\d-)\d{{3}}-\d{{4}})(?:{_END}|(?=x\d))",
-        rf"\+[1-9][\d{_SPACES}().-]{{8}}|\d{{3}}(\) ?|-)\d{{3}}-\d{{4}}",
+        rf"{_START}(?:(?:\+[1-9]\d{{0,14}}|\(\+[1-9]\d{{0,2}}\))"
+        rf"(?:(?:[{_SPACES}./-]| ?\(\d{{1,4}}\) ?)\d{{1,12}}){{0,6}}"
+        r"|(?:1[ -])?(?:\([2-9]\d\d\) ?\d{3}[ -]|[2-9]\d\d(?:-\d{3}-|\.\d{3}\.))\d{4})"
+        rf"(?:{_END}|(?=x\d))",
+        rf"\+[1-9][\d{_SPACES}()./-]{{8}}|\d{{3}}(\) ?|[.-])\d{{3}}[ .-]\d{{4}}",
         _is_phone_number,
         "+1-202-555-0100",
         "tel",
     ),
     "card": Kind(
-        rf"{_START}(?:\d{{15,16}}|\d{{4}}(?:[ -]\d{{4}}){{3}}|\d{{4}}[ -]\d{{6}}[ -]\d{{5}}){_END}",
-        r"\b[2-6]\d{3}[ -]?\d{4}[ -]?\d\d[ -]?\d\d",
+        rf"{_START}(?:\d{{15,16}}|\d{{4}}(?:{_GAP}\d{{4}}){{3}}|\d{{4}}{_GAP}\d{{6}}{_GAP}\d{{5}}){_END}",
+        rf"\b[2-6]\d{{3}}{_GAP}?\d{{4}}{_GAP}?\d\d{_GAP}?\d\d",
         _is_card_number,
         "0000 0000 0000 0000",
         "crd",
@@ -99,10 +102,20 @@ def find_personal(pattern: re.Pattern[str], text: str) -> Iterator[tuple[str, in
     position = 0
     while found := pattern.search(text, position):
         name = str(found.lastgroup)
-        match = found[0]
-        while name == "phone" and not _is_phone_number(match) and _LAST_GROUP.search(match):
-            match = _LAST_GROUP.sub("", match)
+        match = _phone_number_in(found) if name == "phone" else found[0]
         is_real = KINDS[name].is_real(match)
         position = found.start() + (len(match) if is_real else 1)
         if is_real:
             yield name, found.start(), position
+
+
+def _phone_number_in(found: re.Match[str]) -> str:
+    """The match ends where another piece of personal data starts, or else with the most digits that are allowed."""
+    text = found.string
+    gaps = [gap.start() for gap in _GROUP.finditer(text, found.start(), found.end())]
+    ends = [end for end in (*gaps, found.end()) if _is_phone_number(text[found.start() : end])]
+    for end in ends[:-1]:
+        following = found.re.match(text, end + 1)
+        if following and KINDS[str(following.lastgroup)].is_real(following[0]):
+            return text[found.start() : end]
+    return text[found.start() : max(ends, default=found.end())]

@@ -20,6 +20,7 @@ from pipeline.corpus.records import Block, in_blocks
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.streams import BLOCK_BYTES, explained, open_raw, seekable, unpacked
 from pipeline.corpus.units import FileRange, Unit, find_spans
+from pipeline.errors import CorpusError, some
 from pipeline.progress import log
 from pipeline.remote import is_http
 
@@ -125,6 +126,8 @@ def _read_archive(archive: Shard, fields: Fields, on_read: Callable[[int], None]
                         row += block.rows
                         reported = position
     on_read(archive.size - reported)
+    if fields.whole and UNKNOWN_FORMAT in passed_over:  # a test set, of which nothing may be missed
+        raise CorpusError(f"the format of {some(passed_over[UNKNOWN_FORMAT])} in {archive.source} is unknown.")
     if UNKNOWN_FORMAT in passed_over or not has_data:
         log.warning("in %s, passed over: %s", archive.source, describe(passed_over) or "nothing, since it is empty")
 

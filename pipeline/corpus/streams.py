@@ -36,6 +36,7 @@ _CONTAINERS = {
     "an ar or cpio archive": re.compile(rb"!<arch>\n|07070[127][0-9A-Fa-f]{70}"),
     "a 7z, RAR, bzip2 or LZ4 file": re.compile(rb"7z\xbc\xaf|Rar!\x1a\x07|BZh\d1AY&SY|\x04\x22\x4d\x18"),
 }
+_HOLE = bytes(512)
 _SPOOLED_BYTES = 64 << 20
 _CORRUPT: tuple[Any, ...] = (
     OSError,
@@ -134,8 +135,10 @@ def blocks(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
         source = (piece.encode("utf-8", "surrogatepass") for piece in text)
     head = next(source, b"")
     _refuse_foreign(head)
-    yield head.removeprefix(codecs.BOM_UTF8)
-    yield from source
+    for block in chain([head.removeprefix(codecs.BOM_UTF8)], source):
+        if b"\0" in block and _HOLE in block:  # the first test is much the quicker
+            raise NotTextError("it has a long run of null bytes, as a crashed write leaves, and text does not")
+        yield block
 
 
 def _refuse_foreign(head: bytes) -> None:

@@ -29,6 +29,7 @@ _FEW_FILES = 64
 # A process can map about 65,000 files, and a reader maps every part.
 MOST_UNITS = 30_000
 _LARGEST_SCALE = 1024
+_LATE_SCALE = 8
 _USUAL_PACKING = 4
 
 
@@ -57,22 +58,32 @@ class Unit(msgspec.Struct, frozen=True):
 
 
 def divide(shards: list[Shard], corpus: CorpusConfig, known: Mapping[str, int] | None = None) -> list[Unit]:
-    """A file that the output has keeps its `known` scale. That of the others doubles until the units are few enough."""
-    known = known or {}
-    scale = 1
-    while True:
-        scaled = [(shard, known.get(shard.source, scale)) for shard in shards]
-        groups = list(_groups(scaled, corpus))
-        count = sum(_stretches(group[0], corpus, own) if len(group) == 1 else 1 for group, own in groups)
-        if count <= MOST_UNITS or scale == _LARGEST_SCALE:
-            break
-        scale *= 2
+    """A file that the output has keeps its `known` scale. That of the others doubles until the units are few enough.
+
+    Where the known files have used up that number, more units are better than huge ones, of which each has one worker.
+    """
+    scale, groups = _fitting(shards, corpus, {}, _LARGEST_SCALE)
+    if known and max(scale, *known.values()) > 1:
+        _, groups = _fitting(shards, corpus, known, min(_LATE_SCALE * scale, _LARGEST_SCALE))
     return [
         Unit(group, piece, pieces, own)
         for group, own in groups
         for pieces in [_pieces(group[0], corpus, own)]
         for piece in range(pieces)
     ]
+
+
+def _fitting(
+    shards: list[Shard], corpus: CorpusConfig, known: Mapping[str, int], largest: int
+) -> tuple[int, list[tuple[tuple[Shard, ...], int]]]:
+    """The least scale of the unknown files that gives few enough units, and the groups at that scale."""
+    scale = 1
+    while True:
+        groups = list(_groups([(shard, known.get(shard.source, scale)) for shard in shards], corpus))
+        count = sum(_stretches(group[0], corpus, own) if len(group) == 1 else 1 for group, own in groups)
+        if count <= MOST_UNITS or scale == largest:
+            return scale, groups
+        scale *= 2
 
 
 def _groups(scaled: list[tuple[Shard, int]], corpus: CorpusConfig) -> Iterator[tuple[tuple[Shard, ...], int]]:

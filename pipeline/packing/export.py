@@ -101,6 +101,10 @@ class ExportJob(DerivedJob[ExportFigures]):
                 "An export has no place for assistant_masks, so every token would be trained on.",
                 "Use `tokenmill pack`, which keeps the masks, or set export.drop_masks=true.",
             )
+        if LOSS_MASK in sources.columns and self.spec.mix.by == "trained_tokens":
+            raise ConfigError(
+                "mix.by=trained_tokens counts by the masks that export.drop_masks=true drops.", "Use mix.by=tokens."
+            )
         if self.before and self.before.settings.get("name") != options.name:
             raise RefusedError(
                 f"{self.storage.root} holds the export {self.before.settings.get('name')} already.",

@@ -28,6 +28,14 @@ def lay_out(layout: str, tokens: Columns, pieces: Ragged, *, is_packed: bool) ->
     return columns | {"position_ids": Ragged(positions, ids.offsets)} if is_packed else columns
 
 
+def written_ids(layout: str, tokens: dict[str, Ints]) -> Ints:
+    """Without padding, and in no order. All layouts of pairs but `trl` have the prompt before each answer."""
+    ids = tokens[IDS]
+    if PAIR_PARTS.name not in tokens or layout == "trl":
+        return ids
+    return np.concatenate([ids, ids[tokens[PAIR_PARTS.name] == 0]])
+
+
 def _with_labels(ids: Ragged, is_trained: Mask, attention: Ints) -> Columns:
     labels = np.where(is_trained, ids.values.astype(np.int32), np.int32(_NO_LOSS))
     return {IDS: ids, "labels": Ragged(labels, ids.offsets), "attention_mask": Ragged(attention, ids.offsets)}

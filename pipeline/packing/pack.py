@@ -172,6 +172,8 @@ def _check_shape(options: PackConfig, spec: SelectionSpec) -> None:
             "pack.too_long does not apply to preference pairs, whose rows have no fixed length.",
             "To leave out long ones, set select.max_tokens, which counts the prompt and both answers.",
         )
+    if sources.are_pairs and options.length != PackConfig.length:
+        log.warning("no effect on preference pairs: pack.length (see select.max_tokens)")
     if options.layout == "reward" and not sources.are_pairs:
         raise ConfigError("pack.layout=reward is for preference pairs.", "Choose trl or labels.")
     for name, stage in spec.mix.stages.items():

@@ -15,7 +15,7 @@ from pipeline.config import PackConfig
 from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.output.columns import IDS
 from pipeline.packing.fim import ROOM, Infiller
-from pipeline.packing.layouts import lay_out
+from pipeline.packing.layouts import lay_out, written_ids
 from pipeline.packing.order import MOST_TASKS, Buckets, WriteTask
 from pipeline.selection.documents import Documents, seeded_keys
 from pipeline.selection.seen import Seen
@@ -159,7 +159,7 @@ class Packer:
                     batch.pieces.metadata.select(INDEX_COLUMNS).append_column("packed_row", arrays.numbers(numbers)), 0
                 )
                 data.add(self.columns(batch), batch.pieces.size)
-                seen.add(batch.pieces.tokens[IDS])
+                seen.add(written_ids(self.options.layout, batch.pieces.tokens))
                 counts.update(rows=len(batch), tokens=batch.pieces.size)
         return Packed(files=[seen.write(self.work, stem), *data.finish(), *index.finish()], counts=dict(counts))
 

@@ -78,7 +78,7 @@ class Memory:
 
 
 class _Held(Recount, frozen=True, kw_only=True):
-    """Only the memory holds out so many documents. The last file has the held-out ids that train has too."""
+    """Only the memory holds out so many documents."""
 
     remembered: int
 
@@ -105,6 +105,7 @@ class HeldOut:
         if is_moved and (change or not self.options.validation_fraction):
             raise self._refusal(change or "it has held them out before")
         counts = before = Recount.of_all(held).counts
+        keepers = None
         if self.options.dedup_mode != "off":
             counts = yield from deduplicate(before)
             keepers = yield from self._gather("held-out copies", partial(self._keepers, before, counts))
@@ -112,10 +113,11 @@ class HeldOut:
                 self.work, "holding out keepers", spans, partial(self._hold_keepers, counts, keepers), Recount
             )
             counts = Recount.of_all((yield from phase.run())).counts
-        found = yield from WorkPhase(
-            self.work, "remembering", spans, partial(self._held_keys, before, counts), TaskReceipt
-        ).run()
-        task = partial(self._remember, found, [receipt.files[-1] for receipt in held])
+        is_held = partial(self._is_in_held_set, before, counts, keepers)
+        names = yield from self._gather("held-out names", partial(self._held_names, is_held))
+        listing = partial(self._held_keys, is_held, names)
+        found = yield from WorkPhase(self.work, "remembering", spans, listing, TaskReceipt).run()
+        task = partial(self._remember, found)
         (receipt,) = yield from WorkPhase(self.work, "remembering all", [Range("the keys", 1)], task, TaskReceipt).run()
         return counts, next(iter(receipt.files), None)
 
@@ -152,9 +154,7 @@ class HeldOut:
         return self._read(files)
 
     def _drawn_keys(self, span: DocumentRange) -> Ints:
-        keys = self._keys(span)
-        own = self._is_held(span, self.drawn)
-        return np.concatenate([keys["content"][own], keys["id"][own]])
+        return self._keys(span)["content"][self._is_held(span, self.drawn)]
 
     def _hold(self, drawn_keys: Part, span: DocumentRange, stem: str) -> _Held:
         """Exact copies of a drawn document are held out with it, and so is all that the folder remembers."""
@@ -167,18 +167,14 @@ class HeldOut:
         is_known = np.any([arrays.is_among(column, remembered) for column in keys.values()], axis=0)
         kept = np.flatnonzero((statuses == Status.TRAIN) & is_known)
         statuses[kept] = Status.VALIDATION
-        shared = keys["id"][(statuses == Status.TRAIN) & arrays.is_among(keys["id"], drawn)]
         recount = Recount.write(self.work, stem, span, decisions)
-        return _Held(
-            files=[*recount.files, self.work.write_numbers(stem, key=shared)],
-            counts=recount.counts,
-            remembered=len(kept),
-        )
+        return _Held(files=recount.files, counts=recount.counts, remembered=len(kept))
 
     def _keepers(self, before: list[FilterCounts], counts: list[FilterCounts], span: DocumentRange) -> Ints:
-        """The numbers, from 1, of the documents that stayed for a held-out copy."""
+        """The numbers, from 1, of the documents that stayed, and are held out themselves or for a copy."""
         decisions = decisions_of(span, self.work, counts)
-        return (decisions.matches[decisions.are_copies & self._is_held(span, before)] + 1).astype(np.uint64)
+        numbers = np.where(decisions.are_copies, decisions.matches, np.arange(span.start, span.end))
+        return (numbers[self._is_held(span, before)] + 1).astype(np.uint64)
 
     def _hold_keepers(self, counts: list[FilterCounts], keepers: Part, span: DocumentRange, stem: str) -> Recount:
         numbers = arrays.view(self.work.read_whole(keepers)["key"]).astype(np.int64) - 1
@@ -186,15 +182,35 @@ class HeldOut:
         decisions.statuses[numbers[(numbers >= span.start) & (numbers < span.end)] - span.start] = Status.VALIDATION
         return Recount.write(self.work, stem, span, decisions)
 
-    def _held_keys(
-        self, before: list[FilterCounts], counts: list[FilterCounts], span: DocumentRange, stem: str
-    ) -> TaskReceipt:
-        own = self._is_held(span, before) | self._is_held(span, counts)
-        keys = {name: column[own] for name, column in self._keys(span).items()}
-        return TaskReceipt(files=[self.work.write_numbers(stem, only=keys["content"] * (keys["id"] == NO_KEY), **keys)])
+    def _is_in_held_set(
+        self, before: list[FilterCounts], counts: list[FilterCounts], keepers: Part | None, span: DocumentRange
+    ) -> Mask:
+        """A removed copy of a held-out document counts, or it would be trained on once that one is gone."""
+        is_held = self._is_held(span, before) | self._is_held(span, counts)
+        if keepers:
+            decisions = decisions_of(span, self.work, counts)
+            numbers = self._read([keepers]).astype(np.int64) - 1
+            is_held |= decisions.are_copies & arrays.is_among(decisions.matches, numbers)
+        return is_held
 
-    def _remember(self, found: list[TaskReceipt], shared: list[Part], task: Range, stem: str) -> TaskReceipt:
-        """An id that a document in train has too, as row numbers do, counts only together with its file."""
+    def _held_names(self, is_held: Callable[[DocumentRange], Mask], span: DocumentRange) -> Ints:
+        return _names(self._keys(span), is_held(span))
+
+    def _held_keys(
+        self, is_held: Callable[[DocumentRange], Mask], held_names: Part, span: DocumentRange, stem: str
+    ) -> TaskReceipt:
+        """The second file has the names of held-out documents that others have too."""
+        keys = self._keys(span)
+        own = is_held(span)
+        others = _names(keys, ~own & decisions_of(span, self.work, self.drawn).stay)
+        shared = others[arrays.is_among(others, self._read([held_names]))]
+        keys = {name: column[own] for name, column in keys.items()}
+        only = keys["content"] * (keys["id"] == NO_KEY)
+        files = [self.work.write_numbers(stem, only=only, **keys), self.work.write_numbers(stem, key=shared)]
+        return TaskReceipt(files=files)
+
+    def _remember(self, found: list[TaskReceipt], task: Range, stem: str) -> TaskReceipt:
+        """An id that a document in train has too, as row numbers do, counts only with its file, or its source too."""
         files = [receipt.files[0] for receipt in found]
         contents = self._read(files, "content")
         old, only_keys = self.memory.read(self.work.storage)
@@ -202,10 +218,15 @@ class HeldOut:
         is_unknown = not self.memory.file and self.memory.options.validation_fraction
         if has_new_recipe and (is_unknown or not arrays.is_among(only_keys, contents).all()):
             raise self._refusal("the tokenizer or recipe has changed, and they have no ids to be known by")
-        ids = np.setdiff1d(self._read(files, "id"), self._read(shared))
-        keys = _sorted([old, contents, ids, self._read(files, "place")])
+        shared = self._read([receipt.files[1] for receipt in found])
+        names = [np.setdiff1d(self._read(files, name), shared) for name in ("id", "place")]
+        keys = _sorted([old, contents, *names, self._read(files, "member")])
         is_only_key = arrays.is_among(keys, self._read(files, "only")).astype(np.uint8)
         return TaskReceipt(files=[self.work.write_numbers(stem, key=keys, is_only_key=is_only_key)])
+
+
+def _names(keys: dict[str, Ints], chosen: Mask) -> Ints:
+    return np.concatenate([keys["id"][chosen], keys["place"][chosen]])
 
 
 def _sorted(pieces: list[Ints]) -> Ints:

@@ -20,6 +20,7 @@ from pipeline.output.recipe import digest
 from pipeline.progress import log
 from pipeline.selection import documents, signatures
 from pipeline.selection.held_out import Memory, memory_name
+from pipeline.selection.overlap import Overlap
 from pipeline.selection.select import Selection
 from pipeline.selection.sources import Sources, open_sources
 from pipeline.selection.spec import SelectionSpec
@@ -84,7 +85,7 @@ class DerivedJob(ABC, Generic[F]):
         request = self._request
         sources = open_sources(request.mix, request.output, request.snapshot)
         if self.trains:
-            sources.check_mix(request.mix, request.select)
+            sources.check_mix(request.mix)
         if request.pack and request.strategy(sources) == "best_fit" and sources.uncut:
             sources = replace(sources, limit=RowLimit(request.pack.length, request.pack.too_long))
         self.spec = SelectionSpec(sources, request.select, request.mix)
@@ -153,6 +154,8 @@ class DerivedJob(ABC, Generic[F]):
         write(self.storage, f"{self.work.folder}/{WORK_ORIGINS}", to_json(self._origins))
         self._require_unpurged()
         selection = yield from self.spec.phases(self.work, self._memory)
+        if self.trains and self.spec.options.dedup_mode == "off" and self.spec.mix.tokens is None:
+            yield from Overlap(self.work, selection.sources, selection.counts).refuse()
         if self.trains:
             self._refuse_losses(selection)
         figures, files = yield from self.write(selection)
@@ -163,12 +166,17 @@ class DerivedJob(ABC, Generic[F]):
         self._result = figures, files
 
     def _refuse_losses(self, selection: Selection) -> None:
-        if not all(selection.in_split("documents", stage) for stage in range(selection.stages)):
+        sizes = [selection.in_split("documents", stage) for stage in range(selection.stages)]
+        if any(sizes) and not all(sizes):
+            name = list(self.spec.mix.stages)[sizes.index(0)]
+            raise RefusedError(f"The stage {name} would have no document.", f"Raise mix.stages.{name}.tokens.")
+        if not any(sizes):
             causes = "; ".join(selection.why_empty(number) for number in range(len(self._origins)))
             raise RefusedError(
                 f"Nothing is left to train on: {causes}.", "Change the select.* or mix.* keys. Nothing was replaced."
             )
-        if self.before is None or self._origins[0].snapshot < self.before.snapshot:
+        is_named = (self._request.snapshot or self.spec.sources.inputs[0].options.snapshot) is not None
+        if self.before is None or (is_named and self._origins[0].snapshot < self.before.snapshot):
             return
         before, now = (sum(map(_documents_left, f.sources)) for f in (self.before.figures, selection.figures()))
         if now < (1 - self.spec.options.max_lost_fraction) * before:

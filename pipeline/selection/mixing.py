@@ -103,8 +103,9 @@ def _of_one_stage(sources: list[MixInput], available: list[int], mix: MixConfig)
     return [taken.get(index, 0) for index in range(len(sources))]
 
 
-def sampling_keys(source: MixInput, seed: int, positions: Ints) -> Ints:
-    return seeded_keys(xxhash.xxh3_64_intdigest(f"lots of {source.name}".encode(), seed), positions)
+def sampling_keys(source: MixInput, seed: int, places: Ints) -> Ints:
+    """By file and row, which a purge or a new file does not change, and which the rows of a conversation share."""
+    return seeded_keys(xxhash.xxh3_64_intdigest(source.name.encode(), seed), places)
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,7 @@ class PositionFinder:
             inside = inside[np.argsort(keys[inside])]
             sums = before[source][:, bins[source][rest], None] + [arrays.offsets_of(c[inside]) for c in columns]
             taken = int(np.searchsorted(sums[measure], rest, side="right")) - 1
+            taken = int(np.searchsorted(keys[inside], keys[inside[taken]]))  # to the first row of its conversation
             return Position(passes, int(keys.view(np.uint64)[inside[taken]]), *(figures + sums[:, taken]).tolist())
 
         return [[position(source, quota) for quota in own] for source, own in enumerate(wanted)]
@@ -194,7 +196,7 @@ class PositionFinder:
         for group in task.groups:
             decisions = self.counts[group.number].read(self.work)
             own = np.flatnonzero(decisions.statuses == Status.TRAIN)
-            keys = sampling_keys(self.sources.inputs[task.source], self.mix.seed, group.first + own)
+            keys = sampling_keys(self.sources.inputs[task.source], self.mix.seed, decisions.places[own])
             yield keys, np.stack([np.ones_like(own), decisions.lengths[own], decisions.trained[own]])
 
     def _histogram(self, task: _Stretch, stem: str) -> TaskReceipt:

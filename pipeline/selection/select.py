@@ -23,6 +23,7 @@ from pipeline.selection.filters.where import WhereFilter
 from pipeline.selection.mixing import Position, measure_of, sampling_keys
 from pipeline.selection.signatures import Signatures
 from pipeline.selection.sources import PartGroup, Sources
+from pipeline.selection.split import position_keys
 from pipeline.selection.statuses import STATUS_OF, FilterCounts, Status
 from pipeline.stats.model import REASONS, Removed, RuleFigures, SelectFigures, SourceFigures, StageFigures
 from pipeline.stats.sources import ratio
@@ -191,7 +192,7 @@ class Selection:
                 "origin", np.full(rows.num_rows, group.source, np.int16)
             )
             positions = np.arange(group.first + place.start, group.first + place.stop)
-            keys = sampling_keys(sources.inputs[group.source], self.mix.seed, positions)
+            keys = sampling_keys(sources.inputs[group.source], self.mix.seed, position_keys(rows))
             for stage, (start, end) in enumerate(pairwise([Position(), *self.ends[group.source]])):
                 copies = (statuses[place] == Status.TRAIN) * (end.copies(keys) - start.copies(keys))
                 for copy in range(int(copies.max(initial=0))):

@@ -3,26 +3,26 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, combinations
+from itertools import combinations
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Mask, Ragged, in_groups
-from pipeline.config import MixConfig, MixSource, SelectConfig
-from pipeline.corpus.listing.names import matches
+from pipeline.config import MixConfig, MixSource
+from pipeline.corpus.listing.names import matches_within
 from pipeline.encoders import ENCODERS
 from pipeline.encoders.encoder import Encoder
-from pipeline.errors import ConfigError, RefusedError, some
+from pipeline.errors import ConfigError, RefusedError
 from pipeline.output.columns import COMPARED, CONTEXT, DIGEST, IDS, LOSS_MASK, PAIR_PARTS, QUESTION, WORDS, TokenColumn
 from pipeline.output.derived import Origin
 from pipeline.output.output import Output
-from pipeline.output.snapshot import SOURCES, Snapshot
+from pipeline.output.snapshot import Snapshot
 from pipeline.selection import documents
 from pipeline.selection.documents import inside_framing
 from pipeline.selection.too_long import RowLimit
-from pipeline.stats.sources import folder_of, read_sources
+from pipeline.stats.sources import folder_of
 from pipeline.storage.parts import Part
 from pipeline.storage.storage import location_of
 from pipeline.tokenizer.library import plain_ids
@@ -161,21 +161,12 @@ class MixInput:
         """What the default split hashes. It must never change, or a new folder would hold out other documents."""
         return rows[COMPARED].field(QUESTION) if self._compares_records else Ragged.of(rows[IDS]).as_binary()
 
-    def files(self) -> set[str]:
-        """The files that it takes documents from."""
-        names = (file.source for file in read_sources(self.snapshot.read(SOURCES)) if file.documents)
-        return set(filter(self._includes_file, names))
-
-    def _includes_file(self, name: str) -> bool:
-        """A pattern may fit a row's `source`, or a folder above it."""
-        patterns = self.options.include
-        return not patterns or any(matches(patterns, path) for path in accumulate(name.split("/"), "{}/{}".format))
-
     def includes(self, rows: pa.RecordBatch) -> Mask:
         if not self.options.include:
             return np.ones(rows.num_rows, bool)
         files = rows["source"].dictionary_encode()
-        return np.array(list(map(self._includes_file, files.dictionary.to_pylist())), bool)[arrays.view(files.indices)]
+        included = [matches_within(self.options.include, name) for name in files.dictionary.to_pylist()]
+        return np.array(included, bool)[arrays.view(files.indices)]
 
 
 @dataclass(frozen=True)
@@ -225,7 +216,7 @@ class Sources:
             return np.where(kept, kept, arrays.view(rows["length"]))
         return arrays.view(rows["length"])
 
-    def check_mix(self, mix: MixConfig, select: SelectConfig) -> None:
+    def check_mix(self, mix: MixConfig) -> None:
         """Refuse sources that a model should not be trained on together."""
         for one, other in combinations(self.inputs, 2):
             both = f"The sources {one.name} and {other.name}"
@@ -244,15 +235,6 @@ class Sources:
                     f"{both} have different chat templates. One is as {ours.encoder.layout}, "
                     f"and the other as {theirs.encoder.layout}.",
                     "Tokenize both with the same chat.template, or set mix.same_framing=false.",
-                )
-            may_repeat = mix.tokens is not None or one.options.epochs is not None or other.options.epochs is not None
-            may_differ = one.options.where != other.options.where
-            if may_repeat or may_differ or select.dedup_mode != "off" or set(ours.parts).isdisjoint(theirs.parts):
-                continue
-            if shared := one.files() & other.files():
-                raise RefusedError(
-                    f"{both} would both take the documents of {some(sorted(shared), 3)}.",
-                    "Keep their include patterns apart, or set select.dedup=exact. To repeat documents, give epochs.",
                 )
 
     @property

@@ -34,30 +34,34 @@ def is_drawn(rows: pa.RecordBatch, source: MixInput, candidates: Mask, options: 
 def keys_of(rows: pa.RecordBatch, source: MixInput) -> pa.RecordBatch:
     """Hashes of each document's `content`, of its `id`, and of its `place`: the id together with its file.
 
-    A file that is one document has no id, and its name is its place.
+    A file that is one document has no id, and its name is its place. `member` is the place in this source of a mix.
     """
     keys = {"content": arrays.row_hashes(source.contents(rows), 1), **id_keys(rows)}
     positions = position_keys(rows)
     starts_a_file = arrays.nulls(rows["id"]) & (arrays.view(rows["row"]) == 0)
     keys["place"][starts_a_file] = positions[starts_a_file]
+    name = arrays.row_hashes(arrays.strings([source.name]), 6)
+    keys["member"] = np.where(keys["place"] == NO_KEY, NO_KEY, arrays.scramble(keys["place"] + name))
     keys["position"] = positions if source.is_chat else np.full(len(rows), NO_KEY, np.uint64)
     return arrays.record_batch({name: arrays.numbers(values) for name, values in keys.items()})
 
 
 def position_keys(rows: pa.RecordBatch) -> Ints:
     """Of its file and row. A folder that split conversations by their tokens knows those without an id by no more."""
-    files = arrays.row_hashes(Ragged.of(rows["source"]).as_binary(), 4)
-    return arrays.scramble(files + arrays.view(rows["row"]).astype(np.uint64))
+    return arrays.scramble(_file_keys(rows, 4) + arrays.view(rows["row"]).astype(np.uint64))
+
+
+def _file_keys(rows: pa.RecordBatch, seed: int) -> Ints:
+    files = rows["source"].dictionary_encode()
+    return arrays.row_hashes(Ragged.of(files.dictionary).as_binary(), seed)[arrays.view(files.indices)]
 
 
 def id_keys(rows: pa.RecordBatch) -> dict[str, Ints]:
     ids = np.full(len(rows), NO_KEY, np.uint64)
     places = ids.copy()
     if len(own := np.flatnonzero(~arrays.nulls(rows["id"]))):
-        files = rows["source"].dictionary_encode()
         ids[own] = arrays.row_hashes(Ragged.of(rows["id"]).take(own).as_binary(), 2)
-        file_keys = arrays.row_hashes(Ragged.of(files.dictionary).as_binary(), 3)
-        places[own] = arrays.scramble(ids[own] + file_keys[arrays.view(files.indices)[own]])
+        places[own] = arrays.scramble(ids[own] + _file_keys(rows, 3)[own])
     return {"id": ids, "place": places}
 
 

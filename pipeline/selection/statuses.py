@@ -18,7 +18,7 @@ from pipeline.selection.filters import Filter
 from pipeline.selection.filters.quality import MEASURES
 from pipeline.selection.signatures import Signatures
 from pipeline.selection.sources import DocumentRange, PartGroup, Sources
-from pipeline.selection.split import is_drawn, keys_of
+from pipeline.selection.split import is_drawn, keys_of, position_keys
 from pipeline.stats.model import REASONS
 from pipeline.words.phrases import NONE
 
@@ -40,7 +40,7 @@ class Decisions:
     """A value for each of some documents. A match is the number of the copy that stayed, or of what a filter found.
 
     `trained` counts the tokens that have a loss, and `cut` those that `pack.too_long` takes off the end.
-    Only documents of the same one of the `groups` can be copies.
+    Only documents of the same one of the `groups` can be copies. A mix draws documents by their `places`.
     """
 
     statuses: Ints
@@ -50,6 +50,7 @@ class Decisions:
     trained: Ints
     cut: Ints
     groups: Ints
+    places: Ints
 
     @property
     def are_compared(self) -> Mask:
@@ -129,7 +130,7 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
         if not self.files:
             count = sum(self.documents)
             nothing = np.zeros(count, np.uint8)
-            return Decisions(nothing, nothing, np.full(count, NONE), nothing, nothing, nothing, nothing)
+            return Decisions(nothing, nothing, np.full(count, NONE), nothing, nothing, nothing, nothing, nothing)
         rows = work.read_whole(self.files[0])
         return Decisions(*(arrays.view(rows[name]) for name in _COLUMNS))
 
@@ -191,7 +192,10 @@ def apply_filters(
         follows = source.follows(rows).view(np.uint8)
         groups = source.groups_by(rows, options.dedup_by) + source.contexts(rows)
         cut = arrays.view(rows["length"]) - lengths
-        pieces.append(Decisions(statuses, lengths, matches, follows, source.trained(rows, lengths), cut, groups))
+        trained = source.trained(rows, lengths)
+        is_mixed = sources.is_mix or source.options.weight is not None
+        places = position_keys(rows) if is_mixed else np.zeros(len(rows), np.uint8)
+        pieces.append(Decisions(statuses, lengths, matches, follows, trained, cut, groups, places))
         advance(int(pieces[-1].lengths.sum()))
     counts = FilterCounts.write(work, stem, Decisions.joined(pieces))
     return msgspec.structs.replace(counts, files=[*counts.files, *keys.finish()], unspaced=unspaced)

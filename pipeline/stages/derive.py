@@ -1,5 +1,6 @@
 """The commands that choose among the documents of outputs, and write a folder of their own."""
 
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,13 @@ import msgspec
 from pipeline.checks import check, required
 from pipeline.config import Config, ExecutorConfig, PackConfig, TaskConfig
 from pipeline.corpus.blocklist import Blocklist
-from pipeline.errors import ConfigError
+from pipeline.corpus.listing.names import matches_within
+from pipeline.errors import ConfigError, some
 from pipeline.jobs.executors import choose_executor
 from pipeline.jobs.runner import run_job
 from pipeline.jobs.scan import Scanner
 from pipeline.output.derived import DerivedFolder
+from pipeline.output.snapshot import Snapshot
 from pipeline.packing.export import ExportFigures, ExportJob
 from pipeline.packing.pack import PackFigures, PackJob
 from pipeline.selection.job import DerivedJob, DerivedResult, Request
@@ -24,6 +27,7 @@ from pipeline.stages.results import SelectResult
 from pipeline.stats.model import SelectFigures
 from pipeline.storage.storage import Scratch
 from pipeline.tokenizing.blocklist import BlockedIdScan
+from pipeline.tokenizing.tokenizer import load_tokenizer
 
 
 def select(config: Config) -> SelectResult:
@@ -69,12 +73,15 @@ def _request(config: Config, pack: PackConfig | None) -> Request:
             f"snapshot={config.snapshot} does not say which source of the mix it is for.",
             "Give it as mix.sources.NAME.snapshot.",
         )
-    return Request(config.output.dir, config.snapshot, config.select, config.mix, config.gc.keep, pack)
+    keep = sys.maxsize if config.gc.dry_run or config.purge.dry_run else config.gc.keep
+    return Request(config.output.dir, config.snapshot, config.select, config.mix, keep, pack)
 
 
 def _derive(config: Config, job: DerivedJob[Any]) -> DerivedResult:
     executor = choose_executor(config.executor, config.task, config.workers)
     _refuse_blocked(job.spec.sources, config)
+    for source in job.spec.sources.inputs:
+        _refuse_unapplied(source.snapshot, config)
     return run_job(job.storage, job.start, executor)
 
 
@@ -90,3 +97,29 @@ def _refuse_blocked(sources: Sources, config: Config) -> None:
                 f"Snapshot {snapshot.number} of {snapshot.storage.root} holds documents that corpus.blocklist lists.",
                 "Give the list to `tokenmill run` or `tokenmill purge` first.",
             )
+
+
+def _refuse_unapplied(snapshot: Snapshot, config: Config) -> None:
+    """These keys act in `run` too. One set of keys serves both commands, so the snapshot must have obeyed them."""
+    manifest = snapshot.manifest
+    corpus = config.corpus
+    unmasked = [kind for kind in corpus.mask if f"corpus.mask_with.{kind}" not in manifest.recipe.entries]
+    excluded = [file.path for file in manifest.sources if matches_within(corpus.exclude, file.path)]
+    if unmasked:
+        fault = f"was made without corpus.mask={some(unmasked)}"
+    elif excluded:
+        fault = f"holds files that corpus.exclude leaves out: {some(excluded, 3)}"
+    elif config.tokenizer.path not in (None, manifest.tokenizer.origin) and _is_other_tokenizer(snapshot, config):
+        fault = f"was made with {manifest.tokenizer.origin}, which is not tokenizer.path={config.tokenizer.path}"
+    else:
+        return
+    raise ConfigError(
+        f"Snapshot {snapshot.number} of {snapshot.storage.root} {fault}.",
+        "Give that key to `tokenmill run` first, or leave it out here.",
+    )
+
+
+def _is_other_tokenizer(snapshot: Snapshot, config: Config) -> bool:
+    """Its vocabulary decides, since other keys of the run may have changed its special tokens."""
+    spec = load_tokenizer(config, for_run=False).spec
+    return spec.has_vocabulary and spec.model_vocab != snapshot.spec().model_vocab

@@ -65,13 +65,24 @@ def refuse_losses(previous: Snapshot | None, listing: Listing, allowed: float) -
 
 def refuse_emptied(previous: Snapshot, listing: Listing, sources: list[SourceCounts], allowed: float) -> None:
     """A file that has lost all its documents is as good as gone. That shows only when it has been read."""
-    had = {source.source for source in read_sources(previous.read(SOURCES)) if source.documents}
+    had = {source.source: source.documents for source in read_sources(previous.read(SOURCES)) if source.documents}
     emptied = [s.source for s in sources if s.source in had and not s.documents + s.blocked]
     lost = len(emptied) + len(_removed(previous, listing))
+    remedy = f"Check what writes the corpus. If this is meant, raise corpus.max_removed_fraction from {allowed:g} to 1."
     if emptied and lost > allowed * max(len(had), len(previous.manifest.sources)):
         raise RefusedError(
             f"{previous.storage.root} would lose {plural(lost, 'file')}. Now without documents: {some(emptied, 3)}.",
-            f"Check what writes the corpus. If this is meant, raise corpus.max_removed_fraction from {allowed:g} to 1.",
+            remedy,
+        )
+    now = {source.source: source.documents + source.blocked for source in sources}
+    gone = [name for name in had if not now.get(name)]
+    before = sum(had.values())
+    fewer = min(sum(map(had.__getitem__, gone)), before - sum(now.values()))  # a file may only have been renamed
+    if fewer > allowed * before:
+        raise RefusedError(
+            f"{previous.storage.root} would lose {fewer:,} of its {plural(before, 'document')}. "
+            f"Now gone or empty: {some(gone, 3)}.",
+            remedy,
         )
 
 

@@ -2,7 +2,9 @@
 
 import json
 import subprocess
+from collections import Counter
 
+import pyarrow.parquet as pq
 import pytest
 
 from pipeline.errors import ConfigError, RefusedError
@@ -88,6 +90,11 @@ def test_the_layouts_of_pairs(pairs):
         (rows[layout],) = read_table(pairs.folder / layout / "train").to_pylist()
         (found,) = pairs.show(pack__dir=pairs.folder / layout, show__index=0).documents
         assert found.rejected_ids == rows["trl"]["rejected_ids"]
+        written = Counter(id for name, ids in rows[layout].items() if name.endswith("_ids") for id in ids)
+        assert (
+            dict(zip(*pq.read_table(pairs.folder / layout / "tokens.parquet").to_pydict().values(), strict=True))
+            == written
+        )
     assert decoded(pairs, rows["trl"]) == PIECES and len(rows["trl"]) == 3
     assert decoded(pairs, rows["reward"]) == [PIECES[0] + PIECES[1], PIECES[0] + PIECES[2]]
     assert rows["labels"]["chosen_labels"] == [-100] * len(rows["trl"]["prompt_ids"]) + rows["trl"]["chosen_ids"]

@@ -1,13 +1,14 @@
 """Conversations in tables, selections and packs."""
 
 import json
+from collections import Counter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from pipeline import MixSource
-from pipeline.errors import RefusedError
+from pipeline.errors import ConfigError, RefusedError
 from tests.support import formats, needs, tiny
 from tests.support.mill import Mill, read_table
 from tests.support.talks import TEMPLATE, shown, talk, template, write
@@ -74,6 +75,14 @@ def test_the_rows_of_a_conversation_and_the_answers_to_a_question_stay_together(
     splits = [shown(mill, read_table(mill.folder / "p" / name).to_pylist()) for name in ("train", "validation")]
     train, held = ({text.split("<|im_end|>")[0] for text in texts} for texts in splits)
     assert held and not train & held and sum(map(len, splits)) == 160
+    for budget in (1000, 1030, 1060):
+        mill.pack(pack__dir=mill.folder / "m", pack__strategy="none", mix__tokens=budget)
+        (index,) = (
+            mill.folder / "m" / file["path"] for file in mill.json("../m/tokenmill")["figures"]["index"]["train"]
+        )
+        assert set(Counter(pa.ipc.open_stream(index).read_all()["row"].to_pylist()).values()) == {2}
+    with pytest.raises(ConfigError, match="mix.by=tokens"):
+        mill.export(export__dir=mill.folder / "e", export__drop_masks=True, mix__by="trained_tokens", mix__tokens=99)
 
 
 def test_the_turns_that_fit_are_kept_and_shares_are_those_of_the_pack(mill):

@@ -14,7 +14,7 @@ def test_a_key_without_effect_gets_a_warning_and_no_error(mill):
     mill.write("a.jsonl", ["text"])
     assert "warning:" not in mill.cli().stderr
     words = [f"output.dir={mill.out}", f"export.dir={mill.folder / 'e'}"]
-    done = cli("export", *words, "corpus.exclude=a.jsonl", "pack.seed=1", "executor.time=1")
+    done = cli("export", *words, "corpus.exclude=b.jsonl", "pack.seed=1", "executor.time=1")
     assert done.returncode == 0
     for shown in (
         "pack.seed (see mix.seed)",

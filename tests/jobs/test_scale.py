@@ -30,6 +30,14 @@ def test_a_huge_corpus_has_few_enough_units_to_be_mapped(count, size, form):
     assert 5000 < len(planned) <= 30_000 and sum(len(unit.shards) for unit in planned) == count
 
 
+def test_new_files_get_no_huge_units_where_the_known_ones_have_used_up_the_number(monkeypatch):
+    monkeypatch.setattr(units, "MOST_UNITS", 300)
+    shards = [Shard(f"{n:06}", "", 2 * 10**9, "", "parquet", None) for n in range(250)]
+    known = {unit.shards[0].source: unit.scale for unit in units.divide(shards[:9], configure().corpus)}
+    planned = units.divide(shards, configure().corpus, known)
+    assert max(unit.size for unit in planned) == 2 * 10**9 and len(planned) < 600
+
+
 def test_a_file_keeps_its_units_when_the_corpus_outgrows_them(mill, monkeypatch):
     monkeypatch.setattr(units, "MOST_UNITS", 12)
     mill.keys |= {"corpus__split_mb": 0.002, "output__part_mb": 0.02}

@@ -18,22 +18,7 @@ from pipeline.storage.places import open_storage
 from tests.support import formats, needs
 from tests.support.crashes import crash_at
 from tests.support.mill import cli, contents
-
-# The string of a special token makes the text an example in the receipt and in the statistics.
-SECRET = {"id": "takedown-4711", "text": "Quentin Zxyler </s> lives at Juniper Wharf"}
-
-
-def records(name, number=3):
-    return [{"id": f"{name}{n}", "text": f"text {n} of {name}"} for n in range(number)]
-
-
-def block(mill, *ids):
-    path = mill.keys["corpus__blocklist"] = mill.folder / "blocked.txt"
-    path.write_text("".join(f"{id}\n" for id in ids))
-
-
-def ids_of(mill):
-    return [row["id"] for row in mill.rows()]
+from tests.support.takedowns import SECRET, block, ids_of, records
 
 
 @pytest.fixture
@@ -303,42 +288,6 @@ def test_verify_does_not_pass_what_it_cannot_check(mill):
     assert mill.cli("verify", output__dir=moved).stdout == f"These are sound: {moved}, {mill.folder / 'pack'}.\n"
 
 
-def test_a_copy_under_another_id_must_be_listed_too(made):
-    made.write("d.jsonl", formats.lines([{"id": "mirror", "text": SECRET["text"]}, {"text": SECRET["text"]}]))
-    block(made, SECRET["id"])
-    for _ in range(2):
-        with pytest.raises(RefusedError, match=r"d.jsonl:0 \(mirror\), d.jsonl:1\."):
-            made.purge()
-    block(made, SECRET["id"], "mirror")
-    assert made.purge(purge__dry_run=True).copies
-    block(made, SECRET["id"], "mirror", "d.jsonl:1")
-    assert made.purge().matched == 3 and b"Zxyler" not in b"".join(contents(made.out).values())
-
-
-def test_a_copy_is_found_although_no_snapshot_ever_held_the_listed_document(mill):
-    mill.write("a.jsonl", formats.lines([SECRET, {"id": "mirror", "text": SECRET["text"]}]))
-    block(mill, SECRET["id"])
-    mill.run()
-    with pytest.raises(RefusedError, match=r"a.jsonl:1 \(mirror\)"):
-        mill.purge()
-
-
-def test_a_document_that_is_listed_by_its_row_does_not_come_back_by_moving(mill):
-    mill.write("a.jsonl", ["one", "Zxyler", "three"])
-    mill.run()
-    block(mill, "a.jsonl:1")
-    mill.purge()
-    mill.write("a.jsonl", ["one", "Zxyler", "three", "four"])
-    assert mill.run().documents == 3
-    mill.write("a.jsonl", ["zero", "one", "Zxyler", "three"])
-    with pytest.raises(RefusedError, match=r"would come back as a\.jsonl:2"):
-        mill.run()
-    assert b"Zxyler" not in b"".join(contents(mill.out).values())
-    block(mill, "a.jsonl:2")
-    mill.run(corpus__restore_purged=True)
-    assert mill.texts() == ["zero", "one", "three"]
-
-
 def test_an_id_with_spaces_and_a_plain_file_can_be_named(mill):
     mill.write("a.jsonl", formats.lines([{"id": "d20 ", "text": "one"}, {"id": "d21", "text": "two"}]))
     mill.write("notes/b.txt", "three")
@@ -363,6 +312,19 @@ def test_a_list_that_a_spreadsheet_saved(made):
     path.write_text("id;reason\na1;asked\n")
     with pytest.raises(ConfigError, match="ids.csv is a table"):
         made.run(corpus__blocklist=path)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [('"a1"\na2\nb,c\n', ["a1", "a2", "b,c"]), ('"b,c"', ["b,c"]), ("a1,asked\n", "a table"), ('["a1"]', "JSON")],
+)
+def test_a_list_is_known_by_its_content_whatever_its_name(tmp_path, content, expected):
+    (path := tmp_path / "ids.txt").write_text(content)
+    if isinstance(expected, list):
+        assert blocklist.read_ids(str(path)) == expected
+    else:
+        with pytest.raises(ConfigError, match=expected):
+            blocklist.read_ids(str(path))
 
 
 def test_a_rejected_conversation_is_purged_too(mill):

@@ -88,7 +88,8 @@ def test_each_copy_is_split_differently_and_inside_tokens_too(mill, tmp_path):
 )
 def test_real_tokenizers_gain_no_space_and_lose_none(mill, name, given, markers):
     mill.write("a.jsonl", TEXTS[:-2])
-    mill.run(tokenizer__path=needs.tokenizer(name))
+    mill.keys["tokenizer__path"] = needs.tokenizer(name)
+    mill.run()
     figures, _, pieces = infilled(mill, mill.folder / "fim", pack__fim_tokens=given, pack__shuffle=False)
     stored = json.loads((mill.out / "tokenizer/tokenizer.json").read_text())
     tokenizer = compile_tokenizer(stored)

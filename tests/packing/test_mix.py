@@ -140,8 +140,13 @@ def test_sources_that_overlap_or_are_framed_otherwise_are_refused(mill):
     mill.run(output__dir=mill.folder / "bos", encode__bos=True)
     mill.keys["export__dir"] = mill.folder / "e"
     whole = {"whole": MixSource(dir=mill.out, weight=70)}
-    with pytest.raises(RefusedError, match="whole and part would both take the documents of a.jsonl"):
+    with pytest.raises(RefusedError, match="whole and part would both take the same documents, such as a.jsonl:0"):
         mill.export(mix__sources=whole | {"part": MixSource(dir=mill.out, include=["a.*"], weight=30)})
+    part = {"part": MixSource(dir=mill.out, where=["source==b.jsonl"])}
+    with pytest.raises(RefusedError, match="such as b.jsonl:0"):
+        mill.export(mix__sources=part | {"rest": MixSource(dir=mill.out, where=["length>0"])})
+    apart = part | {"rest": MixSource(dir=mill.out, where=["source!=b.jsonl"])}
+    assert [source["documents"] for source in mill.export(mix__sources=apart).figures["sources"]] == [1, 2]
     framed = whole | {"bos": MixSource(dir=mill.folder / "bos", weight=70)}
     with pytest.raises(RefusedError, match="different BOS or EOS"):
         mill.export(mix__sources=framed)
@@ -152,7 +157,13 @@ def test_sources_that_overlap_or_are_framed_otherwise_are_refused(mill):
 
 
 @pytest.mark.parametrize(
-    ("content", "shown"), [(b"mix:\n  sources:\n    - dir: web\n", "mix.sources is a list"), (b"# caf\xe9\n", "m.yaml")]
+    ("content", "shown"),
+    [
+        (b"mix:\n  sources:\n    - dir: web\n", "mix.sources is a list"),
+        (b"mix: {stages: {a: {weights: [1]}}}", "mix.stages.a.weights is a list"),
+        (b"mix: {sources: {a: {where: score>=3}}}", "mix.sources.a.where is not a list"),
+        (b"# caf\xe9\n", "m.yaml"),
+    ],
 )
 def test_a_faulty_mix_file_is_named(tmp_path, content, shown):
     (tmp_path / "m.yaml").write_bytes(content)

@@ -13,7 +13,7 @@ from pipeline import MixSource
 from pipeline.errors import ConfigError, DamagedError, RefusedError, redact
 from pipeline.packing.pack import PackJob
 from pipeline.tokenizing.phase import UnitPhase
-from tests.support import formats
+from tests.support import formats, needs
 from tests.support.crashes import crash_at
 from tests.support.mill import cli, contents, read_table
 
@@ -195,3 +195,32 @@ def test_the_folder_of_a_killed_select_is_swept(made, tmp_path, monkeypatch):
     assert crash_at(0, lambda: made.select(select__dedup="exact"), steps=["replace"]) and os.listdir(temporary)
     made.select()
     assert not os.listdir(temporary)
+
+
+def test_a_much_smaller_output_replaces_nothing_although_its_snapshot_is_an_earlier_one(mill):
+    mill.keys["pack__dir"] = mill.folder / "p"
+    for count in (2, 100):
+        mill.write("a.jsonl", [f"text {number}" for number in range(count)])
+        mill.run()
+        if count == 2:
+            mill.run(output__dir=mill.folder / "other")
+    mill.pack()
+    with pytest.raises(RefusedError, match="max_lost_fraction"):
+        mill.pack(output__dir=mill.folder / "other")
+    mill.pack(snapshot=1, gc__keep=1, gc__dry_run=True)
+    assert len(list(mill.folder.glob("p/train/data-*"))) == 2
+
+
+def test_keys_of_a_run_that_the_snapshot_has_not_obeyed_are_refused(mill, tiny_tokenizer):
+    mill.write("sub/a.jsonl", ["ann@example.org"])
+    mill.run(corpus__mask=["ip"])
+    mill.keys["pack__dir"] = mill.folder / "p"
+    for keys, named in (
+        ({"corpus__mask": ["email"]}, "corpus.mask=email"),
+        ({"corpus__exclude": ["sub"]}, "sub/a.jsonl"),
+        ({"tokenizer__path": needs.tokenizer("minimind")}, "tokenizer.path"),
+    ):
+        with pytest.raises(ConfigError, match=named):
+            mill.pack(**keys)
+    obeyed = {"corpus__mask": ["ip"], "corpus__exclude": ["b.jsonl"], "tokenizer__path": f"{tiny_tokenizer}/."}
+    assert mill.pack(**obeyed).status == "published"

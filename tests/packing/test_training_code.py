@@ -17,7 +17,8 @@ DTYPES = [(0, "uint16"), (65_250, "int32"), (70_000, "int32")]
 def exported(mill, filler):
     mill.write("a.jsonl", texts.real(3, 500))
     mill.write("b.jsonl", texts.AWKWARD)
-    mill.run(tokenizer__path=tiny.save(mill.folder / "tokenizer", tiny.files(filler)))
+    mill.keys["tokenizer__path"] = tiny.save(mill.folder / "tokenizer", tiny.files(filler))
+    mill.run()
     mill.export(export__dir=mill.folder / "megatron")
     return [row["input_ids"] for row in mill.rows()]
 
@@ -100,7 +101,8 @@ print("checked")
 @pytest.mark.parametrize(("page", "pad"), [("pretraining", False), ("pretraining", True), ("chat", False)])
 def test_the_manuals_recipes_train_and_keep_documents_apart(mill, page, pad):
     mill.write("a.jsonl", texts.real(20, 60))
-    mill.run(tokenizer__path=tiny.save(mill.folder / "model"))
+    mill.keys["tokenizer__path"] = tiny.save(mill.folder / "model")
+    mill.run()
     mill.pack(pack__dir=mill.folder / "packed", pack__strategy="best_fit", pack__length=256, pack__pad=pad)
     recipe = manual.block(f"docs/guide-{page}.md", "python")
     assert run_heavy(tiny.MAKE_MODEL + recipe + APART, mill.folder).splitlines()[-1] == "checked"

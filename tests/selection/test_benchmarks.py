@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import zipfile
 
 import pyarrow as pa
 import pytest
@@ -163,3 +164,13 @@ def test_a_test_set_of_no_known_format_is_refused(mill, name):
         (evals / file).write_text(MEDIAN)
     with pytest.raises(CorpusError, match=name):
         mill.select(select__benchmarks=[evals])
+
+
+def test_so_is_one_in_an_archive(mill):
+    mill.write("a.jsonl", ["text"])
+    mill.run()
+    with zipfile.ZipFile(mill.folder / "e.zip", "w") as archive:
+        for name in ("e.txt", "q.yaml"):
+            archive.writestr(name, MEDIAN)
+    with pytest.raises(CorpusError, match="q.yaml"):
+        mill.select(select__benchmarks=[mill.folder / "e.zip"])

@@ -79,6 +79,10 @@ def test_conditions_as_python_writes_them_and_keys_that_would_do_nothing(mill, c
     [
         ({"select__where": ["score=3"]}, ConfigError, "score=3"),
         ({"select__where": ["score>1 and score<4"]}, ConfigError, "not a condition"),
+        ({"select__where": ["score>=3 language==en"]}, ConfigError, "not a condition"),
+        ({"select__where": ["score!=3 or 4"]}, ConfigError, "not a condition"),
+        ({"select__where": ["score>=3k"]}, ConfigError, "not a condition"),
+        ({"select__where": ["language not in en de"]}, ConfigError, "not a condition"),
         ({"select__where": ["year>3"]}, ConfigError, "year names no column"),
         ({"select__where": ["score>99"]}, RefusedError, "leave nothing.*score>99"),
         ({"select__quality": ["gofer"]}, ConfigError, "gofer"),

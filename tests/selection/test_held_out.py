@@ -57,6 +57,27 @@ def test_an_earlier_near_copy_is_held_out_in_its_place_even_in_a_new_folder(pack
     assert not held & splits(packed, select__dedup="near")[0]
 
 
+def test_a_removed_near_copy_stays_held_out_when_its_original_is_gone(packed):
+    write(packed, "web/c.jsonl", range(60), " more", id=None)
+    packed.run()
+    _, held = splits(packed, select__dedup="near")
+    (packed.corpus / "web/b.jsonl").unlink()
+    packed.run()
+    assert held and splits(packed, select__dedup="near")[1] == held
+
+
+def test_sources_with_the_same_ids_and_file_names_keep_their_split(packed):
+    write(packed, "other/b.jsonl", range(100, 160), id=lambda number: str(number - 100))
+    other = packed.folder / "other"
+    packed.run(corpus__path=packed.corpus / "other", output__dir=other)
+    packed.keys["mix__sources"] = {"web": MixSource(dir=packed.out), "other": MixSource(dir=other)}
+    first = splits(packed)
+    assert splits(packed, pack__seed=1) == first
+    write(packed, "web/b.jsonl", range(60), "\n")
+    packed.run()
+    assert not first[1] & splits(packed)[0]
+
+
 def test_an_edited_file_is_known_by_its_name(mill):
     mill.keys |= {"pack__dir": mill.folder / "p", "pack__strategy": "none", "select__validation_fraction": 0.3}
     found = []

@@ -57,6 +57,24 @@ def test_a_later_stage_changes_no_earlier_row_and_all_tokens_are_counted(mix, tm
     assert "anneal" in seen and "&lt;/s&gt;" in seen and "&lt;s&gt;" in never
 
 
+def test_a_blocked_document_moves_few_others_into_a_later_stage(mill):
+    mill.write("a.jsonl", [f"web {number}" for number in range(600)])
+    stages = dict.fromkeys("ab", MixStage(tokens=1500, weights={"web": 1}))
+    mill.keys |= {"mix__sources": {"web": MixSource(dir=mill.out)}, "mix__stages": stages, "pack__strategy": "none"}
+    mill.run()
+    mill.pack(pack__dir=mill.folder / "before")
+    (mill.folder / "list").write_text("a.jsonl:0")
+    mill.run(corpus__blocklist=mill.folder / "list")
+    mill.pack(pack__dir=mill.folder / "after")
+    first, second = (set(documents(mill, mill.folder / name)) for name in ("before/train_a", "after/train_b"))
+    assert len(first) > 100 and not first & second
+
+
+def test_an_empty_stage_is_named(mix, tmp_path):
+    with pytest.raises(RefusedError, match="mix.stages.tiny.tokens"):
+        mix.pack(mix__stages={"tiny": MixStage(tokens=1, weights={"web": 1})} | STABLE, pack__dir=tmp_path)
+
+
 def test_stages_on_a_command_line_and_their_mistakes(mix):
     words = [f"mix.sources.web.dir={mix.out}", "mix.stages.z.tokens=1k", "mix.stages.z.weights.web=1"]
     assert "Stage z:" in cli("select", *words).stdout

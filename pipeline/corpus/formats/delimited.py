@@ -14,7 +14,7 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 
-from pipeline.arrays import Ragged
+from pipeline.arrays import Ints, Ragged, offsets_of
 from pipeline.corpus.fields import Fields, no_such_field, spelling
 from pipeline.corpus.records import (
     INVALID_UTF8,
@@ -37,6 +37,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _HEADER_WITHIN_LINES = 20
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _MOST_WORDS_IN_A_NAME = 4
+_JOINED_LINES = 10
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,11 @@ def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fi
     outside = np.flatnonzero(np.searchsorted(np.flatnonzero((values == ord('"')) & quoted), breaks) % 2 == 0)
     if not len(outside) or len(data) > fields.corpus.max_record_bytes or not header.delimiter.isascii():
         return None
-    joins_lines = header.delimiter == "\t" and len(outside) <= outside[-1]  # which may need a warning
+    joins_lines = header.delimiter == "\t" and len(outside) <= outside[-1]  # which may be refused
     if header.padded or joins_lines or not all(header.names) or fields.lacking(names) or not fields.are_strings:
+        return None
+    firsts = np.append(0, outside[:-1] + 1)
+    if not fields.corpus.delimiter and _may_join_rows(values, breaks, firsts, outside, header):
         return None
     end = int(breaks[outside[-1]]) + 1
     mark = f"\\x{ord(header.delimiter):02x}"
@@ -147,8 +151,25 @@ def _regular_rows(data: bytes, header: Header, names: dict[str, str], fields: Fi
     inked = (pc.match_substring_regex(column, r"[^\pZ\pC]") for column in columns.values())
     if table.num_rows != len(outside) or data.startswith(codecs.BOM_UTF8) or reduce(pc.or_, inked).false_count:
         return None
-    regular = Columns.of_paths(columns, np.append(0, outside[:-1] + 1), fields)
+    regular = Columns.of_paths(columns, firsts, fields)
     return (regular, end) if regular else None
+
+
+def _may_join_rows(values: Ints, breaks: Ints, firsts: Ints, lasts: Ints, header: Header) -> bool:
+    """`_joins_rows` for all the records of a block, which lie from the lines `firsts` to the lines `lasts`."""
+    are_long = lasts - firsts + 1 >= _JOINED_LINES
+    if not are_long.any() or len(header.names) == 1:
+        return False
+    marks = np.diff(np.searchsorted(np.flatnonzero(values == ord(header.delimiter)), breaks), prepend=0)
+    unlike = offsets_of(marks != len(header.names) - 1)
+    return bool((unlike[lasts + 1] == unlike[firsts])[are_long].any())
+
+
+def _joins_rows(lines: list[str], header: Header) -> bool:
+    """Whether a record's lines each look like a row. Tabs are rare in a text, and commas are not."""
+    marks = len(header.names) - 1
+    is_long = len(lines) >= (2 if header.delimiter == "\t" else _JOINED_LINES)
+    return is_long and marks > 0 and all(line.count(header.delimiter) == marks for line in lines)
 
 
 def _records(source: Iterator[bytes], before: int, header: Header, fields: Fields) -> Iterator[Record]:
@@ -166,7 +187,6 @@ def _records(source: Iterator[bytes], before: int, header: Header, fields: Field
     )
     named = max(place for place, name in enumerate(names) if name) + 1
     ends_with_text = names[named - 1] in [spelling(names, path) for path in fields.text_paths]
-    suspicious = header.delimiter == "\t" and len(names) > 1 and not corpus.delimiter  # many a TSV has no quoting
     while True:
         line = feed.start_record()
         try:
@@ -185,15 +205,17 @@ def _records(source: Iterator[bytes], before: int, header: Header, fields: Field
         # Spreadsheets write an empty row as its delimiters. A lone quoted cell is a text, however blank.
         if not "".join(cells).strip() and (len(cells) != 1 or '"' not in feed.record[0]):
             continue
-        if suspicious and len(feed.record) > 1 and all(row.count("\t") == len(names) - 1 for row in feed.record):
+        if not corpus.delimiter and _joins_rows(feed.record, header):
             raise UnreadableError(
                 f"a quote on line {line} joins lines that each look like a row; {_HINT}, "
-                "and if they are meant so, set corpus.delimiter to a tab"
+                "and if they are meant so, give the delimiter as corpus.delimiter"
             )
         if header.padded:
             cells = list(_with_indentation(cells, "".join(feed.record), quoted=corpus.quoted))
         # A stray delimiter shifts the cells, and the text would be cut short without a word.
         spills = len(cells) > len(names) or any(cells[named:]) if ends_with_text else any(cells[len(names) :])
+        if len(cells) < named and not feed.record[-1].endswith(("\n", "\r")):
+            raise EOFError(f"its last row, on line {line}, has no line end, and only {len(cells)} of {named} cells")
         if len(cells) < named or spills:
             counts = f"the row has {len(cells)} cells and the header {named}"
             yield line, BadRecordError(f"{counts}; check its quoting and corpus.delimiter")

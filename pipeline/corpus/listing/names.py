@@ -4,6 +4,7 @@ import fnmatch
 import os
 import re
 import shlex
+from itertools import accumulate
 
 from pipeline.config import CorpusConfig
 from pipeline.corpus.formats import SUFFIXES
@@ -28,11 +29,12 @@ _COMPANIONS = re.compile(
     re.IGNORECASE,
 )
 
-
+_PACKED = r"(\.(gz|zst|bz2|xz))?"
 # Rotated and split files, and formats that hold records and that we do not read.
 _LIKE_DATA = re.compile(
     r".*\.(jsonl?|ndjson|parquet|csv|tsv|arrow)\.(?!(md5|sha\d*(sum)?|crc|sig|asc|idx|index|meta\w*|dvc)$).+"
-    r"|.*\.(jsonlines|jl|avro|orc)(\.\w+)?|part-[\w-]*\d+(\.(gz|zst|bz2|xz))?",
+    rf"|.*\.(jsonl?|ndjson|parquet|csv|tsv|arrow|txt|tar|tgz|zip|wet){_PACKED}[._-]\d[\d._-]*{_PACKED}"
+    rf"|.*\.(jsonlines|jl|avro|orc)(\.\w+)?|part-[\w-]*\d+{_PACKED}",
     re.IGNORECASE,
 )
 
@@ -100,3 +102,8 @@ def matches(patterns: list[str], relative: str, path: str = "") -> bool:
         if pattern in names or any(fnmatch.fnmatchcase(name, form) for name in names if name for form in forms):
             return True
     return False
+
+
+def matches_within(patterns: list[str], source: str) -> bool:
+    """Whether a pattern fits the file, or a folder above it."""
+    return bool(patterns) and any(matches(patterns, path) for path in accumulate(source.split("/"), "{}/{}".format))

@@ -23,6 +23,8 @@ from pipeline.storage.storage import Entry, Storage
 
 R = TypeVar("R")
 LOGS = "slurm"
+# So many bytes of a result are read sooner than another array would start.
+CHECKED_BY_ONE_JOB = 16 << 30
 _RESULT = "result.pickle"
 _LOCK_WAIT_SECONDS = 600
 _QUEUE_ERRORS = 10
@@ -199,7 +201,8 @@ class _Follower(Slurm):
             self._is_checked = True
             if self._is_cut_short(phase, {task.name for task in missing}):
                 return self._submit(job, phase, missing, self._file.parent)
-        if phase.title not in self._submitted and len(missing) > 1 and phase.is_counted:
+        is_worth_an_array = phase.is_counted or sum(task.cost for task in missing) > CHECKED_BY_ONE_JOB
+        if phase.title not in self._submitted and len(missing) > 1 and is_worth_an_array:
             return self._submit(job, phase, missing, self._file.parent)
         self.make_here(phase, missing)
         return None

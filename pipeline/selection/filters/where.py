@@ -20,7 +20,9 @@ from pipeline.words.phrases import NONE
 _CONDITION = re.compile(r"\s*([^<>=!]+?)\s*(==|!=|<=|>=|<|>|(?<=\s)not\s+in(?=\s)|(?<=\s)in(?=\s))\s*([^<>=\s].*?)\s*")
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?\s*", re.ASCII | re.IGNORECASE)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_JOINED = re.compile(r"\s(and|or|&&|\|\|)\s.*([<>=]|\sin\s)", re.IGNORECASE)
+_QUOTED = re.compile(r"""\"[^"]*"|'[^']*'""")
+_FURTHER_CONDITION = re.compile(r"[<>]|[=!]=|&&|\|\||\s(and|or)\s", re.IGNORECASE)
+_NEARLY_A_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?(\s*[a-z%]+|([,_ ]\d+)+)", re.IGNORECASE)
 _TRUTHS = {word: (word, word.title(), word.upper()) for word in ("true", "false")}
 Value = Decimal | str
 
@@ -35,6 +37,14 @@ def _given(text: str) -> Value:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else _value(text)
 
 
+def _is_malformed(operator: str, value: str) -> bool:
+    """Compared as text, such a value would keep or drop documents by chance."""
+    bare = _QUOTED.sub("x", value)
+    if operator.endswith("in") and "," not in bare and len(bare.strip("[](){}").split()) > 1:
+        return True
+    return bool(_FURTHER_CONDITION.search(bare) or (operator in _ORDERS and _NEARLY_A_NUMBER.fullmatch(bare)))
+
+
 @dataclass(frozen=True)
 class Condition:
     text: str
@@ -44,11 +54,11 @@ class Condition:
 
     @classmethod
     def parse(cls, text: str, key: str) -> "Condition":
-        if not (found := _CONDITION.fullmatch(text)) or _JOINED.search(text):
+        if not (found := _CONDITION.fullmatch(text)) or _is_malformed(found[2], found[3]):
             raise ConfigError(
                 f"{key} has {text!r}, which is not a condition.",
                 "Write each as FIELD OPERATOR VALUE, with one of ==, !=, <, <=, >, >=, in, not in: "
-                f"{key}=['score>=3','language in en,de']",
+                f"{key}=['score>=3','language in en,de']. A value in quotes is text, whatever it holds.",
             )
         values = found[3].strip("[](){}").split(",") if found[2].endswith("in") else [found[3]]
         given = tuple(map(_given, values))

@@ -196,5 +196,16 @@ def test_a_scan_is_a_job_too(batch, monkeypatch, caplog):
     assert len(batch.verify(executor__name="slurm").problems) == 1 and "verifying: submitted 3 tasks" in caplog.text
 
 
+@pytest.mark.slow
+def test_a_large_result_is_checked_by_an_array(batch, monkeypatch):
+    (batch.folder / "sitecustomize.py").write_text(
+        "from pipeline.jobs.executors import slurm\nslurm.CHECKED_BY_ONE_JOB = 0"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(batch.folder))
+    batch.run()
+    assert batch.export(executor__name="slurm", export__dir=batch.folder / "e").status == "published"
+    assert any("checking: submitted" in log.read_text() for log in batch.folder.glob("e/slurm/*/*.out"))
+
+
 def test_another_cluster_is_refused_since_squeue_would_not_see_its_jobs(batch):
     assert "SLURM_CLUSTERS" in submit(batch, "executor.sbatch.clusters=other").stderr
