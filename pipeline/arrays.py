@@ -101,7 +101,13 @@ def is_among(values: Ints, members: Ints) -> Mask:
 def row_hashes(rows: pa.Array, seed: int) -> Ints:
     """XXH3 of each row of a binary or string array. Samples and splits are defined by it."""
     data = Ragged.of(rows)
-    pieces = data.views() if data.has_long_rows else data.as_binary().to_pylist()
+    pieces: Iterable[bytes | memoryview]
+    if data.has_long_rows:
+        pieces = data.views()
+    elif pa.types.is_string(rows.type):  # three times as fast as `to_pylist`, and UTF-8 has no such byte
+        pieces = data.terminated(b"\xff").split(b"\xff")
+    else:
+        pieces = data.as_binary().to_pylist()
     return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces, repeat(seed)), np.uint64, len(rows))
 
 

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self
 
@@ -12,24 +13,50 @@ from pipeline.errors import printable, redact
 
 log = logging.getLogger("tokenmill")
 _SECONDS_BETWEEN_LINES = 20
+_SECONDS_BETWEEN_MESSAGES = 0.3
 
 
-_listeners: list[Callable[[float, int, int], None]] = []
+@dataclass
+class _Reporter:
+    """Adds figures up, since each message wakes the driver, which then takes a worker's core."""
+
+    send: Callable[[float, int, int], None]
+    amount: float = 0
+    text_bytes: int = 0
+    tokens: int = 0
+    last_sent: float = field(default_factory=time.monotonic)
+
+    def add(self, amount: float, text_bytes: int, tokens: int) -> None:
+        self.amount += amount
+        self.text_bytes += text_bytes
+        self.tokens += tokens
+        if time.monotonic() - self.last_sent > _SECONDS_BETWEEN_MESSAGES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.amount or self.text_bytes or self.tokens:
+            self.send(self.amount, self.text_bytes, self.tokens)
+        self.amount = self.text_bytes = self.tokens = 0
+        self.last_sent = time.monotonic()
+
+
+_reporters: list[_Reporter] = []
 
 
 def advance(amount: float, text_bytes: int = 0, tokens: int = 0) -> None:
     """Say that so much more of the present task's cost is done. What is left counts when the task ends."""
-    if _listeners:
-        _listeners[-1](amount, text_bytes, tokens)
+    if _reporters:
+        _reporters[-1].add(amount, text_bytes, tokens)
 
 
 @contextmanager
-def listening(listener: Callable[[float, int, int], None]) -> Iterator[None]:
-    _listeners.append(listener)
+def reporting(send: Callable[[float, int, int], None]) -> Iterator[None]:
+    _reporters.append(_Reporter(send))
     try:
         yield
+        _reporters[-1].flush()
     finally:
-        _listeners.pop()
+        _reporters.pop()
 
 
 class _PlainFormatter(logging.Formatter):

@@ -54,7 +54,8 @@ class Batch:
     @cached_property
     def follows(self) -> Mask:
         """Which rows are further ones of the record before, as an encoder may make them."""
-        return ~(arrays.changes(arrays.view(self.places["source"])) | arrays.changes(arrays.view(self.places["row"])))
+        sources, rows = self._sources_and_rows
+        return ~(arrays.changes(sources) | arrays.changes(rows))
 
     def source_runs(self) -> list[tuple[str, int, int]]:
         """Each source that has documents here, with the first of them and the one after the last."""
@@ -63,7 +64,12 @@ class Batch:
 
     def place(self, document: int) -> tuple[str, int]:
         """A document's source and row."""
-        return self.sources[self.places["source"][document].as_py()], self.places["row"][document].as_py()
+        sources, rows = self._sources_and_rows
+        return self.sources[sources[document]], int(rows[document])
+
+    @cached_property
+    def _sources_and_rows(self) -> tuple[Ints, Ints]:
+        return arrays.view(self.places["source"]), arrays.view(self.places["row"])
 
     def names(self) -> pa.RecordBatch:
         """The columns by which a document is known in the output."""

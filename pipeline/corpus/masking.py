@@ -17,12 +17,11 @@ from pipeline.arrays import Ragged
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import masked_id
 from pipeline.corpus.fields import Fields
-from pipeline.corpus.personal import KINDS, find_personal, pattern_of
+from pipeline.corpus.personal import KINDS, anchors, find_personal, pattern_of
 
 # A special token in a replacement is one of these private characters until it is encoded.
 _FIRST_STAND_IN = 0x10FF00
 _JSON_VALUE = re.compile(r'("(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*)(\s*:)?')
-_LINES_BYTES = 96
 _LONG_TEXT = 600
 # Some hundred characters, up to a line end or the space between two words. Nothing that is masked spans those.
 _STRETCH = re.compile(r".{1,200}(?:.*?(?:\n|[a-z] (?=[a-z])|\Z))", re.DOTALL)
@@ -99,27 +98,25 @@ class Masker:
         return batch.reject(dict.fromkeys(sorted(rows), reason)) if rows else batch
 
     def _apply(self, column: pa.Array, mask: Callable[[str], str]) -> pa.Array:
-        return self._where_hinted(column, lambda texts: arrays.strings(list(map(mask, texts.to_pylist()))))
-
-    def _by_lines(self, column: pa.Array, mask: Callable[[str], str]) -> pa.Array:
-        """Only the few lines around a hint become Python strings."""
-
-        def masked(texts: pa.Array) -> pa.Array:
-            data = Ragged.of(texts)
-            ends = np.flatnonzero(data.values == ord("\n")) + 1
-            borders = np.union1d(data.offsets, ends[arrays.changes(ends // _LINES_BYTES)])
-            lines = Ragged.of(self._apply(Ragged(data.values, borders).as_strings(), mask))
-            return Ragged(lines.values, lines.offsets[np.searchsorted(borders, data.offsets)]).as_strings()
-
-        return self._where_hinted(column, masked)
-
-    def _where_hinted(self, column: pa.Array, mask: Callable[[pa.Array], pa.Array]) -> pa.Array:
         if not (rows := _matching(column, self._hints)):
             return column
-        masked = mask(arrays.take(column, np.array(rows)))
         order = np.arange(len(column))
         order[rows] = len(column) + np.arange(len(rows))
-        return arrays.take(pa.concat_arrays([column, masked]), order)
+        return arrays.take(pa.concat_arrays([column, _mapped(column, rows, mask)]), order)
+
+    def _by_lines(self, column: pa.Array, mask: Callable[[str], str]) -> pa.Array:
+        """RE2 reads only the lines with an anchor, and only those with a hint become Python strings."""
+        texts = Ragged.of(column)
+        ends = np.flatnonzero(texts.values == ord("\n")) + 1
+        lines = Ragged(texts.values, np.sort(np.concatenate([texts.offsets, ends]), kind="stable"))
+        owners = lines.owners(anchors(texts.values))
+        anchored = owners[arrays.changes(owners)]
+        candidates = lines.take(anchored).as_strings()
+        if not (rows := _matching(candidates, self._hints)):
+            return column
+        starts = lines.offsets[anchored[rows]]
+        masked = Ragged.of(_mapped(candidates, rows, mask))
+        return texts.substitute(starts, lines.offsets[anchored[rows] + 1], masked).as_strings()
 
     def _masked(self, text: str, counts: Counter[str]) -> str:
         if len(text) < _LONG_TEXT:
@@ -146,6 +143,10 @@ class Masker:
 
         pattern = "|".join(self.markers)
         return replace(batch, texts=[pc.replace_substring_regex(column, pattern, "") for column in batch.texts])
+
+
+def _mapped(column: pa.Array, rows: list[int], mask: Callable[[str], str]) -> pa.Array:
+    return arrays.strings(list(map(mask, arrays.take(column, np.array(rows)).to_pylist())))
 
 
 def _matching(column: pa.Array, pattern: str) -> list[int]:

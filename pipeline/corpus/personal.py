@@ -4,6 +4,11 @@ import ipaddress
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.arrays import Ints
 
 # A number must not continue a word, or a longer number with dots or hyphens.
 _START = r"(?<![\w+])(?<!\d[.-])"
@@ -17,6 +22,7 @@ _GROUP = re.compile(rf"[{_SPACES}./-](?=\d)")
 _PICTURES = re.compile(r"@\d+(\.\d)?x\.|\.(png|jpe?g|gif|svg|webp)$", re.IGNORECASE)
 _ISSUERS = re.compile(r"3[47]\d{13}|(4\d{3}|5[1-5]\d\d|2[2-7]\d\d|35\d\d|6011|6[245]\d\d)\d{12}")
 _LARGEST_VERSION_PART = 31
+_MARGIN = np.zeros(4, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,26 @@ KINDS = {
         "crd",
     ),
 }
+
+
+def anchors(utf8: Ints) -> Ints:
+    """Places of which each kind has at least one: `@`, or a digit as in `+1`, `1.2`, `1234` or `2a0f:`.
+
+    NumPy finds them several times as fast as RE2 reads the text.
+    """
+    padded = np.concatenate([_MARGIN, utf8, _MARGIN])
+    is_digit = padded - ord("0") < 10
+
+    def at(values: Any, distance: int) -> Any:
+        return values[len(_MARGIN) + distance :][: len(utf8)]
+
+    is_number = at(is_digit, 1) & at(is_digit, 3)
+    is_number |= at(padded, 1) == ord(".")
+    is_number &= at(is_digit, 2)
+    is_number |= at(padded, -1) == ord("+")
+    is_number |= at(padded, 4) == ord(":")
+    is_number &= at(is_digit, 0)
+    return np.flatnonzero(is_number | (utf8 == ord("@")))
 
 
 def pattern_of(names: Collection[str]) -> re.Pattern[str]:

@@ -22,7 +22,7 @@ from typing import Any, Self, cast
 
 from pipeline.errors import CorpusError, SourceChangedError, TokenmillError, WorkerError
 from pipeline.memory import keep_freed_memory
-from pipeline.progress import Progress, listening, log
+from pipeline.progress import Progress, log, reporting
 from pipeline.tokenizer.library import use_one_thread
 
 ATTEMPTS = 3
@@ -153,9 +153,11 @@ def _serve(context: object, connection: Connection, driver: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _die_with(driver)
     become_worker()
-    with suppress(EOFError, ConnectionError), listening(lambda *figures: connection.send((False, figures))):
+    with suppress(EOFError, ConnectionError):
         while True:
-            connection.send((True, _outcome(context, *connection.recv())))
+            with reporting(lambda *figures: connection.send((False, figures))):
+                outcome = _outcome(context, *connection.recv())
+            connection.send((True, outcome))
 
 
 def become_worker() -> None:

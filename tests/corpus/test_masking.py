@@ -1,9 +1,14 @@
 """Personal data is replaced before it is encoded, and is then in no file."""
 
 import json
+import re
 
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from pipeline.corpus.personal import KINDS, anchors, find_personal, pattern_of
 from pipeline.errors import RefusedError
 from tests.support import formats
 from tests.support.mill import contents
@@ -54,6 +59,16 @@ def test_other_digits_or_accents_hide_nothing(mill):
     assert mill.texts() == list(masked.values())
 
 
+@pytest.mark.parametrize("name", KINDS)
+@settings(max_examples=40)
+@given(data=st.data())
+def test_whatever_a_pattern_finds_has_an_anchor_and_a_hint(name, data):
+    text = data.draw(st.from_regex(re.compile(KINDS[name].pattern, re.ASCII), fullmatch=True))
+    for _, start, end in find_personal(pattern_of([name]), text):
+        assert len(anchors(np.frombuffer(text[start:end].encode(), np.uint8)))
+        assert re.search(KINDS[name].hint, text[start:end], re.ASCII)
+
+
 def test_a_special_token_in_the_replacement_is_the_token_and_in_a_document_is_text(mill):
     mill.write("a.jsonl", ["<|user|> wrote to ann@example.org"])
     done = mill.cli(corpus__mask="email", corpus__mask_with__email="<|user|>someone")
@@ -77,8 +92,8 @@ def test_messages_and_calls_are_masked_whatever_escape_stands_before(mill):
 
 def test_json_in_a_message_keeps_its_layout_its_numbers_and_all_its_members(mill):
     (mill.folder / "t.jinja").write_text(TEMPLATE)
-    given = '{\n "ann@corp.com": 1e3,\n "bob@corp.com" : [1.10, "\\u00e9", 5500005555555559.0]\n}'
-    write(mill, talk("Q", given))
+    original = '{\n "ann@corp.com": 1e3,\n "bob@corp.com" : [1.10, "\\u00e9", 5500005555555559.0]\n}'
+    write(mill, talk("Q", original))
     mill.run(chat__template=mill.folder / "t.jinja", corpus__messages_field="messages", corpus__mask=ALL)
     masked = '{\n "email@example.com": 1e3,\n "email@example.com (2)" : [1.10, "\\u00e9", "0000 0000 0000 0000"]\n}'
     assert masked in shown(mill)[0]
