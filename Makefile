@@ -94,7 +94,7 @@ test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 
 test-beside: $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests that touch tokenizers beside transformers
 	$(ORACLE)/bin/pytest -n 4 --dist loadgroup tests/tokenizer tests/rules tests/chat tests/packing/test_fim.py \
-		tests/showing --ignore tests/tokenizer/test_versions.py $(ARGS)
+		tests/showing --ignore tests/tokenizer/test_versions.py -m 'not heavy and not lowest' $(ARGS)
 
 test-slow: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the long sweeps of crashes, tokenizers and servers
 	$(BIN)/pytest -n 4 --dist loadgroup -m slow $(ARGS)

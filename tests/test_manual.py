@@ -51,6 +51,7 @@ def test_the_guide_to_chat(tmp_path):
 
 
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.slow
 def test_the_guide_to_a_nightly_refresh(tmp_path, cluster):
     lay_out_inputs(tmp_path)
     assert "Nothing changed" in follow("docs/guide-nightly.md", tmp_path)

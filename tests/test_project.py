@@ -14,6 +14,7 @@ from pipeline.output.output import Output
 from tests.support import needs
 from tests.support.manual import outside_make
 from tests.support.needs import ROOT, SOURCES
+from tests.support.sweeps import sweep
 
 BIN = Path(sys.executable).parent
 
@@ -24,7 +25,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", sweep(["wheel", "git"], quick=["wheel"]))
 def test_an_installed_copy_runs_outside_the_checkout(mill, checkout, way):
     pip, site = [sys.executable, "-m", "pip"], mill.folder / "site"
     if way == "wheel":

@@ -9,6 +9,7 @@ import pytest
 from pipeline.chat.conversations import Record, conversation
 from pipeline.errors import TokenizerError
 from tests.support import needs
+from tests.support.sweeps import sweep
 from tests.support.talks import Encoders, bracketed, talk
 
 WEATHER = {"name": "weather", "description": "Sky", "parameters": {"type": "object", "properties": {}}}
@@ -193,7 +194,7 @@ def outcomes(encoders, template, path, step):
     return Counter("rejected" if isinstance(rows, str) else "kept" for rows in found)
 
 
-@pytest.mark.parametrize("step", [40, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", sweep([40, 3], quick=[40]))
 def test_every_template_keeps_every_file_or_says_what_it_cannot(minimind, step):
     total = Counter()
     for template in sorted(needs.shared("chat-templates").glob("*.jinja")):

@@ -9,6 +9,7 @@ from pipeline.chat.conversations import Record, conversation
 from pipeline.chat.messages import BadConversationError
 from pipeline.errors import TokenizerError
 from tests.support import needs, oracle, tiny
+from tests.support.sweeps import sweep
 from tests.support.talks import ALL_LOSSES, Encoders
 
 AWKWARD = [
@@ -41,7 +42,7 @@ def records():
     return found
 
 
-@pytest.mark.parametrize("name", ["smollm2", "tinyllama-v1.1", "pythia"])
+@pytest.mark.parametrize("name", sweep(["smollm2", "tinyllama-v1.1", "pythia"], quick=["smollm2"]))
 def test_ids_equal_apply_chat_template_and_masks_equal_its_masks(tmp_path, name):
     encoders, given = Encoders(needs.tokenizer(name)), records()
     folder = tiny.save(tmp_path, {path: content.decode() for path, content in encoders.spec.export().items()})

@@ -117,6 +117,7 @@ def test_a_mistyped_key_is_reported_as_json_too():
     assert json.loads(cli("wokers=1", "format=json").stdout)["exit_code"] == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_over_tokenizers_is_compared(mill):
     mill.write("a.jsonl", texts.real())
     sweep = ["--multirun", "tokenizer=chat-roles,byte-bpe", "train.vocab_size=500", "corpus.path=corpus"]

@@ -17,6 +17,7 @@ from pipeline.corpus.units import divide
 from pipeline.encoders import choose_encoder
 from pipeline.errors import CorpusError
 from tests.support import formats
+from tests.support.sweeps import sweep
 
 ODD_LINES = [
     *(b"", b"  ", b"{}", b"[]", b"null", b'{"text": null}', b'{"text": 1}', b'{"text": ""}', b' {"text": "a"} '),
@@ -90,7 +91,7 @@ def both_ways(folder, block_bytes=1 << 20, **keys):
 
 
 @pytest.mark.parametrize("unread", [{}, {"x": "a"}, {"x": 0.5}, {"x": [1]}], ids=str)
-@pytest.mark.parametrize("id", ["x", 5, None])
+@pytest.mark.parametrize("id", sweep(["x", 5, None], quick=["x"]))
 @pytest.mark.parametrize("keys", [{}, {"keep_fields": ["m.url"], "newlines": "lf"}], ids=["plain", "nested"])
 def test_any_odd_line_among_regular_ones(tmp_path, id, keys, unread):
     regular = json.dumps({"text": "é\r\n", "m": {"url": "u"}} | unread | ({"id": id} if id else {})).encode()

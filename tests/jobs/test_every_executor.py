@@ -16,9 +16,10 @@ from pipeline.storage.places import open_storage
 from tests.support import formats, texts
 from tests.support.crashes import crash_at
 from tests.support.mill import data, read_table
+from tests.support.sweeps import sweep
 
 JOBS = {"run": "output__dir", "pack": "pack__dir", "export": "export__dir"}
-SLURM = pytest.param("slurm", marks=pytest.mark.xdist_group("slurm"))
+SLURM = pytest.param("slurm", marks=[pytest.mark.xdist_group("slurm"), pytest.mark.slow])
 
 
 def fill(mill):
@@ -38,7 +39,7 @@ def clean(new_mill):
     return mill, {job: data(mill.folder / job) for job in JOBS}
 
 
-@pytest.mark.parametrize("place", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("place", sweep(["disk", "s3"], quick=["disk"]))
 @pytest.mark.parametrize("executor", ["local", "shares", SLURM])
 def test_the_result_does_not_depend_on_where_it_is_made(mill, clean, request, executor, place):
     fill(mill)
@@ -92,6 +93,7 @@ def test_a_selection_does_not_depend_on_where_it_is_made(mill, request, executor
     assert mill.select(**keys).status == "unchanged" and open_storage(f"{root}/other").files("signatures")
 
 
+@pytest.mark.slow
 def test_type_ids_are_packed_with_the_ids_to_a_bucket(clean, bucket, s3, tmp_path, monkeypatch):
     mill, _ = clean
     monkeypatch.setattr(documents, "WINDOW", 5000)

@@ -247,6 +247,7 @@ def test_a_purge_needs_ids_and_an_output(mill):
     assert not mill.out.exists()
 
 
+@pytest.mark.slow
 def test_verify_finds_the_packs_and_exports_that_hold_a_purged_document(made):
     def verify(key, folder):
         done = cli("verify", f"{key}.dir={made.folder / folder}", "format=json")

@@ -11,6 +11,7 @@ import pytest
 from pipeline.corpus import items
 from pipeline.errors import ConfigError, CorpusError
 from tests.support import formats, needs, texts
+from tests.support.sweeps import sweep
 
 QUESTION = "A farmer has seventeen sheep, and all but nine of them run away; how many does she still have"
 OTHER = 'Which planet of our system, "by mass", is second only to the one that Galileo watched at night'
@@ -39,7 +40,7 @@ def leaky(mill, tokenized):
     return mill
 
 
-@pytest.mark.parametrize("name", ["gpt2", "tinyllama-v1.1", "bert", "bert-ner", "t5"])
+@pytest.mark.parametrize("name", sweep(["gpt2", "tinyllama-v1.1", "bert", "bert-ner", "t5"], quick=["gpt2", "bert"]))
 def test_every_planted_run_is_found_and_no_shorter_one(new_mill, name):
     mill, rng = new_mill(needs.tokenizer(name)), random.Random(0)
     stock = sorted({word.lower() for word in texts.prose() if re.fullmatch("[A-Za-z0-9]+", word)})
@@ -75,7 +76,7 @@ def test_a_short_string_matches_whole_and_a_shorter_one_is_counted(mill, caplog)
     assert leaks(mill, files, select__overlap_words=5).keys() == {0, 1, 3, 4, 5}
 
 
-@pytest.mark.parametrize("name", formats.WRITERS)
+@pytest.mark.parametrize("name", sweep(formats.WRITERS, quick=["a.jsonl", "a.csv", "a.parquet"]))
 def test_every_format_gives_every_field_or_those_named(leaky, name):
     files = {name: formats.WRITERS[name]([{"question": "Why?", "hint": OTHER}, {"question": QUESTION, "hint": "no"}])}
     assert leaks(leaky, files) == {1: f"{name}:1", 2: f"{name}:0"}

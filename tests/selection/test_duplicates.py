@@ -15,6 +15,7 @@ from pipeline.selection.dedup import pairs
 from tests.support import formats, needs, texts
 from tests.support.browser import SCRIPT, opened
 from tests.support.mill import cli, read_table
+from tests.support.sweeps import sweep
 
 WORDS = texts.prose()
 NEAR = {"select__dedup": "near"}
@@ -47,7 +48,7 @@ def reasons(rows):
     return {row["row"]: (row["reason"], row["match_row"]) for row in rows}
 
 
-@pytest.mark.parametrize("name", ["gpt2", "tinyllama-v1.1", "bert"])
+@pytest.mark.parametrize("name", sweep(["gpt2", "tinyllama-v1.1", "bert"], quick=["gpt2"]))
 def test_near_copies_agree_with_an_exact_computation(new_mill, name):
     mill, rng, corpus = new_mill(needs.tokenizer(name)), random.Random(0), []
     stock = [word for word in WORDS + " ".join(texts.real(120, 30_000)).split() if word.isascii() and len(word) < 40]

@@ -15,6 +15,7 @@ from pipeline.output.output import Output
 from tests.support import formats, texts
 from tests.support.crashes import crash_at
 from tests.support.mill import read_table
+from tests.support.sweeps import sweep
 
 WORDS = texts.prose()
 
@@ -140,7 +141,7 @@ def test_exact_copies_share_a_split_whatever_their_ids_and_types(packed):
 @pytest.mark.parametrize(
     "keys", [{"select__split_seed": 1}, {"select__validation_fraction": 0.1}, {"select__validation_fraction": 0}]
 )
-@pytest.mark.parametrize("command", ["pack", "export"])
+@pytest.mark.parametrize("command", sweep(["pack", "export"], quick=["pack"]))
 def test_other_keys_need_consent(packed, keys, command):
     derive = getattr(packed, command)
     packed.keys["export__dir"] = packed.folder / "e"

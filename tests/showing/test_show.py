@@ -205,6 +205,7 @@ def test_a_pack_of_the_first_release_shows_its_pieces_and_verifies(mill):
     assert pieces[0].text and mill.verify(export__dir=mill.folder / "export").ok and contents(mill.folder) == before
 
 
+@pytest.mark.slow
 def test_each_example_comes_with_a_command_that_opens_it(mill):
     names = ["it's ${a} $(touch ran) é.jsonl", "line\nend\x1b.jsonl", "'quoted'"]
     for name in names:

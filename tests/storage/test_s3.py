@@ -72,6 +72,7 @@ def test_a_server_that_drops_out_in_mid_run_changes_nothing(cloud, relay):
     assert result(mill) == expected and mill.verify().ok
 
 
+@pytest.mark.slow
 def test_a_killed_run_needs_no_clean_up(cloud, relay):
     mill, expected = cloud
     process = mill.start()

@@ -21,6 +21,7 @@ from pipeline.tokenizing.tokenizer import load_tokenizer
 from tests.support import needs, texts, tiny
 from tests.support.mill import configure
 from tests.support.parity import assert_engines_agree, assert_same
+from tests.support.sweeps import sweep
 
 FAST = [
     "gpt2",
@@ -43,10 +44,7 @@ def engines_of(folder, mode="text"):
     return choose_engines(load_tokenizer(config, for_run=True).spec, config.encode)
 
 
-@pytest.mark.parametrize(
-    "name",
-    FAST + [pytest.param(name, marks=[] if name in ("llama3", "qwen2") else pytest.mark.slow) for name in RECENT],
-)
+@pytest.mark.parametrize("name", sweep(FAST + RECENT, quick=["gpt2", "pythia", "tinyllama-v1.1", "llama3"]))
 def test_both_engines_agree(name):
     assert_engines_agree(needs.tokenizer(name))
 
@@ -82,7 +80,7 @@ def test_both_engines_agree_on_sentencepiece_as_it_is_converted_today(tmp_path, 
     assert_engines_agree(changed("tinyllama-v1.1", tmp_path, normalizer=None, pre_tokenizer=metaspace))
 
 
-@pytest.mark.parametrize("name", ["bert", "bert-ner"])
+@pytest.mark.parametrize("name", sweep(["bert", "bert-ner"], quick=["bert"]))
 def test_the_table_gives_the_ids_of_berts_normalizer(name):
     assert_engines_agree(needs.tokenizer(name), "tokenizers+table")
 
@@ -228,6 +226,7 @@ print(max(sizes) - sizes[0] >> 20)
 """
 
 
+@pytest.mark.slow
 def test_the_cache_is_bounded_on_text_that_never_repeats(tiny_tokenizer):
     def growth(limit):
         return int(subprocess.check_output([sys.executable, "-c", NEVER_REPEATING, tiny_tokenizer, str(limit)]))
