@@ -47,6 +47,7 @@ class PurgeScan:
     head: Head
     scan: BlockedIdScan
     id_field: str
+    pins: set[int]
     held: dict[int, Snapshot | None] = field(default_factory=dict)
     clean: dict[int, Snapshot] = field(default_factory=dict)
     found: set[str] = field(default_factory=set)
@@ -56,8 +57,9 @@ class PurgeScan:
 
     @classmethod
     def find(cls, output: Output, scan: BlockedIdScan, id_field: str, *, forgiving: bool) -> "PurgeScan":
-        found = cls(output, output.head(forgiving=forgiving), scan, id_field)
-        for number in sorted({*output.snapshots(found.head), *pinned_snapshots(output, found.head)}):
+        head = output.head(forgiving=forgiving)
+        found = cls(output, head, scan, id_field, pinned_snapshots(output, head))
+        for number in sorted({*output.snapshots(head), *found.pins}):
             try:
                 found._judge(Snapshot.open(output.storage, number))
             except DamagedError:
@@ -66,7 +68,7 @@ class PurgeScan:
 
     @property
     def pinned(self) -> list[int]:
-        return sorted(pinned_snapshots(self.output, self.head) & self.held.keys())
+        return sorted(self.pins & self.held.keys())
 
     def _judge(self, snapshot: Snapshot) -> None:
         """One that has a damaged part, or whose ids are from another field, may hold anything."""

@@ -180,7 +180,9 @@ def test_a_pinned_snapshot_goes_only_with_consent(made):
     with pytest.raises(RefusedError, match=r"(?s)documents: 2\..*purge.drop_pinned"):
         made.purge()
     assert contents(made.out) == before
-    assert made.purge(purge__drop_pinned=True).kept == [1, 4] and traces(made.out, ids) == []
+    done = made.purge(purge__drop_pinned=True)
+    assert done.kept == [1, 4] and traces(made.out, ids) == []
+    assert done.pinned == [2]
 
 
 @pytest.mark.slow
