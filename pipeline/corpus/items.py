@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from pipeline.config import CorpusConfig
 from pipeline.corpus.fields import MISSING, Field, Fields, lookup
 from pipeline.corpus.listing.files import list_corpus
@@ -37,6 +39,10 @@ class Item:
 
 def place_name(source: str, row: int, id: object) -> str:
     return f"{source}:{row}" if id is None else f"{source}:{row} ({id})"
+
+
+def name_of_row(rows: pa.RecordBatch, place: int) -> str:
+    return place_name(rows["source"][place].as_py(), rows["row"][place].as_py(), rows["id"][place].as_py())
 
 
 @contextmanager

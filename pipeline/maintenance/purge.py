@@ -10,7 +10,7 @@ import msgspec
 from pipeline.arrays import Ragged
 from pipeline.config import MARKER
 from pipeline.corpus.blocklist import Blocklist, hash_of
-from pipeline.corpus.items import place_name
+from pipeline.corpus.items import name_of_row
 from pipeline.errors import DamagedError, StorageError
 from pipeline.jobs.scan import part_items
 from pipeline.maintenance.gc import CACHE, Garbage, all_but, list_collectable, pinned_snapshots, snapshot_of
@@ -157,7 +157,7 @@ def _listed_contents(storage: Storage, blocklist: Blocklist, part: Part) -> Name
 def _copies_in(storage: Storage, blocklist: Blocklist, contents: Contents, part: Part) -> list[str] | None:
     try:
         return [
-            place_name(*(rows[column][place].as_py() for column in ("source", "row", "id")))
+            name_of_row(rows, place)
             for rows in read_part(storage, part, "")
             for place, _ in rows_among(Ragged.of(rows[IDS]), contents)
             if not blocklist.find(rows.slice(place, 1))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.arrays import Mask, offsets_of
-from pipeline.corpus.items import place_name
+from pipeline.corpus.items import name_of_row
 from pipeline.errors import RefusedError
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import TaskReceipt, Work, WorkPhase
@@ -85,4 +85,4 @@ class Overlap:
         batches = self.sources.inputs[group.source].snapshot.batches(parts=[part])
         while place >= len(rows := next(batches)):
             place -= len(rows)
-        return place_name(*(rows[column][place].as_py() for column in ("source", "row", "id")))
+        return name_of_row(rows, place)

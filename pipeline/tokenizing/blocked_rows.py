@@ -6,6 +6,7 @@ moved. A document is known by its text, whatever the recipe, and by its ids, sin
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import msgspec
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from pipeline.arrays import Ragged
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.blocklist import Blocklist, hash_of
-from pipeline.corpus.items import place_name
+from pipeline.corpus.items import name_of_row
 from pipeline.errors import DamagedError, RefusedError, some
 from pipeline.output.recipe import digest
 from pipeline.storage.sealed import checksum_of, decode_or_none, seal
@@ -70,6 +71,10 @@ class Watched:
     by_place: Contents = field(default_factory=dict)
     purged: Contents = field(default_factory=dict)
 
+    @cached_property
+    def contents(self) -> Contents:
+        return self.by_place | self.purged
+
 
 @dataclass
 class BlockedRows:
@@ -87,9 +92,9 @@ class BlockedRows:
 
     def look_at(self, batch: Batch, ids: Ragged | None = None) -> None:
         """At the ids or, without them, at the texts."""
-        for contents in filter(None, (self.watched.by_place, self.watched.purged)):
+        if contents := self.watched.contents:
             for place, checksum in rows_among(texts_of(batch) if ids is None else ids, contents):
-                self._found[checksum] = place_name(*batch.place(place), batch.metadata["id"][place].as_py())
+                self._found[checksum] = name_of_row(batch.names(), place)
 
     def finish(self, storage: Storage) -> None:
         """A copy beside a document that is still in its place is no return."""
