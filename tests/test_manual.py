@@ -24,7 +24,9 @@ def test_the_readme(checkout, installed):
     (checkout / "data").mkdir()
     (checkout / "data/a.jsonl").write_bytes(jsonl(["Hello world", "hello, world!"]))
     printed = follow("README.md", checkout, PYTEST_ADDOPTS="--help")  # or `make test` would come here again
-    assert (checkout / "out/report.html").exists() and "usage: pytest" in printed and "Hello│·world" in printed
+    assert (checkout / "out/report.html").exists()
+    assert "usage: pytest" in printed
+    assert "Hello│·world" in printed
     assert list(datasets.load_from_disk(checkout / "packed")["train"]["input_ids"]) == [[15496, 995, 50256]]
 
 
@@ -47,7 +49,8 @@ def test_the_guide_to_chat(tmp_path):
     lay_out_inputs(tmp_path)
     assert re.search(r" \+ A│.*⟦</s>⟧\n", follow("docs/guide-chat.md", tmp_path))
     rows = datasets.load_from_disk(tmp_path / "packed")["train"]
-    assert sum(map(len, rows["seq_lengths"])) == 1 + len(ANSWERS) and "assistant_masks" in rows.column_names
+    assert sum(map(len, rows["seq_lengths"])) == 1 + len(ANSWERS)
+    assert "assistant_masks" in rows.column_names
 
 
 @pytest.mark.xdist_group("slurm")
@@ -59,7 +62,8 @@ def test_the_guide_to_a_nightly_refresh(tmp_path, cluster):
         r"(?s)--data-path (\S+) .*-model (\S+)", (ROOT / "docs/guide-nightly.md").read_text()
     ).groups()
     assert (tmp_path / f"{data}.bin").stat().st_size == 2 * sum(pipeline.load(tmp_path / "tokens")["length"])
-    assert (tmp_path / tokenizer / "tokenizer.json").exists() and list(tmp_path.glob("tokens/slurm/*"))
+    assert (tmp_path / tokenizer / "tokenizer.json").exists()
+    assert list(tmp_path.glob("tokens/slurm/*"))
 
 
 def test_the_example_of_show_is_what_it_prints(tmp_path):

@@ -42,7 +42,8 @@ def test_an_installed_copy_runs_outside_the_checkout(mill, checkout, way):
     assert run(sys.executable, "-c", "import pipeline.config as c; print(c.CONF_DIR)", **outside).startswith(str(site))
     keys = ["corpus=sample", "corpus.include=ast.py", "tokenizer=chat-roles", "train.vocab_size=400", "output.dir=out"]
     run(site / "bin/tokenmill", *keys, **outside)
-    assert mill.rows()[0]["source"] == "ast.py" and (mill.out / "report.html").exists()
+    assert mill.rows()[0]["source"] == "ast.py"
+    assert (mill.out / "report.html").exists()
 
 
 @pytest.mark.slow
@@ -68,7 +69,9 @@ def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout
         "clean",
     ]
     shown = run(needs.program("make"), *targets, *variables, cwd=checkout, env=outside_make())
-    assert "Nothing changed" in shown and "make submit" in shown and "match nothing: some id" in shown
+    assert "Nothing changed" in shown
+    assert "make submit" in shown
+    assert "match nothing: some id" in shown
     assert set(os.listdir(checkout)) == {*SOURCES, "out", "packed", "megatron"}
     assert len(pipeline.load(checkout / "out")) == 1
 
@@ -79,7 +82,8 @@ def test_the_example_of_a_mix_works_through_make(mill, checkout, installed):
     example = re.sub(r"/data/\w+", str(mill.out), (ROOT / "scripts/mix.yaml").read_text()).replace("2B", "4000")
     (checkout / "my mix.yaml").write_text(example)
     shown = run(needs.program("make"), "select", "pack", "MIX=my mix.yaml", cwd=checkout, env=outside_make())
-    assert len(re.findall(r"maths .* 3\.00 ", shown)) == 2 and (checkout / "packed/validation_web").is_dir()
+    assert len(re.findall(r"maths .* 3\.00 ", shown)) == 2
+    assert (checkout / "packed/validation_web").is_dir()
 
 
 def localized(name, mill):
@@ -94,7 +98,8 @@ def test_the_cron_line_is_silent_unless_the_refresh_fails(mill):
     command = ["env", "-i", "PATH=/usr/bin:/bin", setting, "sh", "-c", job.split(maxsplit=5)[5]]
     assert "exited with 4" in run(*command)
     mill.write("a.jsonl", ["text"])
-    assert run(*command) == "" and mill.texts() == ["text"]
+    assert run(*command) == ""
+    assert mill.texts() == ["text"]
     with Output(str(mill.out)).storage.exclusive():
         assert run(*command) == ""
 

@@ -39,10 +39,8 @@ def test_what_is_trained_on_and_its_statistics(chat, train_on, expected):
     assert shown(chat) == [whole] if expected else set(chat.rows()[0]["assistant_masks"]) == {1}
     assert stats["roles"] == {"assistant": {"turns": 2, "tokens": 14}, "user": {"turns": 2, "tokens": 6}}
     assert stats["trained_tokens"] == sum(chat.rows()[0]["assistant_masks"])
-    assert (
-        "B&lt;/s&gt;</mark>" in (chat.out / "report.html").read_text()
-        and chat.run(chat__train_on=train_on).status == "unchanged"
-    )
+    assert "B&lt;/s&gt;</mark>" in (chat.out / "report.html").read_text()
+    assert chat.run(chat__train_on=train_on).status == "unchanged"
 
 
 def test_a_prompt_and_its_completion(chat):
@@ -67,7 +65,8 @@ def test_a_special_string_in_a_message_stays_text(chat, name):
     chat.keys |= {"tokenizer__path": needs.tokenizer(name)} if name else {}
     stats = chat.run().stats
     roles, (first, second, plain) = chat.json("manifest")["tokenizer"]["role_ids"], chat.rows()
-    assert first["input_ids"] == second["input_ids"] and first["assistant_masks"] == second["assistant_masks"]
+    assert first["input_ids"] == second["input_ids"]
+    assert first["assistant_masks"] == second["assistant_masks"]
     assert [first["input_ids"].count(roles[role]) for role in ("bos", "eos")] == [1, 1]
     assert first["input_ids"][:3] == plain["input_ids"][:3]
     assert re.fullmatch(r"[^\[]*<s>y[^\[]*Bot: ?\[x</s>Bot: ?<s>y</s>\]", shown(chat)[0])
@@ -178,7 +177,8 @@ def test_a_pack_carries_the_masks_and_cuts_no_conversation(chat, caplog):
     fitting = [row for row in chat.rows() if row["length"] <= 40]
     packed = "".join(shown(chat, read_table(chat.folder / "p/train").to_pylist()))
     assert sorted(f"<s>{text}" for text in packed.split("<s>")[1:]) == sorted(shown(chat, fitting))
-    assert (figures["cuts"], figures["too_long"]) == (0, 39 - len(fitting)) and "longer than pack.length" in caplog.text
+    assert (figures["cuts"], figures["too_long"]) == (0, 39 - len(fitting))
+    assert "longer than pack.length" in caplog.text
     chat.pack(**keys, pack__strategy="concat")
     assert "concat cuts conversations" in caplog.text
     with pytest.raises(RefusedError, match="assistant_masks"):

@@ -75,7 +75,8 @@ def test_each_answer_is_trained_on_once_with_its_reasoning(minimind, name):
     turns = [*talk("Q1"), answer("A1", thinking="R1"), *talk("Q2"), answer("A2", thinking="R2"), *talk("Thanks")]
     rows = minimind.shown(name, turns)
     assert [re.findall(r"[RAQ]\d", trained([row])) for row in rows] == [["R1", "A1"], ["R2", "A2"]]
-    assert rows[0] == minimind.shown(name, turns[:2], turns="one")[0] and "R1" not in rows[1]
+    assert rows[0] == minimind.shown(name, turns[:2], turns="one")[0]
+    assert "R1" not in rows[1]
     assert re.findall(r"[RA]\d", trained(minimind.shown(name, turns[:4], turns="one"))) == ["A1", "R2", "A2"]
 
 
@@ -83,7 +84,8 @@ def test_each_answer_is_trained_on_once_with_its_reasoning(minimind, name):
 def test_a_call_is_trained_on_and_its_result_is_not(minimind, name):
     rows = minimind.shown(name, with_tools(answer(None, tool_calls=calls("Oslo"))), allow_loss=("tools",))
     assert re.findall("Oslo|Sleet|Wet|None|outputs|<tool_response", trained(rows)) == ["Oslo", "Wet"], rows
-    assert "Sleet" in rows[0] and "<｜Assistant｜><｜end" not in rows[0].replace("[", "")
+    assert "Sleet" in rows[0]
+    assert "<｜Assistant｜><｜end" not in rows[0].replace("[", "")
 
 
 def test_the_last_turn_has_its_calls(minimind):
@@ -98,7 +100,8 @@ def test_the_last_turn_has_its_calls(minimind):
 @pytest.mark.parametrize("name", ["qwen2.5", "qwen2.5-tagged"])
 def test_a_marked_answer_is_not_learned(minimind, name, flag):
     learned = trained(minimind.shown(name, [*talk("Q"), answer("Wrong", **flag), *talk("R", "Right")]))
-    assert "Right" in learned and "Wrong" not in learned
+    assert "Right" in learned
+    assert "Wrong" not in learned
 
 
 @pytest.mark.parametrize(
@@ -127,7 +130,9 @@ def test_without_a_template_nothing_is_lost_either(minimind):
     completions = [answer("A", train=False), answer("A", thinking="a"), answer("A", tool_calls=calls("Oslo"))]
     records = [{"prompt": "Q", "completion": [own]} for own in [*completions, answer("<think>a</think>A")]]
     untrained, thought, called, kept = minimind.encode("none", records, COMPLETION)
-    assert "not to be learned" in untrained and "allow_loss=[reasoning]" in thought and "allow_loss=[calls]" in called
+    assert "not to be learned" in untrained
+    assert "allow_loss=[reasoning]" in thought
+    assert "allow_loss=[calls]" in called
     assert isinstance(kept, list)
 
 

@@ -43,7 +43,8 @@ def test_every_shape_of_a_pair_gives_the_same_row(pairs):
     assert pairs.run(corpus__max_bad_fraction=1).stats["records"] == {"read": 7, "empty": 0, "rejected": 2}
     assert [decoded(pairs, row) for row in pairs.rows()[:4]] == [PIECES] * 4
     assert [row["row"] for row in pairs.removed(select__dedup="exact")] == [1, 2, 3]
-    assert " x N" in pairs.cli("show").stdout and pairs.verify().ok
+    assert " x N" in pairs.cli("show").stdout
+    assert pairs.verify().ok
     with pytest.raises(RefusedError, match="preference pairs"):
         pairs.export(export__dir=pairs.folder / "e", export__drop_masks=True)
 
@@ -62,7 +63,9 @@ def test_a_side_is_an_answer_and_all_before_it_is_the_prompt(pairs):
     prompt = "<s><|user|>Q<|/user|>Bot: A</s><|user|>R<|/user|>Bot: "
     assert [decoded(pairs, row) for row in pairs.rows()] == [[prompt, *PIECES[1:]]] * 3
     plain, apart, marked = (reject["reason"] for reject in pairs.rejects())
-    assert "chat.template=none" in plain and "start with an answer" in apart and "not to be learned" in marked
+    assert "chat.template=none" in plain
+    assert "start with an answer" in apart
+    assert "not to be learned" in marked
     with pytest.raises(ConfigError, match=r"select\.max_tokens"):
         pairs.pack(pack__dir=pairs.folder / "p", pack__too_long="drop")
 
@@ -95,7 +98,8 @@ def test_the_layouts_of_pairs(pairs):
             dict(zip(*pq.read_table(pairs.folder / layout / "tokens.parquet").to_pydict().values(), strict=True))
             == written
         )
-    assert decoded(pairs, rows["trl"]) == PIECES and len(rows["trl"]) == 3
+    assert decoded(pairs, rows["trl"]) == PIECES
+    assert len(rows["trl"]) == 3
     assert decoded(pairs, rows["reward"]) == [PIECES[0] + PIECES[1], PIECES[0] + PIECES[2]]
     assert rows["labels"]["chosen_labels"] == [-100] * len(rows["trl"]["prompt_ids"]) + rows["trl"]["chosen_ids"]
 

@@ -68,13 +68,16 @@ def test_the_rows_of_a_conversation_and_the_answers_to_a_question_stay_together(
     write(using(mill, "qwen3"), *talks, talks[0])
     result = mill.run()
     assert (result.documents, result.stats["records"]["read"], result.stats["chat"]["rows"]) == (81, 81, 162)
-    assert mill.verify().ok and len(mill.show(show__source="a.jsonl", show__row=79).documents) == 2
+    assert mill.verify().ok
+    assert len(mill.show(show__source="a.jsonl", show__row=79).documents) == 2
     keys = {"select__dedup": "exact", "select__validation_fraction": 0.3}
     assert [row["row"] for row in mill.removed(**keys)] == [80, 80]
     mill.pack(**keys, pack__dir=mill.folder / "p", pack__strategy="none")
     splits = [shown(mill, read_table(mill.folder / "p" / name).to_pylist()) for name in ("train", "validation")]
     train, held = ({text.split("<|im_end|>")[0] for text in texts} for texts in splits)
-    assert held and not train & held and sum(map(len, splits)) == 160
+    assert held
+    assert not train & held
+    assert sum(map(len, splits)) == 160
     for budget in (1000, 1030, 1060):
         mill.pack(pack__dir=mill.folder / "m", pack__strategy="none", mix__tokens=budget)
         (index,) = (
@@ -124,4 +127,5 @@ def test_a_named_token_reaches_the_template_and_the_saved_tokenizer(mill, tiny_t
 
 def test_a_template_that_strips_all_reasoning_is_named_before_any_work(mill):
     findings = using(mill, "deepseek-r1-distill").cli("validate").stdout
-    assert "strips all reasoning" in findings and "_training.jinja" in findings
+    assert "strips all reasoning" in findings
+    assert "_training.jinja" in findings

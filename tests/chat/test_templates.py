@@ -92,7 +92,8 @@ def test_without_tags_the_mask_has_each_answer_and_its_end_and_nothing_of_the_us
     assert found["qwen2.5"] == "AA1<|im_end|>AA2<|im_end|>"
     assert found["llama-3.1"] == "AA1<|eot_id|>AA2<|eot_id|>"
     assert found["mistral-nemo"] == "AA1</s>AA2</s>"
-    assert "AA1<|user|>" in found["glm-4.5"] and found["glm-4.5"].endswith("AA2<|user|>")
+    assert "AA1<|user|>" in found["glm-4.5"]
+    assert found["glm-4.5"].endswith("AA2<|user|>")
 
 
 def test_every_real_file_is_understood():
@@ -104,7 +105,8 @@ def test_every_real_file_is_understood():
                 tools = record.get("tools") or record.get("functions")
                 talk = conversation(Record(record.get("messages") or record["conversations"], tools=tools))
             except BadConversationError as error:
-                assert "images" in path.name and "image_url" in str(error)
+                assert "images" in path.name
+                assert "image_url" in str(error)
                 continue
             kinds |= {message["role"] for message in talk.messages}
             assert all(isinstance(message.get("content", ""), str) for message in talk.messages)

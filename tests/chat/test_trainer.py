@@ -32,5 +32,6 @@ def test_the_manuals_code_trains_on_the_answers_alone(tmp_path):
     script, offline = tiny.MAKE_MODEL + block(page, "python") + CHECK, os.environ | {"HF_HUB_OFFLINE": "1"}
     shown = subprocess.check_output([python, "-c", script], cwd=tmp_path, env=offline, text=True)
     steps, loss, loss_of_masked, text = json.loads(shown.splitlines()[-1])
-    assert steps > 0 and loss == pytest.approx(loss_of_masked, rel=1e-4)
+    assert steps > 0
+    assert loss == pytest.approx(loss_of_masked, rel=1e-4)
     assert sorted(text.split("</s>")) == sorted(["", "A quince.", *ANSWERS])

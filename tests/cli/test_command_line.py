@@ -72,8 +72,10 @@ def test_a_mistake_gets_a_short_message_and_does_no_damage(mill, words, code, sh
     others = [word for word in mill.words() if word.split("=")[0] not in {own.split("=")[0] for own in words}]
     done = cli(*others, *words, cwd=mill.folder, env=os.environ | nowhere)
     assert (done.returncode, done.stdout) == (code, ""), done.stderr
-    assert shown in done.stderr and len(done.stderr.splitlines()) <= 4
-    assert contents(mill.folder) == before and not mill.out.exists()
+    assert shown in done.stderr
+    assert len(done.stderr.splitlines()) <= 4
+    assert contents(mill.folder) == before
+    assert not mill.out.exists()
 
 
 def test_validate_exits_3_with_its_findings_as_json(tmp_path):
@@ -88,7 +90,8 @@ def test_a_config_file_of_the_users_own(mill):
     config.write_text("defaults: [config, _self_]\ncorpus: {text_field: body}\nencode: {eos: true}\n")
     flags = ["--config-dir", mill.folder, "--config-name", "nightly"]
     assert "text_field: body" in cli(*flags, "--cfg", "job").stdout
-    assert cli(*flags, *mill.words()).returncode == 0 and mill.texts() == ["text"]
+    assert cli(*flags, *mill.words()).returncode == 0
+    assert mill.texts() == ["text"]
     config.write_text("corpus: {text_field: body}\n")
     assert "Nothing changed" in cli(*flags, *mill.words()).stdout
     config.write_text("corpus: {text_feild: body}\n")

@@ -94,12 +94,15 @@ def test_a_sweep_cannot_overwrite_itself(command, key, values):
 def test_an_unquoted_time_in_a_config_file_is_not_a_number(tmp_path):
     (tmp_path / "job.yaml").write_text("defaults: [config, _self_]\nexecutor: {time: 12:00:00, tasks: 12}\n")
     shown = cli("--config-name", "job", "--cfg", "job", cwd=tmp_path).stdout
-    assert "12:00:00" in shown and "tasks: 12\n" in shown
+    assert "12:00:00" in shown
+    assert "tasks: 12\n" in shown
 
 
 def test_help_for_a_command_shows_its_keys_alone():
     shown = cli("gc", "--help").stdout
-    assert "gc.keep=3" in shown and "tokenmill gc output.dir=" in shown and "corpus.path" not in shown
+    assert "gc.keep=3" in shown
+    assert "tokenmill gc output.dir=" in shown
+    assert "corpus.path" not in shown
 
 
 @pytest.mark.parametrize("name", ["validation_fraction", "split_seed"])

@@ -61,9 +61,11 @@ def test_an_archive_gives_the_rows_of_its_folder(mill, name):
         mill.write(f"../folder/{name}/{path}", data)
     mill.write(name, ARCHIVES[name](FILES))
     mill.run()
-    assert mill.texts() == ["One.", "Four.", "Two.", "Three."] and mill.rows()[0]["source"] == f"{name}/a.txt"
+    assert mill.texts() == ["One.", "Four.", "Two.", "Three."]
+    assert mill.rows()[0]["source"] == f"{name}/a.txt"
     assert mill.result() == mill.from_scratch(corpus__path=mill.folder / "folder")
-    assert mill.run().status == "unchanged" and mill.verify().ok
+    assert mill.run().status == "unchanged"
+    assert mill.verify().ok
     assert mill.run(corpus__exclude=["z"]).documents == 2
     assert mill.run(corpus__include=[f"{name}/*.txt"]).documents == 1
 
@@ -112,7 +114,8 @@ def test_a_broken_archive_publishes_nothing(mill, name):
 def test_the_limit_on_a_record_holds_for_a_member_and_markdown_alone_is_data(mill):
     mill.write("c.zip", zip_({"large.md": b"x" * 5_000_000, "small.md": b"# One", "README.md": b"junk"}))
     mill.run(corpus__max_record_mb=0.001, corpus__max_bad_fraction=0.5)
-    assert mill.texts() == ["# One"] and mill.rejects()[0]["source"] == "c.zip/large.md"
+    assert mill.texts() == ["# One"]
+    assert mill.rejects()[0]["source"] == "c.zip/large.md"
 
 
 def warc(kind, text):
@@ -127,7 +130,8 @@ def test_a_real_wet_file_gives_its_page(mill, format):
     path = needs.shared("faults/whirlwind.warc.wet.gz")
     assert mill.run(corpus__path=path, corpus__format=format, corpus__keep_fields=["url"]).stats["text_bytes"] == 4456
     (row,) = mill.rows()
-    assert row["id"] == "<urn:uuid:ba729a40-ff84-4085-8d48-0a5b2ee0c42d>" and "wikipedia.org" in row["url"]
+    assert row["id"] == "<urn:uuid:ba729a40-ff84-4085-8d48-0a5b2ee0c42d>"
+    assert "wikipedia.org" in row["url"]
 
 
 def test_a_cut_wet_file_is_refused_wherever_a_record_is_incomplete(mill):

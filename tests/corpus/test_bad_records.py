@@ -196,7 +196,8 @@ def test_the_suggested_exclusion_leaves_out_that_file_alone(mill, roots):
 def test_a_text_is_never_cut_at_a_stray_delimiter(mill, content):
     mill.write("a.csv", content)
     mill.run(corpus__max_bad_fraction=0.5)
-    assert mill.texts() == ["whole"] and [reject["line"] for reject in mill.rejects()] == [3]
+    assert mill.texts() == ["whole"]
+    assert [reject["line"] for reject in mill.rejects()] == [3]
 
 
 def test_blank_quoted_texts_are_records(mill):

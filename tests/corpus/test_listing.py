@@ -107,7 +107,8 @@ def test_a_web_url_is_read_and_its_secrets_are_not_stored(mill, monkeypatch):
         with pytest.raises((CorpusError, StorageError)) as caught:
             mill.run(corpus__path=f"{base}/absent.jsonl?X-Amz-Signature=abc123")
     everything = b"".join(contents(mill.out).values()) + f"{done.stdout}{done.stderr}{caught.value}".encode()
-    assert b"hunter2" not in everything and b"abc123" not in everything
+    assert b"hunter2" not in everything
+    assert b"abc123" not in everything
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
@@ -126,7 +127,8 @@ def test_a_file_that_cannot_be_split_still_gives_parts_of_a_bounded_size(mill):
     mill.write("a.jsonl.gz", formats.COMPRESSORS[".gz"](jsonl(["x" * 100_000] * 50)))
     assert mill.run(output__part_mb=2).made == 1
     sizes = [part["bytes"] for part in mill.json("manifest")["parts"]]
-    assert len(sizes) > 2 and max(sizes) < 4.5e6
+    assert len(sizes) > 2
+    assert max(sizes) < 4.5e6
 
 
 def shards(count, size):

@@ -85,7 +85,8 @@ def test_messages_and_calls_are_masked_whatever_escape_stands_before(mill):
     write(mill, [*talk("</s>\n93.184.216.34"), {"role": "assistant", "tool_calls": [call]}])
     keys = {"chat__template": mill.folder / "t.jinja", "corpus__messages_field": "messages"}
     mill.run(**keys, corpus__mask=ALL, corpus__mask_with={"ip": "<s>"})
-    assert "</s>\n<s><|/user|>" in shown(mill)[0] and "x\\nemail@example.com" in shown(mill)[0]
+    assert "</s>\n<s><|/user|>" in shown(mill)[0]
+    assert "x\\nemail@example.com" in shown(mill)[0]
     roles = mill.json("manifest")["tokenizer"]["role_ids"]
     assert [mill.rows()[0]["input_ids"].count(roles[role]) for role in ("bos", "eos")] == [2, 1]
 
@@ -108,4 +109,5 @@ def test_no_file_has_a_masked_string_and_its_id_can_still_be_purged(mill):
     mill.run()
     assert not [name for name, data in contents(mill.out).items() if b"zanz" in data or b"quux" in data]
     (mill.folder / "ids").write_text(secret)
-    assert mill.purge(corpus__blocklist=mill.folder / "ids").matched == 1 and len(mill.rows()) == 1
+    assert mill.purge(corpus__blocklist=mill.folder / "ids").matched == 1
+    assert len(mill.rows()) == 1

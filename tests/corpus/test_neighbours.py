@@ -29,7 +29,8 @@ def test_a_failed_listing_of_a_bucket_drops_no_folder(mill, s3, s3_port, bucket)
     with servers.serving(servers.Relay(s3_port)) as relay:
         relay.answer, mill.environment["AWS_ENDPOINT_URL"] = fail_once, relay.url
         done = mill.cli(corpus__path=f"{bucket}/c/*/*.jsonl")
-    assert failed and "trying again" not in done.stderr
+    assert failed
+    assert "trying again" not in done.stderr
     assert mill.texts() == ["a/1.jsonl", "b/2.jsonl", "c/3.jsonl"]
 
 

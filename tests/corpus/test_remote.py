@@ -41,7 +41,8 @@ def test_a_hub_file_that_changes_in_mid_run_is_read_at_one_commit(mill, site):
     site.commit(version("old"))
     site.before = lambda path: site.commit(version("new")) if len(site.downloads()) == 2 else None
     succeeds(mill.cli(corpus__path="hf://datasets/o/d/data"))
-    assert len(site.commits) == 2 and mill.texts() == ["old"] * 100 + ["b"]
+    assert len(site.commits) == 2
+    assert mill.texts() == ["old"] * 100 + ["b"]
     result = json.loads(succeeds(mill.cli(corpus__path="hf://datasets/o/d/data", format="json")))
     assert (result["made"], result["reused"], mill.texts()[0], mill.rows()[0]["source"]) == (1, 1, "new", "a.jsonl")
 
@@ -59,7 +60,8 @@ def test_an_unchanged_bucket_is_not_downloaded_again_and_a_changed_one_is_notice
     succeeds(mill.cli(corpus__path="hf://buckets/o/b/data"))
     assert mill.texts() == ["new"]
     site.requests.clear()
-    assert "Nothing changed" in succeeds(mill.cli(corpus__path="hf://buckets/o/b/data")) and not site.downloads()
+    assert "Nothing changed" in succeeds(mill.cli(corpus__path="hf://buckets/o/b/data"))
+    assert not site.downloads()
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def test_segments_give_the_rows_of_the_whole_on_any_number_of_workers(large, nam
     large.write(name, formats.COMPRESSORS[name[name.rindex(".") :]](LINES))
     large.keys["corpus__text_unit"] = "line"
     result = large.run(workers=3)
-    assert result.made > 5 and "1 unit with 3 workers" in caplog.text
+    assert result.made > 5
+    assert "1 unit with 3 workers" in caplog.text
     assert large.result() == large.from_scratch(corpus__split_mb=0)
     assert [reject["line"] for reject in large.rejects()][:2] == ([3, 102] if "jsonl" in name else [])
     large.run(output__dir=large.folder / "alone", workers=1)
@@ -58,7 +59,8 @@ def test_a_killed_run_goes_on_inside_the_file(large):
             large.run(workers=1)
 
     crash_at(10**6, run_until_three_receipts)
-    assert large.run().reused == 3 and large.result() == expected
+    assert large.run().reused == 3
+    assert large.result() == expected
 
 
 def test_a_cut_file_publishes_nothing(large):

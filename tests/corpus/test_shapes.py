@@ -71,7 +71,8 @@ def test_the_key_that_the_error_names_reads_the_corpus(mill, files, place):
     with pytest.raises(CorpusError) as caught:
         mill.run()
     key = re.findall(r"corpus\.\w+_field=\S+", caught.value.message)[place]
-    assert cli(*mill.words(), *shlex.split(key)).returncode == 0 and mill.texts() == ["One.", "Two."]
+    assert cli(*mill.words(), *shlex.split(key)).returncode == 0
+    assert mill.texts() == ["One.", "Two."]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv"])
@@ -90,7 +91,8 @@ def test_a_record_without_a_joined_field_is_a_reject_and_null_is_no_field(mill, 
         "a.jsonl", formats.lines([{"title": "Rye", "body": "x"}, {"title": "Oat"}, {"body": None, "title": "Pea"}])
     )
     mill.run(corpus__text_template="{title} {body}", corpus__max_bad_fraction=1)
-    assert mill.texts() == ["Rye x"] and "no field 'body'" in mill.rejects()[0]["reason"]
+    assert mill.texts() == ["Rye x"]
+    assert "no field 'body'" in mill.rejects()[0]["reason"]
     mill.run(corpus__text_field=["body", "title"], output__rebuild=True)
     assert mill.texts() == ["x", "Oat", "Pea"]
 
@@ -133,9 +135,8 @@ def test_a_dolma_root_is_read_without_its_attributes(mill):
     mill.write("attributes/lang/a.jsonl.gz", formats.COMPRESSORS[".gz"](b'{"id": "1", "attributes": {}}\n'))
     mill.write("attributes/lang/real.jsonl", ["Three."])
     mill.run()
-    assert mill.texts() == ["Three.", "One.", "Two."] and mill.json("manifest")["passed_over"] == {
-        "Dolma attributes": 1
-    }
+    assert mill.texts() == ["Three.", "One.", "Two."]
+    assert mill.json("manifest")["passed_over"] == {"Dolma attributes": 1}
 
 
 PEAK = "import os, subprocess, sys; _, s, u = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0); print(s, u.ru_maxrss)"
@@ -160,5 +161,6 @@ def test_memory_follows_what_is_read_and_decoded(mill, name, content):
     words = mill.words(corpus__max_record_mb=0.4 if name == "a.parquet" else 64, corpus__max_bad_fraction=1)
     mill.write("b.jsonl", ["text"])
     output = subprocess.run([sys.executable, "-c", PEAK, *COMMAND, "tokenize", *words], capture_output=True, text=True)
-    assert int(output.stdout.split()[-1]) < 400_000 and "Traceback" not in output.stderr
+    assert int(output.stdout.split()[-1]) < 400_000
+    assert "Traceback" not in output.stderr
     assert len(mill.receipts()) == 2

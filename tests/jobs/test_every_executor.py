@@ -90,7 +90,8 @@ def test_a_selection_does_not_depend_on_where_it_is_made(mill, request, executor
     assert (result.status, result.made > 0) == ("published", executor != "shares")
     for name in ("removed.parquet", "report.html"):
         assert open_storage(keys["select__dir"]).read(name) == (mill.folder / "selection" / name).read_bytes()
-    assert mill.select(**keys).status == "unchanged" and open_storage(f"{root}/other").files("signatures")
+    assert mill.select(**keys).status == "unchanged"
+    assert open_storage(f"{root}/other").files("signatures")
 
 
 @pytest.mark.slow
@@ -126,7 +127,8 @@ def test_a_kill_at_any_flush_loses_only_unfinished_tasks(clean, tmp_path, job, v
         resumed.append(run().made)
         assert data(folder) == expected[job]
         assert not os.listdir(folder / ".tokenmill/scratch")
-    assert resumed and (victim == "worker" or (max(resumed), min(resumed)) == (total, 0))
+    assert resumed
+    assert victim == "worker" or (max(resumed), min(resumed)) == (total, 0)
 
 
 @pytest.mark.parametrize("job", ["pack", "export"])
@@ -141,7 +143,8 @@ def test_a_damaged_work_file_is_made_again(clean, tmp_path, job):
         elif path.suffix != ".json":
             path.write_bytes(bytes(path.stat().st_size))
     getattr(mill, job)(**keys)
-    assert len(files) > 4 and data(tmp_path) == expected[job]
+    assert len(files) > 4
+    assert data(tmp_path) == expected[job]
     assert json.loads((tmp_path / "tokenmill.json").read_text())["pending"] is None
 
 

@@ -27,7 +27,8 @@ from tests.support.mill import configure, read_table
 )
 def test_a_huge_corpus_has_few_enough_units_to_be_mapped(count, size, form):
     planned = units.divide([Shard(f"{n:06}", "", size, "", *form) for n in range(count)], configure().corpus)
-    assert 5000 < len(planned) <= 30_000 and sum(len(unit.shards) for unit in planned) == count
+    assert 5000 < len(planned) <= 30_000
+    assert sum(len(unit.shards) for unit in planned) == count
 
 
 def test_new_files_get_no_huge_units_where_the_known_ones_have_used_up_the_number(monkeypatch):
@@ -35,7 +36,8 @@ def test_new_files_get_no_huge_units_where_the_known_ones_have_used_up_the_numbe
     shards = [Shard(f"{n:06}", "", 2 * 10**9, "", "parquet", None) for n in range(250)]
     known = {unit.shards[0].source: unit.scale for unit in units.divide(shards[:9], configure().corpus)}
     planned = units.divide(shards, configure().corpus, known)
-    assert max(unit.size for unit in planned) == 2 * 10**9 and len(planned) < 600
+    assert max(unit.size for unit in planned) == 2 * 10**9
+    assert len(planned) < 600
 
 
 def test_a_file_keeps_its_units_when_the_corpus_outgrows_them(mill, monkeypatch):
@@ -46,8 +48,12 @@ def test_a_file_keeps_its_units_when_the_corpus_outgrows_them(mill, monkeypatch)
     first = mill.run().made
     mill.write("b.jsonl", lines * 3)
     result = mill.run()
-    assert first > 5 and result.reused == first and len(mill.json("manifest")["parts"]) <= 12
-    assert mill.texts() == lines * 4 and mill.run().status == "unchanged" and mill.verify().ok
+    assert first > 5
+    assert result.reused == first
+    assert len(mill.json("manifest")["parts"]) <= 12
+    assert mill.texts() == lines * 4
+    assert mill.run().status == "unchanged"
+    assert mill.verify().ok
 
 
 @pytest.fixture
@@ -64,7 +70,8 @@ def test_shares_of_verify_read_each_part_once_and_the_last_run_has_the_verdict(m
     assert many.verify(task__index=0, task__count=2).is_share
     many.verify(task__index=1, task__count=2)
     caplog.set_level("INFO")
-    assert len(many.verify().problems) == 1 and "verifying" not in caplog.text
+    assert len(many.verify().problems) == 1
+    assert "verifying" not in caplog.text
     assert not DiskStorage(str(many.out)).files(scan.SCANS)
 
 
@@ -73,7 +80,8 @@ def test_a_new_blocklist_a_search_and_a_purge_go_through_workers_and_shares(many
     many.keys["corpus__blocklist"] = many.folder / "ids"
     (many.folder / "ids").write_text("3-1")
     assert sum(many.run(task__index=index, task__count=2).made for index in (0, 1, 0, 1)) == 1
-    assert many.purge().matched == 1 and len(many.rows()) == 17
+    assert many.purge().matched == 1
+    assert len(many.rows()) == 17
 
 
 @pytest.mark.slow
@@ -129,7 +137,8 @@ def test_a_long_list_of_removed_documents_has_several_files_with_the_same_rows(m
     mill.select(select__dedup="exact", select__dir=mill.folder / "cut")
     files = sorted(mill.folder.glob("cut/*.parquet"))
     assert [file.name for file in files] == [f"removed-0000{number}.parquet" for number in range(4)]
-    assert pq.read_table(files).to_pylist() == whole and len(whole) == 350
+    assert pq.read_table(files).to_pylist() == whole
+    assert len(whole) == 350
 
 
 def test_neighbouring_ranges_come_in_one_request_and_in_the_order_asked_for():
@@ -142,7 +151,8 @@ def test_neighbouring_ranges_come_in_one_request_and_in_the_order_asked_for():
 
     wanted = [ByteRange(path, start, start + 2) for start in (0, 4, 2, 50, 0) for path in ("a", "short", "missing")]
     assert list(read_joined(wanted, fetch)) == [files.get(path, b"")[start:end] for path, start, end in wanted]
-    assert [own for own in requests if own.path == "a"] == [("a", 0, 6), ("a", 50, 52)] and len(requests) == 6
+    assert [own for own in requests if own.path == "a"] == [("a", 0, 6), ("a", 50, 52)]
+    assert len(requests) == 6
 
 
 @pytest.mark.parametrize(("fan_out", "most_requests"), [(256, 12), (8, 8)])

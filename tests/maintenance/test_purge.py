@@ -47,7 +47,8 @@ def test_a_changed_list_remakes_only_the_units_that_it_touches(made):
         assert made.plan().units_to_do == units  # the earlier snapshots still have the other units
         result = made.run()
         assert (result.status, result.made) == ("published", units)
-        assert made.result() == made.from_scratch() and not set(ids) & set(ids_of(made))
+        assert made.result() == made.from_scratch()
+        assert not set(ids) & set(ids_of(made))
         assert [reject["reason"] for reject in made.rejects()] == ["blocked"] * matched
         assert {"blocked": 0} | result.stats["records"] == {
             "read": 10,
@@ -56,7 +57,8 @@ def test_a_changed_list_remakes_only_the_units_that_it_touches(made):
             "blocked": matched,
         }
         assert not [item for item in result.stats["attention"] if item["topic"] == "rejects"]
-        assert made.run().status == "unchanged" and made.verify().ok
+        assert made.run().status == "unchanged"
+        assert made.verify().ok
 
 
 def test_any_history_of_lists_gives_what_a_build_from_scratch_gives(new_mill):
@@ -87,8 +89,10 @@ def test_one_segment_of_a_compressed_file_is_remade(mill, monkeypatch):
     mill.keys["corpus__split_mb"] = 0.004
     before = mill.run().made
     block(mill, "a500")
-    assert before > 3 and mill.run().made == 1
-    assert mill.result() == mill.from_scratch() and len(mill.rows()) == 999
+    assert before > 3
+    assert mill.run().made == 1
+    assert mill.result() == mill.from_scratch()
+    assert len(mill.rows()) == 999
 
 
 def test_blocked_records_are_no_bad_ones_and_bad_ones_still_count(mill):
@@ -107,7 +111,8 @@ def test_blocked_records_are_no_bad_ones_and_bad_ones_still_count(mill):
 def test_a_list_as_people_save_it_and_inside_the_corpus(mill, content):
     mill.write("a.jsonl", formats.lines(records("a")))
     mill.run(corpus__blocklist=mill.write("blocked.txt", content))
-    assert ids_of(mill) == ["a1"] and mill.json("manifest")["blocklist"]["matched"] == 2
+    assert ids_of(mill) == ["a1"]
+    assert mill.json("manifest")["blocklist"]["matched"] == 2
 
 
 @pytest.mark.parametrize(
@@ -156,8 +161,10 @@ def test_after_a_purge_no_byte_of_the_output_holds_the_document(made):
     assert (result.made, result.matched, result.unmatched, result.foreign) == (1, 1, ["no such id"], ["notes.txt"])
     assert (result.held, result.dropped, result.kept, result.snapshot) == ([2, 3], [2, 3], [1, 4], 4)
     assert len(signed - set(made.out.glob("signatures/*"))) == len(signed) // 3
-    assert made.result() == made.from_scratch() and made.verify().ok
-    assert made.rows(made.out / "snapshots/000001") == first and made.verify(snapshot=1).ok
+    assert made.result() == made.from_scratch()
+    assert made.verify().ok
+    assert made.rows(made.out / "snapshots/000001") == first
+    assert made.verify(snapshot=1).ok
     again = made.purge()
     assert (again.made, again.files, again.dropped, again.held, again.matched) == (0, [], [], [2, 3], 1)
 
@@ -181,7 +188,8 @@ def test_a_pinned_snapshot_goes_only_with_consent(made):
         made.purge()
     assert contents(made.out) == before
     done = made.purge(purge__drop_pinned=True)
-    assert done.kept == [1, 4] and traces(made.out, ids) == []
+    assert done.kept == [1, 4]
+    assert traces(made.out, ids) == []
     assert done.pinned == [2]
 
 
@@ -197,7 +205,9 @@ def test_a_purge_that_is_killed_at_any_write_is_finished_by_the_next(made):
         if not crash_at(number, made.purge):
             break
         assert made.rows() in (old, new)
-        assert made.purge().held == [2, 3] and traces(made.out, ids) == [] and made.rows() == new
+        assert made.purge().held == [2, 3]
+        assert traces(made.out, ids) == []
+        assert made.rows() == new
     assert number > 40
 
 
@@ -228,7 +238,8 @@ def test_a_run_that_would_bring_documents_back_is_refused(made, caplog):
     block(made)
     made.run(corpus__restore_purged=True)
     block(made, "a1")
-    assert made.run().made == 1 and SECRET["id"] in ids_of(made)
+    assert made.run().made == 1
+    assert SECRET["id"] in ids_of(made)
     with pytest.raises(RefusedError, match="would come back"):
         made.run(corpus__blocklist=None)
     max(made.out.glob("snapshots/*/manifest.json")).write_text("{")
@@ -267,7 +278,8 @@ def test_verify_finds_the_packs_and_exports_that_hold_a_purged_document(made):
     held = (7, f"it was made from snapshot 3 of out, and holds documents that have been purged: {SECRET['id']}")
     assert verify("pack", "pack-all") == verify("output", "pack-all") == held
     assert verify("pack", "pack-early") == verify("pack", "pack-short") == (0, "")
-    assert "which held" in verify("export", "export-all")[1] and "may have" in verify("export", "export-early")[1]
+    assert "which held" in verify("export", "export-all")[1]
+    assert "may have" in verify("export", "export-early")[1]
     assert not made.verify(pack__dir=made.folder / "pack-all").ok
     made.pack(pack__dir=made.folder / "pack-all")
     assert made.verify(pack__dir=made.folder / "pack-all").ok
@@ -296,7 +308,8 @@ def test_an_id_with_spaces_and_a_plain_file_can_be_named(mill):
     mill.write("notes/b.txt", "three")
     mill.run()
     block(mill, "d20 ", "notes/b.txt")
-    assert mill.purge().matched == 2 and mill.texts() == ["two"]
+    assert mill.purge().matched == 2
+    assert mill.texts() == ["two"]
 
 
 @pytest.mark.parametrize("later", [["a1"], []])
@@ -340,7 +353,8 @@ def test_a_rejected_conversation_is_purged_too(mill):
     mill.run(corpus__max_bad_fraction=1)
     assert "rejects.jsonl" in traces(mill.out, [1] * 12)
     block(mill, SECRET["id"])
-    assert mill.purge().held == [1] and traces(mill.out, [1] * 12) == []
+    assert mill.purge().held == [1]
+    assert traces(mill.out, [1] * 12) == []
 
 
 @pytest.mark.slow
@@ -353,7 +367,9 @@ def test_a_purge_in_a_bucket(mill, bucket):
     assert traces(root, ids)
     open_storage(bucket).swap("blocked.txt", SECRET["id"].encode(), None)
     assert mill.purge(corpus__blocklist=f"{bucket}/blocked.txt").dropped == [1]
-    assert traces(root, ids) == [] and not open_storage(root).files("signatures") and mill.verify().documents == 3
+    assert traces(root, ids) == []
+    assert not open_storage(root).files("signatures")
+    assert mill.verify().documents == 3
 
 
 @pytest.mark.xdist_group("slurm")
@@ -361,5 +377,6 @@ def test_a_purge_on_slurm_waits_and_deletes_the_logs(made, cluster):
     ids = secret_ids(made)
     block(made, SECRET["id"])
     result = made.purge(executor__name="slurm", executor__wait=False)
-    assert (result.made, result.dropped) == (1, [2, 3]) and any(path.startswith("slurm/") for path in result.files)
+    assert (result.made, result.dropped) == (1, [2, 3])
+    assert any(path.startswith("slurm/") for path in result.files)
     assert traces(made.out, ids) == []

@@ -19,7 +19,8 @@ def test_a_copy_under_another_id_must_be_listed_too(mill):
     block(mill, SECRET["id"], "mirror")
     assert mill.purge(purge__dry_run=True).copies
     block(mill, SECRET["id"], "mirror", "d.jsonl:1")
-    assert mill.purge().matched == 3 and b"Zxyler" not in b"".join(contents(mill.out).values())
+    assert mill.purge().matched == 3
+    assert b"Zxyler" not in b"".join(contents(mill.out).values())
 
 
 def test_a_copy_is_found_although_no_snapshot_ever_held_the_listed_document(mill):

@@ -34,7 +34,8 @@ def test_a_short_or_missing_part_is_refused_by_load_and_remade(built, damage):
     with pytest.raises(DamagedError):
         pipeline.load(built.out)
     assert built.run().made == 1
-    assert built.verify().ok and built.result() == expected
+    assert built.verify().ok
+    assert built.result() == expected
 
 
 @pytest.mark.parametrize("damage", [flip, cut, lambda path: path.unlink()], ids=["flipped", "short", "missing"])
@@ -45,9 +46,11 @@ def test_verify_finds_damage_and_the_next_run_mends_it(built, pattern, damage):
     expected, path = built.result(), min(built.out.glob(pattern))
     damage(path)
     result = built.verify()
-    assert not result.ok and path.name in result.problems[0]
+    assert not result.ok
+    assert path.name in result.problems[0]
     built.run()
-    assert built.verify().ok and built.result() == expected
+    assert built.verify().ok
+    assert built.result() == expected
 
 
 @pytest.mark.parametrize(
@@ -92,7 +95,8 @@ def test_gc_keeps_the_last_and_the_pinned_and_all_that_is_not_ours(built):
     result = built.gc(gc__keep=2)
     assert (result.kept, result.dropped) == ([2, 4, 5], [1, 3])
     assert set(before) - set(contents(built.out)) == set(result.files) == set(rehearsal.files)
-    assert all(path.exists() for path in foreign) and len(built.receipts()) == 4
+    assert all(path.exists() for path in foreign)
+    assert len(built.receipts()) == 4
     for number in result.kept:
         assert pipeline.load(built.out, number).to_list() == history[number]
     with pytest.raises(ConfigError, match="no snapshot 1"):
@@ -128,7 +132,8 @@ def test_a_damaged_copy_of_the_tokenizer_is_found_and_mended(built, verified):
     if verified:
         assert built.verify().problems == ["tokenizer/tokenizer.json is missing or does not have its checksum"]
     assert built.run().made == 0
-    assert copy.read_bytes() == sound and built.verify().ok
+    assert copy.read_bytes() == sound
+    assert built.verify().ok
 
 
 @pytest.mark.parametrize("loss", ["its own state", "a rollback", "the top files"])
@@ -152,6 +157,8 @@ def test_a_pin_holds_whatever_else_is_lost(built, loss):
         built.write("a.jsonl", [text])
         built.run()
         built.gc(gc__keep=1)
-    assert contents(built.out / "snapshots/000002") == before and all(part.exists() for part in parts)
+    assert contents(built.out / "snapshots/000002") == before
+    assert all(part.exists() for part in parts)
     built.unpin(snapshot=2)
-    assert 2 not in built.gc(gc__keep=1).kept and built.texts()[0] == "fifth"
+    assert 2 not in built.gc(gc__keep=1).kept
+    assert built.texts()[0] == "fifth"

@@ -97,7 +97,8 @@ def test_any_damage_to_any_file(sound, tmp_path_factory, file, kind, place):
     )
     if (name, kind) != ("tokenmill.json", "digit"):  # that is a later format
         attempt(mill.run) or mill.run(output__rebuild=True)
-        assert mill.rows() == rows and mill.verify().ok
+        assert mill.rows() == rows
+        assert mill.verify().ok
         assert mill.json("stats")["records"] == original.json("stats")["records"]
 
 
@@ -149,9 +150,11 @@ def test_nothing_is_done_on_the_word_of_a_changed_manifest(copy, pattern, replac
     for command in (copy.statistics, copy.run, lambda: copy.gc(gc__keep=1)):
         with pytest.raises(DamagedError, match="output.rebuild=true"):
             command()
-    assert not copy.verify().ok and contents(copy.out / "parts") == before
+    assert not copy.verify().ok
+    assert contents(copy.out / "parts") == before
     is_sealed = "seal" in copy.json("manifest")
-    assert (copy.run(output__rebuild=True).made == 0) == is_sealed and copy.gc(gc__keep=1).kept == [3]
+    assert (copy.run(output__rebuild=True).made == 0) == is_sealed
+    assert copy.gc(gc__keep=1).kept == [3]
 
 
 def test_a_state_of_the_wrong_shape_is_mended_by_a_rebuild(copy):
@@ -178,9 +181,11 @@ def test_a_damaged_pinned_snapshot_keeps_all_parts_until_it_is_unpinned(mill, ca
     mill.pin(snapshot=1)
     (mill.out / "snapshots/000001/manifest.json").write_text("{")
     assert mill.gc(gc__keep=1).dropped == [2]
-    assert len(mill.receipts()) == 3 and "tokenmill unpin snapshot=1" in caplog.text
+    assert len(mill.receipts()) == 3
+    assert "tokenmill unpin snapshot=1" in caplog.text
     mill.unpin(snapshot=1)
-    assert mill.gc(gc__keep=1).kept == [3] and len(mill.receipts()) == 1
+    assert mill.gc(gc__keep=1).kept == [3]
+    assert len(mill.receipts()) == 1
 
 
 def test_a_damaged_vocabulary_is_never_used(mill):
@@ -205,7 +210,8 @@ def test_gc_deletes_the_caches_of_map_with_the_rows_that_they_hold(mill):
     assert mill.gc().files == []
     (mill.corpus / "a.jsonl").unlink()
     mill.run()
-    assert f"parts/{cache.name}" in mill.gc(gc__keep=1).files and not cache.exists()
+    assert f"parts/{cache.name}" in mill.gc(gc__keep=1).files
+    assert not cache.exists()
 
 
 def test_plan_says_when_only_the_tokenizers_settings_would_be_published(mill):

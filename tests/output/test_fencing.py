@@ -61,7 +61,8 @@ def test_a_gc_that_missed_a_pin_fails(unlocked, monkeypatch):
     pause(monkeypatch, unlocked, "swap", lambda call: "state.json" in call, lambda: unlocked.pin(snapshot=1))
     with pytest.raises(BusyError):
         unlocked.gc(gc__keep=1)
-    assert unlocked.gc(gc__keep=1).kept == [1, 2] and unlocked.verify(snapshot=1).ok
+    assert unlocked.gc(gc__keep=1).kept == [1, 2]
+    assert unlocked.verify(snapshot=1).ok
 
 
 def test_a_commit_that_gc_has_overtaken_fails_and_one_beside_a_pin_does_not(unlocked, monkeypatch):
@@ -72,7 +73,8 @@ def test_a_commit_that_gc_has_overtaken_fails_and_one_beside_a_pin_does_not(unlo
     assert unlocked.verify().ok
     waiting = pause(monkeypatch, unlocked, "put", lambda call: "000004/stats.json" in call, unlocked.pin)
     assert (unlocked.run().snapshot, waiting) == (4, [])
-    assert unlocked.gc(gc__keep=1).kept == [2, 4] and unlocked.verify().ok
+    assert unlocked.gc(gc__keep=1).kept == [2, 4]
+    assert unlocked.verify().ok
 
 
 @pytest.mark.slow
@@ -83,8 +85,11 @@ def test_a_paused_gc_deletes_nothing_of_a_run_that_wants_its_units_back(unlocked
 
     waiting = pause(monkeypatch, unlocked, "delete", lambda call: "000001" in call, revert)
     unlocked.gc(gc__keep=1)
-    assert not waiting and unlocked.verify().ok and unlocked.run().status == "unchanged"
-    assert unlocked.gc(gc__keep=1).dropped == [2] and unlocked.verify().ok
+    assert not waiting
+    assert unlocked.verify().ok
+    assert unlocked.run().status == "unchanged"
+    assert unlocked.gc(gc__keep=1).dropped == [2]
+    assert unlocked.verify().ok
 
 
 ACTORS = []
@@ -178,7 +183,9 @@ def test_runs_pins_gcs_and_kills_in_any_order_leave_every_kept_snapshot_whole(mi
         if actor.code is None:
             actor.send(signal.SIGKILL)
     mill.run()
-    assert mill.verify().ok and len(pipeline.load(mill.out)) == 3 and mill.json("manifest")["snapshot"] > 2
+    assert mill.verify().ok
+    assert len(pipeline.load(mill.out)) == 3
+    assert mill.json("manifest")["snapshot"] > 2
 
 
 def test_of_many_swaps_at_once_exactly_one_wins(tmp_path):
@@ -221,7 +228,8 @@ def test_a_file_system_without_locks_works_with_a_warning(mill, monkeypatch, cap
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     mill.write("a.jsonl", ["text"])
-    assert mill.run().documents == 1 and "has no file locks" in caplog.text
+    assert mill.run().documents == 1
+    assert "has no file locks" in caplog.text
 
 
 def test_a_lease_outlives_its_term_while_it_is_renewed(bucket, monkeypatch):

@@ -57,11 +57,13 @@ def test_every_snapshot_loads_verifies_shows_packs_and_survives_gc(released, nam
     assert datasets.load_from_disk(mill.out).to_list() == rows
     for number in mill.gc(gc__keep=9).kept:
         own = pipeline.load(mill.out, snapshot=number)
-        assert mill.verify(snapshot=number).ok and mill.statistics(snapshot=number)["documents"] == len(own)
+        assert mill.verify(snapshot=number).ok
+        assert mill.statistics(snapshot=number)["documents"] == len(own)
         assert mill.show(snapshot=number).documents[0].input_ids == own[0]["input_ids"]
         assert mill.pack(snapshot=number, pack__dir=f"p{number}").figures["splits"]["train"]["documents"] == len(own)
     mill.gc(gc__keep=1)
-    assert mill.verify().ok and pipeline.load(mill.out).to_list() == rows
+    assert mill.verify().ok
+    assert pipeline.load(mill.out).to_list() == rows
 
 
 @pytest.mark.parametrize(("name", "made"), [("first", 2), ("trained", 7), ("text", 0)])
@@ -72,9 +74,11 @@ def test_a_refresh_makes_the_first_releases_units_again_and_no_others(released, 
     first = mill.json("manifest")["snapshot"]
     result = mill.run()
     assert (result.made, result.status) == (made, "published" if made else "unchanged")
-    assert mill.rows() == rows and mill.json("tokenizer/tokenizer") == tokenizer
+    assert mill.rows() == rows
+    assert mill.json("tokenizer/tokenizer") == tokenizer
     assert mill.run().status == "unchanged"
-    assert mill.verify(snapshot=first).ok and pipeline.load(mill.out, snapshot=first).to_list() == rows
+    assert mill.verify(snapshot=first).ok
+    assert pipeline.load(mill.out, snapshot=first).to_list() == rows
     mill.gc(gc__keep=1)
     assert mill.verify().ok
 
@@ -84,10 +88,12 @@ def test_a_refresh_corrects_conversations(released):
     rows = mill.rows()
     with pytest.raises(RefusedError, match="Refresh it"):
         mill.select(select__dedup="near")
-    assert mill.run().made == 1 and mill.json("tokenmill")["format_version"] == 2
+    assert mill.run().made == 1
+    assert mill.json("tokenmill")["format_version"] == 2
     assert [row["input_ids"] for row in mill.rows()] == [row["input_ids"] for row in rows]
     assert sum(mill.rows()[0]["assistant_masks"]) < sum(rows[0]["assistant_masks"])
-    assert mill.verify(snapshot=1).ok and mill.run().status == "unchanged"
+    assert mill.verify(snapshot=1).ok
+    assert mill.run().status == "unchanged"
 
 
 @pytest.mark.parametrize("name", ["trained", "text"])

@@ -61,7 +61,8 @@ def test_pieces_fit_their_rows_and_keep_their_text(source, tmp_path_factory, len
     assert rows == infilled(source, tmp_path_factory.mktemp("fim"), pack__fim_rate=rate, workers=1, **keys)[1]
     assert max(len(row["input_ids"]) for row in rows) <= length
     rearranged = [piece for piece in pieces if PREFIX in piece]
-    assert len(rearranged) == figures["fim"] > 0 and all(piece[-1] == tiny.EOS for piece in rearranged)
+    assert len(rearranged) == figures["fim"] > 0
+    assert all(piece[-1] == tiny.EOS for piece in rearranged)
     assert rate < 1 or figures["fim"] + figures["fim_skipped"] == len(pieces)
     assert spm < 1 or all(piece[:2] == [PREFIX, SUFFIX] for piece in rearranged)
     (index,) = (pa.ipc.open_stream(path).read_all().to_pylist() for path in (folder / "index").iterdir())
@@ -75,7 +76,8 @@ def test_each_copy_is_split_differently_and_inside_tokens_too(mill, tmp_path):
     mill.write("a.jsonl", [" the" * 100])
     mill.run()
     _, _, pieces = infilled(mill, tmp_path / "fim", mix__sources={"a": MixSource(dir=mill.out, epochs=4)})
-    assert len(set(map(tuple, pieces))) == 4 and max(map(len, pieces)) > 100 + 3 + 1
+    assert len(set(map(tuple, pieces))) == 4
+    assert max(map(len, pieces)) > 100 + 3 + 1
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ def megatron(stem):
 def nanotron(path):
     ids = np.fromfile(path, "<u2")
     first, count, _ = path.with_suffix(".ds.metadata").read_text().split("\n")
-    assert first.endswith("/tokenizer|2") and int(count) == len(ids)
+    assert first.endswith("/tokenizer|2")
+    assert int(count) == len(ids)
     return [ids[a:b] for a, b in pairwise([0, *np.fromfile(f"{path}.index", "<u8").tolist()])]
 
 
@@ -56,10 +57,13 @@ def test_parts_hold_every_document_and_end_near_their_size(source, tmp_path, mon
     parts = [[ids.tolist() for ids in read(path)] for path in sorted(tmp_path.glob(READERS[read]))]
     original = [row["input_ids"] for row in source.rows()]
     found = list(chain(*parts))
-    assert sorted(found) == sorted(original) and (found == original) == (read in (megatron, olmo))
+    assert sorted(found) == sorted(original)
+    assert (found == original) == (read in (megatron, olmo))
     sizes = [sum(map(len, part)) for part in parts]
-    assert len(sizes) > 4 and all(abs(size - 5000) < max(map(len, original)) for size in sizes[:-1])
-    assert source.export(**keys).up_to_date and source.verify(export__dir=tmp_path).ok
+    assert len(sizes) > 4
+    assert all(abs(size - 5000) < max(map(len, original)) for size in sizes[:-1])
+    assert source.export(**keys).up_to_date
+    assert source.verify(export__dir=tmp_path).ok
 
 
 def test_the_command_prints_the_trainers_arguments_and_a_new_format_replaces_the_old(source, tmp_path):

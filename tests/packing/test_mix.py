@@ -55,9 +55,11 @@ def test_shares_hold_repeats_are_even_and_splits_are_apart(outputs, tmp_path_fac
     uses, tokens = Counter(splits["train"]), {}
     for name, mill in outputs.items():
         held_out = set(splits.get(f"validation_{name}", ()))
-        assert held_out <= documents(mill) and not held_out & set(uses)
+        assert held_out <= documents(mill)
+        assert not held_out & set(uses)
         counts = [uses[document] for document in documents(mill) - held_out]
-        assert max(counts) - min(counts) <= 1 and (name != "c" or set(counts) == {3})
+        assert max(counts) - min(counts) <= 1
+        assert name != "c" or set(counts) == {3}
         tokens[name] = sum(uses[document] * len(document) for document in documents(mill))
     for name, weight in zip("ab", weights, strict=True):
         share = (budget - tokens["c"]) * weight / sum(weights)
@@ -93,7 +95,8 @@ def test_a_mix_on_the_command_line(outputs, tmp_path, with_file):
     )
     keys = ["b.epochs=2", f"a.dir={outputs['a'].out}", "a.include=[*.jsonl,x]", "a.weight=1"]
     done = cli("select", *first, *(f"mix.sources.{key}" for key in keys), "format=json")
-    assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "warning" not in done.stderr, done.stderr
     assert [(s["name"], s["documents"]) for s in json.loads(done.stdout)["sources"]] == [("b", 80), ("a", 120)]
 
 
@@ -168,4 +171,5 @@ def test_sources_that_overlap_or_are_framed_otherwise_are_refused(mill):
 def test_a_faulty_mix_file_is_named(tmp_path, content, shown):
     (tmp_path / "m.yaml").write_bytes(content)
     done = cli("select", "--config-dir", tmp_path, "--config-name", "m")
-    assert done.returncode == 2 and shown in done.stderr
+    assert done.returncode == 2
+    assert shown in done.stderr

@@ -49,7 +49,8 @@ def joined(rows):
     """The documents of rows that were joined and cut: each ends with EOS."""
     found, current = [], ()
     for piece in itertools.chain(*map(pieces, rows)):
-        assert piece and tiny.EOS not in piece[:-1]
+        assert piece
+        assert tiny.EOS not in piece[:-1]
         current += piece
         if piece[-1] == tiny.EOS:
             found, current = [*found, current], ()
@@ -110,7 +111,8 @@ def test_a_refresh_moves_no_document_between_splits(mill):
     before = {
         name: set(joined(rows)) for name, rows in packed(mill, mill.folder / "p", validation_fraction=0.2).items()
     }
-    assert 35 < len(before["validation"]) < 85 and not before["train"] & before["validation"]
+    assert 35 < len(before["validation"]) < 85
+    assert not before["train"] & before["validation"]
     mill.write("a.jsonl", documents(100, seed=1))
     mill.run()
     after = packed(mill, mill.folder / "p", validation_fraction=0.2, seed=5)
@@ -210,7 +212,8 @@ class TestBothTargets:
             assert source.verify(**{f"{command}__dir": folder}).ok
             derive(0.5)
             assert readable() == new
-        assert seen == sorted(seen) and set(seen) == {0, 1}
+        assert seen == sorted(seen)
+        assert set(seen) == {0, 1}
         assert not [path for path in folder.rglob("*") if path.is_symlink()]
 
     def test_a_damaged_part_is_not_passed_on(self, mill, command):

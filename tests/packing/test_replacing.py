@@ -58,7 +58,8 @@ def test_a_pickled_reader_keeps_its_rows_for_as_many_results_as_are_kept(made):
         made.run(), made.pack()
         assert (len(pickle.loads(reader)), documents(made)) == (20, count)
     made.pack(gc__keep=1)
-    assert len(list(made.folder.glob("p/train/*.arrow"))) == 1 and made.verify().ok
+    assert len(list(made.folder.glob("p/train/*.arrow"))) == 1
+    assert made.verify().ok
 
 
 @pytest.mark.parametrize("command", ["pack", "export"])
@@ -97,7 +98,8 @@ def test_damage_is_never_published_and_is_mended_after_verify(made, command, fol
     assert (made.folder / folder / name).read_bytes() == (made.folder / "clean" / name).read_bytes()
     flip(made.folder / folder / name)
     assert not made.verify().ok
-    assert not derive().up_to_date and made.verify().ok
+    assert not derive().up_to_date
+    assert made.verify().ok
 
 
 def test_a_pack_whose_snapshot_is_collected_plans_again(made, monkeypatch):
@@ -155,11 +157,13 @@ def test_a_share_that_a_purge_overtakes_withdraws_its_part(made, monkeypatch):
 def test_keys_that_would_be_ignored_to_the_users_harm(made):
     write(made, 21)
     made.run()
-    assert made.gc(gc__keep=1, purge__dry_run=True).dry_run and made.verify(snapshot=1).ok
+    assert made.gc(gc__keep=1, purge__dry_run=True).dry_run
+    assert made.verify(snapshot=1).ok
     with pytest.raises(ConfigError, match="mix.sources.NAME.snapshot"):
         made.pack(mix__sources={"a": MixSource(dir=made.out)}, snapshot=1)
     done = cli("run", *made.words(), "corpus.path=other")
-    assert done.returncode == 2 and "corpus.path=[a,b]" in done.stderr
+    assert done.returncode == 2
+    assert "corpus.path=[a,b]" in done.stderr
     block(made, "d3")
     with pytest.raises(ConfigError, match="corpus.blocklist lists"):
         made.pack()
@@ -186,13 +190,15 @@ main()
 
 def test_a_signal_during_a_fork_is_not_lost(made):
     done = subprocess.run([sys.executable, "-c", LOSES_A_SIGNAL, "pack", *made.words()], capture_output=True, text=True)
-    assert done.returncode == 143 and not (made.folder / "p/tokenmill.json").exists()
+    assert done.returncode == 143
+    assert not (made.folder / "p/tokenmill.json").exists()
 
 
 def test_the_folder_of_a_killed_select_is_swept(made, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(temporary := tmp_path / "tmp"))
     temporary.mkdir()
-    assert crash_at(0, lambda: made.select(select__dedup="exact"), steps=["replace"]) and os.listdir(temporary)
+    assert crash_at(0, lambda: made.select(select__dedup="exact"), steps=["replace"])
+    assert os.listdir(temporary)
     made.select()
     assert not os.listdir(temporary)
 

@@ -39,9 +39,12 @@ def test_the_report_is_self_contained_fits_and_keeps_text_as_text(hostile, width
 def test_the_summary_fits_a_screen_and_shows_whitespace_and_escapes(hostile):
     done = hostile.cli()
     lines = done.stdout.splitlines()
-    assert len(lines) <= 24 and max(map(len, lines[1:-1])) <= 100
+    assert len(lines) <= 24
+    assert max(map(len, lines[1:-1])) <= 100
     assert "\x1b" not in done.stdout + done.stderr
-    assert "\\x1b[31m[bold]" in done.stdout and "·×4" in done.stdout and "↵" in done.stdout
+    assert "\\x1b[31m[bold]" in done.stdout
+    assert "·×4" in done.stdout
+    assert "↵" in done.stdout
 
 
 def test_a_terminal_gets_a_bar_with_the_rate_the_tokens_and_the_time_left(mill):

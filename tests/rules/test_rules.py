@@ -136,7 +136,8 @@ def test_a_rule_trips_on_its_defect(tmp_path, name):
     (finding,) = [finding for finding in result.findings if finding.rule == name]
     assert shown in finding.message
     assert finding.severity == RULES[name].severity
-    assert finding.file and finding.remedy
+    assert finding.file
+    assert finding.remedy
     assert finding.severity != "error" or not result.ok
 
 

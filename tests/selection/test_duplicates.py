@@ -61,11 +61,13 @@ def test_near_copies_agree_with_an_exact_computation(new_mill, name):
     mill.run()
     exact, removed = similarities(corpus), reasons(mill.removed(**NEAR))
     close = [pair for pair, similarity in exact.items() if similarity >= 0.9]
-    assert len(close) > 200 and sum(0.3 < similarity <= 0.5 for similarity in exact.values()) > 50
+    assert len(close) > 200
+    assert sum(0.3 < similarity <= 0.5 for similarity in exact.values()) > 50
     assert sum(later in removed for _, later in close) >= 0.99 * len(close)
     assert all(exact[match, row] > 0.6 and match not in removed for row, (_, match) in removed.items())
     stricter = reasons(mill.removed(**NEAR, select__similarity=0.97))
-    assert stricter.keys() < removed.keys() and all(exact[match, row] > 0.9 for row, (_, match) in stricter.items())
+    assert stricter.keys() < removed.keys()
+    assert all(exact[match, row] > 0.9 for row, (_, match) in stricter.items())
 
 
 def test_short_wordless_and_unspaced_documents(mill):
@@ -170,7 +172,8 @@ def test_the_result_does_not_depend_on_the_size_of_tasks_and_buckets(mill, monke
     for module, name, value in ((documents, "WINDOW", 500), (exchange, "PASS_BYTES", 9000), (exchange, "FAN_OUT", 4)):
         monkeypatch.setattr(module, name, value)
     shutil.rmtree(mill.folder / "selection")
-    assert mill.removed(**NEAR) == expected and len(expected) > 100
+    assert mill.removed(**NEAR) == expected
+    assert len(expected) > 100
 
 
 def test_a_refresh_signs_only_new_parts_and_gc_takes_the_old_signatures(mill):
@@ -184,7 +187,8 @@ def test_a_refresh_signs_only_new_parts_and_gc_takes_the_old_signatures(mill):
     mill.write("1.jsonl", [passage(number) for number in range(30)])
     mill.run()
     refreshed = mill.removed(**NEAR)
-    assert before.items() < stamps().items() and (len(before), len(stamps())) == (16, 20)
+    assert before.items() < stamps().items()
+    assert (len(before), len(stamps())) == (16, 20)
     mill.gc(gc__keep=1)
     assert {name[:58] for name in stamps()} == {path.name[:58] for path in mill.out.glob("parts/*.arrow")}
     assert len(stamps()) == 16
@@ -200,7 +204,8 @@ def test_damaged_signatures_are_made_again_and_an_output_need_not_be_writable(mi
     expected = mill.select(**NEAR).removed
     for path in mill.out.glob("signatures/*.arrow"):
         path.write_bytes(bytes(path.stat().st_size))
-    assert mill.select(**NEAR).removed == expected and expected.near
+    assert mill.select(**NEAR).removed == expected
+    assert expected.near
     shutil.rmtree(mill.out / "signatures")
 
     def refuse(*_):
@@ -208,7 +213,8 @@ def test_damaged_signatures_are_made_again_and_an_output_need_not_be_writable(mi
 
     monkeypatch.setattr(signatures, "write", refuse)
     assert mill.select(**NEAR).removed == expected
-    assert "cannot be written to" in caplog.text and not (mill.out / "signatures").exists()
+    assert "cannot be written to" in caplog.text
+    assert not (mill.out / "signatures").exists()
 
 
 def test_off_in_a_config_file_is_no_boolean(mill):
@@ -230,9 +236,12 @@ def test_the_report_shows_clusters_and_pairs_as_text(mill, width):
     mill.run()
     mill.removed(**NEAR, select__benchmarks=[mill.folder / "<b>.jsonl"])
     with opened(mill.folder / "selection/report.html", width) as report:
-        assert "60.0%" in report.inner_text("#sources") and "<b>.jsonl" in report.inner_text("#benchmarks")
-        assert SCRIPT in report.inner_text("#clusters") and report.inner_text("#clusters td >> nth=1") == "2"
-        assert "onload" in report.inner_text("#near mark") and WORDS[410] in report.inner_text("#benchmark mark")
+        assert "60.0%" in report.inner_text("#sources")
+        assert "<b>.jsonl" in report.inner_text("#benchmarks")
+        assert SCRIPT in report.inner_text("#clusters")
+        assert report.inner_text("#clusters td >> nth=1") == "2"
+        assert "onload" in report.inner_text("#near mark")
+        assert WORDS[410] in report.inner_text("#benchmark mark")
         left, right = (side.bounding_box() for side in report.locator("#near .pair > div").all())
         assert (left["y"] == right["y"]) == (width > 1000)
 

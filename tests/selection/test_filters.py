@@ -119,7 +119,9 @@ def test_measures_by_hand():
     assert (first["words"], first["word_length"], first["hashes"], first["ellipses"]) == (11, 25 / 11, 2 / 15, 1 / 15)
     assert (first["bullet_lines"], first["ellipsis_lines"], first["repeated_paragraphs"]) == (1 / 5, 1 / 5, 1 / 3)
     assert (first["top_2gram"], first["repeated_5grams"], first["repeated_line_chars"]) == (20 / 45, 9 / 45, 13 / 45)
-    assert found["words"][1] == 0 and math.isnan(found["words"][2]) and found["punctuated_lines"][2] == 1
+    assert found["words"][1] == 0
+    assert math.isnan(found["words"][2])
+    assert found["punctuated_lines"][2] == 1
 
 
 def test_quality_is_measured_once_shown_as_text_and_collected_with_its_part(mill, caplog):
@@ -130,7 +132,9 @@ def test_quality_is_measured_once_shown_as_text_and_collected_with_its_part(mill
     assert left_out(mill, **keys) == {1: "min_words", 2: "punctuated_lines"}
     assert mill.select(**keys).sources[0].unspaced == 1
     page = (mill.folder / "selection/report.html").read_text()
-    assert "threshold of min_words" in page and "&lt;b&gt;Too" in page and "stayed with" in page
+    assert "threshold of min_words" in page
+    assert "&lt;b&gt;Too" in page
+    assert "stayed with" in page
     caplog.set_level("INFO")
     assert 2 not in left_out(mill, **keys, select__thresholds={"punctuated_lines": None})
     assert "measuring" not in caplog.text
@@ -156,4 +160,5 @@ def test_the_verdicts_agree_with_datatroves(mill):
     for rule_set, least in {"gopher": 0.97, "repetition": 0.97, "fineweb": 0.99}.items():
         ours = left_out(mill, select__quality=[rule_set], select__thresholds={"stop_words": 2})
         agreed = [(row not in ours) == stays for row, stays in enumerate(expected[rule_set])]
-        assert sum(agreed) >= least * len(documents) and 0 < len(ours) < len(documents), (rule_set, sum(agreed))
+        assert sum(agreed) >= least * len(documents), (rule_set, sum(agreed))
+        assert 0 < len(ours) < len(documents), (rule_set, sum(agreed))

@@ -53,7 +53,8 @@ def test_an_earlier_near_copy_is_held_out_in_its_place_even_in_a_new_folder(pack
     _, held = splits(packed, select__dedup="near")
     write(packed, "web/a.jsonl", range(60), " more", id=None)
     packed.run()
-    assert held and not held & splits(packed, select__dedup="near")[0]
+    assert held
+    assert not held & splits(packed, select__dedup="near")[0]
     shutil.rmtree(packed.folder / "p")
     assert not held & splits(packed, select__dedup="near")[0]
 
@@ -64,7 +65,8 @@ def test_a_removed_near_copy_stays_held_out_when_its_original_is_gone(packed):
     _, held = splits(packed, select__dedup="near")
     (packed.corpus / "web/b.jsonl").unlink()
     packed.run()
-    assert held and splits(packed, select__dedup="near")[1] == held
+    assert held
+    assert splits(packed, select__dedup="near")[1] == held
 
 
 def test_sources_with_the_same_ids_and_file_names_keep_their_split(packed):
@@ -88,7 +90,9 @@ def test_an_edited_file_is_known_by_its_name(mill):
         mill.run()
         found.append(splits(mill))
     (_, held), (train, _) = found
-    assert held and train and not held & train
+    assert held
+    assert train
+    assert not held & train
 
 
 def test_a_folder_that_has_lost_its_manifest_still_remembers(packed):
@@ -130,12 +134,15 @@ def test_exact_copies_share_a_split_whatever_their_ids_and_types(packed):
     packed.run()
     packed.run(output__dir=packed.folder / "wide", output__dtype="uint32")
     train, held = splits(packed, select__split_by="id")
-    assert train and held and not train & held
+    assert train
+    assert held
+    assert not train & held
     shutil.rmtree(packed.folder / "p")
     sources = {"wide": MixSource(dir=packed.folder / "wide")}
     _, alone = splits(packed, mix__sources=sources)
     train, held = splits(packed, mix__sources=sources | {"narrow": MixSource(dir=packed.out)})
-    assert alone <= held and not train & held
+    assert alone <= held
+    assert not train & held
 
 
 @pytest.mark.parametrize(
@@ -208,7 +215,9 @@ def test_no_history_trains_on_what_was_held_out_or_purged(new_mill, steps):
         was_killed = crash_at(10**6 if kill_at is None else kill_at, action.get(step, mill.run))
         if step == "purge" and not was_killed:
             purged = set(map(int, blocklist.read_text().split()))
-        assert len(pipeline.load(mill.out)) and (mill.folder / "p/dataset_dict.json").exists()
+        assert len(pipeline.load(mill.out))
+        assert (mill.folder / "p/dataset_dict.json").exists()
         train, now_held = splits(mill, read=True)
         held |= now_held
-        assert train and not train & (held | purged)
+        assert train
+        assert not train & (held | purged)

@@ -34,7 +34,8 @@ def test_a_stage_goes_on_where_the_one_before_stopped(mix, tmp_path):
     figures = mix.pack(**keys, pack__dir=tmp_path).figures
     stable, anneal, held = (documents(mix, tmp_path / n) for n in ("train_stable", "train_anneal", "validation_code"))
     uses = Counter(stable + anneal)
-    assert max(count for text, count in uses.items() if "web" in text) == 1 and not uses.keys() & set(held)
+    assert max(count for text, count in uses.items() if "web" in text) == 1
+    assert not uses.keys() & set(held)
     assert {uses[f"code {number}"] for number in range(120) if f"code {number}" not in held} == {1, 2}
     assert len(set(stable)) == len(stable)
     for stage, wanted in zip(figures["stages"], ([2400, 600], [1000, 1000]), strict=True):
@@ -54,7 +55,9 @@ def test_a_later_stage_changes_no_earlier_row_and_all_tokens_are_counted(mix, tm
         assert dict(zip(counted["id"], counted["count"], strict=True)) == Counter(chain(*stable, *anneal))
     mix.select(mix__stages=BOTH, select__dir=tmp_path / "s")
     seen, never = (tmp_path / "s/report.html").read_text().split("It will never see")
-    assert "anneal" in seen and "&lt;/s&gt;" in seen and "&lt;s&gt;" in never
+    assert "anneal" in seen
+    assert "&lt;/s&gt;" in seen
+    assert "&lt;s&gt;" in never
 
 
 def test_a_blocked_document_moves_few_others_into_a_later_stage(mill):
@@ -67,7 +70,8 @@ def test_a_blocked_document_moves_few_others_into_a_later_stage(mill):
     mill.run(corpus__blocklist=mill.folder / "list")
     mill.pack(pack__dir=mill.folder / "after")
     first, second = (set(documents(mill, mill.folder / name)) for name in ("before/train_a", "after/train_b"))
-    assert len(first) > 100 and not first & second
+    assert len(first) > 100
+    assert not first & second
 
 
 def test_an_empty_stage_is_named(mix, tmp_path):

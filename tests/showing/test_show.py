@@ -96,7 +96,9 @@ def test_kinds_of_token_differ_without_colour_and_control_characters_are_spelled
         "",
     ]
     assert all(line.isprintable() for line in lines)
-    assert r"\xe6│\x97│日│" in lines[8] and r"\x1b│[" in lines[8] and r"\u27e6" in "".join(lines[8:10])
+    assert r"\xe6│\x97│日│" in lines[8]
+    assert r"\x1b│[" in lines[8]
+    assert r"\u27e6" in "".join(lines[8:10])
 
 
 def test_a_terminal_gets_our_colours_and_no_other_escape(shown):
@@ -107,7 +109,8 @@ def test_a_terminal_gets_our_colours_and_no_other_escape(shown):
         return os.read(ours, 1 << 16).decode().replace("\r\n", "")
 
     coloured, plain = on_terminal(NO_COLOR=""), on_terminal(NO_COLOR="1")
-    assert "\x1b[1;35m⟦</s>⟧" in coloured and plain.isprintable()
+    assert "\x1b[1;35m⟦</s>⟧" in coloured
+    assert plain.isprintable()
     assert re.sub(r"\x1b\[(0|36|1;35)m", "", coloured) == plain
 
 
@@ -189,11 +192,14 @@ def test_a_packed_row_needs_neither_the_other_rows_nor_the_output(mill, monkeypa
     others = [*sorted(mill.folder.glob("pack/train/*.arrow"))[1:], *sorted(mill.folder.glob("pack/index/*"))[1:]]
     for path in (*others, *mill.out.glob("parts/*")):
         path.unlink()
-    assert others and mill.show().documents == whole and whole[0].text
+    assert others
+    assert mill.show().documents == whole
+    assert whole[0].text
     moved = mill.out.rename(mill.folder / "moved")
     assert mill.show(output__dir=moved).documents == whole
     assert [(d.row, d.text) for d in mill.show().documents] == [(d.row, None) for d in whole]
-    assert "only ids are shown" in caplog.text and str(whole[0].input_ids[0]) in mill.cli("show").stdout
+    assert "only ids are shown" in caplog.text
+    assert str(whole[0].input_ids[0]) in mill.cli("show").stdout
 
 
 def test_a_pack_of_the_first_release_shows_its_pieces_and_verifies(mill):
@@ -201,8 +207,11 @@ def test_a_pack_of_the_first_release_shows_its_pieces_and_verifies(mill):
     mill.keys |= {"pack__dir": mill.folder / "pack", "output__dir": mill.folder / "output"}
     before, row = contents(mill.folder), datasets.load_from_disk(mill.folder / "pack")["train"][1]
     pieces = mill.show(show__index=1).documents
-    assert [len(piece.input_ids) for piece in pieces] == row["seq_lengths"] and pieces[0].source is None
-    assert pieces[0].text and mill.verify(export__dir=mill.folder / "export").ok and contents(mill.folder) == before
+    assert [len(piece.input_ids) for piece in pieces] == row["seq_lengths"]
+    assert pieces[0].source is None
+    assert pieces[0].text
+    assert mill.verify(export__dir=mill.folder / "export").ok
+    assert contents(mill.folder) == before
 
 
 @pytest.mark.slow

@@ -66,7 +66,10 @@ def test_the_chart_has_a_bar_for_each_group_and_output(mill, width):
     mill.run(), mill.run(output__dir=outputs[1], tokenizer__path=needs.tokenizer("gpt2"))
     printed = cli("compare", *outputs, "compare.by=lang", f"compare.report={page}").stdout
     bars = [line.count("█") for line in printed.splitlines() if "█" in line]
-    assert len(bars) == 10 and max(bars) == 24 and bars[0] < bars[1] and "\x1b" not in printed
+    assert len(bars) == 10
+    assert max(bars) == 24
+    assert bars[0] < bars[1]
+    assert "\x1b" not in printed
     with opened(page, width) as shown:
         widths = [bar.bounding_box()["width"] for bar in shown.locator(".chart i").all()]
         assert [24 * width / max(widths) for width in widths] == pytest.approx(bars, abs=0.6)

@@ -49,12 +49,14 @@ def test_s3_gives_the_rows_of_a_local_run_and_refreshes_by_etag(cloud, s3, bucke
     assert first.returncode == 0, first.stderr
     assert result(mill) == expected
     stored = b"".join(s3.cat(f"{bucket}/out", recursive=True, on_error="omit").values())
-    assert b"test-secret-key" not in stored + first.stderr.encode() and b"test-key-id" not in stored
+    assert b"test-secret-key" not in stored + first.stderr.encode()
+    assert b"test-key-id" not in stored
 
     s3.pipe_file(f"{bucket}/corpus/c0.jsonl", (mill.corpus / "c0.jsonl").read_bytes())
     relay.requests.clear()
     assert "Nothing changed" in mill.cli(corpus__split_mb=0.05).stdout
-    assert relay.requests and not [line for line in relay.requests if "/corpus/" in line or "/parts/" in line]
+    assert relay.requests
+    assert not [line for line in relay.requests if "/corpus/" in line or "/parts/" in line]
 
     s3.pipe_file(f"{bucket}/corpus/c0.jsonl", jsonl(["changed"]))
     assert mill.plan(corpus__path=f"{bucket}/corpus/**/*.*").changed == ["c0.jsonl"]
@@ -69,7 +71,8 @@ def test_a_server_that_drops_out_in_mid_run_changes_nothing(cloud, relay):
     relay.is_down = lambda: time.monotonic() < end
     _, log = process.communicate(timeout=120)
     assert (process.returncode, relay.cuts > 0) == (0, True), log
-    assert result(mill) == expected and mill.verify().ok
+    assert result(mill) == expected
+    assert mill.verify().ok
 
 
 @pytest.mark.slow
@@ -154,7 +157,8 @@ def test_a_stream_of_many_pieces_arrives_whole_or_not_at_all(bucket, s3):
     with pytest.raises(ValueError):
         storage.put_stream(blocks(True), "file", 20 << 20)
 
-    assert storage.read("file") is None and not s3.list_multipart_uploads(bucket.removeprefix("s3://"))
+    assert storage.read("file") is None
+    assert not s3.list_multipart_uploads(bucket.removeprefix("s3://"))
     storage.put_stream(blocks(False), "file", 20 << 20)
 
     assert storage.read("file") == b"".join(blocks(False))
@@ -167,4 +171,5 @@ def test_pieces_are_equal_and_few_enough_for_any_size(bucket, s3, monkeypatch):
     data = bytes(range(251)) * 80_000
     s3.pipe_file(f"{bucket}/a", data)
     open_storage(bucket).copy("a", "b")
-    assert s3.cat_file(f"{bucket}/b") == data and s3.info(f"{bucket}/b")["ETag"].endswith('-2"')
+    assert s3.cat_file(f"{bucket}/b") == data
+    assert s3.info(f"{bucket}/b")["ETag"].endswith('-2"')

@@ -51,9 +51,11 @@ def test_a_write_that_fails_leaves_no_partial_file(storage):
 
 
 def test_swap_writes_only_over_the_version_that_was_read(storage):
-    assert storage.swap("state", b"1", None) and not storage.swap("state", b"other", None)
+    assert storage.swap("state", b"1", None)
+    assert not storage.swap("state", b"other", None)
     _, version = storage.read_versioned("state")
-    assert storage.swap("state", b"2", version) and not storage.swap("state", b"3", version)
+    assert storage.swap("state", b"2", version)
+    assert not storage.swap("state", b"3", version)
     assert storage.read("state") == b"2"
 
 
@@ -77,13 +79,15 @@ def test_refresh_verify_gc_load_and_pack(mill, root):
     assert pipeline.load(root, snapshot=1)[2]["length"] != rows[2]["length"]
     assert mill.gc(gc__keep=1).dropped == [1]
     storage = open_storage(root)
-    assert len(storage.files("parts")) == 4 and not storage.files("snapshots/000001")
+    assert len(storage.files("parts")) == 4
+    assert not storage.files("snapshots/000001")
     assert mill.pack(pack__dir=mill.folder / "packed").figures["splits"]["train"]["tokens"] == stats["tokens"]
     part = Output(root).snapshot().manifest.parts[0]
     with storage.working():
         write(storage, part.path, bytes(part.bytes))
     assert mill.verify().problems == [f"{part.path} does not have its checksum"]
-    assert mill.run().made == 1 and mill.verify().ok
+    assert mill.run().made == 1
+    assert mill.verify().ok
 
 
 def test_a_place_with_other_files_is_refused(mill, storage, root):

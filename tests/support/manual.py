@@ -72,5 +72,6 @@ def follow(page, folder, **environment):
     script = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
     environment = outside_make(**environment)
     done = subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0 and "no effect" not in done.stderr, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "no effect" not in done.stderr, done.stdout + done.stderr
     return done.stdout

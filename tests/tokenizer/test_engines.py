@@ -69,7 +69,8 @@ def test_every_split_is_tested():
         "Tekken": "nemo",
         "DeepSeek V3": "deepseek",
     }
-    assert {*names, "Qwen 3.5"} == set(SPLITS) and set(names.values()) < {*FAST, *RECENT}
+    assert {*names, "Qwen 3.5"} == set(SPLITS)
+    assert set(names.values()) < {*FAST, *RECENT}
     for split, name in names.items():
         assert split_of(Spec.merge(read_files(str(needs.tokenizer(name))))) == split
 
@@ -89,7 +90,8 @@ def test_the_table_gives_the_ids_of_berts_normalizer(name):
 def test_pieces_give_the_ids_of_the_whole_without_a_fast_engine(name, monkeypatch):
     engines = choose_engines(Spec.merge(read_files(str(needs.tokenizer(name)))), EncodeConfig(engine="tokenizers"))
     monkeypatch.setattr(routing, "PIECE_BYTES", 3)
-    assert engines.cuts and not engines.is_fast
+    assert engines.cuts
+    assert not engines.is_fast
     assert_same(engines, [*texts.real(2, 1500), *texts.awkward(500, 3, [*"ab日é \n" * 9, *texts.AWKWARD])])
 
 
@@ -102,7 +104,8 @@ def test_only_the_piece_around_an_odd_character_takes_the_slow_way(monkeypatch):
         TokenizersEngine, "encode", lambda self, column: seen.extend(column.to_pylist()) or encode(self, column)
     )
     engines.active.encode(strings(given))
-    assert len(seen) == 1 and len(seen[0]) < 2000
+    assert len(seen) == 1
+    assert len(seen[0]) < 2000
 
 
 @pytest.mark.slow
@@ -110,7 +113,8 @@ def test_gemmas_whitespace_tokens_are_weighed_alike_by_both_engines():
     spec = Spec.merge(read_files(str(needs.tokenizer("gemma"))))
     fast, exact = (counter_without_whitespace(spec, EncodeConfig(engine=engine)) for engine in ("auto", "tokenizers"))
     given = [*texts.real(3), *texts.awkward(200, 1, [*texts.AWKWARD, "<table>", "</td>", "▁▁"])]
-    assert isinstance(fast.__self__, GigatokenEngine) and list(map(fast, given)) == list(map(exact, given))
+    assert isinstance(fast.__self__, GigatokenEngine)
+    assert list(map(fast, given)) == list(map(exact, given))
 
 
 def test_no_real_tokenizer_reaches_gigatoken_untested():
@@ -253,5 +257,6 @@ def test_what_an_engine_made_is_made_again_once_it_is_caught(mill, monkeypatch, 
         mill.run()
     else:
         mill.run(encode__engine="tokenizers", output__rebuild=True)
-    assert mill.rows()[:2001] == expected[0] and "gigatoken" not in mill.json("manifest")["engine"]["units"]
+    assert mill.rows()[:2001] == expected[0]
+    assert "gigatoken" not in mill.json("manifest")["engine"]["units"]
     assert mill.run().status == "unchanged"

@@ -121,8 +121,10 @@ def test_the_exported_tokenizer_keeps_its_prefix_space_and_all_its_templates(mil
     mill.write("a.jsonl", ["the world"])
     mill.run(tokenizer__path=folder)
     (answer,) = oracle.ask("auto", environment, folders=[mill.out / "tokenizer"], texts=["the world"])
-    assert answer["ids"] == [mill.rows()[0]["input_ids"][:-1]] and mill.texts() == [" the world"]
+    assert answer["ids"] == [mill.rows()[0]["input_ids"][:-1]]
+    assert mill.texts() == [" the world"]
     assert answer["templates"] == {"default": "plain", "tool_use": "tools"}
     (folder / "additional_chat_templates/tool_use.jinja").unlink()
-    assert mill.run(tokenizer__path=folder).made == 0 and mill.gc(gc__keep=1).dropped == [1]
+    assert mill.run(tokenizer__path=folder).made == 0
+    assert mill.gc(gc__keep=1).dropped == [1]
     assert not list(mill.out.rglob("tool_use.jinja"))

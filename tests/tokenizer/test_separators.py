@@ -103,7 +103,8 @@ def test_an_output_of_the_first_release_loses_its_doubled_bos_in_a_refresh(mill)
     mill.write("a.jsonl", ["<s>its own"])
     mill.run(encode__bos=True)  # which is what auto once did
     as_first_released(mill)
-    assert mill.run().made == 1 and mill.rows()[0]["input_ids"].count(tiny.BOS) == 1
+    assert mill.run().made == 1
+    assert mill.rows()[0]["input_ids"].count(tiny.BOS) == 1
     assert mill.run().status == "unchanged"
 
 
@@ -123,8 +124,6 @@ def test_lost_text_is_shown_before_and_after_and_a_cost_is_no_saving(mill):
     assert "a zebra ☃ crossing" in (mill.out / "report.html").read_text()
     mill.write("a.jsonl", ["It rained.  Nobody minded.  Afterwards we left."])
     shown = mill.cli(tokenizer__path=needs.tokenizer("pythia"), output__rebuild=True).stdout
-    assert (
-        "they cost this vocabulary an estimated 7.7%" in shown
-        and "added tokens cost" in (mill.out / "report.html").read_text()
-    )
+    assert "they cost this vocabulary an estimated 7.7%" in shown
+    assert "added tokens cost" in (mill.out / "report.html").read_text()
     assert json.loads((mill.out / "stats.json").read_text())["estimates"]["saved_by_added_whitespace"]["share"] < 0

@@ -34,11 +34,14 @@ def test_a_crash_at_every_write_of_a_publish_leaves_the_old_snapshot_or_the_new(
             break
         rows = mill.rows()
         assert rows in (old, new[0])
-        assert mill.verify().ok and mill.statistics()["documents"] == len(rows)
+        assert mill.verify().ok
+        assert mill.statistics()["documents"] == len(rows)
         seen.add(len(rows))
         assert mill.run().made == 0
-        assert mill.result() == new and mill.json("manifest")["snapshot"] == 2
-    assert seen == {1, 2} and number > 20
+        assert mill.result() == new
+        assert mill.json("manifest")["snapshot"] == 2
+    assert seen == {1, 2}
+    assert number > 20
 
 
 @pytest.mark.slow
@@ -148,7 +151,8 @@ class TestRealProcesses:
         _, log = process.communicate(timeout=30)
         assert (process.returncode, len(workers), "Traceback" in log) == (code, 2, False)
         until(lambda: not any(map(alive, workers)), 10)
-        assert mill.verify().ok and mill.json("manifest")["snapshot"] == 1
+        assert mill.verify().ok
+        assert mill.json("manifest")["snapshot"] == 1
         finished = len(mill.receipts())
         assert mill.run().made == 24 - finished
         assert mill.json("manifest")["parts"] == slow.json("manifest")["parts"]
@@ -191,7 +195,8 @@ def test_a_write_that_the_kernel_refuses_keeps_the_snapshot(mill):
     mill.write("b.jsonl", texts.real(40))
     done = cli(*mill.words(), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)))
     assert (done.returncode, "Traceback" in done.stderr, "free space" in done.stderr) == (8, False, True)
-    assert mill.texts() == ["small"] and mill.verify().ok
+    assert mill.texts() == ["small"]
+    assert mill.verify().ok
     assert mill.run().made == 1
 
 

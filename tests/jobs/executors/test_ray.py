@@ -51,7 +51,8 @@ else:
 
     @pytest.fixture(scope="module")
     def ray_cluster():
-        assert [name for _, name in socket.if_nameindex()] == ["lo"] and QUIET.items() <= os.environ.items()
+        assert [name for _, name in socket.if_nameindex()] == ["lo"]
+        assert QUIET.items() <= os.environ.items()
         from ray.cluster_utils import Cluster
 
         small = {"resources": NO_TPU, "object_store_memory": 100 << 20}
@@ -92,7 +93,8 @@ else:
                 assert process.poll() is None
                 ray_cluster.grow()
             _, log = process.communicate(timeout=200)
-            assert process.returncode == 0 and "on Ray" in log, log
+            assert process.returncode == 0, log
+            assert "on Ray" in log, log
             assert data(spread) == data(local)
         assert "verifying" in mill.cli("verify", **on_ray).stderr
 
@@ -100,7 +102,8 @@ else:
         mill.write("bad.jsonl.gz", b"not gzip")
         done = mill.cli(**on_ray)
         assert (done.returncode, "bad.jsonl.gz is truncated" in done.stderr) == (4, True), done.stderr
-        assert "Traceback" not in done.stderr and len(mill.receipts()) == 24
+        assert "Traceback" not in done.stderr
+        assert len(mill.receipts()) == 24
 
     def until_idle(cluster):
         script = f"import ray; ray.init({cluster.address!r})\nwhile ray.available_resources().get('CPU', 0) < 2: pass"

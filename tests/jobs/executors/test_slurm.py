@@ -41,7 +41,8 @@ def queue():
 def test_it_waits_and_publishes_the_rows_of_a_local_run(batch):
     done = submit(batch, "executor.tasks=50", "executor.partition=debug", "executor.sbatch.comment=two words")
     assert done.returncode == 0, done.stderr
-    assert "submitted 3 tasks" in done.stderr and json.loads(done.stdout)["made"] == 6
+    assert "submitted 3 tasks" in done.stderr
+    assert json.loads(done.stdout)["made"] == 6
     assert batch.result() == batch.from_scratch()
     assert "Comment=two words" in slurm("scontrol", "show", "job", re.search(r"as job (\d+)", done.stderr)[1])
     assert json.loads(submit(batch).stdout)["status"] == "unchanged"
@@ -120,7 +121,8 @@ def test_a_users_dependency_holds_back_the_tasks_and_no_inherited_variable_hides
     batch.out = batch.keys["output__dir"] = batch.folder / 'it\'s "a" $b `c` #d; e'
     process = batch.start(executor="slurm", executor__tasks=1, executor__sbatch__dependency=f"afterok:{theirs}")
     until(lambda: len(queue()) == 3)
-    assert batch.cli(executor="slurm").returncode == 75 and not batch.receipts()
+    assert batch.cli(executor="slurm").returncode == 75
+    assert not batch.receipts()
     slurm("scontrol", "release", theirs)
     _, log = process.communicate(timeout=120)
     assert process.returncode == 0, log
@@ -193,7 +195,8 @@ def test_a_scan_is_a_job_too(batch, monkeypatch, caplog):
     monkeypatch.setattr(scan, "TASK_BYTES", 1)
     caplog.set_level("INFO")
     next(batch.out.glob("parts/*.arrow")).unlink()
-    assert len(batch.verify(executor__name="slurm").problems) == 1 and "verifying: submitted 3 tasks" in caplog.text
+    assert len(batch.verify(executor__name="slurm").problems) == 1
+    assert "verifying: submitted 3 tasks" in caplog.text
 
 
 @pytest.mark.slow

@@ -50,7 +50,8 @@ def test_the_driver_reads_no_receipt_when_nothing_changed(sharded):
     sharded.run()
     command = [sys.executable, ROOT / "scripts/bench/simulate.py", sharded.out, "3000"]
     figures = json.loads(subprocess.check_output(command))
-    assert figures["published_reads"] > 3000 and figures["unchanged_reads"] < 20
+    assert figures["published_reads"] > 3000
+    assert figures["unchanged_reads"] < 20
     assert figures["report_bytes"] < 100_000
 
 
