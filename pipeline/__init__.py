@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from pipeline.stages.derive import export, pack, select
     from pipeline.stages.inspect import compare, show, statistics
     from pipeline.stages.load import load
-    from pipeline.stages.maintain import gc, pin, purge, unpin, verify
+    from pipeline.stages.maintain import gc, pin, unpin, verify
+    from pipeline.stages.purge import purge
     from pipeline.stages.tokenize import plan, run, tokenize, train, validate
 
 __all__ = [
@@ -87,7 +88,8 @@ _STAGES = {
     "tokenize": ("run", "tokenize", "plan", "train", "validate"),
     "derive": ("select", "pack", "export"),
     "inspect": ("show", "statistics", "compare"),
-    "maintain": ("gc", "pin", "unpin", "verify", "purge"),
+    "maintain": ("gc", "pin", "unpin", "verify"),
+    "purge": ("purge",),
     "load": ("load",),
 }
 
