@@ -14,10 +14,10 @@ import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
-from pipeline.checks import check_framing_choice
 from pipeline.cli.commands import COMMANDS
 from pipeline.cli.keys import DEFAULTS, unknown_key
 from pipeline.config import CONF_DIR, Config, MixSource, MixStage, flatten, text_keys
+from pipeline.config.checks import check_framing_choice
 from pipeline.errors import ConfigError
 
 _GROUPS = ("tokenizer", "corpus", "executor")

@@ -6,8 +6,8 @@ from functools import partial
 
 import msgspec
 
-from pipeline.checks import required
 from pipeline.config import MARKER
+from pipeline.config.checks import required
 from pipeline.errors import BusyError, ConfigError, DamagedError, RefusedError, some
 from pipeline.output import legacy
 from pipeline.output.receipts import PARTS, owner_of

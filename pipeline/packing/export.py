@@ -13,8 +13,8 @@ import xxhash
 
 from pipeline import arrays
 from pipeline.arrays import Ints
-from pipeline.checks import token_count
 from pipeline.config import ExportConfig
+from pipeline.config.checks import token_count
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import TaskReceipt, Work, WorkPhase

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from pipeline.checks import check, required
 from pipeline.config import Config, ExecutorConfig, PackConfig, TaskConfig
+from pipeline.config.checks import check, required
 from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing.names import matches_within
 from pipeline.errors import ConfigError, some

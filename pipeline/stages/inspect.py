@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from pipeline.checks import check, required
 from pipeline.config import MARKER, Config, TaskConfig
+from pipeline.config.checks import check, required
 from pipeline.errors import BusyError, ConfigError
 from pipeline.jobs.scan import Scanner
 from pipeline.output.output import Output

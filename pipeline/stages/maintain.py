@@ -2,8 +2,8 @@
 
 import msgspec
 
-from pipeline.checks import check
 from pipeline.config import Config
+from pipeline.config.checks import check
 from pipeline.errors import ConfigError, DamagedError
 from pipeline.jobs.executors.local import alone
 from pipeline.jobs.executors.slurm import old_logs

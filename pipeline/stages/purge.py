@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from pipeline.checks import check
 from pipeline.config import Config, TaskConfig
+from pipeline.config.checks import check
 from pipeline.corpus.blocklist import Blocklist, hash_of, read_ids
 from pipeline.errors import BusyError, ConfigError, DamagedError, RefusedError, some
 from pipeline.jobs.executors.local import alone

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from pipeline.checks import check
 from pipeline.config import Config
+from pipeline.config.checks import check
 from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing.files import list_corpus
 from pipeline.corpus.units import divide

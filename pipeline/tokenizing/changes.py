@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from pipeline.config import CorpusConfig
+from pipeline.config.marks import ForFormats, marked
 from pipeline.corpus.listing.files import Listing
 from pipeline.corpus.listing.names import ARCHIVES, UNKNOWN_FORMAT, describe
 from pipeline.errors import RefusedError, plural, some
-from pipeline.marks import ForFormats, marked
 from pipeline.output.manifest import Changes
 from pipeline.output.snapshot import SOURCES, Snapshot
 from pipeline.progress import log, size

@@ -10,8 +10,8 @@ from itertools import takewhile
 import msgspec
 import xxhash
 
-from pipeline.checks import check_choice
 from pipeline.config import CorpusConfig
+from pipeline.config.checks import check_choice
 from pipeline.corpus.formats import FORMATS, SUFFIXES
 from pipeline.corpus.listing.archives import is_archive, without_unpacked
 from pipeline.corpus.listing.names import (

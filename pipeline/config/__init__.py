@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
-from pipeline.marks import Between, ForFormats, InRecipe, OneOf, marked
+from pipeline.config.marks import Between, ForFormats, InRecipe, OneOf, marked
 
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 # Marks a folder as ours: safe to write into, and not part of a corpus that it lies in.
