@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 import datasets
+import pyarrow.parquet as pq
 import pytest
 
 import pipeline
@@ -33,7 +34,30 @@ OUTPUTS = {
         {"corpus__keep_fields": ["language"], "corpus__split_mb": 0.003, "corpus__blocklist": "takedowns.txt"},
     ),
     "chat": ("format-1-sealed", "chat", {"corpus__path": "talks", "corpus__messages_field": "messages"}),
+    # The ids a-2 and b.jsonl:5 were purged, and a-3 was blocked later. Snapshot 3 is pinned.
+    "masked": (
+        "format-2",
+        "text",
+        {"corpus__keep_fields": ["language"], "corpus__mask": ["email", "ip"], "corpus__blocklist": "takedowns.txt"},
+    ),
+    "purged chat": (
+        "format-2",
+        "chat",
+        {"corpus__path": "talks", "corpus__messages_field": "messages", "corpus__blocklist": "talk-takedowns.txt"},
+    ),
+    "pairs": ("format-2", "pairs", {"corpus__path": "sentences", "corpus__pair_field": "second"}),
+    "preferences": (
+        "format-2",
+        "preferences",
+        {
+            "corpus__path": "choices",
+            "corpus__text_field": "prompt",
+            "corpus__chosen_field": "chosen",
+            "corpus__rejected_field": "rejected",
+        },
+    ),
 }
+FORMAT_2_SPLIT = {"pack__length": 128, "select__validation_fraction": 0.2, "select__dedup": "near"}
 
 
 @pytest.fixture
@@ -50,7 +74,7 @@ def released(tmp_path, monkeypatch):
     return open_output
 
 
-@pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.parametrize("name", [name for name in OUTPUTS if name != "preferences"])
 def test_every_snapshot_loads_verifies_shows_packs_and_survives_gc(released, name):
     mill = released(name)
     rows = mill.rows()
@@ -60,7 +84,8 @@ def test_every_snapshot_loads_verifies_shows_packs_and_survives_gc(released, nam
         assert mill.verify(snapshot=number).ok
         assert mill.statistics(snapshot=number)["documents"] == len(own)
         assert mill.show(snapshot=number).documents[0].input_ids == own[0]["input_ids"]
-        assert mill.pack(snapshot=number, pack__dir=f"p{number}").figures["splits"]["train"]["documents"] == len(own)
+        packed = mill.pack(snapshot=number, pack__dir=f"p{number}", corpus__blocklist=None)
+        assert packed.figures["splits"]["train"]["documents"] == len(own)
     mill.gc(gc__keep=1)
     assert mill.verify().ok
     assert pipeline.load(mill.out).to_list() == rows
@@ -138,6 +163,59 @@ def test_a_pack_of_the_first_release_is_replaced(released):
     assert not mill.pack(pack__dir="pack", select__validation_fraction=0.2, select__split_seed=3).up_to_date
     assert mill.verify(pack__dir="pack").ok
     assert len(datasets.load_from_disk("pack")["train"][0]["input_ids"]) > 64
+
+
+@pytest.mark.parametrize("name", ["masked", "purged chat", "pairs", "preferences"])
+def test_an_unchanged_output_of_format_2_refreshes_without_new_work(released, name):
+    mill = released(name)
+    rows = mill.rows()
+    result = mill.run()
+    assert (result.status, result.made) == ("unchanged", 0)
+    assert mill.rows() == rows
+    assert mill.verify().ok
+
+
+@pytest.mark.parametrize("folder", ["pack", "stages", "preference-pack", "nanotron", "selection"])
+def test_the_derived_folders_of_format_2_verify(released, folder):
+    mill = released("masked")
+    key = {"nanotron": "export__dir", "selection": "select__dir"}.get(folder, "pack__dir")
+    assert mill.verify(output__dir=None, **{key: folder}).problems == []
+
+
+def test_the_same_keys_give_the_packs_of_format_2(released):
+    mill = released("masked")
+    stages = {
+        "stable": pipeline.MixStage(tokens=1500, weights={"web": 80, "code": 20}),
+        "anneal": pipeline.MixStage(tokens=600, weights={"web": 50, "code": 50}),
+    }
+    sources = {"web": pipeline.MixSource(dir="text"), "code": pipeline.MixSource(dir="code")}
+    mix = {"mix__sources": sources, "mix__stages": stages, "corpus__mask": []}
+    mill.pack(pack__dir="new-pack", **FORMAT_2_SPLIT)
+    mill.pack(pack__dir="new-stages", output__dir=None, **mix, **FORMAT_2_SPLIT)
+    mill.pack(pack__dir="new-preference-pack", output__dir="preferences", corpus__mask=[], corpus__blocklist=None)
+    for folder in ("pack", "stages", "preference-pack"):
+        stored = datasets.load_from_disk(folder)
+        made_again = datasets.load_from_disk(f"new-{folder}")
+        assert list(made_again) == list(stored)
+        for split in stored:
+            assert made_again[split].to_list() == stored[split].to_list()
+
+
+def test_a_pack_of_format_2_shows_its_rows_and_remembers_what_it_held_out(released):
+    mill = released("masked")
+    assert mill.show(pack__dir="stages", show__split="train_anneal", show__index=0).documents
+    with pytest.raises(RefusedError, match="forget_held_out"):
+        mill.pack(pack__dir="pack", **FORMAT_2_SPLIT | {"select__validation_fraction": 0})
+
+
+def test_the_same_keys_give_the_export_and_the_selection_of_format_2(released):
+    mill = released("masked")
+    mill.export(export__dir="anew", export__format="nanotron", select__validation_fraction=0.2)
+    for name in ("train/corpus-00000.ds", "train/corpus-00000.ds.index", "validation/corpus-00000.ds"):
+        assert (mill.folder / "anew" / name).read_bytes() == (mill.folder / "nanotron" / name).read_bytes()
+    stored = pq.read_table(mill.folder / "selection/removed.parquet").to_pylist()
+    shutil.rmtree(mill.folder / "selection")
+    assert mill.removed(select__dedup="near", select__where=["language==en"]) == stored
 
 
 @pytest.mark.parametrize("what", ["reader", "encoder"])
