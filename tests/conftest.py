@@ -49,6 +49,7 @@ def new_mill(tmp_path_factory, tiny_tokenizer):
 
 @pytest.fixture
 def checkout(tmp_path):
+    needs.costly("start other programs")
     folder = tmp_path / "checkout"
     folder.mkdir()
     for name in needs.SOURCES:

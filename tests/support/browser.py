@@ -13,9 +13,10 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--hos
 @contextmanager
 def opened(path, width):
     """Every page must fit, make no request, and run nothing."""
+    chromium = needs.program("chromium")
     requests, trouble = [], []
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=needs.program("chromium"), args=QUIET)
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page(viewport={"width": width, "height": 800})
         page.on("request", lambda request: requests.append(request.url))
         for event in ("dialog", "console", "pageerror"):

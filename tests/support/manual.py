@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support import formats, texts, tiny
+from tests.support import formats, needs, texts, tiny
 from tests.support.needs import ROOT
 
 TEMPLATE = (
@@ -66,6 +66,7 @@ def lay_out_inputs(folder):
 
 def follow(page, folder, **environment):
     """Returns what the commands printed."""
+    needs.costly("start other programs")
     text = (ROOT / page).read_text()
     for name, content in re.findall(r"Save this as `(.*?)`:\n\n```\w+\n(.*?)```", text, re.DOTALL):
         (folder / name).write_text(content)

@@ -15,6 +15,7 @@ import xxhash
 import pipeline
 from pipeline.storage.places import open_storage
 from pipeline.tokenizer.library import compile_tokenizer
+from tests.support import needs
 
 COMMAND = [sys.executable, "-m", "pipeline"]
 
@@ -31,6 +32,7 @@ def configure(**keys):
 
 
 def cli(*words, **options):
+    needs.costly("start other programs")
     return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=150, **options)
 
 
@@ -101,6 +103,7 @@ class Mill:
 
     def start(self, command="run", **keys):
         """A real process, in a group of its own as under a shell."""
+        needs.costly("start other programs")
         words, pipe, env = [*COMMAND, command, *self.words(**keys)], subprocess.PIPE, os.environ | self.environment
         return subprocess.Popen(
             words, stdout=pipe, stderr=pipe, text=True, start_new_session=True, env=env, preexec_fn=_heed_ctrl_c

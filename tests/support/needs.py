@@ -23,6 +23,12 @@ HUB = {
 RECENT = ["claude-legacy", "command-r", "deepseek", "gemma", "glm-4.6", "llama3", "nemo", "o200k-harmony", "qwen2"]
 
 
+def costly(what):
+    """Call this before a test does something slow, such as starting a server. `make test-quick` skips the test here."""
+    if os.environ.get("TOKENMILL_QUICK_TESTS"):
+        pytest.skip(f"make test-quick leaves out tests that {what}")
+
+
 def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
@@ -35,10 +41,12 @@ def shared(path):
 
 
 def program(name):
+    costly("start other programs")
     return shutil.which(name) or missing(f"{name} is not installed")
 
 
 def environment(name, target):
+    costly("start other programs")
     python = ROOT / ".venvs" / name / "bin/python"
     return python if python.exists() else missing(f".venvs/{name} is missing: run `make {target}`")
 
@@ -64,6 +72,7 @@ def _unpacked(name):
 
 def tokenizer(name):
     """The folder of a Hub tokenizer by its short name, or of one in ../shared."""
+    costly("load large tokenizers")
     if name in RECENT:
         return _unpacked(name)
     if name not in HUB:

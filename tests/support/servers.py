@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 
+from tests.support import needs
 from tests.support.mill import until
 
 
@@ -37,6 +38,7 @@ main()
 
 @contextmanager
 def moto():
+    needs.costly("start servers")
     port = free_port()
     command = [sys.executable, "-c", ATOMIC_MOTO, "-H", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
@@ -50,6 +52,7 @@ def moto():
 @contextmanager
 def serving(server):
     with server:
+        needs.costly("start servers")
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         try:
             yield server
