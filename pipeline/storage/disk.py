@@ -1,12 +1,14 @@
-"""Storage on a local or shared file system. It relies on renames and links, and on no lock and no listing."""
+"""`Storage` on a local or shared file system.
 
-import errno
+A file is written under `.tokenmill/scratch`, flushed, and renamed into place. That folder is on the same file system,
+so the rename is atomic. The two operations that need more than a rename have modules of their own: `disk_swap.py`
+and `disk_switch.py`. The methods are documented in `storage.py`.
+"""
+
 import fcntl
 import os
-import random
 import shutil
 import socket
-import time
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -17,27 +19,11 @@ import xxhash
 
 from pipeline.errors import BusyError, RefusedError
 from pipeline.progress import log
+from pipeline.storage.disk_support import NO_LOCKS, make_folder, no_safe_commit, sync, try_hard_link
+from pipeline.storage.disk_swap import compare_and_swap
+from pipeline.storage.disk_switch import switch_files
 from pipeline.storage.ranges import ByteRange
 from pipeline.storage.storage import PRIVATE, Entry, Scratch, stage, write
-
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-_SWITCH = f"{PRIVATE}/switch"
-
-
-def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync(folder.parent)
 
 
 class DiskStorage:
@@ -45,7 +31,7 @@ class DiskStorage:
         self.root = root
         self.folder = Path(os.path.abspath(os.path.expanduser(root.removeprefix("file://"))))
         if self.folder.exists() and not self.folder.is_dir():
-            raise RefusedError(f"{root} is a file.", "Give a new or empty folder.")
+            raise RefusedError(f"{root} is a file, not a folder.", "Give a new or empty folder.")
         self._scratch = Scratch(self.folder / PRIVATE / "scratch")
 
     def read(self, path: str) -> bytes | None:
@@ -68,8 +54,11 @@ class DiskStorage:
             yield data
 
     def read_versioned(self, path: str) -> tuple[bytes, str] | None:
+        """A file's version is the hash of its content."""
         data = self.read(path)
-        return None if data is None else (data, xxhash.xxh3_128_hexdigest(data))
+        if data is None:
+            return None
+        return data, xxhash.xxh3_128_hexdigest(data)
 
     def open(self, path: str) -> IO[bytes]:
         return (self.folder / path).open("rb")
@@ -86,10 +75,10 @@ class DiskStorage:
 
     def files(self, folder: str = "") -> dict[str, Entry]:
         found = {}
-        for parent, _, names in os.walk(self.folder / folder, onerror=_unless_gone):
+        for parent, _, names in os.walk(self.folder / folder, onerror=_raise_unless_missing):
             prefix = f"{os.path.relpath(parent, self.folder)}/".removeprefix("./")
             for name in names:
-                with suppress(FileNotFoundError):
+                with suppress(FileNotFoundError):  # Another process may have deleted it since the listing.
                     stat = os.stat(f"{parent}/{name}")
                     found[prefix + name] = Entry(stat.st_size, stat.st_mtime)
         return found
@@ -104,7 +93,7 @@ class DiskStorage:
         make_folder(target.parent)
         try:
             os.replace(local, target)
-        except FileNotFoundError:  # `gc` has just removed the folder, which was empty
+        except FileNotFoundError:  # `gc` has just removed the folder, because it was empty.
             make_folder(target.parent)
             os.replace(local, target)
         sync(target.parent)
@@ -116,8 +105,9 @@ class DiskStorage:
         local = self.scratch()
         try:
             os.link((self.folder / source).resolve(), local)
-            os.utime(local)  # or it might look abandoned
-        except OSError:  # not every file system has links
+            os.utime(local)  # A link has its source's age, and an old scratch file would be swept as abandoned.
+        except OSError:  # The disk has no hard links, or the source belongs to another user.
+            local.unlink(missing_ok=True)
             shutil.copyfile(self.folder / source, local)
         self.put(local, path)
 
@@ -126,87 +116,10 @@ class DiskStorage:
             self.copy(source, path)
 
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
-        """Offer the new file, withdraw all earlier offers, check the version, and rename the offer into place.
-
-        Of two writers, the later one finds the other's offer. If it deletes that in time, the other's
-        rename fails. If not, it finds the version changed. A writer that is paused blocks nobody.
-        """
-        target = self.folder / path
-        make_folder(target.parent)
-        while True:
-            offer = stage(self, data)
-            sync(offer)
-            claims = self._claim(f"{path} {version}", offer)
-            sync(target.parent)  # opening a folder makes NFS forget what it knew of it
-            present = self.read_versioned(path)
-            is_due = (present[1] if present else None) == version
-            try:
-                os.replace(offer, target) if is_due else offer.unlink(missing_ok=True)
-            except FileNotFoundError:
-                if offer.exists():
-                    raise
-                time.sleep(random.random() / 20)
-                continue
-            sync(target.parent)
-            for claim in claims:
-                claim.unlink(missing_ok=True)
-            return is_due
-
-    def _claim(self, change: str, offer: Path) -> list[Path]:
-        """Take the next number for this change. The server decides a `link`, so no cache can hide an earlier one."""
-        folder = self.folder / PRIVATE / "offers"
-        make_folder(folder)
-        ticket = stage(self, offer.name.encode())
-        claims: list[Path] = []
-        while True:
-            claims.append(folder / f"{xxhash.xxh3_64_hexdigest(change.encode())}.{len(claims)}")
-            try:
-                os.link(ticket, claims[-1])
-            except FileExistsError:
-                with suppress(FileNotFoundError, IsADirectoryError):
-                    os.unlink(offer.parent / os.path.basename(claims[-1].read_text(errors="replace").strip("\0")))
-            else:
-                ticket.unlink()
-                return claims
+        return compare_and_swap(self, self.folder, path, data, version)
 
     def replace_together(self, sources: dict[str, str], obsolete: Collection[str]) -> bool:
-        """Each path becomes a link through one link to a folder, which is switched. Then they are files again."""
-        self._settle()
-        switch = self.folder / _SWITCH
-        for path, source in sources.items():
-            self.copy(source, f"{_SWITCH}/new/{path}")
-        for path in (*sources, *obsolete):
-            with suppress(FileNotFoundError):
-                self.copy(path, f"{_SWITCH}/old/{path}")
-        write(self, f"{_SWITCH}/paths", "\0".join([*sources, *obsolete]).encode())
-        try:
-            self._link(switch / "current", switch / "old")
-        except OSError as error:
-            if error.errno not in (errno.EPERM, *_NO_LOCKS):
-                raise
-            self._settle()
-            return False
-        for path in (*sources, *obsolete):
-            self._link(self.folder / path, switch / "current" / path)
-        self._link(switch / "current", switch / "new")
-        self._settle()
-        return True
-
-    def _link(self, link: Path, target: Path) -> None:
-        make_folder(link.parent)
-        new = self.folder / _SWITCH / "link"
-        new.unlink(missing_ok=True)
-        new.symlink_to(os.path.relpath(target, link.parent))
-        os.replace(new, link)
-        sync(link.parent)
-
-    def _settle(self) -> None:
-        """End a switch on the side where it stands, also one that was killed."""
-        for path in filter(None, (self.read(f"{_SWITCH}/paths") or b"").decode().split("\0")):
-            if (link := self.folder / path).is_symlink():
-                self.copy(path, path) if link.exists() else link.unlink()
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self.folder / _SWITCH)
+        return switch_files(self, self.folder, sources, obsolete)
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -214,44 +127,57 @@ class DiskStorage:
 
     def remove_folder(self, folder: str) -> None:
         for parent, _, _ in os.walk(self.folder / folder, topdown=False):
-            with suppress(OSError):
+            with suppress(OSError):  # It still holds a file.
                 os.rmdir(parent)
 
     def abort_uploads(self) -> None:
-        """An unfinished file is a scratch file, which `working` removes."""
+        """Do nothing. On a disk, an unfinished file is a scratch file, which `working` deletes."""
 
     def working(self) -> AbstractContextManager[None]:
         return self._scratch.swept()
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """The kernel frees such a lock when its holder dies, so none is ever left to remove."""
+        """Hold an `flock`. The kernel releases it when its holder dies, so there is never a stale lock to remove."""
         make_folder(self.folder / PRIVATE)
         with (self.folder / PRIVATE / "run.lock").open("a+") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                lock.seek(0)
-                holder = lock.read() or "another process"
-                raise BusyError(f"{self.root} is in use by {holder}.", "Run again when that run has ended.") from None
-            except OSError as error:
-                if error.errno not in _NO_LOCKS:
-                    raise
-                log.warning(
-                    "%s has no file locks, so a second run would not be turned away until it commits", self.root
-                )
+            self._acquire(lock)
             lock.truncate(0)
-            with suppress(OSError):  # on a full disk, gc must still get the lock
+            with suppress(OSError):  # On a full disk, `gc` must still get the lock.
                 os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
             try:
                 yield
             finally:
                 lock.truncate(0)
                 with suppress(OSError):
-                    fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a forked child has it too
+                    fcntl.flock(lock, fcntl.LOCK_UN)  # Closing is not enough if a forked child has the file open too.
+
+    def _acquire(self, lock: IO[str]) -> None:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            holder = lock.read() or "another process"
+            raise BusyError(f"{self.root} is in use by {holder}.", "Run again when that run has ended.") from None
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+            # `swap` needs links or locks. Finding that out here spares the user a run that could never commit.
+            if not self._has_hard_links():
+                raise no_safe_commit(self.root) from None
+            log.warning("%s has no file locks, so a second run would not be turned away until it commits", self.root)
+
+    def _has_hard_links(self) -> bool:
+        source = stage(self, b"")
+        link = self.scratch()
+        try:
+            return try_hard_link(source, link)
+        finally:
+            source.unlink()
+            link.unlink(missing_ok=True)
 
 
-def _unless_gone(error: OSError) -> None:
-    """A folder that cannot be listed is not an empty one."""
+def _raise_unless_missing(error: OSError) -> None:
+    """`os.walk` ignores errors by default, so a folder that cannot be listed would look empty."""
     if not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise error

@@ -1,4 +1,4 @@
-"""From a path or a URL to its storage."""
+"""Choose the `Storage` implementation for a path or URL that the user gave."""
 
 from pipeline.errors import ConfigError
 from pipeline.remote import is_url
@@ -7,8 +7,9 @@ from pipeline.storage.storage import Storage
 
 
 def open_storage(root: str, key: str = "output.dir") -> Storage:
+    """Return the storage at `root`, which need not exist yet. `key` is the config key to name in an error."""
     if "::" in root:
-        raise ConfigError(f"{key}={root} holds `::`, which `datasets` cannot open.", "Choose another name.")
+        raise ConfigError(f"{key}={root} contains `::`, which `datasets` cannot open.", "Choose another name.")
     if root.startswith(("s3://", "s3a://")):
         from pipeline.storage.s3 import S3Storage
 

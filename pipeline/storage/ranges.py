@@ -1,9 +1,18 @@
-"""Read many small ranges of files in few requests."""
+"""Read many small byte ranges from a bucket in few requests.
+
+A shuffle reads thousands of small ranges, and each request to S3 costs time and money. Many of those ranges lie side
+by side in their file, although they are wanted at different times. So `read_joined` looks ahead:
+
+1. Take the next 512 MiB of wanted ranges.
+2. Sort them, and join neighbours into requests of about 4 MiB.
+3. Fetch those, and keep the bytes in a temporary file.
+4. Yield the ranges from that file, in the order in which they were wanted.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from pipeline.arrays import in_groups
 
@@ -13,6 +22,8 @@ _REQUEST_BYTES = 4 << 20
 
 
 class ByteRange(NamedTuple):
+    """The bytes of a file from `start` up to, but not including, `end`."""
+
     path: str
     start: int
     end: int
@@ -22,31 +33,58 @@ class ByteRange(NamedTuple):
         return self.end - self.start
 
 
-def read_joined(ranges: Iterable[ByteRange], fetch: Callable[[list[ByteRange]], Iterable[bytes]]) -> Iterator[bytes]:
-    """Ranges that lie side by side are fetched as one, and wait for their turn in a temporary file."""
+class _Request(NamedTuple):
+    """One range to fetch, and the adjacent wanted ranges that it is made of."""
+
+    joined: ByteRange
+    members: list[ByteRange]
+
+
+class _Buffered(NamedTuple):
+    """Where a wanted range lies in the temporary file. The size is smaller if the stored file was short."""
+
+    offset: int
+    size: int
+
+
+Fetch = Callable[[list[ByteRange]], Iterable[bytes]]
+
+
+def read_joined(ranges: Iterable[ByteRange], fetch: Fetch) -> Iterator[bytes]:
+    """Yield the bytes of each range, in order. `fetch` makes one request for each range that it is given."""
     for wanted in in_groups(ranges, attrgetter("size"), _READ_AHEAD_BYTES):
-        with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as file:
-            places: dict[ByteRange, tuple[int, int]] = {}
-            for runs in in_groups(_runs(wanted), lambda run: _whole(run).size, _IN_MEMORY_BYTES):
-                for run, data in zip(runs, fetch(list(map(_whole, runs))), strict=True):
-                    for own in run:
-                        first = own.start - run[0].start
-                        places[own] = file.tell(), file.write(data[first : first + own.size])
-            for offset, size in map(places.__getitem__, wanted):
-                file.seek(offset)
-                yield file.read(size)
+        with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as buffer:
+            buffered = _fetch_into(buffer, _join_neighbours(wanted), fetch)
+            for byte_range in wanted:
+                buffer.seek(buffered[byte_range].offset)
+                yield buffer.read(buffered[byte_range].size)
 
 
-def _runs(ranges: list[ByteRange]) -> list[list[ByteRange]]:
-    runs: list[list[ByteRange]] = []
-    for own in sorted(set(ranges)):
-        last = _whole(runs[-1]) if runs else None
-        if last and (last.path, last.end) == (own.path, own.start) and last.size < _REQUEST_BYTES:
-            runs[-1].append(own)
+def _join_neighbours(ranges: list[ByteRange]) -> list[_Request]:
+    requests: list[_Request] = []
+    for byte_range in sorted(set(ranges)):
+        if requests and _can_extend(requests[-1].joined, byte_range):
+            joined, members = requests.pop()
+            members.append(byte_range)
+            requests.append(_Request(joined._replace(end=byte_range.end), members))
         else:
-            runs.append([own])
-    return runs
+            requests.append(_Request(byte_range, [byte_range]))
+    return requests
 
 
-def _whole(run: list[ByteRange]) -> ByteRange:
-    return run[0]._replace(end=run[-1].end)
+def _can_extend(joined: ByteRange, following: ByteRange) -> bool:
+    is_adjacent = joined.path == following.path and joined.end == following.start
+    return is_adjacent and joined.size < _REQUEST_BYTES
+
+
+def _fetch_into(buffer: IO[bytes], requests: list[_Request], fetch: Fetch) -> dict[ByteRange, _Buffered]:
+    buffered = {}
+    for group in in_groups(requests, attrgetter("joined.size"), _IN_MEMORY_BYTES):
+        answers = fetch([request.joined for request in group])
+        for request, data in zip(group, answers, strict=True):
+            for member in request.members:
+                start = member.start - request.joined.start
+                offset = buffer.tell()
+                size = buffer.write(data[start : start + member.size])
+                buffered[member] = _Buffered(offset, size)
+    return buffered

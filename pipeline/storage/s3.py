@@ -1,41 +1,49 @@
-"""Storage in an S3 bucket."""
+"""`Storage` in an S3 bucket, through s3fs. The methods are documented in `storage.py`.
+
+An object appears atomically when its upload ends, so a write needs no rename. `swap` is S3's conditional write, with
+the ETag as the version. S3 cannot replace several objects in one step, and has no locks: see `lease.py`.
+
+Every request goes through `_request`, which retries it if the network fails. Requests are slow but independent, so
+the methods that take many paths send them from several threads.
+"""
 
 import io
+import math
 import os
-import socket
 import tempfile
-import threading
-import time
-import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
-import msgspec
-
-from pipeline.errors import BusyError, StorageError
+from pipeline.errors import StorageError
 from pipeline.progress import log
 from pipeline.remote import RemoteFile, filesystem, retry
+from pipeline.storage.lease import hold_lease
 from pipeline.storage.ranges import ByteRange, read_joined
-from pipeline.storage.sealed import decode_or_none
-from pipeline.storage.storage import PRIVATE, Entry, Scratch, Storage, is_running, stage, stream
-from pipeline.version import FORMAT_VERSION
+from pipeline.storage.storage import Entry, Scratch, stage, stream
 
 T = TypeVar("T")
-_REQUESTS_AT_ONCE = 32
-_KEYS_A_REQUEST = 1000
-_UPLOAD_CHUNK_BYTES = 16 << 20
-_MOST_PIECES = 10_000
-_LARGEST_PLAIN_COPY = 5 * 10**9
-# S3's 409, ConditionalRequestConflict, is not among these: it asks for another try.
+# One request. It is given the s3fs file system, and the object's full path as `bucket/key`.
+Request = Callable[[Any, str], T]
+_THREADS = 32
+_MIN_CHUNK_BYTES = 16 << 20
+# These three are limits of S3.
+_MAX_KEYS_PER_DELETE = 1000
+_MAX_CHUNKS_PER_UPLOAD = 10_000
+_MAX_SINGLE_COPY_BYTES = 5 * 10**9
+# The error codes that say that another writer came first. ConditionalRequestConflict is not one: it asks for a retry.
 _LOST_RACE = ("PreconditionFailed", "NoSuchKey")
-PATH = f"{PRIVATE}/lease.json"
-RENEW_SECONDS = 20
-EXPIRE_SECONDS = 120
+
+
+class _Upload(NamedTuple):
+    """An open multipart upload. `call` sends a request about it, and `etags` collects its chunks' ETags in order."""
+
+    call: Callable[..., Any]
+    etags: list[str]
 
 
 class S3Storage:
@@ -43,43 +51,31 @@ class S3Storage:
 
     def __init__(self, root: str) -> None:
         self.root = root.rstrip("/")
-        self._prefix = filesystem(self.root)[1]
+        _, self._prefix = filesystem(self.root)  # The URL without its scheme: `bucket/some/folder`.
         self._scratch = Scratch(Path(tempfile.gettempdir()))
 
-    def _request(self, path: str, action: Callable[[Any, str], T]) -> T:
-        key = f"{self._prefix}/{path}".rstrip("/")
-        return retry(f"{self.root}/{path}", lambda: action(filesystem(self.root)[0], key))
-
-    def _or_else(self, path: str, action: Callable[[Any, str], T], absent: T) -> T:
-        try:
-            return self._request(path, action)
-        except FileNotFoundError:
-            return absent
-
-    def _write(self, path: str, action: Callable[[Any, str], T]) -> T:
-        try:
-            return self._request(path, action)
-        except FileNotFoundError as error:
-            raise StorageError(f"Cannot write to {self.root}: {error}.", "Check that the bucket exists.") from None
-
     def read(self, path: str) -> bytes | None:
-        return self._or_else(path, lambda fs, key: bytes(fs.cat_file(key)), None)
+        return self._request_or(path, lambda fs, full_path: bytes(fs.cat_file(full_path)), if_missing=None)
 
     def read_many(self, paths: Iterable[str]) -> Iterator[bytes | None]:
         return _in_threads(self.read, paths)
 
     def read_ranges(self, ranges: Iterable[ByteRange]) -> Iterator[bytes]:
-        def read(wanted: ByteRange) -> bytes:
-            path, start, end = wanted
-            return self._or_else(path, lambda fs, key: bytes(fs.cat_file(key, start=start, end=end)), b"")
+        return read_joined(ranges, partial(_in_threads, self._read_range))
 
-        return read_joined(ranges, partial(_in_threads, read))
+    def _read_range(self, wanted: ByteRange) -> bytes:
+        def get(fs: Any, full_path: str) -> bytes:
+            return bytes(fs.cat_file(full_path, start=wanted.start, end=wanted.end))
+
+        return self._request_or(wanted.path, get, if_missing=b"")
 
     def read_versioned(self, path: str) -> tuple[bytes, str] | None:
-        # The ETag is taken first: if the object changes in between, a swap fails, which is safe.
-        version = self._or_else(path, lambda fs, key: str(fs.info(key).get("ETag", "")), "")
-        data = self.read(path) if version else None
-        return None if data is None else (data, version)
+        # The ETag is read first. If the object changes before its content is read, a later swap fails, which is safe.
+        etag = self._request_or(path, lambda fs, full_path: str(fs.info(full_path).get("ETag", "")), if_missing="")
+        data = self.read(path) if etag else None
+        if data is None:
+            return None
+        return data, etag
 
     def open(self, path: str) -> IO[bytes]:
         return io.BufferedReader(RemoteFile(f"{self.root}/{path}"))
@@ -93,18 +89,20 @@ class S3Storage:
             copy.unlink(missing_ok=True)
 
     def children(self, folder: str = "") -> list[str]:
-        def names(fs: Any, key: str) -> list[str]:
-            return sorted(filter(None, (name[len(key) :].strip("/") for name in fs.ls(key, detail=False))))
+        def list_names(fs: Any, full_path: str) -> list[str]:
+            names = [child[len(full_path) :].strip("/") for child in fs.ls(full_path, detail=False)]
+            return sorted(name for name in names if name)
 
-        return self._or_else(folder, names, [])
+        return self._request_or(folder, list_names, if_missing=[])
 
     def files(self, folder: str = "") -> dict[str, Entry]:
-        found: dict[str, Any] = self._or_else(folder, lambda fs, key: fs.find(key, detail=True), {})
-        return {
-            key[len(self._prefix) + 1 :]: Entry(info["size"], info["LastModified"].timestamp())
-            for key, info in found.items()
-            if not key.endswith("/")
-        }
+        objects: dict[str, Any]
+        objects = self._request_or(folder, lambda fs, full_path: fs.find(full_path, detail=True), if_missing={})
+        found = {}
+        for full_path, info in objects.items():
+            if not full_path.endswith("/"):  # Some tools mark a folder with an empty object of such a name.
+                found[full_path[len(self._prefix) + 1 :]] = Entry(info["size"], info["LastModified"].timestamp())
+        return found
 
     def scratch(self) -> Path:
         descriptor, name = tempfile.mkstemp(prefix=self._scratch.prefix(), dir=self._scratch.folder)
@@ -112,180 +110,188 @@ class S3Storage:
         return Path(name)
 
     def put(self, local: Path, path: str) -> None:
-        piece = _piece_bytes(local.stat().st_size)
-        self._write(path, lambda fs, key: fs.put_file(str(local), key, chunksize=piece, max_concurrency=2))
+        chunk_bytes = _chunk_bytes(local.stat().st_size)
+
+        def upload(fs: Any, full_path: str) -> None:
+            fs.put_file(str(local), full_path, chunksize=chunk_bytes, max_concurrency=2)
+
+        self._write_request(path, upload)
         local.unlink()
 
     def put_stream(self, blocks: Iterable[bytes], path: str, size: int) -> None:
-        """Not with `fs.open`, which publishes the partial object if an exception ends the write."""
-        with self._upload(path) as (call, tags):
-            for number, piece in enumerate(_in_pieces(blocks, _piece_bytes(size)), 1):
-                tags.append(call("upload_part", PartNumber=number, Body=piece)["ETag"])
-
-    @contextmanager
-    def _upload(self, path: str) -> Iterator[tuple[Callable[..., Any], list[str]]]:
-        """A way to make requests of a new upload, and the list for its pieces' ETags."""
-        start = partial(self._call, path, Key=f"{self._prefix}/{path}".partition("/")[2])
-        call = partial(start, UploadId=start("create_multipart_upload")["UploadId"])
-        tags: list[str] = []
-        try:
-            yield call, tags
-            pieces = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
-            call("complete_multipart_upload", MultipartUpload={"Parts": pieces})
-        except Exception:
-            call("abort_multipart_upload")
-            raise
-
-    def _call(self, path: str, operation: str, **arguments: object) -> Any:
-        return self._write(path, lambda fs, key: fs.call_s3(operation, Bucket=key.partition("/")[0], **arguments))
+        # `fs.open` is of no use here: it publishes the partial object if an exception ends the write.
+        with self._multipart_upload(path) as upload:
+            for number, chunk in enumerate(_equal_chunks(blocks, _chunk_bytes(size)), 1):
+                answer = upload.call("upload_part", PartNumber=number, Body=chunk)
+                upload.etags.append(answer["ETag"])
 
     def copy(self, source: str, path: str) -> None:
-        """s3fs would copy a large object in pieces of 50 MB, one at a time, and fail above 524 GB."""
-        size = self._write(source, lambda fs, key: int(fs.info(key)["size"]))
-        if size <= _LARGEST_PLAIN_COPY:
-            self._write(path, lambda fs, key: fs.cp_file(f"{self._prefix}/{source}", key))
-            return
-        step = _piece_bytes(size)
-        with self._upload(path) as (call, tags):
+        full_source = f"{self._prefix}/{source}"
+        size = self._write_request(source, lambda fs, full_path: int(fs.info(full_path)["size"]))
+        if size <= _MAX_SINGLE_COPY_BYTES:
+            self._write_request(path, lambda fs, full_path: fs.cp_file(full_source, full_path))
+        else:
+            self._copy_in_chunks(full_source, path, size)
 
-            def copy_piece(start: int) -> str:
-                origin = {
-                    "CopySource": f"{self._prefix}/{source}",
-                    "CopySourceRange": f"bytes={start}-{min(size, start + step) - 1}",
-                }
-                return str(call("upload_part_copy", PartNumber=start // step + 1, **origin)["CopyPartResult"]["ETag"])
+    def _copy_in_chunks(self, full_source: str, path: str, size: int) -> None:
+        """Copy a large object. s3fs would copy it in chunks of 50 MB, one at a time, and fail above 524 GB."""
+        chunk_bytes = _chunk_bytes(size)
+        with self._multipart_upload(path) as upload:
 
-            tags += _in_threads(copy_piece, range(0, size, step))
+            def copy_chunk(start: int) -> str:
+                last = min(size, start + chunk_bytes) - 1
+                answer = upload.call(
+                    "upload_part_copy",
+                    PartNumber=start // chunk_bytes + 1,
+                    CopySource=full_source,
+                    CopySourceRange=f"bytes={start}-{last}",
+                )
+                return str(answer["CopyPartResult"]["ETag"])
+
+            upload.etags.extend(_in_threads(copy_chunk, range(0, size, chunk_bytes)))
 
     def copy_many(self, sources: dict[str, str]) -> None:
         list(_in_threads(lambda path: self.copy(sources[path], path), sources))
 
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
-        def attempt(fs: Any, key: str) -> bool:
+        condition = {"IfMatch": version} if version else {"mode": "create"}
+
+        def put_if_unchanged(fs: Any, full_path: str) -> bool:
             try:
-                fs.pipe_file(key, data, **({"IfMatch": version} if version else {"mode": "create"}))
+                fs.pipe_file(full_path, data, **condition)
             except OSError as error:
-                code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-                if code not in _LOST_RACE and not isinstance(error, FileExistsError):
+                if not _is_lost_race(error):
                     raise
                 return False
             return True
 
-        # A retry loses the race against its own first attempt, if only the answer to that was lost.
-        return self._write(path, attempt) or self.read(path) == data
+        if self._write_request(path, put_if_unchanged):
+            return True
+        # If the write succeeded and only its answer was lost, the retry has lost the race against ourselves.
+        return self.read(path) == data
 
     def replace_together(self, sources: dict[str, str], obsolete: Collection[str]) -> bool:
         return False
 
     def delete(self, paths: Iterable[str]) -> None:
-        keys = ({"Key": f"{self._prefix}/{path}".partition("/")[2]} for path in paths)
-        list(_in_threads(self._delete_keys, iter(lambda: list(islice(keys, _KEYS_A_REQUEST)), [])))
+        list(_in_threads(self._delete_batch, _batches(paths, _MAX_KEYS_PER_DELETE)))
 
-    def _delete_keys(self, keys: list[dict[str, str]]) -> None:
-        def attempt(fs: Any, key: str) -> None:
-            bucket = key.partition("/")[0]
-            if len(keys) == 1:
-                fs.call_s3("delete_object", Bucket=bucket, **keys[0])
-            elif errors := fs.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": keys}).get("Errors"):
+    def _delete_batch(self, paths: list[str]) -> None:
+        objects = [{"Key": self._key(path)} for path in paths]
+
+        def send(fs: Any, full_path: str) -> None:
+            if len(objects) == 1:
+                fs.call_s3("delete_object", Bucket=self._bucket, **objects[0])
+                return
+            # This request succeeds even if some of its objects could not be deleted.
+            errors = fs.call_s3("delete_objects", Bucket=self._bucket, Delete={"Objects": objects}).get("Errors")
+            if errors:
                 raise OSError(f"{errors[0].get('Key')} was not deleted: {errors[0].get('Message')}")
 
-        self._or_else("", attempt, None)
+        self._request_or("", send, if_missing=None)
 
     def remove_folder(self, folder: str) -> None:
-        """A bucket has no folders."""
+        """Do nothing, since a bucket has no folders."""
 
     def abort_uploads(self) -> None:
-        """S3 charges for their pieces, and no listing of objects shows them.
+        """Abort all open multipart uploads. S3 charges for their chunks, and no listing of objects shows them.
 
         If one belongs to a task that is still running, that task starts its upload again.
         """
-        prefix = f"{self._prefix}/".partition("/")[2]
         try:
-            while uploads := self._call("", "list_multipart_uploads", Prefix=prefix).get("Uploads"):
+            while uploads := self._call("", "list_multipart_uploads", Prefix=self._key("")).get("Uploads"):
                 for upload in uploads:
                     self._call("", "abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
-        except StorageError as error:  # these requests need permissions of their own
+        except StorageError as error:  # These requests need permissions that the user may lack.
             log.warning("unfinished uploads were not removed: %s", error.message)
 
     def working(self) -> AbstractContextManager[None]:
         return self._scratch.swept()
 
     def exclusive(self) -> AbstractContextManager[None]:
-        return lease(self)
+        return hold_lease(self)
+
+    @property
+    def _bucket(self) -> str:
+        return self._prefix.partition("/")[0]
+
+    def _key(self, path: str) -> str:
+        """Return a file's key within the bucket."""
+        return f"{self._prefix}/{path}".partition("/")[2]
+
+    def _request(self, path: str, request: Request[T]) -> T:
+        """Send a request about `path`, with retries."""
+        full_path = f"{self._prefix}/{path}".rstrip("/")
+
+        def attempt() -> T:
+            # The file system is not kept in this object, which is pickled and sent to other processes.
+            fs, _ = filesystem(self.root)
+            return request(fs, full_path)
+
+        return retry(f"{self.root}/{path}", attempt)
+
+    def _request_or(self, path: str, request: Request[T], *, if_missing: T) -> T:
+        try:
+            return self._request(path, request)
+        except FileNotFoundError:
+            return if_missing
+
+    def _write_request(self, path: str, request: Request[T]) -> T:
+        """Send a request that writes. "Not found" then usually means that the bucket does not exist."""
+        try:
+            return self._request(path, request)
+        except FileNotFoundError as error:
+            raise StorageError(f"Cannot write to {self.root}: {error}.", "Check that the bucket exists.") from None
+
+    def _call(self, path: str, operation: str, **arguments: object) -> Any:
+        """Call an operation of the S3 API for which s3fs has no suitable method."""
+        return self._write_request(path, lambda fs, _: fs.call_s3(operation, Bucket=self._bucket, **arguments))
+
+    @contextmanager
+    def _multipart_upload(self, path: str) -> Iterator[_Upload]:
+        """Start an upload. It is completed when the block ends, and aborted if the block raises."""
+        call_on_object = partial(self._call, path, Key=self._key(path))
+        upload_id = call_on_object("create_multipart_upload")["UploadId"]
+        upload = _Upload(partial(call_on_object, UploadId=upload_id), [])
+        try:
+            yield upload
+            chunks = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(upload.etags, 1)]
+            upload.call("complete_multipart_upload", MultipartUpload={"Parts": chunks})
+        except Exception:
+            upload.call("abort_multipart_upload")
+            raise
 
 
-def _piece_bytes(size: int) -> int:
-    return max(_UPLOAD_CHUNK_BYTES, -(-size // _MOST_PIECES))
+def _is_lost_race(error: OSError) -> bool:
+    """Return whether a conditional write failed on its condition. s3fs keeps botocore's error as the cause."""
+    response = getattr(error.__cause__, "response", {})
+    return isinstance(error, FileExistsError) or response.get("Error", {}).get("Code") in _LOST_RACE
 
 
-def _in_pieces(blocks: Iterable[bytes], size: int) -> Iterator[bytes]:
-    """All but the last have one size, as Cloudflare R2 demands."""
-    held = bytearray()
+def _chunk_bytes(object_bytes: int) -> int:
+    """Return a chunk size with which an object of this size needs no more chunks than S3 allows."""
+    return max(_MIN_CHUNK_BYTES, math.ceil(object_bytes / _MAX_CHUNKS_PER_UPLOAD))
+
+
+def _equal_chunks(blocks: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """Cut a stream into chunks that all have one size, except the last. Cloudflare R2 accepts no others."""
+    buffer = bytearray()
     for block in blocks:
-        held += block
-        while len(held) > size:
-            yield bytes(held[:size])
-            del held[:size]
-    yield bytes(held)
+        buffer += block
+        while len(buffer) > size:
+            yield bytes(buffer[:size])
+            del buffer[:size]
+    yield bytes(buffer)
 
 
-def _in_threads(action: Callable[[Any], T], paths: Iterable[object]) -> Iterator[T]:
-    """In order, and only a few hundred ahead of the reader."""
-    rest = iter(paths)
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
-        while chunk := list(islice(rest, 8 * _REQUESTS_AT_ONCE)):
-            yield from threads.map(action, chunk)
+def _in_threads(action: Callable[[Any], T], items: Iterable[object]) -> Iterator[T]:
+    """Map `action` over the items in threads. Results come in order, and only a few hundred are held at a time."""
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for batch in _batches(items, 8 * _THREADS):
+            yield from threads.map(action, batch)
 
 
-class _Lease(msgspec.Struct):
-    holder: str
-    host: str
-    pid: int
-    renewed: float
-    format_version: int = FORMAT_VERSION
-
-    def is_live(self) -> bool:
-        is_fresh = abs(time.time() - self.renewed) <= EXPIRE_SECONDS
-        return is_fresh and (self.host != socket.gethostname() or is_running(self.pid))
-
-
-@contextmanager
-def lease(storage: Storage) -> Iterator[None]:
-    """A lock for object stores, which have none: an object that its holder keeps renewing.
-
-    It only spares work. Two holders can overlap (after a long pause, say), and then the conditional
-    commit still lets just one of them publish.
-    """
-    holder = uuid.uuid4().hex
-
-    def present() -> tuple[_Lease | None, str | None]:
-        stored = storage.read_versioned(PATH)
-        return (decode_or_none(stored[0], _Lease), stored[1]) if stored else (None, None)
-
-    def write(version: str | None) -> bool:
-        mine = _Lease(holder, socket.gethostname(), os.getpid(), time.time())
-        return storage.swap(PATH, msgspec.json.encode(mine), version)
-
-    def renew() -> None:
-        while not done.wait(RENEW_SECONDS):
-            with suppress(StorageError):
-                current, version = present()
-                if current and current.holder == holder:
-                    write(version)
-
-    other, version = present()
-    if (other and other.is_live()) or not write(version):
-        raise BusyError(
-            f"{storage.root} is in use by {f'process {other.pid} on {other.host}' if other else 'another run'}.",
-            f"Run again when that run has ended. If it was killed, its lease lapses within {EXPIRE_SECONDS} s.",
-        )
-    done = threading.Event()
-    threading.Thread(target=renew, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-        with suppress(StorageError):
-            current, _ = present()
-            if current and current.holder == holder:
-                storage.delete([PATH])
+def _batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch

@@ -1,4 +1,11 @@
-"""What a job needs from the place where its files lie. Paths are relative to that place."""
+"""The interface to the folder or bucket in which a job keeps its files.
+
+Any process may be killed at any moment, so no file is ever written in place. A writer fills a local *scratch file*
+and then moves it to its path in one step. A reader therefore sees a complete file, or none.
+
+A killed writer leaves its scratch file behind. The file's name says which process made it, so the next writer can
+tell that its owner is dead, and delete it. The second half of this module does that.
+"""
 
 import io
 import os
@@ -17,123 +24,180 @@ import xxhash
 
 from pipeline.storage.ranges import ByteRange
 
+# The subfolder for locks, scratch files and caches. No user reads it.
 PRIVATE = ".tokenmill"
-_PREFIX = "tokenmill-"
-# Of another machine's process, we know only that it has not written for so long.
+# We cannot see whether a process on another machine is alive. After this long without a write, it counts as dead.
 ABANDONED_SECONDS = 2 * 24 * 3600
+_SCRATCH_PREFIX = "tokenmill-"
+_BLOCK_BYTES = 1 << 20
 
 
 class Entry(NamedTuple):
+    """A file in a listing: its size in bytes, and the Unix time of its last change."""
+
     size: int
     modified: float
 
 
 class Storage(Protocol):
-    """A file is written elsewhere first and then put in place, so no reader sees part of one."""
+    """A folder on a disk, or a prefix in a bucket. All paths are relative to it, and use `/`."""
 
+    # The path or URL as the user gave it, for messages.
     root: str
 
     @property
     def folder(self) -> Path | None:
-        """Where other programs find the files on this machine, if they do."""
+        """The absolute path on this machine, or None for a bucket."""
 
     def read(self, path: str) -> bytes | None:
-        """The content, or None if there is no such file."""
+        """Return a file's content, or None if there is no such file."""
 
-    def read_many(self, paths: Iterable[str]) -> Iterator[bytes | None]: ...
+    def read_many(self, paths: Iterable[str]) -> Iterator[bytes | None]:
+        """Yield what `read` returns for each path, in order. A bucket is sent many requests at once."""
 
     def read_ranges(self, ranges: Iterable[ByteRange]) -> Iterator[bytes]:
-        """The bytes from a start to an end in each file. Fewer, or none, if the file is short or missing."""
+        """Yield the bytes of each range, in order. A file that is short or missing gives fewer bytes, or none."""
 
     def read_versioned(self, path: str) -> tuple[bytes, str] | None:
-        """The content, and the version to give to `swap`."""
+        """Return a file's content and the version to pass to `swap`, or None if there is no such file."""
 
-    def open(self, path: str) -> IO[bytes]: ...
+    def open(self, path: str) -> IO[bytes]:
+        """Open a file for reading. If it is missing, this or the first read raises FileNotFoundError."""
 
     def local(self, path: str) -> AbstractContextManager[Path]:
-        """A local file with this one's content, for reading it more than once."""
+        """Provide a local file with the same content, for a caller that reads it more than once."""
 
     def children(self, folder: str = "") -> list[str]:
-        """The names directly in a folder."""
+        """Return the sorted names of the files and folders directly inside a folder."""
 
     def files(self, folder: str = "") -> dict[str, Entry]:
-        """Every file below a folder, by its whole path."""
+        """List every file below a folder, at any depth. The keys are paths from the root, not from that folder."""
 
     def scratch(self) -> Path:
-        """The name for a new local file, to be given to `put`."""
+        """Return the path for a new scratch file, which the caller fills and then passes to `put`."""
 
     def put(self, local: Path, path: str) -> None:
-        """Move a scratch file into place, atomically and durably."""
+        """Move a scratch file to `path`, atomically and durably."""
 
     def put_stream(self, blocks: Iterable[bytes], path: str, size: int) -> None:
-        """The same for content that need not fit a local disk."""
+        """Write a file atomically that need not fit on a local disk. `size` is an upper bound of its length."""
 
     def copy(self, source: str, path: str) -> None:
-        """The same for a stored file that never changes, without reading it here."""
+        """Copy a stored file atomically. The copy may be a hard link, so neither must be edited in place."""
 
     def copy_many(self, sources: dict[str, str]) -> None:
-        """To each path from its source, in any order."""
+        """Copy several files, in any order. `sources` maps each new path to the path of its source."""
 
     def swap(self, path: str, data: bytes, version: str | None) -> bool:
-        """Write only if the file is still at `version`, or still absent if that is None. Needs no lock."""
+        """Compare and swap: write the file only if it is still at `version`, and return whether it was written.
 
-    def replace_together(self, sources: dict[str, str], obsolete: Collection[str]) -> bool:
-        """In one atomic step, give each path the content of a stored file, and delete the obsolete ones.
-
-        False if this storage cannot, and then nothing has changed.
+        A version of None means that the file must not exist yet. The caller need not hold `exclusive`.
         """
 
-    def delete(self, paths: Iterable[str]) -> None: ...
+    def replace_together(self, sources: dict[str, str], obsolete: Collection[str]) -> bool:
+        """Do `copy_many(sources)` and `delete(obsolete)` as one atomic step.
+
+        Returns False, and changes nothing, if this storage cannot do that.
+        """
+
+    def delete(self, paths: Iterable[str]) -> None:
+        """Delete files. A missing one is not an error."""
 
     def remove_folder(self, folder: str) -> None:
-        """Remove a folder that nobody writes to, unless it has files."""
+        """Remove a folder and its subfolders, as far as they hold no files."""
 
     def abort_uploads(self) -> None:
-        """Free what writers that were killed have left unfinished."""
+        """Free the space of uploads that killed writers have left unfinished."""
 
     def working(self) -> AbstractContextManager[None]:
-        """Held by anything that writes. It removes our scratch files, and those of dead processes."""
+        """Wrap any code that writes. It deletes dead processes' scratch files, and on exit the caller's too."""
 
     def exclusive(self) -> AbstractContextManager[None]:
-        """Spares two processes the same work: raises BusyError at once if taken. Only `swap` keeps data safe."""
+        """Hold the folder's lock, or raise BusyError at once if another process has it.
+
+        The lock only keeps two processes from doing the same work. It can lapse, or hold on one machine only, so it
+        is `swap` that keeps the data safe.
+        """
+
+
+def write(storage: Storage, path: str, content: bytes | Iterable[bytes]) -> None:
+    """Write a file atomically."""
+    storage.put(stage(storage, content), path)
 
 
 def stage(storage: Storage, content: bytes | Iterable[bytes]) -> Path:
+    """Write the content to a new scratch file, and return that file's path."""
     local = storage.scratch()
     with local.open("wb") as file:
         file.writelines([content] if isinstance(content, bytes) else content)
     return local
 
 
-def location_of(storage: Storage) -> str:
-    """The root in a form that holds from any working folder."""
-    return str(storage.folder or storage.root)
-
-
-def write(storage: Storage, path: str, content: bytes | Iterable[bytes]) -> None:
-    storage.put(stage(storage, content), path)
-
-
-def blocks_of(file: IO[bytes] | io.RawIOBase) -> Iterator[bytes]:
-    return iter(lambda: file.read(1 << 20), b"")
-
-
 def stream(storage: Storage, path: str) -> Iterator[bytes]:
+    """Yield a stored file's content in blocks."""
     with storage.open(path) as file:
         yield from blocks_of(file)
 
 
-@cache
-def _machine() -> str:
-    """Equal only for processes that see the same process ids. Containers can share a host's name."""
-    marks = [socket.gethostname()]
-    with suppress(OSError):
-        marks += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
-    return xxhash.xxh3_64_hexdigest(repr(marks).encode())
+def blocks_of(file: IO[bytes] | io.RawIOBase) -> Iterator[bytes]:
+    return iter(lambda: file.read(_BLOCK_BYTES), b"")
+
+
+def location_of(storage: Storage) -> str:
+    """Return the absolute path or the URL, which unlike `root` is valid from any working directory."""
+    return str(storage.folder or storage.root)
+
+
+class Scratch:
+    """A local folder for scratch files, which several processes may share.
+
+    A file is named `tokenmill-PROCESS-TAG-ANYTHING`. PROCESS comes from `this_process`, and TAG tells apart the
+    `Scratch` objects of one process.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._tag = uuid.uuid4().hex[:12]
+
+    def prefix(self) -> str:
+        """Return what the name of a new scratch file must start with."""
+        return f"{_SCRATCH_PREFIX}{this_process()}-{self._tag}-"
+
+    @contextmanager
+    def swept(self) -> Iterator[None]:
+        """Delete the files of dead processes before and after the block, and afterwards this object's too."""
+        self._sweep(include_ours=False)
+        try:
+            yield
+        finally:
+            self._sweep(include_ours=True)
+
+    def _sweep(self, *, include_ours: bool) -> None:
+        for path in self.folder.glob(f"{_SCRATCH_PREFIX}*.*-*-*"):
+            with suppress(OSError):  # The file may be gone already, or belong to another user.
+                is_ours = path.name.startswith(self.prefix())
+                if not (_is_abandoned(path) or (include_ours and is_ours)):
+                    continue
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
+
+
+def _is_abandoned(scratch_file: Path) -> bool:
+    process = scratch_file.name.split("-")[1]
+    return has_ended(process) or time.time() - scratch_file.stat().st_mtime > ABANDONED_SECONDS
 
 
 def this_process() -> str:
-    return f"{_machine()}.{os.getpid()}"
+    """Return a name for this process, `MACHINE.PID`, that is unique across machines."""
+    return f"{_machine_id()}.{os.getpid()}"
+
+
+def has_ended(process: str) -> bool:
+    """Return whether a process that `this_process` named is certainly dead. For another machine's, that is False."""
+    machine, _, pid = process.partition(".")
+    return machine == _machine_id() and pid.isdigit() and not is_running(int(pid))
 
 
 def is_running(pid: int) -> bool:
@@ -143,31 +207,13 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def has_ended(process: str) -> bool:
-    """Whether the process that `this_process` named is certain to write no more."""
-    machine, _, pid = process.partition(".")
-    return machine == _machine() and pid.isdigit() and not is_running(int(pid))
+@cache
+def _machine_id() -> str:
+    """Return an id that is equal only for processes that see the same process ids.
 
-
-class Scratch:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._tag = uuid.uuid4().hex[:12]
-
-    def prefix(self) -> str:
-        return f"{_PREFIX}{this_process()}-{self._tag}-"
-
-    @contextmanager
-    def swept(self) -> Iterator[None]:
-        self._sweep(own=False)
-        try:
-            yield
-        finally:
-            self._sweep(own=True)
-
-    def _sweep(self, *, own: bool) -> None:
-        for path in self.folder.glob(f"{_PREFIX}*.*-*-*"):
-            with suppress(OSError):  # it may be gone, or another user's
-                is_dead = has_ended(path.name.split("-")[1]) or time.time() - path.stat().st_mtime > ABANDONED_SECONDS
-                if is_dead or (own and path.name.startswith(self.prefix())):
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    The host name is not enough, because containers can share it. So the boot and the PID namespace count too.
+    """
+    identity = [socket.gethostname()]
+    with suppress(OSError):  # Only Linux has these files.
+        identity += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
+    return xxhash.xxh3_64_hexdigest(repr(identity).encode())

@@ -15,7 +15,7 @@ import pytest
 import pipeline
 from pipeline.errors import BusyError, ConfigError, TokenmillError
 from pipeline.output.output import Output
-from pipeline.storage import s3 as lease
+from pipeline.storage import lease
 from pipeline.storage.disk import DiskStorage
 from pipeline.storage.places import open_storage
 from pipeline.storage.s3 import S3Storage

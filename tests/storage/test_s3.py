@@ -9,7 +9,8 @@ import pytest
 import pipeline
 from pipeline import remote
 from pipeline.errors import BusyError, ConfigError, StorageError
-from pipeline.storage import s3 as lease
+from pipeline.storage import lease
+from pipeline.storage import s3 as s3_storage
 from pipeline.storage.places import open_storage
 from tests.support import formats, servers, texts
 from tests.support.mill import jsonl, until
@@ -165,9 +166,9 @@ def test_a_stream_of_many_pieces_arrives_whole_or_not_at_all(bucket, s3):
 
 
 def test_pieces_are_equal_and_few_enough_for_any_size(bucket, s3, monkeypatch):
-    assert lease._piece_bytes(2 * 10**12) * 10_000 >= 2 * 10**12
-    assert list(map(len, lease._in_pieces([b"a" * 7, b"b" * 2, b"c" * 9], 4))) == [4, 4, 4, 4, 2]
-    monkeypatch.setattr(lease, "_LARGEST_PLAIN_COPY", 100)
+    assert s3_storage._chunk_bytes(2 * 10**12) * 10_000 >= 2 * 10**12
+    assert list(map(len, s3_storage._equal_chunks([b"a" * 7, b"b" * 2, b"c" * 9], 4))) == [4, 4, 4, 4, 2]
+    monkeypatch.setattr(s3_storage, "_MAX_SINGLE_COPY_BYTES", 100)
     data = bytes(range(251)) * 80_000
     s3.pipe_file(f"{bucket}/a", data)
     open_storage(bucket).copy("a", "b")
