@@ -1,7 +1,22 @@
-"""Conversations as texts, and those as ids. It knows which tokens each span of a text became."""
+"""Render conversations as text, tokenize that, and find the tokens that each message became.
+
+The chat and preference encoders both use a `Renderer`, in up to three steps:
+
+1. `render` turns one record into the text of its rows. It notes the spans of characters that each message took, and
+   those to train on.
+2. `encode` tokenizes the rows of a whole batch at once.
+3. `token_spans` converts the spans from characters to tokens.
+
+Rendering first and tokenizing the whole text gives exactly the ids that the model sees when it is served. Tokenizing
+message by message would not, since tokens can merge across the border of two messages.
+
+A message may itself contain a special token's string, such as "<|im_end|>". That must stay ordinary text, or a user
+could forge a turn. Such a string is disguised with a stand-in character while the template runs (see
+`chat/literals.py`), and its row is tokenized separately.
+"""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,151 +40,229 @@ from pipeline.errors import TokenizerError
 from pipeline.tokenizer.engines.reference import Engine
 from pipeline.tokenizer.spec import Spec
 
+# The label of a span is the index of its message's role in this tuple, or else TRAINED.
 ROLES = ("system", "user", "assistant", "tool", "other")
 TRAINED = -1
-_ROLE_NUMBERS = {role: number for number, role in enumerate(ROLES)}
-_TURNS = [f"turns.{role}" for role in ROLES]
+_LABEL_OF_ROLE = {role: label for label, role in enumerate(ROLES)}
+_OTHER_ROLE = _LABEL_OF_ROLE["other"]
+# The names under which the statistics count the messages of each role.
+_TURN_EVENTS = [f"turns.{role}" for role in ROLES]
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
-    """A row. `edges` has the start and end of each span, and `kinds` its role's number or `TRAINED`.
+class RenderedRow:
+    """The text of one row, with labelled spans of its characters.
 
-    With `back`, the text has stand-ins for the special strings of its messages, which `literals` holds.
+    An answer usually has two spans, one for its role and one for training. With the prompt "Hi" and the answer "Yes",
+    `span_edges` is [0, 2, 2, 5, 2, 5], and `span_labels` says user, assistant and TRAINED.
     """
 
+    # The text as it was rendered, with any stand-in characters still in it.
     text: str
-    edges: list[int]
-    kinds: list[int]
     compared: Compared
-    literals: str = ""
-    back: dict[int, str] | None = None
+    # The start and the end of each span, in one flat list.
+    span_edges: list[int] = field(default_factory=list)
+    span_labels: list[int] = field(default_factory=list)
+    # The text in which the statistics count special tokens' strings. It has nothing that the template wrote, and is
+    # empty if the record is known to have no such string.
+    record_text: str = ""
+    # The `str.translate` table that turns the stand-in characters back, if the text has any.
+    stand_ins: dict[int, str] | None = None
 
     @property
-    def plain(self) -> str:
-        return self.text.translate(self.back) if self.back else self.text
+    def plain_text(self) -> str:
+        """The text with its real characters in place of the stand-ins."""
+        return self.text.translate(self.stand_ins) if self.stand_ins else self.text
 
 
 class Renderer:
-    """Without a `chat` format, a prompt and its completion are joined as they are."""
+    """Renders records with a chat template. If `chat` is None, it joins a prompt and its completion as they are."""
 
     def __init__(self, spec: Spec, options: EncoderOptions, chat: ChatFormat | None, masker: Masker) -> None:
         self._spec = spec
         self._options = options
         self._chat = chat
         self._masker = masker
-        self._maker = RowMaker(options.chat)
+        self._row_maker = RowMaker(options.chat)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the arguments. Each process builds its own caches."""
         return Renderer, (self._spec, self._options, self._chat, self._masker)
 
-    def no_template(self) -> TokenizerError:
-        is_off = self._options.chat.template == "none"
-        cause = "chat.template is none" if is_off else f"{self._spec.files.origin} has no chat template"
+    def render(self, record: Record, events: Counter[str], *, with_prompt: bool = False) -> list[RenderedRow]:
+        """Return the rows of one record, and count its messages in `events`.
+
+        A record has several rows if the template would drop part of an earlier answer, such as its reasoning.
+        `with_prompt` adds a first row with only the prompt, as a served model would be given it.
+        Raises `BadConversationError` if the record must be rejected.
+        """
+        talk = conversation(record)
+        for kind, description in talk.unplaced.items():
+            self._require_consent(kind, f"it has {description}, which would be left out")
+        try:
+            as_json = msgspec.json.encode((talk.messages, talk.tools, talk.variables))
+        except UnicodeEncodeError:
+            raise BadConversationError("it holds a lone surrogate, which is not Unicode text") from None
+
+        if self._chat:
+            rows = self._render_with_template(self._chat, talk, as_json, with_prompt)
+        else:
+            rows = self._join_without_template(talk, record, with_prompt)
+        for message in talk.messages:
+            label = _LABEL_OF_ROLE.get(message["role"], _OTHER_ROLE)
+            events[_TURN_EVENTS[label]] += 1
+        return rows
+
+    def encode(self, rows: list[RenderedRow], plain_texts: pa.Array, engine: Engine) -> Ragged:
+        """Tokenize a batch of rows. `plain_texts` has the `plain_text` of each."""
+        ids = engine.encode(plain_texts)
+        # The engine has turned the special strings inside messages into special tokens. Do those rare rows again.
+        corrected: dict[int, Ragged] = {}
+        for index, row in enumerate(rows):
+            if row.stand_ins:
+                corrected[index] = self._literals.encode([row.text], row.stand_ins)
+        if not corrected:
+            return ids
+        return ids.replace_rows(list(corrected), Ragged.joined(list(corrected.values())))
+
+    def token_spans(self, ids: Ragged, rows: list[RenderedRow], utf8_sizes: Ints, engine: Engine) -> tuple[Ints, Ints]:
+        """Return where every span of every row starts and ends, as indices into `ids.values`.
+
+        Fast engines report no offsets. But every token stands for a known number of bytes, so a running sum gives each
+        token's byte offset, and a span's tokens are those that overlap its bytes.
+        """
+        token_offsets = self._byte_offsets.places(ids)
+        row_offsets = token_offsets[ids.offsets]
+        sizes_agree = np.diff(row_offsets) == utf8_sizes
+
+        byte_edges: list[int] = []
+        for row, size_agrees in zip(rows, sizes_agree.tolist(), strict=True):
+            if size_agrees and not row.stand_ins and self._byte_offsets.keeps(row.text):
+                byte_edges += utf8_places(row.text, row.span_edges)
+            else:
+                # The tokenizer changes this text, for example by normalizing it, so its bytes are not the tokens'.
+                encode = partial(self._encode_like, row, engine)
+                byte_edges += self._byte_offsets.measure(row.text, row.span_edges, encode).tolist()
+
+        row_of_edge = np.repeat(np.arange(len(rows)), [len(row.span_edges) for row in rows])
+        edges = np.array(byte_edges, np.int64) + row_offsets[row_of_edge]
+        byte_starts = edges[0::2]
+        byte_ends = edges[1::2]
+        starts, ends = overlapping(token_offsets, byte_starts, byte_ends)
+
+        # Keep each span inside its row, and keep an empty span empty.
+        row_of_span = row_of_edge[0::2]
+        row_ends = ids.offsets[row_of_span + 1]
+        starts = np.clip(starts, ids.offsets[row_of_span], row_ends)
+        ends = np.where(byte_ends > byte_starts, np.clip(ends, starts, row_ends), starts)
+        return starts, ends
+
+    def missing_template_error(self) -> TokenizerError:
+        if self._options.chat.template == "none":
+            cause = "chat.template is none"
+        else:
+            cause = f"{self._spec.files.origin} has no chat template"
         return TokenizerError(
             f"Conversations need a chat template, and {cause}.",
             "Give the template of the model that you tune as chat.template=FILE.",
         )
 
+    def _render_with_template(
+        self, chat: ChatFormat, talk: Conversation, as_json: bytes, with_prompt: bool
+    ) -> list[RenderedRow]:
+        """`as_json` has the whole conversation in one string, which is quick to search."""
+        original = talk
+        pieces = pieces_of(talk)
+        compared = Compared.of(talk, pieces)
+
+        # Disguise special tokens' strings first. Then write those that masking put in place of personal data, which
+        # are meant to become tokens.
+        record_text = as_json.decode() if self._literals.found_in(as_json) else ""
+        stand_ins = None
+        if record_text and self._options.encode.special_tokens == "text":
+            talk, stand_ins = self._literals.hide(talk, record_text)
+        if any(marker.encode() in as_json for marker in self._masker.markers):
+            talk = self._with_mask_tokens(talk)
+        if talk is not original:
+            pieces = pieces_of(talk)
+
+        role_labels = [_LABEL_OF_ROLE.get(message["role"], _OTHER_ROLE) for message in talk.messages]
+        finder = chat.finder_for(talk)
+        rows: list[RenderedRow] = []
+        for row in self._row_maker.rows(finder, talk, pieces):
+            if stand_ins:
+                check_swapped_back(row.rendered.text, stand_ins)
+            edges: list[int] = []
+            labels = []
+            for message_index, start, end in row.rendered.passes:
+                edges += (start, end)
+                labels.append(role_labels[message_index])
+            for span in row.trained:
+                edges += span
+                labels.append(TRAINED)
+            if rows:
+                # Only a conversation's first row carries its text, so that it is compared and counted once.
+                rows.append(RenderedRow(row.rendered.text, compared.for_continuation(), edges, labels, "", stand_ins))
+            else:
+                rows.append(RenderedRow(row.rendered.text, compared, edges, labels, record_text, stand_ins))
+
+        if with_prompt:
+            variables = talk.variables | {"add_generation_prompt": True}
+            prompt = finder.render(replace(talk, messages=talk.messages[: talk.prompt_end], variables=variables))
+            rows.insert(0, RenderedRow(prompt.text, compared, stand_ins=stand_ins))
+        return rows
+
+    def _with_mask_tokens(self, talk: Conversation) -> Conversation:
+        """Replace the placeholders that masking left in a conversation with their special tokens' strings."""
+        messages, tools, variables = with_strings([talk.messages, talk.tools, talk.variables], self._masker.with_tokens)
+        return replace(talk, messages=messages, tools=tools, variables=variables)
+
+    def _join_without_template(self, talk: Conversation, record: Record, with_prompt: bool) -> list[RenderedRow]:
+        """Make one row of a prompt followed by its completion. Anything richer needs a template."""
+        if len(talk.messages) != 2 or talk.tools or isinstance(record.turns, list):
+            raise self.missing_template_error()
+        prompt, completion = (message["content"] for message in talk.messages)
+        completion_index = 1
+        if not completion:
+            raise BadConversationError("it has nothing to train on: the completion is empty")
+        if completion_index not in talk.trained and self._options.chat.train_on != "all":
+            raise BadConversationError("it has nothing to train on: the completion is marked as not to be learned")
+
+        pieces = pieces_of(talk)
+        # Reasoning that is written inside the completion is part of its text, and so is not lost.
+        inline_reasoning = Piece("reasoning", completion_index, IN_CONTENT)
+        for piece in pieces:
+            if piece.kind != "messages" and piece != inline_reasoning:
+                self._require_consent(piece.kind, f"only a chat template could write {piece.describe(talk)}")
+
+        text = prompt + completion
+        prompt_span = (0, len(prompt))
+        completion_span = (len(prompt), len(text))
+        row = RenderedRow(
+            text,
+            Compared.of(talk, pieces),
+            span_edges=[*prompt_span, *completion_span, *completion_span],
+            span_labels=[_LABEL_OF_ROLE["user"], _LABEL_OF_ROLE["assistant"], TRAINED],
+            record_text=text,
+        )
+        return [RenderedRow(prompt, row.compared), row] if with_prompt else [row]
+
+    def _require_consent(self, kind: str, loss: str) -> None:
+        """Reject a record that would lose something, unless `chat.allow_loss` lists that kind of loss."""
+        if kind not in self._options.chat.allow_loss:
+            raise BadConversationError(f"{loss}; consent with chat.allow_loss=[{kind}]")
+
+    def _encode_like(self, row: RenderedRow, engine: Engine, texts: list[str]) -> Ragged:
+        """Tokenize parts of a row's text in the way that the row itself was tokenized."""
+        if row.stand_ins:
+            return self._literals.encode(texts, row.stand_ins)
+        return engine.encode(arrays.strings(texts))
+
     @cached_property
-    def _offsets(self) -> ByteOffsets:
+    def _byte_offsets(self) -> ByteOffsets:
         return ByteOffsets(self._spec)
 
     @cached_property
     def _literals(self) -> Literals:
         assert self._chat is not None
         return Literals(self._spec, self._chat)
-
-    def texts(self, record: Record, events: Counter[str], *, with_prompt: bool = False) -> list[Text]:
-        """The record's rows. `with_prompt` puts before them what a served model would be given for the completion."""
-        talk = conversation(record)
-        for kind, what in talk.unplaced.items():
-            self._require_consent(kind, f"it has {what}, which would be left out")
-        try:
-            as_json = msgspec.json.encode((talk.messages, talk.tools, talk.variables))
-        except UnicodeEncodeError:
-            raise BadConversationError("it holds a lone surrogate, which is not Unicode text") from None
-        texts = self._render(talk, as_json, with_prompt) if self._chat else self._join(talk, record, with_prompt)
-        for message in talk.messages:
-            events[_TURNS[_ROLE_NUMBERS.get(message["role"], -1)]] += 1
-        return texts
-
-    def _require_consent(self, kind: str, loss: str) -> None:
-        if kind not in self._options.chat.allow_loss:
-            raise BadConversationError(f"{loss}; consent with chat.allow_loss=[{kind}]")
-
-    def _join(self, talk: Conversation, record: Record, with_prompt: bool) -> list[Text]:
-        if len(talk.messages) != 2 or talk.tools or isinstance(record.turns, list):
-            raise self.no_template()
-        prompt, completion = (message["content"] for message in talk.messages)
-        if not completion:
-            raise BadConversationError("it has nothing to train on: the completion is empty")
-        if 1 not in talk.trained and self._options.chat.train_on != "all":
-            raise BadConversationError("it has nothing to train on: the completion is marked as not to be learned")
-        for piece in pieces_of(talk):
-            if piece.kind != "messages" and piece != Piece("reasoning", 1, IN_CONTENT):
-                self._require_consent(piece.kind, f"only a chat template could write {piece.describe(talk)}")
-        text = prompt + completion
-        edges = [0, len(prompt), len(prompt), len(text), len(prompt), len(text)]
-        row = Text(text, edges, [1, 2, TRAINED], Compared.of(talk, pieces_of(talk)), text)
-        return [Text(prompt, [], [], row.compared), row] if with_prompt else [row]
-
-    def _render(self, talk: Conversation, as_json: bytes, with_prompt: bool) -> list[Text]:
-        assert self._chat is not None
-        pieces = pieces_of(talk)
-        compared = Compared.of(talk, pieces)
-        literals = as_json.decode() if self._literals.found_in(as_json) else ""
-        back = None
-        given = talk
-        if literals and self._options.encode.special_tokens == "text":
-            talk, back = self._literals.hide(talk, literals)
-        if any(stand_in.encode() in as_json for stand_in in self._masker.markers):
-            parts = with_strings([talk.messages, talk.tools, talk.variables], self._masker.with_tokens)
-            talk = replace(talk, messages=parts[0], tools=parts[1], variables=parts[2])
-        roles = [_ROLE_NUMBERS.get(message["role"], len(ROLES) - 1) for message in talk.messages]
-        finder = self._chat.finder_for(talk)
-        texts: list[Text] = []
-        for row in self._maker.rows(finder, talk, pieces if talk is given else pieces_of(talk)):
-            passes = row.rendered.passes
-            if back:
-                check_swapped_back(row.rendered.text, back)
-            edges = [edge for span in (*passes, *row.trained) for edge in span[-2:]]
-            kinds = [roles[index] for index, _, _ in passes] + [TRAINED] * len(row.trained)
-            own = (compared.following(), "") if texts else (compared, literals)
-            texts.append(Text(row.rendered.text, edges, kinds, *own, back))
-        if not with_prompt:
-            return texts
-        variables = talk.variables | {"add_generation_prompt": True}
-        prompt = finder.render(replace(talk, messages=talk.messages[: talk.prompt_end], variables=variables))
-        return [Text(prompt.text, [], [], compared, "", back), *texts]
-
-    def encode(self, texts: list[Text], column: pa.Array, engine: Engine) -> Ragged:
-        """`column` has their plain form."""
-        ids = engine.encode(column)
-        rows = [row for row, text in enumerate(texts) if text.back]
-        own = [self._literals.encode([texts[row].text], texts[row].back or {}) for row in rows]
-        return ids.replace_rows(rows, Ragged.joined(own)) if rows else ids
-
-    def spans(self, ids: Ragged, texts: list[Text], sizes: Ints, engine: Engine) -> tuple[Ints, Ints]:
-        """The tokens of each span of each text, among all the batch's tokens."""
-        offsets = self._offsets
-        places = offsets.places(ids)
-        edges: list[int] = []
-        starts = places[ids.offsets]
-        for text, is_even in zip(texts, (np.diff(starts) == sizes).tolist(), strict=True):
-            if is_even and not text.back and offsets.keeps(text.text):
-                edges += utf8_places(text.text, text.edges)
-            else:
-                encode = (
-                    partial(self._literals.encode, back=text.back)
-                    if text.back
-                    else lambda t: engine.encode(arrays.strings(t))
-                )
-                edges += offsets.measure(text.text, text.edges, encode).tolist()
-        owners = np.repeat(np.arange(len(texts)), [len(text.edges) for text in texts])
-        found = np.array(edges, np.int64) + starts[owners]
-        firsts, ends = overlapping(places, found[0::2], found[1::2])
-        low = ids.offsets[owners[0::2]]
-        high = ids.offsets[owners[0::2] + 1]
-        firsts = np.clip(firsts, low, high)
-        return firsts, np.where(found[1::2] > found[0::2], np.clip(ends, firsts, high), firsts)

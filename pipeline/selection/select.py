@@ -207,7 +207,7 @@ def _documents(rows: pa.RecordBatch, sources: Sources, source: int, metadata: li
     ids = Ragged.of(rows[IDS])
     tokens = {IDS: ids.values.astype(sources.dtypes[IDS], copy=False)}
     for column in sources.columns:
-        if column in sources.inputs[source].encoder.columns:
+        if column in sources.inputs[source].encoder.token_columns:
             tokens[column.name] = Ragged.of(rows[column.name]).values
         else:
             tokens[column.name] = np.full(len(ids.values), column.absent, column.dtype)

@@ -12,8 +12,8 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Mask, Ragged, in_groups
 from pipeline.config import MixConfig, MixSource
 from pipeline.corpus.listing.names import matches_within
-from pipeline.encoders import ENCODERS
-from pipeline.encoders.encoder import Encoder
+from pipeline.encoders import reader_of
+from pipeline.encoders.reader import RowReader
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.output.columns import COMPARED, CONTEXT, DIGEST, IDS, LOSS_MASK, PAIR_PARTS, QUESTION, WORDS, TokenColumn
 from pipeline.output.derived import Origin
@@ -48,8 +48,8 @@ class MixInput:
         return Origin(self.name, storage.root, manifest.snapshot, manifest.fingerprint, manifest.recipe.id, location)
 
     @property
-    def encoder(self) -> type[Encoder]:
-        return ENCODERS[self.snapshot.manifest.encoder.name]
+    def encoder(self) -> RowReader:
+        return reader_of(self.snapshot)
 
     @property
     def is_chat(self) -> bool:
@@ -141,7 +141,7 @@ class MixInput:
 
     def trained(self, rows: pa.RecordBatch, lengths: Ints) -> Ints:
         """How many of the first so many tokens of each row have a loss."""
-        column = next((c.name for c in self.encoder.columns if c in (LOSS_MASK, PAIR_PARTS)), None)
+        column = next((c.name for c in self.encoder.token_columns if c in (LOSS_MASK, PAIR_PARTS)), None)
         if column is None:
             return lengths
         masks = Ragged.of(rows[column])
@@ -221,10 +221,10 @@ class Sources:
         for one, other in combinations(self.inputs, 2):
             both = f"The sources {one.name} and {other.name}"
             ours, theirs = (source.snapshot.manifest for source in (one, other))
-            if (PAIR_PARTS in one.encoder.columns) != (PAIR_PARTS in other.encoder.columns):
+            if (PAIR_PARTS in one.encoder.token_columns) != (PAIR_PARTS in other.encoder.token_columns):
                 raise RefusedError(f"{both} do not both hold preference pairs.", "Pack each kind by itself.")
             is_alike = ours.recipe.framing.replace("?", "") == theirs.recipe.framing.replace("?", "")
-            if mix.same_framing and one.encoder is other.encoder and not is_alike:
+            if mix.same_framing and ours.encoder.name == theirs.encoder.name and not is_alike:
                 raise RefusedError(
                     f"{both} have different BOS or EOS tokens: `{ours.recipe.framing}` and `{theirs.recipe.framing}`.",
                     "Tokenize both with the same encode.* keys, or set mix.same_framing=false.",
@@ -252,7 +252,7 @@ class Sources:
 
     @cached_property
     def columns(self) -> list[TokenColumn]:
-        return list(dict.fromkeys(column for source in self.inputs for column in source.encoder.columns))
+        return list(dict.fromkeys(column for source in self.inputs for column in source.encoder.token_columns))
 
     @cached_property
     def dtypes(self) -> dict[str, str]:
