@@ -4,12 +4,15 @@ Each function takes the JSON of such a file, and raises ValueError if that is da
 only other files can show that.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
 
+from pipeline.errors import DamagedError
 from pipeline.output.recipe import Recipe
-from pipeline.storage.storage import Storage
+from pipeline.storage.sealed import decode, decode_or_none
+from pipeline.storage.storage import PRIVATE, Storage
 
 Json = dict[str, Any]
 _MANIFEST = "manifest.json"
@@ -77,3 +80,74 @@ def is_corrected(saved: Recipe, present: Recipe) -> bool:
     """Whether the saved recipe is the present one, from before framing spared a text's own BOS or end of turn."""
     framing = present.framing.replace("? ", " ").replace("??", "?")
     return saved == Recipe(present.entries | {"framing": framing})
+
+
+# Formats 1 and 2 kept takedowns in three places: the purged names in purged.json, the names that were only blocked in
+# the units' receipts, and the checksums of both in this folder. The first run that finds them joins them in the ledger.
+_BLOCKED_CHECKSUMS = f"{PRIVATE}/blocked"
+
+
+class _PurgeRecord(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """purged.json in formats 1 and 2. `removed` has those of the `listed` name hashes that matched a record."""
+
+    format_version: int = 1
+    id_field: str = "id"
+    recipes: list[str] = []
+    listed: list[str] = []
+    removed: list[str] = []
+    held: dict[int, str] = {}
+    unchecked: list[int] = []
+    renamed: list[int] = []
+
+
+class _ChecksumFile(msgspec.Struct, forbid_unknown_fields=True):
+    """For each name hash, the checksums of the document's text and of its tokens, mixed, with their lengths."""
+
+    rows: dict[str, dict[str, int]]
+
+
+def ledger(data: bytes) -> Json:
+    """Return the fields of today's ledger, given the content of purged.json in format 1 or 2."""
+    record = decode(data, _PurgeRecord)
+    entries: Json = {name: {"state": "purged"} for name in record.listed}
+    for name in entries.keys() & record.removed:
+        entries[name]["matched_as"] = "id"
+    return {
+        "id_field": record.id_field,
+        "entries": entries,
+        "affected_snapshots": record.held,
+        "snapshots_with_copies": record.renamed,
+        "unchecked_snapshots": record.unchecked,
+        "searchable_recipes": record.recipes,
+    }
+
+
+def blocked_checksums(storage: Storage, names: Collection[str]) -> dict[str, Json]:
+    """Return the fields of a ledger entry for each of these name hashes that format 2 has checksums of."""
+    paths = list(storage.files(_BLOCKED_CHECKSUMS)) if names else []
+    entries: dict[str, Json] = {}
+    for path, data in zip(paths, storage.read_many(paths), strict=True):
+        stored = decode_or_none(data, _ChecksumFile)
+        if stored is None:
+            raise DamagedError(
+                f"{storage.root}/{path} is damaged. It has checksums by which copies of purged documents are known.",
+                "Restore it from a backup. If you delete it, such copies may get into the output.",
+            )
+        for name, checksums in stored.rows.items():
+            if name not in names:
+                continue
+            entry = entries.setdefault(name, {"matched_as": "id", "texts": {}, "tokens": {}})
+            # Nothing says which checksum is of a text and which of tokens, so each is tried as both.
+            entry["texts"] |= checksums
+            entry["tokens"] |= checksums
+            if path.startswith(f"{_BLOCKED_CHECKSUMS}/by-place/"):
+                entry["matched_as"] = "row"
+    return entries
+
+
+def delete_blocked_checksums(storage: Storage) -> None:
+    """Delete the checksum files of format 2, once the ledger has their content."""
+    paths = storage.files(_BLOCKED_CHECKSUMS)
+    if paths:
+        storage.delete(paths)
+        storage.remove_folder(_BLOCKED_CHECKSUMS)

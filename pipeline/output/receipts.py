@@ -17,6 +17,7 @@ from pipeline.corpus.reader import Segment
 from pipeline.corpus.shard import Identity
 from pipeline.corpus.units import Unit
 from pipeline.output import legacy
+from pipeline.output.ledger import Entries
 from pipeline.output.recipe import digest
 from pipeline.storage.parts import Part
 from pipeline.storage.sealed import decode_or_none
@@ -31,14 +32,15 @@ _SIGNATURE = re.compile(rf"{SIGNATURES}/({_ID}\.[0-9a-f]{{16}})\.\w+-[0-9a-f]{{8
 _MOST_ALIASES = 16
 
 
-class UnitReceipt(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """`counts` is left as JSON, since planning reads many receipts and needs none of it. It may be null.
+class UnitReceipt(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The last file that is written for a unit, and the proof that the unit is complete.
 
-    `blocked` has the hashes of the ids of the records that a blocklist kept out, and `unusable` those
-    of the records that the encoder rejected.
+    `counts` is left as JSON, since planning reads many receipts and needs none of it. It may be null. Empty fields are
+    not stored, so that earlier releases can still read an output without takedowns.
     """
 
-    format_version: int = FORMAT_VERSION
+    # A default that comes from a function is stored, even with `omit_defaults`.
+    format_version: int = msgspec.field(default_factory=lambda: FORMAT_VERSION)
     unit: str
     engine: str
     sources: dict[str, Identity]
@@ -46,7 +48,12 @@ class UnitReceipt(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     rejects: Part | None
     counts: msgspec.Raw
     segment: Segment | None = None
+    # The name hashes of the records that were dropped because their name is listed.
     blocked: list[str] = []
+    # The checksums of those records, and of the records that were dropped as copies, for the ledger.
+    dropped_by_name: Entries = {}
+    dropped_copies: Entries = {}
+    # The name hashes and text checksums of the records that the encoder rejected.
     unusable: list[str] = []
 
     def files(self) -> list[Part]:
