@@ -115,7 +115,8 @@ bench: $(VENV)/.dev $(ORACLE)/.installed ## Time us and our peers on CORPUS and 
 	$(BIN)/python scripts/bench/bench.py --corpus "$$CORPUS" --prose "$$PROSE" \
 		--oracle $(ORACLE)/bin/python --tokenizers ../shared/recent-tokenizers ../shared/real-tokenizers $(ARGS)
 
-docs: $(VENV)/.installed ## Regenerate docs/rules.md
+docs: $(VENV)/.installed ## Regenerate docs/configuration.md and docs/rules.md
+	$(BIN)/python -m pipeline.config.page > docs/configuration.md
 	$(BIN)/python -m pipeline.rules.page > docs/rules.md
 
 clean: ## Remove environments and caches; never a corpus or an output

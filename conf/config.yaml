@@ -1,4 +1,4 @@
-# Keys, types and defaults are the dataclasses in pipeline/config.py (registered as `schema`).
+# Keys, types and defaults are the dataclasses in pipeline/config/ (registered as `schema`).
 defaults:
   - schema
   - tokenizer: whitespace-32k

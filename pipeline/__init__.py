@@ -1,13 +1,17 @@
 """tokenmill: text corpora in, exact training tokens out.
 
-These names are the public Python API. Each is imported on first use, so that `pipeline.load`
-does not pay for the tokenizer, nor the command line for `datasets`.
+The names in `__all__` are the public Python API, which `docs/python.md` describes. Each command is a function that
+takes a `Config`, and `load` opens an output as a dataset.
+
+The functions are imported on first use, by the module's `__getattr__`. So `pipeline.load` does not pay for importing
+the tokenizer libraries, and the command line does not pay for importing `datasets`.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pipeline.config import (
+    COMMANDS,
     ChatConfig,
     CompareConfig,
     Config,
@@ -83,19 +87,12 @@ __all__ = [
     "validate",
     "verify",
 ]
-# The `stats` command's function is `statistics`, because `pipeline.stats` is a package.
-_STAGES = {
-    "tokenize": ("run", "tokenize", "plan", "train", "validate"),
-    "derive": ("select", "pack", "export"),
-    "inspect": ("show", "statistics", "compare"),
-    "maintain": ("gc", "pin", "unpin", "verify"),
-    "purge": ("purge",),
-    "load": ("load",),
-}
+_LAZY_FUNCTIONS = ["pipeline.stages.load.load", *(command.function for command in COMMANDS.values())]
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _STAGES.items():
-        if name in names:
-            return getattr(import_module(f"pipeline.stages.{module}"), name)
+    for path in _LAZY_FUNCTIONS:
+        module, _, function = path.rpartition(".")
+        if function == name:
+            return getattr(import_module(module), function)
     raise AttributeError(f"module 'pipeline' has no attribute {name!r}")

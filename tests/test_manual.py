@@ -9,8 +9,7 @@ import pytest
 
 import pipeline
 from pipeline import errors
-from pipeline.cli.commands import COMMANDS
-from pipeline.config import flatten
+from pipeline.config import COMMANDS, flatten
 from tests.support import formats, needs
 from tests.support.manual import ANSWERS, follow, lay_out_inputs
 from tests.support.mill import Mill, jsonl

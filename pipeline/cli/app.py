@@ -1,80 +1,139 @@
-"""From the words of a command line to an exit code."""
+"""Run one command line, from its words to an exit code.
+
+1. `--help` and `--version` are answered at once, before any large library is imported.
+2. A child process parses the words and runs Hydra, which gives one `Config` for each job. There are several jobs only
+   in a sweep. Meanwhile this process imports the libraries that a run needs.
+3. The command's function is called with each `Config`, and its result is printed as text or as JSON.
+
+An expected failure is printed as a message without a traceback, and has the exit code of its class in `errors.py`. A
+signal gives 128 plus its number, as in a shell. The imports inside functions keep steps 1 and 2 fast.
+"""
 
 import json
 import logging
 import os
-import pickle
 import signal
 import sys
-from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from typing import Any, NoReturn, TypeVar
+from typing import NamedTuple, NoReturn
 
 import pipeline
-from pipeline.cli.commands import COMMANDS, command_help, help_text
-from pipeline.config import Config
-from pipeline.errors import ConfigError, TokenmillError, WorkerError, from_os_error, printable
+from pipeline.cli.forked import run_in_subprocess
+from pipeline.config import COMMANDS, Config
+from pipeline.errors import ConfigError, TokenmillError, from_os_error, printable
 from pipeline.progress import log, log_to_stderr
 from pipeline.version import FORMAT_VERSION
 
-T = TypeVar("T")
 
+class _Request(NamedTuple):
+    """What a command line asks for."""
 
-class _Termination:
-    """Makes SIGTERM act as Ctrl-C does. Native code such as Ray's passes on no other exception from a signal."""
-
-    has_come = False
-
-    def __call__(self, *_: object) -> NoReturn:
-        self.has_come = True
-        raise KeyboardInterrupt
-
-
-def _stop_again(lost: "sys.UnraisableHookArgs") -> None:
-    """Python drops an exception that a signal raises inside a callback, such as those around a fork."""
-    if isinstance(lost.exc_value, KeyboardInterrupt):
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.01)  # starting a thread would wait, and the signal be lost in here
-    else:
-        sys.__unraisablehook__(lost)
+    command: str
+    is_sweep: bool
+    configs: list[Config]
 
 
 def run_command_line(words: list[str]) -> int:
-    if not words or words[0] == "help" or {"-h", "--help"} & set(words):
-        print(next((command_help(word) for word in words if word in COMMANDS), None) or help_text(), end="")
+    """Do what the words after `tokenmill` say, and return the exit code."""
+    if not words or words[0] == "help" or "-h" in words or "--help" in words:
+        _print_help(words)
         return 0 if words else ConfigError.exit_code
     if "--version" in words:
         print(f"tokenmill {pipeline.__version__}")
         return 0
-    termination = _Termination()
-    signal.signal(signal.SIGTERM, termination)
-    sys.unraisablehook = _stop_again
+
+    sigterm = _SigtermHandler()
+    signal.signal(signal.SIGTERM, sigterm)
+    sys.unraisablehook = _repeat_lost_interrupt
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log_to_stderr()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        return _run(words)
+        request = run_in_subprocess(partial(_read_request, words), meanwhile=_import_libraries)
+        return _run_jobs(request)
     except TokenmillError as error:
+        # There may be no `Config` to ask for the format.
         if "format=json" in words:
-            print(json.dumps(_as_result(error), indent=1))
-        return _fail(error)
+            print(json.dumps(_error_as_result(error), indent=1))
+        return _report(error)
     except KeyboardInterrupt:
         print("\nStopped. Finished parts are kept: run the same command to go on.", file=sys.stderr)
-        return 128 + (signal.SIGTERM if termination.has_come else signal.SIGINT)
-    except BrokenPipeError:  # as with `| head`
+        return 128 + (signal.SIGTERM if sigterm.was_received else signal.SIGINT)
+    except BrokenPipeError:
+        # The reader has left, as `| head` does. What is still buffered goes nowhere, so that flushing cannot fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
-        return _fail(from_os_error(error))
+        return _report(from_os_error(error))
 
 
-def _fail(error: TokenmillError) -> int:
+def _print_help(words: list[str]) -> None:
+    from pipeline.cli.help import command_help, overview_help
+
+    commands = [word for word in words if word in COMMANDS]
+    print(command_help(commands[0]) if commands else overview_help(), end="")
+
+
+def _read_request(words: list[str]) -> _Request:
+    """Parse the command line, run Hydra, and warn of keys without effect. This runs in the child process."""
+    from pipeline.cli.arguments import parse_arguments
+    from pipeline.cli.compose import compose
+    from pipeline.cli.keys import check_sweep, idle_keys
+
+    arguments = parse_arguments(words)
+    configs = compose(arguments)
+    check_sweep(arguments.command, configs)
+    warnings = []
+    for config in configs:
+        warnings += idle_keys(arguments.command, arguments.keys, config)
+    for warning in dict.fromkeys(warnings):  # The jobs of a sweep mostly have the same ones.
+        log.warning("%s", warning)
+    return _Request(arguments.command, arguments.multirun, configs)
+
+
+def _import_libraries() -> None:
+    """Load what a run will need. This takes about as long as Hydra does in the child."""
+    for module in ("pipeline.cli.text", "pipeline.stages.tokenize", "pyarrow.parquet", "pyarrow.compute", "gigatoken"):
+        import_module(module)
+    import_module("pipeline.report.html").template()
+
+
+def _run_jobs(request: _Request) -> int:
+    """Run each job and print its result. One that fails stops no other, and the first failure sets the exit code."""
+    from pipeline.cli.text import as_json, as_text, exit_code
+
+    function = getattr(pipeline, COMMANDS[request.command].function_name)
+    results: list[object] = []
+    codes = []
+    for config in request.configs:
+        try:
+            result = function(config)
+        except (TokenmillError, OSError) as cause:
+            error = from_os_error(cause) if isinstance(cause, OSError) else cause
+            codes.append(_report(error))
+            results.append(_error_as_result(error))
+            continue
+        codes.append(exit_code(result))
+        results.append(result)
+        if config.format != "json":
+            print(as_text(request.command, result, config), flush=True)
+
+    # JSON is printed last, because the whole of stdout must be one value.
+    if request.configs and request.configs[0].format == "json":
+        print(as_json(results if request.is_sweep else results[0]), flush=True)
+    failures = [code for code in codes if code]
+    return failures[0] if failures else 0
+
+
+def _report(error: TokenmillError) -> int:
+    """Print an error, and return its exit code."""
     print(f"error: {printable(str(error))}", file=sys.stderr)
     return error.exit_code
 
 
-def _as_result(error: TokenmillError) -> dict[str, object]:
+def _error_as_result(error: TokenmillError) -> dict[str, object]:
+    """Return what `format=json` prints in place of a result."""
     return {
         "format_version": FORMAT_VERSION,
         "error": error.message,
@@ -83,81 +142,28 @@ def _as_result(error: TokenmillError) -> dict[str, object]:
     }
 
 
-def _read(words: list[str]) -> tuple[str, bool, list[Config]]:
-    from pipeline.cli.arguments import parse_arguments
-    from pipeline.cli.compose import compose
-    from pipeline.cli.keys import check_sweep, idle_keys
+class _SigtermHandler:
+    """Makes SIGTERM act as Ctrl-C does, and remembers that it came, for the exit code.
 
-    arguments = parse_arguments(words)
-    configs = compose(arguments)
-    check_sweep(arguments.command, configs)
-    for warning in dict.fromkeys(w for config in configs for w in idle_keys(arguments.command, arguments.keys, config)):
-        log.warning("%s", warning)
-    return arguments.command, arguments.multirun, configs
-
-
-def _warm_up() -> None:
-    """Load what a run needs, which takes about as long as Hydra does."""
-    for module in ("pipeline.cli.text", "pipeline.stages.tokenize", "pyarrow.parquet", "pyarrow.compute", "gigatoken"):
-        import_module(module)
-    import_module("pipeline.report.html").template()
-
-
-def _run(words: list[str]) -> int:
-    command, multirun, configs = aside(partial(_read, words), meanwhile=_warm_up)
-    from pipeline.cli.text import as_json, as_text, exit_code
-
-    stage = getattr(pipeline, "statistics" if command == "stats" else command)
-    results: list[Any] = []
-    codes = [0]
-    for config in configs:  # one job of a sweep may fail, and the others still run
-        try:
-            result = stage(config)
-        except (TokenmillError, OSError) as cause:
-            error = from_os_error(cause) if isinstance(cause, OSError) else cause
-            codes.append(_fail(error))
-            results.append(_as_result(error))
-            continue
-        codes.append(exit_code(result))
-        results.append(result)
-        if config.format != "json":
-            print(as_text(command, result, config), flush=True)
-    if configs and configs[0].format == "json":
-        print(as_json(results if multirun else results[0]), flush=True)
-    return next(filter(None, codes), 0)
-
-
-def aside(function: Callable[[], T], *, meanwhile: Callable[[], object]) -> T:
-    """Call a function in a forked process.
-
-    Hydra runs there: it changes `sys.argv`, the environment and the YAML loader, and takes as long to
-    import as our own libraries do. A thread would neither contain the one nor overlap the other.
-
-    The result of `function`, or its exception. The child ends by itself, even if we are killed.
+    It has no exception of its own, because native code such as Ray's passes on only `KeyboardInterrupt` from a signal.
     """
-    reading, writing = os.pipe()
-    child = os.fork()
-    if not child:
-        try:
-            os.close(reading)
-            outcome: object
-            try:
-                outcome = function()
-            except BaseException as error:
-                outcome = error
-            sys.stdout.flush()
-            with open(writing, "wb") as sink:
-                pickle.dump(outcome, sink)
-        finally:
-            os._exit(0)
-    os.close(writing)
-    with open(reading, "rb") as source:
-        meanwhile()
-        data = source.read()
-    os.waitpid(child, 0)
-    if not data:
-        raise WorkerError("The process that reads the configuration was killed.", "Run again.")
-    result: T = pickle.loads(data)
-    if isinstance(result, BaseException):
-        raise result
-    return result
+
+    was_received = False
+
+    def __call__(self, *_: object) -> NoReturn:
+        self.was_received = True
+        raise KeyboardInterrupt
+
+
+def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
+    """Raise a `KeyboardInterrupt` again that Python has dropped.
+
+    If a signal arrives inside a callback that cannot raise, such as those that run around a fork, Python only reports
+    the exception to this hook, and the program would go on. So we have a timer raise it again a moment later.
+    """
+    if isinstance(lost.exc_value, KeyboardInterrupt):
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        # A thread would not do as the timer. Starting one waits, so its signal could arrive in here and be lost too.
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+    else:
+        sys.__unraisablehook__(lost)

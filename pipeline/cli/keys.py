@@ -1,153 +1,144 @@
-"""Which keys each command reads, and what to say of a key that it does not."""
+"""Tell the user about keys that will not do what they expect.
+
+- A key that exists and has no effect gets a warning. It is no error, so that one set of keys can serve every command.
+- A sweep whose jobs would overwrite each other is refused.
+- A key that does not exist is an error, with a suggestion if there is a convincing one.
+
+All three follow from the keys' declarations in `pipeline.config`.
+"""
 
 import difflib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 
-from pipeline.cli.commands import COMMANDS
-from pipeline.config import Config, flatten
+from pipeline.cli.config_files import CONFIG_GROUPS
+from pipeline.config import COMMANDS, KEYS, Config, find_key, flatten
+from pipeline.config.catalog import Key
+from pipeline.config.commands import command_names
 from pipeline.errors import ConfigError
 
-DEFAULTS = flatten(Config())
-# What other tools call our keys.
-_ALIASES = {
-    **dict.fromkeys(("out", "output", "output_dir", "out_dir", "output.path", "output.folder"), "output.dir"),
-    **dict.fromkeys(("input", "data", "data_dir", "corpus.dir", "corpus.files"), "corpus.path"),
-    **dict.fromkeys(("text", "field", "text_key", "text_column"), "corpus.text_field"),
-    **dict.fromkeys(("seq_len", "seq_length", "max_length"), "pack.length"),
-    **dict.fromkeys(("model", "tokenizer.name", "tokenizer.dir"), "tokenizer.path"),
-    **dict.fromkeys(("num_proc", "num_workers", "jobs", "threads"), "workers"),
-    "pack.path": "pack.dir",
-    "export.path": "export.dir",
-}
-# A key that a command does not read, and the one that does there what the user is likely to want.
-_INSTEAD = {
-    "pack.seed": "mix.seed",
-    "corpus.include": "mix.sources.NAME.include",
-    "corpus.exclude": "mix.sources.NAME.include",
-    "corpus.path": "output.dir",
-    "pack.dir": "export.dir",
-    "export.dir": "pack.dir",
-}
+
+def idle_keys(command: str, given: list[str], config: Config) -> list[str]:
+    """Return warnings about those of the `given` keys that have no effect, with one warning for each reason."""
+    names_by_reason = defaultdict(list)
+    for name in dict.fromkeys(given):
+        key = find_key(CONFIG_GROUPS.get(name, name))
+        assert key is not None, "an unknown key is refused when the command line is parsed"
+        if command not in key.commands:
+            names_by_reason[f"on `{command}`"].append(f"{name} ({_hint_for_unread(key, command)})")
+        elif reason := _reason_for_no_effect(key, command, config):
+            names_by_reason[reason].append(name)
+
+    warnings = []
+    for reason, names in names_by_reason.items():
+        subject = "This key has" if len(names) == 1 else "These keys have"
+        warnings.append(f"{subject} no effect {reason}: {'; '.join(names)}")
+    return warnings
 
 
-# Keys that take effect only beside another, and the words for that other.
-_NEEDS: list[tuple[tuple[str, ...], Callable[[Config], object], str]] = [
-    (("executor.",), lambda c: c.executor.name != "local", "without executor=slurm or executor=ray"),
-    (("executor.address",), lambda c: c.executor.name != "slurm", "with executor=slurm"),
-    (
-        tuple(f"executor.{key}" for key in "tasks partition account time cpus sbatch log_dir wait".split()),  # noqa: SIM905
-        lambda c: c.executor.name != "ray",
-        "with executor=ray",
-    ),
-    (("tokenizer.preset", "tokenizer="), lambda c: not c.tokenizer.path, "beside tokenizer.path"),
-    (
-        ("tokenizer.revision",),
-        lambda c: c.tokenizer.path and not os.path.exists(c.tokenizer.path),
-        "unless tokenizer.path is a Hub id",
-    ),
-    (
-        ("train.sample_mb", "train.seed"),
-        lambda c: c.tokenizer.vocabulary == "train" or not (c.tokenizer.path or c.tokenizer.vocabulary),
-        "without a preset or tokenizer.vocabulary=train",
-    ),
-    (("chat.", "corpus.tools_field"), lambda c: c.corpus.is_chat, "without conversations or preference pairs"),
-    (("select.url_field",), lambda c: c.select.blocked_domains, "without select.blocked_domains"),
-    (("select.dedup_by",), lambda c: c.select.dedup_mode != "off", "without select.dedup"),
-    (
-        ("corpus.text_field", "corpus.text_template", "encode.bos", "encode.eos"),
-        lambda c: c.corpus.messages_field is None,
-        "beside corpus.messages_field, since the chat template lays out the rows",
-    ),
-    (("gates.",), lambda c: c.task.index is None, "beside task.index: give it to the run that publishes"),
-    (("pack.pad_id",), lambda c: c.pack.pad, "without pack.pad=true"),
-    (("pack.fim_spm_rate", "pack.fim_tokens"), lambda c: c.pack.fim_rate, "without pack.fim_rate"),
-    (("pack.seed",), lambda c: c.pack.shuffle or c.pack.fim_rate, "with pack.shuffle=false"),
-    (("pack.too_long",), lambda c: c.pack.strategy in ("auto", "best_fit"), "without pack.strategy=best_fit"),
-    (("pack.length",), lambda c: c.pack.strategy != "none", "with pack.strategy=none: see select.max_tokens"),
-    (
-        ("select.split_seed", "select.split_by"),
-        lambda c: c.select.validation_fraction,
-        "without select.validation_fraction",
-    ),
-    (("select.similarity",), lambda c: c.select.dedup == "near", "without select.dedup=near"),
-    (("select.benchmark_fields", "select.overlap_words"), lambda c: c.select.benchmarks, "without select.benchmarks"),
-    (("show.split",), lambda c: c.show.index is not None, "without show.index"),
-    (
-        ("show.id", "show.source", "show.row", "show.text", "show.token", "show.limit"),
-        lambda c: c.show.index is None,
-        "beside show.index, which chooses a packed row",
-    ),
-    (("mix.max_epochs", "mix.seed"), lambda c: c.mix.sources or c.mix.tokens, "without mix.sources or mix.tokens"),
-]
-# In a sweep, these change how a result is made, and not the result.
-_SAME_RESULT = ("workers", "format", "task.", "executor.", "gates.", "validate.", "encode.engine", "output.rebuild")
+def _hint_for_unread(key: Key, command: str) -> str:
+    alternative = find_key(key.declared.alternative or "")
+    if alternative and command in alternative.commands:
+        return f"see {alternative.name}"
+    return f"it is for {', '.join(key.commands)}"
 
 
-def idle_keys(command: str, given: list[str], config: Config) -> Iterator[str]:
-    """A warning for the keys on the command line that have no effect. A choice from a group ends with `=`."""
-    reads = COMMANDS[command].reads
-    idle = defaultdict(list)
-    for key in dict.fromkeys(given):
-        name = key.removesuffix("=")
-        if not reads(key.replace("=", ".")):
-            other = _INSTEAD.get(name, "")
-            readers = ", ".join(n for n, c in COMMANDS.items() if c.reads(key.replace("=", ".")))
-            idle[f"on `{command}`"].append(f"{name} (see {other})" if reads(other) else f"{name} (it is for {readers})")
-        elif config.mix.sources and reads("mix.tokens") and key in ("output.dir", "snapshot"):
-            idle["beside mix.sources, where each source has a dir and a snapshot"].append(name)
-        elif command == "select" and not config.select.dir and key.startswith(("executor", "task.")):
-            idle["without select.dir, in which the tasks meet"].append(name)
-        elif command == "show" and key == ("pack.dir" if config.show.index is None else "snapshot"):
-            idle["without show.index" if key == "pack.dir" else "beside show.index"].append(name)
-        elif key != "executor.name":
-            for keys, applies, when in _NEEDS:
-                if (key in keys or key.startswith(tuple(k for k in keys if k[-1] == "."))) and not applies(config):
-                    idle[when].append(name)
-    return (f"no effect {when}: {'; '.join(keys)}" for when, keys in idle.items())
+def _reason_for_no_effect(key: Key, command: str, config: Config) -> str | None:
+    for case in key.declared.no_effect:
+        is_for_command = case.commands is None or command in command_names(case.commands)
+        if is_for_command and case.when(config):
+            return case.reason
+    return None
 
 
 def check_sweep(command: str, configs: list[Config]) -> None:
-    """Jobs that differ in their result would each replace, or be refused by, the one before."""
-    about = COMMANDS[command]
-    first: dict[str, dict[str, object]] = {}
-    if not about.writes:
+    """Refuse a sweep in which jobs with different results write to one folder.
+
+    Each of those jobs would replace the result of the one before it, or be refused because of it.
+    """
+    folder_key = COMMANDS[command].writes
+    if not folder_key:
         return
+    deciding_keys = [name for name, key in KEYS.items() if command in key.commands and key.declared.changes_result]
+    deciding_keys.remove(folder_key)
+
+    first_job_in: dict[str, dict[str, object]] = {}
     for config in configs:
         values = flatten(config)
-        folder = values.pop(about.writes)
-        decisive = {
-            key: value for key, value in values.items() if about.reads(key) and not key.startswith(_SAME_RESULT)
-        }
-        other = first.setdefault(os.path.realpath(folder), decisive) if folder else decisive
-        if differing := [key for key in decisive if decisive[key] != other[key]]:
-            raise ConfigError(
-                f"Several jobs of this sweep would write to {folder}.",
-                f"Give each its own folder: '{about.writes}={folder}/${{{differing[0]}}}' "
-                f"or '{about.writes}={folder}/${{hydra:job.num}}'",
-            )
+        folder = values[folder_key]
+        if not folder:
+            continue
+        first_values = first_job_in.setdefault(os.path.realpath(folder), values)
+        for name in deciding_keys:
+            if values[name] != first_values[name]:
+                raise ConfigError(
+                    f"Several jobs of this sweep would write to {folder}.",
+                    f"Give each its own folder: '{folder_key}={folder}/${{{name}}}' "
+                    f"or '{folder_key}={folder}/${{hydra:job.num}}'",
+                )
 
 
-def unknown_key(key: str) -> ConfigError:
-    if key in DEFAULTS:
-        section, _, name = key.partition(".")
-        return ConfigError(f"A config file cannot have the dotted key {key}.", f"Nest it: `{section}: {{{name}: ...}}`")
-    meant = _meant(key)
-    guess = f"Did you mean {meant}? " if meant else ""
-    return ConfigError(f"There is no key {key}.", f"{guess}`tokenmill --cfg job` lists them all.")
+def unknown_key(name: str, command: str | None = None) -> ConfigError:
+    """Return the error for a key that does not exist. `command` is the one that it was given to, if that is known."""
+    if name in KEYS:
+        # It is a key after all, so it comes from a YAML file, in which `pack.length:` is one name with a dot.
+        section, _, field_name = name.partition(".")
+        return ConfigError(
+            f"A config file cannot have the dotted key {name}.", f"Nest it: `{section}: {{{field_name}: ...}}`"
+        )
+    for key in KEYS.values():
+        if name.startswith(f"{key.name}.") and key.entry_keys():
+            field_names = ", ".join(_last_part(entry_key.name) for entry_key in key.entry_keys())
+            return ConfigError(f"There is no key {name}.", f"Each entry of {key.name} has the keys {field_names}.")
+
+    suggestion = _suggest_key(name, command)
+    hint = f"Did you mean {suggestion}? " if suggestion else ""
+    return ConfigError(f"There is no key {name}.", f"{hint}`tokenmill {command or 'COMMAND'} --help` lists the keys.")
 
 
-def _meant(key: str) -> str | None:
-    """Another tool's name for a key, a key in the wrong section, or a slip of a letter or two. Never a wild guess."""
-    section, _, name = key.rpartition(".")
-    if alias := _ALIASES.get(key) or _ALIASES.get(name):
-        return alias
-    same_name = [known for known in DEFAULTS if known.rpartition(".")[2] == name]
-    if len(same_name) == 1:
-        return same_name[0]
-    sections = [known.rpartition(".")[0] for known in same_name or DEFAULTS]
-    for near in difflib.get_close_matches(section, sections, n=1, cutoff=0.8):
-        own = {known.rpartition(".")[2]: known for known in DEFAULTS if known.rpartition(".")[0] == near}
-        return next((own[found] for found in difflib.get_close_matches(name, own, n=1, cutoff=0.82)), None)
-    return None
+def _suggest_key(name: str, command: str | None) -> str | None:
+    """Return the key that the user probably meant. A wrong suggestion is worse than none, so this is cautious."""
+    section, _, field_name = name.rpartition(".")
+
+    # It is what another tool calls one of our keys.
+    for alias in (name, field_name):
+        for key in KEYS.values():
+            if alias in key.declared.known_as:
+                return key.name
+
+    # It is in the wrong section. A key for other work is no match, as `show.limit` is none for `corpus.limit`.
+    namesakes = [key for key in KEYS.values() if _last_part(key.name) == field_name]
+    if len(namesakes) == 1 and _is_for_same_work(namesakes[0], section, command):
+        return namesakes[0].name
+
+    # It has a slip of a letter or two, in the section, the field or both.
+    candidates = namesakes if len(namesakes) > 1 else KEYS.values()
+    near_section = _closest(section, [_section_of(key.name) for key in candidates], cutoff=0.8)
+    if near_section is None:
+        return None
+    by_field_name = {_last_part(known): known for known in KEYS if _section_of(known) == near_section}
+    near_field_name = _closest(field_name, by_field_name, cutoff=0.82)
+    return by_field_name[near_field_name] if near_field_name else None
+
+
+def _is_for_same_work(key: Key, typed_section: str, command: str | None) -> bool:
+    """Whether the key is read by the command at hand, and by one of the commands that the typed section is for."""
+    if command is not None and command not in key.commands:
+        return False
+    section = getattr(Config(), typed_section, None)
+    section_commands = command_names(getattr(section, "READ_BY", COMMANDS))
+    return any(name in key.commands for name in section_commands)
+
+
+def _closest(word: str, candidates: Iterable[str], cutoff: float) -> str | None:
+    matches = difflib.get_close_matches(word, list(candidates), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def _section_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from pipeline.cli.commands import COMMANDS
+from pipeline.config import COMMANDS
 from tests.support import servers, texts, tiny
 from tests.support.mill import cli, contents
 

@@ -2,10 +2,9 @@
 
 import pytest
 
-import pipeline
-from pipeline.cli.commands import COMMANDS
+from pipeline.cli.arguments import parse_arguments
 from pipeline.cli.keys import check_sweep, idle_keys, unknown_key
-from pipeline.config import flatten
+from pipeline.config import COMMANDS, KEYS
 from pipeline.errors import ConfigError
 from tests.support.mill import cli, configure
 
@@ -26,7 +25,7 @@ def test_a_key_without_effect_gets_a_warning_and_no_error(mill):
 
 
 def test_every_key_is_read_by_some_command():
-    assert not [key for key in flatten(pipeline.Config()) if not any(c.reads(key) for c in COMMANDS.values())]
+    assert not [key.name for key in KEYS.values() if not key.commands]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +69,7 @@ def test_two_kept_fields_cannot_share_a_column(mill):
             "copus.path": "corpus.path",
             "pack.lenght": "pack.length",
         }.items(),
-        *dict.fromkeys(["pack.size", "corpus.name", "verbose", "seed", "gc.days"]).items(),
+        *dict.fromkeys(["pack.size", "corpus.name", "verbose", "seed", "gc.days", "corpus.limit"]).items(),
     ],
 )
 def test_the_hint_is_right_or_absent(key, meant):
@@ -108,3 +107,15 @@ def test_help_for_a_command_shows_its_keys_alone():
 @pytest.mark.parametrize("name", ["validation_fraction", "split_seed"])
 def test_the_split_has_its_keys_under_select(name):
     assert f"Did you mean select.{name}?" in unknown_key(f"pack.{name}").remedy
+
+
+@pytest.mark.parametrize("key", ["corpus.limit", "limit"])
+def test_a_key_of_another_command_is_not_suggested(key):
+    with pytest.raises(ConfigError) as caught:
+        parse_arguments(["run", f"{key}=100"])
+    assert str(caught.value) == f"There is no key {key}.\n`tokenmill run --help` lists the keys."
+
+
+def test_a_key_of_this_command_is_suggested():
+    with pytest.raises(ConfigError, match="Did you mean show.limit"):
+        parse_arguments(["show", "limit=3"])

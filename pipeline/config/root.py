@@ -1,0 +1,94 @@
+"""`Config`, which every command takes: all the sections, and the few keys that belong to none."""
+
+from dataclasses import dataclass, field
+
+from pipeline.config.commands import COMMANDS, Group
+from pipeline.config.key import Between, Section, key
+from pipeline.config.sections.chat import ChatConfig
+from pipeline.config.sections.compare import CompareConfig
+from pipeline.config.sections.corpus import CorpusConfig
+from pipeline.config.sections.executor import ExecutorConfig, TaskConfig
+from pipeline.config.sections.export import ExportConfig
+from pipeline.config.sections.gates import GatesConfig
+from pipeline.config.sections.mix import MixConfig
+from pipeline.config.sections.output import BESIDE_MIX_SOURCES, GcConfig, OutputConfig, PurgeConfig
+from pipeline.config.sections.pack import PackConfig
+from pipeline.config.sections.select import SelectConfig
+from pipeline.config.sections.show import ShowConfig
+from pipeline.config.sections.tokenizer import EncodeConfig, TokenizerConfig, ValidateConfig
+from pipeline.config.sections.train import TrainConfig
+from pipeline.errors import ConfigError, redact
+
+
+@dataclass(kw_only=True)
+class Config(Section):
+    """The settings of one command. Hydra uses this class as its schema."""
+
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    validate: ValidateConfig = field(default_factory=ValidateConfig)
+    corpus: CorpusConfig = field(default_factory=CorpusConfig)
+    encode: EncodeConfig = field(default_factory=EncodeConfig)
+    chat: ChatConfig = field(default_factory=ChatConfig)
+    output: OutputConfig = field(default_factory=OutputConfig)
+    gates: GatesConfig = field(default_factory=GatesConfig)
+    executor: ExecutorConfig = field(default_factory=ExecutorConfig)
+    task: TaskConfig = field(default_factory=TaskConfig)
+    gc: GcConfig = field(default_factory=GcConfig)
+    purge: PurgeConfig = field(default_factory=PurgeConfig)
+    show: ShowConfig = field(default_factory=ShowConfig)
+    select: SelectConfig = field(default_factory=SelectConfig)
+    mix: MixConfig = field(default_factory=MixConfig)
+    pack: PackConfig = field(default_factory=PackConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
+    compare: CompareConfig = field(default_factory=CompareConfig)
+
+    workers: int | None = key(
+        None,
+        "The number of worker processes on each machine. By default there is one for each CPU that the process may "
+        "use, within the limits of its cgroup and of Slurm.",
+        default_text="the usable CPUs",
+        overview="workers=N",
+        limits=Between(1),
+        read_by=[Group.RUNS_TASKS],
+        changes_result=False,
+        known_as=["num_proc", "num_workers", "jobs", "threads"],
+    )
+    snapshot: int | None = key(
+        None,
+        "The number of the snapshot to work on. A snapshot is one published state of a folder. The number refers to "
+        "`output.dir` or, without that key, to `pack.dir`. For `select`, `pack` and `export` it is always the "
+        "output's.",
+        default_text="the current one",
+        limits=Between(1),
+        read_by=[Group.READS_SNAPSHOT],
+        no_effect=[BESIDE_MIX_SOURCES],
+    )
+    format: str = key(
+        "text",
+        "How the result is printed. With `json`, the result or the error is one JSON value, for a program to read.",
+        overview="format=json",
+        choices=["text", "json"],
+        read_by=list(COMMANDS),
+        changes_result=False,
+    )
+
+    def check(self) -> None:
+        if self.task.index is not None and self.executor.name != "local":
+            raise ConfigError(
+                f"task.index is for running under a scheduler of your own, not with executor={self.executor.name}.",
+                "Drop one of the two.",
+            )
+        if self.executor.name == "slurm":
+            self._refuse_secrets_in_urls()
+
+    def _refuse_secrets_in_urls(self) -> None:
+        """A Slurm submission saves the job, with its URLs, in a folder that others may be able to read."""
+        locations = [*self.corpus.paths(), self.corpus.blocklist, *self.select.benchmarks, self.select.blocked_domains]
+        for location in map(str, locations):
+            if redact(location) != location:
+                raise ConfigError(
+                    f"{location} carries a password or a signature, which a submission would store on disk.",
+                    "Use task.index and task.count in an sbatch script of your own, or credentials from the "
+                    "environment.",
+                )

@@ -1,0 +1,93 @@
+"""The keys of the output folder, and of the commands that delete from it."""
+
+from dataclasses import dataclass
+
+from pipeline.config.commands import Group
+from pipeline.config.key import Between, InRecipe, NoEffect, Section, key
+
+BESIDE_MIX_SOURCES = NoEffect(
+    lambda config: config.mix.sources,
+    "beside mix.sources, where each source has a dir and a snapshot",
+    commands=[Group.SELECTS],
+)
+
+
+@dataclass(kw_only=True)
+class OutputConfig(Section):
+    """The *output* is the folder that holds every tokenized document once, with statistics and the tokenizer."""
+
+    READ_BY = (Group.READS_CORPUS,)
+
+    dir: str | None = key(
+        None,
+        "The output folder, on disk or as an `s3://` URL. To be written to, it must be new, empty, or an earlier "
+        "output.",
+        manual="output.md",
+        overview="output.dir=FOLDER",
+        read_by=[Group.READS_CORPUS, Group.READS_SNAPSHOT, "gc", "compare"],
+        no_effect=[BESIDE_MIX_SOURCES],
+        known_as=["out", "output", "output_dir", "out_dir", "output.path", "output.folder"],
+    )
+    rebuild: bool = key(
+        False,
+        "If true, a run may use another tokenizer or other settings than the output was made with, and tokenizes "
+        "everything again. Otherwise such a run is refused.",
+        manual="output.md#the-recipe",
+        changes_result=False,
+    )
+    dtype: str = key(
+        "auto",
+        "The integer type in which ids are stored. `auto` takes `uint16` if the largest id fits, and `uint32` if not.",
+        choices=["auto", "uint16", "uint32"],
+        read_by=[Group.LOADS_TOKENIZER],
+        recipe=InRecipe.BY_EFFECT,
+    )
+    part_mb: float = key(
+        256,
+        "The rows are stored in files called parts. A new part is begun when one passes this many megabytes.",
+        limits=Between(0.0001),
+        read_by=[Group.TOKENIZES],
+    )
+
+
+@dataclass(kw_only=True)
+class GcConfig(Section):
+    """Which old snapshots are deleted to free space."""
+
+    READ_BY = ("gc",)
+
+    keep: int = key(
+        3,
+        "How many of the latest snapshots to keep. Pinned snapshots are kept as well. For `pack`, it is the number of "
+        "results whose rows are kept.",
+        limits=Between(1),
+        read_by=["gc", "pack"],
+    )
+    dry_run: bool = key(
+        False,
+        "If true, the command says what it would delete, and changes nothing. It is the same as `purge.dry_run`.",
+        read_by=["gc", "purge"],
+    )
+
+
+@dataclass(kw_only=True)
+class PurgeConfig(Section):
+    """How the documents in `corpus.blocklist` are [removed for good](purge.md)."""
+
+    READ_BY = ("purge",)
+
+    dry_run: bool = key(
+        False,
+        "If true, the command says what it would delete, and changes nothing. It is the same as `gc.dry_run`.",
+        read_by=["gc", "purge"],
+    )
+    drop_pinned: bool = key(
+        False,
+        "If true, pinned snapshots that hold a listed document are deleted too. Otherwise such a snapshot stops the "
+        "purge before it changes anything.",
+    )
+    keep_copies: bool = key(
+        False,
+        "If true, a document may stay although it has exactly the text of a purged one, under another id.",
+        read_by=[Group.TOKENIZES],
+    )

@@ -1,0 +1,97 @@
+"""The keys of the `pack` command."""
+
+from dataclasses import dataclass
+
+from pipeline.config.key import FRACTION, SEED, Between, NoEffect, Section, key
+from pipeline.config.sections.show import WITHOUT_SHOW_INDEX
+
+_WITHOUT_FIM = NoEffect(lambda config: not config.pack.fim_rate, "without pack.fim_rate")
+
+
+@dataclass(kw_only=True)
+class PackConfig(Section):
+    """How the selected documents are [arranged into rows](training.md#packed-rows) for a trainer."""
+
+    READ_BY = ("pack",)
+
+    dir: str | None = key(
+        None,
+        "The folder of the pack, on disk or as an `s3://` URL.",
+        read_by=["pack", "verify", "show", "purge", "gc", "pin", "unpin"],
+        no_effect=[WITHOUT_SHOW_INDEX],
+        known_as=["pack.path"],
+        alternative="export.dir",
+    )
+    length: int = key(
+        2048,
+        "The number of tokens in a row, which is the sequence length that you train with.",
+        limits=Between(1, 2**24),
+        read_by=["pack", "select"],
+        no_effect=[
+            NoEffect(lambda config: config.pack.strategy == "none", "with pack.strategy=none: see select.max_tokens")
+        ],
+        known_as=["seq_len", "seq_length", "max_length"],
+    )
+    strategy: str = key(
+        "auto",
+        "How documents are placed in rows. `concat` joins them and cuts wherever a row ends. `best_fit` fills rows "
+        "with whole documents where it can. `none` gives each document a row of its own. `auto` takes `concat` for "
+        "text, `best_fit` for conversations, and `none` for preference pairs.",
+        choices=["auto", "concat", "best_fit", "none"],
+        read_by=["pack", "select"],
+    )
+    too_long: str = key(
+        "refuse",
+        "What happens to conversations that are longer than a row. `drop` leaves them out, and `turns` keeps the "
+        "turns that fit. `refuse` fails if they are over 1% of a source, and otherwise leaves them out.",
+        choices=["refuse", "drop", "turns"],
+        read_by=["pack", "select"],
+        no_effect=[
+            NoEffect(lambda config: config.pack.strategy not in ("auto", "best_fit"), "without pack.strategy=best_fit")
+        ],
+    )
+    layout: str = key(
+        "trl",
+        "The columns to write. `trl` suits transformers and TRL, `labels` suits axolotl and LLaMA-Factory, and "
+        "`reward` suits TRL's RewardTrainer.",
+        manual="training.md#layouts",
+        choices=["trl", "labels", "reward"],
+    )
+    drop_last: bool = key(False, "If true, the last row of `concat` is left out unless it is full.")
+    pad: bool = key(False, "If true, short rows are padded to `pack.length`.")
+    pad_id: int | None = key(
+        None,
+        "The token id to pad with.",
+        default_text="the tokenizer's pad token, or else EOS",
+        limits=Between(0),
+        no_effect=[NoEffect(lambda config: not config.pack.pad, "without pack.pad=true")],
+    )
+    shuffle: bool = key(True, "Whether the documents are shuffled, across the whole corpus, before they are packed.")
+    seed: int = key(
+        0,
+        "The random seed of the shuffle, and of fill-in-the-middle.",
+        limits=SEED,
+        no_effect=[
+            NoEffect(lambda config: not config.pack.shuffle and not config.pack.fim_rate, "with pack.shuffle=false")
+        ],
+        alternative="mix.seed",
+    )
+    fim_rate: float = key(
+        0.0,
+        "The share of pieces that are rearranged for fill-in-the-middle, which teaches a model to fill a gap. A piece "
+        "is the part of one document that lies in one row.",
+        manual="training.md#fill-in-the-middle",
+        limits=FRACTION,
+    )
+    fim_spm_rate: float = key(
+        0.5,
+        "Of the rearranged pieces, the share in which the suffix comes before the prefix.",
+        limits=FRACTION,
+        no_effect=[_WITHOUT_FIM],
+    )
+    fim_tokens: list[str] = key(
+        [],
+        "The three marker tokens for fill-in-the-middle, in the order `[PREFIX,SUFFIX,MIDDLE]`.",
+        default_text="found in the tokenizer",
+        no_effect=[_WITHOUT_FIM],
+    )
