@@ -1,231 +1,244 @@
-"""Find the assistant's answers in a rendered conversation: their content and their end, without the role's header.
+r"""Find the assistant's answers in a rendered conversation. They are the text that the model is trained on.
 
-A template's generation tags are obeyed. Without them, the answers are found from its loop over the
-messages, and that is trusted only as far as it works on probe conversations.
+An answer includes the marker that ends it, so that the model learns to stop. It excludes the header, which a served
+model is given and never writes.
+
+If the template has `{% generation %}` tags, they say where the answers are. Most templates have none, and then:
+
+1. `tracing.py` tells what the template wrote for each message:   <|im_start|>assistant\nHello<|im_end|>\n
+2. The header is learned once, from a probe. It is what the probe's answers and the generation prompt all start
+   with:                                                          <|im_start|>assistant\n
+3. The answer is the rest, without trailing whitespace:                                  Hello<|im_end|>
+
+The probes also reveal three quirks, each of which has a correction here:
+
+- *Open-ended answers* (GLM): nothing follows the content, and the next turn's marker is what ends the answer.
+- *A late end of results* (DeepSeek V3): the marker that closes the tools' results is written with the next answer.
+- *Inline results* (Gemma 4): a tool's result is written with the call, between two markers.
+
+This method is trusted only as far as it works on the probes, which `certainty.py` checks. The usual alternative,
+comparing the renderings of ever longer prefixes, fails on templates that rewrite earlier turns, as Qwen 3's does.
 """
 
-import json
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
+from pipeline.chat import probes
+from pipeline.chat.call_format import probe_call_format
+from pipeline.chat.certainty import UNCERTAIN_REMEDY, doubt_about_plain_answers, doubt_about_tool_answers
 from pipeline.chat.conversations import Conversation
-from pipeline.chat.messages import ASSISTANT, Arguments, BadConversationError, Message
-from pipeline.chat.probes import ANSWERS, ARGUMENT, PLAIN, QUESTIONS, RESULT, TOOLS, WITH_CALL
-from pipeline.chat.sandbox import Rendered, Template, TextSpan
+from pipeline.chat.markers import MARKER, NEXT_MARKER, are_a_pair, common_prefix
+from pipeline.chat.messages import ASSISTANT, BadConversationError, Message
+from pipeline.chat.tracing import Rendered, Template, TextSpan
 from pipeline.errors import TokenizerError
 
-MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
-UNCERTAIN_REMEDY = (
-    "Copy the template, put {% generation %} and {% endgeneration %} around what the assistant writes, and give it as "
-    "chat.template=FILE. Or train on every token with chat.train_on=all."
-)
-_NEXT_MARKER = re.compile(rf"\s*(?:{MARKER.pattern})")
-_OPEN_MARKER = re.compile(r"(<[^<>]*|\[[^\[\]]*)\Z")
+
+class _MarkerPair(NamedTuple):
+    opener: str
+    closer: str
 
 
-def _common_start(texts: list[str]) -> str:
-    """Cut back so that it does not end inside a marker."""
-    first = min(texts)
-    last = max(texts)
-    same = next((place for place, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
-    return _OPEN_MARKER.sub("", first[:same])
+class _PlainProbe(NamedTuple):
+    rendered: Rendered
+    tools: list[Any] | None  # the tools that the template needed to render it, if any
 
 
-def _first_probe(template: Template, variables: dict[str, Any]) -> tuple[Rendered, list[Any] | None]:
-    """Some templates are for conversations with tools alone, and some read content only as a list of parts."""
-    errors = []
-    for wants_parts, tools in product((False, True), (None, TOOLS)):
-        template.wants_parts = wants_parts
+class AnswerFinder:
+    """Renders conversations with one template, and finds their answers. It probes the template when it is built."""
+
+    def __init__(self, template: Template, variables: dict[str, Any]) -> None:
+        """`variables` are the record's switches that may change a turn's layout, such as `enable_thinking`."""
+        self.template = template
+        self._variables = variables
+        self.probe, self.tools = _render_plain_probe(template, variables)
+        turns = [
+            self.probe.text[span.start : span.end]
+            for span in self.probe.message_spans
+            if span.message_index in probes.ANSWER_INDICES
+        ]
+        self._header = common_prefix([self._generation_prompt(), *turns])
+        self._is_open_ended = bool(turns) and turns[0].rstrip().endswith(probes.FIRST_ANSWER)
+        self._call_format, self._call_probe = probe_call_format(template, variables)
+        self._late_end_of_results = self._find_late_end_of_results()
+        self._inline_result_markers = self._find_inline_result_markers()
+
+    def render(self, conversation: Conversation) -> Rendered:
+        """Render as `transformers` does, except that an open-ended last answer gets the marker that ends others."""
+        messages = list(map(self._call_format.apply, conversation.messages))
+        rendered = self.template.render(messages, conversation.tools, conversation.variables)
+        last = conversation.messages[-1]
+        if self._is_open_ended and last["role"] == ASSISTANT and not self.template.has_generation_tags:
+            return self._with_last_answer_ended(rendered, is_call="tool_calls" in last)
+        return rendered
+
+    def spans(self, rendered: Rendered, messages: list[Message], answers: Collection[int]) -> list[TextSpan]:
+        """Return the spans to train on for the messages whose indices are in `answers`."""
+        if self.template.has_generation_tags:
+            return _generation_blocks_of(rendered, messages, answers)
+        spans = []
+        for index, start, end in rendered.message_spans:
+            if index not in answers:
+                continue
+            span = self._answer_within(rendered.text, start, end)
+            if self._inline_result_markers:
+                spans += _without_inline_results(rendered.text, span, self._inline_result_markers)
+            else:
+                spans.append(span)
+        return [span for span in spans if span.end > span.start]
+
+    def require_certainty(self, conversation: Conversation) -> None:
+        """Stop the run if the template's answers cannot be found in conversations of this kind.
+
+        Reject the record if its content could be mistaken for the markers around a tool's result.
+        """
+        if self.doubt:
+            raise self._uncertain("", self.doubt)
+        has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in conversation.messages)
+        if has_calls and self._doubt_with_tools:
+            raise self._uncertain(" in a conversation with tools", self._doubt_with_tools)
+        for marker in self._inline_result_markers or ():
+            if marker in str(conversation.messages):
+                raise BadConversationError(
+                    f"a message contains {marker}, which the chat template uses to mark the results of tools"
+                )
+
+    @cached_property
+    def probe_answers(self) -> list[str]:
+        """The texts that would be trained on in the plain probe."""
+        return self._answer_texts(self.probe, probes.PLAIN)
+
+    @cached_property
+    def call_answers(self) -> list[str]:
+        """The texts that would be trained on in the probe with a tool call."""
+        return self._answer_texts(self._call_probe, probes.WITH_CALL) if self._call_probe else []
+
+    @cached_property
+    def doubt(self) -> str | None:
+        """Why the answers of a plain conversation cannot be found with certainty, or None if they can."""
+        return doubt_about_plain_answers(self.probe.text, self.probe_answers, self.template.has_generation_tags)
+
+    @cached_property
+    def _doubt_with_tools(self) -> str | None:
+        if self._call_probe is None or self.template.has_generation_tags:
+            return None
+        return doubt_about_tool_answers(self._call_probe.text, self.call_answers, self.probe_answers)
+
+    def _uncertain(self, situation: str, doubt: str) -> TokenizerError:
+        return TokenizerError(
+            f"With the chat template {self.template.name}, the assistant's tokens{situation} "
+            f"cannot be told for certain: {doubt}.",
+            UNCERTAIN_REMEDY,
+        )
+
+    def _answer_texts(self, rendered: Rendered, messages: list[Message]) -> list[str]:
+        return [rendered.text[start:end] for start, end in self.spans(rendered, messages, probes.ANSWER_INDICES)]
+
+    def _answer_within(self, text: str, start: int, end: int) -> TextSpan:
+        """Return the answer in `text[start:end]`, which is all that the template wrote for an assistant's message."""
+        if self._late_end_of_results and text.startswith(self._late_end_of_results, start):
+            start += len(self._late_end_of_results)
+        turn = text[start:end]
+        header = self._header
+        if not turn.startswith(header):  # a tool call, for example, may have only the first part of the header
+            header = common_prefix([header, turn])
+        if self._is_open_ended and (next_marker := NEXT_MARKER.match(text, end)):
+            return TextSpan(start + len(header), next_marker.end())
+        return TextSpan(start + len(header), start + len(turn.rstrip()))
+
+    def _with_last_answer_ended(self, rendered: Rendered, *, is_call: bool) -> Rendered:
+        """Append the marker that follows the first answer of a probe, unless something follows the last message."""
+        if not rendered.message_spans or rendered.text[rendered.message_spans[-1].end :].strip():
+            return rendered
+        probe = self._call_probe if is_call and self._call_probe else self.probe
+        for span in probe.message_spans:
+            if span.message_index == probes.FIRST_ANSWER_INDEX:
+                marker = NEXT_MARKER.match(probe.text, span.end)
+                return replace(rendered, text=rendered.text + marker[0]) if marker else rendered
+        return rendered
+
+    def _generation_prompt(self) -> str:
+        """Return what the template appends to ask a served model for an answer."""
+        messages = probes.PLAIN[: probes.LAST_ANSWER_INDEX]
         try:
-            return template.render(PLAIN, tools, variables), tools
-        except BadConversationError as error:
-            errors.append(error)
+            bare = self.template.render(messages, self.tools, self._variables | {"add_generation_prompt": False})
+            prompted = self.template.render(messages, self.tools, self._variables | {"add_generation_prompt": True})
+        except BadConversationError:
+            return ""
+        return prompted.text.removeprefix(common_prefix([bare.text, prompted.text]))
+
+    def _call_probe_turn(self, message_index: int) -> str:
+        return "".join(self._call_probe.texts_of(message_index)) if self._call_probe else ""
+
+    def _find_late_end_of_results(self) -> str:
+        """Return the marker that opens the answer after a tool's result and is in no plain conversation, or ""."""
+        opening = NEXT_MARKER.match(self._call_probe_turn(probes.LAST_ANSWER_INDEX))
+        if opening and opening[0].strip() not in self.probe.text:
+            return opening[0]
+        return ""
+
+    def _find_inline_result_markers(self) -> _MarkerPair | None:
+        """Return the markers around a tool's result, if the template writes the result with the call."""
+        _, _, after_call = self._call_probe_turn(probes.FIRST_ANSWER_INDEX).partition(probes.ARGUMENT)
+        before_result, result, after_result = after_call.partition(probes.RESULT)
+        if not result:
+            return None
+        for opener, closer in product(MARKER.findall(before_result), MARKER.findall(after_result)):
+            if are_a_pair(opener, closer):
+                return _MarkerPair(opener, closer)
+        return None
+
+
+def _render_plain_probe(template: Template, variables: dict[str, Any]) -> _PlainProbe:
+    """Render the plain probe in the simplest way that works, and leave `template.needs_content_parts` set for it.
+
+    Some templates raise without tools, and some read content only as a list of parts.
+    """
+    errors = []
+    for needs_content_parts in (False, True):
+        template.needs_content_parts = needs_content_parts
+        for tools in (None, probes.TOOLS):
+            try:
+                return _PlainProbe(template.render(probes.PLAIN, tools, variables), tools)
+            except BadConversationError as error:
+                errors.append(error)
     raise TokenizerError(
         f"The chat template {template.name} cannot render a plain conversation: {errors[0]}.",
         "Give what it needs as chat.variables.NAME, or give another template as chat.template=FILE.",
     )
 
 
-@dataclass(frozen=True)
-class _CallForm:
-    """How a template wants a message with calls: their arguments as a JSON string or not, and what for no content."""
-
-    as_string: bool = False
-    no_content: str | None = ""
-
-    def of(self, message: Message) -> Message:
-        if "tool_calls" not in message:
-            return message
-        calls = list(map(_with_string, message["tool_calls"])) if self.as_string else message["tool_calls"]
-        return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
-
-
-def _with_string(call: Message) -> Message:
-    arguments = call["function"]["arguments"]
-    text = arguments.as_given if isinstance(arguments, Arguments) else json.dumps(arguments, ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": text}}
-
-
-class AnswerFinder:
-    """`variables` are those of a record that may change how the template lays out a turn."""
-
-    def __init__(self, template: Template, variables: dict[str, Any]) -> None:
-        self.template = template
-        self._variables = variables
-        self.probe, self.tools = _first_probe(template, variables)
-        passes = [self.probe.text[start:end] for index, start, end in self.probe.passes if index % 2]
-        self._header = _common_start([self._generation_prompt(), *passes])
-        # Some templates let the next turn's marker end an answer.
-        self._needs_next = bool(passes) and passes[0].rstrip().endswith(ANSWERS[0])
-        self._form, self.with_call = self._probe_calls()
-        self._result_end = self._end_of_results()
-        self._around_result = self._marks_of_a_result()
-
-    def _generation_prompt(self) -> str:
-        with suppress(BadConversationError):
-            bare, prompted = (
-                self.template.render(PLAIN[:3], self.tools, self._variables | {"add_generation_prompt": on}).text
-                for on in (False, True)
-            )
-            return prompted[len(_common_start([bare, prompted])) :]
-        return ""
-
-    def _probe_calls(self) -> tuple[_CallForm, Rendered | None]:
-        """The first form that gives the call, not as Python writes values, and with no empty turn beside it."""
-        found = {}
-        for form in (_CallForm(*choice) for choice in product((False, True), ("", None))):
-            with suppress(BadConversationError):
-                found[form] = self.template.render(list(map(form.of, WITH_CALL)), TOOLS, self._variables)
-
-        def faults(form: _CallForm) -> tuple[int, ...]:
-            text = found[form].text
-            is_python = "None" in text or f"'{ARGUMENT}'" in text
-            return ARGUMENT not in text, is_python, form.as_string, len(MARKER.findall(text))
-
-        best = min(found, key=faults, default=_CallForm())
-        return best, found.get(best)
-
-    def _pass_with_call(self, message: int) -> str:
-        probe = self.with_call
-        return "".join(probe.text[start:end] for index, start, end in probe.passes if index == message) if probe else ""
-
-    def _end_of_results(self) -> str:
-        """The marker that closes the tools' results, if the next answer's pass writes it."""
-        opening = _NEXT_MARKER.match(self._pass_with_call(3))
-        return opening[0] if opening and opening[0].strip() not in self.probe.text else ""
-
-    def _marks_of_a_result(self) -> tuple[str, str] | None:
-        """The pair of markers around a tool's result, if the call's pass writes it."""
-        before, found, after = self._pass_with_call(1).partition(ARGUMENT)[2].partition(RESULT)
-        for opener, closer in product(MARKER.findall(before), MARKER.findall(after)):
-            if found and opener != closer and re.findall(r"\w+", opener) == re.findall(r"\w+", closer):
-                return opener, closer
-        return None
-
-    def render(self, talk: Conversation) -> Rendered:
-        """As `transformers` does. Only where that leaves the last answer without an end is one added."""
-        rendered = self.template.render(list(map(self._form.of, talk.messages)), talk.tools, talk.variables)
-        last = talk.messages[-1]
-        if not self._needs_next or last["role"] != ASSISTANT or self.template.has_tags:
-            return rendered
-        probe = self.with_call if "tool_calls" in last and self.with_call else self.probe
-        marker = next((_NEXT_MARKER.match(probe.text, end) for index, _, end in probe.passes if index == 1), None)
-        is_open = marker and rendered.passes and not rendered.text[rendered.passes[-1][2] :].strip()
-        return replace(rendered, text=rendered.text + marker[0]) if marker and is_open else rendered
-
-    def spans(self, rendered: Rendered, messages: list[Message], answers: Collection[int]) -> list[TextSpan]:
-        """The text of these answers."""
-        if self.template.has_tags:
-            return list(_tagged(rendered, messages, answers))
-        spans = (self._span(rendered.text, start, end) for index, start, end in rendered.passes if index in answers)
-        if self._around_result:
-            spans = (piece for span in spans for piece in _outside(rendered.text, span, *self._around_result))
-        return [span for span in spans if span[1] > span[0]]
-
-    def _span(self, text: str, start: int, end: int) -> TextSpan:
-        start += len(self._result_end) * text.startswith(self._result_end, start)
-        written = text[start:end]
-        header = self._header if written.startswith(self._header) else _common_start([self._header, written])
-        marker = _NEXT_MARKER.match(text, end) if self._needs_next else None
-        return start + len(header), marker.end() if marker else start + len(written.rstrip())
-
-    @cached_property
-    def probe_answers(self) -> list[str]:
-        return [self.probe.text[start:end] for start, end in self.spans(self.probe, PLAIN, (1, 3))]
-
-    @cached_property
-    def call_answers(self) -> list[str]:
-        probe = self.with_call
-        return [probe.text[start:end] for start, end in self.spans(probe, WITH_CALL, (1, 3))] if probe else []
-
-    @cached_property
-    def doubt(self) -> str | None:
-        """Why the answers of a plain conversation cannot be found with certainty, if they cannot."""
-        trained = "".join(self.probe_answers)
-        if not all(answer in trained for answer in ANSWERS if answer in self.probe.text) or ANSWERS[1] not in trained:
-            return "it does not write the answers in a loop over the messages"
-        is_leaking = not self.template.has_tags and any(question in trained for question in QUESTIONS)
-        return "it writes the user's words along with an answer" if is_leaking else None
-
-    @cached_property
-    def _doubt_with_tools(self) -> str | None:
-        if self.with_call is None or self.template.has_tags:
-            return None
-        answers = self.call_answers
-        if not answers or ANSWERS[1] not in answers[-1] or any(RESULT in answer for answer in answers):
-            return "it writes a tool's result along with an answer"
-        # What leads up to the answer after a result may be less than in a plain turn, and no more.
-        plain = "".join(self.probe_answers)
-        lead = answers[-1].partition(ANSWERS[1])[0]
-        usual = set(MARKER.findall(plain))
-        if not usual.issuperset(MARKER.findall(lead)) or MARKER.sub("", lead).strip() not in plain:
-            return "it writes the end of a tool's result along with an answer"
-        if ARGUMENT in self.with_call.text and (
-            ARGUMENT not in answers[0] or (usual and not MARKER.search(answers[0].rpartition(ARGUMENT)[2]))
-        ):
-            return "it does not end a tool call"
-        return None
-
-    def require_certainty(self, talk: Conversation) -> None:
-        doubt = self.doubt
-        where = ""
-        if doubt is None and any(message["role"] == "tool" or "tool_calls" in message for message in talk.messages):
-            doubt = self._doubt_with_tools
-            where = " in a conversation with tools"
-        if doubt:
-            raise TokenizerError(
-                f"With the chat template {self.template.name}, the assistant's tokens{where} "
-                f"cannot be told for certain: {doubt}.",
-                UNCERTAIN_REMEDY,
-            )
-        for marker in self._around_result or ():
-            if marker in str(talk.messages):
-                raise BadConversationError(f"a message holds {marker}, by which the tools' results are found")
-
-
-def _tagged(rendered: Rendered, messages: list[Message], answers: Collection[int]) -> Iterator[TextSpan]:
-    """A generation block belongs to the last pass that starts before it. Without passes, blocks count answers."""
-    untrained = {place for place, message in enumerate(messages) if message["role"] == ASSISTANT} - set(answers)
-    if rendered.passes or not untrained:
-        starts = [start for _, start, _ in rendered.passes]
-        indexes = [-1, *(index for index, _, _ in rendered.passes)]
-        owners = [indexes[bisect_right(starts, start)] for start, _ in rendered.blocks]
-    elif len(owners := sorted([*untrained, *answers])) != len(rendered.blocks):
+def _generation_blocks_of(rendered: Rendered, messages: list[Message], answers: Collection[int]) -> list[TextSpan]:
+    """Return the template's generation blocks, without those of assistant's messages that are not in `answers`."""
+    blocks = rendered.generation_blocks
+    assistant_indices = [index for index, message in enumerate(messages) if message["role"] == ASSISTANT]
+    untrained = set(assistant_indices).difference(answers)
+    if not untrained:
+        return list(blocks)
+    if rendered.message_spans:
+        # A block belongs to the last message that starts at or before it, or to none (-1).
+        starts = [span.start for span in rendered.message_spans]
+        indices = [-1] + [span.message_index for span in rendered.message_spans]
+        block_messages = [indices[bisect_right(starts, block.start)] for block in blocks]
+    elif len(blocks) == len(assistant_indices):
+        # The loop could not be traced, but there is one block for each answer.
+        block_messages = assistant_indices
+    else:
         raise BadConversationError("only some answers are trained on, and the template does not tell them apart")
-    return (block for block, owner in zip(rendered.blocks, owners, strict=True) if owner not in untrained)
+    return [block for block, index in zip(blocks, block_messages, strict=True) if index not in untrained]
 
 
-def _outside(text: str, span: TextSpan, opener: str, closer: str) -> Iterator[TextSpan]:
-    """Without the results. The first one's opener stays, since the model stops with it."""
-    start, end = span
-    results = re.compile(f"(?:{re.escape(opener)}.*?{re.escape(closer)})+", re.DOTALL)
-    for found in results.finditer(text, start, end):
-        yield start, found.start() + len(opener)
-        start = found.end()
-    yield start, end
+def _without_inline_results(text: str, span: TextSpan, markers: _MarkerPair) -> list[TextSpan]:
+    """Cut each run of tools' results out of a span. The run's first opener stays, since the model stops with it."""
+    run_of_results = re.compile(f"(?:{re.escape(markers.opener)}.*?{re.escape(markers.closer)})+", re.DOTALL)
+    remaining = []
+    start = span.start
+    for results in run_of_results.finditer(text, span.start, span.end):
+        remaining.append(TextSpan(start, results.start() + len(markers.opener)))
+        start = results.end()
+    remaining.append(TextSpan(start, span.end))
+    return remaining

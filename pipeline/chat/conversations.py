@@ -1,4 +1,16 @@
-"""Bring conversations, in the shapes that people have them, to the one that chat templates read."""
+"""Bring a record, in any of the shapes that datasets use, to one `Conversation`.
+
+A record holds either a list of messages (OpenAI, ShareGPT), or a prompt and a completion (TRL, Alpaca).
+`read_conversation` takes these steps:
+
+1. Read the messages. With a prompt and a completion, their order is: history, prompt, completion.
+2. Put the record's `system` text in front.
+3. Note which answers to train on: those outside the prompt that no flag excludes.
+4. Collect the tools, documents and other variables for the template.
+
+What fits nowhere, such as a second system text, is listed in `left_out`. The caller then rejects the record, unless
+the user has accepted that kind of loss.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,150 +21,132 @@ from pipeline.chat.messages import (
     HAS_IMAGE,
     BadConversationError,
     Message,
-    if_json,
-    is_learned,
-    parsed,
+    decode_if_json,
+    decode_json,
+    is_trained_on,
     read_message,
     read_messages,
 )
 
-_OUR_VARIABLES = {"messages", "add_generation_prompt"}
+# The template variables that we set, and that a record therefore may not.
+_RESERVED_VARIABLES = {"messages", "add_generation_prompt"}
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """The fields of a record. `turns` is a list of messages or, beside a `completion`, a prompt."""
+    """The values of a record, as the corpus has them. In a table, any list or object may be a JSON string.
 
-    turns: Any
+    From `system` on, each attribute has the name of the record's field. `records.py` relies on that, and on the order.
+    """
+
+    turns: Any  # the list of messages or, if there is a completion, the prompt
     completion: Any = None
     tools: Any = None
     system: Any = None
-    history: Any = None
-    label: Any = None
-    chat_template_kwargs: Any = None
-    documents: Any = None
-    images: Any = None
+    history: Any = None  # Alpaca's turns before the prompt
+    label: Any = None  # false marks a bad answer, in data for KTO
+    chat_template_kwargs: Any = None  # the record's variables for the template
+    documents: Any = None  # retrieved passages
+    images: Any = None  # these two are read only to reject a record that has any
     image: Any = None
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """`trained` has the places of the answers to learn from, and `variables` the record's own for the template.
-
-    A completion starts at `prompt_end`. `unplaced` says what the record has that no template can be given, by its kind.
-    """
+    """A record in the form that a chat template reads."""
 
     messages: list[Message]
     tools: list[Any] | None = None
-    trained: tuple[int, ...] = ()
-    variables: dict[str, Any] = field(default_factory=dict)
-    prompt_end: int = 0
-    unplaced: dict[str, str] = field(default_factory=dict)
+    trained: tuple[int, ...] = ()  # the indices in `messages` of the answers to train on
+    variables: dict[str, Any] = field(default_factory=dict)  # this record's variables for the template
+    prompt_end: int = 0  # the index of the completion's first message, if the record has a completion
+    # A description of what the record has and no template can be given, under its kind in `chat.allow_loss`.
+    left_out: dict[str, str] = field(default_factory=dict)
 
 
-def conversation(record: Record) -> Conversation:
-    if if_json(record.images) or if_json(record.image):
+def read_conversation(record: Record) -> Conversation:
+    """Return the record as a conversation, or raise `BadConversationError`."""
+    if decode_if_json(record.images) or decode_if_json(record.image):
         raise BadConversationError(HAS_IMAGE)
+    left_out = {}
+
+    # The messages come in three sections: the preamble (system text and history), the prompt, and the rest.
+    preamble: list[Message] = []
     prompt: list[Message] = []
-    unplaced = {}
     if record.completion is None:
-        before = []
-        messages = read_messages(parsed(record.turns, "the conversation"))
-        if if_json(record.history):
-            unplaced["messages"] = 'a "history" beside its messages'
+        rest = read_messages(decode_json(record.turns, "the conversation"))
+        if decode_if_json(record.history):
+            left_out["messages"] = 'a "history" beside its messages'
     else:
-        before = _history(if_json(record.history))
-        prompt, messages = _apart(_as_messages(record.turns, "user"), _as_messages(record.completion, ASSISTANT))
+        preamble = _read_history(decode_if_json(record.history))
+        prompt = as_messages(record.turns, "user")
+        rest = as_messages(record.completion, ASSISTANT)
+        if repeated := end_of_repeated_prompt(prompt, rest):
+            prompt, rest = rest[:repeated], rest[repeated:]
+
     if record.system:
         system = read_message({"role": "system", "content": record.system})
-        own = [turn for turn in [*before[:1], *(prompt or messages)[:1]] if turn["role"] == "system"]
-        if not own:
-            before = [system, *before]
-        elif system["content"].strip() not in own[0]["content"]:
-            unplaced["messages"] = 'a "system" beside another system message'
-    in_prompt = range(len(before), len(before) + len(prompt))
-    messages = [*before, *prompt, *messages]
-    trained = tuple(
-        place
-        for place, message in enumerate(messages)
-        if message["role"] == ASSISTANT and place not in in_prompt and is_learned(message)
-    )
-    variables = _variables(record)
-    if documents := if_json(record.documents):
-        if isinstance(documents, list | dict):
-            variables["documents"] = documents if isinstance(documents, list) else [documents]
+        existing = _opening_system_message(preamble, prompt or rest)
+        if existing is None:
+            preamble = [system, *preamble]
+        elif system["content"].strip() not in existing["content"]:
+            left_out["messages"] = 'a "system" beside another system message'
+
+    messages = [*preamble, *prompt, *rest]
+    prompt_indices = range(len(preamble), len(preamble) + len(prompt))
+    trained = _answers_to_train_on(messages, prompt_indices)
+
+    variables = _read_variables(record.chat_template_kwargs)
+    if documents := decode_if_json(record.documents):
+        if isinstance(documents, list):
+            variables["documents"] = documents
+        elif isinstance(documents, dict):
+            variables["documents"] = [documents]
         else:
-            unplaced["documents"] = '"documents" that are no list'
-    tools = _tools(variables.pop("tools", None) or record.tools)
-    return Conversation(messages, tools, trained, variables, in_prompt.stop, unplaced)
+            left_out["documents"] = '"documents" that are not a list'
+    tools = _read_tools(variables.pop("tools", None) or record.tools)
+    return Conversation(messages, tools, trained, variables, prompt_indices.stop, left_out)
 
 
-def pair_of(prompt: Any, chosen: Any, rejected: Any, context: list[Any]) -> tuple[Record, Record]:
-    """Without a prompt, or where both sides repeat it, the prompt is what they start with."""
-    has_prompt = prompt not in (None, "")
-    is_repeated = has_prompt and all(
-        _holds_messages(side) and _end_of(_as_messages(prompt, "user"), _as_messages(side, ASSISTANT))
-        for side in (chosen, rejected)
-    )
-    if is_repeated or not has_prompt:
-        sides = [_as_messages(side, ASSISTANT) if _holds_messages(side) else str(side) for side in (chosen, rejected)]
-        same = next((n for n, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
-        same -= sides[0][same - 1 : same] == " "  # a space belongs to the word after it
-        if same < 1:
-            raise BadConversationError("it has no prompt (see corpus.text_field), and its two sides start differently")
-        prompt, chosen, rejected = sides[0][:same], sides[0][same:], sides[1][same:]
-    records = Record(prompt, chosen, *context), Record(prompt, rejected, *context)
-    for talk in map(conversation, records):
-        side = range(talk.prompt_end, len(talk.messages))
-        if talk.messages[side.start]["role"] != ASSISTANT:
-            raise BadConversationError("its two sides must have the same prompt, and start with an answer")
-        if any(talk.messages[place]["role"] == ASSISTANT and place not in talk.trained for place in side):
-            raise BadConversationError("a side has an answer that is marked as not to be learned, and no mask for it")
-    return records
+def as_messages(value: Any, role: str) -> list[Message]:
+    """Return a prompt or a completion as messages. A plain text becomes one message of this role."""
+    if holds_messages(value):
+        return read_messages(decode_if_json(value))
+    if isinstance(value, list) and sum(isinstance(item, str) for item in value) > 1:
+        raise BadConversationError("a prompt or an answer is a list of strings, and it is unclear which is meant")
+    return [read_message({"role": role, "content": value})]
 
 
-def is_plain_text(prompt: Any, chosen: Any, rejected: Any) -> bool:
-    """Whether a pair is two whole texts, of which no part is known to be a question."""
-    return prompt in (None, "") and not (_holds_messages(chosen) and _holds_messages(rejected))
+def holds_messages(value: Any) -> bool:
+    """Return whether a value is messages, or the JSON of a list of them. Other JSON, such as `[1]`, is a text."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = decode_if_json(value)
+    return _are_messages(value)
 
 
-def with_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy in which each string is changed, however deep it lies."""
-    if isinstance(value, dict):
-        return {change(key): with_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+def end_of_repeated_prompt(prompt: list[Message], completion: list[Message]) -> int:
+    """Return the index at which a completion has finished repeating its prompt, or 0 if it does not repeat it.
 
-
-def _apart(prompt: list[Message], completion: list[Message]) -> tuple[list[Message], list[Message]]:
-    """Some completions are the whole conversation. The prompt is then what they have up to its repetition."""
-    end = _end_of(prompt, completion)
-    return (completion[:end], completion[end:]) if end else (prompt, completion)
-
-
-def _end_of(prompt: list[Message], completion: list[Message]) -> int:
-    """Where a whole conversation has repeated the prompt, or 0."""
-    if completion[0]["role"] == ASSISTANT != prompt[0]["role"]:
+    Some datasets give the whole conversation as the completion. For the prompt [question] and the completion
+    [system, question, answer], the result is 2.
+    """
+    if completion[0]["role"] == ASSISTANT and prompt[0]["role"] != ASSISTANT:
         return 0
-    wanted, said = ([(turn["role"], turn["content"].strip()) for turn in turns] for turns in (prompt, completion))
-    return next((end for end in range(len(wanted), len(said)) if said[end - len(wanted) : end] == wanted), 0)
+    prompt_turns = [(message["role"], message["content"].strip()) for message in prompt]
+    completion_turns = [(message["role"], message["content"].strip()) for message in completion]
+    for end in range(len(prompt), len(completion)):
+        if completion_turns[end - len(prompt) : end] == prompt_turns:
+            return end
+    return 0
 
 
-def _variables(record: Record) -> dict[str, Any]:
-    variables = parsed(record.chat_template_kwargs or {}, '"chat_template_kwargs"')
-    if not isinstance(variables, dict) or _OUR_VARIABLES & variables.keys():
-        raise BadConversationError('"chat_template_kwargs" is not an object of the template\'s own variables')
-    return {name: value for name, value in variables.items() if value is not None}
-
-
-def _tools(tools: Any) -> list[Any] | None:
-    if not tools or not (tools := parsed(tools, "the list of tools")):
-        return None
-    tools = list(map(if_json, tools)) if isinstance(tools, list) else [tools]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise BadConversationError("the tools are not a list of objects")
-    return [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of nested lists and dicts with `change` applied to every string, keys included."""
+    if isinstance(value, dict):
+        return {change(key): map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _are_messages(value: Any) -> bool:
@@ -160,28 +154,56 @@ def _are_messages(value: Any) -> bool:
     return bool(turns) and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
 
 
-def _holds_messages(value: Any) -> bool:
-    """A string that is JSON, but no list of messages, stays text."""
-    return _are_messages(if_json(value) if isinstance(value, str) and value.lstrip().startswith("[") else value)
+def _opening_system_message(*sections: list[Message]) -> Message | None:
+    for section in sections:
+        if section and section[0]["role"] == "system":
+            return section[0]
+    return None
 
 
-def _as_messages(value: Any, role: str) -> list[Message]:
-    """A prompt or a completion."""
-    if _holds_messages(value):
-        return read_messages(if_json(value))
-    if isinstance(value, list) and sum(isinstance(item, str) for item in value) > 1:
-        raise BadConversationError("a prompt or an answer is a list of strings, and it is unclear which is meant")
-    return [read_message({"role": role, "content": value})]
+def _answers_to_train_on(messages: list[Message], prompt_indices: range) -> tuple[int, ...]:
+    answers = []
+    for index, message in enumerate(messages):
+        if message["role"] == ASSISTANT and index not in prompt_indices and is_trained_on(message):
+            answers.append(index)
+    return tuple(answers)
 
 
-def _history(history: Any) -> list[Message]:
-    """Alpaca's earlier turns, as pairs of a question and its answer."""
-    if not history or _are_messages(history):
-        return read_messages(history) if history else []
+def _read_history(history: Any) -> list[Message]:
+    """Return Alpaca's earlier turns as messages. They are `[question, answer]` pairs, or messages already."""
+    if not history:
+        return []
+    if _are_messages(history):
+        return read_messages(history)
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadConversationError('"history" is not a list of pairs of a question and its answer')
-    return [
-        read_message({"role": role, "content": text})
-        for pair in history
-        for role, text in zip(("user", ASSISTANT), pair, strict=True)
-    ]
+    messages = []
+    for question, answer in history:
+        messages.append(read_message({"role": "user", "content": question}))
+        messages.append(read_message({"role": ASSISTANT, "content": answer}))
+    return messages
+
+
+def _read_variables(given: Any) -> dict[str, Any]:
+    if not given:
+        return {}
+    variables = decode_json(given, '"chat_template_kwargs"')
+    if not isinstance(variables, dict) or _RESERVED_VARIABLES & variables.keys():
+        raise BadConversationError(
+            '"chat_template_kwargs" must be an object, and may not set `messages` or `add_generation_prompt`'
+        )
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _read_tools(given: Any) -> list[Any] | None:
+    """Return the tools, with each bare function wrapped as `{"type": "function", "function": ...}`."""
+    decoded = decode_json(given, "the list of tools") if given else None
+    if not decoded:
+        return None
+    candidates = map(decode_if_json, decoded) if isinstance(decoded, list) else [decoded]
+    tools = []
+    for tool in candidates:
+        if not isinstance(tool, dict):
+            raise BadConversationError("the tools are not a list of objects")
+        tools.append({"type": "function", "function": tool} if "name" in tool else tool)
+    return tools

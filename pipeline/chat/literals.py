@@ -1,91 +1,175 @@
-"""Keep a marker's string inside a message as text, while the template's own become tokens.
+"""Keep a marker's string inside a message as ordinary text, while the template's markers become their tokens.
 
-In the rare record that has one, its first character is swapped for a stand-in before rendering.
-The markers that are then left are the template's. They get private names, the stand-ins
-are swapped back, and a copy of the tokenizer that knows only the private names encodes the text.
+Such a string in the content is called a *literal*. If a user's literal `<|end|>` were encoded as the token, it would
+forge the end of a turn. After rendering, though, it looks exactly like the template's. So the rare record that has a
+literal takes these steps, in which `𠀀` is a stand-in character and `END` a private name:
+
+1. Replace each literal's first character by a stand-in.     Say 𠀀|end|>
+2. Render. Every marker in the text is the template's.       Say 𠀀|end|><|end|>
+3. Give those markers private names.                         Say 𠀀|end|>END
+4. Restore the first characters.                             Say <|end|>END
+5. Encode with a copy of the tokenizer that knows the markers only by their private names.
+
+The text is still encoded whole. Encoding the parts between markers separately would change the ids of tokenizers that
+put a space before each text.
 """
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
+from typing import NamedTuple
 
 import ahocorasick_rs
 import msgspec
 
 from pipeline.arrays import Ragged, strings
-from pipeline.chat.conversations import Conversation, with_strings
+from pipeline.chat.conversations import Conversation, map_strings
 from pipeline.chat.messages import ASSISTANT, BadConversationError
 from pipeline.chat.templates import ChatFormat
 from pipeline.tokenizer.engines.reference import TokenizersEngine, private_names, renamed
 from pipeline.tokenizer.library import compile_tokenizer
 from pipeline.tokenizer.spec import Spec
 
-# Rare, and printable, so that neither `tojson` nor Python's own way of writing a string escapes them.
-_STAND_INS = range(0x20000, 0x2A000)
+# Rare Chinese characters. They are printable, so neither `tojson` nor Python's `repr` escapes them.
+_STAND_IN_CODE_POINTS = range(0x20000, 0x2A000)
+# An added token that is shorter than this, such as `##`, is taken for ordinary text.
+_MIN_MARKER_CHARACTERS = 3
 
 
-def _in_json(text: str) -> str:
-    return msgspec.json.encode(text)[1:-1].decode()
+class Hidden(NamedTuple):
+    """A conversation whose literals have stand-ins."""
+
+    conversation: Conversation
+    restore: dict[int, str]  # the table for `str.translate` that undoes the stand-ins; empty if there are none
 
 
-def _pattern(tokens: set[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+class LiteralGuard:
+    """Finds, hides and encodes the literals for one tokenizer and template.
 
-
-class Literals:
-    """The markers are the special tokens, and the other added tokens that the template writes."""
+    The markers that it guards are all special tokens, and the other added tokens that the template writes.
+    """
 
     def __init__(self, spec: Spec, chat: ChatFormat) -> None:
         self._spec = spec
-        plain = "".join(finder.probe.text for finder in chat.finders)
-        written = plain + "".join(source for _, source in chat.sources)
-        others = {token for token in spec.added.keys() - spec.special.keys() if len(token.strip()) > 2}
-        others = {token for token in others if token in written and not token.strip().isalnum()}
-        # An answer may spell its own reasoning and calls.
-        calls = "".join(answer for finder in chat.finders for answer in finder.call_answers)
-        spared = {token for token in others if "think" in token or (token in calls and token not in plain)}
-        markers = others | set(spec.special)
-        self._names = private_names(markers)
-        self._tokens = _pattern(markers)
-        self._in_answers = _pattern(markers - spared)
-        self._finder = ahocorasick_rs.BytesAhoCorasick([_in_json(token).encode() for token in markers])
+        added_markers = _added_markers(spec, chat)
+        markers = added_markers | set(spec.special)
+        self._private_names = private_names(markers)
+        self._any_marker = _pattern_of(markers)
+        self._forbidden_in_answers = _pattern_of(markers - _allowed_in_answers(added_markers, chat))
+        self._json_searcher = ahocorasick_rs.BytesAhoCorasick(list(map(_as_in_json, markers)))
 
-    def found_in(self, as_json: bytes) -> bool:
-        return bool(self._finder.find_matches_as_indexes(as_json))
+    def found_in(self, conversation_json: bytes) -> bool:
+        """Return whether a conversation has a literal. One search of its JSON is quicker than visiting each string."""
+        return bool(self._json_searcher.find_matches_as_indexes(conversation_json))
 
-    def hide(self, talk: Conversation, as_json: str) -> tuple[Conversation, dict[int, str]]:
-        """The conversation with stand-ins, and the table that swaps them back, which is empty if it needs none."""
-        free = (chr(point) for point in _STAND_INS if chr(point) not in as_json)
-        stand_ins = {first: next(free, "") for first in sorted({token[0] for token in self._names})}
-        if "" in stand_ins.values():
-            raise BadConversationError("it holds a special token's string, and every character that could stand in")
+    def hide(self, conversation: Conversation, conversation_json: str) -> Hidden:
+        """Replace the first character of each literal by a stand-in (step 1)."""
+        stand_ins = self._choose_stand_ins(conversation_json)
+        hide_all = _hider(self._any_marker, stand_ins)
+        hide_in_answer = _hider(self._forbidden_in_answers, stand_ins)
+        messages = []
+        for message in conversation.messages:
+            messages.append(map_strings(message, hide_in_answer if message["role"] == ASSISTANT else hide_all))
+        hidden = replace(
+            conversation,
+            messages=messages,
+            tools=map_strings(conversation.tools, hide_all),
+            variables=map_strings(conversation.variables, hide_all),
+        )
+        if hidden == conversation:
+            return Hidden(conversation, {})
+        return Hidden(hidden, {ord(stand_in): original for original, stand_in in stand_ins.items()})
 
-        def swapped(tokens: re.Pattern[str], text: str) -> str:
-            count = 1
-            while count:  # one string may start within another
-                text, count = tokens.subn(lambda found: stand_ins[found[0][0]] + found[0][1:], text)
-            return text
+    def encode(self, texts: list[str], restore: dict[int, str]) -> Ragged:
+        """Return the ids of texts that were rendered with stand-ins (steps 3 to 5)."""
+        prepared = []
+        for text in texts:
+            with_private_names = self._any_marker.sub(lambda marker: self._private_names[marker[0]], text)
+            prepared.append(with_private_names.translate(restore))
+        return self._private_engine.encode(strings(prepared))
 
-        anywhere, in_answers = (partial(swapped, tokens) for tokens in (self._tokens, self._in_answers))
-        messages = [with_strings(m, in_answers if m["role"] == ASSISTANT else anywhere) for m in talk.messages]
-        tools, variables = with_strings([talk.tools, talk.variables], anywhere)
-        hidden = replace(talk, messages=messages, tools=tools, variables=variables)
-        return (talk, {}) if hidden == talk else (hidden, {ord(new): first for first, new in stand_ins.items()})
+    def _choose_stand_ins(self, conversation_json: str) -> dict[str, str]:
+        """Map each character that starts a marker to a character that the conversation does not contain."""
+        unused = (chr(point) for point in _STAND_IN_CODE_POINTS if chr(point) not in conversation_json)
+        first_characters = sorted({marker[0] for marker in self._private_names})
+        stand_ins = dict(zip(first_characters, unused, strict=False))
+        if len(stand_ins) < len(first_characters):
+            raise BadConversationError(
+                "it contains a special token's string, and also every rare character that could stand in for it"
+            )
+        return stand_ins
 
     @cached_property
-    def _engine(self) -> TokenizersEngine:
-        return TokenizersEngine(
-            compile_tokenizer(renamed(self._spec.effective, self._names)), self._spec.files.origin, "match"
-        )
-
-    def encode(self, texts: list[str], back: dict[int, str]) -> Ragged:
-        """The ids of texts that were rendered with stand-ins."""
-        return self._engine.encode(
-            strings([self._tokens.sub(lambda found: self._names[found[0]], text).translate(back) for text in texts])
-        )
+    def _private_engine(self) -> TokenizersEngine:
+        """The tokenizer with renamed markers. It is slow to compile, and most corpora never need it."""
+        tokenizer = compile_tokenizer(renamed(self._spec.effective, self._private_names))
+        return TokenizersEngine(tokenizer, self._spec.files.origin, "match")
 
 
-def check_swapped_back(text: str, back: dict[int, str]) -> None:
-    if any(json.dumps(chr(point))[1:-1] in text for point in back):
-        raise BadConversationError("it holds a special token's string in a value that the template writes with escapes")
+def check_restorable(text: str, restore: dict[int, str]) -> None:
+    """Reject a record if the template wrote a stand-in as an escape, as `tojson(ensure_ascii=true)` does."""
+    for code_point in restore:
+        escaped = json.dumps(chr(code_point))[1:-1]
+        if escaped in text:
+            raise BadConversationError(
+                "it contains a special token's string in a value that the chat template writes with escapes"
+            )
+
+
+def _added_markers(spec: Spec, chat: ChatFormat) -> set[str]:
+    """Return the added tokens that are not special, but that the template uses as markers, such as `<think>`."""
+    template_text = _plain_probe_text(chat) + "".join(source.text for source in chat.sources)
+    markers = set()
+    for token in spec.added.keys() - spec.special.keys():
+        visible = token.strip()
+        is_ordinary_text = len(visible) < _MIN_MARKER_CHARACTERS or visible.isalnum()
+        if token in template_text and not is_ordinary_text:
+            markers.add(token)
+    return markers
+
+
+def _allowed_in_answers(added_markers: set[str], chat: ChatFormat) -> set[str]:
+    """Return the markers of reasoning and of tool calls. Datasets write those into answers, and mean the tokens."""
+    plain_text = _plain_probe_text(chat)
+    call_text = "".join("".join(finder.call_answers) for finder in chat.finders)
+    allowed = set()
+    for marker in added_markers:
+        marks_a_call = marker in call_text and marker not in plain_text
+        if marks_a_call or "think" in marker:
+            allowed.add(marker)
+    return allowed
+
+
+def _plain_probe_text(chat: ChatFormat) -> str:
+    return "".join(finder.probe.text for finder in chat.finders)
+
+
+def _pattern_of(markers: set[str]) -> re.Pattern[str]:
+    """Return a pattern for any of the markers. Like the tokenizer, it prefers the longest."""
+    if not markers:
+        return re.compile("(?!)")  # matches nothing
+    longest_first = sorted(markers, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)))
+
+
+def _as_in_json(marker: str) -> bytes:
+    """Return a marker as it is written inside a JSON string."""
+    return msgspec.json.encode(marker)[1:-1]
+
+
+def _hider(markers: re.Pattern[str], stand_ins: dict[str, str]) -> Callable[[str], str]:
+    """Return a function that puts a stand-in at the start of each of these markers in a text."""
+
+    def with_stand_in(match: re.Match[str]) -> str:
+        literal = match[0]
+        return stand_ins[literal[0]] + literal[1:]
+
+    def hide(text: str) -> str:
+        replaced = 1
+        while replaced:  # one marker may start inside another, and a single pass skips it
+            text, replaced = markers.subn(with_stand_in, text)
+        return text
+
+    return hide

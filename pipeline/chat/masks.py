@@ -1,79 +1,119 @@
-"""From places in a text to places among its tokens, with no offsets: each id has a length in bytes."""
+"""Turn spans of a rendered text into spans of its tokens, and those into a loss mask.
+
+The engines return ids without offsets, since that is much faster. So the offsets are rebuilt from the ids:
+
+1. Look up each token's length in bytes. The running sum is each token's offset (`ByteOffsets.of_tokens`).
+2. Convert the edges of each span from characters to bytes (`utf8_offsets`).
+3. Find the tokens that overlap each span, by binary search (`overlapping_tokens`), and set them to 1 (`mask_of`).
+
+For example, the tokens `Hi`, `<|bot|>`, `Hel` and `lo` have the offsets 0, 2, 9, 12 and 14. The span of bytes 9 to 14
+overlaps the last two, so the mask is 0 0 1 1.
+
+Step 2 holds only if the tokens spell the text byte for byte. A tokenizer that normalizes or drops characters shifts the
+offsets, and such a row takes the slow way, `ByteOffsets.by_encoding_prefixes`.
+"""
 
 import unicodedata
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.arrays import Ints, Ragged
+from pipeline.arrays import Ints, Ragged, offsets_of
 from pipeline.tokenizer.engines.families import Prefix, prefix_of
 from pipeline.tokenizer.spec import Spec
 
 
+class TokenSpans(NamedTuple):
+    """For each span, the index of its first token, and the index after its last."""
+
+    starts: Ints
+    ends: Ints
+
+
 class ByteOffsets:
+    """Computes byte offsets from the ids of one tokenizer."""
+
     def __init__(self, spec: Spec) -> None:
-        def length(token: str) -> int:
-            if token in spec.added:
-                return len(token.encode())
-            if spec.byte_level:
-                return len(token)
-            is_byte = len(token) == 6 and token.startswith("<0x") and spec.model.get("byte_fallback")
-            return 1 if is_byte else len(token.replace("▁", " ").encode())
-
-        self._lengths = np.zeros(spec.size, np.int32)
+        self._byte_lengths = np.zeros(spec.size, np.int32)
+        self._byte_lengths[list(spec.vocab.values())] = [_byte_length(token, spec) for token in spec.vocab]
         self._is_added = np.zeros(spec.size, bool)
-        self._lengths[list(spec.vocab.values())] = list(map(length, spec.vocab))
         self._is_added[[spec.vocab[token] for token in spec.added]] = True
-        prefix = None if spec.byte_level else prefix_of(spec)
-        self._has_prefixes = prefix is Prefix.EVERY_STRETCH
-        self._normalizers = spec.step_types("normalizer") if prefix is None else []
-        # These only ever add bytes, or only drop them, so a row whose sum is right has no place shifted.
-        self._is_steady = spec.byte_level or prefix is not None
 
-    def places(self, ids: Ragged) -> Ints:
-        """The bytes before each token of a batch, and after the last."""
-        lengths = self._lengths.take(ids.values)
-        if self._has_prefixes:  # the `▁` at the start of a stretch stands for no text
+        # SentencePiece tokenizers may put a `▁` before the text. This is None for every other kind.
+        space_prefix = None if spec.byte_level else prefix_of(spec)
+        self._prefixes_every_segment = space_prefix is Prefix.EVERY_STRETCH
+        normalizers = spec.step_types("normalizer") if space_prefix is None else []
+        self._applies_nfc = normalizers == ["NFC"]
+        # These kinds only ever add bytes, or only drop them. Changes cannot cancel out, so they show in a row's total.
+        is_known_kind = spec.byte_level or space_prefix is not None
+        self._changes_show_in_total = is_known_kind and normalizers in ([], ["NFC"])
+
+    def of_tokens(self, ids: Ragged) -> Ints:
+        """Return the byte offset of each token of a batch, and that of the end. They run on from row to row."""
+        lengths = self._byte_lengths.take(ids.values)
+        if self._prefixes_every_segment:
+            # A segment starts with each row and after each added token. The `▁` before it stands for no text.
             is_added = self._is_added.take(ids.values)
-            starts = np.append(True, is_added)
-            starts[ids.offsets] = True
-            lengths -= starts[:-1] & ~is_added
-        places = np.zeros(len(lengths) + 1, np.int64)
-        np.cumsum(lengths, out=places[1:])
-        return places
+            starts_segment = np.append(True, is_added)
+            starts_segment[ids.offsets] = True
+            lengths -= starts_segment[:-1] & ~is_added
+        return offsets_of(lengths)
 
-    def keeps(self, text: str) -> bool:
-        """Whether a row's places are those of its UTF-8, given that its sum is."""
-        if not self._is_steady or self._normalizers not in ([], ["NFC"]):
+    def match_utf8(self, text: str) -> bool:
+        """Return whether the tokens' offsets are those of the text's UTF-8, given that their totals are equal."""
+        if not self._changes_show_in_total:
             return False
-        return not self._normalizers or text.isascii() or unicodedata.is_normalized("NFC", text)
+        return not self._applies_nfc or text.isascii() or unicodedata.is_normalized("NFC", text)
 
-    def measure(self, text: str, edges: list[int], encode: Callable[[list[str]], Ragged]) -> Ints:
-        """Where the tokenizer changes the text, an edge is found by encoding all before it. That is slow."""
-        distinct = sorted(set(edges))
-        ids = encode([text[:edge] for edge in distinct])
-        return np.diff(self.places(ids)[ids.offsets])[np.searchsorted(distinct, edges)]
+    def by_encoding_prefixes(self, text: str, edges: list[int], encode: Callable[[list[str]], Ragged]) -> Ints:
+        """Return the byte offset of each edge, by encoding all the text before it and adding up the tokens' lengths.
+
+        A prefix may be cut into other tokens than the whole text is, but that does not change their total length.
+        """
+        distinct_edges = sorted(set(edges))
+        ids = encode([text[:edge] for edge in distinct_edges])
+        prefix_lengths = np.diff(self.of_tokens(ids)[ids.offsets])
+        return prefix_lengths[np.searchsorted(distinct_edges, edges)]
 
 
-def utf8_places(text: str, edges: list[int]) -> list[int]:
+def utf8_offsets(text: str, edges: list[int]) -> list[int]:
+    """Convert offsets in characters, in any order, to offsets in UTF-8 bytes."""
     if text.isascii():
         return edges
-    places = {}
-    before = 0
-    size = 0
+    byte_offsets = {}
+    previous_edge = 0
+    byte_offset = 0
     for edge in sorted(set(edges)):
-        before, size = edge, size + len(text[before:edge].encode())
-        places[edge] = size
-    return [places[edge] for edge in edges]
+        byte_offset += len(text[previous_edge:edge].encode())
+        byte_offsets[edge] = byte_offset
+        previous_edge = edge
+    return [byte_offsets[edge] for edge in edges]
 
 
-def overlapping(places: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
-    """The first token that overlaps each span, and the one after the last."""
-    first = np.minimum(np.searchsorted(places, starts, side="right") - 1, np.searchsorted(places, starts))
-    return first, np.searchsorted(places, ends)
+def overlapping_tokens(token_offsets: Ints, byte_starts: Ints, byte_ends: Ints) -> TokenSpans:
+    """Return the tokens that overlap each span of bytes."""
+    containing_start = np.searchsorted(token_offsets, byte_starts, side="right") - 1
+    # Tokens of no length, such as a lone prefix `▁`, share an offset with the next. They belong to the span too.
+    first_at_start = np.searchsorted(token_offsets, byte_starts)
+    return TokenSpans(np.minimum(containing_start, first_at_start), np.searchsorted(token_offsets, byte_ends))
 
 
-def mask_of(size: int, firsts: Ints, ends: Ints) -> Ints:
-    """The spans must be in order. Two may share a token."""
-    borders = np.maximum.accumulate(np.concatenate([[0], np.column_stack([firsts, ends]).ravel(), [size]]))
-    return np.repeat((np.arange(len(borders) - 1) % 2).astype(np.uint8), np.diff(borders))
+def mask_of(token_count: int, starts: Ints, ends: Ints) -> Ints:
+    """Return a mask with 1 inside these spans of tokens, and 0 elsewhere. The spans must be in order."""
+    borders = np.concatenate([[0], np.column_stack([starts, ends]).ravel(), [token_count]])
+    # Two spans may share a token. The second then starts where the first ends.
+    borders = np.maximum.accumulate(borders)
+    alternating = (np.arange(len(borders) - 1) % 2).astype(np.uint8)
+    return np.repeat(alternating, np.diff(borders))
+
+
+def _byte_length(token: str, spec: Spec) -> int:
+    """Return how many bytes of text a vocabulary entry stands for."""
+    if token in spec.added:
+        return len(token.encode())
+    if spec.byte_level:  # each character stands for one byte
+        return len(token)
+    if len(token) == len("<0x0A>") and token.startswith("<0x") and spec.model.get("byte_fallback"):
+        return 1
+    return len(token.replace("▁", " ").encode())

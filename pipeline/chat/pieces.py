@@ -1,4 +1,19 @@
-"""What a conversation says, piece by piece, and whether a rendered text has each piece."""
+"""Split a conversation into the pieces that it says, and find out which of them a template writes.
+
+Templates are made for serving, and many silently drop reasoning, a second tool call or an unknown role. There are two
+tests for that, and `rows.py` uses both.
+
+The *skeleton* is the conversation with a unique placeholder for each piece:
+
+    user: What is 2+2?                       user: zqmessages1n0z
+    assistant: <think>Add.</think>4          assistant: <think>zqreasoning2n1z</think>zqmessages2n0z
+
+If the rendered skeleton lacks `zqreasoning2n1z`, the template drops that reasoning. The real text could not show this
+for certain, since a piece such as `4` may occur anywhere.
+
+`appears_in` then looks for the real piece in the real text. That catches losses which depend on the content, as when a
+template cuts an answer at a `</think>` inside it.
+"""
 
 import json
 import re
@@ -8,137 +23,154 @@ from typing import Any, NamedTuple
 
 from pipeline.chat import probes
 from pipeline.chat.conversations import Conversation
-from pipeline.chat.messages import ASSISTANT, Message
+from pipeline.chat.messages import ASSISTANT, REASONING_KEYS, Message
 
-_THOUGHT_END = "</think>"
-_WORD = re.compile(r"\w+")
-# Looking for so many characters is much quicker than looking for a whole message.
-_START = 24
-_SCHEMAS = ("parameters", "input_schema", "inputSchema")
 SYSTEM_ROLES = ("system", "developer")
+# The `message` of a piece that belongs to the whole conversation: the tools, or the documents.
 NO_MESSAGE = -1
-# The number of a reasoning that stands before the answer, and not in a field of its own.
+# The `number` of a reasoning that is in the content, as `<think>...</think>`. One in a field has the number 0.
 IN_CONTENT = 1
+
+_THINK_START = "<think>"
+_THINK_END = "</think>"
+_WORD = re.compile(r"\w+")
+# A piece is first looked for by this many characters, which is much quicker than searching for all of it.
+_SEARCH_PREFIX = 24
+# The keys under which a tool describes its parameters, in the formats of OpenAI, Anthropic and MCP.
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 
 
 class Piece(NamedTuple):
-    """`kind` is what `chat.allow_loss` calls it. `number` tells apart the pieces of one kind in a message."""
+    """Identifies one thing that a conversation says. These fields go into the stored digest of a conversation."""
 
-    kind: str
-    message: int
-    number: int = 0
+    kind: str  # as in `chat.allow_loss`: "messages" (a message's content), "reasoning", "calls", "tools" or "documents"
+    message: int  # the index of its message, or NO_MESSAGE
+    number: int = 0  # tells apart the pieces of one kind in a message
 
     @property
-    def marker(self) -> str:
-        """A word that no template has."""
+    def placeholder(self) -> str:
+        """The word that stands for this piece in a skeleton. No template contains it, or would escape it."""
         return f"zq{self.kind}{self.message + 1}n{self.number}z"
 
-    def describe(self, talk: Conversation) -> str:
+    def describe(self, conversation: Conversation) -> str:
+        """Name the piece for the user, who counts from 1."""
         if self.message == NO_MESSAGE:
             return f'the "{self.kind}"'
-        message = f"message {self.message + 1} (role {talk.messages[self.message]['role']!r:.40})"
-        parts = {"reasoning": "the reasoning of ", "calls": f"tool call {self.number + 1} of "}
-        return parts.get(self.kind, "the content of ") + message
+        role = conversation.messages[self.message]["role"]
+        message = f"message {self.message + 1} (role {role!r:.40})"
+        if self.kind == "reasoning":
+            return f"the reasoning of {message}"
+        if self.kind == "calls":
+            return f"tool call {self.number + 1} of {message}"
+        return f"the content of {message}"
 
 
-def pieces_of(talk: Conversation) -> dict[Piece, Any]:
-    """Each piece with its value: a string, or anything that holds strings."""
+def pieces_of(conversation: Conversation) -> dict[Piece, Any]:
+    """Return each piece that is not blank, with what must be written of it: a string, or nested values with strings."""
     pieces: dict[Piece, Any] = {}
-    for place, message in enumerate(talk.messages):
+    for index, message in enumerate(conversation.messages):
         content = message["content"]
-        if message["role"] == ASSISTANT and _THOUGHT_END in content:
-            thought, _, content = content.partition(_THOUGHT_END)
-            if thought := thought.strip().removeprefix("<think>").strip():
-                pieces[Piece("reasoning", place, IN_CONTENT)] = thought
-        if len(message) > 2:
+        if message["role"] == ASSISTANT and _THINK_END in content:
+            thought, _, content = content.partition(_THINK_END)
+            if thought := thought.strip().removeprefix(_THINK_START).strip():
+                pieces[Piece("reasoning", index, IN_CONTENT)] = thought
+        if len(message) > 2:  # most messages have only a role and a content
             if reasoning := message.get("reasoning_content", "").strip():
-                pieces[Piece("reasoning", place)] = reasoning
+                pieces[Piece("reasoning", index)] = reasoning
             for number, call in enumerate(message.get("tool_calls", ())):
-                pieces[Piece("calls", place, number)] = [call["function"]["name"], call["function"]["arguments"]]
+                pieces[Piece("calls", index, number)] = [call["function"]["name"], call["function"]["arguments"]]
         if content := content.strip():
-            pieces[Piece("messages", place)] = content
-    if talk.tools:
-        pieces[Piece("tools", NO_MESSAGE)] = [_names_in(_function(tool)) for tool in talk.tools]
-    if documents := talk.variables.get("documents"):
-        pieces[Piece("documents", NO_MESSAGE)] = [_longest(document) for document in documents]
+            pieces[Piece("messages", index)] = content
+    if conversation.tools:
+        pieces[Piece("tools", NO_MESSAGE)] = list(map(_names_in_tool, conversation.tools))
+    if documents := conversation.variables.get("documents"):
+        pieces[Piece("documents", NO_MESSAGE)] = list(map(_text_of_document, documents))
     return pieces
 
 
-def _longest(document: Any) -> str:
-    """Its text. A template need not write a title or an id."""
-    return max(_strings([*document.values()] if isinstance(document, dict) else document), key=len, default="")
+def skeleton(conversation: Conversation, pieces: dict[Piece, Any]) -> Conversation:
+    """Return the conversation with each of its pieces replaced by that piece's placeholder."""
+    messages = [_skeleton_message(message, index, pieces) for index, message in enumerate(conversation.messages)]
+    tools = conversation.tools
+    if tools:
+        tools = [probes.tool(_placeholder(Piece("tools", NO_MESSAGE), pieces))]
+    variables = dict(conversation.variables)
+    if text := _placeholder(Piece("documents", NO_MESSAGE), pieces):
+        variables["documents"] = [{"title": text, "text": text, "content": text}]
+    return replace(conversation, messages=messages, tools=tools, variables=variables)
 
 
-def _function(tool: dict[str, Any]) -> dict[str, Any]:
-    function = tool.get("function")
-    return function if isinstance(function, dict) else tool
+def appears_in(value: Any, text: str) -> bool:
+    """Return whether a rendered text has every string in a piece's value.
+
+    A template may trim a string, escape it as JSON or write it in capitals, so it is enough that each word is there.
+    """
+    if not isinstance(value, str):
+        return all(appears_in(string, text) for string in _strings_in(value))
+    likely_start = max(0, text.find(value[:_SEARCH_PREFIX]))
+    if text.startswith(value, likely_start) or value in text:
+        return True
+    if _THINK_END in value:  # templates drop what precedes the last one, and its words may well occur elsewhere
+        return False
+    return all(word in text or json.dumps(word)[1:-1] in text or word.upper() in text for word in _WORD.findall(value))
 
 
-def _names_in(function: dict[str, Any]) -> list[Any]:
-    """Its own, and those of its parameters, whether these are a JSON schema or a plain object."""
-    schema = next(filter(None, map(function.get, _SCHEMAS)), None)
-    if isinstance(schema, dict) and ("properties" in schema or schema.get("type") in ("object", "dict")):
-        schema = schema.get("properties")
-    return [function.get("name"), *(schema if isinstance(schema, dict) else ())]
+def compared_text(conversation: Conversation, pieces: dict[Piece, Any]) -> str:
+    """Return the text by which selection compares conversations, as when it looks for near copies.
+
+    It leaves out system messages, tools and documents, which many different records share.
+    """
+    texts = []
+    for piece, value in pieces.items():
+        if piece.message == NO_MESSAGE or conversation.messages[piece.message]["role"] in SYSTEM_ROLES:
+            continue
+        texts.append(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return "\n".join(texts)
 
 
-def skeleton(talk: Conversation, pieces: dict[Piece, Any]) -> Conversation:
-    """The same turns, with each piece's marker in its place. A real `4` or `ok` could be found anywhere."""
-
-    def marker(kind: str, place: int, number: int = 0) -> str:
-        piece = Piece(kind, place, number)
-        return piece.marker if piece in pieces else ""
-
-    def marked(place: int, message: Message) -> Message:
-        own: Message = message | {"content": marker("messages", place)}
-        if thought := marker("reasoning", place, IN_CONTENT):
-            own["content"] = f"<think>\n{thought}\n{_THOUGHT_END}\n\n{own['content']}"
-        own |= {key: marker("reasoning", place) for key in ("reasoning_content", "thinking", "reasoning") if key in own}
-        if "tool_calls" in own:
-            own["tool_calls"] = [
-                call | {"function": call["function"] | {"arguments": {probes.PARAMETER: marker("calls", place, n)}}}
-                for n, call in enumerate(own["tool_calls"])
-            ]
-        return own
-
-    variables = dict(talk.variables)
-    if text := marker("documents", NO_MESSAGE):
-        variables["documents"] = [dict.fromkeys(("title", "text", "content"), text)]
-    return replace(
-        talk,
-        messages=[marked(place, message) for place, message in enumerate(talk.messages)],
-        tools=talk.tools and [probes.tool(marker("tools", NO_MESSAGE))],
-        variables=variables,
-    )
+def _placeholder(piece: Piece, pieces: dict[Piece, Any]) -> str:
+    """Return the piece's placeholder, or "" if the conversation has no such piece."""
+    return piece.placeholder if piece in pieces else ""
 
 
-def is_in(value: Any, text: str) -> bool:
-    """A template may trim or escape a string, so it is enough that each of its words is there."""
-    if isinstance(value, str):
-        if text.startswith(value, max(0, text.find(value[:_START]))) or value in text:
-            return True
-        return (
-            _THOUGHT_END not in value
-            and all(  # templates cut an answer at its last one
-                word in text or json.dumps(word)[1:-1] in text or word.upper() in text for word in _WORD.findall(value)
-            )
-        )
-    return all(is_in(string, text) for string in _strings(value))
+def _skeleton_message(message: Message, index: int, pieces: dict[Piece, Any]) -> Message:
+    content = _placeholder(Piece("messages", index), pieces)
+    if thought := _placeholder(Piece("reasoning", index, IN_CONTENT), pieces):
+        content = f"{_THINK_START}\n{thought}\n{_THINK_END}\n\n{content}"
+    replaced: Message = message | {"content": content}
+    for key in REASONING_KEYS:
+        if key in message:
+            replaced[key] = _placeholder(Piece("reasoning", index), pieces)
+    if "tool_calls" in message:
+        replaced["tool_calls"] = []
+        for number, call in enumerate(message["tool_calls"]):
+            arguments = {probes.PARAMETER: _placeholder(Piece("calls", index, number), pieces)}
+            replaced["tool_calls"].append(call | {"function": call["function"] | {"arguments": arguments}})
+    return replaced
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _names_in_tool(tool: dict[str, Any]) -> list[Any]:
+    """Return the names of a tool and of its parameters, which may be a JSON schema or a plain object."""
+    function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+    parameters = next((function[key] for key in _SCHEMA_KEYS if function.get(key)), None)
+    if isinstance(parameters, dict) and ("properties" in parameters or parameters.get("type") in ("object", "dict")):
+        parameters = parameters.get("properties")
+    parameter_names = list(parameters) if isinstance(parameters, dict) else []
+    return [function.get("name"), *parameter_names]
+
+
+def _text_of_document(document: Any) -> str:
+    """Return a document's longest string, which is taken for its text. A template need not write a title or an id."""
+    values = list(document.values()) if isinstance(document, dict) else document
+    return max(_strings_in(values), key=len, default="")
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    """Yield every string in nested lists and dicts, keys included."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _strings(item)
-
-
-def own_words(talk: Conversation, pieces: dict[Piece, Any]) -> str:
-    """What selection compares: all but the system messages, tools and documents, which many records share."""
-    shared = {place for place, turn in enumerate(talk.messages) if turn["role"] in SYSTEM_ROLES}
-    return "\n".join(
-        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for piece, value in pieces.items()
-        if piece.message != NO_MESSAGE and piece.message not in shared
-    )
+    elif isinstance(value, dict):
+        yield from _strings_in([*value.keys(), *value.values()])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings_in(item)

@@ -1,4 +1,9 @@
-"""The fields that make a conversation, and their values in a batch."""
+"""Say which fields of a record make a conversation, and take their values out of a batch.
+
+The corpus reader is asked for every field as JSON text, with a batch column for each field. `record_values` then parses
+each cell separately. Arrow could parse whole columns faster, but it merges the keys of all records, so one tool's
+schema would gain the others' properties as nulls, and the template would print them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -13,41 +18,61 @@ from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Field, text_field
 from pipeline.corpus.records import as_string
 
-# Alpaca's records leave it out, or empty, where the instruction says all.
-_OPTIONAL_IN_A_PROMPT = "input"
-_FIXED_NAMES = [field.name for field in fields(Record)][3:]
+# The only field of `corpus.text_template` that a record may lack. Alpaca leaves it out where the instruction says all.
+_ALPACA_INPUT = "input"
+# The fields whose names are not configurable.
+_FIXED_FIELDS = [field.name for field in fields(Record) if field.name not in ("turns", "completion", "tools")]
 
 
 def prompt_fields(corpus: CorpusConfig, *, is_optional: bool = False) -> list[Field]:
+    """Return the prompt's field or, with `corpus.text_template`, each field that the prompt is joined from."""
     prompt = replace(text_field(corpus), as_json=True, is_optional=is_optional)
     if not prompt.between:
         return [prompt]
-    return [Field(prompt.key, (path,), (), True, path == _OPTIONAL_IN_A_PROMPT) for path in prompt.paths]
+    return [Field(prompt.key, (path,), as_json=True, is_optional=path == _ALPACA_INPUT) for path in prompt.paths]
 
 
 def context_fields(corpus: CorpusConfig) -> list[Field]:
-    """What any record may have beside its turns, in the order of `Record`."""
+    """Return the optional fields that any record may have beside its turns, in the order of `Record`."""
     tools = Field("corpus.tools_field", (corpus.tools_field, "functions"), as_json=True, is_optional=True)
-    return [tools, *(Field(name, (name,), as_json=True, is_optional=True) for name in _FIXED_NAMES)]
+    others = [Field(name, (name,), as_json=True, is_optional=True) for name in _FIXED_FIELDS]
+    return [tools, *others]
 
 
-def values_of(batch: Batch, corpus: CorpusConfig) -> Iterator[list[Any]]:
-    """Each record's values. The fields of a prompt's template come first, and are joined into one."""
-    cells = (column.view(pa.binary()).to_pylist() for column in batch.texts)
-    columns = ([msgspec.json.decode(cell) if cell else None for cell in column] for column in cells)
+def record_values(batch: Batch, corpus: CorpusConfig) -> Iterator[list[Any]]:
+    """Yield each record's values, in the order of the batch's columns. An absent field gives None.
+
+    With `corpus.text_template`, the first columns are that template's fields. They are joined into one value.
+    """
+    columns = [_parse_column(column) for column in batch.texts]
     prompt = text_field(corpus)
-    count = len(prompt.paths) if prompt.between and corpus.messages_field is None else 0
+    has_text_template = bool(prompt.between) and corpus.messages_field is None
+    prompt_columns = len(prompt.paths) if has_text_template else 0
     for values in zip(*columns, strict=True):
-        yield [_joined(prompt, values[:count], corpus), *values[count:]] if count else list(values)
+        if prompt_columns:
+            yield [_join_prompt(prompt, values[:prompt_columns], corpus), *values[prompt_columns:]]
+        else:
+            yield list(values)
 
 
-def _joined(prompt: Field, values: tuple[Any, ...], corpus: CorpusConfig) -> str:
-    """An absent input goes with what the template has before it."""
+def _parse_column(column: pa.Array) -> list[Any]:
+    cells = column.view(pa.binary()).to_pylist()
+    return [msgspec.json.decode(cell) if cell else None for cell in cells]
+
+
+def _join_prompt(prompt: Field, values: tuple[Any, ...], corpus: CorpusConfig) -> str:
+    """Fill `corpus.text_template` with the values. `prompt.between` has the template's text around its fields.
+
+    An absent input takes the separator before it along, so "{instruction}: {input}" gives the instruction alone.
+    """
     text = ""
-    for before, path, value in zip(prompt.between, prompt.paths, values, strict=False):
-        if value not in (None, "") or path != _OPTIONAL_IN_A_PROMPT:
-            text += before + (as_string(value) or "")
-        elif not text:
-            text = before
+    for separator, path, value in zip(prompt.between, prompt.paths, values, strict=False):
+        is_absent_input = path == _ALPACA_INPUT and value in (None, "")
+        if not is_absent_input:
+            text += separator + (as_string(value) or "")
+        elif not text:  # what opens the template is no separator
+            text = separator
     text += prompt.between[-1]
-    return text.replace("\r\n", "\n").replace("\r", "\n") if corpus.newlines == "lf" else text
+    if corpus.newlines == "lf":
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text

@@ -20,10 +20,10 @@ import numpy as np
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.chat.conversations import Record, conversation
+from pipeline.chat.conversations import Record, read_conversation
 from pipeline.chat.masks import mask_of
 from pipeline.chat.messages import BadConversationError
-from pipeline.chat.records import context_fields, prompt_fields, values_of
+from pipeline.chat.records import context_fields, prompt_fields, record_values
 from pipeline.chat.templates import ChatFormat, choose_format, with_template_of
 from pipeline.config import ChatConfig, CorpusConfig
 from pipeline.corpus.batch import Batch
@@ -90,7 +90,7 @@ class ChatEncoder:
     def training_texts(batch: Batch, corpus: CorpusConfig) -> Iterator[str]:
         for record in _records(batch, corpus):
             with suppress(BadConversationError):
-                for message in conversation(record).messages:
+                for message in read_conversation(record).messages:
                     yield message["content"]
 
     @staticmethod
@@ -199,7 +199,7 @@ class ChatEncoder:
 
 def _records(batch: Batch, corpus: CorpusConfig) -> Iterator[Record]:
     """Yield the batch's records. The values come in the order of `ChatEncoder.fields`."""
-    for values in values_of(batch, corpus):
+    for values in record_values(batch, corpus):
         if corpus.messages_field is None:
             prompt, completion, *context = values
             yield Record(prompt, completion, *context)

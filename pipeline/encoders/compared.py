@@ -16,7 +16,7 @@ import xxhash
 from pipeline import arrays
 from pipeline.arrays import Ragged
 from pipeline.chat.conversations import Conversation
-from pipeline.chat.pieces import SYSTEM_ROLES, Piece, own_words
+from pipeline.chat.pieces import SYSTEM_ROLES, Piece, compared_text
 from pipeline.output.columns import CONTEXT, DIGEST, QUESTION, WORDS
 
 # A conversation with at least this many characters is told apart from others by its words alone.
@@ -40,7 +40,7 @@ class Compared:
     @classmethod
     def of(cls, talk: Conversation, pieces: dict[Piece, Any]) -> Self:
         """Describe a conversation. `pieces` has all that its messages say: contents, reasoning, tool calls."""
-        words = own_words(talk, pieces)
+        words = compared_text(talk, pieces)
         roles = [message["role"] for message in talk.messages]
         everything = (roles, talk.trained, list(pieces.items()), talk.tools, talk.variables)
         user_messages = (message["content"] for message in talk.messages if message["role"] == "user")

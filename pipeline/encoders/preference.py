@@ -22,9 +22,10 @@ import xxhash
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.chat.conversations import conversation, is_plain_text, pair_of
+from pipeline.chat.conversations import read_conversation
 from pipeline.chat.messages import BadConversationError
-from pipeline.chat.records import context_fields, prompt_fields, values_of
+from pipeline.chat.pairs import is_plain_text, split_pair
+from pipeline.chat.records import context_fields, prompt_fields, record_values
 from pipeline.config import CorpusConfig
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Field, Fields
@@ -70,10 +71,10 @@ class PreferenceEncoder(ChatEncoder):
 
     @staticmethod
     def training_texts(batch: Batch, corpus: CorpusConfig) -> Iterator[str]:
-        for prompt, chosen, rejected, *context in values_of(batch, corpus):
+        for prompt, chosen, rejected, *context in record_values(batch, corpus):
             with suppress(BadConversationError):
-                for record in pair_of(prompt, chosen, rejected, context):
-                    for message in conversation(record).messages:
+                for record in split_pair(prompt, chosen, rejected, context):
+                    for message in read_conversation(record).messages:
                         yield message["content"]
 
     @staticmethod
@@ -92,7 +93,7 @@ class PreferenceEncoder(ChatEncoder):
         pairs: list[_RenderedPair] = []
         rejects: dict[int, str] = {}
         events: Counter[str] = Counter()
-        for index, values in enumerate(values_of(batch, self._options.corpus)):
+        for index, values in enumerate(record_values(batch, self._options.corpus)):
             try:
                 pairs.append(self._render_pair(values, events))
             except BadConversationError as error:
@@ -120,7 +121,7 @@ class PreferenceEncoder(ChatEncoder):
                 "it has no prompt (see corpus.text_field) to make a question of; to take its two strings as they are, "
                 "set chat.template=none"
             )
-        chosen_record, rejected_record = pair_of(prompt, chosen, rejected, context)
+        chosen_record, rejected_record = split_pair(prompt, chosen, rejected, context)
         # The messages of the chosen side are counted, and one more for the rejected answer.
         turns = Counter({"turns.assistant": 1})
         chosen_prompt, *chosen_rows = self._renderer.render(chosen_record, turns, with_prompt=True)

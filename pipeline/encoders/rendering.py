@@ -26,9 +26,9 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.chat.conversations import Conversation, Record, conversation, with_strings
-from pipeline.chat.literals import Literals, check_swapped_back
-from pipeline.chat.masks import ByteOffsets, overlapping, utf8_places
+from pipeline.chat.conversations import Conversation, Record, map_strings, read_conversation
+from pipeline.chat.literals import LiteralGuard, check_restorable
+from pipeline.chat.masks import ByteOffsets, overlapping_tokens, utf8_offsets
 from pipeline.chat.messages import BadConversationError
 from pipeline.chat.pieces import IN_CONTENT, Piece, pieces_of
 from pipeline.chat.rows import RowMaker
@@ -96,8 +96,8 @@ class Renderer:
         `with_prompt` adds a first row with only the prompt, as a served model would be given it.
         Raises `BadConversationError` if the record must be rejected.
         """
-        talk = conversation(record)
-        for kind, description in talk.unplaced.items():
+        talk = read_conversation(record)
+        for kind, description in talk.left_out.items():
             self._require_consent(kind, f"it has {description}, which would be left out")
         try:
             as_json = msgspec.json.encode((talk.messages, talk.tools, talk.variables))
@@ -131,24 +131,24 @@ class Renderer:
         Fast engines report no offsets. But every token stands for a known number of bytes, so a running sum gives each
         token's byte offset, and a span's tokens are those that overlap its bytes.
         """
-        token_offsets = self._byte_offsets.places(ids)
+        token_offsets = self._byte_offsets.of_tokens(ids)
         row_offsets = token_offsets[ids.offsets]
         sizes_agree = np.diff(row_offsets) == utf8_sizes
 
         byte_edges: list[int] = []
         for row, size_agrees in zip(rows, sizes_agree.tolist(), strict=True):
-            if size_agrees and not row.stand_ins and self._byte_offsets.keeps(row.text):
-                byte_edges += utf8_places(row.text, row.span_edges)
+            if size_agrees and not row.stand_ins and self._byte_offsets.match_utf8(row.text):
+                byte_edges += utf8_offsets(row.text, row.span_edges)
             else:
                 # The tokenizer changes this text, for example by normalizing it, so its bytes are not the tokens'.
                 encode = partial(self._encode_like, row, engine)
-                byte_edges += self._byte_offsets.measure(row.text, row.span_edges, encode).tolist()
+                byte_edges += self._byte_offsets.by_encoding_prefixes(row.text, row.span_edges, encode).tolist()
 
         row_of_edge = np.repeat(np.arange(len(rows)), [len(row.span_edges) for row in rows])
         edges = np.array(byte_edges, np.int64) + row_offsets[row_of_edge]
         byte_starts = edges[0::2]
         byte_ends = edges[1::2]
-        starts, ends = overlapping(token_offsets, byte_starts, byte_ends)
+        starts, ends = overlapping_tokens(token_offsets, byte_starts, byte_ends)
 
         # Keep each span inside its row, and keep an empty span empty.
         row_of_span = row_of_edge[0::2]
@@ -191,10 +191,10 @@ class Renderer:
         rows: list[RenderedRow] = []
         for row in self._row_maker.rows(finder, talk, pieces):
             if stand_ins:
-                check_swapped_back(row.rendered.text, stand_ins)
+                check_restorable(row.rendered.text, stand_ins)
             edges: list[int] = []
             labels = []
-            for message_index, start, end in row.rendered.passes:
+            for message_index, start, end in row.rendered.message_spans:
                 edges += (start, end)
                 labels.append(role_labels[message_index])
             for span in row.trained:
@@ -214,7 +214,7 @@ class Renderer:
 
     def _with_mask_tokens(self, talk: Conversation) -> Conversation:
         """Replace the placeholders that masking left in a conversation with their special tokens' strings."""
-        messages, tools, variables = with_strings([talk.messages, talk.tools, talk.variables], self._masker.with_tokens)
+        messages, tools, variables = map_strings([talk.messages, talk.tools, talk.variables], self._masker.with_tokens)
         return replace(talk, messages=messages, tools=tools, variables=variables)
 
     def _join_without_template(self, talk: Conversation, record: Record, with_prompt: bool) -> list[RenderedRow]:
@@ -263,6 +263,6 @@ class Renderer:
         return ByteOffsets(self._spec)
 
     @cached_property
-    def _literals(self) -> Literals:
+    def _literals(self) -> LiteralGuard:
         assert self._chat is not None
-        return Literals(self._spec, self._chat)
+        return LiteralGuard(self._spec, self._chat)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from pipeline.chat import sandbox
+from pipeline.chat import tracing
 from pipeline.errors import CorpusError, RefusedError, TokenizerError
 from pipeline.tokenizer.files import read_preset
 from tests.support import formats, needs, oracle, tiny
@@ -110,7 +110,7 @@ def test_a_record_that_cannot_be_trained_on_is_a_reject_with_its_reason(chat):
 )
 @pytest.mark.parametrize("when", ["always", "on a record"])
 def test_a_template_that_escapes_or_never_ends_is_named(chat, monkeypatch, source, shown, when):
-    monkeypatch.setattr(sandbox, "SECONDS", 0.3)
+    monkeypatch.setattr(tracing, "TIME_LIMIT_SECONDS", 0.3)
     guarded = source if when == "always" else f"{{% if messages[0].content == 'Q' %}}{source}{{% endif %}}"
     (chat.folder / "t.jinja").write_text(guarded + TEMPLATE)
     write(chat, talk("Q", "A"))

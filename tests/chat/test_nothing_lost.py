@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from pipeline.chat.conversations import Record, conversation
+from pipeline.chat.conversations import Record, read_conversation
 from pipeline.errors import TokenizerError
 from tests.support import needs
 from tests.support.sweeps import sweep
@@ -156,7 +156,7 @@ def test_every_spelling_gives_the_same_row(minimind, corpus, record):
 def test_a_records_history_objects_and_variables(minimind):
     record = {"instruction": "R", "output": "[1]", "history": [["Q", "A"]]}
     assert minimind.shown("qwen2.5", record, corpus=ALPACA) == minimind.shown("qwen2.5", talk("Q", "A", "R", "[1]"))
-    assert conversation(Record([{"role": "tool", "content": {"a": 1}}])).messages[0]["content"] == '{"a": 1}'
+    assert read_conversation(Record([{"role": "tool", "content": {"a": 1}}])).messages[0]["content"] == '{"a": 1}'
     record = {"messages": talk("Q", "A"), "chat_template_kwargs": {"enable_thinking": False}}
     assert "Reasoning Mode: /no_think" in minimind.shown("smollm3", record)[0]
     record = {"messages": talk("Q", "A"), "documents": [{"doc_id": 1, "text": "Quince"}]}
@@ -190,7 +190,7 @@ def outcomes(encoders, template, path, step):
         return Counter(refused=len(records))
     for record, rows in zip(records, found, strict=True):
         if not isinstance(rows, str) and corpus[0][0] == "messages_field":
-            given = conversation(Record(record[corpus[0][1]]))
+            given = read_conversation(Record(record[corpus[0][1]]))
             pairs = (pair for ids, mask in rows for pair in zip(ids, mask, strict=True))
             learned = bracketed(encoders.spec, ids := [id for id, on in pairs if on], [0] * len(ids))
             for message in map(given.messages.__getitem__, given.trained):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from pipeline.chat.conversations import Record, conversation
+from pipeline.chat.conversations import Record, read_conversation
 from pipeline.chat.messages import BadConversationError
 from pipeline.errors import TokenizerError
 from tests.support import needs, oracle, tiny
@@ -47,7 +47,7 @@ def test_ids_equal_apply_chat_template_and_masks_equal_its_masks(tmp_path, name)
     encoders, given = Encoders(needs.tokenizer(name)), records()
     folder = tiny.save(tmp_path, {path: content.decode() for path, content in encoders.spec.export().items()})
     templates = sorted(needs.shared("chat-templates").glob("*tagged.jinja" if name == "pythia" else "*.jinja"))
-    talks = [conversation(Record(record["messages"], tools=record.get("tools"))) for record in given]
+    talks = [read_conversation(Record(record["messages"], tools=record.get("tools"))) for record in given]
     answers = oracle.ask(
         "chat", folder=folder, templates=templates, talks=[(talk.messages, talk.tools) for talk in talks]
     )
@@ -103,7 +103,7 @@ def test_every_real_file_is_understood():
         for record in json.loads(text) if path.suffix == ".json" else map(json.loads, text.splitlines()):
             try:
                 tools = record.get("tools") or record.get("functions")
-                talk = conversation(Record(record.get("messages") or record["conversations"], tools=tools))
+                talk = read_conversation(Record(record.get("messages") or record["conversations"], tools=tools))
             except BadConversationError as error:
                 assert "images" in path.name
                 assert "image_url" in str(error)
