@@ -1,30 +1,40 @@
-"""Expected failures. Each names its cause, place and remedy, and has an exit code of its own."""
+"""The errors that tokenmill expects, and helpers for wording messages.
+
+An expected failure is a `TokenmillError`. Its message says what went wrong and where, and its remedy says what to do
+about it. Each subclass has an exit code, so that a scheduler can tell a bad corpus from a full disk. The command line
+prints these without a traceback. Any other exception, apart from `OSError`, is a bug.
+
+Messages quote users' paths and text, so `redact` keeps secrets out of them, and `printable` keeps out control codes.
+"""
 
 import re
 from collections.abc import Iterable
 from itertools import islice
 
+# The `user:password@` or `token@` at the start of a URL.
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@:]*:[^\s@]*@|(?<=://)[^/\s@]+@")
-# In an object store `?` is a wildcard or part of a name, unless what follows looks like a secret.
+# A URL, in group 1, and then its query. On the web, any `?` starts a query. In an object store it may be a wildcard or
+# part of a name, so there it counts only if what follows looks like a secret.
 _URL_QUERY = re.compile(
     r"((?:https?|ftp)://[^\s?]*|\w://[^\s?]*(?=\?\S*(?:signature|credential|token|key|secret|sig)\w*=))\?[^\s'\")]*",
     re.IGNORECASE,
 )
+# Control characters other than the line feed, Unicode's line separators and direction overrides, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def redact(text: str) -> str:
-    """Remove the user, password and query (a signature, often) from every URL in the text."""
+    """Remove the user, the password and the query, which often holds a signature, from every URL in the text."""
     return _URL_QUERY.sub(r"\1", _URL_PASSWORD.sub("", text))
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that users' text cannot drive a terminal."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Replace control characters by their escapes, so that a user's text cannot send commands to a terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:
-    """The first few items, and how many more there are."""
+    """List the first few items for a message, as in "a, b, c and 12 more"."""
     rest = iter(items)
     shown = ", ".join(str(item) for item in islice(rest, limit))
     more = sum(1 for _ in rest)
@@ -32,11 +42,12 @@ def some(items: Iterable[object], limit: int = 5) -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """Return "1 file" or "1,200 files"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class TokenmillError(Exception):
-    """The base of every expected failure."""
+    """The base class of every expected failure."""
 
     exit_code = 1
 
@@ -104,15 +115,20 @@ class BusyError(TokenmillError):
 
 
 def from_os_error(error: OSError) -> StorageError:
-    place = f" at {error.filename}" if error.filename else ""
+    """Turn an error of the operating system into an expected failure, for the command line to print."""
+    location = f" at {error.filename}" if error.filename else ""
     return StorageError(
-        f"A file operation failed{place}: {error.strerror or error}.",
+        f"A file operation failed{location}: {error.strerror or error}.",
         "Check free space and permissions, then run again. The published snapshot and finished parts are kept.",
     )
 
 
 class OutdatedPlanError(TokenmillError):
-    """What a job was planned from no longer holds. The runner plans again, a few times."""
+    """Something that a job was planned from has changed while the job ran.
+
+    The runner catches this and plans the job again, a few times. If it goes on happening, the user sees it. Each
+    subclass has a second base class, which gives it its exit code.
+    """
 
     exit_code = 7
 
@@ -122,7 +138,7 @@ class SourceChangedError(CorpusError, OutdatedPlanError):
 
 
 class DamagedWorkError(DamagedError, OutdatedPlanError):
-    """Files of a task that had its receipt turned out not to be whole."""
+    """A task had recorded that it was done, but its files turned out to be missing or damaged."""
 
 
 class SnapshotGoneError(DamagedError, OutdatedPlanError):

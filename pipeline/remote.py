@@ -1,4 +1,10 @@
-"""Access to fsspec URLs, with bounded retries."""
+"""Read from URLs, such as those of S3, web servers and the Hugging Face Hub, through fsspec.
+
+A long job meets network failures, so every request goes through `retry`. That tries a few more times if the failure may
+pass, waits if the server asks us to slow down, and otherwise fails at once with a `StorageError`. All its waits are
+bounded, so a job never hangs on a server that is gone. `RemoteFile` builds on it, to resume a download at the byte
+where it broke off.
+"""
 
 import io
 import re
@@ -10,15 +16,17 @@ from pipeline.errors import ConfigError, StorageError, TokenmillError, redact
 from pipeline.progress import log
 
 T = TypeVar("T")
+# The seconds to wait before each further attempt at a request that has failed.
 RETRY_PAUSES = (0.5, 2.0, 8.0)
-_MOST_WAITS = 3
-_LONGEST_WAIT = 600
+_MAX_RATE_LIMIT_WAITS = 3
+_MAX_RATE_LIMIT_SECONDS = 600
 _BLOCK_BYTES = 8 << 20
-# The server answered, so asking again changes nothing.
-_ANSWERS = (FileNotFoundError, FileExistsError, TokenmillError)
+# These are proper answers, and no failures of the network, so asking again would change nothing.
+_FINAL_ERRORS = (FileNotFoundError, FileExistsError, TokenmillError)
 
 
 def is_url(path: str) -> bool:
+    """Whether a path has a scheme other than `file://`."""
     return re.match(r"(?!file://)[a-z][a-z0-9+.-]*://", path) is not None
 
 
@@ -27,114 +35,161 @@ def is_http(url: str) -> bool:
 
 
 def is_bucket(url: str) -> bool:
-    """A Hub bucket, unlike a repository, has no commits."""
+    """Whether a URL leads into a bucket of the Hub. Unlike a repository there, a bucket has no commits."""
     return url.startswith("hf://buckets/")
 
 
 def filesystem(url: str) -> tuple[Any, str]:
-    """The file system of a URL and the path in it. Listings are not cached: others write too."""
+    """Return the fsspec file system for a URL, and the path within it."""
     import fsspec
 
+    # Listings are not cached, because other processes write to the same folders.
     options: dict[str, Any] = {"use_listings_cache": False}
     if is_http(url):
-        options["encoded"] = "?" in url  # quoting a signed URL again would break its signature
-        if url.partition("?")[0].lower().endswith((".gz", ".gzip", ".tgz")):
-            # Some servers label such a file `Content-Encoding: gzip`, and it must be unpacked only once.
-            options["client_kwargs"] = {"auto_decompress": False, "headers": {"Accept-Encoding": "identity"}}
+        options |= _http_options(url)
     elif url.startswith(("s3://", "s3a://")):
-        if redact(url) != url:
-            raise ConfigError(
-                f"The S3 URL {url} carries credentials or a query.",
-                "Remove them. Credentials come from the AWS environment variables, a profile or a role.",
-            )
-        # Only botocore repeats a single page of a listing. More attempts would multiply with those of s3fs and ours.
-        options["config_kwargs"] = {"retries": {"total_max_attempts": 3, "mode": "standard"}}
-        options["max_concurrency"] = 1  # or s3fs asks for an object's size before each read
+        options |= _s3_options(url)
     try:
-        # Not `url_to_fs`, which takes `::` in a name for a chain of file systems.
-        kind = fsspec.get_filesystem_class(url.partition("://")[0])
-        fs = kind(**kind._get_kwargs_from_urls(url) | options)
-        path = kind._strip_protocol(url)
+        # fsspec's own `url_to_fs` does the same, but takes `::` in a file's name for a chain of file systems.
+        fs_class = fsspec.get_filesystem_class(url.partition("://")[0])
+        fs = fs_class(**fs_class._get_kwargs_from_urls(url) | options)
+        path = fs_class._strip_protocol(url)
     except (ImportError, ValueError) as error:
         remedy = "For S3, run `pip install '.[s3]'` in the checkout. Other schemes need their fsspec package."
         raise ConfigError(f"Cannot open {url}: {error}.", remedy) from None
     return fs, path
 
 
-def patiently(action: Callable[[], T]) -> T:
-    """Wait as long as the Hub's rate limit asks. Its client does so only for downloads and listings."""
-    for _ in range(_MOST_WAITS):
-        try:
-            return action()
-        except Exception as error:
-            if (seconds := _asked_wait(error)) is None:
-                raise
-            log.warning("the server limits our requests; waiting %d s, as it asks", seconds)
-            time.sleep(seconds)
-    return action()
+def _http_options(url: str) -> dict[str, Any]:
+    # A URL with a query is sent as it is, because quoting a signed URL again would break its signature.
+    options: dict[str, Any] = {"encoded": "?" in url}
+    without_query = url.partition("?")[0]
+    if without_query.lower().endswith((".gz", ".gzip", ".tgz")):
+        # Some servers label such a file `Content-Encoding: gzip`. The client would unpack it, and then our reader too.
+        options["client_kwargs"] = {"auto_decompress": False, "headers": {"Accept-Encoding": "identity"}}
+    return options
 
 
-def _asked_wait(error: BaseException | None) -> int | None:
-    while error is not None and getattr(getattr(error, "response", None), "status_code", None) != 429:
-        error = error.__cause__
-    headers = error.response.headers if error else {}  # type: ignore[attr-defined]
-    told = re.search(r"\bt=(\d+)", headers.get("ratelimit", "")) or re.match(r"(\d+)$", headers.get("retry-after", ""))
-    return min(int(told[1]) + 1, _LONGEST_WAIT) if told else None
+def _s3_options(url: str) -> dict[str, Any]:
+    if redact(url) != url:
+        raise ConfigError(
+            f"The S3 URL {url} carries credentials or a query.",
+            "Remove them. Credentials come from the AWS environment variables, a profile or a role.",
+        )
+    return {
+        # botocore must make some attempts, since only it can repeat a single page of a listing. They are few, because
+        # they multiply with the attempts of s3fs and with ours.
+        "config_kwargs": {"retries": {"total_max_attempts": 3, "mode": "standard"}},
+        # With more, s3fs asks for an object's size before each read.
+        "max_concurrency": 1,
+    }
 
 
 def retry(url: str, action: Callable[[], T]) -> T:
-    """Run a request, repeating it a few times if the network or the server fails."""
+    """Make a request, and repeat it a few times if the network or the server fails.
+
+    A missing file raises `FileNotFoundError`. A refusal, or a failure that lasts, raises `StorageError`.
+    """
     pauses = iter(RETRY_PAUSES)
     while True:
         try:
             return patiently(action)
-        except Exception as raised:  # each fsspec backend has exception types of its own
-            # For a web server, fsspec reports every failure as a missing file, with the true one as its cause.
-            error = raised.__cause__ or raised if is_http(url) and isinstance(raised, FileNotFoundError) else raised
-            status = getattr(error, "status", None)
-            if status in (404, 410):
+        except Exception as raised:  # Each backend of fsspec has its own types of exception.
+            error = _true_cause(raised, url)
+            if getattr(error, "status", None) in (404, 410):
                 raise FileNotFoundError(url) from None
-            if isinstance(error, _ANSWERS):
+            if isinstance(error, _FINAL_ERRORS):
                 raise
-            is_refusal = isinstance(status, int) and status < 500 and status not in (408, 429)
-            denied = is_refusal or isinstance(error, PermissionError) or "Credentials" in type(error).__name__
-            pause = None if denied else next(pauses, None)
             reason = redact(str(error)) or type(error).__name__
+            pause = None if _is_refusal(error) else next(pauses, None)
             if pause is None:
                 raise StorageError(
                     f"Cannot reach {url}: {reason}",
                     "Check the endpoint and your credentials, then run again. Finished parts are kept.",
                 ) from None
-            log.warning("%s: %s; trying again in %g s", redact(url), reason, pause)
+            log.warning("A request for %s failed (%s). We are trying again in %g s.", redact(url), reason, pause)
             time.sleep(pause)
 
 
+def _true_cause(error: Exception, url: str) -> BaseException:
+    """Unwrap an error of a web server. fsspec reports each as a missing file, with the real error as its cause."""
+    if is_http(url) and isinstance(error, FileNotFoundError):
+        return error.__cause__ or error
+    return error
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether the request itself is at fault, or lacks permission, so that repeating it cannot help."""
+    status = getattr(error, "status", None)
+    # 408 is a timeout and 429 a rate limit. Both pass, as the errors from 500 on may.
+    if isinstance(status, int) and status < 500 and status not in (408, 429):
+        return True
+    # botocore's errors are recognised by their names, because it is an optional dependency.
+    return isinstance(error, PermissionError) or "Credentials" in type(error).__name__
+
+
+def patiently(action: Callable[[], T]) -> T:
+    """Make a request, and repeat it after the wait that the Hub's rate limit asks for.
+
+    The Hub's own client does that only for downloads and listings.
+    """
+    for _ in range(_MAX_RATE_LIMIT_WAITS):
+        try:
+            return action()
+        except Exception as error:
+            seconds = _requested_wait(error)
+            if seconds is None:
+                raise
+            log.warning("The server limits our requests. We are waiting %d s, as it asks.", seconds)
+            time.sleep(seconds)
+    return action()
+
+
+def _requested_wait(error: BaseException | None) -> int | None:
+    """Return the seconds to wait, if the error or one of its causes is an HTTP 429 that names a time."""
+    while error is not None:
+        response: Any = getattr(error, "response", None)
+        if getattr(response, "status_code", None) == 429:
+            # The Hub sends `RateLimit: "api";r=0;t=55`, where t is in seconds. Other servers send `Retry-After: 55`.
+            from_hub = re.search(r"\bt=(\d+)", response.headers.get("ratelimit", ""))
+            seconds = from_hub or re.match(r"(\d+)$", response.headers.get("retry-after", ""))
+            return min(int(seconds[1]) + 1, _MAX_RATE_LIMIT_SECONDS) if seconds else None
+        error = error.__cause__
+    return None
+
+
 class RemoteFile(io.RawIOBase):
-    """A remote file that reopens and goes on from the same byte when a read fails."""
+    """A remote file for reading. When a read fails, it opens the file again and goes on from the same byte.
+
+    It normally asks for ranges of bytes, which not every web server supports. So a caller that will read from start to
+    end says `sequential=True`, and gets one plain download. Ranges are then used only after a seek, or after a failure
+    in the middle of the file. Giving `size`, if it is known, saves a request.
+    """
 
     def __init__(self, url: str, size: int | None = None, *, sequential: bool = False) -> None:
         self._url = url
         self._size = size
         self._position = 0
         self._file: Any = None
-        # A web server need not serve ranges, so a sequential reader starts with a plain stream.
-        self._stream = sequential and is_http(url)
+        self._is_streaming = sequential and is_http(url)
 
     def _opened(self) -> Any:
         if self._file is None:
             fs, path = filesystem(self._url)
-            self._file = fs.open(path, "rb", block_size=0 if self._stream else _BLOCK_BYTES)
+            # A block size of 0 makes fsspec stream the file.
+            self._file = fs.open(path, "rb", block_size=0 if self._is_streaming else _BLOCK_BYTES)
         return self._file
 
     def _read(self, count: int) -> bytes:
         try:
             file = self._opened()
-            if not self._stream:
+            if not self._is_streaming:
                 file.seek(self._position)
             return bytes(file.read(count))
         except Exception:
+            # The next attempt opens the file again. A plain download can only start at the first byte.
             self._file = None
-            self._stream = self._stream and self._position == 0
+            self._is_streaming = self._is_streaming and self._position == 0
             raise
 
     def readinto(self, buffer: Any) -> int:
@@ -148,9 +203,9 @@ class RemoteFile(io.RawIOBase):
             offset += self._size or retry(self._url, lambda: int(self._opened().size))
         elif whence == io.SEEK_CUR:
             offset += self._position
-        if self._stream and offset != self._position:
+        if self._is_streaming and offset != self._position:
             self._file = None
-            self._stream = offset == 0
+            self._is_streaming = offset == 0
         self._position = offset
         return offset
 

@@ -1,18 +1,20 @@
-"""The version of the program, and that of the files which it writes."""
+"""The version of the program, and the versions of the file formats that it writes."""
 
 import hashlib
 from functools import cache
 from pathlib import Path
 
 __version__ = "0.1.0"
+# The `format_version` of JSON results, and of stored files that every release can read. It is part of each recipe.
 FORMAT_VERSION = 1
-# Of a folder that a release which knows only format 1 would misread.
+# The highest `format_version` that this release reads. A folder gets it if an older release would misread that folder,
+# so that the older release refuses it instead.
 NEWEST_FORMAT = 2
 
 
 @cache
 def code_digest() -> str:
-    """Tells apart two checkouts that have the same version number."""
+    """Return a hash of the package's source, which tells apart two checkouts with the same version number."""
     total = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         total.update(path.read_bytes())

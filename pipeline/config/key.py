@@ -55,7 +55,9 @@ class Between(NamedTuple):
         return self.low <= value <= self.high and math.isfinite(value)
 
     def __str__(self) -> str:
-        return f"at least {self.low}" if self.high == math.inf else f"from {self.low} to {self.high:,}"
+        low = f"{self.low:f}".rstrip("0").removesuffix(".")  # never in the form 1e-06
+        high = "2^63" if self.high == 2**63 else f"{self.high:,}"
+        return f"at least {low}" if self.high == math.inf else f"from {low} to {high}"
 
 
 FRACTION = Between(0, 1)

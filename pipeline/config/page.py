@@ -94,7 +94,8 @@ def _table(keys: list[Key], section_commands: list[str]) -> str:
     for key in keys:
         name = f"`{key.name}` ●" if key.declared.recipe else f"`{key.name}`"
         meaning = description(key)
-        if key.commands != section_commands:
+        is_in_named_entry = key.name not in KEYS  # It is read by the same commands as the row above it.
+        if key.commands != section_commands and not is_in_named_entry:
             meaning += f" It is read by {_listed(key.commands)}."
         if key.declared.manual:
             meaning += f" [More]({key.declared.manual})"
