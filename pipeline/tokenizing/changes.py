@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from pipeline.config import CorpusConfig
-from pipeline.config.marks import ForFormats, marked
+from pipeline.config import KEYS, CorpusConfig, flatten
 from pipeline.corpus.listing.files import Listing
 from pipeline.corpus.listing.names import ARCHIVES, UNKNOWN_FORMAT, describe
 from pipeline.errors import RefusedError, plural, some
@@ -90,10 +89,11 @@ def _warn_of_idle_keys(listing: Listing, corpus: CorpusConfig) -> None:
     formats = {shard.format for shard in listing.shards}
     if not formats or formats.intersection(ARCHIVES.values()):
         return
-    for key, needed in marked(corpus, ForFormats):
-        if formats.isdisjoint(needed.names) and getattr(corpus, key) != getattr(CorpusConfig, key):
-            names = " or ".join(needed.names)
-            log.warning("corpus.%s has no effect: no file is read as %s (see corpus.format)", key, names)
+    for name, value in flatten(corpus, "corpus.").items():
+        key = KEYS[name]
+        if key.declared.formats and formats.isdisjoint(key.declared.formats) and value != key.default:
+            names = " or ".join(key.declared.formats)
+            log.warning("%s has no effect, because no file is read as %s. See corpus.format.", name, names)
 
 
 def log_listing(listing: Listing, corpus: CorpusConfig) -> None:
