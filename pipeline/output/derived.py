@@ -22,7 +22,6 @@ from pipeline.storage.parts import Part
 from pipeline.storage.places import open_storage
 from pipeline.storage.sealed import checksum_of, decode, decode_or_none, seal
 from pipeline.storage.storage import PRIVATE, Storage, location_of, write
-from pipeline.version import NEWEST_FORMAT
 
 F = TypeVar("F")
 Files = dict[str, Part | bytes]
@@ -57,7 +56,7 @@ class DerivedManifest(msgspec.Struct, Generic[F], frozen=True, kw_only=True, for
     `earlier` has the numbers of those whose files stay. With `pending` names, the result was never finished.
     """
 
-    format_version: int = NEWEST_FORMAT
+    format_version: int = 2
     kind: str
     output: str
     snapshot: int

@@ -74,6 +74,12 @@ class Output:
             with self.storage.working():
                 write(self.storage, MARKER, to_json(Marker(FORMAT_VERSION, "output")))
 
+    def require_format(self, format_version: int) -> None:
+        """Raise the output's format to at least this, so that releases that would misread it refuse it."""
+        marker = decode_or_none(self.storage.read(MARKER), Marker)
+        if marker is None or marker.format_version < format_version:
+            write(self.storage, MARKER, to_json(Marker(format_version, "output")))
+
     def head(self, *, forgiving: bool = False) -> Head:
         """`forgiving` makes up for a damaged state.json from the snapshots that are there."""
         committed = MANIFEST in self.storage.children()  # this copy follows the first commit

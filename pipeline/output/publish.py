@@ -11,17 +11,15 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.config import MARKER
 from pipeline.errors import BusyError, DamagedError
 from pipeline.output import legacy
 from pipeline.output.manifest import Manifest, StoredFile
-from pipeline.output.output import Marker, Output
+from pipeline.output.output import Output
 from pipeline.output.snapshot import DAMAGE, MANIFEST, NO_ROWS, REJECTS, REPORT, Snapshot, snapshot_folder
 from pipeline.output.state import INFO, STATE, DatasetState, Head, OutputState
 from pipeline.storage.parts import stored_checksum
 from pipeline.storage.sealed import checksum_of, decode_or_none, seal, to_json
 from pipeline.storage.storage import blocks_of, has_ended, stream, write
-from pipeline.version import NEWEST_FORMAT
 
 _TOKENIZER_FILE = r"tokenizer/(tokenizer(_config)?\.json|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja)"
 # Every name that a snapshot's folder can hold. `gc` deletes no others.
@@ -63,7 +61,7 @@ def publish(output: Output, head: Head, manifest: Manifest, replaces: str | None
     folder = snapshot.folder
     manifest_json = seal(manifest)
     if manifest.is_of_newest_format:
-        write(storage, MARKER, to_json(Marker(NEWEST_FORMAT, "output")))
+        output.require_format(2)
     # Writing the manifest claims the number, so two publishers never share a folder.
     if not storage.swap(f"{folder}/{MANIFEST}", manifest_json, replaces):
         raise BusyError(f"Another run published to {output.root} first.", "Run again. The finished parts are kept.")
