@@ -1,193 +1,251 @@
-"""A pool of worker processes that survives their death, and does not outlive the driver.
+"""A pool of worker processes that survives their death, and never outlives the process that started it (the driver).
 
-The standard pools hang or give up when a worker is killed, and cannot say what it was doing.
+The standard library's pools hang or give up when a worker is killed, and cannot say what that worker was doing. Here
+each worker has a pipe of its own and one call at a time. If the pipe closes, the driver knows which call was lost, and
+gives it to a new worker.
+
+Workers start when they are first needed, and serve all the phases of a job. The function of a phase, which can be
+large, reaches each worker once: a new forked worker inherits it, and any other gets it pickled with its first call.
 """
 
 import ctypes
-import math
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
 import traceback
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache, partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
-from pipeline.errors import CorpusError, SourceChangedError, TokenmillError, WorkerError
-from pipeline.memory import keep_freed_memory
+from pipeline.errors import TokenmillError, WorkerError
+from pipeline.memory import keep_freed_memory, release_memory
 from pipeline.progress import Progress, log, reporting
 from pipeline.tokenizer.library import use_one_thread
 
+# How often a call is tried, if its worker keeps dying.
 ATTEMPTS = 3
-# As a number of workers: make the calls in this very process.
-IN_PROCESS = -1
-_SHOWN_FAILURES = 5
-_KEPT = "\nNothing was published; the other files are finished, and kept for the next run."
 _PR_SET_PDEATHSIG = 1
-_DIED = "If memory ran out, lower workers or corpus.max_record_mb. Finished parts are kept."
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """`function(context, *arguments)`. Its `cost` is its share of the progress."""
+    """The arguments for one call of a function. Messages use its `name`, and `cost` is its share of the progress."""
 
     name: str
-    function: Callable[..., Any]
     arguments: tuple[Any, ...]
     cost: int = 0
 
 
-class Pool:
-    """`fork` is much the faster start, and is unsafe once a remote file system's threads are running."""
+class _Advance(NamedTuple):
+    """A worker's message that its call has made progress. Any other message is the call's outcome."""
 
-    def __init__(self, context: object, workers: int | None, most_calls: int, *, fork: bool) -> None:
-        self._context = context
-        self._is_in_process = workers == IN_PROCESS
-        self.size = min(count_of(workers), most_calls)
-        self._start_method: Any = multiprocessing.get_context("fork" if fork and sys.platform == "linux" else "spawn")
-        self._processes: dict[Connection, BaseProcess] = {}
+    cost: float
+    text_bytes: int
+    tokens: int
+
+
+@dataclass
+class _Worker:
+    """The driver's view of a worker: the function that it holds, and the call that it is running, if any."""
+
+    process: BaseProcess
+    function: Function | None
+    call: Call | None = None
+    cost_reported: float = 0
+
+
+class Pool:
+    """The worker processes of one machine. Leaving its `with` block kills them."""
+
+    def __init__(self) -> None:
+        self._workers: dict[Connection, _Worker] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for process in self._processes.values():
-            process.kill()
-        for connection in list(self._processes):
-            self._bury(connection)
+        self.stop_workers()
 
-    def _start(self) -> Connection:
-        ours, theirs = self._start_method.Pipe()
-        process = self._start_method.Process(target=_serve, args=(self._context, theirs, os.getpid()), daemon=True)
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._workers)
+
+    def run(
+        self, function: Function, calls: Iterable[Call], progress: Progress, *, size: int, fork: bool
+    ) -> Generator[tuple[Call, Any], None, None]:
+        """Run up to `size` calls at once. Yield each as it ends, with its result or the exception that it raised.
+
+        `fork` allows new workers to be forked. That is far quicker than starting Python again, but it is unsafe once
+        the threads of a remote file system are running.
+        """
+        waiting = deque(calls)
+        deaths: Counter[Call] = Counter()
+        pickle_function = cache(partial(pickle.dumps, function))
+        try:
+            while waiting or self._busy():
+                while waiting and len(self._busy()) < size:
+                    connection = self._idle_worker() or self._start_worker(function, fork=fork)
+                    self._send(connection, waiting.popleft(), function, pickle_function)
+                progress.advance(0)  # This keeps the clock of the progress bar running.
+                for connection in cast(list[Connection], wait(self._busy(), timeout=1)):
+                    worker = self._workers[connection]
+                    call = worker.call
+                    assert call is not None
+                    try:
+                        message = connection.recv()
+                    except (EOFError, OSError):
+                        cause = self._remove(connection)
+                        deaths[call] += 1
+                        if deaths[call] == ATTEMPTS:
+                            yield call, _death_error(call, cause)
+                        else:
+                            log.warning("the worker on %s %s; trying again", call.name, cause)
+                            waiting.appendleft(call)
+                        continue
+                    if isinstance(message, _Advance):
+                        worker.cost_reported += message.cost
+                        progress.advance(*message)
+                    else:
+                        worker.call = None
+                        progress.advance(max(0, call.cost - worker.cost_reported))
+                        yield call, message
+        finally:
+            if self._busy():  # The caller has stopped early, so nobody waits for these calls.
+                self.stop_workers()
+
+    def stop_workers(self) -> None:
+        for worker in self._workers.values():
+            worker.process.kill()
+        for connection in list(self._workers):
+            self._remove(connection)
+
+    def _busy(self) -> list[Connection]:
+        return [connection for connection, worker in self._workers.items() if worker.call]
+
+    def _idle_worker(self) -> Connection | None:
+        return next((connection for connection, worker in self._workers.items() if not worker.call), None)
+
+    def _start_worker(self, function: Function, *, fork: bool) -> Connection:
+        is_forked = fork and can_fork()
+        context: Any = multiprocessing.get_context("fork" if is_forked else "spawn")
+        inherited = function if is_forked else None
+        driver_end, worker_end = context.Pipe()
+        process = context.Process(target=_serve, args=(worker_end, inherited, os.getpid()), daemon=True)
         process.start()
-        theirs.close()
-        self._processes[ours] = process
-        return ours  # type: ignore[no-any-return]
+        worker_end.close()
+        self._workers[driver_end] = _Worker(process, inherited)
+        return cast(Connection, driver_end)
 
-    def _bury(self, connection: Connection) -> str:
-        process = self._processes.pop(connection)
+    def _send(
+        self, connection: Connection, call: Call, function: Function, pickle_function: Callable[[], bytes]
+    ) -> None:
+        worker = self._workers[connection]
+        new_function = None if worker.function is function else pickle_function()
+        worker.function = function
+        worker.call = call
+        worker.cost_reported = 0
+        with suppress(ConnectionError):  # If the worker is dead, the next `recv` finds that out.
+            connection.send((call, new_function))
+
+    def _remove(self, connection: Connection) -> str:
+        """Forget a worker that has ended, and say how it did."""
+        process = self._workers.pop(connection).process
         process.join()
         connection.close()
         code = process.exitcode or 0
         return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
-    def run(self, calls: Iterable[Call], progress: Progress) -> Iterator[tuple[Call, Any]]:
-        """Yield each call as it ends, with its result or with the exception that it raised."""
-        if self._is_in_process:
-            yield from ((call, _outcome(self._context, call.name, call.function, call.arguments)) for call in calls)
-            return
-        queue = deque(calls)
-        deaths: Counter[Call] = Counter()
-        busy: dict[Connection, Call] = {}
-        done: Counter[Call] = Counter()
-        while queue or busy:
-            while queue and len(busy) < self.size:
-                connection = next((c for c in self._processes if c not in busy), None) or self._start()
-                call = busy[connection] = queue.popleft()
-                with suppress(ConnectionError):  # if it is dead, receiving finds that out
-                    connection.send((call.name, call.function, call.arguments))
-            progress.advance(0)
-            for ready in cast(list[Connection], wait(list(busy), timeout=1)):
-                call = busy[ready]
-                try:
-                    is_final, value = ready.recv()
-                except (EOFError, OSError):
-                    del busy[ready]
-                    end = self._bury(ready)
-                    deaths[call] += 1
-                    if deaths[call] < ATTEMPTS:
-                        log.warning("the worker on %s %s; trying again", call.name, end)
-                        queue.appendleft(call)
-                    else:
-                        yield (
-                            call,
-                            WorkerError(f"The worker on {call.name} died {ATTEMPTS} times; the last {end}.", _DIED),
-                        )
-                    continue
-                if is_final:
-                    progress.advance(max(0, call.cost - done.pop(call, 0)))
-                    yield busy.pop(ready), value
-                else:
-                    done[call] += value[0]
-                    progress.advance(*value)
+
+def can_fork() -> bool:
+    """Return whether forking is safe on this system. The system libraries of macOS do not survive it."""
+    return sys.platform == "linux"
 
 
-class Failures:
-    """A fault of one call lets the others go on, so that their work is kept. Any other error stops all."""
-
-    def __init__(self) -> None:
-        self._errors: list[TokenmillError] = []
-
-    def successes(self, outcomes: Iterable[tuple[Call, Any]]) -> Iterator[tuple[Call, Any]]:
-        for call, outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                self.add(outcome)
-            else:
-                yield call, outcome
-
-    def add(self, error: BaseException) -> None:
-        if not isinstance(error, CorpusError | WorkerError):
-            raise error
-        self._errors.append(error)
-
-    def raise_any(self) -> None:
-        if lasting := [error for error in self._errors if not isinstance(error, SourceChangedError)]:
-            messages = sorted({error.message for error in lasting})
-            more = [f"and {len(messages) - _SHOWN_FAILURES:,} more"] if len(messages) > _SHOWN_FAILURES else []
-            first = min(lasting, key=lambda error: error.message)
-            remedy = first.remedy.removesuffix(_KEPT) + _KEPT
-            raise type(first)("\n".join(messages[:_SHOWN_FAILURES] + more), remedy)
-        if self._errors:
-            raise self._errors[0]
+def _death_error(call: Call, cause: str) -> WorkerError:
+    return WorkerError(
+        f"The worker on {call.name} died {ATTEMPTS} times. The last one {cause}.",
+        "If memory ran out, lower workers or corpus.max_record_mb. Finished parts are kept.",
+    )
 
 
-def _serve(context: object, connection: Connection, driver: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us too, and the driver decides
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    _die_with(driver)
-    become_worker()
-    with suppress(EOFError, ConnectionError):
-        while True:
-            with reporting(lambda *figures: connection.send((False, figures))):
-                outcome = _outcome(context, *connection.recv())
-            connection.send((True, outcome))
+_current_pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
+
+
+@contextmanager
+def shared_pool() -> Iterator[Pool]:
+    """Give the pool of an enclosing `shared_pool` block, or else a new one that lasts as long as this block.
+
+    The runner opens the outermost block, so all that a job does on this machine uses the same workers.
+    """
+    if pool := _current_pool.get():
+        yield pool
+        return
+    with Pool() as pool:
+        token = _current_pool.set(pool)
+        try:
+            yield pool
+        finally:
+            _current_pool.reset(token)
+
+
+def outcome_of(function: Function, call: Call) -> Any:
+    """Make a call in this process, and return its result or, in place of raising it, its exception."""
+    try:
+        return function(*call.arguments)
+    except (TokenmillError, OSError) as error:
+        return error
+    except MemoryError:
+        return WorkerError(f"The worker on {call.name} ran out of memory.", "Lower workers or corpus.max_record_mb.")
+    except BaseException as error:
+        # A Rust library's panic is no `Exception`, but it is a failure like any other. The rest are signals.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        return WorkerError(f"The worker on {call.name} failed:\n{traceback.format_exc()}", "Please report this.")
 
 
 def become_worker() -> None:
+    """Set this process up as one of many that each have a core."""
     use_one_thread()
     keep_freed_memory()
 
 
-def _outcome(context: object, name: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    try:
-        return function(context, *arguments)
-    except (TokenmillError, OSError) as error:
-        return error
-    except MemoryError:
-        return WorkerError(f"The worker on {name} ran out of memory.", "Lower workers or corpus.max_record_mb.")
-    except BaseException as error:
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-            raise  # a signal, where a Rust library's panic is a failure like any other
-        return WorkerError(f"The worker on {name} failed:\n{traceback.format_exc()}", "Please report this.")
+def _serve(connection: Connection, function: Function | None, driver_pid: int) -> None:
+    """Be a worker: answer one call after the other, until the pipe closes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, but the driver decides.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _die_with_driver(driver_pid)
+    _current_pool.set(None)
+    become_worker()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            call, new_function = connection.recv()
+            if new_function is not None:
+                function = None
+                release_memory()  # The phase before may have needed far more than this one.
+                function = pickle.loads(new_function)
+            assert function is not None
+            with reporting(lambda *figures: connection.send(_Advance(*figures))):
+                outcome = outcome_of(function, call)
+            connection.send(outcome)
 
 
-def count_of(workers: int | None) -> int:
-    return max(1, workers or usable_cpus())
-
-
-def _die_with(driver: int) -> None:
+def _die_with_driver(driver_pid: int) -> None:
+    """Make sure that this worker ends when the driver does, even after `kill -9`."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     else:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
-    if os.getppid() != driver:
+    if os.getppid() != driver_pid:  # The driver died before that took effect.
         os._exit(1)
 
 
@@ -195,32 +253,3 @@ def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
-
-
-def usable_cpus() -> int:
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    if os.environ.get("SLURM_CPUS_PER_TASK", "").isdigit():
-        limits.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
-    return max(1, min(*limits, *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")), 2**31))
-
-
-def cgroup_quotas(membership: Path, root: Path) -> Iterator[int]:
-    """The CPU quota of our cgroup and of each one above it, in version 2 or version 1."""
-    for line in _words(membership):
-        _, controllers, group = line.split(":", 2) if line.count(":") > 1 else ("", "none", "")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = Path(group.lstrip("/"))
-        for folder in (root / controllers / path for path in (own, *own.parents)):
-            quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
-                folder / "cpu.cfs_period_us"
-            )
-            if len(quota) == 2 and quota[0].isdigit():
-                yield math.ceil(int(quota[0]) / int(quota[1]))
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []

@@ -1,61 +1,66 @@
-"""What a job and an executor are, and the one runner that joins them."""
+"""What a job and an executor are, and the one runner that joins them.
 
-from collections.abc import Callable, Iterator, Sequence
+`run_job` takes the folder's lock, plans the job, and runs it from the top. That ends in one of three ways:
+
+- Every phase is complete. The job commits.
+- The executor raises `Deferred`, because other processes will run a phase. The job reports that it is unfinished.
+- An input turns out to have changed, or a work file to be damaged. The job plans again, and runs from the top again.
+
+A first run, a resume, a refresh and the continuation of a cluster job are all this.
+"""
+
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
 
 from pipeline.errors import OutdatedPlanError
+from pipeline.jobs.phase import Phase
+from pipeline.jobs.pool import shared_pool
 from pipeline.progress import log
 from pipeline.storage.storage import Storage
 from pipeline.version import FORMAT_VERSION
 
-T = TypeVar("T", bound="Task")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
-_ROUNDS = 3
+_MOST_PLANS = 3
 
 
-class Task(Protocol):
-    """A frozen value. Making it writes files that never change, and then a receipt."""
+def run_job(storage: Storage, plan: Callable[[], "Job[R]"], executor: "Executor") -> R:
+    """Run the job that `plan` returns, which writes to `storage`, and return its result."""
+    # The workers must have ended before `working` does, or it could not remove the scratch files that they left.
+    with executor.lock(storage), storage.working(), shared_pool():
+        job = plan()
+        executor.start(job)
+        result = _run_and_commit(job, executor)
+    return executor.wait(result)
 
-    @property
-    def name(self) -> str: ...
 
-    @property
-    def cost(self) -> int: ...
+def _run_and_commit(job: "Job[R]", executor: "Executor") -> R:
+    plans = 1
+    while True:
+        try:
+            return _try_plan(job, executor)
+        except OutdatedPlanError as error:
+            if plans == _MOST_PLANS:
+                raise
+            log.warning("%s Planning again.", error.message)
+            job.plan_again(error)
+            plans += 1
 
 
-class Phase(Protocol[T]):
-    """Tasks that need nothing of each other. A phase can be pickled, and made on another machine."""
-
-    @property
-    def title(self) -> str: ...
-
-    @property
-    def is_last(self) -> bool: ...
-
-    @property
-    def is_counted(self) -> bool:
-        """False if its tasks only check what others have made."""
-
-    def tasks(self) -> Sequence[T]:
-        """Shares are cut from these, so they must be the same whenever a share starts."""
-
-    def missing(self, tasks: Sequence[T]) -> list[T]:
-        """Those that have no sound receipt. It looks anew, since any process may have made them meanwhile."""
-
-    def make(self, tasks: Sequence[T], workers: int | None) -> Iterator[T]:
-        """Make the tasks on this machine, and yield each as it is done."""
-
-    def is_outdated(self, task: T) -> bool:
-        """Whether the task's input has changed since the plan, so that nobody is to blame if it is missing."""
+def _try_plan(job: "Job[R]", executor: "Executor") -> R:
+    try:
+        job.run(executor)
+        executor.before_commit()
+    except Deferred as deferred:
+        return job.unfinished(deferred)
+    return job.commit(executor.tasks_run)
 
 
 class Submission(msgspec.Struct, frozen=True, kw_only=True):
-    """Tasks in a cluster's queue. All of its jobs have the same `name`, which is never used again."""
+    """A job array in Slurm's queue, and the job that follows it. Both have the same `name`, which is never reused."""
 
     format_version: int = FORMAT_VERSION
     name: str
@@ -65,82 +70,61 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
     log_dir: str
 
 
-@dataclass(frozen=True)
-class Deferred:
-    """An executor leaves the rest of a job to other processes. `made` and `reused` count tasks."""
+class Deferred(Exception):
+    """Raised through a job's code when the executor leaves the rest of the job to other processes.
 
-    status: Literal["share_done", "submitted"]
-    made: int
-    reused: int
-    submission: Submission | None = None
+    `made` counts the tasks that this process ran, and `reused` those of its share that it found done.
+    """
+
+    def __init__(
+        self,
+        status: Literal["share_done", "submitted"],
+        made: int = 0,
+        reused: int = 0,
+        submission: Submission | None = None,
+    ) -> None:
+        super().__init__(status)
+        self.status = status
+        self.made = made
+        self.reused = reused
+        self.submission = submission
 
 
 class Job(Protocol[R_co]):
-    """A job can be pickled, and committed on another machine."""
+    """Phases in a row, and then a commit. A job can be pickled, and continued on another machine."""
 
     @property
     def storage(self) -> Storage: ...
 
-    def phases(self) -> Iterator[Phase[Any]]:
-        """Each is asked for only when the one before is complete, and so may be planned from its receipts."""
+    def run(self, executor: "Executor") -> None:
+        """Run all phases, from the top. It is called again for each replay, and must then ask for the same phases."""
 
     def commit(self, made: int) -> R_co:
-        """Publish the result."""
+        """Publish the result. `made` counts the tasks that were run for it."""
 
     def unfinished(self, deferred: Deferred) -> R_co:
-        """The result where the commit is left to another process."""
+        """Return the result for a process that leaves the commit to another."""
 
     def plan_again(self, cause: OutdatedPlanError) -> None:
         """Look at the inputs anew."""
 
 
 class Executor(Protocol):
-    """Where one run of a job has its tasks made."""
+    """Decides where the tasks of one job run. The runner calls its methods in this order."""
 
-    made: int
+    tasks_run: int
 
-    def hold(self, storage: Storage) -> AbstractContextManager[None]:
-        """What it must hold while it plans and commits."""
+    def lock(self, storage: Storage) -> AbstractContextManager[None]:
+        """Return what this process must hold while it plans, runs and commits."""
 
-    def make(self, job: Job[Any], phase: Phase[Any]) -> Deferred | None:
-        """Have the phase's missing tasks made. None means that the phase is complete."""
+    def start(self, job: Job[Any]) -> None:
+        """Note the job that the phases belong to."""
 
-    def before_commit(self) -> Deferred | None:
-        """None means that this process may commit."""
+    def run(self, phase: Phase[Any]) -> None:
+        """Run the phase's missing tasks. Return when the phase is complete, or raise `Deferred`."""
+
+    def before_commit(self) -> None:
+        """Raise `Deferred` if this process may not commit."""
 
     def wait(self, result: R) -> R:
-        """The job's final result, given the one that it had when the lock was let go."""
-
-
-def run_job(storage: Storage, plan: Callable[[], Job[R]], executor: Executor) -> R:
-    """Find the missing tasks, have them made, and commit. A first run, a resume and a refresh are all this."""
-    with executor.hold(storage), storage.working():
-        result = _advance(plan(), executor)
-    return executor.wait(result)
-
-
-def _advance(job: Job[R], executor: Executor) -> R:
-    rounds = _ROUNDS
-    while True:
-        rounds -= 1
-        try:
-            deferrals = (executor.make(job, phase) for phase in job.phases())
-            deferred = next(filter(None, deferrals), None) or executor.before_commit()
-            return job.unfinished(deferred) if deferred else job.commit(executor.made)
-        except OutdatedPlanError as error:
-            if not rounds:
-                raise
-            log.warning("%s Planning again.", error.message)
-            job.plan_again(error)
-
-
-def cut_shares(tasks: Sequence[T], count: int) -> list[list[T]]:
-    """Cut the tasks into `count` consecutive shares of about equal cost. Some may be empty."""
-    costs = [max(1, task.cost) for task in tasks]
-    shares: list[list[T]] = [[] for _ in range(count)]
-    total = sum(costs)
-    before = 0
-    for task, cost in zip(tasks, costs, strict=True):
-        shares[(2 * before + cost) * count // (2 * total)].append(task)
-        before += cost
-    return shares
+        """Return the job's final result, given the one that it had when the lock was released."""

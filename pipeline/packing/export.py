@@ -1,7 +1,7 @@
 """The export job: selected documents, whole and end to end, in the files of a trainer that makes its own rows."""
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
@@ -16,13 +16,12 @@ from pipeline.arrays import Ints
 from pipeline.config import ExportConfig
 from pipeline.config.checks import token_count
 from pipeline.errors import ConfigError, RefusedError
-from pipeline.jobs.runner import Phase
-from pipeline.jobs.work import TaskReceipt, Work, WorkPhase
+from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.output.columns import IDS, LOSS_MASK
 from pipeline.output.derived import DerivedFolder, Files
 from pipeline.output.snapshot import TOKENS
 from pipeline.packing.formats import FORMATS, Content, Writer, raw_ids
-from pipeline.packing.order import Buckets, Order, WriteTask, arrange, write_tasks
+from pipeline.packing.order import Blocks, Order, WriteTask, arrange, write_tasks
 from pipeline.progress import advance, log
 from pipeline.selection.job import DerivedJob, Request
 from pipeline.selection.seen import Seen
@@ -57,10 +56,23 @@ class ExportFigures(SelectFigures, frozen=True, kw_only=True):
     held_out: dict[str, ExportedSplit] = msgspec.field(default_factory=dict)
 
 
-class _Written(TaskReceipt, frozen=True, kw_only=True):
-    """`files` has the count of each token, and then the ids and the lengths of what it has of each of the `parts`."""
+class _Piece(msgspec.Struct, frozen=True):
+    """What one task has of the part with this number: the ids of some documents, and their lengths."""
 
-    parts: list[int]
+    part: int
+    ids: Part
+    lengths: Part
+
+
+class _Written(TaskReceipt, frozen=True, kw_only=True):
+    token_counts: Part
+    pieces: list[_Piece]
+
+
+class _Joined(TaskReceipt, frozen=True, kw_only=True):
+    """There is no `file` if the part's only piece can be published as it is."""
+
+    file: Part | None
 
 
 @dataclass(frozen=True)
@@ -127,15 +139,15 @@ class ExportJob(DerivedJob[ExportFigures]):
     def is_entry(self, name: str) -> bool:
         return name.endswith(list(self._format.files)[-1])
 
-    def write(self, selection: Selection) -> Generator[Phase[Any], None, tuple[ExportFigures, Files]]:
+    def write(self, selection: Selection) -> tuple[ExportFigures, Files]:
         spec = self.spec
         size = spec.sources.vocabulary_size
         dtype = self._format.dtype(size)
         shuffles = self._format.shuffles or spec.is_mixed if self._options.shuffle is None else self._options.shuffle
-        blocks = yield from arrange(selection, Order(spec.mix.seed if shuffles else None, _NO_ROW_LENGTH, traced=False))
+        blocks = arrange(selection, Order(spec.mix.seed if shuffles else None, _NO_ROW_LENGTH, traced=False))
         tasks = write_tasks(blocks, selection.splits)
         write = partial(_write_pieces, self.work, blocks, dtype, self._part_tokens, size)
-        written = yield from WorkPhase(self.work, "exporting", tasks, write, _Written).run()
+        written = self.work.map("exporting", tasks, write, _Written)
         joins: list[_Join] = []
         splits = {}
         for split, name in enumerate(selection.splits):
@@ -144,7 +156,7 @@ class ExportJob(DerivedJob[ExportFigures]):
                 for stem, (ids, lengths) in zip(own.parts, parts, strict=True):
                     joins += [_Join(stem + end, writer, ids, lengths) for end, writer in self._format.files.items()]
         join = partial(_join, self.work, dtype, self._tokenizer)
-        joined = yield from WorkPhase(self.work, "joining", joins, join, TaskReceipt, is_last=True).run()
+        joined = self.work.map("joining", joins, join, _Joined, is_last=True)
         trained = {name: splits.pop(name) for name in selection.splits[: selection.stages]}
         figures = ExportFigures(
             format=self._options.format,
@@ -156,8 +168,8 @@ class ExportJob(DerivedJob[ExportFigures]):
             held_out=splits,
             **msgspec.structs.asdict(selection.figures()),
         )
-        files: Files = {task.name: (receipt.files or task.ids)[0] for task, receipt in zip(joins, joined, strict=True)}
-        counted = (own.files[0] for task, own in zip(tasks, written, strict=True) if task.split < selection.stages)
+        files: Files = {task.name: receipt.file or task.ids[0] for task, receipt in zip(joins, joined, strict=True)}
+        counted = (own.token_counts for task, own in zip(tasks, written, strict=True) if task.split < selection.stages)
         return figures, files | {TOKENS: Seen.sum_of(counted, self.work, size).as_parquet()}
 
     def _split(self, split: str, pieces: list[Part], parts: int) -> ExportedSplit:
@@ -179,24 +191,27 @@ class ExportJob(DerivedJob[ExportFigures]):
 
 
 def _write_pieces(
-    work: Work, blocks: Buckets, dtype: str, part_tokens: int, vocabulary_size: int, task: WriteTask, stem: str
+    work: Work, blocks: Blocks, dtype: str, part_tokens: int, vocabulary_size: int, task: WriteTask, stem: str
 ) -> _Written:
     """A document goes to the part in which it starts. A last part of under half the size joins the one before."""
     last = max(0, (int(blocks.tokens(task.split).sum()) + part_tokens // 2) // part_tokens - 1)
     seen = Seen(vocabulary_size)
-    receipt = _Written(files=[], parts=[])
+    pieces: list[_Piece] = []
+    part: int | None = None
     writers: list[FileWriter] = []
 
     def close() -> None:
-        receipt.files.extend(writer.store(stem, end) for writer, end in zip(writers, ("bin", "lengths"), strict=False))
+        if part is not None:
+            ids, lengths = writers
+            pieces.append(_Piece(part, ids.store(stem, "bin"), lengths.store(stem, "lengths")))
 
     before = task.before
     for documents in blocks.read(task.split, task.blocks):
         parts = np.minimum((before + documents.offsets[:-1]) // part_tokens, last)
         for start, end in pairwise([*np.flatnonzero(arrays.changes(parts)).tolist(), len(parts)]):
-            if receipt.parts[-1:] != [parts[start]]:
+            if part != parts[start]:
                 close()
-                receipt.parts.append(int(parts[start]))
+                part = int(parts[start])
                 writers = [FileWriter(work.storage, read_soon=True) for _ in range(2)]
             some = documents.rows(start, end)
             ids, lengths = writers
@@ -208,23 +223,22 @@ def _write_pieces(
         before += documents.size
         advance(documents.size, 0, documents.size)
     close()
-    receipt.files.insert(0, seen.write(work, stem))
-    return receipt
+    return _Written(token_counts=seen.write(work, stem), pieces=pieces)
 
 
 def _by_part(receipts: Iterable[_Written]) -> list[tuple[tuple[Part, ...], tuple[Part, ...]]]:
     """The files with the ids of each part that has any, and those with its lengths."""
-    files: dict[int, list[Part]] = defaultdict(list)
+    by_part: dict[int, list[_Piece]] = defaultdict(list)
     for receipt in receipts:
-        for number, part in enumerate(receipt.parts):
-            files[part] += receipt.files[1 + 2 * number : 3 + 2 * number]
-    return [(tuple(own[0::2]), tuple(own[1::2])) for own in files.values()]
+        for piece in receipt.pieces:
+            by_part[piece.part].append(piece)
+    return [(tuple(p.ids for p in pieces), tuple(p.lengths for p in pieces)) for pieces in by_part.values()]
 
 
-def _join(work: Work, dtype: str, tokenizer: str, task: _Join, stem: str) -> TaskReceipt:
+def _join(work: Work, dtype: str, tokenizer: str, task: _Join, stem: str) -> _Joined:
     """It writes nothing where the one piece is the file."""
     if task.writer is raw_ids and len(task.ids) == 1:
-        return TaskReceipt()
+        return _Joined(file=None)
     total = xxhash.xxh3_128()
     size = 0
 
@@ -249,4 +263,4 @@ def _join(work: Work, dtype: str, tokenizer: str, task: _Join, stem: str) -> Tas
     )
     most = task.cost + _MOST_DOCUMENT_BYTES * content.documents + _MOST_HEADER_BYTES
     work.storage.put_stream(counted(task.writer(content)), f"{stem}.joined", most)
-    return TaskReceipt(files=[Part(f"{stem}.joined", 0, 0, size, f"xxh3-128:{total.hexdigest()}")])
+    return _Joined(file=Part(f"{stem}.joined", 0, 0, size, f"xxh3-128:{total.hexdigest()}"))

@@ -1,7 +1,6 @@
 """The pack job: selected documents as the rows of a `DatasetDict` folder."""
 
 from collections import Counter
-from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -12,8 +11,6 @@ import pyarrow as pa
 
 from pipeline.config import PackConfig
 from pipeline.errors import ConfigError, RefusedError, plural
-from pipeline.jobs.runner import Phase
-from pipeline.jobs.work import WorkPhase
 from pipeline.output.derived import Files
 from pipeline.output.manifest import TokenizerInfo, fingerprint_of
 from pipeline.output.recipe import digest
@@ -90,12 +87,10 @@ class PackJob(DerivedJob[PackFigures]):
     def is_entry(self, name: str) -> bool:
         return name == _SPLITS
 
-    def write(self, selection: Selection) -> Generator[Phase[Any], None, tuple[PackFigures, Files]]:
+    def write(self, selection: Selection) -> tuple[PackFigures, Files]:
         options = self._options
         sources = self.spec.sources
-        blocks = yield from arrange(
-            selection, Order(options.seed if options.shuffle else None, options.length, traced=True)
-        )
+        blocks = arrange(selection, Order(options.seed if options.shuffle else None, options.length, traced=True))
         tasks = write_tasks(blocks, selection.splits)
         lengths = [stage.length for stage in self.spec.mix.stages.values()]
         packers = []
@@ -103,7 +98,7 @@ class PackJob(DerivedJob[PackFigures]):
             own = replace(options, length=length or options.length)
             infiller = self._infiller and replace(self._infiller, options=own)
             packers.append(Packer(self.work, blocks, own, self._pad_id, sources.vocabulary_size, infiller))
-        done = yield from WorkPhase(self.work, "packing", tasks, partial(_pack, packers), Packed, is_last=True).run()
+        done = self.work.map("packing", tasks, partial(_pack, packers), Packed, is_last=True)
         files: Files = {_SPLITS: to_json({"format_version": FORMAT_VERSION, "splits": selection.splits})}
         figures = PackFigures(
             length=options.length,
@@ -132,7 +127,9 @@ class PackJob(DerivedJob[PackFigures]):
             dropped=first.dropped + sum(counted.beyond_limit for counted in selection.counts),
             cuts=first.cuts + sum(counted.shortened for counted in selection.counts),
         )
-        counted = (receipt.files[0] for task, receipt in zip(tasks, done, strict=True) if task.split < selection.stages)
+        counted = (
+            receipt.token_counts for task, receipt in zip(tasks, done, strict=True) if task.split < selection.stages
+        )
         files[TOKENS] = Seen.sum_of(counted, self.work, sources.vocabulary_size).as_parquet()
         return figures, files
 
@@ -190,14 +187,14 @@ def _check_shape(options: PackConfig, spec: SelectionSpec) -> None:
 def _add_split(files: Files, name: str, receipts: list[Packed], no_rows: pa.RecordBatch) -> list[IndexFile]:
     """With the fingerprint in their names, a pickled reader of an earlier pack cannot get these rows."""
     parts = [part for receipt in receipts for part in receipt.data]
-    fingerprint = fingerprint_of([file for receipt in receipts for file in receipt.files[1:]])
+    fingerprint = fingerprint_of([file for receipt in receipts for file in (*receipt.data, receipt.index) if file])
     data: Files = {f"data-{fingerprint}-{number:05}.arrow": part for number, part in enumerate(parts)}
     data = data or {f"data-{digest(str(no_rows.schema))[:16]}-0.arrow": empty_part(no_rows)}
     files |= {f"{name}/{path}": content for path, content in data.items()}
     files[f"{name}/{INFO}"] = to_json({"format_version": FORMAT_VERSION})
     files[f"{name}/{STATE}"] = to_json(DatasetState.of(list(data), fingerprint))
     index = [IndexFile(f"index/{name}-{fingerprint}-{n:05}.index", r.counts["rows"]) for n, r in enumerate(receipts)]
-    files |= {entry.path: receipt.files[-1] for entry, receipt in zip(index, receipts, strict=True)}
+    files |= {entry.path: receipt.index for entry, receipt in zip(index, receipts, strict=True) if receipt.index}
     return index
 
 

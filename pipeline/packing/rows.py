@@ -16,7 +16,7 @@ from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.output.columns import IDS
 from pipeline.packing.fim import ROOM, Infiller
 from pipeline.packing.layouts import lay_out, written_ids
-from pipeline.packing.order import MOST_TASKS, Buckets, WriteTask
+from pipeline.packing.order import MOST_TASKS, Blocks, WriteTask
 from pipeline.selection.documents import Documents, seeded_keys
 from pipeline.selection.seen import Seen
 from pipeline.storage.parts import Part, PartWriter
@@ -124,19 +124,18 @@ def _assign(sizes: list[int], counts: list[int], length: int) -> list[int]:
 
 
 class Packed(TaskReceipt, frozen=True, kw_only=True):
-    """`files` has the count of each token, then the rows' files, and last their index if there are any."""
+    """What one task has packed. If it has no rows, it has neither `data` nor an `index`."""
 
+    token_counts: Part
+    data: list[Part]
+    index: Part | None
     counts: dict[str, int]
-
-    @property
-    def data(self) -> list[Part]:
-        return self.files[1:-1]
 
 
 @dataclass(frozen=True)
 class Packer:
     work: Work
-    blocks: Buckets
+    blocks: Blocks
     options: PackConfig
     pad_id: int | None
     vocabulary_size: int
@@ -161,7 +160,12 @@ class Packer:
                 data.add(self.columns(batch), batch.pieces.size)
                 seen.add(written_ids(self.options.layout, batch.pieces.tokens))
                 counts.update(rows=len(batch), tokens=batch.pieces.size)
-        return Packed(files=[seen.write(self.work, stem), *data.finish(), *index.finish()], counts=dict(counts))
+        return Packed(
+            token_counts=seen.write(self.work, stem),
+            data=data.finish(),
+            index=next(iter(index.finish()), None),
+            counts=dict(counts),
+        )
 
     def _concat(self, task: WriteTask, counts: Counter[str]) -> Iterator[Rows]:
         """A task has the rows that start among its tokens. To fill the last one, it reads on into the next blocks."""

@@ -1,12 +1,33 @@
-"""Keep held-out documents out of training: with all their copies, and in every later result of the folder.
+"""Complete the validation split, so that no text in it is trained on: neither in this result, nor in a later one.
 
-The folder remembers the keys of what it has held out. They are few beside the corpus, so each task has them all.
+The *hash split* (`split.py`) has chosen validation documents by looking at each one alone. That is not enough, and
+three more kinds of document are held out here:
+
+1. **Exact copies** of a chosen document. They can land in train if `select.split_by` names a column, such as the URL.
+2. **Documents that an earlier result held out.** The folder's `HoldoutLedger` has their keys.
+3. **Survivors of dedup.** If dedup drops a validation document, the copy that it keeps goes to validation instead.
+
+For example, the hash split chooses document 7. Document 9 has the same text under another URL, and document 2 is a
+near copy. Without dedup, 7 and 9 are held out. With near dedup, 7 and 9 are dropped in favour of 2, and 2 is held out.
+
+Then the new ledger is written. It has the old keys, and those of all held-out documents and their dropped copies. A
+document has several keys, and is recognised by any of them:
+
+    content   its tokens                         still matches after it has moved, or got another id
+    id        its id                             still matches after it was edited, or tokenized anew
+    place     its id and file                    for ids that are unique only within a file
+    member    its id, file and source of a mix   for ids and file names that recur in several sources
+
+An `id` or `place` key that a training document has too is *ambiguous*. It stays out of the ledger, or a corpus whose
+ids are row numbers would lose "row 17" of every file to validation.
+
+Each task covers a span, which is a range of documents. Validation documents are few beside the corpus, so any list of
+their keys fits in memory: the spans' lists are merged into one file, and each task of the next phase reads all of it.
 """
 
-from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,221 +36,201 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Mask
 from pipeline.config import SelectConfig
 from pipeline.errors import RefusedError
-from pipeline.jobs.runner import Phase, Task
-from pipeline.jobs.work import Range, TaskReceipt, Work, WorkPhase
-from pipeline.output.derived import DerivedManifest
+from pipeline.jobs.work import TaskReceipt, Work
+from pipeline.selection.dedup.duplicates import Duplicates
+from pipeline.selection.holdout_ledger import HOW_TO_FORGET, HoldoutLedger, sorted_keys
 from pipeline.selection.sources import DocumentRange, Sources
-from pipeline.selection.split import NO_KEY, id_keys, position_keys
-from pipeline.selection.statuses import FilterCounts, Recount, Status, decisions_of
-from pipeline.storage.parts import Part, read_part
-from pipeline.storage.storage import Storage
+from pipeline.selection.split import NO_KEY
+from pipeline.selection.statuses import Decisions, FilterCounts, Recount, Status, decisions_of
+from pipeline.storage.parts import Part
 
-_NAME = "held-out-"
-_CONSENT = "To train on them all the same, add select.forget_held_out=true, or use another folder."
-_NO_KEYS = np.zeros(0, np.uint64)
-Counting = Generator[Phase[Any], None, list[FilterCounts]]
-
-
-def memory_name(file: Part) -> str:
-    return f"{_NAME}{file.checksum[-16:]}-0.keys"
+# For each kind of key, an array with the key of each document of a span.
+KeysByKind = dict[str, Ints]
+# The kinds of key that can be ambiguous. Together they are called a document's names.
+_NAME_KINDS = ("id", "place")
 
 
-@dataclass(frozen=True)
-class Memory:
-    """What a folder's present result says of its split. One without a `file` has only the `index` of its pieces."""
+class SpanHoldout(TaskReceipt, frozen=True, kw_only=True):
+    """What the phase "holding out" has decided for one span.
 
-    options: SelectConfig
-    recipes: frozenset[str] = frozenset()
-    file: Part | None = None
-    index: tuple[Part, ...] = ()
+    The *protected* documents are those that the ledger must know: the held-out ones, and their dropped copies.
+    """
 
-    @classmethod
-    def of(cls, before: DerivedManifest[Any] | None, options: SelectConfig) -> "Memory":
-        if before is None or options.forget_held_out:
-            return cls(SelectConfig())
-        settings = before.settings | before.settings.get("select", {})
-        split = {key: settings[key] for key in ("validation_fraction", "split_seed", "split_by") if key in settings}
-        file = next((before.part(name) for name in before.files if name.startswith(_NAME)), None)
-        index = tuple(before.part(name) for name in before.files if name.startswith("index/validation") and not file)
-        return cls(
-            SelectConfig(**split), frozenset(origin.recipe for origin in before.sources if origin.recipe), file, index
-        )
-
-    def read(self, storage: Storage) -> tuple[Ints, Ints]:
-        """All keys, sorted, and those of the present result's documents that are known by their content alone."""
-        remedy = f"Restore it: it says what the folder has held out. {_CONSENT}"
-        if self.file:
-            rows = pa.concat_batches(list(read_part(storage, self.file, remedy)))
-            keys = arrays.view(rows["key"])
-            return keys, keys[arrays.view(rows["is_only_key"]) > 0]
-        pieces = (rows for part in self.index for rows in read_part(storage, part, remedy))
-        return _sorted([keys for rows in pieces for keys in (id_keys(rows)["place"], position_keys(rows))]), _NO_KEYS
-
-    def change_to(self, new: SelectConfig) -> str | None:
-        """How these keys would give up documents that the earlier ones held out, if they would."""
-        old = self.options
-        if not old.validation_fraction:
-            return None
-        if new.validation_fraction < old.validation_fraction:
-            return f"select.validation_fraction was {old.validation_fraction:g}"
-        if (new.split_seed, new.split_by) != (old.split_seed, old.split_by):
-            return f"select.split_seed was {old.split_seed}, and select.split_by was {old.split_by}"
-        return None
+    # The final decisions, and their counts.
+    recount: Recount
+    # How many documents are held out only because the ledger has them.
+    remembered: int
+    # For each document, whether it is protected.
+    is_protected: Part
+    # The keys of the protected documents, with a column for each kind.
+    protected_keys: Part
+    # The names of the protected documents, sorted.
+    protected_names: Part
 
 
-class _Held(Recount, frozen=True, kw_only=True):
-    """Only the memory holds out so many documents."""
-
+class _BeforeDedup(NamedTuple):
+    is_validation: Mask
     remembered: int
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """`drawn` has the statuses that each document's own content gave it, and its keys."""
+    """The steps of the module's description. Call `hold_out`, and then `write_ledger` with what that returned."""
 
     work: Work
     sources: Sources
     options: SelectConfig
-    memory: Memory
-    drawn: list[FilterCounts]
+    ledger: HoldoutLedger
+    # For each group of parts: the decisions of the filters and of the hash split, and the documents' keys.
+    filtered: list[FilterCounts]
+    duplicates: Duplicates | None
 
-    def phases(
-        self, deduplicate: Callable[[list[FilterCounts]], Counting]
-    ) -> Generator[Phase[Any], None, tuple[list[FilterCounts], Part | None]]:
-        """The final statuses, and the folder's new memory."""
+    def hold_out(self) -> list[SpanHoldout]:
+        """Decide the final status of every document."""
         spans = self.sources.spans
-        change = self.memory.change_to(self.options)
-        keys = yield from self._gather("held-out keys", self._drawn_keys)
-        held = yield from WorkPhase(self.work, "holding out", spans, partial(self._hold, keys), _Held).run()
-        is_moved = any(receipt.remembered for receipt in held) or (change and not self.memory.file)
-        if is_moved and (change or not self.options.validation_fraction):
-            raise self._refusal(change or "it has held them out before")
-        counts = before = Recount.of_all(held).counts
-        keepers = None
-        if self.options.dedup_mode != "off":
-            counts = yield from deduplicate(before)
-            keepers = yield from self._gather("held-out copies", partial(self._keepers, before, counts))
-            phase = WorkPhase(
-                self.work, "holding out keepers", spans, partial(self._hold_keepers, counts, keepers), Recount
-            )
-            counts = Recount.of_all((yield from phase.run())).counts
-        is_held = partial(self._is_in_held_set, before, counts, keepers)
-        names = yield from self._gather("held-out names", partial(self._held_names, is_held))
-        listing = partial(self._held_keys, is_held, names)
-        found = yield from WorkPhase(self.work, "remembering", spans, listing, TaskReceipt).run()
-        task = partial(self._remember, found)
-        (receipt,) = yield from WorkPhase(self.work, "remembering all", [Range("the keys", 1)], task, TaskReceipt).run()
-        return counts, next(iter(receipt.files), None)
+        chosen_lists = [counts.validation_contents for counts in self.filtered if counts.validation_contents]
+        chosen_contents = self._merge("merging held-out keys", chosen_lists)
+        survivors = None
+        if self.duplicates:
+            list_survivors = partial(self._list_survivors, self.duplicates, chosen_contents)
+            survivor_lists = self.work.map("finding held-out copies", spans, list_survivors, Part)
+            survivors = self._merge("merging held-out copies", survivor_lists)
+        hold_out_span = partial(self._hold_out_span, chosen_contents, survivors)
+        holdouts = self.work.map("holding out", spans, hold_out_span, SpanHoldout)
+        self._refuse_other_split(holdouts)
+        return holdouts
 
-    def _refusal(self, cause: str) -> RefusedError:
-        return RefusedError(
-            f"Documents that {self.work.storage.root} has held out would move into train: {cause}.", _CONSENT
+    def write_ledger(self, holdouts: list[SpanHoldout]) -> Part:
+        """Write the file by which the next result will recognise this one's held-out documents."""
+        names = self._merge("merging held-out names", [holdout.protected_names for holdout in holdouts])
+        list_ambiguous = partial(self._list_ambiguous_names, [holdout.is_protected for holdout in holdouts], names)
+        ambiguous_lists = self.work.map("finding ambiguous ids", self.sources.spans, list_ambiguous, Part)
+        write = partial(self._write_ledger, [holdout.protected_keys for holdout in holdouts], ambiguous_lists)
+        return self.work.run_one("recording what is held out", write, Part)
+
+    # The tasks of `hold_out`.
+
+    def _list_survivors(self, duplicates: Duplicates, chosen_contents: Part, span: DocumentRange, prefix: str) -> Part:
+        """List the dedup survivor of each validation document of the span. It may lie in any earlier span."""
+        decisions = duplicates.decisions(span)
+        survivors = np.where(decisions.are_copies, decisions.matches, np.arange(span.start, span.end))
+        was_validation = self._before_dedup(span, self._keys_of(span), chosen_contents).is_validation
+        # The numbers are stored plus 1, because 0 means NO_KEY.
+        return self._write_list(prefix, [(survivors[was_validation] + 1).astype(np.uint64)])
+
+    def _hold_out_span(
+        self, chosen_contents: Part, survivor_list: Part | None, span: DocumentRange, prefix: str
+    ) -> SpanHoldout:
+        keys = self._keys_of(span)
+        before = self._before_dedup(span, keys, chosen_contents)
+        decisions = self.duplicates.decisions(span) if self.duplicates else self._filtered_decisions(span)
+        decisions.statuses[decisions.stay & before.is_validation] = Status.VALIDATION
+
+        survivors = np.zeros(0, np.int64)
+        if survivor_list:
+            survivors = self._read_list(survivor_list).astype(np.int64) - 1
+        survivors_here = survivors[(survivors >= span.start) & (survivors < span.end)]
+        decisions.statuses[survivors_here - span.start] = Status.VALIDATION
+        decisions = decisions.as_one()
+
+        # A dropped copy of a held-out document is protected too, or it would be trained on once that one is deleted.
+        is_dropped_copy = decisions.are_copies & arrays.is_among(decisions.matches, survivors)
+        is_protected = before.is_validation | (decisions.statuses == Status.VALIDATION) | is_dropped_copy
+        protected_keys = {kind: column[is_protected] for kind, column in keys.items()}
+        return SpanHoldout(
+            recount=Recount.write(self.work, prefix, span, decisions),
+            remembered=before.remembered,
+            is_protected=self.work.write_numbers(prefix, is_protected=is_protected.view(np.uint8)),
+            protected_keys=self.work.write_numbers(prefix, **protected_keys),
+            protected_names=self._write_list(prefix, [protected_keys[kind] for kind in _NAME_KINDS]),
         )
 
-    def _keys(self, span: DocumentRange) -> dict[str, Ints]:
-        rows = pa.concat_batches([self.work.read_whole(self.drawn[group.number].files[1]) for group in span.groups])
-        return {name: arrays.view(rows[name]) for name in rows.schema.names}
-
-    def _is_held(self, span: DocumentRange, counts: list[FilterCounts]) -> Mask:
-        is_held: Mask = decisions_of(span, self.work, counts).statuses == Status.VALIDATION
-        return is_held
-
-    def _read(self, files: list[Part], column: str = "key") -> Ints:
-        return _sorted([arrays.view(self.work.read_whole(file)[column]) for file in files])
-
-    def _gather(self, title: str, keys_of: Callable[[DocumentRange], Ints]) -> Generator[Phase[Any], None, Part]:
-        """One sorted file with the keys of all documents."""
-        found = yield from WorkPhase(
-            self.work, title, self.sources.spans, partial(self._list, keys_of), TaskReceipt
-        ).run()
-        if len(found) > 1:
-            task = partial(self._list, partial(self._merge, [receipt.files[0] for receipt in found]))
-            found = yield from WorkPhase(self.work, f"all {title}", [Range("the keys", 1)], task, TaskReceipt).run()
-        return found[0].files[0]
-
-    def _list(self, keys_of: Callable[[Any], Ints], task: Task, stem: str) -> TaskReceipt:
-        return TaskReceipt(files=[self.work.write_numbers(stem, key=_sorted([keys_of(task)]))])
-
-    def _merge(self, files: list[Part], task: Range) -> Ints:
-        return self._read(files)
-
-    def _drawn_keys(self, span: DocumentRange) -> Ints:
-        return self._keys(span)["content"][self._is_held(span, self.drawn)]
-
-    def _hold(self, drawn_keys: Part, span: DocumentRange, stem: str) -> _Held:
-        """Exact copies of a drawn document are held out with it, and so is all that the folder remembers."""
-        keys = self._keys(span)
-        drawn = arrays.view(self.work.read_whole(drawn_keys)["key"])
-        remembered, _ = self.memory.read(self.work.storage)
-        decisions = decisions_of(span, self.work, self.drawn)
+    def _before_dedup(self, span: DocumentRange, keys: KeysByKind, chosen_contents: Part) -> _BeforeDedup:
+        """Find the span's validation documents if there were no dedup: the hash split's, and kinds 1 and 2 above."""
+        decisions = self._filtered_decisions(span)
         statuses = decisions.statuses
-        statuses[(statuses == Status.TRAIN) & arrays.is_among(keys["content"], drawn)] = Status.VALIDATION
-        is_known = np.any([arrays.is_among(column, remembered) for column in keys.values()], axis=0)
-        kept = np.flatnonzero((statuses == Status.TRAIN) & is_known)
-        statuses[kept] = Status.VALIDATION
-        recount = Recount.write(self.work, stem, span, decisions)
-        return _Held(files=recount.files, counts=recount.counts, remembered=len(kept))
+        is_copy_of_chosen = arrays.is_among(keys["content"], self._read_list(chosen_contents))
+        statuses[(statuses == Status.TRAIN) & is_copy_of_chosen] = Status.VALIDATION
 
-    def _keepers(self, before: list[FilterCounts], counts: list[FilterCounts], span: DocumentRange) -> Ints:
-        """The numbers, from 1, of the documents that stayed, and are held out themselves or for a copy."""
-        decisions = decisions_of(span, self.work, counts)
-        numbers = np.where(decisions.are_copies, decisions.matches, np.arange(span.start, span.end))
-        return (numbers[self._is_held(span, before)] + 1).astype(np.uint64)
+        ledger_keys = self.ledger.read(self.work.storage).all
+        is_in_ledger = np.any([arrays.is_among(column, ledger_keys) for column in keys.values()], axis=0)
+        remembered = np.flatnonzero((statuses == Status.TRAIN) & is_in_ledger)
+        statuses[remembered] = Status.VALIDATION
+        return _BeforeDedup(decisions.as_one().statuses == Status.VALIDATION, len(remembered))
 
-    def _hold_keepers(self, counts: list[FilterCounts], keepers: Part, span: DocumentRange, stem: str) -> Recount:
-        numbers = arrays.view(self.work.read_whole(keepers)["key"]).astype(np.int64) - 1
-        decisions = decisions_of(span, self.work, counts)
-        decisions.statuses[numbers[(numbers >= span.start) & (numbers < span.end)] - span.start] = Status.VALIDATION
-        return Recount.write(self.work, stem, span, decisions)
+    def _refuse_other_split(self, holdouts: list[SpanHoldout]) -> None:
+        """Refuse settings that ask for earlier validation documents to be trained on. Only the user can allow that."""
+        conflict = self.ledger.conflict_with(self.options)
+        has_remembered = any(holdout.remembered for holdout in holdouts)
+        # A result without a ledger file may not know all its validation documents, so any conflict counts.
+        if conflict and (has_remembered or not self.ledger.file):
+            raise self._refusal(conflict)
+        if has_remembered and not self.options.validation_fraction:
+            raise self._refusal("select.validation_fraction is 0, so there is no validation split to keep them in")
 
-    def _is_in_held_set(
-        self, before: list[FilterCounts], counts: list[FilterCounts], keepers: Part | None, span: DocumentRange
-    ) -> Mask:
-        """A removed copy of a held-out document counts, or it would be trained on once that one is gone."""
-        is_held = self._is_held(span, before) | self._is_held(span, counts)
-        if keepers:
-            decisions = decisions_of(span, self.work, counts)
-            numbers = self._read([keepers]).astype(np.int64) - 1
-            is_held |= decisions.are_copies & arrays.is_among(decisions.matches, numbers)
-        return is_held
+    # The tasks of `write_ledger`.
 
-    def _held_names(self, is_held: Callable[[DocumentRange], Mask], span: DocumentRange) -> Ints:
-        return _names(self._keys(span), is_held(span))
+    def _list_ambiguous_names(self, masks: list[Part], protected_names: Part, span: DocumentRange, prefix: str) -> Part:
+        """List the names of protected documents, from any span, that an unprotected document of this span has too."""
+        is_protected = self.work.read_numbers(masks[span.number])["is_protected"] > 0
+        is_other = ~is_protected & self._filtered_decisions(span).stay
+        keys = self._keys_of(span)
+        other_names = np.concatenate([keys[kind][is_other] for kind in _NAME_KINDS])
+        is_ambiguous = arrays.is_among(other_names, self._read_list(protected_names))
+        return self._write_list(prefix, [other_names[is_ambiguous]])
 
-    def _held_keys(
-        self, is_held: Callable[[DocumentRange], Mask], held_names: Part, span: DocumentRange, stem: str
-    ) -> TaskReceipt:
-        """The second file has the names of held-out documents that others have too."""
-        keys = self._keys(span)
-        own = is_held(span)
-        others = _names(keys, ~own & decisions_of(span, self.work, self.drawn).stay)
-        shared = others[arrays.is_among(others, self._read([held_names]))]
-        keys = {name: column[own] for name, column in keys.items()}
-        only = keys["content"] * (keys["id"] == NO_KEY)
-        files = [self.work.write_numbers(stem, only=only, **keys), self.work.write_numbers(stem, key=shared)]
-        return TaskReceipt(files=files)
+    def _write_ledger(self, protected_keys: list[Part], ambiguous_lists: list[Part], prefix: str) -> Part:
+        keys = self._read_keys(protected_keys)
+        old = self.ledger.read(self.work.storage)
+        contents = sorted_keys([keys["content"]])
+        self._refuse_unrecognisable(old.content_only, contents)
 
-    def _remember(self, found: list[TaskReceipt], task: Range, stem: str) -> TaskReceipt:
-        """An id that a document in train has too, as row numbers do, counts only with its file, or its source too."""
-        files = [receipt.files[0] for receipt in found]
-        contents = self._read(files, "content")
-        old, only_keys = self.memory.read(self.work.storage)
-        has_new_recipe = not self.memory.recipes <= {source.origin.recipe for source in self.sources.inputs}
-        is_unknown = not self.memory.file and self.memory.options.validation_fraction
-        if has_new_recipe and (is_unknown or not arrays.is_among(only_keys, contents).all()):
-            raise self._refusal("the tokenizer or recipe has changed, and they have no ids to be known by")
-        shared = self._read([receipt.files[1] for receipt in found])
-        names = [np.setdiff1d(self._read(files, name), shared) for name in ("id", "place")]
-        keys = _sorted([old, contents, *names, self._read(files, "member")])
-        is_only_key = arrays.is_among(keys, self._read(files, "only")).astype(np.uint8)
-        return TaskReceipt(files=[self.work.write_numbers(stem, key=keys, is_only_key=is_only_key)])
+        names = sorted_keys([keys[kind] for kind in _NAME_KINDS])
+        ambiguous = sorted_keys([self._read_list(file) for file in ambiguous_lists])
+        all_keys = sorted_keys([old.all, contents, np.setdiff1d(names, ambiguous), keys["member"]])
+        content_only = sorted_keys([keys["content"][keys["id"] == NO_KEY]])
+        is_only_key = arrays.is_among(all_keys, content_only).astype(np.uint8)
+        return self.work.write_numbers(prefix, key=all_keys, is_only_key=is_only_key)
 
+    def _refuse_unrecognisable(self, old_content_only: Ints, contents: Ints) -> None:
+        """Refuse if a new recipe has changed the tokens of held-out documents that are known by nothing else."""
+        recipes = {source.origin.recipe for source in self.sources.inputs}
+        if self.ledger.recipes <= recipes:
+            return
+        has_split_without_file = self.ledger.options.validation_fraction and not self.ledger.file
+        if has_split_without_file or not arrays.is_among(old_content_only, contents).all():
+            raise self._refusal(
+                "they have no ids, so they cannot be found again now that the tokenizer or its settings have changed"
+            )
 
-def _names(keys: dict[str, Ints], chosen: Mask) -> Ints:
-    return np.concatenate([keys["id"][chosen], keys["place"][chosen]])
+    def _refusal(self, cause: str) -> RefusedError:
+        message = f"Documents that {self.work.storage.root} has held out would move into train: {cause}."
+        return RefusedError(message, HOW_TO_FORGET)
 
+    # Reading and writing. A *list* is a file of distinct keys, sorted.
 
-def _sorted(pieces: list[Ints]) -> Ints:
-    keys = np.sort(np.concatenate([_NO_KEYS, *pieces]))
-    distinct: Ints = keys[arrays.changes(keys) & (keys != NO_KEY)]
-    return distinct
+    def _filtered_decisions(self, span: DocumentRange) -> Decisions:
+        return decisions_of(span, self.work, self.filtered)
+
+    def _keys_of(self, span: DocumentRange) -> KeysByKind:
+        files = (self.filtered[group.number].keys for group in span.groups)
+        return self._read_keys([file for file in files if file])
+
+    def _read_keys(self, files: list[Part]) -> KeysByKind:
+        rows = pa.concat_batches([self.work.read_whole(file) for file in files])
+        return {kind: arrays.view(rows[kind]) for kind in rows.schema.names}
+
+    def _write_list(self, prefix: str, pieces: list[Ints]) -> Part:
+        return self.work.write_numbers(prefix, key=sorted_keys(pieces))
+
+    def _read_list(self, file: Part) -> Ints:
+        return self.work.read_numbers(file)["key"]
+
+    def _merge(self, title: str, lists: list[Part]) -> Part:
+        """Merge lists into one, so that each task of the next phase has one file to read, and not thousands."""
+        if len(lists) == 1:
+            return lists[0]
+        return self.work.run_one(title, partial(self._write_merged, lists), Part)
+
+    def _write_merged(self, lists: list[Part], prefix: str) -> Part:
+        return self._write_list(prefix, [self._read_list(file) for file in lists])

@@ -2,16 +2,15 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, Self, TypeVar
 
 import msgspec
 
 from pipeline.config import MixConfig, PackConfig, SelectConfig
-from pipeline.errors import OutdatedPlanError, RefusedError, SnapshotGoneError, StorageError, plural, some
+from pipeline.errors import OutdatedPlanError, SnapshotGoneError, StorageError, some
 from pipeline.jobs import exchange
-from pipeline.jobs.runner import Deferred, Phase, Submission
+from pipeline.jobs.runner import Deferred, Executor, Submission
 from pipeline.jobs.work import Work
 from pipeline.output.derived import WORK, WORK_ORIGINS, DerivedFolder, DerivedManifest, Files, register
 from pipeline.output.purged import Purged
@@ -19,20 +18,23 @@ from pipeline.output.purged_in import purged_in_result, records_for
 from pipeline.output.recipe import digest
 from pipeline.progress import log
 from pipeline.selection import documents, signatures
-from pipeline.selection.held_out import Memory, memory_name
+from pipeline.selection.holdout_ledger import HoldoutLedger, ledger_file_name
+from pipeline.selection.losses import refuse_empty, refuse_shrinking
 from pipeline.selection.overlap import Overlap
 from pipeline.selection.select import Selection
 from pipeline.selection.sources import Sources, open_sources
 from pipeline.selection.spec import SelectionSpec
 from pipeline.selection.split import warn_of_split
 from pipeline.selection.too_long import RowLimit
-from pipeline.stats.model import SelectFigures, SourceFigures
+from pipeline.stats.model import SelectFigures
 from pipeline.storage.parts import Part
 from pipeline.storage.sealed import to_json
 from pipeline.storage.storage import Storage, write
 from pipeline.version import FORMAT_VERSION, __version__
 
 F = TypeVar("F", bound=SelectFigures)
+# Raise this when the files or receipts of a phase change, so that a job does not resume from those of older code.
+_WORK_REVISION = 2
 
 
 class DerivedResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -100,8 +102,8 @@ class DerivedJob(ABC, Generic[F]):
         """Check the job's own keys against `spec`. Returns all of them that decide the files."""
 
     @abstractmethod
-    def write(self, selection: Selection) -> Generator[Phase[Any], None, tuple[F, Files]]:
-        """The phases that follow the selection, and then the figures and the folder's files."""
+    def write(self, selection: Selection) -> tuple[F, Files]:
+        """Run the phases that follow the selection, and return the figures and the folder's files."""
 
     @abstractmethod
     def is_entry(self, name: str) -> bool:
@@ -120,13 +122,16 @@ class DerivedJob(ABC, Generic[F]):
         """Under the lock. The folder may have changed while the job waited for that."""
         self.before = self.folder.read()
         places = [source.snapshot.storage for source in self.spec.sources.inputs]
-        self._memory = Memory.of(self.before or self.folder.last_whole(), self.spec.options) if self.trains else None
+        self._holdout_ledger = None
+        if self.trains:
+            self._holdout_ledger = HoldoutLedger.of(self.before or self.folder.last_whole(), self.spec.options)
         # Tasks are cut by these sizes, so the files of a run with others are of no use.
         sizes = [documents.WINDOW, exchange.FAN_OUT, exchange.BAND, exchange.PASS_BYTES]
-        layout = digest([self.fingerprint, __version__, sizes, self._memory and self._memory.file])[:16]
+        ledger_file = self._holdout_ledger and self._holdout_ledger.file
+        layout = digest([self.fingerprint, __version__, _WORK_REVISION, sizes, ledger_file])[:16]
         self.work = Work(self.storage, f"{WORK}/{layout}", fork=all(p.folder for p in (self.storage, *places)))
         # No receipt of an earlier attempt may vouch for a file.
-        self._checks = replace(self.work, folder=f"{self.work.folder}/{uuid.uuid4().hex}")
+        self._check_folder = f"{self.work.folder}/{uuid.uuid4().hex}"
         for place in places:
             self._register_with(place)
         return self
@@ -147,43 +152,35 @@ class DerivedJob(ABC, Generic[F]):
                     "Run `tokenmill purge` to its end, and use a later snapshot.",
                 )
 
-    def phases(self) -> Iterator[Phase[Any]]:
+    def run(self, executor: Executor) -> None:
+        """Select, write and check the files of the result, unless the folder has that result already."""
         self._result = None
         if self.before and self.before.fingerprint == self.fingerprint and self.folder.is_complete(self.before):
             return
+        self.work = replace(self.work, executor=executor)
         write(self.storage, f"{self.work.folder}/{WORK_ORIGINS}", to_json(self._origins))
         self._require_unpurged()
-        selection = yield from self.spec.phases(self.work, self._memory)
-        if self.trains and self.spec.options.dedup_mode == "off" and self.spec.mix.tokens is None:
-            yield from Overlap(self.work, selection.sources, selection.counts).refuse()
+        selection = self.spec.select(self.work, self._holdout_ledger)
         if self.trains:
-            self._refuse_losses(selection)
-        figures, files = yield from self.write(selection)
-        if held_out := selection.held_out:
-            files[memory_name(held_out)] = held_out
+            self._refuse_unfit_for_training(selection)
+        figures, files = self.write(selection)
+        if selection.held_out:
+            files[ledger_file_name(selection.held_out)] = selection.held_out
         parts = [file for file in files.values() if isinstance(file, Part)]
-        yield from self._checks.check(parts)
+        replace(self.work, folder=self._check_folder).check(parts)
         self._result = figures, files
 
-    def _refuse_losses(self, selection: Selection) -> None:
-        sizes = [selection.in_split("documents", stage) for stage in range(selection.stages)]
-        if any(sizes) and not all(sizes):
-            name = list(self.spec.mix.stages)[sizes.index(0)]
-            raise RefusedError(f"The stage {name} would have no document.", f"Raise mix.stages.{name}.tokens.")
-        if not any(sizes):
-            causes = "; ".join(selection.why_empty(number) for number in range(len(self._origins)))
-            raise RefusedError(
-                f"Nothing is left to train on: {causes}.", "Change the select.* or mix.* keys. Nothing was replaced."
-            )
-        is_named = (self._request.snapshot or self.spec.sources.inputs[0].options.snapshot) is not None
-        if self.before is None or (is_named and self._origins[0].snapshot < self.before.snapshot):
+    def _refuse_unfit_for_training(self, selection: Selection) -> None:
+        # Dedup leaves no overlap, and a token budget may repeat documents anyway.
+        if self.spec.options.dedup_mode == "off" and self.spec.mix.tokens is None:
+            Overlap(self.work, selection.sources, selection.counts).refuse()
+        refuse_empty(selection)
+        if self.before is None:
             return
-        before, now = (sum(map(_documents_left, f.sources)) for f in (self.before.figures, selection.figures()))
-        if now < (1 - self.spec.options.max_lost_fraction) * before:
-            raise RefusedError(
-                f"{self.storage.root} was chosen from {plural(before, 'document')}, and only {now:,} are left now.",
-                "If this is meant, use another folder, or set select.max_lost_fraction=1. Nothing was replaced.",
-            )
+        names_a_snapshot = (self._request.snapshot or self.spec.sources.inputs[0].options.snapshot) is not None
+        goes_back_on_purpose = names_a_snapshot and self._origins[0].snapshot < self.before.snapshot
+        if not goes_back_on_purpose:
+            refuse_shrinking(selection, self.before.figures)
 
     def plan_again(self, cause: OutdatedPlanError) -> None:
         """One damaged file costs its task. After a second, none is trusted."""
@@ -239,9 +236,3 @@ class DerivedJob(ABC, Generic[F]):
             status=status,
             made=made,
         )
-
-
-def _documents_left(source: SourceFigures) -> int:
-    """Copies do not count as a loss: what they say is still there."""
-    removed = msgspec.structs.asdict(source.removed)
-    return source.considered - sum(count for reason, count in removed.items() if reason not in ("exact", "near"))

@@ -1,116 +1,51 @@
-"""How many tokens a mix takes of each source in each stage, and which documents those are.
+"""Decide which documents each stage of a mix takes from each source, given the quotas of `quotas.py`.
 
-A source is gone through again and again in the order of its documents' sampling keys. A stage takes the stretch
-between two positions, so it goes on where the one before stopped.
+Every document has a random but fixed *sampling key*. A source is gone through in the order of those keys, again and
+again. So whatever has been taken of it so far is a `Position`: some complete passes, and then all documents whose keys
+lie below a cut. A stage takes what lies between two positions, and so continues where the stage before it stopped.
+
+For example, a source has four documents of 100 tokens, with the keys 12, 40, 71 and 95. A quota of 650 tokens is one
+pass, and 250 tokens more. Two documents fit into those, so the position is "1 pass, cut at 71". The documents with the
+keys 12 and 40 are taken twice, and the others once.
+
+Finding a cut is like finding a median, among more documents than can be sorted in memory. It takes two phases:
+
+1. Add up the tokens in each of 65,536 *bins*, by the keys' first 16 bits. That shows which bin the cut is in.
+2. List the documents of that bin alone, sort them by key, and find the cut among them.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import partial
-from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import xxhash
 
 from pipeline import arrays
 from pipeline.arrays import Ints, in_groups
-from pipeline.checks import token_count
 from pipeline.config import MixConfig
-from pipeline.errors import ConfigError, RefusedError
-from pipeline.jobs.runner import Phase
-from pipeline.jobs.work import TaskReceipt, Work, WorkPhase
+from pipeline.jobs.work import Work
 from pipeline.selection.documents import seeded_keys
+from pipeline.selection.quotas import quotas
 from pipeline.selection.sources import MixInput, PartGroup, Sources
 from pipeline.selection.statuses import FilterCounts, Status
+from pipeline.storage.parts import Part
 
+# What is counted of the documents that are taken. `trained` is the number of their tokens that have a loss.
 FIGURES = ("documents", "tokens", "trained")
 _BIN_BITS = 16
-_SHIFT = np.uint64(64 - _BIN_BITS)
+_BINS = 1 << _BIN_BITS
+# Each task writes a whole histogram, so tasks are large and few.
 _LEAST_TASK_DOCUMENTS = 1 << 22
 _MOST_TASKS = 256
 
 
-def _exact(number: float) -> Fraction:
-    return Fraction(str(number))
-
-
-def measure_of(mix: MixConfig) -> str:
-    """Which of the figures the weights and the budget count."""
-    return "trained" if mix.by == "trained_tokens" else "tokens"
-
-
-def quotas(sources: list[MixInput], available: list[int], mix: MixConfig) -> list[list[int]]:
-    """For each source, what it has given by the end of each stage."""
-    if not mix.stages:
-        return [[quota] for quota in _of_one_stage(sources, available, mix)]
-    found = []
-    for source, tokens in zip(sources, available, strict=True):
-        shares = (
-            (token_count(stage.tokens) or 0)
-            * _exact(stage.weights.get(source.name, 0))
-            / sum(map(_exact, stage.weights.values()))
-            for stage in mix.stages.values()
-        )
-        found.append(list(accumulate(map(int, shares))))
-        if found[-1][-1] > tokens * _exact(mix.max_epochs):
-            raise RefusedError(
-                f"The stages need {found[-1][-1] / tokens:.2f} passes over {source.name}, which has {tokens:,} tokens, "
-                f"and mix.max_epochs is {mix.max_epochs:g}.",
-                f"Lower their tokens or the weights of {source.name}, or raise mix.max_epochs.",
-            )
-    return found
-
-
-def _of_one_stage(sources: list[MixInput], available: list[int], mix: MixConfig) -> list[int]:
-    """Sources with a number of passes come first. The others share the rest of the budget by their weights."""
-    weights = {n: _exact(s.options.weight) for n, s in enumerate(sources) if s.options.weight is not None}
-    passes = {
-        n: _exact(1 if s.options.epochs is None else s.options.epochs)
-        for n, s in enumerate(sources)
-        if n not in weights
-    }
-    for index, count in passes.items():
-        if count > _exact(mix.max_epochs):
-            raise RefusedError(
-                f"{sources[index].name} is to have {float(count):g} passes, and mix.max_epochs is {mix.max_epochs:g}.",
-                "Lower its epochs, or raise mix.max_epochs.",
-            )
-    taken = {index: int(count * available[index]) for index, count in passes.items()}
-    fixed = sum(taken.values())
-    budget = token_count(mix.tokens)
-    total = sum(weights.values())
-    if budget is not None and (not total or budget < fixed):
-        problem = (
-            f"is less than the {fixed:,} tokens that the sources with epochs take"
-            if total
-            else "has no source with a weight to fill it"
-        )
-        raise ConfigError(f"mix.tokens={mix.tokens} {problem}.", "Change the budget, or give sources a weight.")
-    if total:
-        once, scarcest = min((available[n] * total / weight, n) for n, weight in weights.items() if weight)
-        name = sources[scarcest].name
-        most = once * _exact(mix.max_epochs)
-        rest = min(once, most) if budget is None else Fraction(budget - fixed)
-        if rest > most:
-            raise RefusedError(
-                f"mix.tokens={mix.tokens} needs {float(rest / once):.2f} passes over {name}, and mix.max_epochs is "
-                f"{mix.max_epochs:g}. The largest budget that fits is {fixed + int(most):,} tokens.",
-                f"Set mix.tokens={fixed + int(most)}, lower the weight of {name}, or raise mix.max_epochs.",
-            )
-        taken |= {index: int(rest * weight / total) for index, weight in weights.items()}
-    return [taken.get(index, 0) for index in range(len(sources))]
-
-
-def sampling_keys(source: MixInput, seed: int, places: Ints) -> Ints:
-    """By file and row, which a purge or a new file does not change, and which the rows of a conversation share."""
-    return seeded_keys(xxhash.xxh3_64_intdigest(source.name.encode(), seed), places)
-
-
 @dataclass(frozen=True)
 class Position:
-    """After whole `passes`, and the documents whose keys are below `cut`. The figures count all that lies before it."""
+    """A point in a source: after so many complete `passes`, and after the documents whose keys are below `cut`.
+
+    The other fields are the `FIGURES` of all that lies before that point.
+    """
 
     passes: int = 0
     cut: int = 0
@@ -119,12 +54,27 @@ class Position:
     trained: int = 0
 
     def copies(self, keys: Ints) -> Ints:
+        """Return how often the documents with these sampling keys have been taken up to here."""
         return self.passes + (keys < self.cut)
 
 
+def measure_of(mix: MixConfig) -> str:
+    """Return which of the `FIGURES` the weights and the budget count."""
+    return "trained" if mix.by == "trained_tokens" else "tokens"
+
+
+def sampling_keys(source: MixInput, seed: int, position_keys: Ints) -> Ints:
+    """Return the documents' sampling keys, given the hashes of their files and rows.
+
+    A purge or a new file changes no other document's file and row, so it hardly changes the sample. All rows of one
+    conversation get the same key, and so are taken together.
+    """
+    return seeded_keys(xxhash.xxh3_64_intdigest(source.name.encode(), seed), position_keys)
+
+
 @dataclass(frozen=True)
-class _Stretch:
-    """A task: some groups of one source."""
+class _Groups:
+    """A task: some groups of parts, all from one source."""
 
     groups: list[PartGroup]
 
@@ -143,73 +93,115 @@ class _Stretch:
 
 @dataclass(frozen=True)
 class PositionFinder:
-    """In two readings, which keep only a histogram of the keys, and then the documents of a few of its bins."""
+    """Finds the position at which each stage ends. Arrays of figures have a row for each of the `FIGURES`."""
 
     work: Work
     sources: Sources
     counts: list[FilterCounts]
     mix: MixConfig
 
-    def find(self, totals: list[list[int]]) -> Generator[Phase[Any], None, list[list[Position]]]:
-        """`totals` has the figures of a whole pass over each source. Gives where each stage ends in each source."""
-        measure = FIGURES.index(measure_of(self.mix))
-        available = [total[measure] for total in totals]
-        wanted = quotas(self.sources.inputs, available, self.mix)
-        rests = [{quota % (whole or 1) for quota in own} - {0} for own, whole in zip(wanted, available, strict=True)]
-        tasks = [task for source, own in enumerate(rests) if own for task in self._stretches(source)]
-        counted = yield from WorkPhase(self.work, "mixing", tasks, self._histogram, TaskReceipt).run()
-        before = {task.source: np.zeros((len(FIGURES), 1 + (1 << _BIN_BITS)), np.int64) for task in tasks}
-        for task, receipt in zip(tasks, counted, strict=True):
-            before[task.source][:, 1:] += np.cumsum(self._read(receipt), axis=1)
-        bins = {
-            source: {rest: int(np.searchsorted(sums[measure], rest, side="right")) - 1 for rest in rests[source]}
-            for source, sums in before.items()
-        }
-        listed = yield from WorkPhase(self.work, "mixing exactly", tasks, partial(self._list, bins), TaskReceipt).run()
+    def find(self, totals: list[list[int]]) -> list[list[Position]]:
+        """Return, for each source, where each stage ends. `totals` has the figures of one pass over each source."""
+        available = [total[self._measure] for total in totals]
+        source_quotas = quotas(self.sources.inputs, available, self.mix)
 
-        def position(source: int, quota: int) -> Position:
-            passes, rest = divmod(quota, available[source] or 1)
-            figures = passes * np.array(totals[source])
-            if not rest:
-                return Position(passes, 0, *figures.tolist())
-            own = [self._read(r) for task, r in zip(tasks, listed, strict=True) if task.source == source]
-            keys, *columns = np.concatenate(own, axis=1)
-            inside = np.flatnonzero(keys.view(np.uint64) >> _SHIFT == bins[source][rest])
-            inside = inside[np.argsort(keys[inside])]
-            sums = before[source][:, bins[source][rest], None] + [arrays.offsets_of(c[inside]) for c in columns]
-            taken = int(np.searchsorted(sums[measure], rest, side="right")) - 1
-            taken = int(np.searchsorted(keys[inside], keys[inside[taken]]))  # to the first row of its conversation
-            return Position(passes, int(keys.view(np.uint64)[inside[taken]]), *(figures + sums[:, taken]).tolist())
+        # What is left of a quota after its complete passes is its remainder. Only a remainder needs a cut.
+        remainders: dict[int, set[int]] = {}
+        for source, stage_quotas in enumerate(source_quotas):
+            if needed := {quota % (available[source] or 1) for quota in stage_quotas} - {0}:
+                remainders[source] = needed
+        cuts = self._find_cuts(remainders)
 
-        return [[position(source, quota) for quota in own] for source, own in enumerate(wanted)]
+        ends: list[list[Position]] = [[] for _ in totals]
+        for source, stage_quotas in enumerate(source_quotas):
+            for quota in stage_quotas:
+                passes, remainder = divmod(quota, available[source] or 1)
+                last_pass = cuts[source, remainder] if remainder else Position()
+                figures = passes * np.array(totals[source]) + [getattr(last_pass, name) for name in FIGURES]
+                ends[source].append(Position(passes, last_pass.cut, *figures.tolist()))
+        return ends
 
-    def _stretches(self, source: int) -> Iterator[_Stretch]:
+    @property
+    def _measure(self) -> int:
+        """The row of the figure that quotas count."""
+        return FIGURES.index(measure_of(self.mix))
+
+    def _find_cuts(self, remainders: dict[int, set[int]]) -> dict[tuple[int, int], Position]:
+        """Return, for each source and remainder, the last position in a first pass that does not exceed it."""
+        tasks = [task for source in remainders for task in self._tasks_of(source)]
+
+        histograms = self.work.map("mixing", tasks, self._write_histogram, Part)
+        before_bin = {source: np.zeros((len(FIGURES), _BINS + 1), np.int64) for source in remainders}
+        for task, file in zip(tasks, histograms, strict=True):
+            before_bin[task.source][:, 1:] += np.cumsum(_stack(self.work.read_numbers(file)), axis=1)
+        bins: dict[int, dict[int, int]] = {}
+        for source, needed in remainders.items():
+            bins[source] = {remainder: self._last_within(before_bin[source], remainder) for remainder in needed}
+
+        listings = self.work.map("mixing exactly", tasks, partial(self._list_documents, bins), Part)
+        cuts = {}
+        for source in remainders:
+            files = [file for task, file in zip(tasks, listings, strict=True) if task.source == source]
+            listed = [self.work.read_numbers(file) for file in files]
+            keys = np.concatenate([columns["key"] for columns in listed])
+            figures = np.concatenate([_stack(columns) for columns in listed], axis=1)
+            for remainder, bin in bins[source].items():
+                is_in_bin = _bin_of(keys) == bin
+                before = before_bin[source][:, bin]
+                cuts[source, remainder] = self._cut_in_bin(keys[is_in_bin], figures[:, is_in_bin], before, remainder)
+        return cuts
+
+    def _cut_in_bin(self, keys: Ints, figures: Ints, before_bin: Ints, remainder: int) -> Position:
+        order = np.argsort(keys)
+        keys = keys[order]
+        before_document = before_bin[:, None] + np.stack([arrays.offsets_of(row[order]) for row in figures])
+        first_left_out = self._last_within(before_document, remainder)
+        # The rows of a conversation share a key. If one does not fit, all are left out.
+        first_left_out = int(np.searchsorted(keys, keys[first_left_out]))
+        return Position(0, int(keys[first_left_out]), *before_document[:, first_left_out].tolist())
+
+    def _last_within(self, running_totals: Ints, limit: int) -> int:
+        """Return the last column of these running totals of figures that does not exceed the limit."""
+        return int(np.searchsorted(running_totals[self._measure], limit, side="right")) - 1
+
+    def _tasks_of(self, source: int) -> Iterator[_Groups]:
         groups = [group for group in self.sources.groups if group.source == source]
         size = max(_LEAST_TASK_DOCUMENTS, sum(group.rows for group in groups) // _MOST_TASKS)
-        return map(_Stretch, in_groups(groups, lambda group: group.rows, size))
+        return map(_Groups, in_groups(groups, lambda group: group.rows, size))
 
-    def _read(self, receipt: TaskReceipt) -> Ints:
-        return np.stack(list(map(arrays.view, self.work.read_whole(receipt.files[0]).columns)))
+    def _write_histogram(self, task: _Groups, prefix: str) -> Part:
+        histogram = np.zeros((len(FIGURES), _BINS), np.int64)
+        for keys, figures in self._training_documents(task):
+            bins = _bin_of(keys)
+            for sums, values in zip(histogram, figures, strict=True):
+                np.add.at(sums, bins, values)
+        return self.work.write_numbers(prefix, **dict(zip(FIGURES, histogram, strict=True)))
 
-    def _candidates(self, task: _Stretch) -> Iterator[tuple[Ints, Ints]]:
-        """The keys of the documents to train on, and their figures."""
+    def _list_documents(self, bins: dict[int, dict[int, int]], task: _Groups, prefix: str) -> Part:
+        """Write the key and the figures of each document in the bins that hold a cut."""
+        wanted_bins = list(bins[task.source].values())
+        listed_keys = []
+        listed_figures = []
+        for keys, figures in self._training_documents(task):
+            is_wanted = np.isin(_bin_of(keys), wanted_bins)
+            listed_keys.append(keys[is_wanted])
+            listed_figures.append(figures[:, is_wanted])
+        columns = dict(zip(FIGURES, np.concatenate(listed_figures, axis=1), strict=True))
+        return self.work.write_numbers(prefix, key=np.concatenate(listed_keys), **columns)
+
+    def _training_documents(self, task: _Groups) -> Iterator[tuple[Ints, Ints]]:
+        """Yield, a group at a time, the sampling keys and the figures of the documents that may be trained on."""
+        source = self.sources.inputs[task.source]
         for group in task.groups:
             decisions = self.counts[group.number].read(self.work)
-            own = np.flatnonzero(decisions.statuses == Status.TRAIN)
-            keys = sampling_keys(self.sources.inputs[task.source], self.mix.seed, decisions.places[own])
-            yield keys, np.stack([np.ones_like(own), decisions.lengths[own], decisions.trained[own]])
+            indices = np.flatnonzero(decisions.statuses == Status.TRAIN)
+            keys = sampling_keys(source, self.mix.seed, decisions.places[indices])
+            yield keys, np.stack([np.ones_like(indices), decisions.lengths[indices], decisions.trained[indices]])
 
-    def _histogram(self, task: _Stretch, stem: str) -> TaskReceipt:
-        sums = np.zeros((len(FIGURES), 1 << _BIN_BITS), np.int64)
-        for keys, figures in self._candidates(task):
-            for total, values in zip(sums, figures, strict=True):
-                np.add.at(total, keys >> _SHIFT, values)
-        return TaskReceipt(files=[self.work.write_numbers(stem, **dict(zip(FIGURES, sums, strict=True)))])
 
-    def _list(self, bins: dict[int, dict[int, int]], task: _Stretch, stem: str) -> TaskReceipt:
-        found = []
-        for keys, figures in self._candidates(task):
-            own = np.isin((keys >> _SHIFT).astype(np.int64), list(bins[task.source].values()))
-            found.append(np.vstack([keys[own].view(np.int64), figures[:, own]]))
-        columns = dict(zip(("key", *FIGURES), np.concatenate(found, axis=1), strict=True))
-        return TaskReceipt(files=[self.work.write_numbers(stem, **columns)])
+def _bin_of(keys: Ints) -> Ints:
+    return (keys >> np.uint64(64 - _BIN_BITS)).astype(np.int64)
+
+
+def _stack(columns: dict[str, Ints]) -> Ints:
+    return np.stack([columns[name] for name in FIGURES])

@@ -1,7 +1,7 @@
 """The select job: the list of every document that is left out, and a report on them."""
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain, groupby
@@ -15,9 +15,8 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints, in_groups
 from pipeline.corpus.items import place_name
-from pipeline.jobs.exchange import Exchange, in_passes
-from pipeline.jobs.runner import Phase
-from pipeline.jobs.work import Range, TaskReceipt, WorkPhase
+from pipeline.jobs.exchange import Exchange, in_large_batches
+from pipeline.jobs.work import TaskReceipt
 from pipeline.output.columns import IDS
 from pipeline.output.derived import DerivedFolder, Files
 from pipeline.output.snapshot import REPORT, STATS
@@ -67,6 +66,7 @@ class _Close(NamedTuple):
 class _Listed(TaskReceipt, frozen=True, kw_only=True):
     """`clusters` has the count of removed copies for some documents of a span, by number."""
 
+    pieces: list[Part]
     clusters: dict[int, int]
     examples: list[_Drawn]
     close: list[_Close]
@@ -88,7 +88,7 @@ class SelectJob(DerivedJob[SelectFigures]):
     def is_entry(self, name: str) -> bool:
         return name == REPORT
 
-    def write(self, selection: Selection) -> Generator[Phase[Any], None, tuple[SelectFigures, Files]]:
+    def write(self, selection: Selection) -> tuple[SelectFigures, Files]:
         figures = selection.figures()
         if not self._explains:
             return figures, {}
@@ -96,18 +96,14 @@ class SelectJob(DerivedJob[SelectFigures]):
         spans = self.spec.sources.spans
         pairing = Pairing(self.work, self.spec.sources)
         with_copies = lister.spans_with_copies()
-        asked = yield from pairing.deal("gathering copies", with_copies, lister.copies, by="match")
-        named = yield from pairing.look_up("naming copies", asked, lister.matches, _MATCH)
-        listed = yield from WorkPhase(
-            self.work, "listing", spans, partial(lister.list_span, asked, named), _Listed
-        ).run()
+        asked = pairing.partition("gathering copies", with_copies, lister.copies, by="match")
+        named = pairing.look_up("naming copies", asked, lister.matches, _MATCH)
+        listed = self.work.map("listing", spans, partial(lister.list_span, asked, named), _Listed)
         tasks = _list_files(listed, figures)
-        written = yield from WorkPhase(self.work, "writing the list", tasks, lister.write, TaskReceipt).run()
-        files: Files = {task.name: receipt.files[0] for task, receipt in zip(tasks, written, strict=True)}
-        task = Range("the report", 1)
-        report = partial(_report, selection, listed, figures, (yield from count_seen(selection)))
-        (receipt,) = yield from WorkPhase(self.work, "reporting", [task], report, TaskReceipt, is_last=True).run()
-        return figures, files | {REPORT: receipt.files[0]}
+        written = self.work.map("writing the list", tasks, lister.write, Part)
+        files: Files = {task.name: file for task, file in zip(tasks, written, strict=True)}
+        report = partial(_report, selection, listed, figures, count_seen(selection))
+        return figures, files | {REPORT: self.work.run_one("reporting", report, Part, is_last=True)}
 
 
 @dataclass(frozen=True)
@@ -126,7 +122,7 @@ def list_pattern(removed: Removed) -> str:
 
 def _list_files(listed: list[_Listed], figures: SelectFigures) -> list[_ListFile]:
     pattern = list_pattern(figures.removed)
-    pieces = [file for receipt in listed for file in receipt.files]
+    pieces = [file for receipt in listed for file in receipt.pieces]
     groups = in_groups(pieces, attrgetter("rows"), ROWS_A_FILE) if "*" in pattern else [pieces]
     return [
         _ListFile(pattern.replace("*", f"{number:05}"), sum(piece.rows for piece in group), group)
@@ -182,21 +178,21 @@ class _Lister:
                     )
                 )
         return _Listed(
-            files=writer.finish(),
+            pieces=writer.finish(),
             clusters=_clusters(asked, span),
             examples=_examples(decisions, span),
             close=_closest(self._close_to_thresholds(decisions, span)),
         )
 
-    def write(self, task: _ListFile, stem: str) -> TaskReceipt:
+    def write(self, task: _ListFile, stem: str) -> Part:
         import pyarrow.parquet as pq
 
         work = self.selection.work
         file = FileWriter(work.storage)
         with pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
-            for rows in in_passes(chain.from_iterable(map(work.read, task.pieces))):
+            for rows in in_large_batches(chain.from_iterable(map(work.read, task.pieces))):
                 writer.write_batch(rows)
-        return TaskReceipt(files=[file.store(stem, "parquet")])
+        return file.store(stem, "parquet")
 
     def _close_to_thresholds(self, decisions: Decisions, span: DocumentRange) -> Iterator[_Close]:
         selection = self.selection
@@ -253,12 +249,10 @@ def _examples(decisions: Decisions, span: DocumentRange) -> list[_Drawn]:
     return examples
 
 
-def _report(
-    selection: Selection, listed: list[_Listed], figures: SelectFigures, seen: Seen, task: Range, stem: str
-) -> TaskReceipt:
+def _report(selection: Selection, listed: list[_Listed], figures: SelectFigures, seen: Seen, stem: str) -> Part:
     page = FileWriter(selection.work.storage)
     page.write(render_selection(_page(selection, listed, figures, seen)))
-    return TaskReceipt(files=[page.store(stem, "html")])
+    return page.store(stem, "html")
 
 
 def _page(selection: Selection, listed: list[_Listed], figures: SelectFigures, seen: Seen) -> Page:

@@ -1,12 +1,24 @@
-"""What is computed once of each document: a hash, a sketch or its quality measures. The output keeps a file a part."""
+"""Compute each document's signatures once, and keep them in the output for all later selections.
+
+A signature is whatever selection needs of a document, and takes long to compute from its tokens:
+
+    exact     a 128-bit hash, to find exact copies
+    near      a sketch of its runs of words, to find near copies
+    quality   the measures that the quality rules compare with their thresholds
+
+Each part of an output has a file of each kind in `signatures/`, with a row for each document. Parts never change, so
+after a refresh only the new ones are signed, and another threshold signs nothing. The tasks are ordinary ones, except
+that their files and receipts lie in the output, and not in the job's work folder.
+"""
 
 import unicodedata
 import uuid
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from operator import attrgetter
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +27,7 @@ import xxhash
 from pipeline import arrays
 from pipeline.arrays import Ragged, in_groups
 from pipeline.errors import StorageError
-from pipeline.jobs.runner import Phase
-from pipeline.jobs.work import TaskReceipt, Work, WorkPhase
+from pipeline.jobs.work import Location, TaskReceipt, Work
 from pipeline.output.columns import IDS
 from pipeline.output.receipts import SIGNATURES, signature_stem, signed_part
 from pipeline.output.recipe import digest
@@ -28,81 +39,106 @@ from pipeline.words.quality import measure
 from pipeline.words.sketches import sketch
 
 Kind = Literal["exact", "near", "quality"]
-# Raise it with any change of `pipeline.words` that changes a sketch.
-_METHODS = {"exact": 1, "near": 2, "quality": 1}
+# Raise a kind's revision with any change of the code that changes its values. Stored files are then not used.
+_REVISIONS = {"exact": 1, "near": 2, "quality": 1}
+# About how much longer a sketch or the measures take than a hash.
+_COST_OF_WORDS = 8
 _MEASURED_BYTES = 200_000
 
 
-@dataclass(frozen=True)
-class _Signing:
-    """A task. `name` is the same for every source that has this part of this output."""
-
-    name: str
+class _Key(NamedTuple):
     source: int
-    part: Part
+    part_path: str
     kind: Kind
-    work: Work
-    stem: str
-
-    @property
-    def cost(self) -> int:
-        return self.part.tokens * (1 if self.kind == "exact" else 8)
 
 
-class _SigningPhase(WorkPhase[_Signing, TaskReceipt]):
-    def place(self, task: _Signing) -> tuple[Work, str]:
-        return task.work, task.stem
+class _StoredFile(NamedTuple):
+    """A file of signatures, and the folder that it lies in."""
+
+    folder: Work
+    file: Part
 
 
 @dataclass(frozen=True)
 class Signatures:
-    """The file for each source, part and kind."""
+    """The files of signatures that a job can read."""
 
-    files: dict[tuple[int, str, Kind], tuple[Work, Part]]
+    files: dict[_Key, _StoredFile]
 
     def has(self, group: PartGroup, kind: Kind) -> bool:
-        return (group.source, group.parts[0].path, kind) in self.files
+        return _Key(group.source, group.parts[0].path, kind) in self.files
 
     def read(self, groups: Iterable[PartGroup], kind: Kind) -> Iterator[pa.RecordBatch]:
-        """A batch for each batch of the parts."""
+        """Yield the signatures of these groups' documents, in batches that match those of the parts."""
         for group in groups:
             for part in group.parts:
-                work, file = self.files[group.source, part.path, kind]
-                yield from work.read(file)
+                folder, file = self.files[_Key(group.source, part.path, kind)]
+                yield from folder.read(file)
+
+
+@dataclass(frozen=True)
+class _SigningTask:
+    source: int
+    part: Part
+    kind: Kind
+    location: Location
+
+    @property
+    def name(self) -> str:
+        """It is the same for all sources that name the same output, so a part that they share is signed once."""
+        return f"{self.location.storage.root}/{self.location.prefix}"
+
+    @property
+    def cost(self) -> int:
+        return self.part.tokens * (1 if self.kind == "exact" else _COST_OF_WORDS)
+
+
+class _Signed(TaskReceipt, frozen=True, kw_only=True):
+    """The receipt of a signing task, whose list has one file. Outputs keep it, so its field is a stored format."""
+
+    files: list[Part]
 
 
 def sign(
     work: Work, sources: Sources, kinds: list[Kind], title: str, only: Collection[str] | None = None
-) -> Generator[Phase[Any], None, Signatures]:
-    """The phase that makes what the outputs do not have yet, for all sources or `only` for those of these names."""
-    wanted = {}
-    tasks: dict[str, _Signing] = {}
+) -> Signatures:
+    """Return these kinds of signature, and compute those that are missing. `only` names the sources that need them."""
+    wanted: dict[_Key, tuple[Work, str]] = {}
+    tasks: dict[str, _SigningTask] = {}
     for number, source in enumerate(sources.inputs):
         if only is not None and source.name not in only:
             continue
-        home = _home(source, work)
+        folder = _folder_for(source, work)
         for kind in kinds:
-            version = unicodedata.unidata_version
-            needs = {"exact": source.framing, "near": [version, []], "quality": [version, source.framing]}[kind]
-            method = f"{kind}-{digest([_METHODS[kind], needs])[:8]}"
+            method = _method_name(kind, source)
             for part in source.snapshot.manifest.parts:
-                stem = f"{home.folder}/{signature_stem(part, method)}"
-                name = wanted[number, part.path, kind] = f"{home.storage.root}/{stem}"
-                tasks.setdefault(name, _Signing(name, number, part, kind, home, stem))
-    receipts = yield from _SigningPhase(
-        work, title, list(tasks.values()), partial(_sign_part, sources), TaskReceipt
-    ).run()
-    made = {task.name: (task.work, receipt.files[0]) for task, receipt in zip(tasks.values(), receipts, strict=True)}
-    return Signatures({key: made[name] for key, name in wanted.items()})
+                location = Location(folder.storage, f"{folder.folder}/{signature_stem(part, method)}")
+                task = _SigningTask(number, part, kind, location)
+                tasks.setdefault(task.name, task)
+                wanted[_Key(number, part.path, kind)] = folder, task.name
+    sign_part = partial(_sign_part, sources)
+    receipts = work.map(title, list(tasks.values()), sign_part, _Signed, locate=attrgetter("location"))
+    file_of_task = {name: receipt.files[0] for name, receipt in zip(tasks, receipts, strict=True)}
+    return Signatures({key: _StoredFile(folder, file_of_task[name]) for key, (folder, name) in wanted.items()})
 
 
 def forget(sources: Sources) -> None:
+    """Delete the stored signatures of these sources, where that is allowed."""
     for source in sources.inputs:
+        storage = source.snapshot.storage
         with suppress(OSError, StorageError):
-            source.snapshot.storage.delete(filter(signed_part, source.snapshot.storage.files(SIGNATURES)))
+            storage.delete(filter(signed_part, storage.files(SIGNATURES)))
 
 
-def _home(source: MixInput, work: Work) -> Work:
+def _method_name(kind: Kind, source: MixInput) -> str:
+    """Return the end of a file's name. It hashes all that decides the signatures, besides the part itself."""
+    unicode = unicodedata.unidata_version  # Python's tables decide what a letter is.
+    inputs = {"exact": source.framing, "near": [unicode, []], "quality": [unicode, source.framing]}[kind]
+    return f"{kind}-{digest([_REVISIONS[kind], inputs])[:8]}"
+
+
+def _folder_for(source: MixInput, work: Work) -> Work:
+    """Return the folder for a source's signatures: in its output or, if that is read-only, in the job's work folder."""
     storage = source.snapshot.storage
     probe = f"{SIGNATURES}/.{uuid.uuid4().hex}"
     try:
@@ -111,33 +147,40 @@ def _home(source: MixInput, work: Work) -> Work:
         storage.delete([probe])
     except (OSError, StorageError):
         log.warning("%s cannot be written to, so its signatures are made anew and not kept", storage.root)
-        return Work(work.storage, f"{work.folder}/{SIGNATURES}", work.fork)
-    return Work(storage, SIGNATURES, work.fork)
+        return replace(work, folder=f"{work.folder}/{SIGNATURES}")
+    return replace(work, storage=storage, folder=SIGNATURES)
 
 
-def _sign_part(sources: Sources, task: _Signing, stem: str) -> TaskReceipt:
+def _sign_part(sources: Sources, task: _SigningTask, prefix: str) -> _Signed:
     source = sources.inputs[task.source]
-    writer = PartWriter(task.work.storage, stem, compression="zstd" if task.kind == "quality" else None)
-    with task.work.storage.working():
+    storage = task.location.storage
+    compression = "zstd" if task.kind == "quality" else None  # Hashes do not compress.
+    writer = PartWriter(storage, prefix, compression=compression)
+    with storage.working():
         for rows in source.snapshot.batches(parts=[task.part]):
-            ids = Ragged.of(rows[IDS])
             writer.add(arrays.record_batch(_COLUMNS_OF[task.kind](rows, source)))
-            advance(task.cost * len(ids.values) // max(1, task.part.tokens), 0, len(ids.values))
-        return TaskReceipt(files=writer.finish())
+            tokens = len(Ragged.of(rows[IDS]).values)
+            advance(task.cost * tokens // max(1, task.part.tokens), tokens=tokens)
+        return _Signed(files=writer.finish())
 
 
 def _hashes(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
     digests = b"".join(map(xxhash.xxh3_128_digest, source.contents(rows).to_pylist()))
-    return {"exact": Ragged(np.frombuffer(digests, np.uint8), np.arange(0, len(digests) + 1, 16)).as_binary()}
+    offsets = np.arange(0, len(digests) + 1, 16)
+    return {"exact": Ragged(np.frombuffer(digests, np.uint8), offsets).as_binary()}
 
 
 def _sketches(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
-    return {"near": Ragged.joined(list(map(sketch, source.words(rows, signs=True)))).as_binary()}
+    sketches = [sketch(words) for words in source.words(rows, signs=True)]
+    return {"near": Ragged.joined(sketches).as_binary()}
 
 
 def _measures(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
-    found = [measure(texts) for texts in in_groups(source.texts(rows), len, _MEASURED_BYTES)]
-    return {name: arrays.numbers(np.concatenate([some[name] for some in found])) for name in found[0]}
+    chunks = [measure(texts) for texts in in_groups(source.texts(rows), len, _MEASURED_BYTES)]
+    columns = {}
+    for name in chunks[0]:
+        columns[name] = arrays.numbers(np.concatenate([chunk[name] for chunk in chunks]))
+    return columns
 
 
 _COLUMNS_OF = {"exact": _hashes, "near": _sketches, "quality": _measures}

@@ -1,4 +1,9 @@
-"""Which documents their own content holds out, and the keys by which a held-out document is known again."""
+"""The hash split, which chooses validation documents, and the keys by which such a document is recognised later.
+
+A document is chosen if a seeded hash of one value, by default its tokens, falls into the lowest `validation_fraction`
+of all hashes. No other document has a say. So a refresh moves no document between the splits, documents with equal
+values stay together, and a larger fraction chooses all that a smaller one did. `held_out.py` completes the split.
+"""
 
 import msgspec
 import numpy as np
@@ -15,20 +20,27 @@ from pipeline.stats.model import SelectFigures
 NO_KEY = 0
 
 
-def is_drawn(rows: pa.RecordBatch, source: MixInput, candidates: Mask, options: SelectConfig) -> Mask:
-    """One value decides, so a refresh moves no document, and equal values stay together."""
-    by = options.split_by
-    if by == "ids":
+def hash_split(rows: pa.RecordBatch, source: MixInput, candidates: Mask, options: SelectConfig) -> Mask:
+    """Return which of the candidates among these rows are chosen for validation."""
+    if options.split_by == "ids":
         values = source.split_values(rows)
     else:
-        values = Ragged.of(rows[by]).as_binary()
-        if len(blank := np.flatnonzero(candidates & arrays.nulls(rows[by]))):
-            place = f"row {rows['row'][int(blank[0])]} of {rows['source'][int(blank[0])]}"
-            raise ConfigError(
-                f"select.split_by={by}, and {place} in {source.snapshot.storage.root} has no {by}.",
-                "Choose a column that every document has. An id is read from corpus.id_field.",
-            )
-    return candidates & (arrays.row_hashes(values, options.split_seed) < int(options.validation_fraction * 2**64))
+        _require_values(rows, source, candidates, options.split_by)
+        values = Ragged.of(rows[options.split_by]).as_binary()
+    threshold = int(options.validation_fraction * 2**64)
+    return candidates & (arrays.row_hashes(values, options.split_seed) < threshold)
+
+
+def _require_values(rows: pa.RecordBatch, source: MixInput, candidates: Mask, column: str) -> None:
+    """Refuse documents that lack the column. They would all get the same hash, and land in the same split."""
+    lacking = np.flatnonzero(candidates & arrays.nulls(rows[column]))
+    if len(lacking):
+        index = int(lacking[0])
+        document = f"row {rows['row'][index]} of {rows['source'][index]}"
+        raise ConfigError(
+            f"select.split_by={column}, and {document} in {source.snapshot.storage.root} has no {column}.",
+            "Choose a column that every document has. An id is read from corpus.id_field.",
+        )
 
 
 def keys_of(rows: pa.RecordBatch, source: MixInput) -> pa.RecordBatch:
@@ -66,12 +78,16 @@ def id_keys(rows: pa.RecordBatch) -> dict[str, Ints]:
 
 
 def warn_of_split(figures: SelectFigures, options: SelectConfig) -> None:
-    held = sum(source.validation_documents for source in figures.sources)
+    """Warn if the split is far from the size that was asked for, as when `split_by` has few distinct values."""
+    actual = sum(source.validation_documents for source in figures.sources)
     total = sum(source.considered - sum(msgspec.structs.astuple(source.removed)) for source in figures.sources)
-    wanted = options.validation_fraction * total
-    is_far = abs(held - wanted) > max(4 * wanted**0.5, wanted / 2)
-    if wanted and (is_far or not held):
+    expected = options.validation_fraction * total
+    tolerance = max(4 * expected**0.5, expected / 2)  # Four standard deviations, or half of it.
+    if expected and (not actual or abs(actual - expected) > tolerance):
         log.warning(
             "select.validation_fraction=%g with select.split_by=%s holds out %s of %s",
-            *(options.validation_fraction, options.split_by, f"{held:,}", plural(total, "document")),
+            options.validation_fraction,
+            options.split_by,
+            f"{actual:,}",
+            plural(total, "document"),
         )

@@ -16,10 +16,12 @@ from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.progress import advance
 from pipeline.selection.filters import Filter
 from pipeline.selection.filters.quality import MEASURES
+from pipeline.selection.holdout_ledger import sorted_keys
 from pipeline.selection.signatures import Signatures
 from pipeline.selection.sources import DocumentRange, PartGroup, Sources
-from pipeline.selection.split import is_drawn, keys_of, position_keys
+from pipeline.selection.split import hash_split, keys_of, position_keys
 from pipeline.stats.model import REASONS
+from pipeline.storage.parts import Part
 from pipeline.words.phrases import NONE
 
 
@@ -100,6 +102,12 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
     unspaced: int = 0
     shortened: int = 0
     beyond_limit: int = 0
+    # The file of the group's `Decisions`. There is none if every document is trained on.
+    decisions: Part | None = None
+    # Where documents are held out: the file with the keys of each document, and the one with the sorted content keys
+    # of those that the hash split chose.
+    keys: Part | None = None
+    validation_contents: Part | None = None
 
     @classmethod
     def of_all(cls, group: PartGroup) -> "FilterCounts":
@@ -114,7 +122,7 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
         rows = arrays.record_batch({name: arrays.numbers(getattr(decisions, name)) for name in _COLUMNS})
         filtered = np.flatnonzero((decisions.statuses >= len(Status)) & ~decisions.are_copies)
         return cls(
-            files=[work.write(rows, stem)],
+            decisions=work.write(rows, stem),
             documents=np.bincount(decisions.statuses, minlength=_STATUSES).tolist(),
             tokens=np.bincount(decisions.statuses, decisions.lengths, _STATUSES).astype(np.int64).tolist(),
             trained=np.bincount(decisions.statuses, decisions.trained, _STATUSES).astype(np.int64).tolist(),
@@ -127,11 +135,11 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
         )
 
     def read(self, work: Work) -> Decisions:
-        if not self.files:
+        if self.decisions is None:
             count = sum(self.documents)
             nothing = np.zeros(count, np.uint8)
             return Decisions(nothing, nothing, np.full(count, NONE), nothing, nothing, nothing, nothing, nothing)
-        rows = work.read_whole(self.files[0])
+        rows = work.read_whole(self.decisions)
         return Decisions(*(arrays.view(rows[name]) for name in _COLUMNS))
 
 
@@ -144,12 +152,7 @@ class Recount(TaskReceipt, frozen=True, kw_only=True):
     def write(cls, work: Work, stem: str, span: DocumentRange, decisions: Decisions) -> "Recount":
         borders = arrays.offsets_of([group.rows for group in span.groups]).tolist()
         counts = [FilterCounts.write(work, stem, decisions.rows(start, end)) for start, end in pairwise(borders)]
-        return cls(files=[file for counted in counts for file in counted.files], counts=counts)
-
-    @staticmethod
-    def of_all(recounts: Sequence["Recount"]) -> "Recount":
-        counts = [counted for recount in recounts for counted in recount.counts]
-        return Recount(files=[file for counted in counts for file in counted.files], counts=counts)
+        return cls(counts=counts)
 
 
 def decisions_of(span: DocumentRange, work: Work, counts: list[FilterCounts]) -> Decisions:
@@ -168,10 +171,11 @@ def apply_filters(
     *,
     keyed: bool,
 ) -> FilterCounts:
-    """A task. It decides all that a document's own content does. If `keyed`, a second file has the documents' keys."""
+    """A task. It decides all that a document's own content does. If `keyed`, it also writes the documents' keys."""
     source = sources.inputs[group.source]
     pieces = []
     keys = work.writer(stem)
+    content_keys = []
     own_measures = measures.read([group], "quality") if measures.has(group, "quality") else None
     unspaced = 0
     for _, rows in sources.batches(group):
@@ -185,9 +189,11 @@ def apply_filters(
                 matches[candidates] = filter.find(rows, source, candidates)
                 statuses[candidates[matches[candidates] != NONE]] = STATUS_OF[filter.reason]
         if options.validation_fraction:
-            statuses[is_drawn(rows, source, statuses == Status.TRAIN, options)] = Status.VALIDATION
+            statuses[hash_split(rows, source, statuses == Status.TRAIN, options)] = Status.VALIDATION
         if keyed:
-            keys.add(keys_of(rows, source))
+            row_keys = keys_of(rows, source)
+            keys.add(row_keys)
+            content_keys.append(arrays.view(row_keys["content"]))
         lengths = sources.lengths(rows, source).copy()
         follows = source.follows(rows).view(np.uint8)
         groups = source.groups_by(rows, options.dedup_by) + source.contexts(rows)
@@ -197,5 +203,10 @@ def apply_filters(
         places = position_keys(rows) if is_mixed else np.zeros(len(rows), np.uint8)
         pieces.append(Decisions(statuses, lengths, matches, follows, trained, cut, groups, places))
         advance(int(pieces[-1].lengths.sum()))
-    counts = FilterCounts.write(work, stem, Decisions.joined(pieces))
-    return msgspec.structs.replace(counts, files=[*counts.files, *keys.finish()], unspaced=unspaced)
+    decisions = Decisions.joined(pieces).as_one()
+    counts = msgspec.structs.replace(FilterCounts.write(work, stem, decisions), unspaced=unspaced)
+    if not keyed:
+        return counts
+    (keys_file,) = keys.finish()
+    chosen = sorted_keys([np.concatenate(content_keys)[decisions.statuses == Status.VALIDATION]])
+    return msgspec.structs.replace(counts, keys=keys_file, validation_contents=work.write_numbers(stem, key=chosen))

@@ -7,7 +7,8 @@ from pipeline.config.checks import check
 from pipeline.errors import ConfigError, DamagedError
 from pipeline.jobs.executors.local import alone
 from pipeline.jobs.executors.slurm import old_logs
-from pipeline.jobs.scan import OthersPendingError, Scanner
+from pipeline.jobs.runner import Deferred
+from pipeline.jobs.scan import Scanner
 from pipeline.maintenance.gc import delete_garbage, delete_others, find_garbage, set_pin
 from pipeline.maintenance.verify import damaged_files, find_faults, purged_documents
 from pipeline.output.derived import DAMAGE_MARK, read_manifest
@@ -71,7 +72,7 @@ def verify(config: Config) -> VerifyResult:
     check(config)
     try:
         return _verify(config)
-    except OthersPendingError:
+    except Deferred:
         return VerifyResult(
             output=config.output.dir or "", snapshot=0, ok=True, problems=[], remedy=None, is_share=True
         )

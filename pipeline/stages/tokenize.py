@@ -10,7 +10,7 @@ from pipeline.corpus.units import divide
 from pipeline.errors import ConfigError
 from pipeline.jobs.executors import choose_executor
 from pipeline.jobs.runner import run_job
-from pipeline.jobs.scan import OthersPendingError, Scanner
+from pipeline.jobs.scan import Scanner
 from pipeline.output.output import Output
 from pipeline.output.snapshot import STATS, Snapshot
 from pipeline.progress import log
@@ -39,10 +39,7 @@ def tokenize(config: Config) -> RunResult:
     check(config)
     output = Output(config.output.dir)
     scan = BlockedIdScan(Scanner.of(output.storage, config), Blocklist.read(config.corpus.blocklist))
-    try:
-        return tokenize_into(output, scan, config)
-    except OthersPendingError:
-        return RunResult(status="share_done", output=output.root, made=0, reused=0)
+    return tokenize_into(output, scan, config)
 
 
 def tokenize_into(output: Output, scan: BlockedIdScan, config: Config) -> RunResult:
@@ -75,8 +72,8 @@ def plan_for(output: Output, scan: BlockedIdScan, config: Config) -> PlanResult:
     planner = Planner.of(config, output, scan)
     found = planner.plan(may_train=False)
     job = found.job
-    units = job.phase.units if job else divide(found.listing.shards, config.corpus)
-    to_do = job.phase.missing(job.phase.tasks()) if job else units
+    units = job.tracker.units if job else divide(found.listing.shards, config.corpus)
+    to_do = job.tracker.missing(job.tracker.unpublished) if job else units
     reason = None
     if found.refusal is None:
         reason = job.pending_commit().reason() if job else "the rows change"

@@ -41,7 +41,7 @@ from pipeline.storage.storage import stage, this_process, write
 from pipeline.tokenizer import library
 from pipeline.tokenizing.changes import compare_sources, refuse_emptied
 from pipeline.tokenizing.gather import Gathered, gather
-from pipeline.tokenizing.phase import UnitPhase
+from pipeline.tokenizing.phase import UnitTracker
 from pipeline.tokenizing.tokenizer import ValidTokenizer
 from pipeline.version import FORMAT_VERSION, __version__
 
@@ -57,12 +57,12 @@ class Commit:
     previous: Snapshot | None
     tokenizer: ValidTokenizer
     listing: Listing
-    phase: UnitPhase
+    tracker: UnitTracker
     gates: GatesConfig
 
     @cached_property
     def _ids(self) -> list[str]:
-        return [id for unit in self.phase.units for id in self.phase.ids.get(unit, [""])]
+        return [id for unit in self.tracker.units for id in self.tracker.ids.get(unit, [""])]
 
     @cached_property
     def _tokenizer_files(self) -> dict[str, bytes]:
@@ -73,7 +73,7 @@ class Commit:
         if self.previous is None or self.head.lost:
             return "there is no readable snapshot"
         manifest = self.previous.manifest
-        worker = self.phase.worker
+        worker = self.tracker.worker
         if manifest.recipe != worker.recipe or manifest.units != self._ids:
             return "the rows change"
         if manifest.encoder.revision != worker.encoder.revision:
@@ -95,25 +95,25 @@ class Commit:
 
     def publish_if_changed(self) -> tuple[Manifest, bool]:
         """The manifest of the current snapshot afterwards, and whether that is a new one."""
-        if self.phase.missing(self.phase.tasks()):
+        if self.tracker.missing(self.tracker.unpublished):
             raise DamagedWorkError(f"{self.output.root} has lost finished parts.", "Run again to remake them.")
         previous = self.previous
         is_same = self.reason() is None
         # A damaged unit that was made again has its old id, and nearly always its old parts.
-        gathered = None if is_same and not self.phase.tasks() else self._gather()
+        gathered = None if is_same and not self.tracker.unpublished else self._gather()
         if previous and is_same and (gathered is None or self._repeats(previous.manifest, gathered)):
             mend_copies(self.output)
-            self.phase.digests.save(self.listing.shards, only_if_costly=True)
+            self.tracker.digests.save(self.listing.shards, only_if_costly=True)
             if self.gates != GatesConfig():
                 check_gates(read_sources(previous.read(SOURCES)), None, self.gates)
             return previous.manifest, False
         return self._publish(gathered or self._gather()), True
 
     def _repeats(self, manifest: Manifest, gathered: Gathered) -> bool:
-        return gathered.parts == manifest.parts and self.phase.take_inventory().trusts(manifest.engine.units)
+        return gathered.parts == manifest.parts and self.tracker.take_inventory().trusts(manifest.engine.units)
 
     def _gather(self) -> Gathered:
-        inventory = self.phase.take_inventory()
+        inventory = self.tracker.take_inventory()
         return gather(self.output.storage, self._ids, inventory, self.tokenizer.spec.size)
 
     def _earlier_sources(self) -> list[SourceCounts] | None:
@@ -127,7 +127,7 @@ class Commit:
         return read_sources(self.previous.read(SOURCES))
 
     def _publish(self, gathered: Gathered) -> Manifest:
-        worker = self.phase.worker
+        worker = self.tracker.worker
         spec = self.tokenizer.spec
         storage = self.output.storage
         tally = gathered.tally
@@ -154,7 +154,7 @@ class Commit:
         }
         staged = {name: stage(storage, content) for name, content in contents.items()}
         staged[REJECTS] = stage(storage, chain.from_iterable(map(self._rejects_in, gathered.rejects)))
-        scales = {shard.source: unit.scale for unit in self.phase.units for shard in unit.shards}
+        scales = {shard.source: unit.scale for unit in self.tracker.units for shard in unit.shards}
         number, replaces = next_number(self.output, self.head)
         manifest = Manifest(
             snapshot=number,
@@ -164,7 +164,7 @@ class Commit:
             fingerprint=fingerprint_of(gathered.parts),
             documents=stats.documents,
             tokens=stats.tokens,
-            changes=compare_sources(previous, self.listing, self.phase.digests).counts(),
+            changes=compare_sources(previous, self.listing, self.tracker.digests).counts(),
             recipe=worker.recipe,
             tokenizer=TokenizerInfo(
                 spec.files.origin,
@@ -181,10 +181,10 @@ class Commit:
             files={name: describe_file(local) for name, local in staged.items()},
             parts=gathered.parts,
             units=self._ids,
-            sources=[SourceFile(s.source, s.size, self.phase.digests.of(s), scales[s.source]) for s in shards],
+            sources=[SourceFile(s.source, s.size, self.tracker.digests.of(s), scales[s.source]) for s in shards],
         )
         staged[REPORT] = stage(storage, render_report(stats, manifest, self.tokenizer.validation, storage))
-        self.phase.digests.save(shards, only_if_costly=False)
+        self.tracker.digests.save(shards, only_if_costly=False)
         gathered.save_sums(storage)
         if self.tokenizer.checked:
             self.tokenizer.checked.save(storage)
@@ -206,19 +206,19 @@ class Commit:
             raise DamagedWorkError(error.message, "Run again to remake it.") from None
 
     def _blocklist(self, blocked: set[str]) -> BlocklistInfo | None:
-        listed = self.phase.worker.blocklist
+        listed = self.tracker.worker.blocklist
         if unmatched := len(listed.hashes) - len(blocked):
-            id_field = self.phase.worker.fields.corpus.id_field
+            id_field = self.tracker.worker.fields.corpus.id_field
             log.warning("of the blocklist, %s matched the field %r of no record", plural(unmatched, "id"), id_field)
         return BlocklistInfo(listed.digest, len(listed.hashes), len(blocked)) if listed.hashes else None
 
     def _engine(self, used: Counter[str]) -> EngineInfo:
-        engines = self.phase.worker.engines()
+        engines = self.tracker.worker.engines()
         if len(used) == 1 and engines.active.name not in used:
             return EngineInfo(next(iter(used)), "the parts were made by an earlier run or by other tasks", dict(used))
         return EngineInfo(engines.active.name.partition("+")[0], engines.reason, dict(used))
 
     def _no_rows(self) -> bytes:
-        worker = self.phase.worker
+        worker = self.tracker.worker
         nothing = BatchBuilder(worker.fields).build()
         return empty_part(to_rows(*worker.encoder.encode(nothing, worker.engines().reference, worker.recipe.dtype)))

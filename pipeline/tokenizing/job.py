@@ -1,7 +1,5 @@
 """The tokenize job: the output as it is, what it should be, and the way from the one to the other."""
 
-import codecs
-from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
@@ -9,11 +7,11 @@ import msgspec
 from pipeline.config import Config, recipe_entries
 from pipeline.corpus.listing.files import Listing, list_corpus
 from pipeline.corpus.masking import Masker
-from pipeline.corpus.units import Unit, divide
+from pipeline.corpus.units import divide
 from pipeline.encoders import choose_encoder
 from pipeline.encoders.encoder import Encoder, EncoderOptions
 from pipeline.errors import DamagedError, OutdatedPlanError
-from pipeline.jobs.runner import Deferred, Phase, Submission
+from pipeline.jobs.runner import Deferred, Executor, Submission
 from pipeline.output import legacy
 from pipeline.output.manifest import Changes
 from pipeline.output.output import Output
@@ -28,7 +26,7 @@ from pipeline.tokenizing.blocklist import BlockedIdScan, forget_restored, refuse
 from pipeline.tokenizing.changes import refuse_losses
 from pipeline.tokenizing.commit import Commit
 from pipeline.tokenizing.inventory import Digests
-from pipeline.tokenizing.phase import UnitPhase
+from pipeline.tokenizing.phase import UnitTracker, tokenize_units
 from pipeline.tokenizing.tokenizer import ValidTokenizer
 from pipeline.tokenizing.worker import Worker
 from pipeline.version import FORMAT_VERSION
@@ -62,7 +60,6 @@ def read_published(output: Output, *, rebuild: bool) -> tuple[Head, Snapshot | N
 
 
 def make_recipe(spec: Spec, encoder: Encoder, masker: Masker, config: Config) -> Recipe:
-    corpus = config.corpus
     return Recipe(
         {
             "format_version": FORMAT_VERSION,
@@ -72,11 +69,8 @@ def make_recipe(spec: Spec, encoder: Encoder, masker: Masker, config: Config) ->
             **recipe_entries_of_library(spec.stored),
             **encoder.recipe(),
             **masker.recipe(),
-            "encode.special_tokens": config.encode.special_tokens,
             "output.dtype": spec.dtype(config.output.dtype),
-            **recipe_entries(corpus),
-            "corpus.encoding": codecs.lookup(corpus.encoding).name,
-            "corpus.max_record_mb": float(corpus.max_record_mb),
+            **recipe_entries(config),
         }
     )
 
@@ -132,14 +126,13 @@ class TokenizeJob:
         self._listing = listing
         manifest = self._previous.manifest if self._previous else None
         keeps_units = manifest is not None and manifest.recipe == self._worker.recipe
-        self.phase = UnitPhase(
+        self.tracker = UnitTracker(
             self._worker,
             divide(listing.shards, config.corpus, manifest.scales if keeps_units and manifest else None),
             manifest,
             self.digests,
             self._scan,
             exact_only=config.output.rebuild and config.encode.engine == "tokenizers",
-            fork=self._scan.scanner.fork,
         )
 
     def refuse_other_rows(self) -> None:
@@ -164,13 +157,13 @@ class TokenizeJob:
         refuse_losses(self._previous, listing, self._config.corpus.max_removed_fraction)
         self._plan(listing)
 
-    def phases(self) -> Iterator[Phase[Unit]]:
-        yield self.phase
+    def run(self, executor: Executor) -> None:
+        tokenize_units(self.tracker, executor)
 
     def pending_commit(self) -> Commit:
         config = self._config
         return Commit(
-            self._output, self._head, self._previous, self._tokenizer, self._listing, self.phase, config.gates
+            self._output, self._head, self._previous, self._tokenizer, self._listing, self.tracker, config.gates
         )
 
     def commit(self, made: int) -> RunResult:
@@ -178,7 +171,7 @@ class TokenizeJob:
         manifest, is_new = self.pending_commit().publish_if_changed()
         forget_restored(self.storage, self._scan.blocklist, self._config.corpus)
         # A unit in segments counts as so many. One that was made before a second plan is not reused.
-        made = min(len(manifest.units), max(made, sum(id not in self.phase.reused for id in manifest.units)))
+        made = min(len(manifest.units), max(made, sum(id not in self.tracker.reused for id in manifest.units)))
         return RunResult(
             status="published" if is_new else "unchanged",
             output=self._output.root,
@@ -194,7 +187,7 @@ class TokenizeJob:
         reused = deferred.reused
         if deferred.submission:
             self.digests.save(self._listing.shards, only_if_costly=True)
-            reused = len(self.phase.reused)
+            reused = len(self.tracker.reused)
         return RunResult(
             status=deferred.status,
             output=self._output.root,

@@ -1,7 +1,15 @@
-"""The one phase of tokenizing: make the units that the output lacks."""
+"""The one phase of tokenizing, whose tasks are the units that the published snapshot lacks.
+
+It runs like any other phase, and differs in two of its parts:
+
+- Its receipts are permanent. They lie beside the parts, and are named after the content of a unit's files. So finding
+  them takes an `Inventory`, where other phases only look up a path.
+- A unit may be divided among the workers of a machine. A large compressed file cannot be read from the middle, so each
+  of several workers unpacks all of it, and tokenizes only every n-th segment.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,121 +17,143 @@ from typing import Any
 from pipeline.corpus.reader import segment_bytes
 from pipeline.corpus.shard import has_changed
 from pipeline.corpus.units import Unit
-from pipeline.errors import plural
-from pipeline.jobs.pool import Call, Failures, Pool, count_of
+from pipeline.jobs.phase import Phase, RunCalls
+from pipeline.jobs.pool import Call
+from pipeline.jobs.runner import Executor
 from pipeline.jobs.scan import Scanner
 from pipeline.output.manifest import Manifest
-from pipeline.progress import Progress, log, size
+from pipeline.progress import log, size
 from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.inventory import Digests, Inventory
-from pipeline.tokenizing.worker import Lane, SplitFile, Worker
+from pipeline.tokenizing.worker import Lane, SplitFile, UnitResult, Worker
 
-# Text is seldom packed to less than this share of its size, so a file has at least so many segments.
-_PACKED_SHARE = 0.4
+# Text seldom compresses less well than to this share of its size. That gives the least number of segments in a file.
+_COMPRESSED_SHARE = 0.4
+
+
+def tokenize_units(tracker: "UnitTracker", executor: Executor) -> None:
+    """Have the executor tokenize every unit that the output does not have yet."""
+    planner = _CallPlanner(tracker)
+    phase = Phase(
+        "tokenizing",
+        tracker.unpublished,
+        tracker.worker.make,
+        tracker,
+        tracker.scan.scanner.fork,
+        is_last=True,
+        shares_memory=True,  # The compiled tokenizer and its tables.
+        plan_calls=planner.plan_calls,
+    )
+    executor.run(phase)
+    if planner.fast_engine and (reason := tracker.worker.disagreement()):
+        log.warning("%s: all that %s made is made again with tokenizers", reason, planner.fast_engine)
 
 
 @dataclass
-class UnitPhase:
-    """`ids` has the ids of each unit that is known to be made. With `exact_only`, a fast engine's units are not.
-
-    `reused` has those that the process which planned the phase found in the output.
-    """
+class UnitTracker:
+    """Knows which units of the corpus the output has, and under which ids. These are the phase's `Receipts`."""
 
     worker: Worker
     units: list[Unit]
     previous: Manifest | None
     digests: Digests
     scan: BlockedIdScan
+    # Whether units that a fast engine made count as missing.
     exact_only: bool
-    fork: bool
+    # The ids of each unit that is known to be done. A unit that was made in segments has one for each.
     ids: dict[Unit, list[str]] = field(default_factory=dict)
-    reused: set[str] = field(default_factory=set)
+    # For each unit that is partly done, the ids of its finished segments, by their numbers.
     segments_made: dict[Unit, dict[int, str]] = field(default_factory=dict)
-    is_planned: bool = False
-    title = "tokenizing"
-    is_last = True
-    is_counted = True
+    # The ids that the output had when the job first looked. The result reports them as reused.
+    reused: set[str] = field(default_factory=set)
+    has_looked: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
-        """Whoever gets a copy must look at the output anew."""
-        return {name: value for name, value in vars(self).items() if name != "_unpublished"} | {"ids": {}}
+        """Leave out what is known to be done: a process that gets a copy must look at the output anew."""
+        state: dict[str, Any] = vars(self) | {"ids": {}}
+        state.pop("unpublished", None)
+        return state
 
     def take_inventory(self, scanner: Scanner | None = None) -> Inventory:
-        """Only a scan that every share would make alike may go to the executor's `scanner`."""
+        """List the output's parts. Any files that must be read for that are read on this machine, or by `scanner`."""
         exact_only = self.exact_only or self.worker.disagreement() is not None
         scanner = scanner or self.scan.scanner.here()
         return Inventory(self.worker, self.scan, self.previous, self.digests, scanner, exact_only=exact_only)
 
     @cached_property
-    def _unpublished(self) -> list[Unit]:
-        published = self.take_inventory(self.scan.scanner).published(self.units) if self.previous else {}
+    def unpublished(self) -> list[Unit]:
+        """The units that the published snapshot lacks. Every share finds the same ones, whenever it starts."""
+        if self.previous is None:
+            return self.units
+        # For that reason, this is the one inventory whose scans can be spread over the shares or a cluster.
+        published = self.take_inventory(self.scan.scanner).published(self.units)
         self.ids |= published
         return [unit for unit in self.units if unit not in published]
 
-    def tasks(self) -> list[Unit]:
-        """What the published snapshot lacks."""
-        return self._unpublished
-
     def missing(self, tasks: Sequence[Unit]) -> list[Unit]:
-        if unknown := [unit for unit in tasks if unit not in self.ids]:
+        unknown = [unit for unit in tasks if unit not in self.ids]
+        if unknown:
             inventory = self.take_inventory()
             self.ids |= inventory.finished(unknown)
             self.segments_made |= inventory.segments_made
-        if not self.is_planned:
-            self.is_planned = True
-            self.reused.update(*self.ids.values(), *(made.values() for made in self.segments_made.values()))
+        if not self.has_looked:
+            self.has_looked = True
+            self.reused.update(*self.ids.values())
+            self.reused.update(*(segments.values() for segments in self.segments_made.values()))
         return [unit for unit in tasks if unit not in self.ids]
+
+    def add(self, task: Unit, results: list[UnitResult]) -> None:
+        ids_by_segment = dict(self.segments_made.get(task, {}))
+        for result in results:
+            ids_by_segment |= result.ids
+        self.ids[task] = [ids_by_segment[number] for number in sorted(ids_by_segment)]
+        for shard, identity in zip(task.shards, results[-1].identities, strict=True):
+            self.digests.record(shard, identity)
 
     def is_outdated(self, task: Unit) -> bool:
         return any(map(has_changed, task.shards))
 
-    def make(self, tasks: Sequence[Unit], workers: int | None) -> Iterator[Unit]:
-        engines = self.worker.engines()
+
+@dataclass
+class _CallPlanner:
+    """Turns units into calls of `Worker.make`, on the machine that will run them."""
+
+    tracker: UnitTracker
+    # The name of the engine that this process chose, if that is not the reference engine.
+    fast_engine: str | None = None
+
+    def plan_calls(self, units: Sequence[Unit], workers: int, run_calls: RunCalls) -> list[Call]:
+        worker = self.tracker.worker
+        engines = worker.engines()
         log.info("engine: %s (%s)", engines.active.name, engines.reason)
-        self.worker.prepare()
-        total = sum(unit.size for unit in tasks)
-        lanes = {unit: self._lanes(unit, count_of(workers) * unit.size / max(1, total)) for unit in tasks}
-        left = {unit: len(own) for unit, own in lanes.items()}
-        made = {unit: dict(self.segments_made.get(unit, {})) for unit in tasks}
-        failures = Failures()
-        with (
-            Pool(self.worker, workers, sum(left.values()), fork=self.fork) as pool,
-            Progress(self.title, total) as progress,
-        ):
-            log.info(
-                "tokenizing %s in %s with %s", size(total), plural(len(tasks), "unit"), plural(pool.size, "worker")
-            )
-            calls = _calls(lanes, lambda calls: failures.successes(pool.run(calls, progress)))
-            for call, result in failures.successes(pool.run(calls, progress)):
-                unit = call.arguments[0]
-                made[unit] |= result.ids
-                left[unit] -= 1
-                if not left[unit]:
-                    self.ids[unit] = [id for _, id in sorted(made[unit].items())]
-                    for shard, identity in zip(unit.shards, result.identities, strict=True):
-                        self.digests.record(shard, identity)
-                    yield unit
-        if engines.is_fast and (reason := self.worker.disagreement()):
-            log.warning("%s: all that %s made is made again with tokenizers", reason, engines.active.name)
-        failures.raise_any()
+        self.fast_engine = engines.active.name if engines.is_fast else None
+        worker.prepare()
+        total = sum(unit.size for unit in units)
+        log.info("there is %s to tokenize", size(total))
+        lanes = {unit: self._lanes(unit, workers * unit.size / max(1, total)) for unit in units}
 
-    def _lanes(self, unit: Unit, workers: float) -> list[Lane | None]:
-        """A large compressed file gets its share of the workers."""
-        first = segment_bytes(unit, self.worker.fields.corpus)
-        if first is None:
+        # A file that several calls read is hashed and cut once, beforehand.
+        shared = {unit.shards[0].source: unit for unit in units if unit.pieces > 1 or lanes[unit] != [None]}
+        splits: dict[str, SplitFile] = {}
+        for call, split in run_calls(worker.split, [Call(source, (unit,)) for source, unit in shared.items()]):
+            splits[call.name] = split
+
+        calls = []
+        # The small units come last, to keep all workers busy until the end.
+        for unit in sorted(units, key=lambda unit: -unit.size):
+            source = unit.shards[0].source
+            if source in shared and source not in splits:
+                continue  # Splitting the file failed, and the phase will report that.
+            cost = unit.cost // len(lanes[unit])
+            calls += [Call(unit.name, (unit, splits.get(source), lane), cost) for lane in lanes[unit]]
+        return calls
+
+    def _lanes(self, unit: Unit, fair_share_of_workers: float) -> list[Lane | None]:
+        """Return a lane for each worker that a large compressed file gets, or `[None]` for any other unit."""
+        first_segment = segment_bytes(unit, self.tracker.worker.fields.corpus)
+        if first_segment is None:
             return [None]
-        count = math.ceil(min(workers, unit.size / _PACKED_SHARE / first))
-        return [Lane(first, index, count, frozenset(self.segments_made.get(unit, ()))) for index in range(count)]
-
-
-def _calls(lanes: dict[Unit, list[Lane | None]], run: Callable[[list[Call]], Iterator[tuple[Call, Any]]]) -> list[Call]:
-    """A file that several calls share is hashed and cut first. The small units come last, to fill the gaps."""
-    shared = {unit.shards[0].source: unit for unit in lanes if unit.pieces > 1 or lanes[unit] != [None]}
-    outcomes = run([Call(source, Worker.split, (unit,)) for source, unit in shared.items()])
-    splits: dict[str, SplitFile] = {call.name: split for call, split in outcomes}
-    calls = []
-    for unit in sorted(lanes, key=lambda unit: -unit.size):
-        source = unit.shards[0].source
-        if source in splits or source not in shared:
-            calls += [Call(unit.name, Worker.make, (unit, splits.get(source), lane)) for lane in lanes[unit]]
-    return calls
+        segments = unit.size / _COMPRESSED_SHARE / first_segment
+        count = math.ceil(min(fair_share_of_workers, segments))
+        done = frozenset(self.tracker.segments_made.get(unit, ()))
+        return [Lane(first_segment, index, count, done) for index in range(count)]

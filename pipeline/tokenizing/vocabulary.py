@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -24,8 +25,8 @@ from pipeline.rules import Subject
 from pipeline.storage.sealed import decode_or_none, seal
 from pipeline.storage.storage import Storage
 from pipeline.tokenizer.files import TOKENIZER, Json
-from pipeline.tokenizer.spec import COMPONENTS, Spec
-from pipeline.tokenizer.vocab import DEFAULT_SIZE, Layout, assign_ids, learn, with_vocabulary
+from pipeline.tokenizer.spec import COMPONENTS
+from pipeline.tokenizer.vocab import DEFAULT_SIZE, assign_ids, learn, with_vocabulary
 from pipeline.tokenizing.tokenizer import ValidTokenizer, require_valid
 from pipeline.version import FORMAT_VERSION
 
@@ -114,18 +115,14 @@ class Vocabulary:
 
         sample = draw_sample(units, encoder.fields(corpus), texts_of, self._config.train)
         log.info("training %s entries on a sample of %s", f"{self._size:,}", size(sum(map(len, sample))))
-        with (
-            Pool((self._skeleton.spec, sample), 1, 1, fork=Scanner.of(self._storage, self._config).fork) as pool,
-            Progress("training", None) as progress,
-        ):
-            ((_, tokenizer),) = pool.run([Call("the vocabulary", _learn, (self._layout, self._size))], progress)
+        # The trainer runs in a process of its own, which can be stopped at once and gives its memory back.
+        train = partial(learn, self._skeleton.spec, self._layout, self._size, sample)
+        fork = Scanner.of(self._storage, self._config).fork
+        with Pool() as pool, Progress("training", None) as progress:
+            ((_, tokenizer),) = pool.run(train, [Call("the vocabulary", ())], progress, size=1, fork=fork)
         if isinstance(tokenizer, BaseException):
             raise tokenizer
         # Tasks that start together may each train. The first to store its result decides for all.
         stored = seal(_Trained(settings=self.settings, tokenizer=tokenizer), indented=False)
         self._storage.swap(self.path, stored, before[1] if before else None)
         return self.stored() or self._complete(tokenizer)
-
-
-def _learn(context: tuple[Spec, list[bytes]], layout: Layout, entries: int) -> Json:
-    return learn(context[0], layout, entries, context[1])

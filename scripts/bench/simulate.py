@@ -83,7 +83,7 @@ def simulate(real: str, count: int, folder: str) -> dict[str, float]:
             config, output, head, previous, tokenizer, listing, BlockedIdScan(Scanner(storage), Blocklist())
         )
 
-    worker = start().phase.worker
+    worker = start().tracker.worker
     for unit in divide(listing.shards, config.corpus):
         storage.shards[next(unit_ids(worker.key_of(unit), [unit.shards[0].stamp]))] = unit.shards[0]
     figures: dict[str, float] = {}

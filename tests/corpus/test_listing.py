@@ -11,7 +11,7 @@ import pytest
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.units import divide
 from pipeline.errors import CorpusError, StorageError
-from pipeline.jobs.runner import cut_shares
+from pipeline.jobs.phase import cut_shares
 from tests.support import formats, servers
 from tests.support.mill import configure, contents, jsonl
 

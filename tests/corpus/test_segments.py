@@ -29,7 +29,7 @@ def test_segments_give_the_rows_of_the_whole_on_any_number_of_workers(large, nam
     large.keys["corpus__text_unit"] = "line"
     result = large.run(workers=3)
     assert result.made > 5
-    assert "1 unit with 3 workers" in caplog.text
+    assert "1 task with 3 workers" in caplog.text
     assert large.result() == large.from_scratch(corpus__split_mb=0)
     assert [reject["line"] for reject in large.rejects()][:2] == ([3, 102] if "jsonl" in name else [])
     large.run(output__dir=large.folder / "alone", workers=1)

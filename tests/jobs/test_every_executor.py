@@ -151,8 +151,8 @@ def test_a_damaged_work_file_is_made_again(clean, tmp_path, job):
 class Elsewhere(Local):
     """Has a copy of each phase made, as another machine would."""
 
-    def make_here(self, phase, tasks):
-        super().make_here(pickle.loads(pickle.dumps(phase)), pickle.loads(pickle.dumps(tasks)))
+    def run_here(self, phase, tasks):
+        super().run_here(pickle.loads(pickle.dumps(phase)), pickle.loads(pickle.dumps(tasks)))
 
 
 def test_any_phase_can_be_made_in_another_process(mill, clean, monkeypatch, caplog):

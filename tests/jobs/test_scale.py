@@ -6,10 +6,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline.config import ExecutorConfig
 from pipeline.corpus import units
 from pipeline.corpus.shard import Shard
 from pipeline.jobs import exchange, scan
-from pipeline.jobs.pool import IN_PROCESS
+from pipeline.jobs.executors.local import Local
+from pipeline.jobs.phase import IN_PROCESS
 from pipeline.jobs.work import Range, Work
 from pipeline.packing import order
 from pipeline.selection import documents, removed
@@ -160,14 +162,12 @@ def test_an_exchange_on_s3_is_read_in_bands_and_keeps_the_order(bucket, monkeypa
     monkeypatch.setattr(exchange, "FAN_OUT", fan_out)
     rows = pa.record_batch({"value": range(960), exchange.BUCKET: [number % 64 for number in range(960)]})
     tasks = [Range(str(start), 1, start) for start in (0, 320, 640)]
-    work = Work(open_storage(f"{bucket}/work"), "work", fork=False)
-    steps = exchange.Exchange(work, rows.schema, 64).deal("dealing", tasks, lambda task: [rows.slice(task.start, 320)])
-    with pytest.raises(StopIteration) as done:
-        while phase := next(steps):
-            list(phase.make(phase.tasks(), IN_PROCESS))
+    work = Work(open_storage(f"{bucket}/work"), "work", fork=False, executor=Local(ExecutorConfig(), IN_PROCESS))
+    empty = exchange.Exchange(work, rows.schema, 64)
+    filled = empty.partition("partitioning", tasks, lambda task: [rows.slice(task.start, 320)])
     requests = []
     in_threads = s3._in_threads
     monkeypatch.setattr(s3, "_in_threads", lambda read, ranges: requests.extend(ranges) or in_threads(read, ranges))
-    found = [pa.concat_batches(list(own))["value"].to_pylist() for own in done.value.value.read_each(range(64))]
+    found = [pa.concat_batches(list(own))["value"].to_pylist() for own in filled.read_each(range(64))]
     assert found == [list(range(bucket, 960, 64)) for bucket in range(64)]
     assert 0 < len(requests) <= most_requests

@@ -11,8 +11,8 @@ import pytest
 import pipeline
 from pipeline import MixSource
 from pipeline.errors import ConfigError, DamagedError, RefusedError, redact
+from pipeline.jobs.phase import Phase
 from pipeline.packing.pack import PackJob
-from pipeline.tokenizing.phase import UnitPhase
 from tests.support import formats, needs
 from tests.support.crashes import crash_at
 from tests.support.mill import cli, contents, read_table
@@ -148,7 +148,7 @@ def test_verify_finds_a_purged_document_in_work_files(made):
 def test_a_share_that_a_purge_overtakes_withdraws_its_part(made, monkeypatch):
     made.write("b.jsonl", formats.lines([{"id": "late", "text": "secret"}]))
     config = made.config(task__index=0, task__count=1)
-    once_before(monkeypatch, UnitPhase, "make", lambda: (block(made, "late"), made.purge()))
+    once_before(monkeypatch, Phase, "run", lambda: (block(made, "late"), made.purge()))
     with pytest.raises(RefusedError, match="withdrawn"):
         pipeline.run(config)
     assert not [name for name, data in contents(made.out / "parts").items() if b"late" in data]

@@ -93,21 +93,21 @@ def test_a_chain_of_edits_keeps_what_has_drifted_and_matches_name_what_stayed(mi
     assert reasons(mill.removed(**NEAR)) == {1: ("near", 0), 3: ("exact", 0)}
 
 
+def counted_pairs(counts, *arguments, find_pairs=pairs._pairs_in_bucket):
+    for numbers, matches in find_pairs(*arguments):
+        with counts.open("a") as file:
+            print(len(numbers), file=file)
+        yield numbers, matches
+
+
 def test_thousands_of_copies_make_few_pairs_and_leave_one(mill, monkeypatch):
     page, rng = passage(3), random.Random(0)
     mill.write("a.jsonl", [page] * 1500 + [f"{page} {number}" for number in range(1500)])
     mill.write("b.jsonl", [edited(page, 1, rng) for _ in range(500)])
     mill.run()
     monkeypatch.setattr(exchange, "PASS_BYTES", 20_000)
-    found, counts = pairs._pairs_in, mill.folder / "counts"
-
-    def counted(*arguments):
-        for numbers, matches in found(*arguments):
-            with counts.open("a") as file:
-                print(len(numbers), file=file)
-            yield numbers, matches
-
-    monkeypatch.setattr(pairs, "_pairs_in", counted)
+    counts = mill.folder / "counts"
+    monkeypatch.setattr(pairs, "_pairs_in_bucket", partial(counted_pairs, counts))
     removed = mill.removed(**NEAR)
     assert Counter((row["reason"], row["match"]) for row in removed) == {
         ("exact", "a.jsonl:0"): 1499,

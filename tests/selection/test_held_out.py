@@ -167,7 +167,7 @@ def test_another_recipe_needs_consent_only_where_documents_cannot_be_known_again
     packed.run(encode__bos=True, output__rebuild=True)
     assert held <= splits(packed)[1]
     packed.run(corpus__newlines="lf", output__rebuild=True)
-    with pytest.raises(RefusedError, match="no ids to be known by"):
+    with pytest.raises(RefusedError, match="no ids, so they cannot be found again"):
         packed.pack()
 
 

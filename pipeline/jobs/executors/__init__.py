@@ -1,9 +1,16 @@
-"""Where a job's tasks are made. To add an executor, write its class and give it a row here."""
+"""The executors, which decide where a job's tasks run. All give the same result.
+
+    local.py    on this machine: either all tasks, or one share of them under another scheduler
+    slurm.py    in Slurm job arrays; `queue.py` has the calls to Slurm's commands
+    ray.py      on a running Ray cluster
+
+To add one, subclass `Local`, override its `run`, and give the class an entry in `EXECUTORS`.
+"""
 
 from collections.abc import Callable
 
-from pipeline.checks import check_choice
 from pipeline.config import ExecutorConfig, TaskConfig
+from pipeline.config.checks import check_choice
 from pipeline.jobs.executors.local import Local, Share
 from pipeline.jobs.executors.ray import Ray
 from pipeline.jobs.executors.slurm import Slurm

@@ -1,198 +1,218 @@
-"""The phases that find exact copies, and then near ones among the rest."""
+"""Find exact copies, and then near copies among the remaining documents. Of each set of copies, the earliest stays.
 
-import mmap
-import tempfile
-from collections.abc import Generator, Iterator
+Both work on signatures (see `selection/signatures.py`), and read no tokens.
+
+**Exact copies** have the same 128-bit hash. Each is paired with the first document that has its hash.
+
+**Near copies** are found by locality-sensitive hashing. A document's signature is a sketch: a small sample of the
+hashes of its runs of words. Two sketches tell how similar their documents are, but comparing all pairs would take
+quadratic time. So:
+
+1. Each sketch gives a few *band keys*, chosen so that similar documents very likely share one.
+2. Documents that share a key become candidate pairs (`pairs.py`).
+3. The sketch of each pair's earlier document is brought to the span of the later one.
+4. The two sketches are compared. Pairs below `select.similarity` are dropped.
+5. One task goes through the remaining pairs in order, and decides who stays (`survivors.py`).
+
+For example, take documents 0 to 3, where 2 equals 1, and 1 is a light edit of 0. The exact step pairs 2 with 1. The
+near step compares only 0, 1 and 3, and removes 1 in favour of 0. In the end, both 1 and 2 name 0 as their match.
+
+No phase here rewrites the documents' statuses. `Duplicates.decisions` applies the findings whenever a later task
+reads a span, which saves a phase for each kind of copy.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.jobs.exchange import Exchange, Exchanging, in_passes
-from pipeline.jobs.runner import Phase
-from pipeline.jobs.work import Range, TaskReceipt, Work, WorkPhase
+from pipeline.config import SelectConfig
+from pipeline.jobs.exchange import Exchange, in_large_batches
+from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.progress import advance
 from pipeline.selection.dedup.pairs import Keys, Pairing, rows_at
-from pipeline.selection.signatures import Signatures
+from pipeline.selection.dedup.survivors import Survivors
+from pipeline.selection.signatures import Signatures, sign
 from pipeline.selection.sources import DocumentRange, Sources
 from pipeline.selection.statuses import STATUS_OF, Decisions, FilterCounts, Recount, Status, decisions_of
 from pipeline.storage.parts import Part
 from pipeline.words import sketches
 
-# The first document with a band's key may share only a page's template with the later ones.
+# A document is paired with the first one that has its band key, and with so many just before it. The first alone is
+# not enough, since it may share no more than a page's template with the later ones.
 _NEIGHBOURS = 2
 _PAIRS_AT_A_TIME = 512
 _HASHES_AT_A_TIME = 1 << 16
-Recounting = Generator[Phase[Any], None, Recount]
-_SKETCH = {"near": pa.large_binary()}
+_SKETCH_COLUMN = {"near": pa.large_binary()}
+
+
+def find_duplicates(work: Work, sources: Sources, filtered: list[FilterCounts], options: SelectConfig) -> "Duplicates":
+    """Find the copies among the documents that the filters have left, as `select.dedup` asks."""
+    wants_near = options.dedup_mode == "near"
+    signatures = sign(work, sources, ["near", "exact"] if wants_near else ["exact"], "signing")
+    documents = sum(counts.documents[Status.TRAIN] + counts.documents[Status.VALIDATION] for counts in filtered)
+    hashes_of = partial(_hashes, work, signatures, filtered)
+    exact_pairs = Pairing(work, sources).sharing_a_key("hashes", hashes_of, documents, neighbours=0, by="number")
+    exact = Duplicates(work, sources, filtered, exact_pairs)
+    if not wants_near:
+        return exact
+    documents -= int(exact_pairs.totals("rows").sum())
+    search = _NearSearch(exact, signatures, options.similarity, documents)
+    return replace(exact, near_copies=work.checkpoint("near copies", search.run, _NearCopies).by_span)
 
 
 @dataclass(frozen=True)
 class Duplicates:
-    """Only documents that `counts` lets stay are compared."""
+    """The copies that were found."""
 
     work: Work
     sources: Sources
+    # The decisions of the filters, for each group of parts.
+    filtered: list[FilterCounts]
+    # Each exact copy with its match, in the bucket of the copy's span.
+    exact_pairs: Exchange
+    # For each span, the file that `_NearSearch._choose_survivors` wrote.
+    near_copies: list[Part] | None = None
+
+    def decisions(self, span: DocumentRange) -> Decisions:
+        """Return the span's decisions with all copies marked. The caller may change them."""
+        decisions = decisions_of(span, self.work, self.filtered)
+        for pairs in self.exact_pairs.read(span.number):
+            indices = arrays.view(pairs["number"]) - span.start
+            decisions.statuses[indices] = STATUS_OF["exact"]
+            decisions.matches[indices] = arrays.view(pairs["match"])
+        if self.near_copies is not None:
+            self._mark_near_copies(decisions, span, self.near_copies[span.number])
+        return decisions.as_one()
+
+    def _mark_near_copies(self, decisions: Decisions, span: DocumentRange, file: Part) -> None:
+        columns = self.work.read_numbers(file)
+        removed, survivors = columns["number"], columns["match"]
+        removed_here = removed[removed >= span.start]
+        decisions.statuses[removed_here - span.start] = STATUS_OF["near"]
+        # A near copy first names itself. Then every copy that names a removed document gets that one's survivor.
+        decisions.matches[removed_here - span.start] = removed_here
+        indices = np.flatnonzero(decisions.are_copies & arrays.is_among(decisions.matches, removed))
+        decisions.matches[indices] = survivors[np.searchsorted(removed, decisions.matches[indices])]
+
+    def remove(self) -> list[FilterCounts]:
+        """Store the decisions with the copies marked, and return the new counts of each group of parts."""
+        recounts = self.work.map("removing copies", self.sources.spans, self._recount, Recount)
+        return [counts for recount in recounts for counts in recount.counts]
+
+    def _recount(self, span: DocumentRange, prefix: str) -> Recount:
+        return Recount.write(self.work, prefix, span, self.decisions(span))
+
+
+def _hashes(work: Work, signatures: Signatures, filtered: list[FilterCounts], span: DocumentRange) -> Iterator[Keys]:
+    """Yield the hash of each document that is to be compared, as a key and a check of 64 bits each."""
+    batches = signatures.read(span.groups, "exact")
+    halves = np.concatenate([Ragged.of(batch["exact"], "<u8").values for batch in batches]).reshape(-1, 2)
+    decisions = decisions_of(span, work, filtered)
+    indices = np.flatnonzero(decisions.are_compared)
+    # Adding the hash of its group (from `select.dedup_by`) keeps a document from matching those of other groups.
+    yield Keys(span.start + indices, halves[indices, 0], checks=halves[indices, 1] + decisions.groups[indices])
+
+
+class _Compared(TaskReceipt, frozen=True, kw_only=True):
+    """The result of comparing the candidate pairs of a span."""
+
+    # The pairs that reach the threshold, sorted by `number` and then by `match`.
+    similar_pairs: Part
+    # The documents that the span's exact copies name. If one of those is removed, its copies need a new match.
+    exact_matches: Part
+
+
+class _NearCopies(TaskReceipt, frozen=True, kw_only=True):
+    by_span: list[Part]
+
+
+@dataclass(frozen=True)
+class _NearSearch:
+    """The search for near copies among the `documents` that `exact` has left."""
+
+    exact: Duplicates
     signatures: Signatures
-    counts: list[FilterCounts]
+    similarity: float
+    documents: int
 
-    def remove(self, similarity: float | None) -> Generator[Phase[Any], None, list[FilterCounts]]:
-        """Without a similarity, only exact copies go."""
-        exact = yield from self.work.once("exact copies", Recount, self._remove_exact)
-        if similarity is None:
-            return exact.counts
-        steps = partial(replace(self, counts=exact.counts)._remove_near, similarity)
-        return (yield from self.work.once("near copies", Recount, steps)).counts
+    def run(self, work: Work) -> _NearCopies:
+        sources = self.exact.sources
+        empty = Pairing(work, sources).exchange(_SKETCH_COLUMN, by="number")
+        candidates = empty.checkpoint("candidates", self._find_candidates)
+        compared = work.map("comparing", sources.spans, partial(self._compare, candidates), _Compared)
+        choose = partial(self._choose_survivors, compared)
+        return work.run_one("choosing among copies", choose, _NearCopies, cost=len(compared))
 
-    @property
-    def _staying(self) -> int:
-        return sum(counted.documents[Status.TRAIN] + counted.documents[Status.VALIDATION] for counted in self.counts)
+    def _find_candidates(self, work: Work) -> Exchange:
+        """Return the pairs that share a band key, each at the span of its later document, with the other's sketch."""
+        pairing = Pairing(work, self.exact.sources)
+        most_keys = self.documents * sketches.BANDS
+        pairs = pairing.sharing_a_key("bands", self._band_keys, most_keys, neighbours=_NEIGHBOURS, by="match")
+        return pairing.look_up("fetching sketches", pairs, self._sketches, _SKETCH_COLUMN)
 
-    def _decisions(self, span: DocumentRange) -> Decisions:
-        return decisions_of(span, self.work, self.counts)
-
-    def _remove_exact(self, work: Work) -> Recounting:
-        pairing = Pairing(work, self.sources)
-        copies = yield from pairing.sharing_a_key("hashes", self._hashes, self._staying, 0, by="number")
-        phase = WorkPhase(work, "removing copies", self.sources.spans, partial(self._mark, copies), Recount)
-        return Recount.of_all((yield from phase.run()))
-
-    def _hashes(self, span: DocumentRange) -> Iterator[Keys]:
-        pieces = self.signatures.read(span.groups, "exact")
-        hashes = np.concatenate([Ragged.of(piece["exact"], "<u8").values for piece in pieces])
-        decisions = self._decisions(span)
-        own = np.flatnonzero(decisions.are_compared)
-        yield Keys(span.start + own, hashes[0::2][own], hashes[1::2][own] + decisions.groups[own])
-
-    def _mark(self, copies: Exchange, span: DocumentRange, stem: str) -> Recount:
-        decisions = self._decisions(span)
-        for pairs in copies.read(span.number):
-            places = arrays.view(pairs["number"]) - span.start
-            decisions.statuses[places] = STATUS_OF["exact"]
-            decisions.matches[places] = arrays.view(pairs["match"])
-        return Recount.write(self.work, stem, span, decisions)
-
-    def _remove_near(self, similarity: float, work: Work) -> Recounting:
-        spans = self.sources.spans
-        bands = partial(self._bands, sketches.band_size(similarity))
-
-        def with_sketches(work: Work) -> Exchanging:
-            pairing = Pairing(work, self.sources)
-            most_keys = self._staying * sketches.BANDS
-            pairs = yield from pairing.sharing_a_key("bands", bands, most_keys, _NEIGHBOURS, by="match")
-            return (yield from pairing.look_up("fetching sketches", pairs, self._sketches, _SKETCH))
-
-        pairs = yield from Pairing(work, self.sources).to_spans(_SKETCH, "number").once("candidates", with_sketches)
-        compare = partial(self._compare, pairs, similarity)
-        judge = partial(self._judge, (yield from WorkPhase(work, "comparing", spans, compare, TaskReceipt).run()))
-        task = Range("the similar pairs", len(spans))
-        (keepers,) = yield from WorkPhase(work, "choosing among copies", [task], judge, TaskReceipt).run()
-        mark = partial(self._mark_near, keepers.files)
-        return Recount.of_all((yield from WorkPhase(work, "removing near copies", spans, mark, Recount).run()))
-
-    def _bands(self, size: int, span: DocumentRange) -> Iterator[Keys]:
-        decisions = self._decisions(span)
-        stay = decisions.are_compared
+    def _band_keys(self, span: DocumentRange) -> Iterator[Keys]:
+        band_size = sketches.band_size(self.similarity)
+        decisions = self.exact.decisions(span)
+        are_compared = decisions.are_compared
         start = 0
-        for piece in self.signatures.read(span.groups, "near"):
-            for chunk in Ragged.of(piece["near"], "<u4").chunks(_HASHES_AT_A_TIME):
-                own = np.flatnonzero(stay[start : start + len(chunk)])
-                rows, keys = sketches.band_keys(chunk.take(own), size)
-                places = start + own[rows]
-                yield Keys(span.start + places, keys + decisions.groups[places])
+        for batch in self.signatures.read(span.groups, "near"):
+            for chunk in Ragged.of(batch["near"], "<u4").chunks(_HASHES_AT_A_TIME):
+                compared = np.flatnonzero(are_compared[start : start + len(chunk)])
+                owners, keys = sketches.band_keys(chunk.take(compared), band_size)
+                indices = start + compared[owners]
+                yield Keys(span.start + indices, keys + decisions.groups[indices])
                 start += len(chunk)
 
-    def _sketches(self, span: DocumentRange, places: Ints) -> pa.RecordBatch:
-        return rows_at(self.signatures.read(span.groups, "near"), places)
+    def _sketches(self, span: DocumentRange, indices: Ints) -> pa.RecordBatch:
+        return rows_at(self.signatures.read(span.groups, "near"), indices)
 
-    def _compare(self, candidates: Exchange, similarity: float, span: DocumentRange, stem: str) -> TaskReceipt:
-        """Writes the pairs that reach the threshold, and then the documents that stayed for the span's exact copies."""
-        found = [np.zeros((2, 0), np.int64)]
-        for pairs in in_passes(candidates.read(span.number)):
-            places, sketch_of = np.unique(arrays.view(pairs["number"]) - span.start, return_inverse=True)
-            own = self._sketches(span, places)["near"]
-            for start in range(0, len(pairs), _PAIRS_AT_A_TIME):
-                some = pairs[start : start + _PAIRS_AT_A_TIME]
-                ours = Ragged.of(arrays.take(own, sketch_of[start : start + _PAIRS_AT_A_TIME]), "<u4")
-                reached = sketches.similarities(ours, Ragged.of(some["near"], "<u4")) >= similarity
-                found.append(np.stack([arrays.view(some[name])[reached] for name in ("number", "match")]))
-        numbers, matches = np.concatenate(found, axis=1)
+    def _compare(self, candidates: Exchange, span: DocumentRange, prefix: str) -> _Compared:
+        similar: list[Ints] = [np.zeros((2, 0), np.int64)]
+        for pairs in in_large_batches(candidates.read(span.number)):
+            similar += self._similar_among(pairs, span)
+        numbers, matches = np.concatenate(similar, axis=1)
         order = np.lexsort((matches, numbers))
-        decisions = self._decisions(span)
-        stayed = np.unique(decisions.matches[decisions.are_copies])
-        write = self.work.write_numbers
-        return TaskReceipt(files=[write(stem, number=numbers[order], match=matches[order]), write(stem, number=stayed)])
+        decisions = self.exact.decisions(span)
+        exact_matches = np.unique(decisions.matches[decisions.are_copies])
+        work = self.exact.work
+        return _Compared(
+            similar_pairs=work.write_numbers(prefix, number=numbers[order], match=matches[order]),
+            exact_matches=work.write_numbers(prefix, number=exact_matches),
+        )
 
-    def _judge(self, similar: list[TaskReceipt], task: Range, stem: str) -> TaskReceipt:
-        """One task, since a document's fate hangs on those before it. It reads only documents that have a pair.
+    def _similar_among(self, pairs: pa.RecordBatch, span: DocumentRange) -> Iterator[Ints]:
+        """Yield the pairs that reach the threshold, as arrays of two rows: their numbers and their matches."""
+        indices, sketch_of_pair = np.unique(arrays.view(pairs["number"]) - span.start, return_inverse=True)
+        span_sketches = self._sketches(span, indices)["near"]
+        for start in range(0, len(pairs), _PAIRS_AT_A_TIME):
+            chunk = slice(start, start + _PAIRS_AT_A_TIME)
+            later = Ragged.of(arrays.take(span_sketches, sketch_of_pair[chunk]), "<u4")
+            earlier = Ragged.of(pairs["near"][chunk], "<u4")
+            is_similar = sketches.similarities(later, earlier) >= self.similarity
+            numbers = arrays.view(pairs["number"][chunk])
+            matches = arrays.view(pairs["match"][chunk])
+            yield np.stack([numbers[is_similar], matches[is_similar]])
 
-        For each span it writes those that went, among its own and those that its exact copies name, with their keepers.
+    def _choose_survivors(self, compared: list[_Compared], prefix: str) -> _NearCopies:
+        """Decide which documents are removed. This is a single task, since each decision depends on the earlier ones.
+
+        A span's file lists removed documents with their survivors: those in the span, and those that its exact copies
+        name. The task reads only documents that have a similar one, so it is short unless most are copies.
         """
-        survivors = Survivors(self.sources.spans[-1].end)
+        work = self.exact.work
+        survivors = Survivors(self.exact.sources.spans[-1].end)
         files = []
-        for receipt in similar:
-            pairs, stayed = map(self.work.read_whole, receipt.files)
-            gone = survivors.judge(arrays.view(pairs["number"]), arrays.view(pairs["match"]))
-            asked = np.union1d(gone, arrays.view(stayed["number"]))
-            keepers = survivors.standing_for(asked)
-            files.append(self.work.write_numbers(stem, number=asked[keepers != asked], match=keepers[keepers != asked]))
+        for receipt in compared:
+            pairs = work.read_numbers(receipt.similar_pairs)
+            removed = survivors.decide(pairs["number"], pairs["match"])
+            numbers = np.union1d(removed, work.read_numbers(receipt.exact_matches)["number"])
+            matches = survivors.survivor_of(numbers)
+            is_removed = matches != numbers
+            files.append(work.write_numbers(prefix, number=numbers[is_removed], match=matches[is_removed]))
             advance(1)
-        return TaskReceipt(files=files)
-
-    def _mark_near(self, files: list[Part], span: DocumentRange, stem: str) -> Recount:
-        gone, keepers = map(arrays.view, self.work.read_whole(files[span.number]).columns)
-        decisions = self._decisions(span)
-        own = gone[gone >= span.start]
-        decisions.statuses[own - span.start] = STATUS_OF["near"]
-        decisions.matches[own - span.start] = own
-        moved = np.flatnonzero(decisions.are_copies & arrays.is_among(decisions.matches, gone))
-        decisions.matches[moved] = keepers[np.searchsorted(gone, decisions.matches[moved])]
-        return Recount.write(self.work, stem, span, decisions)
-
-
-class Survivors:
-    """Decide, in their order, which of the documents that have a similar earlier one stay.
-
-    A document goes if it is similar to one that stayed. Taking whole connected groups would be simpler, but
-    in a chain of small edits the last document may have nothing in common with the first.
-
-    Not every similar pair is known, since a key pairs a document with only three others. So the first
-    document that stays although it is similar to a removed one becomes that one's heir, and later documents
-    that are similar to the removed one go in its favour.
-
-    Two numbers for each document, plus one so that 0 is none. They lie in a sparse file, not in memory.
-    """
-
-    def __init__(self, documents: int) -> None:
-        with tempfile.TemporaryFile() as file:
-            file.truncate(16 * documents)
-            self._mapped = mmap.mmap(file.fileno(), 0)
-        self._keepers, self._heirs = np.frombuffer(self._mapped, np.int64).reshape(2, -1)
-
-    def judge(self, numbers: Ints, matches: Ints) -> Ints:
-        """The next similar pairs, sorted by both their sides. Returns the documents that go."""
-        self._mapped.madvise(mmap.MADV_DONTNEED)
-        borders = np.append(np.flatnonzero(arrays.changes(numbers)), len(numbers))
-        documents = numbers[borders[:-1]]
-        earliest = matches[borders[:-1]]
-        is_plain = (self._keepers[earliest] == 0) & ~np.isin(earliest, documents)
-        self._keepers[documents[is_plain]] = earliest[is_plain] + 1
-        for index in np.flatnonzero(~is_plain).tolist():
-            self._judge_one(int(documents[index]), matches[borders[index] : borders[index + 1]].tolist())
-        gone: Ints = documents[self._keepers[documents] != 0]
-        return gone
-
-    def _judge_one(self, document: int, matches: list[int]) -> None:
-        stayed = (match + 1 for match in matches if not self._keepers[match])
-        self._keepers[document] = next(stayed, 0) or next(filter(None, map(self._heirs.__getitem__, matches)), 0)
-        if not self._keepers[document]:
-            self._heirs[matches] = document + 1
-
-    def standing_for(self, documents: Ints) -> Ints:
-        """Each document itself or, if it went, the one that it went for."""
-        keepers = self._keepers[documents]
-        return np.where(keepers, keepers - 1, documents)
+        return _NearCopies(by_span=files)

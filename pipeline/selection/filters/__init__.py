@@ -1,8 +1,7 @@
 """The filters, which leave a document out for what it is itself. To add one, write its class and list it here."""
 
-from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +9,6 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints
 from pipeline.config import SelectConfig
-from pipeline.jobs.runner import Phase
 from pipeline.jobs.work import Work
 from pipeline.selection.filters.benchmarks import Benchmarks
 from pipeline.selection.filters.domains import DomainList
@@ -77,15 +75,15 @@ class Filters:
             Benchmarks.of(options) if options.benchmarks else None,
         )
 
-    def prepare(self, work: Work) -> Generator[Phase[Any], None, tuple[list[Filter], Signatures]]:
+    def prepare(self, work: Work) -> tuple[list[Filter], Signatures]:
         """The phases that they need. Then the filters in the order in which they apply, and the quality measures."""
         filters: list[Filter] = [self.length, self.where]
         if self.domains:
-            filters.append((yield from self.domains.index(work)))
+            filters.append(self.domains.index(work))
         filters.append(self.quality)
         if self.benchmarks:
-            filters.append((yield from self.benchmarks.index(work, self.sources.inputs[0])))
+            filters.append(self.benchmarks.index(work, self.sources.inputs[0]))
         measures = Signatures({})
         if self.quality.thresholds:
-            measures = yield from sign(work, self.sources, ["quality"], "measuring", self.quality.thresholds)
+            measures = sign(work, self.sources, ["quality"], "measuring", self.quality.thresholds)
         return filters, measures

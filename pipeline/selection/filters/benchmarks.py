@@ -1,10 +1,9 @@
 """The table of the runs of words in evaluation data, which one task builds and every other one searches."""
 
 from collections import Counter
-from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 import numpy as np
@@ -15,10 +14,10 @@ from pipeline.arrays import Ints, Mask, Ragged, in_groups
 from pipeline.config import CorpusConfig, SelectConfig
 from pipeline.corpus.items import Item, list_benchmarks, read_items
 from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify
-from pipeline.jobs.runner import Phase
-from pipeline.jobs.work import Range, TaskReceipt, Work, WorkPhase
+from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.selection.sources import MixInput
 from pipeline.stats.model import BenchmarkFigures
+from pipeline.storage.parts import Part
 from pipeline.tokenizer.engines.reference import TokenizersEngine
 from pipeline.tokenizer.token_text import TokenText
 from pipeline.words.fold import WORD
@@ -28,8 +27,12 @@ _BATCH_CHARACTERS = 1 << 20
 
 
 class _Indexed(TaskReceipt, frozen=True, kw_only=True):
-    """`files` has the phrases, the openings of the short strings, the items' names and their texts."""
+    """The files have the phrases, the openings of the short strings, the items' names and their texts."""
 
+    phrases: Part
+    openings: Part
+    names: Part
+    texts: Part
     benchmarks: list[BenchmarkFigures]
     odd_sizes: list[int]
 
@@ -45,7 +48,7 @@ class Index:
 
     @cached_property
     def phrases(self) -> Phrases:
-        table, openings = map(self.work.read_whole, self.receipt.files[:2])
+        table, openings = map(self.work.read_whole, (self.receipt.phrases, self.receipt.openings))
         return Phrases(
             self.overlap_words,
             self.receipt.odd_sizes,
@@ -56,7 +59,7 @@ class Index:
         return np.concatenate([self.phrases.search(words) for words in source.words(rows, candidates)])
 
     def describe(self, matches: Ints) -> list[str | None]:
-        return list(arrays.take(self.work.read_whole(self.receipt.files[2])["name"], matches).to_pylist())
+        return list(arrays.take(self.work.read_whole(self.receipt.names)["name"], matches).to_pylist())
 
     def figures(self, leaks: Counter[int]) -> list[BenchmarkFigures]:
         """`leaks` counts the documents that quote each item."""
@@ -66,7 +69,7 @@ class Index:
         return [msgspec.structs.replace(file, removed=int(n)) for file, n in zip(files, totals, strict=True)]
 
     def texts(self, items: Ints) -> list[str]:
-        texts: list[str] = arrays.take(self.work.read_whole(self.receipt.files[3])["text"], items).to_pylist()
+        texts: list[str] = arrays.take(self.work.read_whole(self.receipt.texts)["text"], items).to_pylist()
         return texts
 
 
@@ -87,13 +90,11 @@ class Benchmarks:
     def digests(self) -> dict[str, str]:
         return {shard.source: identity.digest for shard, identity in self.files.items()}
 
-    def index(self, work: Work, source: MixInput) -> Generator[Phase[Any], None, Index]:
-        task = Range("the benchmarks", 1)
-        build = partial(self._build, work, source)
-        (receipt,) = yield from WorkPhase(work, "reading benchmarks", [task], build, _Indexed).run()
+    def index(self, work: Work, source: MixInput) -> Index:
+        receipt = work.run_one("reading benchmarks", partial(self._build, work, source), _Indexed)
         return Index(work, receipt, self.options.overlap_words)
 
-    def _build(self, work: Work, source: MixInput, task: Range, stem: str) -> _Indexed:
+    def _build(self, work: Work, source: MixInput, stem: str) -> _Indexed:
         reader = _PhraseReader(source, self.options.overlap_words)
         figures: dict[str, BenchmarkFigures] = {}
         first = 0
@@ -114,10 +115,13 @@ class Benchmarks:
             first += len(items)
         check_unchanged(self.files)
         phrases = reader.finish()
-        table = {"hash": arrays.numbers(phrases.hashes), "item": arrays.numbers(phrases.labels)}
-        files = [work.write(arrays.record_batch(c), stem) for c in (table, {"hash": arrays.numbers(phrases.openings)})]
+        (names_file,) = names.finish()
+        (texts_file,) = texts.finish()
         return _Indexed(
-            files=[*files, *names.finish(), *texts.finish()],
+            phrases=work.write_numbers(stem, hash=phrases.hashes, item=phrases.labels),
+            openings=work.write_numbers(stem, hash=phrases.openings),
+            names=names_file,
+            texts=texts_file,
             benchmarks=list(figures.values()),
             odd_sizes=phrases.odd_sizes,
         )

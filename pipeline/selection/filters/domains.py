@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,13 +17,13 @@ from pipeline import arrays
 from pipeline.arrays import Ints
 from pipeline.config import SelectConfig
 from pipeline.errors import ConfigError, redact
-from pipeline.jobs.runner import Phase
-from pipeline.jobs.work import Range, TaskReceipt, Work, WorkPhase
+from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.output.snapshot import STATS
 from pipeline.remote import RemoteFile, is_url
 from pipeline.selection.dedup.pairs import rows_at
 from pipeline.selection.sources import MixInput, Sources
 from pipeline.stats.model import Stats
+from pipeline.storage.parts import Part
 from pipeline.storage.sealed import checksum_of
 from pipeline.storage.storage import blocks_of
 from pipeline.words.phrases import NONE
@@ -53,6 +53,13 @@ def _require_values(source: MixInput, field: str) -> None:
         )
 
 
+class _DomainFiles(TaskReceipt, frozen=True, kw_only=True):
+    """`hashes` is sorted, and has the number of each one's domain in `names`."""
+
+    hashes: Part
+    names: Part
+
+
 @dataclass(frozen=True)
 class DomainList:
     """The file as it was when the job was planned."""
@@ -73,13 +80,11 @@ class DomainList:
         with _open(path) as file:
             return cls(path, checksum_of(blocks_of(file)), options.url_field)
 
-    def index(self, work: Work) -> Generator[Phase[Any], None, "DomainFilter"]:
-        phase = WorkPhase(work, "reading domains", [Range("the domains", 1)], partial(self._build, work), TaskReceipt)
-        (receipt,) = yield from phase.run()
-        return DomainFilter(work, receipt, self.field)
+    def index(self, work: Work) -> "DomainFilter":
+        files = work.run_one("reading domains", partial(self._build, work), _DomainFiles)
+        return DomainFilter(work, files, self.field)
 
-    def _build(self, work: Work, task: Range, stem: str) -> TaskReceipt:
-        """The sorted hashes with the number of each one's domain, and the domains."""
+    def _build(self, work: Work, stem: str) -> _DomainFiles:
         names = work.writer(stem)
         pieces = []
         domains = self._domains()
@@ -92,7 +97,8 @@ class DomainList:
         hashes = np.concatenate(pieces)
         del pieces
         order = np.argsort(hashes, kind="stable").astype(np.uint32)
-        return TaskReceipt(files=[work.write_numbers(stem, hash=hashes[order], number=order), *names.finish()])
+        (names_file,) = names.finish()
+        return _DomainFiles(hashes=work.write_numbers(stem, hash=hashes[order], number=order), names=names_file)
 
     def _domains(self) -> Iterator[str]:
         with io.TextIOWrapper(_open(self.path), "utf-8-sig", "replace") as lines:
@@ -126,7 +132,7 @@ def _open(path: str) -> IO[bytes]:
 class DomainFilter:
     reason: ClassVar[str] = "domain"
     work: Work
-    receipt: TaskReceipt
+    receipt: _DomainFiles
     field: str
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,7 +140,7 @@ class DomainFilter:
 
     @cached_property
     def _table(self) -> list[Ints]:
-        return list(map(arrays.view, next(self.work.read(self.receipt.files[0])).columns))
+        return list(map(arrays.view, next(self.work.read(self.receipt.hashes)).columns))
 
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
         import pyarrow.compute as pc
@@ -157,4 +163,4 @@ class DomainFilter:
         if not len(matches):
             return []
         numbers, places = np.unique(matches, return_inverse=True)
-        return list(arrays.take(rows_at(self.work.read(self.receipt.files[1]), numbers)["domain"], places).to_pylist())
+        return list(arrays.take(rows_at(self.work.read(self.receipt.names), numbers)["domain"], places).to_pylist())

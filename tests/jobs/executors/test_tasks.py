@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pipeline.jobs.pool import cgroup_quotas, usable_cpus
+from pipeline.jobs.cpus import cgroup_quotas, usable_cpus
 from tests.support import texts
 from tests.support.needs import ROOT
 
