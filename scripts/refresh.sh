@@ -1,7 +1,12 @@
 #!/bin/sh
-# One scheduled refresh: publish what changed, then drop old snapshots.
+# Refresh an output from a scheduler: tokenize what has changed, and then delete old snapshots.
+# tokenmill.cron shows how to call this from cron, and tokenmill.service and tokenmill.timer from systemd.
+#
 #   refresh.sh OUTPUT key=value ...
-# TOKENMILL names the command if it is not on PATH. The exit code is tokenmill's.
+#
+# The keys are passed to `tokenmill run`, and the exit code is tokenmill's. Two environment variables are read:
+#   TOKENMILL  the path of the command, if it is not on PATH
+#   KEEP       the number of snapshots to keep (default: 3)
 set -u
 output=${1:?usage: refresh.sh OUTPUT key=value ...}
 shift
@@ -9,7 +14,7 @@ tokenmill=${TOKENMILL:-tokenmill}
 
 "$tokenmill" run "output.dir=$output" "$@"
 status=$?
-# 75: the previous run is still going. That is no failure, and the next one catches up.
+# Exit code 75 means that the previous run is still going. That is no failure, since the next refresh catches up.
 [ "$status" -eq 75 ] && exit 0
 [ "$status" -eq 0 ] || exit "$status"
 exec "$tokenmill" gc "output.dir=$output" "gc.keep=${KEEP:-3}"

@@ -1,13 +1,23 @@
-"""Time tokenmill against its peers and against itself. docs/performance.md has the method.
+"""Time tokenmill against other tools and against itself, and print the results as a Markdown table.
 
-Every figure is a ratio of medians from one run, since times drift from day to day.
+`make bench` runs this, and docs/performance.md describes the corpora and records the results. A machine's speed drifts
+from day to day, so nearly every figure is a ratio of two times from the same run. Most have a target, and the table
+says whether it was met. A missed target does not fail the run.
+
+    timing.py    times whole processes, in turns
+    harness.py   builds the commands to time, and prints a row of the table
+    rivals.py    the other tools' ways of doing the same work
+    simulate.py  a run over a huge corpus that does not exist
+    the others   the measurements: each is a function that takes a `Bench`, and is listed below
 """
 
 import argparse
 import compileall
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import conversations
 import filtering
@@ -15,66 +25,91 @@ import growth
 import packing
 import selecting
 import tokenizing
-from harness import HERE, Bench
+from harness import REPOSITORY, Bench, print_table_header
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-# Each measurement, and the option that names its corpus.
-SECTIONS = {
-    section.__name__: (section, corpus)
-    for corpus, sections in {
-        "corpus": (
-            *(tokenizing.formats, tokenizing.peers, tokenizing.workers, tokenizing.refresh),
-            *(tokenizing.files, tokenizing.driver, tokenizing.other_tokenizers, tokenizing.scale),
-        ),
-        "prose": (
-            tokenizing.short,
-            tokenizing.families,
-            tokenizing.wordpiece,
-            tokenizing.one_file,
-            tokenizing.archives,
-            conversations.chat,
-            packing.mix,
-            packing.mix_scale,
-            packing.show,
-            selecting.dedup,
-            selecting.dedup_recall,
-            selecting.dedup_peer,
-            selecting.dedup_scale,
-            filtering.quality,
-            filtering.domains,
-            filtering.masking,
-            filtering.exports,
-            growth.growth,
-        ),
-    }.items()
-    for section in sections
-}
+
+class Measurement(NamedTuple):
+    run: Callable[[Bench], None]
+    corpus_option: str  # the option that gives its corpus: "corpus" or "prose"
+
+
+_ON_CORPUS = [
+    tokenizing.formats,
+    tokenizing.peers,
+    tokenizing.workers,
+    tokenizing.refresh,
+    tokenizing.files,
+    tokenizing.driver,
+    tokenizing.other_tokenizers,
+    tokenizing.scale,
+]
+_ON_PROSE = [
+    tokenizing.short,
+    tokenizing.families,
+    tokenizing.wordpiece,
+    tokenizing.one_file,
+    tokenizing.archives,
+    conversations.chat,
+    packing.mix,
+    packing.mix_scale,
+    packing.show,
+    selecting.dedup,
+    selecting.dedup_recall,
+    selecting.dedup_peer,
+    selecting.dedup_scale,
+    filtering.quality,
+    filtering.domains,
+    filtering.masking,
+    filtering.exports,
+    growth.growth,
+]
+# `--only` chooses a measurement by the name of its function.
+MEASUREMENTS = {run.__name__: Measurement(run, "corpus") for run in _ON_CORPUS}
+MEASUREMENTS |= {run.__name__: Measurement(run, "prose") for run in _ON_PROSE}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--corpus", default="", help="has the folders gz, jsonl, zst and parquet, with the same documents"
-    )
-    parser.add_argument("--prose", default="", help="has the folders prose, short and once, of gzipped JSON Lines")
-    parser.add_argument("--tokenizers", type=Path, nargs="+", default=[], help="folders of tokenizers' folders")
-    parser.add_argument("--baseline", default="0b26742", help="the commit to compare with (default: the first release)")
-    parser.add_argument("--oracle", required=True, help="a Python that has transformers and datatrove")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS)
-    options = parser.parse_args()
-    names = options.only or [name for name, (_, corpus) in SECTIONS.items() if getattr(options, corpus)]
-    if not names or not all(getattr(options, SECTIONS[name][1]) for name in names):
-        parser.error("A corpus is missing. Run: make bench CORPUS=FOLDER PROSE=FOLDER")
-    compileall.compile_dir(HERE.parents[1] / "pipeline", quiet=1)
+    options = _parse_options()
+    # Without this, a machine that does not cache bytecode would compile our code in every timed process.
+    compileall.compile_dir(REPOSITORY / "pipeline", quiet=1)
     os.environ |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
     disable_progress_bars()
-    print("| Measure | Figure | Target | | Medians |\n| --- | ---: | --- | --- | --- |")
-    corpora = Path(options.corpus).resolve(), Path(options.prose).resolve()
-    folders = [folder.resolve() for folder in options.tokenizers]
-    for name in names:
+
+    print_table_header()
+    for name in options.only:
         with tempfile.TemporaryDirectory() as work:
-            SECTIONS[name][0](Bench(*corpora, folders, options.baseline, Path(work), options.oracle, options.rounds))
+            bench = Bench(
+                corpus=Path(options.corpus).resolve(),
+                prose=Path(options.prose).resolve(),
+                tokenizer_folders=[folder.resolve() for folder in options.tokenizers],
+                baseline=options.baseline,
+                work=Path(work),
+                oracle_python=options.oracle,
+                rounds=options.rounds,
+            )
+            MEASUREMENTS[name].run(bench)
+
+
+def _parse_options() -> argparse.Namespace:
+    """Read the command line. Without `--only`, every measurement is chosen whose corpus is given."""
+    parser = argparse.ArgumentParser(description="Time tokenmill against other tools and against itself.")
+    parser.add_argument(
+        "--corpus", default="", help="a folder with the same documents in gz/, jsonl/, zst/ and parquet/"
+    )
+    parser.add_argument("--prose", default="", help="a folder with gzipped JSON Lines in prose/, short/ and once/")
+    parser.add_argument("--tokenizers", type=Path, nargs="+", default=[], help="folders that hold tokenizers' folders")
+    parser.add_argument("--baseline", default="0b26742", help="the commit to compare with (default: the first release)")
+    parser.add_argument("--oracle", required=True, help="a Python interpreter that has transformers and datatrove")
+    parser.add_argument("--rounds", type=int, default=5, help="how many times each command is timed")
+    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, help="the measurements to make")
+    options = parser.parse_args()
+
+    possible = [name for name, measurement in MEASUREMENTS.items() if getattr(options, measurement.corpus_option)]
+    options.only = options.only or possible
+    if not options.only or not set(options.only) <= set(possible):
+        parser.error("A corpus is missing. Run: make bench CORPUS=FOLDER PROSE=FOLDER")
+    return options
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time whole processes in alternation."""
+"""Measure the time and the memory of whole processes, from their start to their exit, as a user would see them."""
 
 import os
 import statistics
@@ -7,25 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-
-@dataclass(frozen=True)
-class Contender:
-    """`prepare` runs before each timing, and is not timed."""
-
-    command: Sequence[object]
-    prepare: Callable[[], None]
-
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: float
-    megabytes: float
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
-
-
-# A process inherits the peak size of the one that starts it, so a small process starts each contender.
+# A new process inherits the peak memory of the one that starts it, and the benchmark itself can be large. So this small
+# program starts each command. It prints the seconds, and the peak KiB of the largest process below it.
 _LAUNCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
@@ -35,22 +18,56 @@ sys.exit(code)
 """
 
 
-def time_once(command: Sequence[object]) -> Timing:
-    """The wall time, and the peak resident size of the largest process."""
-    words = list(map(str, command))
-    done = subprocess.run([sys.executable, "-c", _LAUNCHER, *words], capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{words!r} failed:\n{done.stderr[-2000:]}")
-    seconds, kibibytes = map(float, done.stdout.split())
-    return Timing(seconds, kibibytes * 1024 / 1e6)
+def do_nothing() -> None:
+    """The preparation for a command that is to find whatever the one before it has left."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A command to time. `prepare` is called before each run of it, and is not timed."""
+
+    command: Sequence[object]
+    prepare: Callable[[], None] = do_nothing
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The wall time of a command, and the peak resident size of its largest process."""
+
+    seconds: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
 
 
 def race(contenders: list[Contender], rounds: int) -> list[Timing]:
-    """The median time and the largest size of each. Taking turns spreads the machine's drift evenly."""
+    """Run each contender `rounds` times, and return for each its median time and its largest size.
+
+    They take turns, so that a drift in the machine's speed affects all alike. They run in the order of the list, so one
+    may rely on the files that an earlier one has written.
+    """
     timings: list[list[Timing]] = [[] for _ in contenders]
     for _ in range(rounds):
-        for contender, found in zip(contenders, timings, strict=True):
+        for contender, its_timings in zip(contenders, timings, strict=True):
             contender.prepare()
-            os.sync()
-            found.append(time_once(contender.command))
-    return [Timing(statistics.median(t.seconds for t in found), max(t.megabytes for t in found)) for found in timings]
+            os.sync()  # A contender must not wait for the disk to take another's writes.
+            its_timings.append(time_once(contender.command))
+    return [_summarize(its_timings) for its_timings in timings]
+
+
+def _summarize(timings: list[Timing]) -> Timing:
+    return Timing(
+        seconds=statistics.median(timing.seconds for timing in timings),
+        megabytes=max(timing.megabytes for timing in timings),
+    )
+
+
+def time_once(command: Sequence[object]) -> Timing:
+    """Run a command, and end the benchmark if it fails."""
+    words = [str(word) for word in command]
+    done = subprocess.run([sys.executable, "-c", _LAUNCHER, *words], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"The command {words!r} failed:\n{done.stderr[-2000:]}")
+    seconds, kibibytes = map(float, done.stdout.split())
+    return Timing(seconds, kibibytes * 1024 / 1e6)

@@ -1,4 +1,8 @@
-"""The measurements of tokenizing."""
+"""Measurements of `tokenmill run` on plain text.
+
+Most compare it with "bare gigatoken": a few lines around the fastest engine that we use, which only write the raw ids.
+The ratio says what everything else costs, such as validation, statistics and the ability to resume.
+"""
 
 import gzip
 import json
@@ -7,163 +11,198 @@ import subprocess
 import sys
 import tarfile
 import time
+from pathlib import Path
 
-from harness import GPT2, HERE, Bench, report
-from timing import race, time_once
+from harness import GPT2, HERE, Bench, read_texts, report, shards_of
+from timing import do_nothing, race
 
 BERT = "google-bert/bert-base-uncased"
+# The tokenizers that are timed against the `tokenizers` library, and not against gigatoken.
 OTHER_TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small")
-# With the memory that the largest process may take, in MB.
+# The tokenizers of well-known models, each with the megabytes that the largest process may take.
 FAMILIES = {"llama3": 500, "qwen2": 400, "deepseek": 400, "o200k-harmony": 500, "gemma": 600, "tinyllama-v1.1": 400}
 
 
-def short(bench: Bench) -> None:
-    lines = bench.prose / "short"
-    ours, bare = race([bench.ours(lines), bench.rival("bare_gigatoken", lines)], bench.rounds)
-    report("our time / bare gigatoken's, one-line documents", ours.seconds / bare.seconds, "<= 1.1", ours, bare)
-    report("the largest process, in MB", ours.megabytes, "<= 400")
-    records = (json.dumps({"text": "Some text.", "numbers": [1] * count}) for count in [1000] * 20_000 + [15_000_000])
-    (bench.work / "numbers.json").write_text(f"[{','.join(records)}]")
-    (timing,) = race([bench.ours(bench.work / "numbers.json")], 1)
-    report("MB for a JSON array with many unread numbers", timing.megabytes, "<= 400", timing)
-
-
-def families(bench: Bench) -> None:
-    prose = bench.prose / "prose"
-    line = bench.work / "line"
-    line.mkdir()
-    (line / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "One line."}\n'))
-    for name, megabytes in FAMILIES.items():
-        contenders = [
-            *(bench.ours(prose, repo=name), bench.ours(prose, repo=name, prepare=lambda: None)),
-            bench.rival("bare_gigatoken", prose, name),
-            *(bench.ours(line, repo=name), bench.rival("bare_gigatoken", line, name)),
-        ]
-        ours, again, bare, our_start, bare_start = race(contenders, bench.rounds)
-        report(f"our time / bare gigatoken's, {name}", ours.seconds / bare.seconds, "<= 1.0", ours, bare)
-        steady = (ours.seconds - our_start.seconds) / (bare.seconds - bare_start.seconds)
-        report("the same without each side's start-up", steady, "<= 0.85")
-        report("the same for one line", our_start.seconds / bare_start.seconds, "<= 1.6", our_start, bare_start)
-        report("a refresh with nothing to do / its one line", again.seconds / bare_start.seconds, "<= 1.6", again)
-        report("the largest process, in MB", ours.megabytes, f"<= {megabytes}")
-
-
-def wordpiece(bench: Bench) -> None:
-    ours, earlier = race(
-        [bench.ours(bench.prose / "prose", repo=BERT), bench.earlier(bench.prose / "prose", BERT)], bench.rounds
-    )
-    report("our throughput / the baseline's, BERT", earlier.seconds / ours.seconds, ">= 2.5", ours, earlier)
-
-
-def one_file(bench: Bench) -> None:
-    joined, book = bench.work / "all.jsonl.gz", bench.work / "book.txt"
-    shards = sorted((bench.prose / "prose").iterdir())
-    joined.write_bytes(b"".join(shard.read_bytes() for shard in shards))
-    two, one = race([bench.ours(joined, f"workers={count}", repo="qwen2") for count in (2, 1)], bench.rounds)
-    report("throughput of 2 workers / 1, one gzip file", one.seconds / two.seconds, ">= 1.4", two, one)
-    lines = (line for shard in shards[:2] for line in gzip.decompress(shard.read_bytes()).splitlines())
-    text = "\n".join(json.loads(line)["text"] for line in lines).encode()[:59_000_000].decode("utf-8", "ignore")
-    book.write_text(text + "\U0001fae9")
-    for name in (GPT2, "qwen2", "gemma"):
-        (timing,) = race([bench.ours(book, repo=name)], 1)
-        report(f"MB for one document of 59 MB, {name}", timing.megabytes, "<= 800", timing)
-
-
-def archives(bench: Bench) -> None:
-    """The same records as JSON Lines, in a tar and as one array."""
-    lines = b"".join(gzip.decompress(shard.read_bytes()) for shard in sorted((bench.prose / "short").iterdir())[:4])
-    (bench.work / "a.jsonl").write_bytes(lines)
-    (bench.work / "a.json").write_bytes(b"[%s]" % lines.rstrip().replace(b"\n", b","))
-    (bench.work / "a.jsonl.gz").write_bytes(gzip.compress(lines, 1))
-    with tarfile.open(bench.work / "a.tar.gz", "w:gz", compresslevel=1) as archive:
-        archive.add(bench.work / "a.jsonl", "a.jsonl")
-    names = "a.tar.gz", "a.jsonl.gz", "a.json", "a.jsonl"
-    tar, packed, array, plain = race([bench.ours(bench.work / name, "workers=1") for name in names], bench.rounds)
-    report("time for a .tar.gz / a .jsonl.gz, one worker", tar.seconds / packed.seconds, "<= 1.3", tar, packed)
-    report("time for a JSON array / JSON Lines, one worker", array.seconds / plain.seconds, "<= 2", array, plain)
-
-
 def formats(bench: Bench) -> None:
-    for form in ("gz", "jsonl", "zst", "parquet"):
-        folder = bench.corpus / form
+    """Compare with bare gigatoken on the same documents in each file format."""
+    for file_format in ("gz", "jsonl", "zst", "parquet"):
+        folder = bench.corpus / file_format
         ours, bare = race([bench.ours(folder), bench.rival("bare_gigatoken", folder)], bench.rounds)
-        report(f"our time / bare gigatoken's, {form}", ours.seconds / bare.seconds, "<= 1.0", ours, bare)
+        report(f"our time / bare gigatoken's, {file_format}", ours.seconds / bare.seconds, "<= 1.0", ours, bare)
 
 
 def peers(bench: Bench) -> None:
-    """The peers get two shards, and their throughput is compared with ours on all."""
-    two = bench.copy("two", 2)
-    scale = sum(shard.stat().st_size for shard in bench.gz.iterdir()) / sum(s.stat().st_size for s in two.iterdir())
-    names = ("old_tokenizers", "datatrove", "datasets")
-    rivals = [bench.rival(f"with_{name}", two, python=bench.oracle_python) for name in names]
-    fast, plain, library, *peers = race(
-        [bench.ours(bench.gz), bench.ours(bench.gz, "encode.engine=tokenizers"), *rivals], bench.rounds
-    )
-    for name, peer in zip(("datatrove", "datasets.map"), peers, strict=True):
-        report(f"our throughput / {name}'s", scale * peer.seconds / fast.seconds, ">= 30", fast, peer)
-        report("the same with encode.engine=tokenizers", scale * peer.seconds / plain.seconds, ">= 15", plain, peer)
-        report("tokenizers 0.23 alone / that peer's time", library.seconds / peer.seconds, "", library, peer)
+    """Compare with datatrove and `datasets.map`. They are slow, so they get two shards and their time is scaled up."""
+    two_shards = bench.copy_corpus("two", shards=2)
+    scale_up = _size_of(bench.gzip_corpus) / _size_of(two_shards)
+    contenders = [
+        bench.ours(bench.gzip_corpus),
+        bench.ours(bench.gzip_corpus, "encode.engine=tokenizers"),
+        bench.rival("with_old_tokenizers", two_shards, python=bench.oracle_python),
+        bench.rival("with_datatrove", two_shards, python=bench.oracle_python),
+        bench.rival("with_datasets", two_shards, python=bench.oracle_python),
+    ]
+    ours, ours_slow_engine, old_library, datatrove, datasets = race(contenders, bench.rounds)
+    for name, peer in (("datatrove", datatrove), ("datasets.map", datasets)):
+        peer_seconds = scale_up * peer.seconds
+        report(f"our throughput / {name}'s", peer_seconds / ours.seconds, ">= 30", ours, peer)
+        lead = peer_seconds / ours_slow_engine.seconds
+        report("the same with encode.engine=tokenizers", lead, ">= 15", ours_slow_engine, peer)
+        # This shows how much of the peer's time is due to the older library that it depends on.
+        report("tokenizers 0.23 alone / that peer's time", old_library.seconds / peer.seconds, "", old_library, peer)
 
 
-def other_tokenizers(bench: Bench) -> None:
-    for repo in OTHER_TOKENIZERS:
-        ours, bare = race(
-            [bench.ours(bench.gz, repo=repo), bench.rival("bare_tokenizers", bench.gz, repo)], bench.rounds
-        )
-        report(f"our time / a bare tokenizers loop's, {repo}", ours.seconds / bare.seconds, "<= 1.2", ours, bare)
+def _size_of(corpus: Path) -> int:
+    return sum(shard.stat().st_size for shard in corpus.iterdir())
 
 
 def workers(bench: Bench) -> None:
-    two, one, bare = race(
-        [bench.ours(bench.gz), bench.ours(bench.gz, "workers=1"), bench.rival("without_statistics", bench.gz)],
-        bench.rounds,
-    )
+    """Measure what a second worker gains, and what the statistics cost."""
+    corpus = bench.gzip_corpus
+    contenders = [bench.ours(corpus), bench.ours(corpus, "workers=1"), bench.rival("without_statistics", corpus)]
+    two, one, no_statistics = race(contenders, bench.rounds)
     report("throughput of 2 workers / 1", one.seconds / two.seconds, ">= 1.7", two, one)
-    report("share of a run spent on statistics", 1 - bare.seconds / two.seconds, "<= 0.15", two, bare)
-
-
-def scale(bench: Bench) -> None:
-    for number in range(10):
-        bench.copy(f"tenfold/{number}")
-    once, tenfold = race([bench.ours(bench.gz), bench.ours(bench.work / "tenfold")], bench.rounds)
-    report("time for ten times the data", tenfold.seconds / once.seconds, "<= 10.5", once, tenfold)
-    report("memory for ten times the data", tenfold.megabytes / once.megabytes, "<= 1.1", once, tenfold)
+    report("share of a run spent on statistics", 1 - no_statistics.seconds / two.seconds, "<= 0.15", two, no_statistics)
 
 
 def refresh(bench: Bench) -> None:
-    corpus = bench.copy("changing")
+    """Compare a full run with a second run over the same output, after no change and after a change to one shard."""
+    corpus = bench.copy_corpus("changing")
 
-    def change() -> None:
-        with gzip.open(min(corpus.iterdir()), "at") as shard:
+    def change_one_shard() -> None:
+        with gzip.open(shards_of(corpus)[0], "at") as shard:
             shard.write(json.dumps({"text": f"added at {time.time()}"}) + "\n")
 
-    steps = [bench.ours(corpus), bench.ours(corpus, prepare=lambda: None), bench.ours(corpus, prepare=change)]
-    full, none, one = race(steps, bench.rounds)
-    report("refresh with one shard changed / full run", one.seconds / full.seconds, "<= 0.35", one, full)
-    report("refresh with nothing changed / full run", none.seconds / full.seconds, "<= 0.20", none, full)
+    steps = [bench.ours(corpus), bench.ours(corpus, prepare=do_nothing), bench.ours(corpus, prepare=change_one_shard)]
+    full, unchanged, changed = race(steps, bench.rounds)
+    report("refresh with one shard changed / full run", changed.seconds / full.seconds, "<= 0.35", changed, full)
+    report("refresh with nothing changed / full run", unchanged.seconds / full.seconds, "<= 0.20", unchanged, full)
 
 
 def files(bench: Bench) -> None:
-    results = []
+    """Check that the time of a run and of a refresh grows no faster than the number of small files."""
+    timings = []
     for count in (10_000, 100_000):
-        folder = bench.work / f"files-{count}"
+        corpus = bench.work / f"files-{count}"
         for number in range(count):
-            (folder / f"{number // 1000}").mkdir(parents=True, exist_ok=True)
-            (folder / f"{number // 1000}/{number}.txt").write_text(f"This is small file number {number}.\n" * 20)
-        time.sleep(2)  # until then their stamps are not trusted
-        results.append(race([bench.ours(folder), bench.ours(folder, prepare=lambda: None)], bench.rounds))
-    (few, few_again), (many, many_again) = results
+            folder = corpus / str(number // 1000)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{number}.txt").write_text(f"This is small file number {number}.\n" * 20)
+        time.sleep(2)  # tokenmill does not trust the modification time of a newer file, and would hash it again.
+        timings.append(race([bench.ours(corpus), bench.ours(corpus, prepare=do_nothing)], bench.rounds))
+    (few, few_again), (many, many_again) = timings
     report("seconds to refresh 10,000 unchanged files", few_again.seconds, "<= 5", few_again)
     report("the same for 100,000 / 10,000", many_again.seconds / few_again.seconds, "<= 10", many_again)
     report("first run of 100,000 files / 10,000", many.seconds / few.seconds, "<= 10", many, few)
 
 
 def driver(bench: Bench) -> None:
-    bench.clear()
-    time_once(bench.ours(bench.copy("one", 1)).command)
+    """Measure the process that plans and publishes a run, on 100,000 simulated shards. See simulate.py."""
+    bench.tokenize(bench.copy_corpus("one", shards=1))
     command = [sys.executable, str(HERE / "simulate.py"), str(bench.out), "100000"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        megabytes = os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e6
+        _, _, usage = os.wait4(process.pid, 0)
         figures = json.loads(process.stdout.read() if process.stdout else b"")
     report("seconds to plan and publish 100,000 simulated shards", figures["published_seconds"], "<= 60", figures)
-    report("the driver's GB", megabytes / 1000, "<= 2")
+    report("the driver's GB", usage.ru_maxrss * 1024 / 1e9, "<= 2")
+
+
+def other_tokenizers(bench: Bench) -> None:
+    """Compare with a plain loop over the `tokenizers` library."""
+    corpus = bench.gzip_corpus
+    for name in OTHER_TOKENIZERS:
+        contenders = [bench.ours(corpus, tokenizer=name), bench.rival("bare_tokenizers", corpus, name)]
+        ours, bare = race(contenders, bench.rounds)
+        report(f"our time / a bare tokenizers loop's, {name}", ours.seconds / bare.seconds, "<= 1.2", ours, bare)
+
+
+def scale(bench: Bench) -> None:
+    """Check that ten times the data takes ten times as long, and no more memory."""
+    for number in range(10):
+        bench.copy_corpus(f"tenfold/{number}")
+    once, tenfold = race([bench.ours(bench.gzip_corpus), bench.ours(bench.work / "tenfold")], bench.rounds)
+    report("time for ten times the data", tenfold.seconds / once.seconds, "<= 10.5", once, tenfold)
+    report("memory for ten times the data", tenfold.megabytes / once.megabytes, "<= 1.1", once, tenfold)
+
+
+def short(bench: Bench) -> None:
+    """Measure records with little text, where the cost of each record outweighs that of its tokens."""
+    corpus = bench.short_prose
+    ours, bare = race([bench.ours(corpus), bench.rival("bare_gigatoken", corpus)], bench.rounds)
+    report("our time / bare gigatoken's, one-line documents", ours.seconds / bare.seconds, "<= 1.1", ours, bare)
+    report("the largest process, in MB", ours.megabytes, "<= 400")
+
+    # A parser that built every value of these records would need many times the size of the file.
+    list_lengths = [1000] * 20_000 + [15_000_000]
+    records = (json.dumps({"text": "Some text.", "numbers": [1] * length}) for length in list_lengths)
+    array_file = bench.work / "numbers.json"
+    array_file.write_text(f"[{','.join(records)}]")
+    (timing,) = race([bench.ours(array_file)], rounds=1)
+    report("MB for a JSON array with many unread numbers", timing.megabytes, "<= 400", timing)
+
+
+def families(bench: Bench) -> None:
+    """Compare with bare gigatoken for the tokenizers of well-known models.
+
+    These are large, and take seconds to load. A run on a single line measures that start-up, so that it can be
+    subtracted.
+    """
+    prose = bench.long_prose
+    one_line = bench.work / "line"
+    one_line.mkdir()
+    (one_line / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "One line."}\n'))
+    for name, max_megabytes in FAMILIES.items():
+        contenders = [
+            bench.ours(prose, tokenizer=name),
+            bench.ours(prose, tokenizer=name, prepare=do_nothing),
+            bench.rival("bare_gigatoken", prose, name),
+            bench.ours(one_line, tokenizer=name),
+            bench.rival("bare_gigatoken", one_line, name),
+        ]
+        ours, again, bare, our_start, bare_start = race(contenders, bench.rounds)
+        report(f"our time / bare gigatoken's, {name}", ours.seconds / bare.seconds, "<= 1.0", ours, bare)
+        without_start = (ours.seconds - our_start.seconds) / (bare.seconds - bare_start.seconds)
+        report("the same without each side's start-up", without_start, "<= 0.85")
+        report("the same for one line", our_start.seconds / bare_start.seconds, "<= 1.6", our_start, bare_start)
+        report("a refresh with nothing to do / its one line", again.seconds / bare_start.seconds, "<= 1.6", again)
+        report("the largest process, in MB", ours.megabytes, f"<= {max_megabytes}")
+
+
+def wordpiece(bench: Bench) -> None:
+    """Compare our own WordPiece engine with the baseline commit, which used the `tokenizers` library for BERT."""
+    contenders = [bench.ours(bench.long_prose, tokenizer=BERT), bench.baseline_run(bench.long_prose, BERT)]
+    ours, baseline = race(contenders, bench.rounds)
+    report("our throughput / the baseline's, BERT", baseline.seconds / ours.seconds, ">= 2.5", ours, baseline)
+
+
+def one_file(bench: Bench) -> None:
+    """Measure two hard shapes of corpus: one large compressed file, and one huge document."""
+    shards = shards_of(bench.long_prose)
+    joined = bench.work / "all.jsonl.gz"
+    joined.write_bytes(b"".join(shard.read_bytes() for shard in shards))
+    two, one = race([bench.ours(joined, f"workers={count}", tokenizer="qwen2") for count in (2, 1)], bench.rounds)
+    report("throughput of 2 workers / 1, one gzip file", one.seconds / two.seconds, ">= 1.4", two, one)
+
+    text = "\n".join(read_texts(shards[0]) + read_texts(shards[1]))
+    text = text.encode()[:59_000_000].decode("utf-8", "ignore")
+    book = bench.work / "book.txt"
+    # The engines may disagree on an emoji this new, so a part of the document takes the slower of them.
+    book.write_text(text + "\U0001fae9")
+    for name in (GPT2, "qwen2", "gemma"):
+        (timing,) = race([bench.ours(book, tokenizer=name)], rounds=1)
+        report(f"MB for one document of 59 MB, {name}", timing.megabytes, "<= 800", timing)
+
+
+def archives(bench: Bench) -> None:
+    """Compare the same records as JSON Lines, inside a tar archive, and as one JSON array."""
+    lines = b"".join(gzip.decompress(shard.read_bytes()) for shard in shards_of(bench.short_prose)[:4])
+    (bench.work / "a.jsonl").write_bytes(lines)
+    (bench.work / "a.json").write_bytes(b"[%s]" % lines.rstrip().replace(b"\n", b","))
+    (bench.work / "a.jsonl.gz").write_bytes(gzip.compress(lines, compresslevel=1))
+    with tarfile.open(bench.work / "a.tar.gz", "w:gz", compresslevel=1) as archive:
+        archive.add(bench.work / "a.jsonl", "a.jsonl")
+
+    names = ["a.tar.gz", "a.jsonl.gz", "a.json", "a.jsonl"]
+    tar, gzipped, array, plain = race([bench.ours(bench.work / name, "workers=1") for name in names], bench.rounds)
+    report("time for a .tar.gz / a .jsonl.gz, one worker", tar.seconds / gzipped.seconds, "<= 1.3", tar, gzipped)
+    report("time for a JSON array / JSON Lines, one worker", array.seconds / plain.seconds, "<= 2", array, plain)
