@@ -1,235 +1,195 @@
-"""Rules on which token has which id."""
+"""Rules on which token has which id.
 
-import re
+A model sees only ids, so each token must have one id, each id one token, and every file must agree on them. The
+libraries do not check that: `tokenizers` renumbers added tokens to close gaps, and `transformers` appends a token that
+it cannot find. So most of these rules compare what the files declare with the ids that the loaded tokenizer really has.
+Where it cannot be loaded, or has no vocabulary yet, some compare the files with each other instead.
+"""
+
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
 
 from pipeline.errors import plural, some
-from pipeline.rules.rule import Problem, Subject, grouped, quoted, rule
-from pipeline.tokenizer.engines.reference import merged_specials
+from pipeline.rules.rule import Occurrence, Problem, Subject, one_problem, quoted, rule
+from pipeline.tokenizer.engines.reference import specials_built_by_merges
 from pipeline.tokenizer.files import TOKENIZER
 from pipeline.tokenizer.roles import model_unk
 from pipeline.tokenizer.template import template
-from pipeline.tokenizer.token_text import closer_of, marker_pairs, opener_of
 
-_LEAST_SERIES = 3
+# How a token starts if a script has saved `str(token)`, where it should have saved the token's content.
+_PRINTED_OBJECT_PREFIXES = ("AddedToken(", "{'content'", '{"content"')
 
 
-@rule("error", "Write the token's real string, or null for none.")
+@rule("error", "Write the token's real string, or null if there is no such token.")
 def malformed_special_token(subject: Subject) -> list[Problem]:
     """A special token is empty, or is the printed form of a Python object."""
-    seen = [
-        (item.kind, item.key, f"{item.key} is {item.content[:40]!r}")
-        for item in subject.spec.declarations
-        if not item.content or item.content.startswith(("AddedToken(", "{'content'", '{"content"'))
-    ]
-    return grouped(seen, "empty or malformed tokens")
+    occurrences = []
+    for declaration in subject.spec.declarations:
+        if not declaration.content or declaration.content.startswith(_PRINTED_OBJECT_PREFIXES):
+            detail = f"{declaration.key} is {declaration.content[:40]!r}"
+            occurrences.append(Occurrence(declaration.kind, declaration.key, detail))
+    return one_problem(occurrences, "Some tokens are empty or malformed")
 
 
 @rule("error", "Add the token to tokenizer.json, or correct its spelling in the config.", needs_vocabulary=True)
 def special_token_not_in_vocabulary(subject: Subject) -> list[Problem]:
-    """A config names a token that the vocabulary lacks. `transformers` would append it silently, at
-    an id that the model has never seen. One declared with the next free id is appended here too."""
+    """A config names a token that the vocabulary lacks. `transformers` would silently append it, with an id that the
+    model has never seen. A token that is declared with the next free id is accepted."""
     spec = subject.spec
-    seen = [
-        (item.kind, item.key, repr(item.content) + (f" (declared as id {item.id})" if item.id is not None else ""))
-        for item in spec.declarations
-        if item.content and item.content not in spec.vocab
-    ]
-    return grouped(seen, f"not among the {len(spec.vocab):,} entries of the vocabulary")
+    occurrences = []
+    for declaration in spec.declarations:
+        if declaration.content and declaration.content not in spec.vocab:
+            detail = repr(declaration.content)
+            if declaration.id is not None:
+                detail += f" (declared as id {declaration.id})"
+            occurrences.append(Occurrence(declaration.kind, declaration.key, detail))
+    return one_problem(occurrences, f"These tokens are not among the {len(spec.vocab):,} entries of the vocabulary")
 
 
 @rule("error", "Name a token of the vocabulary as the model's unk token.", needs_vocabulary=True)
 def unk_token_missing(subject: Subject) -> Iterator[Problem]:
-    """The model needs an unk token for text that it cannot spell, and has none in its vocabulary."""
+    """The model needs an unk token for text that its vocabulary does not cover, and has none."""
     spec = subject.spec
-    unk = model_unk(subject.spec.stored)
-    # A BPE model that names no unk token drops such text instead: see bytes-dropped.
-    if unk not in spec.model_vocab and (unk or spec.model_type != "BPE") and subject.token_text.missing_bytes():
-        yield Problem(TOKENIZER, "model", f"the {spec.model_type} model's unk token, {unk!r}, is not in its vocabulary")
+    unk = model_unk(spec.stored)
+    if unk in spec.model_vocab or not subject.token_text.missing_bytes():
+        return
+    if not unk and spec.model_type == "BPE":  # such a model drops the text instead, which bytes-dropped reports
+        return
+    yield Problem(TOKENIZER, "model", f"The {spec.model_type} model's unk token, {unk!r}, is not in its vocabulary.")
 
 
 @rule("error", "Make the ids agree in every file. Added tokens must follow the vocabulary without a gap.")
 def declared_id_mismatch(subject: Subject) -> list[Problem]:
-    """A file declares an id that is not the one the token gets. `tokenizers` renumbers silently."""
+    """A file declares one id for a token, but the token gets another. `tokenizers` renumbers tokens silently."""
     spec = subject.spec
-    real = {content: token["id"] for content, token in spec.declared.items()}
-    verb = "is also declared as"
-    if spec.has_vocabulary and not isinstance(spec.loaded, str):
-        real = spec.vocab
+    if spec.can_encode:
+        real_ids = spec.vocab
         verb = "loads as"
-    seen = [
-        (item.kind, item.key, f"{item.content!r} is declared as {item.id} and {verb} {real[item.content]}")
-        for item in spec.declarations
-        if item.id is not None and real.get(item.content, item.id) != item.id
-    ]
-    return grouped(seen, "declared ids do not hold")
+    else:
+        real_ids = {content: token["id"] for content, token in spec.declared.items()}
+        verb = "is also declared as"
+    occurrences = []
+    for declaration in spec.declarations:
+        if declaration.id is None or declaration.content not in real_ids:
+            continue
+        real_id = real_ids[declaration.content]
+        if real_id != declaration.id:
+            detail = f"{declaration.content!r} is declared as {declaration.id} and {verb} {real_id}"
+            occurrences.append(Occurrence(declaration.kind, declaration.key, detail))
+    return one_problem(occurrences, "Some tokens do not get their declared ids")
 
 
-@rule("error", "Give each token an id of its own. Retrain with the special tokens reserved, if need be.")
+@rule("error", "Give each token a different id. If none is free, train again with the special tokens reserved.")
 def duplicate_id(subject: Subject) -> list[Problem]:
-    """Two tokens share an id, so the id is ambiguous."""
+    """Two tokens have the same id, so a model cannot tell them apart."""
     spec = subject.spec
-    ids = spec.model_vocab | {text: token["id"] for text, token in spec.declared.items() if token["id"] is not None}
-    if len(set(ids.values())) == len(ids):
+    declared_ids = {content: token["id"] for content, token in spec.declared.items() if token["id"] is not None}
+    ids = spec.model_vocab | declared_ids
+    if len(set(ids.values())) == len(ids):  # the usual case, and much faster than the grouping below
         return []
-    tokens = defaultdict(list)
+    tokens_by_id = defaultdict(list)
     for token, id in ids.items():
-        tokens[id].append(token)
-    kind = next((item.kind for item in spec.declarations if item.id is not None), TOKENIZER)
-    seen = [
-        (kind, "ids", f"{id} is {' and '.join(map(repr, names))}") for id, names in tokens.items() if len(names) > 1
-    ]
-    return grouped(seen, "ids with more than one token")
+        tokens_by_id[id].append(token)
+    # Point the user to the first file that declares ids.
+    kind = next((declaration.kind for declaration in spec.declarations if declaration.id is not None), TOKENIZER)
+    occurrences = []
+    for id, tokens in tokens_by_id.items():
+        if len(tokens) > 1:
+            occurrences.append(Occurrence(kind, "ids", f"{id} is {' and '.join(map(repr, tokens))}"))
+    return one_problem(occurrences, "Some ids belong to more than one token")
 
 
-@rule("warning", "Size the embedding by the largest id, not by the count of tokens.", needs_vocabulary=True)
+@rule("warning", "Size the embedding by the largest id, not by the number of tokens.", needs_vocabulary=True)
 def holes_in_ids(subject: Subject) -> Iterator[Problem]:
-    """Some ids below the largest have no token, so `len(tokenizer)` is too small for an embedding."""
-    used = set(subject.spec.vocab.values())
-    if missing := subject.spec.size - len(used):
-        holes = some(id for id in range(subject.spec.size) if id not in used)
-        yield Problem(TOKENIZER, "model.vocab", f"{plural(missing, 'id')} without a token: {holes}")
+    """Some ids below the largest have no token, so an embedding with `len(tokenizer)` rows would be too small."""
+    spec = subject.spec
+    used_ids = set(spec.vocab.values())
+    if hole_count := spec.size - len(used_ids):
+        holes = some(id for id in range(spec.size) if id not in used_ids)
+        yield Problem(
+            TOKENIZER, "model.vocab", f"The vocabulary has {plural(hole_count, 'id')} with no token: {holes}."
+        )
 
 
 @rule("error", "Correct post_processor.special_tokens in tokenizer.json.", waivable=False)
 def template_token_mismatch(subject: Subject) -> list[Problem]:
-    """A template inserts an id that is not its token's, or a token that it does not define."""
+    """The post-processor's template inserts a token with the wrong id, or a token that it does not define."""
     spec = subject.spec
-    real = {text: token["id"] for text, token in spec.declared.items()} | spec.model_vocab
-    if spec.has_vocabulary and not isinstance(spec.loaded, str):
-        real = spec.vocab
-    seen = []
+    if spec.can_encode:
+        real_ids = spec.vocab
+    else:
+        real_ids = {content: token["id"] for content, token in spec.declared.items()} | spec.model_vocab
+    details = []
     for piece in template(spec.stored) + template(spec.stored, pair=True):
-        if piece.token is not None and piece.id is None:
-            seen.append(f"{piece.token!r} is used and not defined")
-        elif piece.token is not None and real.get(piece.token) != piece.id:
-            seen.append(
-                f"{piece.token!r} is inserted as {piece.id}, and its id is {real.get(piece.token, 'undefined')}"
-            )
-    return grouped([(TOKENIZER, "post_processor", detail) for detail in seen], "the template is wrong")
+        if piece.token is None:
+            continue
+        if piece.id is None:
+            details.append(f"{piece.token!r} is used but not defined")
+        elif piece.id != real_ids.get(piece.token):
+            real_id = real_ids.get(piece.token, "undefined")
+            details.append(f"{piece.token!r} is inserted as {piece.id}, but its id is {real_id}")
+    occurrences = [Occurrence(TOKENIZER, "post_processor", detail) for detail in details]
+    return one_problem(occurrences, "The template does not match the vocabulary")
 
 
 @rule("error", "Raise vocab_size, and resize the model's embedding to match.")
 def id_beyond_vocab_size(subject: Subject) -> Iterator[Problem]:
-    """An id has no row in an embedding of the configured `vocab_size`. Only a note if no row can get that id."""
+    """A token's id is too large for an embedding of the config's `vocab_size`. This is only a note if no document can
+    get that id."""
     spec = subject.spec
-    declared = subject.spec.declared_size()
-    if declared and not (subject.awaits_vocabulary and subject.vocab_size):
-        ids = spec.model_vocab | {text: token["id"] or 0 for text, token in spec.declared.items()}
-        if beyond := [token for token, id in ids.items() if id >= declared[0]]:
-            message = f"vocab_size is {declared[0]}, and ids reach {max(ids.values())}: {quoted(beyond)}"
-            framing = (
-                {piece.token for piece in subject.framing.pieces}
-                if spec.has_vocabulary and not isinstance(spec.loaded, str)
-                else None
-            )
-            idle = {
-                text for text, token in spec.declared.items() if token["special"] and text != model_unk(spec.stored)
-            }
-            if (
-                framing is not None
-                and not subject.chat
-                and subject.encode.special_tokens == "text"
-                and set(beyond) <= idle - framing
-            ):
-                yield Problem(declared[1], "vocab_size", f"{message}, which plain text never becomes", "info")
-            else:
-                yield Problem(declared[1], "vocab_size", message)
+    declared_size = spec.declared_size()
+    if declared_size is None:
+        return
+    if subject.awaits_vocabulary and subject.vocab_size:  # train.vocab_size will replace the config's value
+        return
+    ids = spec.model_vocab | {content: token["id"] or 0 for content, token in spec.declared.items()}
+    too_large = [token for token, id in ids.items() if id >= declared_size.size]
+    if not too_large:
+        return
+    message = (
+        f"vocab_size is {declared_size.size}, but ids reach {max(ids.values())}. "
+        f"These tokens do not fit: {quoted(too_large)}."
+    )
+    if set(too_large) <= _tokens_never_in_output(subject):
+        yield Problem(declared_size.kind, "vocab_size", f"{message} Plain text never becomes one of them.", "info")
+    else:
+        yield Problem(declared_size.kind, "vocab_size", message)
 
 
 @rule("error", "Use output.dtype=auto.", needs_vocabulary=True, waivable=False)
 def id_beyond_dtype(subject: Subject) -> Iterator[Problem]:
-    """The largest id does not fit `output.dtype`, and would wrap around."""
+    """The largest id does not fit into `output.dtype`, and would wrap around."""
     if subject.dtype == "uint16" and subject.spec.dtype() != "uint16":
-        yield Problem(TOKENIZER, "model.vocab", f"ids reach {subject.spec.size - 1}, and uint16 ends at 65535")
+        message = f"The ids reach {subject.spec.size - 1}, but output.dtype is uint16, which ends at 65535."
+        yield Problem(TOKENIZER, "model.vocab", message)
 
 
-@rule("error", "Use a token that text does not hold, such as <|pad|>.")
+@rule("error", "Use a token that does not occur in text, such as <|pad|>.")
 def special_token_is_ordinary_text(subject: Subject) -> list[Problem]:
     """A special token is also ordinary text, such as `!`, so its id means two things."""
     spec = subject.spec
-    built = merged_specials(spec) if spec.has_vocabulary and not isinstance(spec.loaded, str) else set()
-    seen = [
-        (item.kind, item.key, repr(item.content))
-        for item in spec.declarations
-        if item.content
-        and spec.declared[item.content]["special"]
-        and (
-            item.content in built
-            or (len(item.content) == 1 and item.content.isascii() and item.content.isprintable())
-            or (item.content.isalpha() and item.content.islower())
-        )
-    ]
-    return grouped(seen, "special tokens that ordinary text produces")
-
-
-def _gaps(numbers: set[int]) -> list[str]:
-    """What is missing from a series that is otherwise consecutive; 2, 4, 8, 16 has no gap."""
-    spans = [(low + 1, high - 1) for low, high in pairwise(sorted(numbers)) if high > low + 1]
-    if len(numbers) < _LEAST_SERIES or 2 * len(spans) > len(numbers) - 1:
-        return []
-    return [str(low) if low == high else f"{low} to {high}" for low, high in spans]
-
-
-def _place(subject: Subject, token: str) -> tuple[str, str]:
-    return next((item.kind, item.key) for item in subject.spec.declarations if item.content == token)
-
-
-@rule("warning", "Add the missing marker, or correct its spelling.")
-def unpaired_marker(subject: Subject) -> list[Problem]:
-    """An opening marker has no closing one (`<|tel_start|>` without `<|tel_end|>`), or the reverse."""
-    spec = subject.spec
-    roles = {role.token for role in spec.roles.values()}
-    tokens = [token for token in dict.fromkeys(item.content for item in spec.declarations) if token]
-    pairs = marker_pairs(tokens)
-    paired = {token for pair in pairs for token in pair}
-    seen = []
-    for place, token in enumerate(tokens):
-        if token in roles or token in paired or token == "</s>":
+    built_by_merges = specials_built_by_merges(spec) if spec.can_encode else set()
+    occurrences = []
+    for declaration in spec.declarations:
+        content = declaration.content
+        if not content or not spec.declared[content]["special"]:
             continue
-        partner = opener_of(token)
-        if closer := closer_of(token):
-            # Any <x> could be closed by </x>, and StarCoder's <issue_start> stands alone by design.
-            # So a name counts as an opener only where its style or its neighbours say so.
-            if "/" in closer:
-                likely = place > 0 and {tokens[place - 1], *tokens[place + 1 : place + 2]} <= paired
-            else:
-                likely = token.startswith("<|") or any("/" not in b and "|" not in b for _, b in pairs)
-            partner = closer if likely else None
-        if partner and partner not in tokens:
-            seen.append((*_place(subject, token), f"{token!r} has no {partner!r}"))
-    return grouped(seen, "markers without a partner")
+        if content in built_by_merges or _looks_like_ordinary_text(content):
+            occurrences.append(Occurrence(declaration.kind, declaration.key, repr(content)))
+    return one_problem(occurrences, "These special tokens also occur in ordinary text")
 
 
-@rule("warning", "Add the missing tokens, if they were lost in an edit.")
-def gap_in_numbered_series(subject: Subject) -> list[Problem]:
-    """A series such as `<|unused0|>`, `<|unused1|>`, … skips a number."""
-    series: dict[str, dict[int, str]] = defaultdict(dict)
-    for token in subject.spec.declared:
-        if match := re.fullmatch(r"(\D+)([0-9]{1,9})(\D*)", token):
-            series[f"{match[1]}N{match[3]}"][int(match[2])] = token
-    seen = [
-        (*_place(subject, min(members.values())), f"{name} lacks {gap}")
-        for name, members in series.items()
-        # Where the numbers are the ids, other tokens hold those that seem to be missing.
-        if any(subject.spec.declared[token]["id"] != number for number, token in members.items())
-        for gap in _gaps(set(members))
-    ]
-    return grouped(seen, "gaps in numbered tokens")
+def _tokens_never_in_output(subject: Subject) -> set[str]:
+    """Return the tokens that no row can contain: special ones that neither the text nor the framing can produce."""
+    spec = subject.spec
+    if not spec.can_encode or subject.chat or subject.encode.special_tokens != "text":
+        return set()
+    special = {content for content, token in spec.declared.items() if token["special"]}
+    inserted = {piece.token for piece in subject.framing.pieces}
+    return special - inserted - {model_unk(spec.stored)}
 
 
-@rule("warning", "Add the missing runs, if they were lost in an edit.")
-def gap_in_whitespace_series(subject: Subject) -> list[Problem]:
-    """The added runs of spaces, tabs or newlines skip a length."""
-    series: dict[str, dict[int, str]] = defaultdict(dict)
-    for token in subject.spec.declared:
-        if len(set(token)) == 1 and token[0] in "▁ \t\n":
-            series[token[0]][len(token)] = token
-    seen = [
-        (*_place(subject, min(members.values())), f"no run of {gap} × {character!r}")
-        for character, members in series.items()
-        for gap in _gaps(set(members))
-    ]
-    return grouped(seen, "gaps in whitespace tokens")
+def _looks_like_ordinary_text(token: str) -> bool:
+    is_ascii_character = len(token) == 1 and token.isascii() and token.isprintable()
+    is_lower_case_word = token.isalpha() and token.islower()
+    return is_ascii_character or is_lower_case_word

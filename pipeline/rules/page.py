@@ -1,8 +1,12 @@
-"""The rules as a page of the manual: `python -m pipeline.rules.page > docs/rules.md`."""
+"""Generate docs/rules.md, the manual's list of rules, from the rules' docstrings.
+
+Run `make docs`, or `python -m pipeline.rules.page > docs/rules.md`. A test fails if the page is out of date.
+"""
 
 from pipeline.rules import RULES
+from pipeline.rules.rule import Rule
 
-_HEAD = """\
+_INTRODUCTION = """\
 # Validation rules
 
 <!-- Generated from pipeline/rules by `make docs`. Edit the rules, not this page. -->
@@ -16,19 +20,28 @@ _HEAD = """\
 `validate.ignore=[rule-name,other-rule]` waives rules, except those marked †. Rules marked \\* need a
 vocabulary that loads, and are listed as skipped without one.
 """
+# The page has a section for each severity.
+_SECTION_TITLES = {"error": "Errors", "warning": "Warnings", "info": "Notes"}
 
 
 def render() -> str:
-    lines = [_HEAD]
-    for severity, title in (("error", "Errors"), ("warning", "Warnings"), ("info", "Notes")):
+    """Return the page as Markdown."""
+    lines = [_INTRODUCTION]
+    for severity, title in _SECTION_TITLES.items():
         lines += [f"## {title}\n", "| Rule | Defect |", "| --- | --- |"]
-        for rule in RULES.values():
-            if rule.severity == severity:
-                marks = ("" if rule.waivable else " †") + (" \\*" if rule.needs_vocabulary else "")
-                cells = (f"`{rule.name}`{marks}", rule.description)
-                lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+        lines += [_table_row(rule) for rule in RULES.values() if rule.severity == severity]
         lines.append("")
     return "\n".join(lines)
+
+
+def _table_row(rule: Rule) -> str:
+    name = f"`{rule.name}`"
+    if not rule.waivable:
+        name += " †"
+    if rule.needs_vocabulary:
+        name += " \\*"
+    description = rule.description.replace("|", "\\|")  # a bare bar, as in <|pad|>, would end the cell
+    return f"| {name} | {description} |"
 
 
 if __name__ == "__main__":

@@ -1,28 +1,30 @@
-"""Rules on the roles of special tokens, and on the framing that follows from them."""
+"""Rules on the roles of special tokens, such as BOS and EOS, and on the framing that follows from them.
+
+A model learns where a document ends only from the token that is put there, and stops generating only at the token that
+its config names. So the first rules look at the framing, the tokens that would go around each document with the user's
+settings. The others look for files that disagree on a role, and for roles that have an unsuitable token.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
-from pipeline.rules.rule import Problem, Subject, grouped, rule
+from pipeline.rules.rule import Occurrence, Problem, Subject, one_problem, rule
+from pipeline.tokenizer.declarations import Declaration
 from pipeline.tokenizer.files import CONFIG, GENERATION, MODEL, ROLES, SPECIAL_MAP, TOKENIZER
 from pipeline.tokenizer.roles import CHOSEN, config_ids, ends_a_turn, lookalikes
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.template import template
-
-
-def _shared(spec: Spec, role: str, other: str) -> Iterator[Problem]:
-    if role in spec.roles and other in spec.roles and spec.roles[role].token == spec.roles[other].token:
-        first = spec.roles[role]
-        yield Problem(first.kind, first.key, f"{role} and {other} are both {first.token!r}")
+from pipeline.tokenizer.template import split_template, template
 
 
 @rule("error", "Name the token with encode.eos_token, or set encode.eos=false to go without.", needs_vocabulary=True)
 def no_document_separator(subject: Subject) -> Iterator[Problem]:
-    """Nothing would mark where one document ends and the next begins."""
+    """No token would mark where one document ends and the next begins."""
+    if subject.chat or subject.encode.eos is False:
+        return
     pieces = subject.framing.pieces
-    if not subject.chat and subject.encode.eos is not False and pieces[0].token is None and pieces[-1].token is None:
-        yield Problem(CONFIG, "eos_token", "there is no EOS token, and no template marks a document's start or end")
+    if pieces[0].token is None and pieces[-1].token is None:
+        yield Problem(CONFIG, "eos_token", "There is no EOS token, and no template marks a document's start or end.")
 
 
 @rule(
@@ -31,173 +33,217 @@ def no_document_separator(subject: Subject) -> Iterator[Problem]:
     needs_vocabulary=True,
 )
 def framing_token_missing(subject: Subject) -> Iterator[Problem]:
-    """`encode.bos` or `encode.eos` is true, and the tokenizer has no such token."""
-    encode = subject.encode
+    """`encode.bos` or `encode.eos` is true, but the tokenizer has no such token."""
+    if subject.chat:
+        return
     pieces = subject.framing.pieces
-    for role, wanted, piece in (("bos", encode.bos, pieces[0]), ("eos", encode.eos, pieces[-1])):
-        if not subject.chat and wanted is True and piece.token is None:
-            yield Problem(CONFIG, f"{role}_token", f"encode.{role} is true, and there is no {role.upper()} token")
+    if subject.encode.bos is True and pieces[0].token is None:
+        yield Problem(CONFIG, "bos_token", "encode.bos is true, but the tokenizer has no BOS token.")
+    if subject.encode.eos is True and pieces[-1].token is None:
+        yield Problem(CONFIG, "eos_token", "encode.eos is true, but the tokenizer has no EOS token.")
 
 
 @rule("warning", "Name the token that ends a document with encode.eos_token.", needs_vocabulary=True)
 def no_end_of_document(subject: Subject) -> Iterator[Problem]:
-    """A token marks where a document starts and none where it ends, so a model never learns to stop."""
-    pieces = subject.framing.pieces
-    if subject.encode.eos == "auto" and pieces[0].token is not None and pieces[-1].token is None:
-        yield Problem(
-            CONFIG, "eos_token", f"there is no EOS token: documents would be framed as {subject.framing.describe()}"
-        )
+    """A token marks where a document starts, but none marks where it ends. A model would never learn to stop."""
+    framing = subject.framing
+    marks_start = framing.pieces[0].token is not None
+    marks_end = framing.pieces[-1].token is not None
+    if subject.encode.eos == "auto" and marks_start and not marks_end:
+        message = f"There is no EOS token, so a document A would be framed as {framing.describe()}."
+        yield Problem(CONFIG, "eos_token", message)
 
 
-@rule("error", "Keep the token once in the post-processor.", needs_vocabulary=True)
+@rule("error", "Keep the token only once in the post-processor's template.", needs_vocabulary=True)
 def doubled_bos_or_eos(subject: Subject) -> Iterator[Problem]:
-    """The template puts the same token twice before, or twice after, a document."""
-    pieces = subject.framing.pieces
-    texts = [place for place, piece in enumerate(pieces) if piece.text is not None] or [0]
-    for side in (pieces[: texts[0]], pieces[texts[-1] + 1 :]):
-        if len({piece.id for piece in side}) < len(side):
-            yield Problem(TOKENIZER, "post_processor", f"documents would be framed as {subject.framing.describe()}")
+    """The template puts the same token twice before a document, or twice after it."""
+    parts = split_template(subject.framing.pieces)
+    for side in (parts.head, parts.tail):
+        distinct_ids = {piece.id for piece in side}
+        if len(distinct_ids) < len(side):
+            message = f"A token is doubled: a document A would be framed as {subject.framing.describe()}."
+            yield Problem(TOKENIZER, "post_processor", message)
             return
 
 
 @rule("warning", "Add a pair template with a separator to tokenizer.json.", needs_vocabulary=True)
 def pair_without_separator(subject: Subject) -> Iterator[Problem]:
-    """`corpus.pair_field` is set, and no token stands between the two texts."""
-    pieces = subject.framing.pieces
-    if any(a.text is not None and b.text is not None for a, b in pairwise(pieces)):
-        yield Problem(TOKENIZER, "post_processor", f"pairs would be framed as {subject.framing.describe()}")
+    """`corpus.pair_field` is set, but no token would separate the two texts of a pair."""
+    framing = subject.framing
+    if any(left.text is not None and right.text is not None for left, right in pairwise(framing.pieces)):
+        message = f"No token separates the texts A and B of a pair, which would be framed as {framing.describe()}."
+        yield Problem(TOKENIZER, "post_processor", message)
 
 
-@rule("error", "Give unk a token of its own.")
+@rule("error", "Use a separate token for unk.")
 def unk_is_eos_or_bos(subject: Subject) -> Iterator[Problem]:
-    """Unknown text would read as a document boundary. Only a note where unk cannot occur."""
+    """The unk token is also EOS or BOS, so unknown text would look like the border of a document. This is only a note
+    if no text can become unk."""
     spec = subject.spec
-    loads = spec.has_vocabulary and not isinstance(spec.loaded, str)
-    produced = subject.token_text.unk_id() if loads else None
+    unk_id = subject.token_text.unk_id() if spec.can_encode else None
     for role in ("eos", "bos"):
-        if produced is not None and produced == spec.role_id(role):
-            yield Problem(TOKENIZER, "model", f"unknown text becomes {spec.roles[role].token!r}, which is {role}")
+        if unk_id is not None and unk_id == spec.role_id(role):
+            message = f"Any unknown text becomes {spec.roles[role].token!r}, which is also the {role.upper()} token."
+            yield Problem(TOKENIZER, "model", message)
             return
-    for problem in [*_shared(spec, "unk", "eos"), *_shared(spec, "unk", "bos")][:1]:
-        note = "the model never produces it" if loads else "harmless with a byte-level vocabulary"
-        yield Problem(problem.kind, problem.key, f"{problem.message}; {note}", "info")
+
+    # The configs may still give both roles to one token, as GPT-2's do.
+    if spec.can_encode:
+        why_harmless = "That is harmless, since the model never produces it for unknown text."
+    else:
+        why_harmless = "That is harmless with a byte-level vocabulary."
+    for role in ("eos", "bos"):
+        if _share_a_token(spec, "unk", role):
+            unk = spec.roles["unk"]
+            yield Problem(
+                unk.kind, unk.key, f"The unk and {role} tokens are both {unk.token!r}. {why_harmless}", "info"
+            )
+            return
 
 
 @rule("warning", "Make the model's config agree with the tokenizer, or generation will not stop where documents end.")
 def role_id_differs_from_model_config(subject: Subject) -> list[Problem]:
-    """A BOS, EOS or pad id in config.json or generation_config.json is not the tokenizer's."""
+    """The id of BOS, EOS or pad in config.json or generation_config.json is not the one in the tokenizer."""
     spec = subject.spec
-    seen = []
+    occurrences = []
     for kind in (MODEL, GENERATION):
         for role in ("bos", "eos", "pad"):
-            if role in spec.roles and spec.roles[role].kind != CHOSEN:
-                token = spec.roles[role].token
-                ids = config_ids(spec.files, kind, role)
-                real = spec.model_vocab.get(token, spec.declared[token]["id"])
-                if ids and real is not None and real not in ids:
-                    given = ids if len(ids) > 1 else ids[0]
-                    seen.append((kind, f"{role}_token_id", f"{kind} has {role} {given}, and {token!r} is {real}"))
-    return grouped(seen, "ids differ")
+            if role not in spec.roles or spec.roles[role].kind == CHOSEN:  # a user's choice differs on purpose
+                continue
+            token = spec.roles[role].token
+            tokenizer_id = spec.model_vocab.get(token, spec.declared[token]["id"])
+            model_ids = config_ids(spec.files, kind, role)
+            if model_ids and tokenizer_id is not None and tokenizer_id not in model_ids:
+                shown_ids = model_ids if len(model_ids) > 1 else model_ids[0]
+                detail = f"{kind} gives {role} as {shown_ids}, but {token!r} is {tokenizer_id}"
+                occurrences.append(Occurrence(kind, f"{role}_token_id", detail))
+    return one_problem(occurrences, "The model's config and the tokenizer disagree")
 
 
 @rule("warning", "Make the files agree. tokenmill follows tokenizer_config.json.")
 def roles_differ_between_files(subject: Subject) -> list[Problem]:
-    """Two files give one role to different tokens."""
-    spec = subject.spec
-    seen = [
-        (item.kind, item.key, f"{item.role} is {item.content!r} here and {chosen.token!r} in {chosen.kind}")
-        for item in spec.declarations
-        if item.role
-        and item.content
-        and (chosen := spec.roles[item.role]).token != item.content
-        and chosen.kind != CHOSEN
-    ]
-    return grouped(seen, "roles differ")
+    """Two files give the same role to different tokens."""
+    occurrences = []
+    for declaration in subject.spec.declarations:
+        if not declaration.role or not declaration.content:
+            continue
+        in_force = subject.spec.roles[declaration.role]
+        if in_force.token != declaration.content and in_force.kind != CHOSEN:
+            detail = f"{declaration.role} is {declaration.content!r} here and {in_force.token!r} in {in_force.kind}"
+            occurrences.append(Occurrence(declaration.kind, declaration.key, detail))
+    return one_problem(occurrences, "The files disagree on a role")
 
 
-@rule("warning", "Make the files agree. tokenmill follows tokenizer.json; `transformers` follows the config.")
+@rule("warning", "Make the files agree. tokenmill follows tokenizer.json, but `transformers` follows the config.")
 def flags_differ_between_files(subject: Subject) -> list[Problem]:
     """Two files give a token different flags, such as `normalized` or `lstrip`."""
-    first: dict[tuple[str, str], tuple[bool, str]] = {}
-    seen = []
-    for item in subject.spec.declarations:
-        for flag, value in item.flags.items():
-            earlier, kind = first.setdefault((item.content, flag), (value, item.kind))
-            if earlier != value:
-                seen.append((item.kind, item.key, f"{flag} of {item.content!r} is {value} here, {earlier} in {kind}"))
-    return grouped(seen, "flags differ")
+    # The first declaration to state each flag, by the token and the flag.
+    first_to_state: dict[tuple[str, str], Declaration] = {}
+    occurrences = []
+    for declaration in subject.spec.declarations:
+        for flag, value in declaration.flags.items():
+            first = first_to_state.setdefault((declaration.content, flag), declaration)
+            if first.flags[flag] != value:
+                detail = f"{flag} of {declaration.content!r} is {value} here and {first.flags[flag]} in {first.kind}"
+                occurrences.append(Occurrence(declaration.kind, declaration.key, detail))
+    return one_problem(occurrences, "The files disagree on a token's flags")
 
 
-@rule("warning", 'Set "special": true on it.')
+@rule("warning", 'Set "special" to true for these tokens.')
 def role_token_not_special(subject: Subject) -> list[Problem]:
-    """A role's token has `special: false`, so other tools turn its string in any document into the
-    token. tokenmill treats it as special."""
-    roles = {role.token for role in subject.spec.roles.values()}
-    seen = [
-        (item.kind, item.key, repr(item.content))
-        for item in subject.spec.declarations
-        if item.content in roles and item.flags.get("special") is False
-    ]
-    return grouped(seen, "role tokens with special: false")
+    """A token that has a role is marked `special: false`, so other tools turn its string into that token in any
+    document. tokenmill treats it as special."""
+    role_tokens = {role.token for role in subject.spec.roles.values()}
+    occurrences = []
+    for declaration in subject.spec.declarations:
+        if declaration.content in role_tokens and declaration.flags.get("special") is False:
+            occurrences.append(Occurrence(declaration.kind, declaration.key, repr(declaration.content)))
+    return one_problem(occurrences, "These tokens have a role, but are marked as not special")
 
 
-@rule("warning", "Make them agree, or choose with encode.bos and encode.eos.")
+@rule("warning", "Make the config and the template agree, or choose with encode.bos and encode.eos.")
 def add_token_flag_contradicts_template(subject: Subject) -> list[Problem]:
-    """`add_bos_token` or `add_eos_token` says one thing and the template another. `transformers` 4
-    follows the flag, and 5 the template."""
+    """`add_bos_token` or `add_eos_token` says one thing, and the post-processor's template does another. Version 4 of
+    `transformers` follows the flag, and version 5 follows the template."""
     spec = subject.spec
-    seen = []
+    if not spec.stored:
+        return []
     pieces = template(spec.stored)
+    occurrences = []
     for role, piece in (("bos", pieces[0]), ("eos", pieces[-1])):
-        flag = spec.config.get(f"add_{role}_token")
-        adds = role in spec.roles and piece.token == spec.roles[role].token
-        if spec.stored and flag is not None and flag != adds:
-            does = "adds" if adds else "adds no"
-            detail = f"add_{role}_token is {str(flag).lower()}, and the template {does} {role.upper()}"
-            seen.append((CONFIG, f"add_{role}_token", detail))
-    return grouped(seen, "the config contradicts the template")
+        key = f"add_{role}_token"
+        config_adds_it = spec.config.get(key)
+        template_adds_it = role in spec.roles and piece.token == spec.roles[role].token
+        if config_adds_it is None or config_adds_it == template_adds_it:
+            continue
+        if config_adds_it:
+            detail = f"{key} is true, but the template adds no {role.upper()}"
+        else:
+            detail = f"{key} is false, but the template adds {role.upper()}"
+        occurrences.append(Occurrence(CONFIG, key, detail))
+    return one_problem(occurrences, "The config contradicts the template")
 
 
 @rule("warning", "For pretraining, name the token that ends a document, as in 'encode.eos_token=<|endoftext|>'.")
 def eos_is_end_of_turn(subject: Subject) -> Iterator[Problem]:
-    """EOS is a chat model's end-of-turn token, so every document would end like a turn."""
+    """EOS is the token with which a chat model ends its turn, so every document would end like a turn."""
     eos = subject.spec.roles.get("eos")
     if eos and not subject.chat and ends_a_turn(eos.token):
-        yield Problem(eos.kind, eos.key, f"EOS is the chat end-of-turn token {eos.token!r}")
+        yield Problem(eos.kind, eos.key, f"The EOS token is {eos.token!r}, which marks the end of a turn in a chat.")
 
 
-@rule("warning", "Remove the repeats. Ids count distinct tokens, so later ones are lower than their place suggests.")
+@rule("warning", "Remove the repeats. A repeat gets no id, so later tokens have lower ids than the list suggests.")
 def special_token_listed_twice(subject: Subject) -> list[Problem]:
-    """A list of special tokens holds the same one twice."""
-    listed = Counter((item.kind, item.key, item.content) for item in subject.spec.declarations)
-    return grouped([(kind, key, repr(token)) for (kind, key, token), n in listed.items() if n > 1], "listed twice")
+    """A list of special tokens has the same token twice."""
+    counts = Counter(
+        Occurrence(declaration.kind, declaration.key, repr(declaration.content))
+        for declaration in subject.spec.declarations
+    )
+    repeated = [occurrence for occurrence, count in counts.items() if count > 1]
+    return one_problem(repeated, "These tokens are listed twice")
 
 
 @rule("warning", "Assign the token to its role in tokenizer_config.json, if that is what it is for.")
 def role_lookalike_unassigned(subject: Subject) -> list[Problem]:
-    """A token is named like a role's, such as `<|unk|>`, while that role is empty or shares a token."""
+    """A token is named after a role, as `<|unk|>` is, but that role has no token, or shares one with another role."""
     spec = subject.spec
-    seen = []
-    holders = Counter(role.token for role in spec.roles.values())
-    idle = [text for text, token in spec.declared.items() if token["special"] and text not in holders]
+    role_counts = Counter(role.token for role in spec.roles.values())
+    special = [content for content, token in spec.declared.items() if token["special"]]
+    without_role = [content for content in special if content not in role_counts]
+    # Point the user to the file in which this tokenizer names its roles.
+    kind = SPECIAL_MAP if spec.files.data(SPECIAL_MAP) and not spec.config else CONFIG
+
+    occurrences = []
     for role in ROLES:
-        held = spec.roles[role].token if role in spec.roles else None
         if role in spec.files.chosen_roles:
             continue
-        if held is None or (holders[held] > 1 and not lookalikes(role, [held])):
-            kind = CONFIG if spec.config or not spec.files.data(SPECIAL_MAP) else SPECIAL_MAP
-            for token in lookalikes(role, idle)[:1]:
-                seen.append((kind, f"{role}_token", f"{token!r} ({role} is {repr(held) if held else 'not set'})"))
-    return grouped(seen, "tokens that look like a role's and do not have it")
+        current = spec.roles[role].token if role in spec.roles else None
+        # A token suits its role if it has no other, or is named after this one.
+        if current is not None and (role_counts[current] == 1 or lookalikes(role, [current])):
+            continue
+        if candidates := lookalikes(role, without_role):
+            shown = repr(current) if current else "not set"
+            occurrences.append(Occurrence(kind, f"{role}_token", f"{candidates[0]!r} ({role} is {shown})"))
+    return one_problem(occurrences, "These tokens are named after a role that they do not have")
 
 
 @rule("info", "Mask padding by position, not by id, or the model never learns to end a document.")
 def pad_is_eos(subject: Subject) -> Iterator[Problem]:
-    """Pad and EOS are one token."""
-    return _shared(subject.spec, "pad", "eos")
+    """Pad and EOS are the same token."""
+    return _report_shared_token(subject.spec, "pad", "eos")
 
 
-@rule("info", "Nothing to do, unless your training code tells a start from an end by id.")
+@rule("info", "There is nothing to do, unless your training code tells a start from an end by its id.")
 def bos_is_eos(subject: Subject) -> Iterator[Problem]:
-    """BOS and EOS are one token."""
-    return _shared(subject.spec, "bos", "eos")
+    """BOS and EOS are the same token."""
+    return _report_shared_token(subject.spec, "bos", "eos")
+
+
+def _share_a_token(spec: Spec, role: str, other: str) -> bool:
+    return role in spec.roles and other in spec.roles and spec.roles[role].token == spec.roles[other].token
+
+
+def _report_shared_token(spec: Spec, role: str, other: str) -> Iterator[Problem]:
+    if _share_a_token(spec, role, other):
+        assigned = spec.roles[role]
+        yield Problem(assigned.kind, assigned.key, f"The {role} and {other} tokens are both {assigned.token!r}.")

@@ -1,4 +1,12 @@
-"""Find a tokenizer's JSON files and read them. No code of the tokenizer's is ever fetched or run."""
+"""Find a tokenizer's files, and read them as JSON.
+
+A tokenizer can be a folder, a single file, a repository on the Hugging Face Hub, or one of our presets. Each file is
+filed under its *kind*, which is the name that such a file usually has, such as "tokenizer.json". A file with another
+name is recognized by its content.
+
+A damaged file raises no error here. Its `problem` is recorded, so that validation can report all faults in one go.
+Only JSON and Jinja files are fetched from the Hub, and no code that comes with a tokenizer is ever run.
+"""
 
 import json
 import re
@@ -13,72 +21,82 @@ from pipeline.errors import ConfigError, TokenizerError, some
 from pipeline.remote import patiently
 
 Json = dict[str, Any]
-TOKENIZER = "tokenizer.json"
-CONFIG = "tokenizer_config.json"
-SPECIAL_MAP = "special_tokens_map.json"
-ADDED = "added_tokens.json"
-MODEL = "config.json"
-GENERATION = "generation_config.json"
+
+# The kinds of file.
+TOKENIZER = "tokenizer.json"  # the vocabulary, the added tokens and the steps
+CONFIG = "tokenizer_config.json"  # the roles, and settings for `transformers`
+SPECIAL_MAP = "special_tokens_map.json"  # an older home of the roles
+ADDED = "added_tokens.json"  # an older list of the added tokens' ids
+MODEL = "config.json"  # the language model's settings, with `vocab_size` and the ids of some roles
+GENERATION = "generation_config.json"  # the ids that start and stop generation
 KINDS = (TOKENIZER, CONFIG, SPECIAL_MAP, ADDED, MODEL, GENERATION)
+
+# The file of the default chat template, and the folder of any others.
 CHAT_TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"
+# The roles of special tokens. A config assigns one with a key such as `eos_token`.
 ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
+# A larger file is not read. Real tokenizers are far smaller, so it is more likely a model's weights.
 MAX_FILE_BYTES = 256 << 20
+
+# A repository's id, such as "gpt2" or "openai-community/gpt2".
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-# Files that hold a vocabulary in another form than tokenizer.json.
-_SLOW_VOCABULARIES = re.compile(r"(\.model(\.v\d\w*)?|\.tiktoken|tekken.*\.json|vocab\.json|merges\.txt|vocab\.txt)$")
-_RANKS = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
+# The names of files that hold a vocabulary in another format than tokenizer.json.
+_OTHER_VOCABULARY = re.compile(r"(\.model(\.v\d\w*)?|\.tiktoken|tekken.*\.json|vocab\.json|merges\.txt|vocab\.txt)$")
+# A line of a tiktoken file: a token in base64, and its rank.
+_TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
+# A line of text above the opening brace, as is left when JSON is copied from a web page with its heading.
+_TITLE = re.compile(r'\s*([^\s{\["][^\r\n{]*)[\r\n]\s*(?=\{)')
+# Keys that show a file to be a tokenizer_config.json.
+_CONFIG_KEYS = {
+    "added_tokens_decoder",
+    "additional_special_tokens",
+    "model_max_length",
+    "tokenizer_class",
+    *(f"{role}_token" for role in ROLES),
+}
 
 
 @dataclass(frozen=True)
 class File:
-    """One JSON file. `data` is empty and `problem` says why, if it could not be read."""
+    """One JSON file of a tokenizer."""
 
     name: str
-    data: Json
-    problem: str | None = None
-    title: str | None = None
+    data: Json  # empty if the file could not be read
+    problem: str | None = None  # why it could not, as the rest of a sentence that starts with the file's name
+    title: str | None = None  # a line of text above the JSON, which was skipped
 
 
 @dataclass(frozen=True)
 class Files:
-    """A tokenizer's files by kind, which is the name that such a file usually has. `templates` are by path.
+    """Everything that a spec is built from."""
 
-    `slow_vocabularies` has the form of each file that needs conversion, by its name.
-    """
-
-    origin: str
+    origin: str  # the path, Hub id or preset that the user gave
     by_kind: dict[str, File]
-    slow_vocabularies: dict[str, str] = field(default_factory=dict)
+    # The vocabularies that are not a tokenizer.json, and so need converting: the format of each, by file name.
+    unconverted_vocabularies: dict[str, str] = field(default_factory=dict)
+    # The source of each chat template, by its path in the folder.
     templates: dict[str, str] = field(default_factory=dict)
+    # The tokens that the user's settings assign to roles, by role. They override the files.
     chosen_roles: dict[str, str] = field(default_factory=dict)
 
     def data(self, kind: str) -> Json:
+        """Return the content of the file of this kind, which is empty if the file is absent or unreadable."""
         return self.by_kind[kind].data if kind in self.by_kind else {}
 
     def name(self, kind: str) -> str:
+        """Return the real name of the file of this kind, or its usual name if it is absent."""
         return self.by_kind[kind].name if kind in self.by_kind else kind
 
 
-def read_preset(name: str | None) -> Files:
-    presets = {path.stem: path for path in sorted((CONF_DIR / "presets").glob("*.json"))}
-    if name not in presets:
-        raise ConfigError(
-            f"There is no tokenizer preset named {name}.", f"Choose one of {', '.join(presets)}, or set tokenizer.path."
-        )
-    template = presets[name].with_suffix(".jinja")
-    templates = {CHAT_TEMPLATE: template.read_text("utf-8")} if template.exists() else {}
-    return replace(_read_one(presets[name], origin=name), templates=templates)
-
-
 def read_files(location: str, revision: str | None = None) -> Files:
-    """Read a folder, a single file or a Hub repository."""
+    """Read a tokenizer from a folder, a single file or a Hub repository. `revision` applies only to the last."""
     path = Path(location).expanduser()
     if path.is_dir():
         return _read_folder(path, location)
     if path.is_file():
-        return _read_one(path, location)
-    if any(location == preset.stem for preset in (CONF_DIR / "presets").glob("*.json")):
+        return _read_single_file(path, location)
+    if location in _preset_paths():
         raise TokenizerError(f"{location} is a preset, not a path.", f"Write tokenizer={location}.")
     if _HUB_ID.fullmatch(location) and not location.endswith((".json", ".model")):
         return _read_folder(_download(location, revision), location)
@@ -88,16 +106,34 @@ def read_files(location: str, revision: str | None = None) -> Files:
     )
 
 
+def read_preset(name: str | None) -> Files:
+    """Read one of the tokenizers in conf/presets, with its chat template if it has one."""
+    presets = _preset_paths()
+    if name not in presets:
+        raise ConfigError(
+            f"There is no tokenizer preset named {name}.", f"Choose one of {', '.join(presets)}, or set tokenizer.path."
+        )
+    template = presets[name].with_suffix(".jinja")
+    templates = {CHAT_TEMPLATE: template.read_text("utf-8")} if template.exists() else {}
+    return replace(_read_single_file(presets[name], origin=name), templates=templates)
+
+
+def _preset_paths() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((CONF_DIR / "presets").glob("*.json"))}
+
+
 def _download(repo: str, revision: str | None) -> Path:
+    """Fetch a repository's tokenizer files into the Hub's cache, and return their folder."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    patterns = [*KINDS, CHAT_TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja"]
     try:
         with disable_progress_bars():
-            patterns = [*KINDS, CHAT_TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja"]
             folder = patiently(lambda: snapshot_download(repo, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the Hub client passes on its HTTP library's errors
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+        lines = str(error).strip().splitlines()
+        reason = lines[0][:200] if lines else type(error).__name__
         raise TokenizerError(
             f"The tokenizer {repo} is not a local path, and could not be fetched from the Hub: {reason}",
             "Check the name, tokenizer.revision, your network and HF_TOKEN, or give a local folder.",
@@ -106,65 +142,88 @@ def _download(repo: str, revision: str | None) -> Path:
 
 
 def _read_folder(folder: Path, origin: str) -> Files:
-    present = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.is_file()}
-    found = {kind: _read_json(present[kind]) for kind in KINDS if kind in present}
-    slow = {path.name: _form_of(path) for name, path in present.items() if _SLOW_VOCABULARIES.search(name)}
-    if TOKENIZER not in found:
-        renamed = [
-            _read_json(path)
-            for name, path in present.items()
-            if name.endswith(".json") and name not in KINDS and path.name not in slow
-        ]
+    # Names are compared in lower case, so that Tokenizer.JSON is found too.
+    paths = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.is_file()}
+    by_kind = {kind: _read_json(paths[kind]) for kind in KINDS if kind in paths}
+    unconverted = {path.name: _format_of(path) for name, path in paths.items() if _OTHER_VOCABULARY.search(name)}
+
+    if TOKENIZER not in by_kind:
+        other_files = []
+        for name, path in paths.items():
+            if name.endswith(".json") and name not in KINDS and path.name not in unconverted:
+                other_files.append(_read_json(path))
         for kind in (TOKENIZER, CONFIG):
-            matches = [file for file in renamed if _kind_of(file.data) == kind]
-            if kind not in found and len(matches) > 1:
-                names = some(file.name for file in matches)
-                raise TokenizerError(f"{origin} holds several tokenizers: {names}.", "Name the file to use.")
-            if matches:
-                found.setdefault(kind, matches[0])
-    if not found and not slow:
+            if kind not in by_kind and (file := _find_by_content(other_files, kind, origin)):
+                by_kind[kind] = file
+
+    if not by_kind and not unconverted:
         raise TokenizerError(
-            f"{origin} holds no tokenizer files.", f"Expected {TOKENIZER} or {CONFIG} directly inside it."
+            f"{origin} holds no tokenizer files.", f"Give a folder that has {TOKENIZER} or {CONFIG} directly inside it."
         )
-    templates = {CHAT_TEMPLATE: present[CHAT_TEMPLATE]} if CHAT_TEMPLATE in present else {}
-    templates |= {f"{NAMED_TEMPLATES}/{path.name}": path for path in sorted(folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))}
-    return Files(origin, found, slow, {name: path.read_text("utf-8", "replace") for name, path in templates.items()})
+
+    template_paths = {CHAT_TEMPLATE: paths[CHAT_TEMPLATE]} if CHAT_TEMPLATE in paths else {}
+    for path in sorted(folder.glob(f"{NAMED_TEMPLATES}/*.jinja")):
+        template_paths[f"{NAMED_TEMPLATES}/{path.name}"] = path
+    templates = {name: path.read_text("utf-8", "replace") for name, path in template_paths.items()}
+    return Files(origin, by_kind, unconverted, templates)
 
 
-def _read_one(path: Path, origin: str) -> Files:
+def _find_by_content(files: list[File], kind: str, origin: str) -> File | None:
+    """Return the file whose content is of this kind, if there is one. Several are an error."""
+    matches = [file for file in files if _kind_of(file.data) == kind]
+    if len(matches) > 1:
+        names = some(file.name for file in matches)
+        raise TokenizerError(f"{origin} holds several tokenizers: {names}.", "Give the path of the file to use.")
+    return matches[0] if matches else None
+
+
+def _read_single_file(path: Path, origin: str) -> Files:
     file = _read_json(path)
-    kind = _kind_of(file.data) or (path.name if path.name in KINDS else None)
-    if kind is None and (_SLOW_VOCABULARIES.search(path.name.lower()) or {"config", "vocab"} <= file.data.keys()):
-        return Files(origin, {}, {path.name: "tekken" if "config" in file.data else _form_of(path)})
-    if kind is None and file.problem is None:
+    kind = _kind_of(file.data)
+    if kind is None and path.name in KINDS:
+        kind = path.name
+    if kind is not None:
+        return Files(origin, {kind: file})
+
+    looks_like_tekken = {"config", "vocab"} <= file.data.keys()
+    if looks_like_tekken or _OTHER_VOCABULARY.search(path.name.lower()):
+        vocabulary_format = "tekken" if "config" in file.data else _format_of(path)
+        return Files(origin, {}, {path.name: vocabulary_format})
+
+    if file.problem is None:
         file = File(file.name, {}, f"is JSON, but not a tokenizer file (its keys: {some(file.data) or 'none'})")
-    return Files(origin, {kind or TOKENIZER: file})
-
-
-def _form_of(path: Path) -> str:
-    if path.suffix.lower() in (".json", ".txt"):
-        return "tekken" if "tekken" in path.name.lower() else "transformers"
-    with path.open("rb") as file:
-        return "tiktoken" if path.suffix == ".tiktoken" or _RANKS.match(file.read(200)) else "sentencepiece"
+    return Files(origin, {TOKENIZER: file})
 
 
 def _kind_of(data: Json) -> str | None:
-    role_keys = {f"{role}_token" for role in ROLES} | {"additional_special_tokens"}
-    if isinstance(data.get("model"), dict) or {"model", "added_tokens"} <= data.keys():
+    """Return the kind of file that this content belongs to, judging by its keys."""
+    keys = data.keys()
+    if isinstance(data.get("model"), dict) or {"model", "added_tokens"} <= keys:
         return TOKENIZER
-    if data.keys() & {"added_tokens_decoder", "tokenizer_class", "model_max_length", *role_keys}:
-        return CONFIG if "model_type" not in data else MODEL
-    if data.keys() & {"model_type", "architectures", "vocab_size"}:
+    if keys & _CONFIG_KEYS and "model_type" not in keys:
+        return CONFIG
+    if keys & {"model_type", "architectures", "vocab_size"}:
         return MODEL
-    if data.keys() & {"bos_token_id", "eos_token_id", "pad_token_id"}:
+    if keys & {"bos_token_id", "eos_token_id", "pad_token_id"}:
         return GENERATION
-    # A vocab.json has the same shape, and its ids start at 0.
+    # A vocab.json also maps tokens to ids, but its ids start at 0.
     if data and all(type(value) is int and value > 0 for value in data.values()):
         return ADDED
     return None
 
 
+def _format_of(path: Path) -> str:
+    """Return the format of a vocabulary that needs converting, so that validation can say how to convert it."""
+    if path.suffix.lower() in (".json", ".txt"):
+        return "tekken" if "tekken" in path.name.lower() else "transformers"
+    # A tokenizer.model is usually a SentencePiece model, but Llama 3's is a tiktoken file.
+    with path.open("rb") as file:
+        is_tiktoken = path.suffix == ".tiktoken" or _TIKTOKEN_LINE.match(file.read(200))
+    return "tiktoken" if is_tiktoken else "sentencepiece"
+
+
 def _read_json(path: Path) -> File:
+    """Read a file that should hold a JSON object. If it does not, the result's `problem` says why."""
     if path.stat().st_size > MAX_FILE_BYTES:
         return File(path.name, {}, f"is larger than the limit of {MAX_FILE_BYTES >> 20} MB")
     try:
@@ -173,8 +232,9 @@ def _read_json(path: Path) -> File:
         return File(path.name, {}, f"is not UTF-8 text (byte {error.start}); it may be UTF-16 or binary")
     if text.startswith("version https://git-lfs"):
         return File(path.name, {}, "is a Git LFS pointer, not the file: run `git lfs pull`")
-    title = re.match(r'\s*([^\s{\["][^\r\n{]*)[\r\n]\s*(?=\{)', text)
-    if title:  # keep the line count, so that a syntax error is reported on its real line
+    title = _TITLE.match(text)
+    if title:
+        # Leave empty lines in its place, so that a syntax error is reported on its real line.
         text = "\n" * title[0].count("\n") + text[title.end() :]
     try:
         data = _parse(text)
@@ -185,22 +245,33 @@ def _read_json(path: Path) -> File:
     return File(path.name, data, title=title[1] if title else None)
 
 
-def _without_parsing_merges(text: str) -> Any:
-    try:
-        top = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-        model = msgspec.json.decode(top["model"], type=dict[str, msgspec.Raw])
-        merges = msgspec.Raw(msgspec.json.format(model["merges"], indent=-1))
-    except (msgspec.ValidationError, KeyError):
-        return msgspec.json.decode(text)
-    parsed = {key: merges if key == "merges" else msgspec.json.decode(value) for key, value in model.items()}
-    return {key: parsed if key == "model" else msgspec.json.decode(value) for key, value in top.items()}
-
-
 def _parse(text: str) -> Any:
     try:
-        return _without_parsing_merges(text)
+        return _parse_all_but_merges(text)
     except msgspec.DecodeError:
-        # Python writes NaN and Infinity into config files, and its errors name the line.
+        # Python's parser accepts the NaN and Infinity that Python writes into configs, and its errors name the line.
         data = json.loads(text)
-        msgspec.json.encode(data)  # a lone surrogate raises here, and not deep inside an engine
+        # It also accepts a lone surrogate. Encoding raises for that here, and not later, deep inside an engine.
+        msgspec.json.encode(data)
         return data
+
+
+def _parse_all_but_merges(text: str) -> Any:
+    """Parse JSON, but leave `model.merges` as raw JSON, if it is there. `merges.py` says why."""
+    try:
+        raw_fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        raw_model = msgspec.json.decode(raw_fields["model"], type=dict[str, msgspec.Raw])
+        # Formatting removes the indentation, and makes a copy that does not keep the whole file in memory.
+        merges = msgspec.Raw(msgspec.json.format(raw_model["merges"], indent=-1))
+    except (msgspec.ValidationError, KeyError):
+        return msgspec.json.decode(text)
+    model = _parse_fields(raw_model, known={"merges": merges})
+    return _parse_fields(raw_fields, known={"model": model})
+
+
+def _parse_fields(raw_fields: dict[str, msgspec.Raw], known: Json) -> Json:
+    """Parse the value of each field, apart from those that are `known`. The fields keep their order."""
+    fields = {}
+    for key, raw in raw_fields.items():
+        fields[key] = known[key] if key in known else msgspec.json.decode(raw)
+    return fields

@@ -1,218 +1,225 @@
-"""The tokens that are put around each document."""
+"""Put tokens such as BOS and EOS around the ids of each document.
 
-import difflib
+Engines encode bare texts. What goes around them is the *framing*, which is decided once for a run, and then applied to
+every batch:
+
+1. `choose_framing` starts from the tokenizer's template, and adds or removes BOS and EOS as the settings say. By
+   default it adds EOS if the template lacks it, so that documents stay apart when they are packed into one row.
+2. `Framing.encode` has an engine encode a batch, and puts the tokens in. It works on whole arrays, never on one row.
+
+For example, Llama's template is `<s> A`, where A is the text, and its framing is `<s> A </s>`. If <s> is 1 and </s>
+is 2, the texts [5, 6] and [7] become the rows [1, 5, 6, 2] and [1, 7, 2].
+"""
+
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from pipeline.arrays import Ints, Ragged, offsets_of
+from pipeline.arrays import Ints, Mask, Ragged, offsets_of
 from pipeline.config import EncodeConfig
-from pipeline.errors import ConfigError, some
+from pipeline.tokenizer.chosen_tokens import with_chosen_tokens as with_chosen_tokens
 from pipeline.tokenizer.engines.reference import Engine
-from pipeline.tokenizer.files import TOKENIZER, Json
 from pipeline.tokenizer.roles import ends_a_turn
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.template import Piece, template
+from pipeline.tokenizer.template import TEXT_NAMES, Piece, split_template, template
 from pipeline.tokenizer.token_text import TokenText
 
 
-@dataclass(frozen=True)
-class ChatCounts:
-    """What the statistics need of conversations. `content` is where to look for special tokens' strings."""
-
-    events: Counter[str]
-    mask: Ints
-    content: pa.Array
-
-
-@dataclass(frozen=True)
-class Framed:
-    """The rows of a batch. `columns` has what else there is for each token, as flat as the ids.
-
-    `inserted` counts the ids that framing added. `lengths` has the length of each piece of each row, and
-    `text_pieces` says which of those are the texts.
-    """
-
-    ids: Ragged
-    text_pieces: list[int]
-    inserted: dict[int, int]
-    lengths: Ints
-    columns: dict[str, Ints] = field(default_factory=dict)
-    chat: ChatCounts | None = None
-    row_columns: dict[str, pa.Array] = field(default_factory=dict)
-
-    @cached_property
-    def texts(self) -> list[Ragged]:
-        """The ids of each text, without framing."""
-        pieces = Ragged(self.ids.values, offsets_of(self.lengths.ravel()))
-        return [pieces.take(np.arange(place, len(pieces), self.lengths.shape[1])) for place in self.text_pieces]
-
-
-@dataclass(frozen=True)
-class Framing:
-    """`eos_if_absent`: the last piece is our own EOS, which a text that ends with EOS does without.
-
-    So does one that has an id of `line_ends` after its EOS. `bos_if_absent` is the same for the first piece.
-    """
-
-    pieces: tuple[Piece, ...]
-    eos_if_absent: bool = False
-    bos_if_absent: bool = False
-    line_ends: tuple[int, ...] = ()
-
-    def describe(self) -> str:
-        """Such as `<s>(1) A </s>(2)`. Part of the recipe."""
-        words = [
-            ("AB"[piece.text] if piece.text is not None else f"{piece.token}({piece.id})")
-            + (f":{piece.type_id}" if piece.type_id else "")
-            for piece in self.pieces
-        ]
-        words[0] += "?" * self.bos_if_absent
-        return " ".join(words) + "?" * (self.eos_if_absent + bool(self.line_ends))
-
-    def in_words(self) -> str:
-        words = " ".join(piece.token or ("text", "pair")[piece.text or 0] for piece in self.pieces)
-        is_optional = self.eos_if_absent or self.bos_if_absent
-        return words + (", without doubling a token that the text has already" if is_optional else "")
-
-    @property
-    def _text_pieces(self) -> list[int]:
-        places = {piece.text: place for place, piece in enumerate(self.pieces) if piece.text is not None}
-        return [places[text] for text in sorted(places)]
-
-    def encode(self, texts: list[pa.Array], engine: Engine, dtype: str) -> Framed:
-        """Most often a row is a text and EOS, and the engine's own array can hold that."""
-        end = self.pieces[-1].id
-        if len(self.pieces) != 2 or end is None or self.eos_if_absent:
-            return self.apply(list(map(engine.encode, texts)), dtype)
-        ids = engine.encode_ended(texts[0], end)
-        lengths = np.column_stack([ids.lengths - 1, np.ones(len(ids), np.int64)])
-        return Framed(Ragged(ids.values.astype(dtype, copy=False), ids.offsets), [0], {end: len(ids)}, lengths)
-
-    def apply(self, texts: list[Ragged], dtype: str) -> Framed:
-        """Frame a batch. `texts` has the ids of every first text and, with pairs, of every second."""
-        count = len(texts[0])
-        width = len(self.pieces)
-        # All that a row is made of: each text, each piece's token, and last nothing.
-        tokens = np.array([piece.id or 0 for piece in self.pieces])
-        stock = Ragged(
-            np.concatenate([*(text.values for text in texts), tokens], dtype=dtype, casting="unsafe"),
-            offsets_of(np.concatenate([*(text.lengths for text in texts), [1] * width, [0]])),
-        )
-        order = np.empty((count, width), np.int64)
-        for place, piece in enumerate(self.pieces):
-            is_token = piece.text is None
-            order[:, place] = len(texts) * count + place if is_token else (piece.text or 0) * count + np.arange(count)
-        if self.eos_if_absent:
-            last = order[:, -2]
-            ends = stock.offsets[last + 1] - 1
-            ends -= np.isin(stock.values[ends], self.line_ends)
-            order[(ends >= stock.offsets[last]) & (stock.values[ends] == self.pieces[-1].id), -1] = len(stock) - 1
-        if self.bos_if_absent:
-            first = order[:, 1]
-            order[(stock.lengths[first] > 0) & (stock.values[stock.offsets[first]] == self.pieces[0].id), 0] = (
-                len(stock) - 1
-            )
-        pieces = stock.take(order.ravel())
-        lengths = pieces.lengths.reshape(count, width)
-        inserted: dict[int, int] = {}
-        for piece, total in zip(self.pieces, lengths.sum(axis=0).tolist(), strict=True):
-            if piece.id is not None:
-                inserted[piece.id] = inserted.get(piece.id, 0) + total
-        return Framed(Ragged(pieces.values, pieces.offsets[::width]), self._text_pieces, inserted, lengths)
-
-    def type_ids(self, framed: Framed) -> Ints:
-        types = np.array([piece.type_id for piece in self.pieces], np.uint8)
-        return np.repeat(np.tile(types, len(framed.ids)), framed.lengths.ravel())
-
-
-def choose_framing(spec: Spec, encode: EncodeConfig, *, pair: bool) -> Framing:
-    """Start from the tokenizer's template, and add or remove BOS and EOS as asked."""
+def choose_framing(spec: Spec, encode: EncodeConfig, *, pair: bool) -> "Framing":
+    """Return the framing for single texts or for pairs. `encode.bos` and `encode.eos` are True, False or "auto"."""
     pieces = template(spec.stored, pair=pair)
-    places = [place for place, piece in enumerate(pieces) if piece.text is not None] or [0]
-    head = pieces[: places[0]]
-    body = pieces[places[0] : places[-1] + 1]
-    tail = pieces[places[-1] + 1 :]
-    bos = spec.role_id("bos")
-    eos = spec.role_id("eos")
+    head, body, tail = split_template(pieces)
+    bos_id = spec.role_id("bos")
+    eos_id = spec.role_id("eos")
+    # Only in "match" mode can a text bring a BOS or EOS with it. "auto" then does not add a second one.
+    texts_may_have_tokens = encode.special_tokens == "match"
+
+    wants_bos = encode.bos is True or encode.bos_token or spec.config.get("add_bos_token")
     if encode.bos is False:
-        head = _without(head, bos)
-    elif (encode.bos is True or encode.bos_token or spec.config.get("add_bos_token")) and _lacks(head, bos):
-        head = [Piece(pieces[0].type_id, token=spec.roles["bos"].token, id=bos), *head]
+        head = _without(head, bos_id)
+    elif wants_bos and _lacks(head, bos_id):
+        head = [Piece(pieces[0].type_id, token=spec.roles["bos"].token, id=bos_id), *head]
+    head_is_only_bos = [piece.id for piece in head] == [bos_id]
+    bos_if_absent = encode.bos == "auto" and texts_may_have_tokens and head_is_only_bos
+
     eos_if_absent = False
     if encode.eos is False:
-        tail = _without(tail, eos)
-    elif _lacks(tail, eos):
-        eos_if_absent = encode.eos == "auto" and encode.special_tokens == "match" and not tail
-        tail = [*tail, Piece(pieces[-1].type_id, token=spec.roles["eos"].token, id=eos)]
-    bos_if_absent = encode.bos == "auto" and encode.special_tokens == "match" and [piece.id for piece in head] == [bos]
-    line_ends: tuple[int, ...] = ()
-    if eos_if_absent and ends_a_turn(spec.roles["eos"].token):  # chat templates write a line break after it
-        line_ends = tuple(id for id, text in TokenText.of_spec(spec).whitespace.items() if text in ("\n", "\r\n"))
-    return Framing((*head, *body, *tail), eos_if_absent, bos_if_absent, line_ends)
+        tail = _without(tail, eos_id)
+    elif _lacks(tail, eos_id):
+        eos_if_absent = encode.eos == "auto" and texts_may_have_tokens and not tail
+        tail = [*tail, Piece(pieces[-1].type_id, token=spec.roles["eos"].token, id=eos_id)]
+
+    line_break_ids: tuple[int, ...] = ()
+    if eos_if_absent and ends_a_turn(spec.roles["eos"].token):
+        whitespace = TokenText.of_spec(spec).whitespace
+        line_break_ids = tuple(id for id, text in whitespace.items() if text in ("\n", "\r\n"))
+    return Framing((*head, *body, *tail), eos_if_absent, bos_if_absent, line_break_ids)
 
 
 def _lacks(pieces: list[Piece], id: int | None) -> bool:
+    """Return whether the tokenizer has such a token, and the pieces do not."""
     return id is not None and all(piece.id != id for piece in pieces)
 
 
 def _without(pieces: list[Piece], id: int | None) -> list[Piece]:
-    """Where the role's token is not in the template, what is there plays its part ([CLS], [SEP])."""
-    kept = [piece for piece in pieces if piece.id != id]
-    return kept if len(kept) < len(pieces) else []
+    """Return the head or tail of a template without its BOS or EOS.
+
+    If that token is not there, the tokens that are there do its job, as BERT's [CLS] and [SEP] do. So they all go.
+    """
+    if any(piece.id == id for piece in pieces):
+        return [piece for piece in pieces if piece.id != id]
+    return []
 
 
-def with_chosen_tokens(spec: Spec, encode: EncodeConfig) -> Spec:
-    chosen = {
-        role: token for role, token in (("bos", encode.bos_token), ("eos", encode.eos_token)) if token is not None
-    }
-    chosen = {
-        role: token for role, token in chosen.items() if role not in spec.roles or spec.roles[role].token != token
-    }
-    if not chosen or spec.mistyped or any(file.problem for file in spec.files.by_kind.values()):
-        return spec
-    ids = spec.model_vocab | {content: token["id"] for content, token in spec.declared.items()}
-    for role, token in chosen.items():
-        if token not in ids:
-            near = difflib.get_close_matches(token, list(spec.declared), n=5, cutoff=0)
-            raise ConfigError(
-                f"encode.{role}_token={token} is not a token of {spec.files.origin}.",
-                f"Give a token's exact string, such as {some(near)}." if near else "It has no special tokens.",
-            )
-    forms = {"single": template(spec.stored), "pair": template(spec.stored, pair=True)}
-    swaps = {}
-    for role, edge in (("bos", 0), ("eos", -1)):
-        if role in chosen and forms["single"][edge].token is not None:
-            swaps[role] = Piece(0, token=chosen[role], id=ids[chosen[role]])
-    by_kind = dict(spec.files.by_kind)
-    if swaps:
-        processor = _processor({name: _swapped(pieces, forms["single"], swaps) for name, pieces in forms.items()})
-        by_kind[TOKENIZER] = replace(by_kind[TOKENIZER], data=spec.stored | {"post_processor": processor})
-    return Spec.merge(replace(spec.files, by_kind=by_kind, chosen_roles=chosen))
+@dataclass(frozen=True)
+class ChatCounts:
+    """What the statistics need to know about a batch of conversations, besides its ids."""
+
+    events: Counter[str]  # how often each thing that the statistics count has happened, by its name
+    mask: Ints  # the loss mask, with one value for each token
+    content: pa.Array  # for each row, the text in which to look for the strings of special tokens
 
 
-def _swapped(pieces: list[Piece], single: list[Piece], swaps: dict[str, Piece]) -> list[Piece]:
-    """What the template puts first, or last, plays the role. It is replaced at that end."""
-    pieces = list(pieces)
-    for role, edge in (("bos", 0), ("eos", -1)):
-        if role in swaps and pieces[edge].token == single[edge].token:
-            pieces[edge] = replace(swaps[role], type_id=pieces[edge].type_id)
-    return pieces
+@dataclass(frozen=True)
+class Framed:
+    """The finished rows of a batch. Framing fills in the first four fields, and an encoder may add the others."""
+
+    ids: Ragged
+    text_pieces: list[int]  # the index of each text among the pieces of the framing
+    inserted: dict[int, int]  # how many times framing added each id
+    lengths: Ints  # lengths[row, piece] is the number of ids that this piece has in this row
+    columns: dict[str, Ints] = field(default_factory=dict)  # further columns with a value for each of `ids.values`
+    chat: ChatCounts | None = None
+    row_columns: dict[str, pa.Array] = field(default_factory=dict)  # further columns with a value for each row
+
+    @cached_property
+    def texts(self) -> list[Ragged]:
+        """The ids without framing: those of every row's first text and, for pairs, those of every second one."""
+        pieces = Ragged(self.ids.values, offsets_of(self.lengths.ravel()))
+        pieces_per_row = self.lengths.shape[1]
+        return [pieces.take(np.arange(index, len(pieces), pieces_per_row)) for index in self.text_pieces]
 
 
-def _processor(forms: dict[str, list[Piece]]) -> Json:
-    def item(piece: Piece) -> Json:
-        kind, name = ("SpecialToken", piece.token) if piece.text is None else ("Sequence", "AB"[piece.text])
-        return {kind: {"id": name, "type_id": piece.type_id}}
+@dataclass(frozen=True)
+class Framing:
+    """The pieces that make up each row, in order: texts and single tokens."""
 
-    tokens = {
-        p.token: {"id": p.token, "ids": [p.id], "tokens": [p.token]} for form in forms.values() for p in form if p.token
-    }
-    return {
-        "type": "TemplateProcessing",
-        **{name: list(map(item, form)) for name, form in forms.items()},
-        "special_tokens": tokens,
-    }
+    pieces: tuple[Piece, ...]
+    # The last piece is EOS, and is left out where the text ends with EOS already.
+    eos_if_absent: bool = False
+    # The first piece is BOS, and is left out where the text starts with BOS already.
+    bos_if_absent: bool = False
+    # A text also counts as ending with EOS if one of these ids follows that, as the "\n" of "<|im_end|>\n" does.
+    line_break_ids: tuple[int, ...] = ()
+
+    def encode(self, texts: list[pa.Array], engine: Engine, dtype: str) -> Framed:
+        """Encode and frame a batch. `texts` has the column of first texts and, for pairs, that of second ones."""
+        end_id = self.pieces[-1].id
+        if len(self.pieces) != 2 or end_id is None or self.eos_if_absent:
+            return self.apply([engine.encode(column) for column in texts], dtype)
+        # The usual framing is a text and EOS. The engine can add that one id without copying the others.
+        ids = engine.encode_ended(texts[0], end_id)
+        return Framed(
+            Ragged(ids.values.astype(dtype, copy=False), ids.offsets),
+            text_pieces=[0],
+            inserted={end_id: len(ids)},
+            lengths=np.column_stack([ids.lengths - 1, np.ones(len(ids), np.int64)]),
+        )
+
+    def apply(self, texts: list[Ragged], dtype: str) -> Framed:
+        """Frame a batch that is encoded already. `texts` has the ids of the first texts, and of any second ones.
+
+        Everything that a row can contain is put into one table, and a single `take` then copies its entries into
+        place. For `<s> A </s>` and the texts [5, 6] and [7], with a placeholder for the piece A:
+
+            table     0: [5, 6]   1: [7]   2: [<s>]   3: [placeholder]   4: [</s>]   5: []
+            choices   [[2, 0, 4], [2, 1, 4]]
+
+        The empty last entry is chosen for a BOS or EOS that is left out.
+        """
+        row_count = len(texts[0])
+        pieces_per_row = len(self.pieces)
+        table = self._table(texts, dtype)
+        first_token_entry = len(texts) * row_count
+        empty_entry = len(table) - 1
+
+        choices = np.empty((row_count, pieces_per_row), np.int64)
+        for index, piece in enumerate(self.pieces):
+            if piece.text is None:
+                choices[:, index] = first_token_entry + index
+            else:
+                choices[:, index] = piece.text * row_count + np.arange(row_count)
+        if self.eos_if_absent:
+            choices[self._ends_with_eos(table, choices[:, -2]), -1] = empty_entry
+        if self.bos_if_absent:
+            choices[self._starts_with_bos(table, choices[:, 1]), 0] = empty_entry
+
+        chosen = table.take(choices.ravel())
+        rows = Ragged(chosen.values, chosen.offsets[::pieces_per_row])
+        lengths = chosen.lengths.reshape(row_count, pieces_per_row)
+        return Framed(rows, self._text_pieces(), self._count_inserted(lengths), lengths)
+
+    def type_ids(self, framed: Framed) -> Ints:
+        """Return the type id of every token of the batch, which is that of the piece that the token belongs to."""
+        piece_types = np.array([piece.type_id for piece in self.pieces], np.uint8)
+        return np.repeat(np.tile(piece_types, len(framed.ids)), framed.lengths.ravel())
+
+    def describe(self) -> str:
+        """Return the framing in short, such as `<s>(1) A </s>(2)`. This is part of the recipe, so it must not change.
+
+        ":1" after a piece is its type id. "?" marks a token that may be left out, and "??" one with `line_break_ids`.
+        """
+        words = []
+        for piece in self.pieces:
+            word = f"{piece.token}({piece.id})" if piece.text is None else TEXT_NAMES[piece.text]
+            words.append(f"{word}:{piece.type_id}" if piece.type_id else word)
+        if self.bos_if_absent:
+            words[0] += "?"
+        if self.eos_if_absent:
+            words[-1] += "?"
+        if self.line_break_ids:
+            words[-1] += "?"
+        return " ".join(words)
+
+    def in_words(self) -> str:
+        """Return the framing as the log shows it to the user, such as `<s> text </s>`."""
+        words = []
+        for piece in self.pieces:
+            words.append(piece.token or ("pair" if piece.text else "text"))
+        if self.eos_if_absent or self.bos_if_absent:
+            return " ".join(words) + ", without doubling a token that the text has already"
+        return " ".join(words)
+
+    def _table(self, texts: list[Ragged], dtype: str) -> Ragged:
+        """Return the table for `apply`: every text, then one id for each piece, and last an empty entry."""
+        piece_ids = np.array([piece.id or 0 for piece in self.pieces])
+        values = np.concatenate([*(text.values for text in texts), piece_ids], dtype=dtype, casting="unsafe")
+        lengths = np.concatenate([*(text.lengths for text in texts), [1] * len(self.pieces), [0]])
+        return Ragged(values, offsets_of(lengths))
+
+    def _ends_with_eos(self, table: Ragged, entries: Ints) -> Mask:
+        last_offsets = table.offsets[entries + 1] - 1
+        last_offsets -= np.isin(table.values[last_offsets], self.line_break_ids)  # step back over one line break
+        is_inside_entry = last_offsets >= table.offsets[entries]
+        ends_with_eos: Mask = is_inside_entry & (table.values[last_offsets] == self.pieces[-1].id)
+        return ends_with_eos
+
+    def _starts_with_bos(self, table: Ragged, entries: Ints) -> Mask:
+        first_ids = table.values[table.offsets[entries]]
+        starts_with_bos: Mask = (table.lengths[entries] > 0) & (first_ids == self.pieces[0].id)
+        return starts_with_bos
+
+    def _text_pieces(self) -> list[int]:
+        """Return the index of the first text's piece, and then that of the second's, whichever comes first in a row."""
+        index_of_text = {piece.text: index for index, piece in enumerate(self.pieces) if piece.text is not None}
+        return [index_of_text[text] for text in sorted(index_of_text)]
+
+    def _count_inserted(self, lengths: Ints) -> dict[int, int]:
+        inserted: dict[int, int] = {}
+        for piece, total in zip(self.pieces, lengths.sum(axis=0).tolist(), strict=True):
+            if piece.id is not None:
+                inserted[piece.id] = inserted.get(piece.id, 0) + total
+        return inserted

@@ -1,8 +1,11 @@
-"""Awkward texts for checking how a tokenizer behaves.
+"""The probes: short test texts that show how a tokenizer treats whitespace and each script.
 
-Their ids are hashed into the recipe, so changing one makes every existing output ask for a rebuild.
+The rules encode and decode them to see what a tokenizer loses, and a fast engine must get their ids right before it is
+used. Their ids are also hashed into the recipe of an output, to notice a library that begins to encode differently.
+So changing a probe makes every existing output ask for a rebuild.
 """
 
+# The keys are the words by which a finding names the probe.
 WHITESPACE_PROBES = {
     "spaces between words": "one two",
     "runs of spaces": "one  two     three",

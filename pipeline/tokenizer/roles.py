@@ -1,15 +1,31 @@
-"""What the files say about added tokens, and which token is BOS, EOS, pad and so on."""
+"""Decide which token has which role: BOS, EOS, unk, pad and so on.
+
+A recent tokenizer names its roles in tokenizer_config.json. Old ones, such as GPT-2's and BERT's, name none, because a
+Python class in `transformers` supplied them. We run no such class, so each role goes to the first token that one of
+these sources offers:
+
+1. A key of the tokenizer's configs, such as `eos_token`.
+2. For unk, the model in tokenizer.json.
+3. An id in the language model's configs, such as `eos_token_id`.
+4. The tokens at the two ends of the template.
+5. A special token with the usual name, such as `<pad>`.
+
+If the configs name any role, we take it that they left the others out on purpose. Only unk is then taken from
+source 2, and EOS, which every document needs, from source 3.
+"""
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
-from pipeline.tokenizer.files import ADDED, CONFIG, GENERATION, MODEL, ROLES, SPECIAL_MAP, TOKENIZER, Files, Json
+from pipeline.tokenizer.declarations import Declaration
+from pipeline.tokenizer.files import GENERATION, MODEL, ROLES, TOKENIZER, Files, Json
 from pipeline.tokenizer.template import steps, template
 
-FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# The usual names of each role's token, without brackets, the most telling first.
-_NAMES = {
+# Takes the place of the kind of file in a role that the user chose. Findings show it as their location.
+CHOSEN = "your settings"
+
+# The usual names of each role's token, in lower case and without `_NAME_PUNCTUATION`. The surest come first.
+_USUAL_NAMES = {
     "bos": ("bos", "s", "startoftext", "beginoftext", "beginofsentence", "bostoken"),
     "eos": ("eos", "/s", "endoftext", "endofsentence", "eostoken"),
     "unk": ("unk",),
@@ -18,150 +34,101 @@ _NAMES = {
     "cls": ("cls",),
     "mask": ("mask",),
 }
-# In just this spelling these frame a text. Elsewhere `eot` is the end of a turn.
+_NAME_PUNCTUATION = re.compile(r"[<>\[\]|｜▁_ ]")
+# Names that suggest a role only when written just so. In any other form, "eot" means the end of a chat turn.
 _EXACT_NAMES = {"bos": "<SOS>", "eos": "<EOT>"}
+# The names with which chat models end a turn, such as <|im_end|> and <|eot_id|>.
 _END_OF_TURN = re.compile(r"im_end|eot|end_?of_?turn|\|(end|return|call|eom_id)\||<turn\|>", re.IGNORECASE)
-# The kind of "file" of a role that the user chose.
-CHOSEN = "your settings"
-
-
-@dataclass(frozen=True)
-class Declaration:
-    """One mention of a token. `flags` holds only those that the file states."""
-
-    content: str
-    kind: str
-    key: str
-    id: int | None
-    flags: dict[str, bool]
-    role: str | None = None
-    named_special: bool = False
-
-
-def declarations(files: Files) -> list[Declaration]:
-    """Every mention, with the files in order of authority."""
-    found = [
-        _declare(token, TOKENIZER, "added_tokens", id=token["id"])
-        for token in files.data(TOKENIZER).get("added_tokens") or []
-    ]
-    found += [
-        _declare(token, CONFIG, "added_tokens_decoder", id=int(id))
-        for id, token in (files.data(CONFIG).get("added_tokens_decoder") or {}).items()
-    ]
-    found += [_declare(content, ADDED, content, id=id) for content, id in files.data(ADDED).items()]
-    for kind in (CONFIG, SPECIAL_MAP):
-        data = files.data(kind)
-        for key in ("additional_special_tokens", "extra_special_tokens"):
-            listed = data.get(key) or []
-            tokens = listed.values() if isinstance(listed, dict) else listed
-            found += [_declare(token, kind, key) for token in tokens]
-        for role in ROLES:
-            if data.get(f"{role}_token") is not None:
-                found.append(_declare(data[f"{role}_token"], kind, f"{role}_token", role=role))
-    return found
-
-
-def _declare(token: Any, kind: str, key: str, id: int | None = None, role: str | None = None) -> Declaration:
-    fields = token if isinstance(token, dict) else {"content": token}
-    flags = {flag: fields[flag] for flag in FLAGS if flag in fields}
-    return Declaration(fields["content"], kind, key, id, flags, role, named_special=id is None)
-
-
-def added_tokens(found: list[Declaration]) -> dict[str, Json]:
-    """One tokenizer.json entry for each token, by content. The id is None where no file gives one.
-
-    The first file to state a flag wins. A token that a config names as special is special, as it
-    is in `transformers`: otherwise its string in a document would always become the token.
-    """
-    stated: dict[str, Json] = {}
-    named = {item.content for item in found if item.named_special}
-    for item in found:
-        if item.content:
-            entry = stated.setdefault(item.content, {"id": item.id})
-            for flag, value in item.flags.items():
-                entry.setdefault(flag, value)
-    tokens = {}
-    for content, entry in stated.items():
-        special = content in named or entry.get("special", False)
-        defaults = dict.fromkeys(FLAGS, False) | {"normalized": not special}
-        tokens[content] = {"id": None, "content": content} | defaults | entry | {"special": special}
-    return tokens
 
 
 @dataclass(frozen=True)
 class Role:
-    """A role's token, and the file and key that gave it the role."""
+    """The token that has a role, with the kind of file and the key that gave it the role."""
 
     token: str
     kind: str
     key: str
 
 
-def lookalikes(role: str, tokens: list[str]) -> list[str]:
-    """The tokens whose name suggests the role, the likeliest first."""
-    bare = {token: re.sub(r"[<>\[\]|｜▁_ ]", "", token).lower() for token in tokens if token[0] in "<["}
-    found = [token for name in _NAMES[role] for token in bare if bare[token] == name]
-    return found + [token for token in tokens if token == _EXACT_NAMES.get(role)]
-
-
-def ends_a_turn(token: str) -> bool:
-    return token != _EXACT_NAMES["eos"] and _END_OF_TURN.search(token) is not None
-
-
-def model_unk(tokenizer: Json) -> str | None:
-    """The token that the model gives for text that it cannot spell."""
-    model = tokenizer.get("model", {})
-    vocab = model.get("vocab")
-    index = model.get("unk_id")
-    if isinstance(vocab, list):
-        return vocab[index][0] if index is not None and index < len(vocab) else None
-    return model.get("unk_token") or None
-
-
-def resolve_roles(files: Files, found: list[Declaration], added: dict[str, Json]) -> dict[str, Role]:
-    """Roles as the configs name them.
-
-    Old repositories name none, because a Python class supplied them. Then they come from the
-    model config's ids, the template and, last, the tokens' usual names.
-    """
+def resolve_roles(files: Files, declarations: list[Declaration], declared: dict[str, Json]) -> dict[str, Role]:
+    """Return each role that has a token, in the order of ROLES. `declared` is the declarations, merged by token."""
     roles: dict[str, Role] = {}
-    for item in found:
-        if item.role and item.content:
-            roles.setdefault(item.role, Role(item.content, item.kind, item.key))
-    named = bool(roles)
+    for declaration in declarations:
+        if declaration.role and declaration.content:
+            roles.setdefault(declaration.role, Role(declaration.content, declaration.kind, declaration.key))
+    configs_name_roles = bool(roles)
+
     tokenizer = files.data(TOKENIZER)
     unk = model_unk(tokenizer)
     vocab = tokenizer.get("model", {}).get("vocab", {})
-    if unk and (isinstance(vocab, list) or unk in vocab or unk in added):
+    # A Unigram model, whose vocabulary is a list, names its unk by id. Any other may name one that does not exist.
+    if unk and (isinstance(vocab, list) or unk in vocab or unk in declared):
         roles.setdefault("unk", Role(unk, TOKENIZER, "model"))
-    special = {token["id"]: content for content, token in added.items() if token["special"]}
-    special.pop(None, None)
-    for role in ("bos", "eos", "pad") if not named else ("eos",):
+
+    special_by_id = {token["id"]: content for content, token in declared.items() if token["special"]}
+    special_by_id.pop(None, None)
+    roles_to_find_by_id = ("eos",) if configs_name_roles else ("bos", "eos", "pad")
+    for role in roles_to_find_by_id:
         for kind in (MODEL, GENERATION):
             ids = config_ids(files, kind, role)
-            if ids and ids[0] in special:
-                roles.setdefault(role, Role(special[ids[0]], kind, f"{role}_token_id"))
-    if not named:
-        for role, token in _template_roles(tokenizer).items():
+            if ids and ids[0] in special_by_id:
+                roles.setdefault(role, Role(special_by_id[ids[0]], kind, f"{role}_token_id"))
+
+    if not configs_name_roles:
+        for role, token in _roles_in_template(tokenizer).items():
             roles.setdefault(role, Role(token, TOKENIZER, "post_processor"))
         for role in ROLES:
-            for token in lookalikes(role, list(special.values())):
+            for token in lookalikes(role, list(special_by_id.values())):
                 roles.setdefault(role, Role(token, TOKENIZER, "added_tokens"))
     return {role: roles[role] for role in ROLES if role in roles}
 
 
+def model_unk(tokenizer: Json) -> str | None:
+    """Return the token that the model of a tokenizer.json gives for text that its vocabulary does not cover."""
+    model = tokenizer.get("model", {})
+    vocab = model.get("vocab")
+    if not isinstance(vocab, list):
+        return model.get("unk_token") or None
+    unk_id = model.get("unk_id")
+    if unk_id is None or unk_id >= len(vocab):
+        return None
+    token, _score = vocab[unk_id]
+    return str(token)
+
+
 def config_ids(files: Files, kind: str, role: str) -> list[int]:
-    """The ids that a model or generation config gives for a role. Old configs use -1 for none."""
+    """Return the ids that config.json or generation_config.json gives for a role. Old configs write -1 for none."""
     value = files.data(kind).get(f"{role}_token_id")
-    return [id for id in (value if isinstance(value, list) else [value]) if id is not None and id >= 0]
+    ids = value if isinstance(value, list) else [value]
+    return [id for id in ids if id is not None and id >= 0]
 
 
-def _template_roles(tokenizer: Json) -> dict[str, str]:
+def lookalikes(role: str, tokens: list[str]) -> list[str]:
+    """Return the tokens whose name suggests the role, as `<|end_of_text|>` suggests EOS. The likeliest comes first."""
+    bare_names = {token: _NAME_PUNCTUATION.sub("", token).lower() for token in tokens if token[0] in "<["}
+    found = []
+    for usual_name in _USUAL_NAMES[role]:
+        found += [token for token, bare_name in bare_names.items() if bare_name == usual_name]
+    return found + [token for token in tokens if token == _EXACT_NAMES.get(role)]
+
+
+def ends_a_turn(token: str) -> bool:
+    """Return whether a token's name says that it ends a turn of a chat, and not a document."""
+    return token != _EXACT_NAMES["eos"] and _END_OF_TURN.search(token) is not None
+
+
+def _roles_in_template(tokenizer: Json) -> dict[str, str]:
+    """Return the roles that the template implies: it starts with BOS or CLS, and ends with EOS or SEP."""
     roles = {}
     pieces = template(tokenizer)
-    for token, marker, framing in ((pieces[0].token, "cls", "bos"), (pieces[-1].token, "sep", "eos")):
-        if token:
-            roles[marker if lookalikes(marker, [token]) else framing] = token
+    if first := pieces[0].token:
+        roles["cls" if lookalikes("cls", [first]) else "bos"] = first
+    if last := pieces[-1].token:
+        roles["sep" if lookalikes("sep", [last]) else "eos"] = last
+    # The post-processors of BERT and RoBERTa name these two outright, each as a token and its id.
     for step in steps(tokenizer.get("post_processor")):
-        roles |= {role: step[role][0] for role in ("cls", "sep") if step.get(role, [""])[0]}
+        for role in ("cls", "sep"):
+            token, _id = step.get(role, ("", None))
+            if token:
+                roles[role] = token
     return roles

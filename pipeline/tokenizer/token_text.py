@@ -1,194 +1,192 @@
-"""The text that each vocabulary entry stands for.
+"""Work out the text that each entry of a vocabulary stands for.
 
-It comes from the entry itself, not from `decode`, which turns a lone `▁` into nothing.
+Each family of tokenizers writes its entries in its own way:
+
+    byte-level BPE   "Ġthe" is " the", in the letters of `byte_alphabet.py`
+    SentencePiece    "▁the" is " the", and "<0x0A>" is the byte of a line break
+    WordPiece        "the" starts a word, and "##ing" continues one
+
+The statistics, the filters and the search need that text, so that they can work on ids without decoding documents. It
+is read from the entry itself, because the library's `decode` loses some of it: a lone "▁" decodes to nothing.
 """
 
 import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property, lru_cache
 
+from pipeline.tokenizer.byte_alphabet import BYTE_ALPHABET, UTF8_BYTES, from_alphabet, to_alphabet
 from pipeline.tokenizer.files import Json
 from pipeline.tokenizer.library import compile_tokenizer
 from pipeline.tokenizer.roles import model_unk
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.template import steps
+from pipeline.tokenizer.token_names import is_reserved as is_reserved
+from pipeline.tokenizer.token_names import marker_pairs as marker_pairs
 
-# Unicode's White_Space. `str.isspace` also takes U+001C to U+001F.
+# The characters with Unicode's property White_Space. `str.isspace` would also take U+001C to U+001F.
 WHITESPACE = (
     "\t\n\x0b\x0c\r \x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
     "\u2028\u2029\u202f\u205f\u3000"
 )
-UTF8_BYTES = [byte for byte in range(0xF5) if byte not in (0xC0, 0xC1)]
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_SHIFTED = [byte for byte in range(256) if byte not in _PRINTABLE]
-# Byte-level vocabularies write a printable byte as itself, and the others from U+0100 on.
-BYTE_ALPHABET = {byte: chr(byte) for byte in _PRINTABLE} | {b: chr(256 + n) for n, b in enumerate(_SHIFTED)}
-_BYTE_OF = {character: byte for byte, character in BYTE_ALPHABET.items()}
+# The entry for one byte, in a model that falls back on bytes for the characters that it lacks.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_RESERVED = re.compile(r"(unused|reserved|special|extra_id|place.?holder)\D*\d+", re.IGNORECASE)
-_SUFFIXES = (("_start", "_end"), ("_begin", "_end"), ("_START", "_END"), ("_BEGIN", "_END"))
-_MARKER = re.compile(r"(<\||<|\[)(/?)([\w-]+)(\|>|>|\])")
-
-
-def to_alphabet(data: bytes) -> str:
-    return data.decode("latin-1").translate(BYTE_ALPHABET)
-
-
-def from_alphabet(token: str) -> bytes:
-    try:
-        return bytes(map(_BYTE_OF.__getitem__, token))
-    except KeyError:
-        return token.encode()
 
 
 def is_whitespace(text: str) -> bool:
+    """Return whether the text is not empty, and has nothing but whitespace."""
     return bool(text) and not text.strip(WHITESPACE)
 
 
 class TokenText:
+    """Answers questions about the text of one tokenizer's entries."""
+
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._byte_level = spec.byte_level
-        self._space_mark = self._find_space_mark()
+        self._space_mark = _space_mark_of(spec)
 
     @staticmethod
     @lru_cache(maxsize=2)
     def of_spec(spec: Spec) -> "TokenText":
-        """Shared, since finding the whitespace tokens takes a pass over the vocabulary."""
+        """Return a shared instance, since finding the whitespace tokens takes a pass over the vocabulary."""
         return TokenText(spec)
 
-    def _find_space_mark(self) -> str:
-        for step in (*steps(self._spec.stored.get("pre_tokenizer")), *steps(self._spec.stored.get("normalizer"))):
-            if step["type"] == "Metaspace":
-                return str(step.get("replacement", "▁"))
-            if step["type"] == "Replace" and step.get("content") == "▁":
-                return "▁"
-        return " "
+    # The text of given tokens
 
     def of(self, token: str) -> str:
-        """The token's text. A byte that is only part of a character is written as `\\xNN`."""
+        """Return the token's text. A byte that is only part of a character is written as `\\xNN`."""
         return self.bytes_of(token).decode("utf-8", "backslashreplace")
 
     def bytes_of(self, token: str) -> bytes:
+        """Return the token's text as bytes. A special token stands for its own string."""
         spec = self._spec
-        if token in spec.special_texts or (self._byte_level and token in spec.added):
+        if token in spec.special_texts:
             return token.encode()
         if self._byte_level:
-            return from_alphabet(token)
+            # An added token is matched in the raw text, so it is not written in the byte alphabet.
+            return token.encode() if token in spec.added else from_alphabet(token)
         if spec.model.get("byte_fallback") and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         return token.replace(self._space_mark, " ").encode()
 
     def decode(self, tokens: list[str]) -> str:
-        """What the library's `decode` gives, without the seconds that a large vocabulary takes to compile."""
+        """Return what the library's `decode` would, without the seconds that a large vocabulary takes to compile."""
         if self._byte_level and self._spec.step_types("decoder") == ["ByteLevel"]:
             return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
+        # Run the real decoder in a tokenizer whose vocabulary is only these tokens, and "" as its unk.
         ids = {token: id for id, token in enumerate(dict.fromkeys(["", *tokens]))}
-        model = {"type": "WordLevel", "vocab": ids, "unk_token": ""}
-        small: Json = {
+        small_tokenizer: Json = {
             "version": "1.0",
             "added_tokens": [],
-            "model": model,
+            "model": {"type": "WordLevel", "vocab": ids, "unk_token": ""},
             "decoder": self._spec.stored.get("decoder"),
         }
-        return compile_tokenizer(small).decode([ids[token] for token in tokens], skip_special_tokens=False)
+        return compile_tokenizer(small_tokenizer).decode([ids[token] for token in tokens], skip_special_tokens=False)
 
     def word_bytes(self, tokens: Iterable[str]) -> Iterator[bytes]:
-        """What each token adds to a text, as far as its words go. A special token or unk only parts two words."""
+        """Yield bytes for each token such that those of a document, joined, are its words with whitespace between.
+
+        For WordPiece, "walk" gives " walk" and "##ing" gives "ing". A special token or unk gives only a space.
+        """
         spec = self._spec
-        inner, last = (spec.model.get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix"))
-        keeps_spaces = self._byte_level or self._space_mark != " " or last or " " in spec.model_vocab
-        blank = spec.special_texts | {model_unk(spec.stored)}
+        continuation_prefix = spec.model.get("continuing_subword_prefix") or ""
+        end_of_word_suffix = spec.model.get("end_of_word_suffix") or ""
+        # Where no entry shows a space, every entry starts a word unless it is marked as a continuation.
+        shows_spaces = self._byte_level or self._space_mark != " " or end_of_word_suffix or " " in spec.model_vocab
+        separators = spec.special_texts | {model_unk(spec.stored)}
         for token in tokens:
-            if token in blank:
+            if token in separators:
                 yield b" "
-            elif inner and token.startswith(inner):
-                yield self.bytes_of(token.removeprefix(inner))
-            elif last and token.endswith(last):
-                yield self.bytes_of(token.removesuffix(last)) + b" "
+            elif continuation_prefix and token.startswith(continuation_prefix):
+                yield self.bytes_of(token.removeprefix(continuation_prefix))
+            elif end_of_word_suffix and token.endswith(end_of_word_suffix):
+                yield self.bytes_of(token.removesuffix(end_of_word_suffix)) + b" "
+            elif shows_spaces:
+                yield self.bytes_of(token)
             else:
-                yield self.bytes_of(token) if keeps_spaces else b" " + self.bytes_of(token)
+                yield b" " + self.bytes_of(token)
 
     def non_space_bytes(self, tokens: Collection[str]) -> Iterator[bytes]:
-        """The same without whitespace. A special token stands for its own string, and unk for nothing."""
-        named = self._spec.special_texts - {model_unk(self._spec.stored)}
-        for token, spelling in zip(tokens, self.word_bytes(tokens), strict=True):
-            yield b"".join((token.encode() if token in named else spelling).split())
+        """Yield each token's text without ASCII whitespace. A special token gives its own string, and unk nothing."""
+        special_but_not_unk = self._spec.special_texts - {model_unk(self._spec.stored)}
+        for token, word_bytes in zip(tokens, self.word_bytes(tokens), strict=True):
+            text = token.encode() if token in special_but_not_unk else word_bytes
+            yield b"".join(text.split())
 
-    def spells_all_text(self) -> bool:
-        """Whether nothing but whitespace can be lost. NFC only spells the same characters otherwise."""
-        stored = self._spec.stored
-        for step in steps(stored.get("normalizer")):
-            if step["type"] not in ("NFC", "Prepend") and step.get("pattern") != {"String": " "}:
-                return False
-        for step in steps(stored.get("pre_tokenizer")):
-            if step["type"] == "CharDelimiterSplit" or (step.get("behavior") == "Removed" and not step.get("invert")):
-                return False
-        return not self.missing_bytes()
+    # The whitespace in the vocabulary
 
     @cached_property
     def whitespace(self) -> dict[int, str]:
-        """The surface of every whitespace token, by id."""
-        parts = WHITESPACE + self._space_mark + to_alphabet(WHITESPACE.encode())
-        shape = re.compile(f"[{re.escape(parts)}]+|<0x..>")
-        candidates = filter(shape.fullmatch, self._spec.vocab)
-        token_text = {self._spec.vocab[t]: self.of(t) for t in candidates if t not in self._spec.special}
-        return {id: text for id, text in sorted(token_text.items()) if is_whitespace(text)}
+        """The text of every token that is only whitespace, by id and in order of id."""
+        spec = self._spec
+        # A pattern picks the candidates, which is much faster than working out the text of every entry.
+        letters = WHITESPACE + self._space_mark + to_alphabet(WHITESPACE.encode())
+        candidate = re.compile(f"[{re.escape(letters)}]+|<0x..>")
+        candidates = filter(candidate.fullmatch, spec.vocab)
+        texts = {spec.vocab[token]: self.of(token) for token in candidates if token not in spec.special}
+        return {id: text for id, text in sorted(texts.items()) if is_whitespace(text)}
 
     @cached_property
     def added_whitespace(self) -> dict[str, int]:
+        """The id of each added token that is only whitespace, such as a run of four spaces."""
         ids = {token: self._spec.vocab[token] for token in self._spec.added}
         return {token: id for token, id in ids.items() if id in self.whitespace}
 
     def space_led(self) -> list[int]:
-        """The ids of the ordinary tokens that start with a space."""
-        marks = (" ", BYTE_ALPHABET[0x20] if self._byte_level else self._space_mark, "<0x20>")
-        vocab = self._spec.vocab
-        added = self._spec.added
-        return [
-            id
-            for token, id in vocab.items()
-            if token.startswith(marks)
-            and (token not in added or (token not in self._spec.special and self.of(token)[0] == " "))
-        ]
+        """Return the ids of the tokens that start with a space, apart from special ones."""
+        spec = self._spec
+        space_in_entries = BYTE_ALPHABET[ord(" ")] if self._byte_level else self._space_mark
+        prefixes = (" ", space_in_entries, "<0x20>")
+        added = spec.added
+        ids = []
+        for token, id in spec.vocab.items():
+            if not token.startswith(prefixes):
+                continue
+            # In an added token, "Ġ" is that letter and not a space.
+            if token in added and (token in spec.special or not self.of(token).startswith(" ")):
+                continue
+            ids.append(id)
+        return ids
+
+    # The text that the tokenizer can lose
 
     def missing_bytes(self) -> list[int]:
-        """The bytes of UTF-8 text that have no token of their own."""
+        """Return the bytes of UTF-8 that have no token. That is all of them for a model that has only characters."""
         vocab = self._spec.model_vocab
         if self._byte_level:
             return [byte for byte in UTF8_BYTES if BYTE_ALPHABET[byte] not in vocab]
-        if self._spec.model.get("byte_fallback"):
-            return [b for b in UTF8_BYTES if f"<0x{b:02X}>" not in vocab and (b > 0x7F or chr(b) not in vocab)]
-        return UTF8_BYTES
+        if not self._spec.model.get("byte_fallback"):
+            return UTF8_BYTES
+        missing = []
+        for byte in UTF8_BYTES:
+            is_ascii_entry = byte < 0x80 and chr(byte) in vocab
+            if f"<0x{byte:02X}>" not in vocab and not is_ascii_entry:
+                missing.append(byte)
+        return missing
 
     def unk_id(self) -> int | None:
-        """The id that stands for text which the model cannot spell, if there can be such text."""
+        """Return the id of the model's unk token, or None if no text can become that token."""
         unk = model_unk(self._spec.stored)
         return self._spec.vocab.get(unk) if unk and self.missing_bytes() else None
 
-
-def is_reserved(token: str) -> bool:
-    return _RESERVED.search(token) is not None
-
-
-def closer_of(token: str) -> str | None:
-    """The token that would close this one."""
-    match = _MARKER.fullmatch(token)
-    if not match or match[2]:
-        return None
-    for start, end in _SUFFIXES:
-        if match[3].endswith(start):
-            return f"{match[1]}{match[3].removesuffix(start)}{end}{match[4]}"
-    return f"{match[1]}/{match[3]}{match[4]}"
+    def spells_all_text(self) -> bool:
+        """Return whether it is certain that encoding loses nothing but whitespace."""
+        for step in self._spec.steps("normalizer"):
+            # NFC only writes the same characters in another way.
+            is_harmless = step["type"] in ("NFC", "Prepend") or step.get("pattern") == {"String": " "}
+            if not is_harmless:
+                return False
+        for step in self._spec.steps("pre_tokenizer"):
+            removes_matches = step.get("behavior") == "Removed" and not step.get("invert")
+            if removes_matches or step["type"] == "CharDelimiterSplit":
+                return False
+        return not self.missing_bytes()
 
 
-def opener_of(token: str) -> str | None:
-    """The token that one like `</think>` would close."""
-    match = _MARKER.fullmatch(token)
-    return f"{match[1]}{match[3]}{match[4]}" if match and match[2] else None
-
-
-def marker_pairs(tokens: Collection[str]) -> list[tuple[str, str]]:
-    """Opening and closing markers. <s> and </s> are left out: they frame, and need not balance in a text."""
-    closers = ((token, closer_of(token)) for token in tokens if token != "<s>")
-    return [(token, closer) for token, closer in closers if closer is not None and closer in tokens]
+def _space_mark_of(spec: Spec) -> str:
+    """Return the character that the tokenizer turns a space into: "▁" for SentencePiece, and otherwise a space."""
+    for step in spec.steps("pre_tokenizer") + spec.steps("normalizer"):
+        if step["type"] == "Metaspace":
+            return str(step.get("replacement", "▁"))
+        if step["type"] == "Replace" and step.get("content") == "▁":
+            return "▁"
+    return " "

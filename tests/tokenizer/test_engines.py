@@ -217,7 +217,7 @@ from pipeline.arrays import strings
 from pipeline.tokenizer.engines import giga
 from pipeline.tokenizer.engines.choice import choose_engines
 
-giga._GROWTH_BYTES, giga._CHECK_EVERY_CHARACTERS = int(sys.argv[2]), 1
+giga._MAX_GROWTH_BYTES, giga._CHECK_EVERY_BYTES = int(sys.argv[2]), 1
 config = Config(tokenizer=TokenizerConfig(path=sys.argv[1]))
 engine, rng = choose_engines(load_tokenizer(config, for_run=True).spec, config.encode).active, np.random.default_rng(0)
 sizes = []

@@ -1,9 +1,16 @@
-"""The fast engine for BPE: gigatoken, kept to the texts on which it equals `tokenizers`."""
+"""The fast engine for BPE tokenizers, built on the gigatoken library.
+
+gigatoken does not take every tokenizer.json, and does not always give the ids of `tokenizers`. So it is loaded with an
+adapted copy of the tokenizer, and the router keeps from it the text that needs fallback. `giga_workarounds.py` decides
+both. This file calls the library, with two measures of its own:
+
+- A batch is encoded in one call. The texts are joined with a separator, which is an added token, and the ids are split
+  at that token's id. The library's `encode_batch` is no faster, and imports `awkward`, which takes 0.3 s.
+- The library caches every word that it sees, without a limit. So it is loaded afresh when the process has grown.
+"""
 
 import os
 import re
-import string
-import unicodedata
 from typing import Any
 
 import msgspec
@@ -11,136 +18,97 @@ import numpy as np
 import psutil
 
 from pipeline.arrays import Ints, Ragged
-from pipeline.tokenizer.engines.families import STARCODER, Prefix, prefix_of, split_of
-from pipeline.tokenizer.engines.routing import Oddities
-from pipeline.tokenizer.files import Json
-from pipeline.tokenizer.library import IS_OLD
-from pipeline.tokenizer.roles import FLAGS
+from pipeline.tokenizer.engines.families import Prefix, prefix_of
+from pipeline.tokenizer.engines.giga_workarounds import SEPARATOR, Workarounds
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.template import steps
-from pipeline.tokenizer.token_text import BYTE_ALPHABET, TokenText, is_whitespace
+from pipeline.tokenizer.token_text import is_whitespace
 
-# Its cache of words has no bound, so the engine is loaded afresh when the process has grown this much.
-_GROWTH_BYTES = 140 << 20
+# How much a process may grow before the library is loaded afresh, which empties its cache.
+_MAX_GROWTH_BYTES = 140 << 20
+# How much text is encoded between two looks at the size of the process.
 _CHECK_EVERY_BYTES = 4 << 20
-# Stands between texts as an added token. It is no character, and a text that holds it goes to the reference.
-_SEPARATOR = "\U0010fffe"
+# A regular expression that matches no text.
+_NEVER_MATCHES = "(?!)"
 
 
 class GigatokenEngine:
+    """A `FastEngine` for the tokenizers to which `families.gigatoken_obstacle` has no objection."""
+
     name = "gigatoken"
 
     def __init__(self, spec: Spec, special_tokens: str) -> None:
-        matched = [token for token in spec.added.values() if special_tokens == "match" or not token["special"]]
-        given = _plain_tokens(spec, matched)
-        has_nfc = "NFC" in spec.step_types("normalizer")
-        self._has_old_nfc = has_nfc and IS_OLD
-        # In text mode a special token's string matters only where it could hide a token that does match.
-        others = [
-            content
-            for content, token in spec.added.items()
-            if token not in given and (token in matched or any(_can_overlap(content, t["content"]) for t in matched))
-        ]
-        # NFC can make a token that is matched after it, and which the text as it was does not show.
-        self._avoids_nfc = has_nfc and any(t["normalized"] and t["content"].strip(" \t\r\n") for t in matched)
-        forms = {form for content in others for form in (content, unicodedata.normalize("NFC", content))}
-        self._isolates_digits = split_of(spec) == STARCODER
-        self._missing = set(TokenText.of_spec(spec).missing_bytes())
-        unspelled = {chr(byte) for byte in self._missing if byte < 0x80}
-        self._oddities = Oddities({_SEPARATOR} | forms | unspelled, self._is_odd if spec.byte_level else None)
-        # After the separator, a text would not count as a first stretch.
-        self._joins = spec.byte_level or prefix_of(spec) is not Prefix.FIRST_UNLESS_THERE
-        self._separator_id = max(spec.model_size, *(token["id"] + 1 for token in spec.added.values()), 0)
-        self._tokenizer = self._adapted(spec, given)
-        self._backend = self._load()
-        inked = [re.escape(t["content"]) for t in matched if not is_whitespace(t["content"].replace("▁", " "))]
-        self._other_tokens = re.compile("|".join(sorted(inked, key=len, reverse=True)) or "(?!)")
-        self.skips_tokens = not spec.byte_level and prefix_of(spec) is Prefix.NEVER and len(given) == len(matched)
-        self._unchecked = 0
-        self._ceilings: dict[int, int] = {}
+        workarounds = Workarounds(spec, special_tokens)
+        self._fallback_finder = workarounds.fallback_finder()
+        self._separator_id = workarounds.separator_id
+        self._tokenizer = workarounds.adapted_tokenizer()
+        self._backend = self._load_backend()
 
-    def _adapted(self, spec: Spec, given: list[Json]) -> Json:
-        """The tokenizer in a form that gigatoken takes."""
-        tokenizer: Json = spec.effective | {"post_processor": None}
-        added = {token["content"]: token["id"] for token in given} | {_SEPARATOR: self._separator_id}
-        if self._isolates_digits:  # as an added token, a digit parts the text in the same way
-            added = {digit: spec.model_vocab[digit] for digit in string.digits} | added
-            tokenizer["pre_tokenizer"] = list(steps(tokenizer["pre_tokenizer"]))[-1]
-        if self._missing:  # it demands every byte, although it is never given these
-            fillers = {BYTE_ALPHABET[byte]: id for id, byte in enumerate(self._missing, self._separator_id + 1)}
-            tokenizer["model"] = tokenizer["model"] | {"vocab": spec.model_vocab | fillers}
-        flags = dict.fromkeys(FLAGS, False)
-        return tokenizer | {"added_tokens": [flags | {"id": id, "content": text} for text, id in added.items()]}
+        prefix = None if spec.byte_level else prefix_of(spec)
+        # Where only the start of a text gets a `▁`, joining ["a", "b"] would give "b" none.
+        self._can_join_texts = prefix is not Prefix.FIRST_UNLESS_THERE
+        # Counting bypasses the library's normalizer and its added tokens, so both must be simple to imitate.
+        self.can_count_without_whitespace_tokens = prefix is Prefix.NEVER and workarounds.supports_every_matched_token
+        self._non_whitespace_tokens = _pattern_of_non_whitespace_tokens(list(workarounds.matched_tokens))
 
-    def _load(self) -> Any:
-        from gigatoken.gigatoken_rs import load_hf_json
+        self._bytes_since_check = 0
+        # The size at which to reload, by process id, since each forked worker starts from a size of its own.
+        self._memory_limits: dict[int, int] = {}
 
-        return load_hf_json(msgspec.json.encode(self._tokenizer))
-
-    def odd_places(self, utf8: Ints) -> Ints:
-        return self._oddities.places(utf8)
-
-    def _is_odd(self, character: str) -> bool:
-        # The two libraries have the tables of different Unicode versions, both newer than Python's.
-        category = unicodedata.category(character)
-        may_change = (
-            category[0] == "M" or "\u1100" <= character <= "\u11ff" or not unicodedata.is_normalized("NFC", character)
-        )
-        is_recent = unicodedata.ucd_3_2_0.category(character) == "Cn"
-        is_new_to_nfc = self._has_old_nfc and is_recent and (may_change or bool(unicodedata.decomposition(character)))
-        is_unspelled = not self._missing.isdisjoint(character.encode())
-        is_other_digit = self._isolates_digits and category[0] == "N"
-        return category == "Cn" or (self._avoids_nfc and may_change) or is_new_to_nfc or is_unspelled or is_other_digit
+    def fallback_offsets(self, utf8: Ints) -> Ints:
+        return self._fallback_finder.find(utf8)
 
     def encode(self, texts: Ragged) -> Ragged:
         return self.encode_ended(texts, 0).without_last()
 
     def encode_ended(self, texts: Ragged, end: int) -> Ragged:
-        """One call for all the texts: `encode_batch` is no faster, and imports awkward, which takes 0.3 s."""
-        self._bound_cache(len(texts.values))
-        if not self._joins:
+        """Return the ids of each text with `end` after them. That costs no copy: it overwrites the separator's id."""
+        self._limit_cache(len(texts.values))
+        if not self._can_join_texts:
             rows = list(map(self._backend.encode, texts.as_binary().to_pylist()))
             return Ragged.from_rows(rows, np.uint32).ended(end)
-        ids = self._backend.encode(texts.terminated(_SEPARATOR.encode()))
-        ends = np.flatnonzero(ids == self._separator_id)
-        ids[ends] = end
-        return Ragged(ids, np.append(0, ends + 1))
+        ids = self._backend.encode(texts.terminated(SEPARATOR.encode()))
+        separators = np.flatnonzero(ids == self._separator_id)
+        ids[separators] = end
+        return Ragged(ids, np.append(0, separators + 1))
 
     def count_without_whitespace_tokens(self, text: str) -> int:
-        """If `skips_tokens`, the length that a text would have if no whitespace were an added token."""
-        stretches = self._other_tokens.split(text)
-        return len(stretches) - 1 + sum(len(self._backend.encode_no_normalize(s.replace(" ", "▁"))) for s in stretches)
+        """Return how many tokens the text would have if no whitespace were an added token.
 
-    def _bound_cache(self, size: int) -> None:
-        self._unchecked += size
-        if self._unchecked < _CHECK_EVERY_BYTES:
+        The count is right only if `can_count_without_whitespace_tokens` is true.
+        """
+        segments = self._non_whitespace_tokens.split(text)
+        count = len(segments) - 1  # one added token stands between each two segments
+        for segment in segments:
+            count += len(self._backend.encode_no_normalize(segment.replace(" ", "▁")))
+        return count
+
+    def _load_backend(self) -> Any:
+        from gigatoken.gigatoken_rs import load_hf_json
+
+        return load_hf_json(msgspec.json.encode(self._tokenizer))
+
+    def _limit_cache(self, text_bytes: int) -> None:
+        """Load the library afresh if the process has grown too much, as it does on text whose words never repeat."""
+        self._bytes_since_check += text_bytes
+        if self._bytes_since_check < _CHECK_EVERY_BYTES:
             return
-        self._unchecked = 0
-        resident = psutil.Process().memory_info().rss
-        if resident > self._ceilings.setdefault(os.getpid(), resident + _GROWTH_BYTES):
-            self._backend = None
-            self._backend = self._load()
-            # What the allocator keeps is not cache, and must not cause a reload at every check.
-            floor = psutil.Process().memory_info().rss + _GROWTH_BYTES // 4
-            self._ceilings[os.getpid()] = max(self._ceilings[os.getpid()], floor)
+        self._bytes_since_check = 0
+        resident = _resident_bytes()
+        limit = self._memory_limits.setdefault(os.getpid(), resident + _MAX_GROWTH_BYTES)
+        if resident <= limit:
+            return
+        self._backend = None  # free the old one before the new one is built
+        self._backend = self._load_backend()
+        # The allocator may keep the freed memory. Leave room above that, or every check would reload.
+        self._memory_limits[os.getpid()] = max(limit, _resident_bytes() + _MAX_GROWTH_BYTES // 4)
 
 
-def _plain_tokens(spec: Spec, matched: list[Json]) -> list[Json]:
-    """`tokenizers` matches in two passes, raw then normalized, and has flags that gigatoken lacks.
-
-    So gigatoken gets the plain tokens of one pass, and always matches those.
-    """
-    plain = [
-        token
-        for token in matched
-        if not (token["lstrip"] or token["rstrip"] or token["single_word"])
-        and unicodedata.is_normalized("NFC", token["content"])
-        and (spec.byte_level or not token["normalized"])
-    ]
-    normalized = any(token["normalized"] for token in plain)
-    return [token for token in plain if token["normalized"] == normalized]
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
 
 
-def _can_overlap(one: str, other: str) -> bool:
-    ends = range(1, min(len(one), len(other)))
-    return one in other or other in one or any(one.endswith(other[:n]) or other.endswith(one[:n]) for n in ends)
+def _pattern_of_non_whitespace_tokens(tokens: list[str]) -> re.Pattern[str]:
+    """Return a pattern that matches those of the tokens that are not whitespace, the longest first."""
+    escaped = [re.escape(token) for token in tokens if not is_whitespace(token.replace("▁", " "))]
+    longest_first = sorted(escaped, key=len, reverse=True)
+    return re.compile("|".join(longest_first) or _NEVER_MATCHES)

@@ -1,4 +1,10 @@
-"""The interface of an engine, and the reference engine: the `tokenizers` library."""
+"""The interface of an engine, and the reference engine, which calls the `tokenizers` library.
+
+The reference adds one thing to the library. In "text" mode, the string of a special token in a document must not
+become that token. The library has a switch for that, but it only stops the search for added tokens. If the special
+token is also an entry of the model's vocabulary, as `</s>` is in T5's, the model still finds it. So the reference
+encodes with a private copy of the tokenizer, in which such entries keep their ids under names that no text contains.
+"""
 
 from typing import Protocol
 
@@ -13,16 +19,23 @@ from pipeline.tokenizer.spec import Spec
 
 
 class Engine(Protocol):
+    """Anything that turns a column of texts into rows of ids."""
+
     name: str
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """The ids of each text, without framing."""
+        """Return the ids of each text, without framing."""
 
     def encode_ended(self, texts: pa.Array, end: int) -> Ragged:
-        """The same with this id after each text, which an engine may add for less than a copy would cost."""
+        """Return the ids of each text, with the id `end` after them.
+
+        This is a method of the engine because gigatoken can do it without copying the ids.
+        """
 
 
 class TokenizersEngine:
+    """The reference engine. `origin` names the tokenizer in error messages."""
+
     name = "tokenizers"
 
     def __init__(self, compiled: Compiled, origin: str, special_tokens: str) -> None:
@@ -32,8 +45,9 @@ class TokenizersEngine:
 
     @classmethod
     def of_spec(cls, spec: Spec, special_tokens: str) -> "TokenizersEngine":
-        hidden = reachable_specials(spec) if special_tokens == "text" else set()
-        compiled = compile_tokenizer(renamed(spec.effective, private_names(hidden))) if hidden else spec.compiled
+        """Return the reference for a tokenizer. It shares the spec's compiled tokenizer, unless entries are hidden."""
+        to_hide = specials_found_by_lookup(spec) if special_tokens == "text" else set()
+        compiled = compile_tokenizer(renamed(spec.effective, private_names(to_hide))) if to_hide else spec.compiled
         return cls(compiled, spec.files.origin, special_tokens)
 
     def encode(self, texts: pa.Array) -> Ragged:
@@ -41,59 +55,72 @@ class TokenizersEngine:
             return self._compiled.encode_batch(texts.to_pylist(), as_text=self._as_text)
         except ValueError as error:
             raise TokenizerError(
-                f"{self._origin} cannot encode a document: {error}",
-                "If a limit of backtracking is exceeded, mend the pre-tokenizer's pattern in tokenizer.json. "
-                "Otherwise see what `tokenmill validate` says with no rule waived.",
+                f"The tokenizer {self._origin} cannot encode a document: {error}",
+                "If that is about a limit on backtracking, correct the pre-tokenizer's pattern in tokenizer.json. "
+                "Otherwise run `tokenmill validate` without validate.ignore, to find the cause.",
             ) from None
 
     def encode_ended(self, texts: pa.Array, end: int) -> Ragged:
         return self.encode(texts).ended(end)
 
 
-def merged_specials(spec: Spec) -> set[str]:
-    """The special tokens that a BPE model builds from ordinary text."""
-    reached = {t for t in _spelled(spec) if spec.model_type == "BPE"}
-    if reached and spec.model.get("ignore_merges"):
-        merged = set(map("".join, spec.merges.pairs()))
-        return {token for token in reached if len(token) == 1 or token in merged}
-    return reached
-
-
-def _spelled(spec: Spec) -> set[str]:
-    """The special tokens whose id comes out of the model itself, given their string."""
-    return {
-        token
-        for token, id in spec.special.items()
-        if token != model_unk(spec.stored) and id in plain_ids(spec.compiled, f"{token}\n{token}", as_text=True)
-    }
-
-
-def reachable_specials(spec: Spec) -> set[str]:
-    """The special tokens that a model would look up as whole entries, even in text mode."""
+def specials_found_by_lookup(spec: Spec) -> set[str]:
+    """Return the special tokens that the model finds in a text by looking up a whole entry. Renaming hides those."""
     if spec.model_type == "Unigram":
         return set(spec.special) & set(spec.model_vocab)
-    return _spelled(spec) - merged_specials(spec)
+    return _specials_from_model(spec) - specials_built_by_merges(spec)
+
+
+def specials_built_by_merges(spec: Spec) -> set[str]:
+    """Return the special tokens that a BPE model builds from ordinary text, such as a pad token "!".
+
+    Those cannot be hidden without changing the ids of ordinary text, so validation reports them.
+    """
+    if spec.model_type != "BPE":
+        return set()
+    produced = _specials_from_model(spec)
+    if produced and spec.model.get("ignore_merges"):
+        # Such a model first looks each word up, so it also produces entries that no merge builds.
+        merge_results = set(map("".join, spec.merges.pairs()))
+        return {token for token in produced if len(token) == 1 or token in merge_results}
+    return produced
+
+
+def _specials_from_model(spec: Spec) -> set[str]:
+    """Return the special tokens whose string gives their id even in "text" mode. Unk does not count."""
+    unk = model_unk(spec.stored)
+    produced = set()
+    for token, id in spec.special.items():
+        # The token is tried twice, since the start of a text may get a `▁` that prevents a match.
+        if token != unk and id in plain_ids(spec.compiled, f"{token}\n{token}", as_text=True):
+            produced.add(token)
+    return produced
 
 
 def private_names(tokens: set[str]) -> dict[str, str]:
-    """Names that no text holds."""
+    """Return a new name for each token. It is made of code points that Unicode never assigns, so no text has it."""
     return {token: f"\U0010fffe\x00{number}\U0010ffff" for number, token in enumerate(sorted(tokens))}
 
 
 def renamed(tokenizer: Json, names: dict[str, str]) -> Json:
-    """A private copy in which these tokens keep their ids under other names."""
-    vocab = tokenizer["model"]["vocab"]
-    if isinstance(vocab, list):
-        vocab = [[names.get(piece, piece), score] for piece, score in vocab]
+    """Return a copy of a tokenizer.json in which each token in `names` has its new name, and its old id.
+
+    The copy has no post-processor, since that may refer to the old names.
+    """
+    model = dict(tokenizer["model"])
+    is_unigram = isinstance(model["vocab"], list)
+    if is_unigram:
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
     else:
-        vocab = {names.get(token, token): id for token, id in vocab.items()}
-    added = [
-        token | {"content": names[token["content"]], "normalized": token["normalized"] and isinstance(vocab, dict)}
-        if token["content"] in names
-        else token
-        for token in tokenizer["added_tokens"]
-    ]
-    model = tokenizer["model"] | {"vocab": vocab}
+        model["vocab"] = {names.get(token, token): id for token, id in model["vocab"].items()}
     if model.get("unk_token") in names:
         model["unk_token"] = names[model["unk_token"]]
-    return tokenizer | {"added_tokens": added, "post_processor": None, "model": model}
+
+    added_tokens = []
+    for token in tokenizer["added_tokens"]:
+        if token["content"] in names:
+            # The normalizer of a Unigram tokenizer might change the new name, so it is not applied.
+            normalized = token["normalized"] and not is_unigram
+            token = token | {"content": names[token["content"]], "normalized": normalized}
+        added_tokens.append(token)
+    return tokenizer | {"added_tokens": added_tokens, "post_processor": None, "model": model}

@@ -1,0 +1,68 @@
+"""Hold the merges of a BPE model without turning them all into Python objects.
+
+As objects, the merges of a large vocabulary would take 150 MB, and a run seldom needs them: it only passes them on to
+an engine, and hashes them. So they stay raw JSON, and are parsed a chunk at a time.
+
+tokenizer.json writes a merge as ["t", "h"] or, in older files, as the one string "t h". Both forms are accepted.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+# How many merges are parsed into objects at a time.
+_MERGES_PER_CHUNK = 1 << 14
+
+
+class _Summary(NamedTuple):
+    """The two results of one pass over the merges."""
+
+    canonical_json: msgspec.Raw
+    has_repeats: bool
+
+
+class Merges:
+    """The merges of a model, in order of rank. `stored` is the field `merges`: raw JSON, a list, or None."""
+
+    def __init__(self, stored: object) -> None:
+        self._json = stored if isinstance(stored, msgspec.Raw) else msgspec.json.encode(stored or [])
+
+    def pairs(self) -> list[tuple[str, ...]]:
+        """Return the two halves of every merge. This does build all the objects."""
+        pairs = []
+        for merge in chain.from_iterable(self._chunks()):
+            pairs.append(tuple(merge.split(" ")) if isinstance(merge, str) else merge)
+        return pairs
+
+    @property
+    def canonical_json(self) -> msgspec.Raw:
+        """The merges as JSON in the older form, whichever form the file has, so that both get the same digest."""
+        return self._summary.canonical_json
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether some merge is listed twice."""
+        return self._summary.has_repeats
+
+    @cached_property
+    def _summary(self) -> _Summary:
+        json_chunks = []
+        hash_chunks = [np.zeros(0, np.int64)]
+        for chunk in self._chunks():
+            as_strings = [merge if isinstance(merge, str) else " ".join(merge) for merge in chunk]
+            json_chunks.append(msgspec.json.encode(as_strings)[1:-1])  # without the brackets
+            hash_chunks.append(np.fromiter(map(hash, as_strings), np.int64, len(as_strings)))
+        # Comparing hashes saves keeping the strings. A collision would only cost the tokenizer its fast engine.
+        hashes = np.sort(np.concatenate(hash_chunks))
+        has_repeats = bool(np.any(hashes[1:] == hashes[:-1]))
+        return _Summary(msgspec.Raw(b"[%s]" % b",".join(json_chunks)), has_repeats)
+
+    def _chunks(self) -> Iterator[list[str | tuple[str, str]]]:
+        raw_merges = msgspec.json.decode(self._json, type=list[msgspec.Raw])
+        for start in range(0, len(raw_merges), _MERGES_PER_CHUNK):
+            chunk = b"[%s]" % b",".join(raw_merges[start : start + _MERGES_PER_CHUNK])
+            yield msgspec.json.decode(chunk, type=list[str | tuple[str, str]])
