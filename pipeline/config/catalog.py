@@ -14,7 +14,6 @@ from pipeline.config.checks import is_section, section_of_entries
 from pipeline.config.commands import command_names
 from pipeline.config.key import Declaration, InRecipe, declaration_of
 from pipeline.config.root import Config
-from pipeline.config.sections.corpus import CorpusConfig
 
 
 class Key(NamedTuple):
@@ -91,11 +90,8 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
     return values
 
 
-def recipe_entries(config: Config | CorpusConfig) -> dict[str, Any]:
+def recipe_entries(config: Config) -> dict[str, Any]:
     """Return the values that the recipe records directly, by their keys. See `InRecipe`."""
-    if isinstance(config, CorpusConfig):
-        config = Config(corpus=config)
-        return {name: value for name, value in recipe_entries(config).items() if name.startswith("corpus.")}
     entries = {}
     for name, value in flatten(config).items():
         key = KEYS[name]
