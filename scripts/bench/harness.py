@@ -1,4 +1,10 @@
-"""What all measurements share: `Bench`, which builds the commands to time, and `report`, which prints a result."""
+"""What all measurements share: `Bench`, which builds the commands to time, and `report`, which prints a result.
+
+A measurement asks its `Bench` for contenders, races them, and reports a ratio:
+
+    ours, bare = race([bench.ours(corpus), bench.rival("bare_gigatoken", corpus)], bench.rounds)
+    report("our time / bare gigatoken's", ours.seconds / bare.seconds, "<= 1.0", ours, bare)
+"""
 
 import compileall
 import gzip

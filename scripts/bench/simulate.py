@@ -4,8 +4,8 @@
 
 The driver lists the corpus, checks the receipt that each finished unit of work has left, adds up their statistics, and
 publishes a snapshot. Its cost grows with the number of shards, and a real corpus of 100,000 would take terabytes. So
-the listing is made up, and each shard gets a copy of one real receipt from REAL_OUTPUT, with its own names put in. Every
-unit then looks finished, and nothing is tokenized. All the rest is tokenmill's own code.
+the listing is made up, and each shard gets a copy of one real receipt from REAL_OUTPUT, with its own names put in.
+Every unit then looks finished, and nothing is tokenized. All the rest is tokenmill's own code.
 
 The job runs twice: once to publish, and once as a refresh that finds no change. The figures are printed as JSON.
 """
