@@ -14,6 +14,7 @@ from pipeline.rules.rule import Occurrence, Problem, Subject, one_problem, quote
 from pipeline.tokenizer.engines.reference import specials_built_by_merges
 from pipeline.tokenizer.files import TOKENIZER
 from pipeline.tokenizer.roles import model_unk
+from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.template import template
 
 # How a token starts if a script has saved `str(token)`, where it should have saved the token's content.
@@ -83,8 +84,7 @@ def declared_id_mismatch(subject: Subject) -> list[Problem]:
 def duplicate_id(subject: Subject) -> list[Problem]:
     """Two tokens have the same id, so a model cannot tell them apart."""
     spec = subject.spec
-    declared_ids = {content: token["id"] for content, token in spec.declared.items() if token["id"] is not None}
-    ids = spec.model_vocab | declared_ids
+    ids = _ids_in_files(spec)
     if len(set(ids.values())) == len(ids):  # the usual case, and much faster than the grouping below
         return []
     tokens_by_id = defaultdict(list)
@@ -142,7 +142,7 @@ def id_beyond_vocab_size(subject: Subject) -> Iterator[Problem]:
         return
     if subject.awaits_vocabulary and subject.vocab_size:  # train.vocab_size will replace the config's value
         return
-    ids = spec.model_vocab | {content: token["id"] or 0 for content, token in spec.declared.items()}
+    ids = _ids_in_files(spec)
     too_large = [token for token, id in ids.items() if id >= declared_size.size]
     if not too_large:
         return
@@ -177,6 +177,12 @@ def special_token_is_ordinary_text(subject: Subject) -> list[Problem]:
         if content in built_by_merges or _looks_like_ordinary_text(content):
             occurrences.append(Occurrence(declaration.kind, declaration.key, repr(content)))
     return one_problem(occurrences, "These special tokens also occur in ordinary text")
+
+
+def _ids_in_files(spec: Spec) -> dict[str, int]:
+    """Return the id that the files give each token. One that a config names without an id has the model's."""
+    declared_ids = {content: token["id"] for content, token in spec.declared.items() if token["id"] is not None}
+    return spec.model_vocab | declared_ids
 
 
 def _tokens_never_in_output(subject: Subject) -> set[str]:

@@ -158,3 +158,13 @@ def test_a_config_without_a_vocabulary_passes_validation_but_stops_a_run(mill, t
     mill.write("a.jsonl", ["text"])
     with pytest.raises(pipeline.TokenmillError, match="error no-vocabulary"):
         mill.run(tokenizer__path=folder)
+
+
+def test_an_entry_that_only_the_config_names_is_checked_against_vocab_size(severities):
+    def end_with_the_last_entry(files):
+        files[T]["added_tokens"].pop()
+        files[T]["model"]["vocab"]["<|endoftext|>"] = SIZE - 1
+        files[C]["eos_token"] = "<|endoftext|>"
+
+    too_small = setting("config.json", vocab_size=SIZE - 1)
+    assert severities("id-beyond-vocab-size", end_with_the_last_entry, too_small) == ["error"]
