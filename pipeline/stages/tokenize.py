@@ -17,6 +17,7 @@ from pipeline.progress import log
 from pipeline.rules import Validation
 from pipeline.stages.results import PlanResult, TrainResult
 from pipeline.storage.storage import write
+from pipeline.tokenizer.export import export_tokenizer
 from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.changes import compare_sources
 from pipeline.tokenizing.inventory import Digests
@@ -117,7 +118,7 @@ def train(config: Config) -> TrainResult:
         spec = vocabulary.valid(listing, blocklist).spec
         place = "tokenizer"
         if published is None:
-            for name, content in spec.export().items():
+            for name, content in export_tokenizer(spec).items():
                 write(output.storage, f"tokenizer/{name}", content)
         elif published.manifest.tokenizer.training != vocabulary.settings:
             place = vocabulary.path

@@ -20,7 +20,6 @@ import pyarrow as pa
 
 from pipeline.arrays import Ints, Mask, Ragged, offsets_of
 from pipeline.config import EncodeConfig
-from pipeline.tokenizer.chosen_tokens import with_chosen_tokens as with_chosen_tokens
 from pipeline.tokenizer.engines.reference import Engine
 from pipeline.tokenizer.roles import ends_a_turn
 from pipeline.tokenizer.spec import Spec

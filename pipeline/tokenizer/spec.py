@@ -40,7 +40,7 @@ from pipeline.tokenizer.template import steps
 COMPONENTS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
 
-class Costly(msgspec.Struct, frozen=True):
+class SlowProperties(msgspec.Struct, frozen=True):
     """The properties of a spec that planning needs, and that take seconds to compute.
 
     An output stores them, so that a refresh can be planned without compiling the tokenizer.
@@ -329,16 +329,11 @@ class Spec:
         """The ids of each probe. They are part of the recipe."""
         return [plain_ids(self.compiled, text) for text in ALL_PROBES]
 
-    def export(self) -> dict[str, bytes]:
-        from pipeline.tokenizer.export import export_tokenizer
+    def slow_properties(self) -> SlowProperties:
+        """Return the slow properties, so that a later run can pass them to `restore`."""
+        return SlowProperties(self.digest, self.added_ids, self.probe_ids)
 
-        return export_tokenizer(self)
-
-    def costly(self) -> Costly:
-        """Return the slow properties, so that a later run can pass them to `assume`."""
-        return Costly(self.digest, self.added_ids, self.probe_ids)
-
-    def assume(self, known: Costly) -> None:
+    def restore(self, known: SlowProperties) -> None:
         """Take the slow properties from an earlier run on the same files, instead of computing them."""
         # `cached_property` looks in the instance's dictionary first, and the fields are named after the properties.
         vars(self).update(msgspec.structs.asdict(known))

@@ -10,7 +10,7 @@ from pipeline.rules import Validation
 from pipeline.storage.sealed import checksum_of, decode_or_none, seal
 from pipeline.storage.storage import PRIVATE, Storage, write
 from pipeline.tokenizer import library
-from pipeline.tokenizer.spec import Costly, Spec
+from pipeline.tokenizer.spec import SlowProperties, Spec
 from pipeline.version import FORMAT_VERSION, code_digest
 
 _PATH = f"{PRIVATE}/tokenizer-checked.json"
@@ -21,7 +21,7 @@ class Checked(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     key: str
     validation: Validation
-    costly: Costly
+    costly: SlowProperties
     format_version: int = FORMAT_VERSION
 
     @staticmethod

@@ -39,6 +39,7 @@ from pipeline.storage.parts import Part, checked_blocks, empty_part
 from pipeline.storage.sealed import checksum_of, to_json
 from pipeline.storage.storage import stage, this_process, write
 from pipeline.tokenizer import library
+from pipeline.tokenizer.export import export_tokenizer
 from pipeline.tokenizing.changes import compare_sources, refuse_emptied
 from pipeline.tokenizing.gather import Gathered, gather
 from pipeline.tokenizing.phase import UnitTracker
@@ -66,7 +67,7 @@ class Commit:
 
     @cached_property
     def _tokenizer_files(self) -> dict[str, bytes]:
-        return {f"tokenizer/{name}": content for name, content in self.tokenizer.spec.export().items()}
+        return {f"tokenizer/{name}": content for name, content in export_tokenizer(self.tokenizer.spec).items()}
 
     def reason(self) -> str | None:
         """Why the published snapshot will not do, if it will not."""

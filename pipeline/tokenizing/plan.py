@@ -46,12 +46,12 @@ class Planner:
         spec = subject.spec
         key = Checked.key_of(spec, config)
         if checked := Checked.read(output.storage, key):
-            spec.assume(checked.costly)
+            spec.restore(checked.costly)
             return cls(config, output, scan, subject, checked.validation, checked)
         preload(spec, replace(config.encode, special_tokens="match") if subject.chat else config.encode)
         validation = require_valid(subject, config.validate)
         check_forced_engine(spec, config.encode)
-        checked = None if subject.awaits_vocabulary else Checked(key, validation, spec.costly())
+        checked = None if subject.awaits_vocabulary else Checked(key, validation, spec.slow_properties())
         return cls(config, output, scan, subject, validation, checked)
 
     def plan(self, listing: Listing | None = None, *, may_train: bool) -> Plan:

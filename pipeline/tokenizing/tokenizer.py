@@ -11,10 +11,13 @@ from pipeline.errors import ConfigError, TokenizerError
 from pipeline.output.recipe import Setting
 from pipeline.progress import log
 from pipeline.rules import Subject, Validation, check_tokenizer
+from pipeline.tokenizer.borrowing import borrow
+from pipeline.tokenizer.chosen_tokens import with_chosen_tokens
 from pipeline.tokenizer.files import read_files, read_preset
-from pipeline.tokenizer.framing import Framing, with_chosen_tokens
+from pipeline.tokenizer.framing import Framing
+from pipeline.tokenizer.layout import assign_ids
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.vocab import assign_ids, borrow, check_trainable
+from pipeline.tokenizer.training import check_trainable
 from pipeline.tokenizing.checked import Checked
 
 

@@ -25,8 +25,9 @@ from pipeline.rules import Subject
 from pipeline.storage.sealed import decode_or_none, seal
 from pipeline.storage.storage import Storage
 from pipeline.tokenizer.files import TOKENIZER, Json
+from pipeline.tokenizer.layout import assign_ids, with_vocabulary
 from pipeline.tokenizer.spec import COMPONENTS
-from pipeline.tokenizer.vocab import DEFAULT_SIZE, assign_ids, learn, with_vocabulary
+from pipeline.tokenizer.training import DEFAULT_SIZE, learn
 from pipeline.tokenizing.tokenizer import ValidTokenizer, require_valid
 from pipeline.version import FORMAT_VERSION
 

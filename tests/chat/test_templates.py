@@ -8,6 +8,7 @@ import pytest
 from pipeline.chat.conversations import Record, read_conversation
 from pipeline.chat.messages import BadConversationError
 from pipeline.errors import TokenizerError
+from pipeline.tokenizer.export import export_tokenizer
 from tests.support import needs, oracle, tiny
 from tests.support.sweeps import sweep
 from tests.support.talks import ALL_LOSSES, Encoders
@@ -45,7 +46,7 @@ def records():
 @pytest.mark.parametrize("name", sweep(["smollm2", "tinyllama-v1.1", "pythia"], quick=["smollm2"]))
 def test_ids_equal_apply_chat_template_and_masks_equal_its_masks(tmp_path, name):
     encoders, given = Encoders(needs.tokenizer(name)), records()
-    folder = tiny.save(tmp_path, {path: content.decode() for path, content in encoders.spec.export().items()})
+    folder = tiny.save(tmp_path, {path: content.decode() for path, content in export_tokenizer(encoders.spec).items()})
     templates = sorted(needs.shared("chat-templates").glob("*tagged.jinja" if name == "pythia" else "*.jinja"))
     talks = [read_conversation(Record(record["messages"], tools=record.get("tools"))) for record in given]
     answers = oracle.ask(
