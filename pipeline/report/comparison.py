@@ -1,168 +1,121 @@
-"""Several outputs side by side, in all and by group, for a terminal and as a page."""
+"""Show several outputs side by side, in a terminal or as a page. `compared.py` has the figures.
 
-from collections import defaultdict
+Both forms have a table of totals, with a column for each output. With `compare.by`, they also have a chart of bytes per
+token, with a bar for each group and output:
+
+    language  output  bytes a token     unk rate  text lost
+    fr        gpt2     2.91 ████████        0.0%       0.0%
+              t5       3.64 ██████████      0.4%       0.5%
+
+The lost text stands beside each bar because it costs no tokens, and so makes a tokenizer look better than it is.
+"""
+
 from collections.abc import Callable
+from typing import NamedTuple
 
-import msgspec
-import pyarrow as pa
-
-from pipeline.errors import ConfigError, DamagedError
-from pipeline.output.columns import ROW_COLUMNS
-from pipeline.output.receipts import read_receipts, receipt_path
-from pipeline.output.snapshot import SOURCES, Snapshot
+from pipeline.report.compared import Compared, Group
+from pipeline.report.formatting import one_line, percent, table
 from pipeline.report.html import render
-from pipeline.report.terminal import one_line, percent, table
-from pipeline.stats.counter import MOST_GROUPS, text_lost
-from pipeline.stats.counts import GroupCounts, Groupings
-from pipeline.stats.model import Headline
-from pipeline.stats.sources import by_folder, ratio, read_sources
 
-_BAR_CELLS = 24
-_GROUPS_IN_A_TERMINAL = 40
-
-
-class Group(msgspec.Struct, kw_only=True):
-    """`text_lost` is a share of `text_bytes`. It is None where the output did not count it."""
-
-    name: str
-    documents: int
-    tokens: int
-    text_bytes: int
-    bytes_per_token: float
-    unk_rate: float
-    text_lost: float | None
+# The length of the longest bar in a terminal, and the room for the number before it, in characters.
+_BAR_WIDTH = 24
+_NUMBER_WIDTH = 5
+_MAX_GROUPS_IN_A_TERMINAL = 40
+# A tokenizer's path is cut to its end, which is the part that tells tokenizers apart.
+_MAX_TOKENIZER_CHARACTERS = 32
 
 
-class Compared(Headline, kw_only=True):
-    """One output's column in a comparison."""
+class _ChartRow(NamedTuple):
+    """One output's figures for one group."""
 
-    dir: str
-    snapshot: int
-    tokenizer: str
-    vocabulary: int
-    coverage: float
-    documents_losing_text: float
-    groups: list[Group] = msgspec.field(default_factory=list)
-
-
-def _totals(outputs: list[Compared]) -> list[list[str]]:
-    fewest = min(output.tokens for output in outputs) or 1
-    rows: dict[str, Callable[[Compared], str]] = {
-        "": lambda o: one_line(o.dir),
-        "tokenizer": lambda o: one_line(o.tokenizer)[-32:],
-        "vocabulary": lambda o: f"{o.vocabulary:,}",
-        "  in use": lambda o: percent(o.coverage),
-        "documents": lambda o: f"{o.documents:,}",
-        "tokens": lambda o: f"{o.tokens:,}",
-        "  against the fewest": lambda o: f"{o.tokens / fewest - 1:+.1%}",
-        "bytes per token": lambda o: f"{o.bytes_per_token:.2f}",
-        "whitespace share": lambda o: percent(o.whitespace_share),
-        "unk rate": lambda o: percent(o.unk_rate),
-        "documents losing text": lambda o: percent(o.documents_losing_text),
-        "special: inserted": lambda o: f"{o.special_inserted:,}",
-        "special: from text": lambda o: f"{o.special_from_text:,}",
-        "special: literals": lambda o: f"{o.special_literals:,}",
-    }
-    return [[label, *map(cell, outputs)] for label, cell in rows.items()]
-
-
-def _by_group(outputs: list[Compared]) -> dict[str, list[tuple[Compared, Group]]]:
-    """The group with the most text comes first."""
-    groups: dict[str, list[tuple[Compared, Group]]] = {}
-    for output in outputs:
-        for group in output.groups:
-            groups.setdefault(group.name, []).append((output, group))
-    return dict(sorted(groups.items(), key=lambda item: (-item[1][0][1].text_bytes, item[0])))
-
-
-def _most(outputs: list[Compared]) -> float:
-    return max((group.bytes_per_token for output in outputs for group in output.groups), default=0) or 1
+    output: Compared
+    group: Group
 
 
 def comparison(outputs: list[Compared], by: str | None) -> list[str]:
+    """Return the comparison as lines for a terminal. `by` names the grouping, if there is one."""
+    totals = table(_totals(outputs))
     if by is None:
-        return table(_totals(outputs))
-    groups = _by_group(outputs)
-    most = _most(outputs)
-    width = max(len(one_line(output.dir)) for output in outputs)
-    rows = [[one_line(by), "output".ljust(width), "bytes a token".ljust(_BAR_CELLS + 6), "unk rate", "text lost"]]
-    for name, own in list(groups.items())[:_GROUPS_IN_A_TERMINAL]:
-        for number, (output, group) in enumerate(own):
-            bar = "█" * round(_BAR_CELLS * group.bytes_per_token / most)
-            rows.append(
-                [
-                    "" if number else one_line(name),
-                    one_line(output.dir).ljust(width),
-                    f"{group.bytes_per_token:5.2f} {bar:<{_BAR_CELLS}}",
-                    percent(group.unk_rate),
-                    "unknown" if group.text_lost is None else percent(group.text_lost),
-                ]
-            )
-    more = len(groups) - _GROUPS_IN_A_TERMINAL
-    note = [f"{more:,} smaller groups are left out here; compare.report and format=json have all."] if more > 0 else []
-    if any(group.text_lost for output in outputs for group in output.groups):
-        note.append("A longer bar is better, but lost text lengthens it too.")
-    return [*table(_totals(outputs)), "", *table(rows), *note]
+        return totals
+    return [*totals, "", *_chart_lines(outputs, by)]
 
 
 def render_comparison(outputs: list[Compared], by: str | None) -> bytes:
+    """Return the comparison as a page."""
     return render(
-        "comparison.html.jinja", totals=_totals(outputs), by=by, groups=_by_group(outputs), most=_most(outputs)
+        "comparison.html.jinja",
+        totals=_totals(outputs),
+        by=by,
+        rows_by_group=_rows_by_group(outputs),
+        full_scale=_full_scale(outputs),
     )
 
 
-class _Grouped(msgspec.Struct):
-    groups: Groupings = {}
+def _totals(outputs: list[Compared]) -> list[list[str]]:
+    """Return the cells of the table of totals. Its first row is the header."""
+    fewest_tokens = min(output.tokens for output in outputs) or 1
+    cell_by_label: dict[str, Callable[[Compared], str]] = {
+        "": lambda output: one_line(output.dir),
+        "tokenizer": lambda output: one_line(output.tokenizer)[-_MAX_TOKENIZER_CHARACTERS:],
+        "vocabulary": lambda output: f"{output.vocabulary:,}",
+        "  in use": lambda output: percent(output.coverage),
+        "documents": lambda output: f"{output.documents:,}",
+        "tokens": lambda output: f"{output.tokens:,}",
+        "  against the fewest": lambda output: f"{output.tokens / fewest_tokens - 1:+.1%}",
+        "bytes per token": lambda output: f"{output.bytes_per_token:.2f}",
+        "whitespace share": lambda output: percent(output.whitespace_share),
+        "unk rate": lambda output: percent(output.unk_rate),
+        "documents losing text": lambda output: percent(output.documents_losing_text),
+        "special: inserted": lambda output: f"{output.special_inserted:,}",
+        "special: from text": lambda output: f"{output.special_from_text:,}",
+        "special: literals": lambda output: f"{output.special_literals:,}",
+    }
+    return [[label, *map(cell, outputs)] for label, cell in cell_by_label.items()]
 
 
-def groups_of(snapshot: Snapshot, by: str) -> list[Group]:
-    root = snapshot.storage.root
-    kept = [field.name for field in snapshot.schema if pa.types.is_string(field.type) and field.name not in ROW_COLUMNS]
-    if by not in ("folder", "source", *kept):
-        raise ConfigError(
-            f"compare.by={by} names no grouping of {root}.",
-            f"Choose {', '.join(['folder', 'source', *kept])}, or tokenize with the field in corpus.keep_fields.",
-        )
-    if (counted := _from_receipts(snapshot, by)) is not None:
-        return [_group(name, own, ratio(text_lost(own), own.text_bytes)) for name, own in sorted(counted.items())]
-    if by in kept:
-        raise ConfigError(
-            f"{root} has no counts by {by}. That field has long values or more than {MOST_GROUPS} of them, "
-            "or an earlier release made the output.",
-            "Choose a field such as a language, or tokenize into a new output.dir.",
-        )
-    files = read_sources(snapshot.read(SOURCES))
-    return [
-        _group(file.source, GroupCounts(file.documents, file.tokens, file.text_bytes, file.unk_tokens), None)
-        for file in (by_folder(files) if by == "folder" else files)
-        if file.documents
-    ]
+def _chart_lines(outputs: list[Compared], by: str) -> list[str]:
+    rows_by_group = _rows_by_group(outputs)
+    full_scale = _full_scale(outputs)
+    # `table` aligns right, so the two columns that should align left are padded to their full width.
+    name_width = max(len(one_line(output.dir)) for output in outputs)
+    bar_heading = "bytes a token".ljust(_NUMBER_WIDTH + 1 + _BAR_WIDTH)
+    cells = [[one_line(by), "output".ljust(name_width), bar_heading, "unk rate", "text lost"]]
+    for name, rows in list(rows_by_group.items())[:_MAX_GROUPS_IN_A_TERMINAL]:
+        label = one_line(name)
+        for output, group in rows:
+            bar = "█" * round(_BAR_WIDTH * group.bytes_per_token / full_scale)
+            number_and_bar = f"{group.bytes_per_token:{_NUMBER_WIDTH}.2f} {bar.ljust(_BAR_WIDTH)}"
+            text_lost = "unknown" if group.text_lost is None else percent(group.text_lost)
+            output_name = one_line(output.dir).ljust(name_width)
+            cells.append([label, output_name, number_and_bar, percent(group.unk_rate), text_lost])
+            label = ""  # only a group's first row has its name
+
+    lines = table(cells)
+    omitted = len(rows_by_group) - _MAX_GROUPS_IN_A_TERMINAL
+    if omitted > 0:
+        lines.append(f"{omitted:,} smaller groups are left out here. compare.report and format=json have them all.")
+    if any(group.text_lost for group in _all_groups(outputs)):
+        lines.append("A longer bar is better, but lost text lengthens it too.")
+    return lines
 
 
-def _from_receipts(snapshot: Snapshot, by: str) -> dict[str, GroupCounts] | None:
-    storage = snapshot.storage
-    ids = snapshot.manifest.units
-    totals = defaultdict[str, GroupCounts](GroupCounts)
-    for id, receipt in read_receipts(storage, ids):
-        if receipt is None:
-            raise DamagedError(f"{storage.root}/{receipt_path(id)} is missing or corrupt.", "Run `tokenmill verify`.")
-        if not receipt.has_counts:
-            return None
-        groups = msgspec.json.decode(receipt.counts, type=_Grouped).groups.get(by) if receipt.parts else {}
-        if groups is None:
-            return None
-        for name, counts in groups.items():
-            totals[name].add(counts)
-    return totals
+def _rows_by_group(outputs: list[Compared]) -> dict[str, list[_ChartRow]]:
+    """Return the chart's rows under the names of their groups. The group with the most text comes first."""
+    rows: dict[str, list[_ChartRow]] = {}
+    for output in outputs:
+        for group in output.groups:
+            rows.setdefault(group.name, []).append(_ChartRow(output, group))
+    names = sorted(rows, key=lambda name: (-rows[name][0].group.text_bytes, name))
+    return {name: rows[name] for name in names}
 
 
-def _group(name: str, counts: GroupCounts, lost: float | None) -> Group:
-    return Group(
-        name=name,
-        documents=counts.documents,
-        tokens=counts.tokens,
-        text_bytes=counts.text_bytes,
-        bytes_per_token=ratio(counts.text_bytes, counts.tokens),
-        unk_rate=ratio(counts.unk_tokens, counts.tokens),
-        text_lost=lost,
-    )
+def _full_scale(outputs: list[Compared]) -> float:
+    """Return the bytes per token of the longest bar. It is never 0, since bars are divided by it."""
+    return max((group.bytes_per_token for group in _all_groups(outputs)), default=0) or 1
+
+
+def _all_groups(outputs: list[Compared]) -> list[Group]:
+    groups = []
+    for output in outputs:
+        groups += output.groups
+    return groups

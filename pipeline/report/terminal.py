@@ -1,140 +1,139 @@
-"""Statistics as plain lines that fit one screen, with whitespace visible and control characters spelled out."""
+"""The summary of a snapshot that `tokenmill run` and `tokenmill stats` print.
 
-import re
+Each topic has a label and a line or a few, and the findings come last, each after a `!`:
+
+    Documents   9,990 of 10,000 records (4 empty, 6 rejected)
+    Tokens      2,100,000 from 9.0 MB of text, 4.29 bytes a token
+    ...
+    ! 6 of 10,000 records could not be read.
+
+It must fit one screen, so long lines are cut and lists are limited. report.html has the rest.
+"""
+
 import textwrap
 
 from pipeline.progress import size
-from pipeline.stats.model import SpecialToken, Stats
+from pipeline.report.formatting import WHITESPACE_CLASS_LABELS, compact, one_line, percent, table, visible
+from pipeline.stats.model import Attention, SpecialToken, Stats
 
+# These limits keep the summary within a screen of 100 columns and 24 lines.
 _WIDTH = 100
-_SPECIAL_ROWS = 4
-_ATTENTION_ROWS = 3
-_SIGNS = {" ": "·", "\t": "→", "\n": "↵"}
-CLASS_NAMES = {
-    "spaces": "spaces",
-    "tabs": "tabs",
-    "newlines": "newlines",
-    "crlf": "CRLF",
-    "other_unicode": "other Unicode",
-    "mixed": "mixed",
-}
-
-
-def table(rows: list[list[str]]) -> list[str]:
-    """The first column is set left, and the others right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
-
-
-def _line(label: str, text: str) -> str:
-    line = f"{label:<12}{text}"
-    return line if len(line) <= _WIDTH else line[: _WIDTH - 1] + "…"
+_LABEL_WIDTH = 12
+_MAX_WHITESPACE_TOKENS = 6
+_MAX_SPECIAL_TOKENS = 4
+_MAX_TOKEN_CHARACTERS = 32
+_MAX_FINDINGS = 3
+_MAX_LINES_OF_A_FINDING = 2
 
 
 def summary(stats: Stats) -> list[str]:
-    records = stats.records
-    lengths = stats.lengths
-    vocabulary = stats.vocabulary
-    rejected = f"{records.rejected:,} rejected" + (f", {records.blocked:,} of them blocked" if records.blocked else "")
-    lines = [
-        _line(
-            "Documents",
-            f"{stats.documents:,} of {records.read:,} records ({records.empty:,} empty, {rejected})",
-        ),
-        _line(
-            "Tokens",
-            f"{stats.tokens:,} from {size(stats.text_bytes)} of text, {stats.bytes_per_token:.2f} bytes a token",
-        ),
-    ]
+    """Return the lines of the summary."""
     if not stats.documents:
-        return lines
-    unk = f"; unk {stats.unk.rate:.3%}" if stats.unk else ""
-    lines += [
-        _line(
-            "Lengths",
-            f"median {lengths.percentiles['p50']:,}, p99 {lengths.percentiles['p99']:,}, longest {lengths.max:,}",
-        ),
-        _line(
-            "Vocabulary",
-            f"{vocabulary.used:,} of {vocabulary.size:,} entries used ({percent(vocabulary.coverage)}){unk}",
-        ),
+        return _totals(stats)
+    return [
+        *_totals(stats),
+        *_lengths_and_vocabulary(stats),
+        *_optional_topics(stats),
+        *_whitespace(stats),
+        *_special_tokens(stats.special_tokens),
+        *_findings(stats.attention),
     ]
+
+
+def _line(label: str, text: str) -> str:
+    line = label.ljust(_LABEL_WIDTH) + text
+    return line if len(line) <= _WIDTH else line[: _WIDTH - 1] + "…"
+
+
+def _totals(stats: Stats) -> list[str]:
+    records = stats.records
+    unused = f"{records.empty:,} empty, {records.rejected:,} rejected"
+    if records.blocked:
+        unused += f", {records.blocked:,} of them blocked"
+    text_size = size(stats.text_bytes)
+    return [
+        _line("Documents", f"{stats.documents:,} of {records.read:,} records ({unused})"),
+        _line("Tokens", f"{stats.tokens:,} from {text_size} of text, {stats.bytes_per_token:.2f} bytes a token"),
+    ]
+
+
+def _lengths_and_vocabulary(stats: Stats) -> list[str]:
+    percentiles = stats.lengths.percentiles
+    lengths = f"median {percentiles['p50']:,}, p99 {percentiles['p99']:,}, longest {stats.lengths.max:,}"
+    vocabulary = stats.vocabulary
+    usage = f"{vocabulary.used:,} of {vocabulary.size:,} entries used ({percent(vocabulary.coverage)})"
+    if stats.unk:
+        usage += f"; unk {stats.unk.rate:.3%}"
+    return [_line("Lengths", lengths), _line("Vocabulary", usage)]
+
+
+def _optional_topics(stats: Stats) -> list[str]:
+    """Return the lines that only some snapshots have: on the change, on masked personal data, and on conversations."""
+    lines = []
     if change := stats.change:
-        gaps = [f"{change[name].now - change[name].before:+,} in {name}" for name in ("documents", "tokens")]
-        lines.append(_line("Change", ", ".join(gaps) + " since the previous snapshot"))
+        documents = change["documents"].now - change["documents"].before
+        tokens = change["tokens"].now - change["tokens"].before
+        lines.append(_line("Change", f"{documents:+,} in documents, {tokens:+,} in tokens since the previous snapshot"))
     if stats.masked:
         lines.append(_line("Masked", ", ".join(f"{count:,} {kind}" for kind, count in stats.masked.items())))
     if chat := stats.chat:
         turns = ", ".join(f"{role.turns:,} {name}" for name, role in chat.roles.items())
         lines.append(_line("Chat", f"{percent(chat.trained_share)} of tokens trained on; turns: {turns}"))
-    lines += _whitespace(stats) + _special_tokens(stats.special_tokens)
-    for item in stats.attention[:_ATTENTION_ROWS]:
-        lines += textwrap.wrap(one_line(item.message), _WIDTH, initial_indent="! ", subsequent_indent="  ", max_lines=2)
-    if len(stats.attention) > _ATTENTION_ROWS:
-        lines.append(f"! and {len(stats.attention) - _ATTENTION_ROWS} more, in the report")
     return lines
 
 
 def _whitespace(stats: Stats) -> list[str]:
     whitespace = stats.whitespace
-    saved = stats.estimates.saved_by_added_whitespace
-    classes = [f"{CLASS_NAMES[name]} {percent(row.share)}" for name, row in whitespace.by_class.items() if row.tokens]
-    lines = [_line("Whitespace", ", ".join([f"{percent(whitespace.share)} of tokens", *classes]))]
-    if top := whitespace.most_used(6):
-        lines.append(_line("", "   ".join(f"{visible(row.text)} {compact(row.count)}" for row in top)))
-    if saved:
-        added = [row for row in whitespace.by_token if row.added]
-        used = sum(row.count > 0 for row in added)
-        lines.append(
-            _line(
-                "",
-                f"{used} of {len(added)} added whitespace tokens used; "
-                f"they {'cost' if saved.share < 0 else 'save'} this vocabulary an estimated {percent(abs(saved.share))}"
-                f"{' more tokens' if saved.share < 0 else ''}",
-            )
-        )
+    shares = [f"{percent(whitespace.share)} of tokens"]
+    for name, of_class in whitespace.by_class.items():
+        if of_class.tokens:
+            shares.append(f"{WHITESPACE_CLASS_LABELS[name]} {percent(of_class.share)}")
+    lines = [_line("Whitespace", ", ".join(shares))]
+
+    if most_used := whitespace.most_used(_MAX_WHITESPACE_TOKENS):
+        lines.append(_line("", "   ".join(f"{visible(token.text)} {compact(token.count)}" for token in most_used)))
+
+    if saved := stats.estimates.saved_by_added_whitespace:
+        added = [token for token in whitespace.by_token if token.added]
+        used = sum(token.count > 0 for token in added)
+        if saved.share < 0:  # an added token can take the space that the next word's token would have had
+            effect = f"cost this vocabulary an estimated {percent(-saved.share)} more tokens"
+        else:
+            effect = f"save this vocabulary an estimated {percent(saved.share)}"
+        lines.append(_line("", f"{used} of {len(added)} added whitespace tokens used; they {effect}"))
     return lines
 
 
 def _special_tokens(tokens: list[SpecialToken]) -> list[str]:
-    def counts(token: SpecialToken) -> tuple[int, ...]:
-        return token.inserted, token.from_text, token.literals
+    """Return how many special tokens are used, and a table of those that are seen most, as tokens or as strings."""
 
-    active = sorted((token for token in tokens if any(counts(token))), key=lambda token: -sum(counts(token)))
-    unused = sum(not token.used for token in tokens)
-    more = f"; {len(active) - _SPECIAL_ROWS} more in the report" if len(active) > _SPECIAL_ROWS else ""
-    rows = [
-        [f"{visible(t.token)[:32]} {'/'.join(t.roles)}", *(f"{count:,}" for count in counts(t))]
-        for t in active[:_SPECIAL_ROWS]
-    ]
-    shown = table([["", "inserted", "from text", "literals"], *rows]) if rows else []
-    return [
-        _line("Special", f"{len(tokens) - unused} of {len(tokens)} tokens used{more}"),
-        *(_line("", row) for row in shown),
-    ]
+    def sightings(token: SpecialToken) -> int:
+        return token.inserted + token.from_text + token.literals
 
-
-def _sign(character: str) -> str:
-    return _SIGNS.get(character) or (character if character.isprintable() else ascii(character)[1:-1])
+    seen = sorted(filter(sightings, tokens), key=sightings, reverse=True)
+    heading = f"{sum(token.used for token in tokens)} of {len(tokens)} tokens used"
+    if len(seen) > _MAX_SPECIAL_TOKENS:
+        heading += f"; {len(seen) - _MAX_SPECIAL_TOKENS} more in the report"
+    lines = [_line("Special", heading)]
+    if seen:
+        rows = [["", "inserted", "from text", "literals"]]
+        for token in seen[:_MAX_SPECIAL_TOKENS]:
+            label = f"{visible(token.token)[:_MAX_TOKEN_CHARACTERS]} {'/'.join(token.roles)}"
+            rows.append([label, f"{token.inserted:,}", f"{token.from_text:,}", f"{token.literals:,}"])
+        lines += [_line("", line) for line in table(rows)]
+    return lines
 
 
-def visible(token: str) -> str:
-    """A token with its whitespace shown, and long runs counted: `↵·×8`."""
-    runs = (match[0] for match in re.finditer(r"(\s)\1{3,}|.", token, re.DOTALL))
-    return "".join(_sign(run[0]) + (f"×{len(run)}" if len(run) > 1 else "") for run in runs)
-
-
-def one_line(text: str) -> str:
-    """Prose or a file name, with only its spaces left as they are."""
-    return "".join(character if character == " " else _sign(character) for character in text)
-
-
-def percent(share: float) -> str:
-    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
-
-
-def compact(count: float) -> str:
-    for limit, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e4, "k")):
-        if count >= limit:
-            return f"{count / (1e3 if unit == 'k' else limit):.1f}{unit}"
-    return f"{count:,.0f}"
+def _findings(findings: list[Attention]) -> list[str]:
+    lines = []
+    for finding in findings[:_MAX_FINDINGS]:
+        lines += textwrap.wrap(
+            one_line(finding.message),
+            _WIDTH,
+            initial_indent="! ",
+            subsequent_indent="  ",
+            max_lines=_MAX_LINES_OF_A_FINDING,
+        )
+    if len(findings) > _MAX_FINDINGS:
+        lines.append(f"! and {len(findings) - _MAX_FINDINGS} more, in the report")
+    return lines

@@ -1,1 +1,29 @@
-"""Counts that add up across parts, and the statistics that follow from their sum."""
+"""Count what a run tokenizes, and turn the counts into statistics, findings and gates.
+
+The corpus is tokenized in *units*: portions that one worker handles at a time. Each unit stores its counts in its
+*receipt*, the small file that marks it as done. All counts are of a kind that adds up. So when a later run tokenizes
+only a few new units, the statistics of the whole corpus are still exact, and no old tokens are read again.
+
+    batch --count--> Tally --freeze--> Counts (in a receipt) --add up--> Tally --summarize--> Stats (stats.json)
+
+1. `counter.py` counts each batch in the worker, into a `Tally` (`tally.py`), which is stored as `Counts` (`counts.py`).
+2. `gates.py` looks at the sum of all units, and may refuse to publish it.
+3. `summary.py` turns the sum into `Stats` (`model.py`), and `attention.py` picks out what a person should act on.
+
+Those steps call on one module for each topic: `special_tokens.py`, `whitespace.py`, `chat.py`, `groups.py`,
+`spot_checks.py`, `sources.py` and `outliers.py`. `examples.py` has the excerpts that illustrate the figures.
+
+Read `counts.py` first, then `counter.py`.
+
+Terms:
+
+- A *source* is one file of the corpus, and a *record* is an entry in it. Each record ends as a *document*, as an empty
+  text, or as a *reject*: one that could not be used, or whose id is on a blocklist.
+- A *row* is a tokenized text. It is one document, except that a conversation may give several rows.
+- A *snapshot* is one published state of the output. It has its own statistics.
+- *Framing* puts special tokens, such as BOS and EOS, around a text. Those count as *inserted*.
+- A *literal* is a special token's string in a text. It stays text if `encode.special_tokens` is `text`, and becomes the
+  token if that is `match`.
+- *Markers* are special tokens that come in pairs, such as `<|user|>` and `<|/user|>`.
+- *Unk* is the token for text that the tokenizer cannot spell.
+"""

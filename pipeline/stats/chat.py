@@ -1,49 +1,69 @@
-"""The statistics of conversations: turns and tokens by role, and one example with its mask."""
+"""Count and summarize conversations: turns and tokens by role, and one example that shows the loss mask.
+
+Only the encoder knows which tokens belong to which message, so it does the counting and passes it on in `Framed.chat`.
+The example lets a person see at a glance whether the right text is trained on.
+"""
 
 from itertools import pairwise
 
 import numpy as np
 
+from pipeline.arrays import Ints
 from pipeline.corpus.batch import Batch
-from pipeline.stats.counts import Example, Tally, with_command
+from pipeline.stats.examples import ChatChunk, ChatExample, with_command
 from pipeline.stats.model import Chat, Role
 from pipeline.stats.sources import ratio
+from pipeline.stats.tally import Tally
 from pipeline.tokenizer.framing import Framed
 from pipeline.tokenizer.spec import Spec
 
-_EXAMPLE_CHARACTERS = 400
-_EXAMPLE_STRETCHES = 12
+# The example is stored in every receipt, so it is bounded: six exchanges, with the middle of long chunks cut out.
+_MAX_EXAMPLE_CHUNKS = 12
+_MAX_CHUNK_CHARACTERS = 400
 
 
 def count_chat(tally: Tally, batch: Batch, framed: Framed, spec: Spec) -> None:
+    """Add the encoder's counts, and take the first row as the example. Do nothing if the rows are plain text."""
     if framed.chat is None:
         return
     tally.events.update(framed.chat.events)
     if tally.example is None:
         ids = framed.ids[0]
-        mask = framed.chat.mask[: framed.ids.offsets[1]]
-        borders = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)][: _EXAMPLE_STRETCHES + 1]
-        texts = [
-            (spec.compiled.decode(ids[a:b].tolist(), skip_special_tokens=False), bool(mask[a]))
-            for a, b in pairwise(borders)
-            if a < b
-        ]
-        tally.example = Example(*batch.place(0), [(_shortened(text), is_trained) for text, is_trained in texts])
+        source, row = batch.place(0)
+        tally.example = ChatExample(source, row, _chunks(ids, framed.chat.mask[: len(ids)], spec))
 
 
-def _shortened(text: str) -> str:
-    half = _EXAMPLE_CHARACTERS // 2
-    return text if len(text) <= _EXAMPLE_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
-
-
-def summarize_chat(tally: Tally, tokens: int) -> Chat | None:
+def summarize_chat(tally: Tally, total_tokens: int) -> Chat | None:
+    """Return the statistics of conversations, or None if the corpus has none."""
     if tally.example is None:
         return None
-    names = [key.removeprefix("turns.") for key in sorted(tally.events) if key.startswith("turns.")]
+    roles = {}
+    for role, turns in tally.events_under("turns.").items():
+        roles[role] = Role(turns=turns, tokens=tally.events[f"tokens.{role}"])
     return Chat(
-        roles={name: Role(tally.events[f"turns.{name}"], tally.events[f"tokens.{name}"]) for name in names},
+        roles=roles,
         trained_tokens=tally.events["trained"],
-        trained_share=ratio(tally.events["trained"], tokens),
+        trained_share=ratio(tally.events["trained"], total_tokens),
         rows=int(tally.lengths.sum()) + tally.long_lengths.total(),
         example=with_command(tally.example),
     )
+
+
+def _chunks(ids: Ints, mask: Ints, spec: Spec) -> list[ChatChunk]:
+    """Cut a row wherever its mask changes, and decode the first chunks."""
+    if not len(ids):
+        return []
+    mask_changes = np.flatnonzero(np.diff(mask)) + 1
+    borders = [0, *mask_changes.tolist(), len(ids)]
+    chunks = []
+    for start, end in pairwise(borders[: _MAX_EXAMPLE_CHUNKS + 1]):
+        text = spec.compiled.decode(ids[start:end].tolist(), skip_special_tokens=False)
+        chunks.append(ChatChunk(_shortened(text), is_trained=bool(mask[start])))
+    return chunks
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _MAX_CHUNK_CHARACTERS:
+        return text
+    half = _MAX_CHUNK_CHARACTERS // 2
+    return f"{text[:half]} […] {text[-half:]}"

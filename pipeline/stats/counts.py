@@ -1,276 +1,159 @@
-"""The counts of one unit, as its receipt stores them, and the sum of many."""
+"""The counts of one unit, as its receipt stores them. `tally.py` adds them up.
 
-import re
-import shlex
-from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import TypeVar
+These structs are a stored format: a field's name, and in an `array_like` struct its position, must stay as it is. A new
+field needs a default, or the receipts of earlier releases would not load.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
-import numpy.typing as npt
-from backports import zstd
 
 from pipeline.corpus.batch import Reject
+from pipeline.stats.examples import ChatExample, Excerpt, Loss
 
-Int64s = npt.NDArray[np.int64]
-FIRST_PLACES = 3
-FIRST_REJECTS = 5
-LONG_DOCUMENT = 8192
-LEAST_SAMPLE = 50
-SAMPLE_THRESHOLD = 2**64 // 256
-_SHOWN_LOSSES = 2
-_LARGE = 255
-
-
-class Place(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`show`, here and in the other examples, is the command that opens the document. Receipts have none."""
-
-    source: str
-    row: int
-    excerpt: str
-    show: str = ""
-
-
-class Loss(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
-    """An excerpt of a sampled document, and what its ids decode to."""
-
-    source: str
-    row: int
-    whitespace_only: bool
-    before: str
-    after: str
-    show: str = ""
-
-
-class Example(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The start of the first conversation, in stretches that are trained on or not."""
-
-    source: str
-    row: int
-    stretches: list[tuple[str, bool]]
-    show: str = ""
+# How many excerpts are kept for each special token, and for each pair of markers.
+MAX_EXCERPTS = 3
+# Rows that are shorter than this many tokens are counted in a histogram. Longer ones are rare, and are listed.
+LONG_ROW = 8192
 
 
 class Occurrences(msgspec.Struct):
-    """How often something was seen, in how many documents, and where first."""
+    """How often something was seen, such as one special token's string."""
 
-    count: int = 0
-    documents: int = 0
-    places: list[Place] = []
+    count: int = 0  # the occurrences
+    documents: int = 0  # the documents that have any
+    places: list[Excerpt] = []  # an excerpt from each of the first such documents
+
+    @property
+    def missing_excerpts(self) -> int:
+        return MAX_EXCERPTS - len(self.places)
 
     def add(self, other: "Occurrences") -> None:
         self.count += other.count
         self.documents += other.documents
-        self.places += other.places[: FIRST_PLACES - len(self.places)]
+        self.places += other.places[: self.missing_excerpts]
 
 
 class SourceCounts(msgspec.Struct, forbid_unknown_fields=True):
-    source: str
-    documents: int = 0
-    tokens: int = 0
-    text_bytes: int = 0
-    whitespace_tokens: int = 0
-    unk_tokens: int = 0
-    special_literals: int = 0
-    empty: int = 0
-    rejected: int = 0
-    blocked: int = 0
+    """The counts of one file, or their sum over several. These are also the columns of sources.parquet."""
+
+    source: str  # the file's path below the corpus's folder, or the name of a folder
+    documents: int = 0  # records that were tokenized
+    tokens: int = 0  # all their tokens, the inserted ones included
+    text_bytes: int = 0  # their text, in UTF-8
+    whitespace_tokens: int = 0  # tokens that are whitespace alone
+    unk_tokens: int = 0  # tokens that are unk
+    special_literals: int = 0  # occurrences of any special token's string in the text
+    empty: int = 0  # records whose text is empty
+    rejected: int = 0  # records that are rejects
+    blocked: int = 0  # those of the rejects whose id is on the blocklist
+
+    @property
+    def records(self) -> int:
+        return self.documents + self.empty + self.rejected
 
     def add(self, other: "SourceCounts") -> None:
-        for name in SOURCE_FIGURES:
+        for name in SOURCE_COUNT_FIELDS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
 
-SOURCE_FIGURES = SourceCounts.__struct_fields__[1:]
+SOURCE_COUNT_FIELDS = tuple(name for name in SourceCounts.__struct_fields__ if name != "source")
 
 
 def total_of(sources: Collection[SourceCounts]) -> SourceCounts:
-    return SourceCounts("", *(sum(getattr(source, name) for source in sources) for name in SOURCE_FIGURES))
+    total = SourceCounts("")
+    for name in SOURCE_COUNT_FIELDS:
+        setattr(total, name, sum(getattr(source, name) for source in sources))
+    return total
 
 
 class GroupCounts(msgspec.Struct, array_like=True):
-    """`balance` has how much more often each byte is in the text than in what its tokens spell, where that differs."""
+    """The counts of a group of documents, such as those in one language. `groups.py` makes them."""
 
     documents: int = 0
     tokens: int = 0
     text_bytes: int = 0
     unk_tokens: int = 0
+    # For each byte value, how much more often it is in the text than in what the tokens spell. Zeros are left out.
     balance: dict[int, int] = {}
+
+    @property
+    def lost_bytes(self) -> int:
+        """The bytes of text that no token spells. A changed letter counts, and whitespace does not."""
+        return sum(surplus for surplus in self.balance.values() if surplus > 0)
 
     def add(self, other: "GroupCounts") -> None:
         self.documents += other.documents
         self.tokens += other.tokens
         self.text_bytes += other.text_bytes
         self.unk_tokens += other.unk_tokens
-        for byte, count in other.balance.items():
-            self.balance[byte] = self.balance.get(byte, 0) + count
+        for byte, surplus in other.balance.items():
+            self.balance[byte] = self.balance.get(byte, 0) + surplus
 
 
-# For each way to group documents, the counts of each group. None where there are too many.
+# For each way to group documents, the counts of each group: `{"language": {"fr": ...}}`. None means too many groups.
 Groupings = dict[str, dict[str, GroupCounts] | None]
 
 
 class SampleCounts(msgspec.Struct, frozen=True, array_like=True):
-    """What the costly checks found in sampled documents: in one, or summed over many."""
+    """What `spot_checks.py` found in one sampled document, or the sum over many."""
 
     documents: int = 0
-    tokens: int = 0
-    tokens_saved: int = 0
-    whitespace_loss: int = 0
-    other_loss: int = 0
+    tokens: int = 0  # their tokens, without framing
+    tokens_saved: int = 0  # how many more they would have without the tokenizer's added whitespace tokens
+    whitespace_loss: int = 0  # documents whose whitespace differs after encoding and decoding
+    other_loss: int = 0  # documents whose other characters differ
 
     def __add__(self, other: "SampleCounts") -> "SampleCounts":
-        return SampleCounts(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
-
-
-class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """`tokens` counts each id, inserted or not. `lengths` counts documents by length, below LONG_DOCUMENT."""
-
-    tokens: bytes
-    inserted: dict[int, int]
-    lengths: bytes
-    long_lengths: list[int]
-    literals: dict[int, Occurrences]
-    unbalanced: dict[int, Occurrences]
-    events: dict[str, int]
-    kept_fields: dict[str, int]
-    sources: list[SourceCounts]
-    rejects: list[Reject]
-    sampled: SampleCounts
-    lowest: list[tuple[int, SampleCounts]]
-    losses: list[tuple[int, Loss]] = []
-    example: Example | None = None
-    groups: Groupings = {}
-
-
-def _pack(values: Int64s) -> bytes:
-    """A byte for each count, then those that do not fit one. Publishing unpacks one of these for every unit."""
-    data = np.minimum(values, _LARGE).astype(np.uint8).tobytes() + values[values >= _LARGE].astype("<i8").tobytes()
-    options: dict[int, int] = {
-        zstd.CompressionParameter.checksum_flag: 1,
-        zstd.CompressionParameter.compression_level: 1,
-    }
-    return zstd.compress(data, options=options)
-
-
-def _add_packed(total: Int64s, packed: bytes) -> None:
-    data = zstd.decompress(packed)
-    small = np.frombuffer(data, np.uint8, len(total))
-    total += small
-    total[np.flatnonzero(small == _LARGE)] += np.frombuffer(data, "<i8", offset=len(total)) - _LARGE
-
-
-class Tally:
-    """The sum of counts. Add them in the order of the rows, so that first places are the first."""
-
-    def __init__(self, vocabulary_size: int) -> None:
-        self.tokens = np.zeros(vocabulary_size, np.int64)
-        self.inserted: Counter[int] = Counter()
-        self.lengths = np.zeros(LONG_DOCUMENT, np.int64)
-        self.long_lengths: Counter[int] = Counter()
-        self.literals: dict[int, Occurrences] = {}
-        self.unbalanced: dict[int, Occurrences] = {}
-        self.events: Counter[str] = Counter()
-        self.kept_fields: Counter[str] = Counter()
-        self.sources: dict[str, SourceCounts] = {}
-        self.rejects: list[Reject] = []
-        self.sampled = SampleCounts()
-        self.lowest: list[tuple[int, SampleCounts]] = []
-        self.losses: list[tuple[int, Loss]] = []
-        self.example: Example | None = None
-        self.groups: Groupings = {}  # of one unit; `compare` adds up those that it is asked for
-
-    def source(self, name: str) -> SourceCounts:
-        return self.sources.get(name) or self.sources.setdefault(name, SourceCounts(name))
-
-    def add(self, counts: Counts) -> None:
-        _add_packed(self.tokens, counts.tokens)
-        _add_packed(self.lengths, counts.lengths)
-        self.inserted.update(counts.inserted)
-        self.long_lengths.update(counts.long_lengths)
-        self.events.update(counts.events)
-        self.kept_fields.update(counts.kept_fields)
-        for mine, theirs in ((self.literals, counts.literals), (self.unbalanced, counts.unbalanced)):
-            for id, seen in theirs.items():
-                mine.setdefault(id, Occurrences()).add(seen)
-        for source in counts.sources:
-            self.source(source.source).add(source)
-        self.add_rejects(counts.rejects)
-        self.add_losses(counts.losses)
-        self.example = self.example or counts.example
-        self.sampled += counts.sampled
-        if self.sampled.documents < LEAST_SAMPLE:
-            self.lowest = sorted(self.lowest + counts.lowest, key=lambda item: item[0])[:LEAST_SAMPLE]
-
-    def add_rejects(self, rejects: Iterable[Reject]) -> None:
-        """Keep the first few, and the first of every source, which tells why a whole file failed."""
-        for reject in rejects:
-            if len(self.rejects) < FIRST_REJECTS or self.rejects[-1].source != reject.source:
-                self.rejects.append(reject)
-
-    def would_show(self, key: int, *, whitespace_only: bool) -> bool:
-        lower = [loss for own, loss in self.losses if own < key and loss.whitespace_only == whitespace_only]
-        return len(lower) < _SHOWN_LOSSES
-
-    def add_losses(self, losses: list[tuple[int, Loss]]) -> None:
-        """Keep those of each kind whose documents have the lowest hashes."""
-        if losses:
-            ranked = sorted(self.losses + losses)
-            kinds = ([item for item in ranked if item[1].whitespace_only == kind] for kind in (False, True))
-            self.losses = [item for kind in kinds for item in kind[:_SHOWN_LOSSES]]
-
-    def sampled_losses(self) -> list[Loss]:
-        is_small = self.sampled.documents < LEAST_SAMPLE
-        highest = max((key for key, _ in self.lowest), default=0) if is_small else SAMPLE_THRESHOLD - 1
-        return [loss for key, loss in self.losses if key <= highest]
-
-    def sample(self) -> SampleCounts:
-        """The documents sampled at the fixed rate or, if those are too few, the lowest hashes."""
-        if self.sampled.documents >= LEAST_SAMPLE:
-            return self.sampled
-        return sum((found for _, found in self.lowest), SampleCounts())
-
-    def total(self) -> SourceCounts:
-        return total_of(self.sources.values())
-
-    def freeze(self) -> Counts:
-        return Counts(
-            tokens=_pack(self.tokens),
-            inserted=dict(self.inserted),
-            lengths=_pack(self.lengths),
-            long_lengths=sorted(self.long_lengths.elements()),
-            literals=self.literals,
-            unbalanced=self.unbalanced,
-            events=dict(self.events),
-            kept_fields=dict(self.kept_fields),
-            sources=sorted(self.sources.values(), key=lambda source: source.source),
-            rejects=self.rejects,
-            sampled=self.sampled,
-            lowest=self.lowest if self.sampled.documents < LEAST_SAMPLE else [],
-            losses=self.losses,
-            example=self.example,
-            groups=self.groups,
+        return SampleCounts(
+            self.documents + other.documents,
+            self.tokens + other.tokens,
+            self.tokens_saved + other.tokens_saved,
+            self.whitespace_loss + other.whitespace_loss,
+            self.other_loss + other.other_loss,
         )
 
 
-E = TypeVar("E", Place, Loss, Example)
+class HashedCounts(NamedTuple):
+    """The result of checking one sampled document, with the hash by which it was sampled."""
+
+    text_hash: int
+    counts: SampleCounts
 
 
-def with_command(example: E) -> E:
-    """An output can be moved, so the command in stats.json is one to run in the output's folder."""
-    return msgspec.structs.replace(example, show=show_command(".", example.source, example.row))
+class HashedLoss(NamedTuple):
+    """An example of a loss, with the hash by which its document was sampled."""
+
+    text_hash: int
+    loss: Loss
 
 
-def show_command(output: str, source: str, row: int, snapshot: int | None = None) -> str:
-    keys = {"output.dir": output, "snapshot": snapshot, "show.source": source, "show.row": row}
-    return " ".join(["tokenmill show", *(_word(key, str(value)) for key, value in keys.items() if value is not None)])
+class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """All that was counted in one unit, or in several. The two histograms are packed, as `tally.py` describes.
 
+    `events` has these keys:
 
-def _word(key: str, value: str) -> str:
-    """For a shell. A value that our command line would unquote, or take for null, first gets quotes for that."""
-    if re.fullmatch(r"null|'.*'|\".*\"", value, re.DOTALL):
-        value = "'" + value.replace("'", "\\'") + "'"
-    if value.isprintable():
-        return f"{key}={shlex.quote(value)}"
-    return f"{key}=$'" + "".join(f"\\x{byte:02x}" for byte in value.encode()) + "'"
+    - `without_id`: documents that have no id field.
+    - `masked.KIND`: strings of personal data of that kind that were masked.
+    - `doubled_bos`, `doubled_eos`: rows whose text has that token right beside the inserted one.
+    - `split_runs`, `split_run_tokens`: runs of two or more whitespace tokens, and the tokens in them.
+    - `turns.ROLE`, `tokens.ROLE`: the messages of a role in conversations, and the tokens written for them.
+    - `trained`: the tokens of conversations that are trained on.
+    """
+
+    tokens: bytes  # a histogram of how often each id occurs, inserted or not
+    inserted: dict[int, int]  # how often each id was inserted
+    lengths: bytes  # a histogram of how many rows have each length below LONG_ROW
+    long_lengths: list[int]  # the length of each other row
+    literals: dict[int, Occurrences]  # the strings of special tokens in the text, by the token's id
+    unbalanced: dict[int, Occurrences]  # the rows in which a pair of markers does not balance, by the opener's id
+    events: dict[str, int]
+    kept_fields: dict[str, int]  # how many documents have each of `corpus.keep_fields`
+    sources: list[SourceCounts]
+    rejects: list[Reject]  # the first few, and the first of each source, for error messages
+    sampled: SampleCounts  # the sum over the documents that were sampled at the fixed rate
+    lowest: list[HashedCounts]  # if those are too few: the documents with the lowest hashes, each by itself
+    losses: list[HashedLoss] = []  # a few examples from the sample
+    example: ChatExample | None = None
+    groups: Groupings = {}  # only in the counts of a single unit

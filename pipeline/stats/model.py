@@ -1,180 +1,217 @@
-"""The content of stats.json, which docs/statistics.md describes, and the figures of a selection."""
+"""The content of stats.json, as structs. `Stats` is the whole file, and comes last because it uses all the others.
+
+The field names are public: users' programs read them, and docs/statistics.md describes them. A new field needs a
+default, so that the files of earlier releases still load.
+
+A share or a rate is a fraction of all tokens, the inserted ones included, unless its comment says otherwise.
+"""
 
 import msgspec
 
-from pipeline.stats.counts import Example, Loss, Place, SourceCounts
+from pipeline.stats.counts import SourceCounts
+from pipeline.stats.examples import ChatExample, Excerpt, Loss
 from pipeline.version import FORMAT_VERSION
-
-# Why a document can be left out, in the order of the steps, each with its words for a report.
-REASONS = {
-    "length": "too short or long",
-    "where": "failing a condition",
-    "domain": "from blocked domains",
-    "quality": "of low quality",
-    "benchmark": "benchmark leaks",
-    "exact": "exact copies",
-    "near": "near copies",
-}
 
 
 class Records(msgspec.Struct, omit_defaults=True):
-    """Those `blocked` are among those `rejected`."""
+    """What became of the corpus's records: `read` is the documents, plus `empty`, plus `rejected`."""
 
     read: int
-    empty: int
-    rejected: int
-    blocked: int = 0
+    empty: int  # records whose text is empty
+    rejected: int  # records that could not be used, or are blocked
+    blocked: int = 0  # those of the rejected whose id is on the blocklist
 
 
 class SpecialToken(msgspec.Struct):
+    """One special token, whether it occurs or not."""
+
     id: int
     token: str
-    roles: list[str]
-    reserved: bool
-    used: bool
-    inserted: int
-    from_text: int
-    literals: int
-    documents: int
-    places: list[Place]
+    roles: list[str]  # what the tokenizer uses it as, such as "eos"
+    reserved: bool  # whether its name is that of a spare, such as `<|unused7|>`
+    used: bool  # whether its id occurs at all
+    inserted: int  # how often framing, a chat template or masking put it in
+    from_text: int  # how often it came out of encoding a text
+    literals: int  # how often its string is in the text, whether or not that became the token
+    documents: int  # the documents that have its string
+    places: list[Excerpt]  # the first of those
 
 
 class Unk(msgspec.Struct):
+    """The token that stands for text which the tokenizer cannot spell."""
+
     id: int
-    tokens: int
+    tokens: int  # how often it occurs
     rate: float
 
 
 class MarkerPair(msgspec.Struct):
+    """Two special tokens that enclose something."""
+
     open: str
     close: str
-    unbalanced_documents: int
-    places: list[Place]
+    unbalanced_documents: int  # those that close it when it is not open, or end with it open
+    places: list[Excerpt]  # the first of those, at the marker that is at fault
 
 
 class Doubled(msgspec.Struct):
+    """How many documents have a BOS, or an EOS, from their text right beside the inserted one."""
+
     bos: int
     eos: int
 
 
 class Share(msgspec.Struct):
+    """A number of tokens, and their share."""
+
     tokens: int
     share: float
 
 
 class RunLength(Share):
-    length: int
+    """The occurrences of all whitespace tokens that have one length."""
+
+    length: int  # in characters
 
 
 class SplitRuns(Share):
-    runs: int
+    """The tokens in runs of two or more whitespace tokens."""
+
+    runs: int  # how many such runs there are
 
 
 class WhitespaceToken(msgspec.Struct):
+    """One whitespace token of the vocabulary, whether it occurs or not."""
+
     id: int
     text: str
-    count: int
-    added: bool
+    count: int  # how often it occurs
+    added: bool  # whether it is one of the tokenizer's added tokens, and not from its model
 
 
 class Whitespace(Share):
-    by_class: dict[str, Share]
+    """The tokens that are whitespace alone."""
+
+    by_class: dict[str, Share]  # by what they consist of, such as "tabs"
     by_run_length: list[RunLength]
     split_runs: SplitRuns
-    space_led: Share
+    space_led: Share  # all tokens that start with a space, words included
     by_token: list[WhitespaceToken]
 
     def most_used(self, count: int) -> list[WhitespaceToken]:
-        return sorted((token for token in self.by_token if token.count), key=lambda token: -token.count)[:count]
+        used = [token for token in self.by_token if token.count]
+        return sorted(used, key=lambda token: -token.count)[:count]
 
 
 class Sampled(msgspec.Struct):
+    """The sampled documents that have some property."""
+
     sampled: int
-    share: float
+    share: float  # of the sampled documents
 
 
 class Estimates(msgspec.Struct):
-    estimate: bool
-    seed: int
+    """The figures that come from a sample. All others are exact."""
+
+    estimate: bool  # always true, as a reminder to whoever reads the file
+    seed: int  # of the hash that picks the sample
     sampled_documents: int
+    # The further tokens that the corpus would need without the added whitespace tokens, and their share of that larger
+    # total. None if the tokenizer has no such tokens.
     saved_by_added_whitespace: Share | None
-    whitespace_loss: Sampled
-    other_loss: Sampled
-    losses: list[Loss] = []
+    whitespace_loss: Sampled  # documents whose whitespace differs after encoding and decoding
+    other_loss: Sampled  # documents whose other characters differ
+    losses: list[Loss] = []  # examples of both
 
 
 class LengthBucket(msgspec.Struct, rename={"start": "from", "end": "to"}):
+    """How many rows have from `start` to `end` tokens, both included."""
+
     start: int
     end: int
     documents: int
 
 
 class Lengths(msgspec.Struct):
+    """The lengths of the rows, in tokens."""
+
     min: int
     max: int
     mean: float
-    percentiles: dict[str, int]
+    percentiles: dict[str, int]  # under keys such as "p50"
     histogram: list[LengthBucket]
 
 
 class FrequentToken(msgspec.Struct):
+    """One of the most frequent tokens."""
+
     id: int
     text: str
-    count: int
+    count: int  # how often it occurs
     share: float
 
 
 class Vocabulary(msgspec.Struct):
-    size: int
-    used: int
-    coverage: float
+    """How much of the vocabulary the corpus uses."""
+
+    size: int  # its entries
+    used: int  # those that occur
+    coverage: float  # `used` as a fraction of `size`
     top: list[FrequentToken]
 
 
 class SourceRow(SourceCounts):
-    """`outlier` names the rates in which it stands out."""
+    """The counts of a file or a folder, with its rates. Those are relative to its own tokens."""
 
     bytes_per_token: float = 0
     whitespace_share: float = 0
     unk_rate: float = 0
-    outlier: list[str] = msgspec.field(default_factory=list)
+    outlier: list[str] = msgspec.field(default_factory=list)  # the rates in which it differs sharply from the rest
 
 
 class Breakdown(msgspec.Struct):
-    count: int
-    outliers: int
-    listed: list[SourceRow]
+    """The corpus by file, or by top-level folder."""
+
+    count: int  # how many there are
+    outliers: int  # how many differ sharply from the rest
+    listed: list[SourceRow]  # up to a limit: the outliers first, and then the largest
 
 
 class Role(msgspec.Struct):
-    """`tokens` counts all that the template writes for the role's turns."""
+    """One role in conversations, such as "user"."""
 
-    turns: int
-    tokens: int
+    turns: int  # its messages
+    tokens: int  # all that the template writes for them, markers included
 
 
 class Chat(msgspec.Struct):
+    """The figures of a corpus of conversations."""
+
     roles: dict[str, Role]
-    trained_tokens: int
+    trained_tokens: int  # the tokens whose loss mask is 1
     trained_share: float
-    example: Example
-    rows: int | None = None
+    example: ChatExample
+    rows: int | None = None  # more than the documents if some give several rows; None in an earlier release's file
 
 
 class Change(msgspec.Struct):
+    """One figure in the previous snapshot, and in this one."""
+
     before: int | float
     now: int | float
-    relative: float | None
+    relative: float | None  # the change as a fraction of `before`, or None if that is 0
 
 
 class Attention(msgspec.Struct):
-    topic: str
-    message: str
-    advice: str
+    """A finding: something that a person should look at."""
+
+    topic: str  # a fixed word for its kind, for programs
+    message: str  # what was found
+    advice: str  # what to do about it
 
 
 class Headline(msgspec.Struct, kw_only=True):
-    """The figures by which snapshots and outputs are compared."""
+    """The figures by which snapshots and outputs are compared. `Stats.headline` shows where each comes from."""
 
     documents: int
     tokens: int
@@ -189,17 +226,19 @@ class Headline(msgspec.Struct, kw_only=True):
 
 
 class Stats(msgspec.Struct, kw_only=True):
+    """The statistics of one snapshot."""
+
     format_version: int = FORMAT_VERSION
-    documents: int
-    tokens: int
-    text_bytes: int
+    documents: int  # the records that were tokenized
+    tokens: int  # all their tokens, the inserted ones included
+    text_bytes: int  # their text, in UTF-8
     bytes_per_token: float
     records: Records
-    kept_fields: dict[str, int]
-    special_tokens_mode: str
+    kept_fields: dict[str, int]  # how many documents have each of `corpus.keep_fields`
+    special_tokens_mode: str  # "text" or "match", as `encode.special_tokens` says
     special_tokens: list[SpecialToken]
-    unk: Unk | None
-    markers: list[MarkerPair]
+    unk: Unk | None  # None if the tokenizer can spell any text
+    markers: list[MarkerPair]  # empty in the mode "text"
     doubled: Doubled
     whitespace: Whitespace
     estimates: Estimates
@@ -207,10 +246,10 @@ class Stats(msgspec.Struct, kw_only=True):
     vocabulary: Vocabulary
     sources: Breakdown
     folders: Breakdown
-    masked: dict[str, int] = {}
-    chat: Chat | None = None
-    change: dict[str, Change] | None = None
-    attention: list[Attention] = []
+    masked: dict[str, int] = {}  # how many strings of each kind of personal data were masked
+    chat: Chat | None = None  # None unless the documents are conversations
+    change: dict[str, Change] | None = None  # for each field of `Headline`; None in the first snapshot
+    attention: list[Attention] = []  # the findings, the gravest first
 
     def headline(self) -> Headline:
         return Headline(
@@ -225,6 +264,18 @@ class Stats(msgspec.Struct, kw_only=True):
             unk_rate=self.unk.rate if self.unk else 0.0,
             rejected=self.records.rejected,
         )
+
+
+# Why a document can be left out, in the order of the steps, each with its words for a report.
+REASONS = {
+    "length": "too short or long",
+    "where": "failing a condition",
+    "domain": "from blocked domains",
+    "quality": "of low quality",
+    "benchmark": "benchmark leaks",
+    "exact": "exact copies",
+    "near": "near copies",
+}
 
 
 class Removed(msgspec.Struct, frozen=True):

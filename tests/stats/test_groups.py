@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pipeline.errors import ConfigError
-from pipeline.stats import counter
+from pipeline.stats import groups
 from tests.support import formats, needs
 from tests.support.browser import SCRIPT, opened
 from tests.support.mill import cli
@@ -77,7 +77,7 @@ def test_the_chart_has_a_bar_for_each_group_and_output(mill, width):
 
 
 def test_a_grouping_that_was_not_counted_is_refused(mill, monkeypatch):
-    monkeypatch.setattr(counter, "MOST_GROUPS", 4)
+    monkeypatch.setattr(groups, "MAX_GROUPS", 4)
     write_corpus(mill)
     mill.run()
     for keys, message in [
@@ -99,4 +99,4 @@ def test_an_output_of_the_first_release_has_all_but_the_text_lost(tmp_path):
 @pytest.mark.parametrize("size", [5, 200_000, 200_001])
 def test_bytes_are_counted_alike_in_pairs(size):
     values = np.random.default_rng(size).integers(0, 256, size, np.uint8)
-    assert counter._bincount(values, 256).tolist() == np.bincount(values, minlength=256).tolist()
+    assert groups._count_bytes_in_pairs(values).tolist() == np.bincount(values, minlength=256).tolist()

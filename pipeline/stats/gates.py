@@ -1,0 +1,144 @@
+"""Refuse to publish a snapshot whose counts show that something went wrong.
+
+`check_records` always applies, and is about records that could not be read. `check_gates` applies the limits that the
+user has set under `gates`: a *ceiling* on a figure of the whole corpus, or on its *drift* since the previous snapshot.
+
+Both run after all tokenizing and before the commit. So readers keep the previous snapshot, and no work is lost. Each
+error names the files that caused it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pipeline.config import CorpusConfig, GatesConfig
+from pipeline.corpus.batch import Reject
+from pipeline.errors import CorpusError, GateError, plural, some
+from pipeline.stats.counts import SourceCounts, total_of
+from pipeline.stats.sources import rates
+from pipeline.stats.tally import MAX_LISTED_REJECTS
+
+# The figures that `gates.max_drift` applies to.
+_DRIFT_FIGURES = ("documents", "tokens", "bytes_per_token", "whitespace_share")
+_NOTHING_PUBLISHED = "Nothing was published. The finished parts are kept, so the next run reuses them."
+
+
+class _Ceiling(NamedTuple):
+    figure: str  # its key is `gates.max_FIGURE`
+    limit: float
+    excess: Callable[[SourceCounts], float]  # how much a file contributes to passing the limit
+
+
+def check_records(
+    sources: list[SourceCounts], rejects: list[Reject], text_files: set[str], corpus: CorpusConfig
+) -> None:
+    """Refuse a corpus that has a wholly bad file, too many bad records, or no documents.
+
+    `rejects` are the examples that the tally kept. `text_files` names the plain text files. Such a file is often a
+    single record, so it may be wholly bad.
+    """
+    bad_files = [source.source for source in sources if _is_wholly_bad(source) and source.source not in text_files]
+    if bad_files:
+        examples = [reject for reject in rejects if reject.source in bad_files[:MAX_LISTED_REJECTS]]
+        raise CorpusError(
+            f"Every record is bad in {some(bad_files)}:{_listed(examples)}",
+            f"Correct the cause, or leave the file out with corpus.exclude. {_NOTHING_PUBLISHED}",
+        )
+
+    total = total_of(sources)
+    bad_records = total.rejected - total.blocked
+    if total.records and bad_records / total.records > corpus.max_bad_fraction:
+        raise CorpusError(
+            f"{bad_records:,} of {plural(total.records, 'record')} ({bad_records / total.records:.2%}) could not be "
+            f"read, which is over corpus.max_bad_fraction={corpus.max_bad_fraction:g}:{_listed(rejects)}",
+            f"Correct those records, or raise corpus.max_bad_fraction to leave them out. {_NOTHING_PUBLISHED}",
+        )
+
+    if not total.documents and not total.blocked:
+        raise CorpusError(
+            f"The corpus has no documents: it has {plural(len(sources), 'file')} with "
+            f"{plural(total.empty, 'empty text')} and {plural(total.rejected, 'bad record')}.{_listed(rejects)}",
+            "Check corpus.path and corpus.text_field. Nothing was published.",
+        )
+
+
+def check_gates(sources: list[SourceCounts], previous: list[SourceCounts] | None, gates: GatesConfig) -> None:
+    """Refuse a corpus that fails any gate. `previous` has the sources of the previous snapshot, if there is one."""
+    failures = [_ceiling_failure(sources, ceiling) for ceiling in _ceilings(gates)]
+    if previous is not None and gates.max_drift is not None:
+        failures.append(_drift_failure(sources, previous, gates.max_drift))
+    if any(failures):
+        raise GateError(
+            "\n".join(filter(None, failures)),
+            f"Mend or exclude these sources, or change the gate. {_NOTHING_PUBLISHED}",
+        )
+
+
+def _is_wholly_bad(source: SourceCounts) -> bool:
+    bad_records = source.rejected - source.blocked
+    return 0 < bad_records == source.records
+
+
+def _listed(rejects: list[Reject]) -> str:
+    return "".join(f"\n  {reject.source}:{reject.line}: {reject.reason}" for reject in rejects[:MAX_LISTED_REJECTS])
+
+
+def _figures(counts: SourceCounts) -> dict[str, float]:
+    """Return every figure that a gate can apply to."""
+    totals = {"documents": counts.documents, "tokens": counts.tokens, "special_literals": counts.special_literals}
+    return rates(counts) | totals
+
+
+def _ceilings(gates: GatesConfig) -> list[_Ceiling]:
+    """Return the ceilings that are set.
+
+    For a rate, a file's excess is in tokens. A large file that is a little over thus ranks above a tiny one far over.
+    """
+    ceilings = []
+    if (unk := gates.max_unk_rate) is not None:
+        ceilings.append(_Ceiling("unk_rate", unk, lambda file: file.unk_tokens - unk * file.tokens))
+    if (share := gates.max_whitespace_share) is not None:
+        ceilings.append(_Ceiling("whitespace_share", share, lambda file: file.whitespace_tokens - share * file.tokens))
+    if (literals := gates.max_special_literals) is not None:
+        ceilings.append(_Ceiling("special_literals", literals, lambda file: file.special_literals))
+    return ceilings
+
+
+def _ceiling_failure(sources: list[SourceCounts], ceiling: _Ceiling) -> str | None:
+    figure = ceiling.figure
+    value = _figures(total_of(sources))[figure]
+    if value <= ceiling.limit:
+        return None
+    culprits = [source for source in sources if ceiling.excess(source) > 0]
+    culprits.sort(key=ceiling.excess, reverse=True)
+    causes = some(f"{source.source} ({_figures(source)[figure]:.6g})" for source in culprits)
+    return f"gates.max_{figure}={ceiling.limit:g} failed at {value:.6g}. Caused by: {causes}."
+
+
+def _drift_failure(sources: list[SourceCounts], previous: list[SourceCounts], max_drift: float) -> str | None:
+    before = _figures(total_of(previous))
+    now = _figures(total_of(sources))
+    drifts = []
+    for figure in _DRIFT_FIGURES:
+        if abs(now[figure] - before[figure]) > max_drift * before[figure]:
+            drifts.append(f"{figure} {before[figure]:.6g} to {now[figure]:.6g}")
+    if not drifts:
+        return None
+    causes = some(f"{change.source} ({change.tokens:+,} tokens)" for change in _changed_files(sources, previous))
+    return f"gates.max_drift={max_drift:g} failed: {', '.join(drifts)}. Caused by: {causes}."
+
+
+class _FileChange(NamedTuple):
+    source: str
+    tokens: int  # how many it has gained, or lost if negative
+
+
+def _changed_files(sources: list[SourceCounts], previous: list[SourceCounts]) -> list[_FileChange]:
+    """Return the files that are new, gone or counted differently, with the largest change in tokens first."""
+    before = {source.source: source for source in previous}
+    now = {source.source: source for source in sources}
+    absent = SourceCounts("")
+    changes = []
+    for name in sorted(before.keys() | now.keys()):
+        if before.get(name) != now.get(name):
+            changes.append(_FileChange(name, now.get(name, absent).tokens - before.get(name, absent).tokens))
+    return sorted(changes, key=lambda change: -abs(change.tokens))
