@@ -10,6 +10,8 @@ error names the files that caused it.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from pipeline.config import CorpusConfig, GatesConfig
 from pipeline.corpus.batch import Reject
 from pipeline.errors import CorpusError, GateError, plural, some
@@ -19,6 +21,15 @@ from pipeline.stats.tally import MAX_LISTED_REJECTS
 
 # The figures that `gates.max_drift` applies to.
 _DRIFT_FIGURES = ("documents", "tokens", "bytes_per_token", "whitespace_share")
+# What messages call each figure.
+_FIGURE_NAMES = {
+    "documents": "the number of documents",
+    "tokens": "the number of tokens",
+    "special_literals": "the number of special tokens' strings in the text",
+    "bytes_per_token": "the number of bytes per token",
+    "whitespace_share": "the share of whitespace tokens",
+    "unk_rate": "the share of unk tokens",
+}
 _NOTHING_PUBLISHED = "Nothing was published. The finished parts are kept, so the next run reuses them."
 
 
@@ -26,6 +37,12 @@ class _Ceiling(NamedTuple):
     figure: str  # its key is `gates.max_FIGURE`
     limit: float
     excess: Callable[[SourceCounts], float]  # how much a file contributes to passing the limit
+
+
+class _FileChange(NamedTuple):
+    source: str
+    state: str  # "new", "gone" or "changed"
+    tokens: int  # how many it has gained, or lost if negative
 
 
 def check_records(
@@ -63,14 +80,21 @@ def check_records(
 
 def check_gates(sources: list[SourceCounts], previous: list[SourceCounts] | None, gates: GatesConfig) -> None:
     """Refuse a corpus that fails any gate. `previous` has the sources of the previous snapshot, if there is one."""
-    failures = [_ceiling_failure(sources, ceiling) for ceiling in _ceilings(gates)]
-    if previous is not None and gates.max_drift is not None:
-        failures.append(_drift_failure(sources, previous, gates.max_drift))
-    if any(failures):
-        raise GateError(
-            "\n".join(filter(None, failures)),
-            f"Mend or exclude these sources, or change the gate. {_NOTHING_PUBLISHED}",
+    failures = []
+    remedies = []
+    for ceiling in _ceilings(gates):
+        if failure := _ceiling_failure(sources, ceiling):
+            failures.append(failure)
+    if failures:
+        remedies.append("Correct these files, leave them out with corpus.exclude, or raise the limit.")
+    if failure := _drift_failure(sources, previous, gates.max_drift):
+        failures.append(failure)
+        remedies.append(
+            "If the corpus was meant to change so much, run once with gates.max_drift=null. "
+            "If not, restore the files that are gone or changed, and leave out new ones with corpus.exclude."
         )
+    if failures:
+        raise GateError("\n".join(failures), " ".join([*remedies, _NOTHING_PUBLISHED]))
 
 
 def _is_wholly_bad(source: SourceCounts) -> bool:
@@ -110,35 +134,49 @@ def _ceiling_failure(sources: list[SourceCounts], ceiling: _Ceiling) -> str | No
         return None
     culprits = [source for source in sources if ceiling.excess(source) > 0]
     culprits.sort(key=ceiling.excess, reverse=True)
-    causes = some(f"{source.source} ({_figures(source)[figure]:.6g})" for source in culprits)
-    return f"gates.max_{figure}={ceiling.limit:g} failed at {value:.6g}. Caused by: {causes}."
+    causes = some(f"{source.source} ({_shown(_figures(source)[figure])})" for source in culprits)
+    return (
+        f"gates.max_{figure}={ceiling.limit} failed, because {_FIGURE_NAMES[figure]} is {_shown(value)}. "
+        f"Caused by: {causes}."
+    )
 
 
-def _drift_failure(sources: list[SourceCounts], previous: list[SourceCounts], max_drift: float) -> str | None:
+def _drift_failure(
+    sources: list[SourceCounts], previous: list[SourceCounts] | None, max_drift: float | None
+) -> str | None:
+    if previous is None or max_drift is None:
+        return None
     before = _figures(total_of(previous))
     now = _figures(total_of(sources))
     drifts = []
     for figure in _DRIFT_FIGURES:
         if abs(now[figure] - before[figure]) > max_drift * before[figure]:
-            drifts.append(f"{figure} {before[figure]:.6g} to {now[figure]:.6g}")
+            direction = "rose" if now[figure] > before[figure] else "fell"
+            drifts.append(f"{_FIGURE_NAMES[figure]} {direction} from {_shown(before[figure])} to {_shown(now[figure])}")
     if not drifts:
         return None
-    causes = some(f"{change.source} ({change.tokens:+,} tokens)" for change in _changed_files(sources, previous))
-    return f"gates.max_drift={max_drift:g} failed: {', '.join(drifts)}. Caused by: {causes}."
-
-
-class _FileChange(NamedTuple):
-    source: str
-    tokens: int  # how many it has gained, or lost if negative
+    changes = _changed_files(sources, previous)
+    causes = some(f"{change.source} ({change.state}, {change.tokens:+,} tokens)" for change in changes)
+    return f"gates.max_drift={max_drift} failed, because {', and '.join(drifts)}. Caused by: {causes}."
 
 
 def _changed_files(sources: list[SourceCounts], previous: list[SourceCounts]) -> list[_FileChange]:
     """Return the files that are new, gone or counted differently, with the largest change in tokens first."""
     before = {source.source: source for source in previous}
     now = {source.source: source for source in sources}
-    absent = SourceCounts("")
     changes = []
     for name in sorted(before.keys() | now.keys()):
-        if before.get(name) != now.get(name):
-            changes.append(_FileChange(name, now.get(name, absent).tokens - before.get(name, absent).tokens))
+        if name not in before:
+            changes.append(_FileChange(name, "new", now[name].tokens))
+        elif name not in now:
+            changes.append(_FileChange(name, "gone", -before[name].tokens))
+        elif now[name] != before[name]:
+            changes.append(_FileChange(name, "changed", now[name].tokens - before[name].tokens))
     return sorted(changes, key=lambda change: -abs(change.tokens))
+
+
+def _shown(value: float) -> str:
+    """Show a count in full, and a rate to six significant digits. Neither gets an exponent."""
+    if isinstance(value, int):
+        return f"{value:,}"
+    return np.format_float_positional(value, precision=6, fractional=False, trim="-")
