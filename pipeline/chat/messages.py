@@ -86,7 +86,9 @@ def read_message(turn: Any) -> Message:
     content = fields.pop(content_key, "")
     message = {"role": _STANDARD_ROLES.get(role.lower(), role), **fields, "content": content}
 
+    _require_text_as_reasoning(message)
     _move_function_call(message, role)
+    _make_tool_calls_a_list(message)
     _make_content_a_string(message)
     _standardize_tool_calls(message)
     _standardize_reasoning(message)
@@ -152,6 +154,17 @@ def _content_key(fields: Message) -> str:
     return "content"
 
 
+def _require_text_as_reasoning(message: Message) -> None:
+    """Reject a reasoning that is not a string. One that says there is none, such as `false` or `[]`, is dropped."""
+    for key in REASONING_KEYS:
+        reasoning = message.get(key, "")
+        if isinstance(reasoning, str):
+            continue
+        if reasoning:
+            raise BadConversationError(f"a message's reasoning is {type_name(reasoning)}, not text")
+        del message[key]
+
+
 def _move_function_call(message: Message, given_role: str) -> None:
     """Move a call to `tool_calls` from ShareGPT's role `function_call`, or from OpenAI's older key of that name."""
     if given_role.lower() == "function_call":
@@ -160,6 +173,13 @@ def _move_function_call(message: Message, given_role: str) -> None:
     if "function_call" in message:
         function_call = message.pop("function_call")
         message["tool_calls"] = message.get("tool_calls") or function_call
+
+
+def _make_tool_calls_a_list(message: Message) -> None:
+    """Parse calls that are given as JSON, and wrap a single call. Parts of the content may then add to the list."""
+    if "tool_calls" in message:
+        calls = decode_json(message["tool_calls"] or [], "a tool call") or []
+        message["tool_calls"] = calls if isinstance(calls, list) else [calls]
 
 
 def _make_content_a_string(message: Message) -> None:
@@ -204,13 +224,8 @@ def _join_parts(message: Message) -> None:
 
 
 def _standardize_tool_calls(message: Message) -> None:
-    given = message.pop("tool_calls", None)
-    calls = decode_json(given, "a tool call") if given else None
-    if not calls:
-        return
-    if not isinstance(calls, list):
-        calls = [calls]
-    message["tool_calls"] = list(map(_read_tool_call, calls))
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = list(map(_read_tool_call, calls))
 
 
 def _read_tool_call(call: Any) -> Message:
@@ -243,8 +258,6 @@ def _standardize_reasoning(message: Message) -> None:
     if not reasonings:
         return
     reasoning = reasonings[0]
-    if not isinstance(reasoning, str):
-        raise BadConversationError(f"a message's reasoning is {type_name(reasoning)}, not text")
     if any(other != reasoning for other in reasonings):
         raise BadConversationError(f"a message has two different reasonings, among: {', '.join(REASONING_KEYS)}")
     message["thinking"] = reasoning

@@ -153,6 +153,19 @@ def test_every_spelling_gives_the_same_row(minimind, corpus, record):
     assert minimind.shown("mistral-nemo", record, **keys) == minimind.shown("mistral-nemo", talk("Q", "4"))
 
 
+@pytest.mark.parametrize("nothing", [False, 0, [], {}])
+def test_an_empty_reasoning_of_any_type_is_no_reasoning(minimind, nothing):
+    record = [*talk("Q"), answer("A", reasoning_content=nothing)]
+    assert minimind.shown("qwen3", record) == minimind.shown("qwen3", talk("Q", "A"))
+
+
+def test_parts_beside_a_field_of_the_wrong_type_reject_only_their_record(minimind):
+    thought = [{"type": "thinking", "thinking": "a"}]
+    assert "not text" in minimind.shown("qwen3", [*talk("Q"), answer(thought, reasoning_content=["b"])])
+    call = [{"type": "tool_call", "value": json.dumps(calls("Oslo")[0])}]
+    assert "a tool call has no" in minimind.shown("qwen3", [*talk("Q"), answer(call, tool_calls=1)])
+
+
 def test_a_records_history_objects_and_variables(minimind):
     record = {"instruction": "R", "output": "[1]", "history": [["Q", "A"]]}
     assert minimind.shown("qwen2.5", record, corpus=ALPACA) == minimind.shown("qwen2.5", talk("Q", "A", "R", "[1]"))
