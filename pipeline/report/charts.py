@@ -49,7 +49,7 @@ def charts_of(stats: Stats) -> Charts:
         whitespace_by_length=_bars(_whitespace_by_length(whitespace), stats.tokens),
         top_whitespace=_bars(top_whitespace, stats.tokens),
         top_tokens=_bars(top_tokens, stats.tokens),
-        row_lengths=_bars(row_lengths, stats.documents),
+        row_lengths=_bars(row_lengths, sum(rows.amount for rows in row_lengths)),
     )
 
 

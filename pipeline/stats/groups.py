@@ -86,8 +86,10 @@ class GroupCounter:
                 groups.setdefault(name, GroupCounts()).add(counts_by_rows[key])
 
     def _count_rows(self, batch: Batch, framed: Framed, rows: Ints) -> GroupCounts:
+        # A conversation may give several rows, and is still one document.
+        continuation_rows = int(np.count_nonzero(batch.follows[rows]))
         counts = GroupCounts(
-            documents=len(rows),
+            documents=len(rows) - continuation_rows,
             tokens=int(framed.ids.lengths[rows].sum()),
             text_bytes=int(batch.sizes[rows].sum()),
         )

@@ -1,10 +1,13 @@
 """Counts stay exact, and examples stay few, when they are stored and added up."""
 
+import msgspec
 import pytest
 
 from pipeline.corpus.batch import Reject
+from pipeline.report.charts import charts_of
 from pipeline.stats.counts import LONG_ROW, HashedLoss, Occurrences, SampleCounts
 from pipeline.stats.examples import Excerpt, Loss
+from pipeline.stats.model import Stats
 from pipeline.stats.tally import MIN_SAMPLE, SAMPLE_THRESHOLD, Tally
 from tests.support import talks
 
@@ -69,3 +72,13 @@ def stats_of_split_conversation(mill):
 def test_a_conversation_with_two_rows_is_one_document(stats_of_split_conversation):
     assert stats_of_split_conversation["chat"]["rows"] == 2
     assert stats_of_split_conversation["documents"] == 1
+
+
+def test_a_conversation_with_two_rows_is_one_document_of_its_group(mill, stats_of_split_conversation):
+    (group,) = mill.compare(compare__by="source").outputs[0]["groups"]
+    assert group["documents"] == 1
+
+
+def test_the_chart_of_lengths_gives_shares_of_all_rows(stats_of_split_conversation):
+    bars = charts_of(msgspec.convert(stats_of_split_conversation, Stats)).row_lengths
+    assert sum(bar.share for bar in bars) == 1
