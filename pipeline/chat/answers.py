@@ -52,7 +52,7 @@ class AnswerFinder:
     """Renders conversations with one template, and finds their answers. It probes the template when it is built."""
 
     def __init__(self, template: Template, variables: dict[str, Any]) -> None:
-        """`variables` are the record's switches that may change a turn's layout, such as `enable_thinking`."""
+        """Probe the template. `variables` are a record's switches, such as `enable_thinking`."""
         self.template = template
         self._variables = variables
         self.probe, self.tools = _render_plain_probe(template, variables)

@@ -25,7 +25,7 @@ from pipeline.tokenizer.spec import Spec
 
 
 class TokenSpans(NamedTuple):
-    """For each span, the index of its first token, and the index after its last."""
+    """Spans of tokens, as the index of each one's first token and the index after its last."""
 
     starts: Ints
     ends: Ints

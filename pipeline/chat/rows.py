@@ -103,6 +103,7 @@ class RowMaker:
     def _plan(
         self, finder: AnswerFinder, conversation: Conversation, pieces: dict[Piece, Any], answers: tuple[int, ...]
     ) -> list[_RowPlan]:
+        """Decide which rows a conversation of this shape gives, or reject it."""
         if not answers and not self._trains_on_all:
             raise BadConversationError("it has nothing to train on: there is no answer of the assistant")
         if empty := set(answers) - {piece.message for piece in pieces}:
@@ -130,10 +131,10 @@ class RowMaker:
                 f"later turns make the chat template leave out {min(recoverable).describe(conversation)}; "
                 "drop chat.train_on=all, or consent with chat.turns=one"
             )
-        whole = _RowPlan(len(conversation.messages), written_answers, missing)
+        full_row = _RowPlan(len(conversation.messages), written_answers, missing)
         if self._trains_on_all or wants_one_row:
-            return [whole]
-        return _split_into_rows(whole, recoverable, trial)
+            return [full_row]
+        return _split_into_rows(full_row, recoverable, trial)
 
     def _require_allowed_loss(self, piece: Piece, conversation: Conversation) -> None:
         if piece.kind in self._options.allow_loss:
@@ -173,14 +174,14 @@ class _SkeletonTrial:
         return piece not in self.missing_pieces(piece.message + 1)
 
 
-def _split_into_rows(whole: _RowPlan, recoverable: set[Piece], trial: _SkeletonTrial) -> list[_RowPlan]:
+def _split_into_rows(full_row: _RowPlan, recoverable: set[Piece], trial: _SkeletonTrial) -> list[_RowPlan]:
     """Return rows in which each answer is trained on once, with all its recoverable pieces.
 
     Starting from the whole conversation, a row trains on the answers that are complete in it. The others are left
     for a shorter row, which ends with the last of them.
     """
     rows = []
-    row = whole
+    row = full_row
     while True:
         incomplete = row.answers & {piece.message for piece in row.known_missing & recoverable}
         if complete := row.answers - incomplete:

@@ -63,7 +63,7 @@ class TokenCounter:
     """Counts the tokens of batches. It holds only tables that are built once for a tokenizer."""
 
     def __init__(self, spec: Spec, framing: Framing, special_tokens: str) -> None:
-        """`special_tokens` is the mode, `text` or `match`."""
+        """Build the tables. `special_tokens` is the value of `encode.special_tokens`: `text` or `match`."""
         self._framing = framing
         self._unk_id = TokenText.of_spec(spec).unk_id()
         self._whitespace = WhitespaceCounter(spec)

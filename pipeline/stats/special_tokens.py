@@ -40,7 +40,7 @@ class _Pair(NamedTuple):
 
 
 class _Matches(NamedTuple):
-    """For each literal that was found, the index of its token among the special tokens, and its row."""
+    """The literals that were found: for each, the index of its token among the special tokens, and its row."""
 
     tokens: Ints
     rows: Ints
