@@ -17,9 +17,11 @@ from pipeline.packing import formats as export_formats
 from pipeline.packing.export import ExportedSplit, ExportFigures
 from pipeline.packing.pack import PackFigures
 from pipeline.progress import size
-from pipeline.report.comparison import Compared, comparison
+from pipeline.report.compared import Compared
+from pipeline.report.comparison import comparison
+from pipeline.report.formatting import table
 from pipeline.report.selection import removal_tables, source_table, stage_tables
-from pipeline.report.terminal import summary, table
+from pipeline.report.terminal import summary
 from pipeline.rules import Validation
 from pipeline.selection.job import DerivedResult
 from pipeline.selection.removed import list_pattern

@@ -11,7 +11,8 @@ from pipeline.errors import DamagedWorkError, OutdatedPlanError, some
 from pipeline.output.receipts import damage_path, owner_of, read_receipts, receipt_path
 from pipeline.output.recipe import digest
 from pipeline.progress import Progress
-from pipeline.stats.counts import Counts, Tally
+from pipeline.stats.counts import Counts
+from pipeline.stats.tally import Tally
 from pipeline.storage.parts import Part
 from pipeline.storage.sealed import decode_or_none, seal
 from pipeline.storage.storage import PRIVATE, Storage, write

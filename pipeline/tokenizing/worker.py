@@ -25,7 +25,7 @@ from pipeline.output.receipts import key_of, segment_key, segment_stem, unit_ids
 from pipeline.output.recipe import Recipe
 from pipeline.progress import advance, log
 from pipeline.stats.counter import TokenCounter, UnitCounter
-from pipeline.stats.spot_checks import DisagreementError, Examiner
+from pipeline.stats.spot_checks import DisagreementError, SpotChecker
 from pipeline.storage.storage import PRIVATE, Storage, write
 from pipeline.tokenizer.engines.choice import Engines, choose_engines, preload
 from pipeline.tokenizer.engines.giga import GigatokenEngine
@@ -100,8 +100,8 @@ class Worker:
         return TokenCounter(self.spec, self.encoder.framing, self.options.special_tokens)
 
     @cached_property
-    def _examiner(self) -> Examiner:
-        return Examiner(self.spec, self._engines, self._engine_options)
+    def _spot_checker(self) -> SpotChecker:
+        return SpotChecker(self.spec, self._engines, self._engine_options)
 
     @property
     def _distrust_path(self) -> str:
@@ -121,7 +121,7 @@ class Worker:
 
     def prepare(self) -> None:
         """Build now what every process would otherwise build for itself after the fork."""
-        _ = self._engines, self._counter, self._examiner
+        _ = self._engines, self._counter, self._spot_checker
         if IS_OLD and self._engines.active.name != GigatokenEngine.name:
             log.warning(
                 "`tokenizers` 0.23 is 5 to 60 times slower than 1.0 with this tokenizer. For a large corpus, install "
@@ -194,7 +194,7 @@ class Worker:
         ids = unit_ids(key, [identity.digest for identity in sources.values()])
         id = next(id for id in (with_blocklist(id, self.blocklist.digest) for id in ids) if id not in self.doomed)
         engine = self.engines().active
-        counter = UnitCounter(self.spec, self.fields, self._counter, self._examiner)
+        counter = UnitCounter(self.spec, self.fields, self._counter, self._spot_checker)
         blocked = BlockedRows(self.blocklist, self.watched)
         with UnitWriter(self.storage, id, self.part_bytes * unit.scale, sorts=any(map(is_archive, sources))) as writer:
             for batch in in_batches(blocks, self.fields):

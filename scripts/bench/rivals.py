@@ -213,7 +213,7 @@ def without_statistics(tokenizer: str, out: Path, shards: list[str]) -> None:
     from dataclasses import make_dataclass
 
     from pipeline.stats.counter import TokenCounter
-    from pipeline.stats.spot_checks import Examiner
+    from pipeline.stats.spot_checks import SpotChecker
     from pipeline.tokenizing import commit
 
     def totals(tally: Any, *_: object) -> object:
@@ -221,9 +221,9 @@ def without_statistics(tokenizer: str, out: Path, shards: list[str]) -> None:
 
     # Each stub is a class or a module, the name of a function in it, and what replaces that.
     stubs: list[tuple[object, str, object]] = [
-        *((owner, "__init__", lambda *_: None) for owner in (TokenCounter, Examiner)),
+        *((owner, "__init__", lambda *_: None) for owner in (TokenCounter, SpotChecker)),
         (TokenCounter, "count", lambda *_: None),
-        (Examiner, "examine", lambda *_: None),
+        (SpotChecker, "check", lambda *_: None),
         (commit, "summarize", totals),
         *((commit, name, lambda *_: b"") for name in ("histogram_parquet", "write_sources", "render_report")),
     ]
