@@ -13,11 +13,9 @@ The lost text stands beside each bar because it costs no tokens, and so makes a 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pipeline.report.compared import Compared, Group, groups_of
+from pipeline.report.compared import Compared, Group
 from pipeline.report.formatting import one_line, percent, table
 from pipeline.report.html import render
-
-__all__ = ["Compared", "comparison", "groups_of", "render_comparison"]
 
 # The length of the longest bar in a terminal, and the room for the number before it, in characters.
 _BAR_WIDTH = 24

@@ -16,7 +16,8 @@ from pipeline.output.receipts import PARTS
 from pipeline.output.snapshot import REPORT, STATS, VALIDATION, Snapshot
 from pipeline.progress import log
 from pipeline.remote import is_url
-from pipeline.report.comparison import Compared, groups_of, render_comparison
+from pipeline.report.compared import Compared, groups_of
+from pipeline.report.comparison import render_comparison
 from pipeline.report.html import render_report
 from pipeline.rules import Validation
 from pipeline.showing.packed import Pack

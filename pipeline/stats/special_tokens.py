@@ -23,7 +23,7 @@ from pipeline.stats.model import MarkerPair, SpecialToken
 from pipeline.stats.tally import Tally
 from pipeline.tokenizer.framing import Framed, Framing
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.token_text import is_reserved, marker_pairs
+from pipeline.tokenizer.token_names import is_reserved, marker_pairs
 
 # How many bytes an excerpt shows on each side of the token's string.
 _EXCERPT_MARGIN = 40

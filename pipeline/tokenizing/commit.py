@@ -32,8 +32,9 @@ from pipeline.output.state import INFO, Head
 from pipeline.progress import log
 from pipeline.report.html import is_whole_report, render_report
 from pipeline.stats.counts import SourceCounts
+from pipeline.stats.gates import check_gates, check_records
 from pipeline.stats.model import Stats
-from pipeline.stats.sources import check_gates, check_records, ratio, read_sources, write_sources
+from pipeline.stats.sources import ratio, read_sources, write_sources
 from pipeline.stats.summary import histogram_parquet, summarize
 from pipeline.storage.parts import Part, checked_blocks, empty_part
 from pipeline.storage.sealed import checksum_of, to_json
