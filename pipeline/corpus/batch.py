@@ -1,9 +1,21 @@
-"""A batch: a few megabytes of documents as Arrow columns, with the records among them that gave no document."""
+"""A batch holds about 2 MiB of documents as Arrow columns. It is what an encoder works on.
+
+`BatchBuilder` makes one from parsed blocks:
+
+1. Concatenate the blocks' columns, and note the source, row and line of each record.
+2. Fill in a text template, and normalize line ends if the settings ask for it.
+3. Move bad and oversized records to `rejects`.
+4. Drop the empty texts, and count them.
+
+So every record ends as exactly one of a document, a reject or an empty text, and the counts add up. Later steps (the
+blocklist, masking, the encoder) each return a changed copy of the batch.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import chain, pairwise
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,23 +26,42 @@ from pipeline.arrays import Ints, Mask, Ragged
 from pipeline.corpus.fields import Field, Fields
 from pipeline.corpus.records import Columns, too_large
 
-BATCH_BYTES = 7 << 18  # a little under two blocks
-_COST_OF_A_RECORD = 16
+# A batch is full at 1.75 MiB. That is a little under two blocks, so that two blocks usually fill it.
+BATCH_BYTES = 7 << 18
+# What a record counts for beside its text, so that a batch of empty or bad records fills up too.
+_RECORD_OVERHEAD_BYTES = 16
 
 
 class Reject(msgspec.Struct, frozen=True):
+    """A record that did not become a document: where it starts, and why. It is stored in the output."""
+
     source: str
     line: int
     reason: str
 
 
+class SourceRun(NamedTuple):
+    """The documents of a batch from `start` to before `end`, which all come from one source."""
+
+    source: str
+    start: int
+    end: int
+
+
 @dataclass(frozen=True)
 class Batch:
-    """`texts` has a column for each field of the encoder, and `metadata` the id and the kept fields.
+    """Documents as columns, with an account of the records among them that gave no document.
 
-    `places` says where each document is from: its `source` as an index into `sources`, its `row`
-    and its `line`. `empty` counts the empty texts of each source. `blocked` has the names by which a blocklist
-    made rejects of documents, and `unusable` the ids of those that an encoder did.
+    Attributes:
+        sources: The names of the files that the batch covers, in order, including those that gave no document.
+        places: Where each document comes from: `source` (an index into `sources`), `row` and `line`.
+        texts: One column for each of `Fields.texts`.
+        metadata: The `id` column and the kept fields, by their names in the output.
+        rejects: The records that did not become documents, in order.
+        empty: The number of empty texts in each source.
+        blocked: The entries of the blocklist that turned documents of this batch into rejects.
+        unusable: The names by which a blocklist could list the documents that an encoder rejected.
+        masked: How many pieces of personal data were replaced, by kind.
     """
 
     sources: list[str]
@@ -48,67 +79,89 @@ class Batch:
 
     @cached_property
     def sizes(self) -> Ints:
-        """The bytes of text in each document."""
-        return sum((Ragged.of(text).lengths for text in self.texts), np.zeros(len(self), np.int64))
+        """The bytes of text in each document, over all its text columns."""
+        sizes = np.zeros(len(self), np.int64)
+        for column in self.texts:
+            sizes += Ragged.of(column).lengths
+        return sizes
 
     @cached_property
     def follows(self) -> Mask:
-        """Which rows are further ones of the record before, as an encoder may make them."""
-        sources, rows = self._sources_and_rows
-        return ~(arrays.changes(sources) | arrays.changes(rows))
+        """Whether each entry comes from the same record as the one before. An encoder may make several rows of one."""
+        starts_record = arrays.changes(self._source_indices) | arrays.changes(self._rows)
+        return ~starts_record
 
-    def source_runs(self) -> list[tuple[str, int, int]]:
-        """Each source that has documents here, with the first of them and the one after the last."""
-        borders = np.searchsorted(arrays.view(self.places["source"]), np.arange(len(self.sources) + 1)).tolist()
-        return [(name, a, b) for name, (a, b) in zip(self.sources, pairwise(borders), strict=True) if a < b]
+    def source_runs(self) -> list[SourceRun]:
+        """Return the range of documents of each source that has any."""
+        borders = np.searchsorted(self._source_indices, np.arange(len(self.sources) + 1)).tolist()
+        ranges = zip(self.sources, pairwise(borders), strict=True)
+        return [SourceRun(source, start, end) for source, (start, end) in ranges if start < end]
 
     def place(self, document: int) -> tuple[str, int]:
-        """A document's source and row."""
-        sources, rows = self._sources_and_rows
-        return self.sources[sources[document]], int(rows[document])
-
-    @cached_property
-    def _sources_and_rows(self) -> tuple[Ints, Ints]:
-        return arrays.view(self.places["source"]), arrays.view(self.places["row"])
+        """Return the source and the row of the document at this index."""
+        return self.sources[self._source_indices[document]], int(self._rows[document])
 
     def names(self) -> pa.RecordBatch:
-        """The columns by which a document is known in the output."""
+        """Return the columns that identify each document in the output: `source`, `row` and `id`."""
         sources = arrays.strings(self.sources).take(self.places["source"])
         return arrays.record_batch({"source": sources, "row": self.places["row"], "id": self.metadata["id"]})
 
-    def reject(self, reasons: dict[int, str]) -> "Batch":
-        """With the documents at these places made rejects."""
-        rejects = [Reject(self.place(n)[0], self.places["line"][n].as_py(), why) for n, why in reasons.items()]
-        order = {source: number for number, source in enumerate(self.sources)}
-        rejects = sorted([*self.rejects, *rejects], key=lambda reject: (order[reject.source], reject.line))
-        return replace(self.take(np.delete(np.arange(len(self)), list(reasons))), rejects=rejects)
-
-    def reject_unusable(self, reasons: dict[int, str]) -> "Batch":
-        """Such a reason may quote the record, so a blocklist must reach the reject too."""
-        if not reasons:
-            return self
-        names = self.names().to_pylist()
-        own = [names[place] for place in reasons]
-        ids = {name["id"].strip() if name["id"] else f"{name['source']}:{name['row']}" for name in own}
-        return replace(self.reject(reasons), unusable=ids | {name["source"] for name in own if not name["id"]})
-
     def take(self, documents: Ints) -> "Batch":
+        """Return a batch with the documents at these indices. Its rejects and counts stay as they are."""
         return replace(
             self,
             places=arrays.take(self.places, documents),
-            texts=[arrays.take(text, documents) for text in self.texts],
-            metadata={name: arrays.take(label, documents) for name, label in self.metadata.items()},
+            texts=[arrays.take(column, documents) for column in self.texts],
+            metadata={name: arrays.take(column, documents) for name, column in self.metadata.items()},
         )
+
+    def reject(self, reasons: dict[int, str]) -> "Batch":
+        """Return a batch in which the documents at these indices have become rejects, for these reasons."""
+        rejects = list(self.rejects)
+        for document, reason in reasons.items():
+            source, _ = self.place(document)
+            rejects.append(Reject(source, self.places["line"][document].as_py(), reason))
+        source_order = {source: index for index, source in enumerate(self.sources)}
+        rejects.sort(key=lambda reject: (source_order[reject.source], reject.line))
+        remaining = np.delete(np.arange(len(self)), list(reasons))
+        return replace(self.take(remaining), rejects=rejects)
+
+    def reject_unusable(self, reasons: dict[int, str]) -> "Batch":
+        """Reject documents that an encoder cannot use, and note their names in `unusable`.
+
+        An encoder's reason may quote the record. If the record is put on a blocklist later, that quotation must be
+        removed too, and these names are how it is found.
+        """
+        if not reasons:
+            return self
+        names = self.names().to_pylist()
+        unusable = set()
+        for document in reasons:
+            name = names[document]
+            if name["id"]:
+                unusable.add(name["id"].strip())
+            else:  # A blocklist names a record without an id by FILE:ROW, or by FILE alone.
+                unusable.update((f"{name['source']}:{name['row']}", name["source"]))
+        return replace(self.reject(reasons), unusable=unusable)
+
+    @cached_property
+    def _source_indices(self) -> Ints:
+        return arrays.view(self.places["source"])
+
+    @cached_property
+    def _rows(self) -> Ints:
+        return arrays.view(self.places["row"])
 
 
 class BatchBuilder:
-    """Gathers the blocks of one or more files. Every record ends as a document, an empty text or a reject."""
+    """Gathers the parsed blocks of one or more files into one batch."""
 
     def __init__(self, fields: Fields) -> None:
         self._fields = fields
         self._sources: list[str] = []
         self._blocks: list[Columns] = []
-        self._places: list[Ints] = []
+        # For each block, three arrays stacked: its records' source indices, rows and lines.
+        self._origins: list[Ints] = []
         self._size = 0
 
     @property
@@ -116,57 +169,88 @@ class BatchBuilder:
         return self._size >= BATCH_BYTES
 
     def start(self, source: str) -> None:
-        """What is added next is from this source, which is counted even if it has no records."""
-        if self._sources[-1:] != [source]:
+        """Say that the next blocks come from this source. It is listed in the batch even if none follow."""
+        if not self._sources or self._sources[-1] != source:
             self._sources.append(source)
 
     def add(self, block: Columns, first_row: int) -> None:
         count = len(block.lines)
+        source_indices = np.full(count, len(self._sources) - 1)
+        rows = first_row + np.arange(count)
         self._blocks.append(block)
-        self._places.append(
-            np.stack([np.full(count, len(self._sources) - 1), first_row + np.arange(count), block.lines])
-        )
-        self._size += sum(column.nbytes for column in chain(*block.texts, block.metadata)) + count * _COST_OF_A_RECORD
+        self._origins.append(np.stack([source_indices, rows, block.lines]))
+        self._size += sum(column.nbytes for column in chain(*block.texts, block.metadata))
+        self._size += count * _RECORD_OVERHEAD_BYTES
 
     def build(self) -> Batch:
-        if not self._blocks:
-            self.add(Columns.of_records([], self._fields), 0)
-        fields = self._fields
-        blocks = self._blocks
-        places = np.concatenate(self._places, axis=1, dtype=np.int64)
-        pieces = [_joined([block.texts[number] for block in blocks]) for number in range(len(fields.texts))]
-        batch = Batch(
+        if not self._blocks:  # An empty batch still needs its columns.
+            self.add(Columns.of_records([], self._fields), first_row=0)
+        batch = self._all_records()
+        if reasons := self._reject_reasons(batch):
+            batch = batch.reject(reasons)
+        return _drop_empty_texts(batch)
+
+    def _all_records(self) -> Batch:
+        """Return a batch that still has an entry for every record, including the bad and the empty ones."""
+        source_indices, rows, lines = map(arrays.numbers, np.concatenate(self._origins, axis=1, dtype=np.int64))
+        texts = []
+        for number, text_field in enumerate(self._fields.texts):
+            columns = _concatenate([block.texts[number] for block in self._blocks])
+            texts.append(self._finish_text(text_field, columns))
+        metadata = _concatenate([block.metadata for block in self._blocks])
+        return Batch(
             sources=self._sources,
-            places=arrays.record_batch(dict(zip(("source", "row", "line"), map(arrays.numbers, places), strict=True))),
-            texts=list(map(self._text, fields.texts, pieces)),
-            metadata=dict(zip(fields.metadata, _joined([block.metadata for block in blocks]), strict=True)),
+            places=arrays.record_batch({"source": source_indices, "row": rows, "line": lines}),
+            texts=texts,
+            metadata=dict(zip(self._fields.metadata, metadata, strict=True)),
         )
-        large = np.flatnonzero(batch.sizes > fields.corpus.max_record_bytes)
-        reasons = dict.fromkeys(large.tolist(), str(too_large(fields.corpus)))
-        for block, start in zip(blocks, accumulate((len(b.lines) for b in blocks), initial=0), strict=False):
-            reasons |= {start + place: reason for place, reason in block.rejects.items()}
-        return _without_empty(batch.reject(reasons) if reasons else batch)
 
-    def _text(self, wanted: Field, pieces: list[pa.Array]) -> pa.Array:
-        has_lf = self._fields.corpus.newlines == "lf" and not wanted.as_json
-        if not wanted.between and not has_lf:
-            return pieces[0]
-        import pyarrow.compute as pc
+    def _finish_text(self, text_field: Field, columns: list[pa.Array]) -> pa.Array:
+        text = _fill_template(text_field, columns) if text_field.is_template else columns[0]
+        if self._fields.corpus.newlines == "lf" and not text_field.as_json:
+            return _normalize_line_ends(text)
+        return text
 
-        text = pieces[0]
-        if wanted.between:
-            nothing, *between = arrays.strings(["", *wanted.between])
-            text = pc.binary_join_element_wise(*chain(*zip(between, pieces, strict=False)), between[-1], nothing)
-        return pc.replace_substring(pc.replace_substring(text, "\r\n", "\n"), "\r", "\n") if has_lf else text
-
-
-def _joined(blocks: list[list[pa.Array]]) -> list[pa.Array]:
-    return blocks[0] if len(blocks) == 1 else [pa.concat_arrays(pieces) for pieces in zip(*blocks, strict=True)]
+    def _reject_reasons(self, batch: Batch) -> dict[int, str]:
+        """Return the reason for each record that is too large or that its reader rejected, by index in the batch."""
+        corpus = self._fields.corpus
+        oversized = np.flatnonzero(batch.sizes > corpus.max_record_bytes)
+        reasons = dict.fromkeys(oversized.tolist(), str(too_large(corpus)))
+        block_start = 0
+        for block in self._blocks:
+            for index, reason in block.rejects.items():
+                reasons[block_start + index] = reason
+            block_start += len(block.lines)
+        return reasons
 
 
-def _without_empty(batch: Batch) -> Batch:
+def _concatenate(columns_of_each_block: list[list[pa.Array]]) -> list[pa.Array]:
+    """Join the first columns of all blocks, then the second ones, and so on."""
+    if len(columns_of_each_block) == 1:
+        return columns_of_each_block[0]
+    return [pa.concat_arrays(pieces) for pieces in zip(*columns_of_each_block, strict=True)]
+
+
+def _fill_template(template: Field, columns: list[pa.Array]) -> pa.Array:
+    import pyarrow.compute as pc
+
+    no_separator, *literals = arrays.strings(["", *template.between])
+    pieces = [literals[0]]
+    for column, literal in zip(columns, literals[1:], strict=True):
+        pieces += [column, literal]
+    return pc.binary_join_element_wise(*pieces, no_separator)
+
+
+def _normalize_line_ends(column: pa.Array) -> pa.Array:
+    import pyarrow.compute as pc
+
+    return pc.replace_substring(pc.replace_substring(column, "\r\n", "\n"), "\r", "\n")
+
+
+def _drop_empty_texts(batch: Batch) -> Batch:
     if batch.sizes.all():
         return batch
-    counts = np.bincount(arrays.view(batch.places["source"])[batch.sizes == 0]).tolist()
+    sources_of_empty = arrays.view(batch.places["source"])[batch.sizes == 0]
+    counts = np.bincount(sources_of_empty).tolist()
     batch.empty.update(dict(zip(batch.sources, counts, strict=False)))
     return batch.take(np.flatnonzero(batch.sizes))

@@ -1,78 +1,70 @@
-"""Read a unit's shards, whatever their formats, as batches of documents."""
+"""Read a unit's shards, whatever their formats, as batches of documents.
+
+Reading has two stages:
+
+    blocks = read_unit(unit, span, fields, on_read)    # open, decompress, and find where the records are
+    for batch in in_batches(blocks, fields):           # parse the records, and gather them
+        ...
+
+They are separate because parsing is the costly one. A worker that shares a compressed file with others drops the blocks
+of their segments between the two stages (see `segments.py`). Both stages are lazy, so memory does not grow with a file.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
-from itertools import groupby
 from typing import IO
 
-import msgspec
-
-from pipeline.config import CorpusConfig
 from pipeline.corpus.batch import Batch, BatchBuilder
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.formats import FORMATS
 from pipeline.corpus.formats.jsonl import read_json_lines
 from pipeline.corpus.formats.tables import read_row_groups
-from pipeline.corpus.listing.archives import data_members, is_archive
-from pipeline.corpus.listing.names import UNKNOWN_FORMAT, describe, is_markdown
-from pipeline.corpus.records import Block, in_blocks
+from pipeline.corpus.listing.archives import data_members, is_archive, open_archive
+from pipeline.corpus.listing.names import UNKNOWN_FORMAT, PassedOver, describe, is_markdown
+from pipeline.corpus.read_errors import explain_read_errors
+from pipeline.corpus.records import Block, Record, in_blocks
 from pipeline.corpus.shard import Shard
-from pipeline.corpus.streams import BLOCK_BYTES, explained, open_raw, seekable, unpacked
-from pipeline.corpus.units import FileRange, Unit, find_spans
+from pipeline.corpus.spans import FileRange, find_spans
+from pipeline.corpus.streams import BLOCK_BYTES, decompressed, open_raw, seekable
+from pipeline.corpus.units import Unit
 from pipeline.errors import CorpusError, some
 from pipeline.progress import log
 from pipeline.remote import is_http
 
-# Segments grow, so that a very large file does not give more parts than a process can map.
-_OF_EACH_SIZE = 8
-_LARGEST_MULTIPLE = 10
-
-
-@dataclass(frozen=True)
-class FileBlock:
-    """A block of a file's records, with the number of the first. One without a block announces the file."""
-
-    file: Shard
-    first_row: int = 0
-    block: Block | None = None
+# Callers are moving to `records` and `segments` for these.
+from pipeline.corpus.records import FileBlock as FileBlock  # isort: skip
+from pipeline.corpus.segments import Segment as Segment  # isort: skip
+from pipeline.corpus.segments import are_whole as are_whole
+from pipeline.corpus.segments import in_segments as in_segments
+from pipeline.corpus.segments import segment_bytes as segment_bytes
 
 
 def read_unit(
     unit: Unit, span: FileRange | None, fields: Fields, on_read: Callable[[int], None]
 ) -> Iterator[FileBlock]:
-    """`on_read` is told of the bytes that are read, as they are stored."""
+    """Yield the blocks of a unit's shards, in order. If the unit is a piece of a file, `span` says which.
+
+    `on_read` is called with each further count of stored (still compressed) bytes, for a progress bar.
+    """
     for shard in unit.shards:
         if is_archive(shard):
             yield from _read_archive(shard, fields, on_read)
-            continue
-        yield FileBlock(shard)
-        if span is not None and span.start == span.end:
-            continue
-        row = span.rows_before if span else 0
-        reported = 0
-        share = shard.size // unit.pieces
-        start = span.start if span and shard.format != "parquet" else 0
-        with explained(shard), open_raw(shard, sequential=not FORMATS[shard.format].seeks) as file:
-            for block in _read_file(file, shard, fields) if span is None else _read_span(file, shard, span, fields):
-                yield FileBlock(shard, row, block)
-                position = min(max(0, file.tell() - start), share)
-                on_read(position - reported)
-                row += block.rows
-                reported = position
-        on_read(share - reported)
+        else:
+            yield from _read_shard(shard, span, shard.size // unit.pieces, fields, on_read)
 
 
 def in_batches(blocks: Iterable[FileBlock], fields: Fields) -> Iterator[Batch]:
+    """Parse blocks, and gather them into batches. There is always a last batch, which may be empty."""
     builder = BatchBuilder(fields)
-    for item in blocks:
-        builder.start(item.file.source)
-        if item.block is None:
+    for file_block in blocks:
+        builder.start(file_block.file.source)
+        if file_block.block is None:
             continue
-        with explained(item.file):
-            builder.add(item.block.parse(), item.first_row)
+        with explain_read_errors(file_block.file):
+            builder.add(file_block.block.parse(), file_block.first_row)
         if builder.is_full:
-            del item  # a block can be as large as the largest record
+            # Free the raw block and the builder's columns before the batch is encoded. One record can be huge.
+            del file_block
             batch = builder.build()
             builder = BatchBuilder(fields)
             yield batch
@@ -80,105 +72,97 @@ def in_batches(blocks: Iterable[FileBlock], fields: Fields) -> Iterator[Batch]:
 
 
 def spans_of(unit: Unit, fields: Fields) -> list[FileRange | None]:
-    """The spans of all the pieces of the file that this unit is a piece of."""
+    """Return the spans of all pieces of the file that this unit is a piece of."""
     shard = unit.shards[0]
-    with explained(shard), open_raw(shard, sequential=not FORMATS[shard.format].seeks) as file:
+    with explain_read_errors(shard), _open_shard(shard) as file:
         return find_spans(file, shard, unit.pieces, fields.corpus)
+
+
+def _open_shard(shard: Shard) -> IO[bytes]:
+    return open_raw(shard, sequential=not FORMATS[shard.format].seeks)
+
+
+def _read_shard(
+    shard: Shard, span: FileRange | None, expected_bytes: int, fields: Fields, on_read: Callable[[int], None]
+) -> Iterator[FileBlock]:
+    """Yield the blocks of a file or of one span of it. The counts given to `on_read` add up to `expected_bytes`."""
+    yield FileBlock(shard)
+    if span is not None and span.start == span.end:
+        return
+    row = span.rows_before if span else 0
+    first_byte = span.start if span and shard.format != "parquet" else 0
+    reported_bytes = 0
+    with explain_read_errors(shard), _open_shard(shard) as file:
+        blocks = _read_file(file, shard, fields) if span is None else _read_span(file, shard, span, fields)
+        for block in blocks:
+            yield FileBlock(shard, row, block)
+            row += block.rows
+            read_bytes = min(max(0, file.tell() - first_byte), expected_bytes)
+            on_read(read_bytes - reported_bytes)
+            reported_bytes = read_bytes
+    on_read(expected_bytes - reported_bytes)
 
 
 def _read_span(file: IO[bytes], shard: Shard, span: FileRange, fields: Fields) -> Iterator[Block]:
     if shard.format == "parquet":
         return read_row_groups(file, fields, range(span.start, span.end), span.rows_before)
     file.seek(span.start)
-    source = iter(lambda: file.read(min(BLOCK_BYTES, span.end - file.tell())), b"")
-    return read_json_lines(source, fields, span.lines_before)
+    chunks = iter(lambda: file.read(min(BLOCK_BYTES, span.end - file.tell())), b"")
+    return read_json_lines(chunks, fields, span.lines_before)
 
 
 def _read_file(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
-    if shard.size == 0 and (shard.is_member or not is_http(shard.location)):  # a web server need not say the size
-        yield from in_blocks([(1, {fields.plain_path: ""})] if shard.format == "text" else [], fields)
+    """Decompress a whole file or an archive's member, and hand it to the reader of its format."""
+    # A web server need not state a file's size, which is then listed as 0.
+    size_is_known = shard.is_member or not is_http(shard.location)
+    if shard.size == 0 and size_is_known:
+        if shard.format == "text":  # An empty text file is one empty text. In other formats it has no records.
+            empty_text: Record = (1, {fields.plain_path: ""})
+            yield from in_blocks([empty_text], fields)
         return
     format = FORMATS[shard.format]
-    stream = unpacked(file, shard)
+    stream = decompressed(file, shard)
     with seekable(stream, shard) if format.seeks else nullcontext(stream) as readable:
         yield from format.read(readable, shard, fields)
 
 
 def _read_archive(archive: Shard, fields: Fields, on_read: Callable[[int], None]) -> Iterator[FileBlock]:
-    """Markdown is data only where nothing else is, which shows at the archive's end. Then it is read once more."""
-    passed_over: dict[str, list[str]] = {}
-    reported = 0
+    """Yield the blocks of each member that is data, as if it were a file named `ARCHIVE/MEMBER`.
+
+    Markdown files are data only in an archive that has no other data, and that is known only at its end. Such an
+    archive is read a second time, with Markdown taken as text.
+    """
+    passed_over: PassedOver = {}
+    reported_bytes = 0
     has_data = False
-    for markdown in (False, True):
-        if markdown and (has_data or not any(map(is_markdown, passed_over.get(UNKNOWN_FORMAT, ())))):
-            break
+    for markdown_is_data in (False, True):
         passed_over.clear()
-        with explained(archive), open_raw(archive, sequential=archive.format == "tar") as raw:
-            for member, file in data_members(raw, archive, fields.corpus, passed_over, markdown=markdown):
+        with explain_read_errors(archive), open_archive(archive) as raw:
+            members = data_members(raw, archive, fields.corpus, passed_over, markdown_is_data=markdown_is_data)
+            for member, file in members:
                 has_data = True
-                row = 0
-                yield FileBlock(member)
-                with explained(member):
-                    for block in _read_file(file, member, fields):
-                        yield FileBlock(member, row, block)
-                        position = min(max(reported, raw.tell()), archive.size)
-                        on_read(position - reported)
-                        row += block.rows
-                        reported = position
-    on_read(archive.size - reported)
-    if fields.whole and UNKNOWN_FORMAT in passed_over:  # a test set, of which nothing may be missed
-        raise CorpusError(f"the format of {some(passed_over[UNKNOWN_FORMAT])} in {archive.source} is unknown.")
-    if UNKNOWN_FORMAT in passed_over or not has_data:
+                for file_block in _read_member(file, member, fields):
+                    yield file_block
+                    if file_block.block:
+                        read_bytes = min(max(reported_bytes, raw.tell()), archive.size)
+                        on_read(read_bytes - reported_bytes)
+                        reported_bytes = read_bytes
+        has_markdown = any(map(is_markdown, passed_over.get(UNKNOWN_FORMAT, ())))
+        if has_data or not has_markdown:
+            break
+    on_read(archive.size - reported_bytes)
+
+    unknown = passed_over.get(UNKNOWN_FORMAT)
+    if unknown and fields.entire_record:  # This is a test set, of which nothing may be missed.
+        raise CorpusError(f"the format of {some(unknown)} in {archive.source} is unknown.")
+    if unknown or not has_data:
         log.warning("in %s, passed over: %s", archive.source, describe(passed_over) or "nothing, since it is empty")
 
 
-class Segment(msgspec.Struct, forbid_unknown_fields=True):
-    """The records from `first_row` to before `end_row`. The last two fields hold once all its blocks are read."""
-
-    number: int
-    first_row: int
-    end_row: int = 0
-    is_last: bool = False
-
-
-def segment_bytes(unit: Unit, corpus: CorpusConfig) -> int | None:
-    """The size of the unit's first segments, unpacked, if it is cut into segments."""
-    shard = unit.shards[0]
-    size = max(1, int(corpus.split_mb * unit.scale * 1e6))
-    is_stream = (
-        len(unit.shards) == 1 and shard.compression and shard.format in FORMATS and not FORMATS[shard.format].seeks
-    )
-    return size if is_stream and corpus.split_mb and shard.size >= size else None
-
-
-def in_segments(blocks: Iterable[FileBlock], size: int) -> Iterator[tuple[Segment, Iterator[FileBlock]]]:
-    """Cut a large compressed file into segments while it is read.
-
-    Such a file can only be read from its start, and unpacking is much quicker than tokenizing. So
-    several workers each unpack all of it, and tokenize only every Nth segment. Nothing is unpacked to
-    disk, and a run that was killed passes over the segments that it has.
-    """
-
-    def numbered() -> Iterator[tuple[Segment, FileBlock]]:
-        segment = Segment(0, 0)
-        filled = 0
-        for item in blocks:
-            if filled >= size * min(_LARGEST_MULTIPLE, 1 + segment.number // _OF_EACH_SIZE):
-                segment = Segment(segment.number + 1, item.first_row)
-                filled = 0
-            if item.block:
-                segment.end_row = item.first_row + item.block.rows
-                filled += item.block.size
-            yield segment, item
-        segment.is_last = True
-
-    for segment, items in groupby(numbered(), lambda item: item[0]):
-        yield segment, (item for _, item in items)
-
-
-def are_whole(segments: list[Segment]) -> bool:
-    """Whether they follow each other without a gap or an overlap, from the file's start to its end."""
-    places = [(segment.number, segment.first_row) for segment in segments]
-    return (
-        bool(segments) and segments[-1].is_last and places == list(enumerate([0, *(s.end_row for s in segments[:-1])]))
-    )
+def _read_member(file: IO[bytes], member: Shard, fields: Fields) -> Iterator[FileBlock]:
+    yield FileBlock(member)
+    row = 0
+    with explain_read_errors(member):
+        for block in _read_file(file, member, fields):
+            yield FileBlock(member, row, block)
+            row += block.rows

@@ -1,4 +1,14 @@
-"""What every reader yields: blocks of records, which parse into Arrow columns and the reasons to reject some rows."""
+"""What every format's reader yields: blocks of records, which parse into Arrow columns.
+
+A block can be parsed in two ways, and both must give the same result:
+
+- The fast path, `Columns.of_paths`, takes whole columns that a library has parsed, and runs no Python for each record.
+  It works only if every record is in order.
+- The slow path, `Columns.of_records`, looks at one record after the other, and can say why one is rejected.
+
+A reader tries the fast path, and falls back to the slow one for that block alone. The reasons that are worded here are
+stored in the output with the rejects.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -11,28 +21,63 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from pipeline.arrays import Ints, Ragged, in_groups, strings
+from pipeline.arrays import Ints, in_groups, strings
 from pipeline.config import CorpusConfig
-from pipeline.corpus.fields import MISSING, Field, Fields, lookup, no_such_field
+from pipeline.corpus.field_advice import no_such_field
+from pipeline.corpus.fields import MISSING, Field, Fields, lookup
+from pipeline.corpus.shard import Shard
+from pipeline.corpus.values import as_string as as_string
+from pipeline.corpus.values import type_name as type_name
 
 INVALID_UTF8 = "invalid UTF-8 (if the file is in Latin-1 or another encoding, set corpus.encoding)"
-_BLOCK_BYTES = 1 << 18
-_COST_OF_A_RECORD = 128
+# The size of a block that is gathered record by record. Stored segments end where blocks do, so keep both numbers.
+_RECORD_BLOCK_BYTES = 1 << 18
+# What a record counts for beside its text, so that a block of tiny or bad records is bounded too.
+_RECORD_OVERHEAD_BYTES = 128
 
 
 class BadRecordError(Exception):
-    """A record cannot be made a document, for this reason. A reader gives it in place of the record."""
+    """A record cannot become a document. The message is the reason of the reject.
+
+    A reader does not raise this. It yields it in place of the record's value, and reads on.
+    """
 
 
-# The line where a record starts (its number from 1, in a table), and its value or a `BadRecordError`.
+# A pair of (line, value). The line is where the record starts or, in a table, its number from 1. The value is what was
+# parsed, normally a dict, or else a `BadRecordError`. It is a plain tuple because readers make one for every record.
 Record = tuple[int, Any]
 
 
 @dataclass(frozen=True)
-class Columns:
-    """A row for each record, all strings. `texts` has for each field its column or, of a template, one for each path.
+class Block:
+    """`rows` consecutive records in about `size` bytes. They are not parsed until `parse` is called."""
 
-    `rejects` has the reason for each row that is no document, by its place.
+    rows: int
+    size: int
+    parse: Callable[[], "Columns"]
+
+
+@dataclass(frozen=True)
+class FileBlock:
+    """A block, with the file that it comes from and the row of its first record.
+
+    Each file is first announced by a `FileBlock` without a block, so that a file with no records is counted too.
+    """
+
+    file: Shard
+    first_row: int = 0
+    block: Block | None = None
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A parsed block: columns of strings, with one entry for each record, including the rejected ones.
+
+    Attributes:
+        lines: The line where each record starts.
+        texts: The columns for each of `Fields.texts`: one column or, for a template, one for each of its paths.
+        metadata: One column for each of `Fields.metadata`.
+        rejects: The reason for each bad record, by its index in the block. Its entries in the columns are null.
     """
 
     lines: Ints
@@ -41,167 +86,167 @@ class Columns:
     rejects: dict[int, str] = field(default_factory=dict)
 
     @classmethod
-    def of_paths(cls, values: dict[str, pa.Array], lines: Ints, fields: Fields) -> "Columns | None":
-        """From the column at each path. None if a record lacks a text, since only `of_records` can say why."""
-        if fields.lacking(values):
+    def of_paths(cls, columns_by_path: dict[str, pa.Array], lines: Ints, fields: Fields) -> "Columns | None":
+        """Build from columns that are already parsed. Return None if a record lacks a text, and must be rejected."""
+        if fields.first_missing(columns_by_path):
             return None
-        absent = pa.nulls(len(lines), pa.string())
+        all_null = pa.nulls(len(lines), pa.string())
         texts = []
-        for wanted in fields.texts:
-            columns = [values[path] for path in wanted.paths if path in values] or [absent]
-            if len(columns) > 1 and not wanted.between:
+        for text_field in fields.texts:
+            columns = [columns_by_path[path] for path in text_field.paths if path in columns_by_path]
+            if not columns:
+                columns = [all_null]
+            elif len(columns) > 1 and not text_field.is_template:
                 import pyarrow.compute as pc
 
-                columns = [pc.coalesce(*columns)]
-            if not wanted.is_optional and any(column.null_count for column in columns):
+                columns = [pc.coalesce(*columns)]  # The paths are alternatives, and the first that is not null wins.
+            if not text_field.is_optional and any(column.null_count for column in columns):
                 return None
             texts.append(columns)
-        return cls(lines, texts, [values.get(path, absent) for path in fields.metadata.values()])
+        metadata = [columns_by_path.get(path, all_null) for path in fields.metadata.values()]
+        return cls(lines, texts, metadata)
 
     @classmethod
     def of_records(cls, records: list[Record], fields: Fields) -> "Columns":
-        widths = [len(wanted.paths) if wanted.between else 1 for wanted in fields.texts]
-        blank: list[str | None] = [None] * (sum(widths) + len(fields.metadata))
+        """Build from single records, and note the reason for each one that cannot become a document."""
+        columns_per_text = [len(text.paths) if text.is_template else 1 for text in fields.texts]
+        column_count = sum(columns_per_text) + len(fields.metadata)
+        null_row: list[str | None] = [None] * column_count
         rows = []
         rejects = {}
-        for place, (_, record) in enumerate(records):
+        for index, (_, record) in enumerate(records):
             try:
-                rows.append(_values_of(record, fields))
+                rows.append(_row_of(record, fields))
             except BadRecordError as error:
-                rows.append(blank)
-                rejects[place] = str(error)
-        columns = (strings([row[number] for row in rows]) for number in range(len(blank)))
-        texts = [list(islice(columns, width)) for width in widths]
-        return cls(np.array([line for line, _ in records], np.int64), texts, list(columns), rejects)
+                rows.append(null_row)
+                rejects[index] = str(error)
 
-
-@dataclass(frozen=True)
-class Block:
-    """`rows` records in about `size` bytes. Until `parse` is called, passing over them costs little."""
-
-    rows: int
-    size: int
-    parse: Callable[[], Columns]
+        columns = (strings([row[number] for row in rows]) for number in range(column_count))
+        texts = [list(islice(columns, count)) for count in columns_per_text]
+        metadata = list(columns)  # The columns that the texts have left.
+        lines = np.array([line for line, _ in records], np.int64)
+        return cls(lines, texts, metadata, rejects)
 
 
 def in_blocks(records: Iterable[Record], fields: Fields) -> Iterator[Block]:
-    """For a reader that goes record by record, and whose records are flat."""
-
-    def size_of(record: Record) -> int:
-        return _COST_OF_A_RECORD + (sum(map(len, record[1].values())) if type(record[1]) is dict else 0)
-
-    for group in in_groups(records, size_of, _BLOCK_BYTES):
-        yield Block(len(group), sum(map(size_of, group)), partial(Columns.of_records, group, fields))
+    """Gather single records into blocks. Each value must be a dict of strings, or a `BadRecordError`."""
+    for group in in_groups(records, _record_size, _RECORD_BLOCK_BYTES):
+        yield Block(len(group), sum(map(_record_size, group)), partial(Columns.of_records, group, fields))
 
 
-def too_large(corpus: CorpusConfig, *, is_all_json: bool = False) -> BadRecordError:
-    hint = " (if it holds a list of records, set corpus.records_field to that list's key)" if is_all_json else ""
+def _record_size(record: Record) -> int:
+    _, value = record
+    text_size = sum(map(len, value.values())) if type(value) is dict else 0
+    return _RECORD_OVERHEAD_BYTES + text_size
+
+
+def too_large(corpus: CorpusConfig, *, may_be_whole_file: bool = False) -> BadRecordError:
+    """Return the error for a record past the size limit. `may_be_whole_file` adds advice for one big JSON object."""
+    hint = " (if it holds a list of records, set corpus.records_field to that list's key)" if may_be_whole_file else ""
     return BadRecordError(f"the record is larger than corpus.max_record_mb={corpus.max_record_mb:g}{hint}")
 
 
 def text_record(data: bytes | bytearray, fields: Fields) -> dict[str, str] | BadRecordError:
-    """The record of a format that has no fields of its own."""
+    """Wrap bare text as a record with one field, for a format that has no fields."""
     try:
         return {fields.plain_path: data.decode()}
     except UnicodeDecodeError:
         return BadRecordError(INVALID_UTF8)
 
 
-def _values_of(record: Any, fields: Fields) -> list[str | None]:
-    """A record's texts, and then its metadata."""
+def _row_of(record: Any, fields: Fields) -> list[str | None]:
+    """Return a record's texts followed by its metadata, or raise `BadRecordError`."""
     if isinstance(record, BadRecordError):
-        raise BadRecordError(*record.args)  # the record itself would keep the traceback, and so its block, alive
-    if fields.whole:
-        return [json.dumps(record, default=_text_in), None]
+        # Raise a copy. The original would get a traceback, and through it keep its whole block in memory.
+        raise BadRecordError(*record.args)
+    if fields.entire_record:
+        return [json.dumps(record, default=_decode_if_text), None]  # The second entry is the id, which is not used.
     if type(record) is not dict:
         hint = " (if the file is one JSON array, set corpus.format=json)" if isinstance(record, list) else ""
         raise BadRecordError(f"the record is {type_name(record)}, not an object{hint}")
-    values: list[str | None] = []
-    for wanted in fields.texts:
-        values += _all_of(record, wanted) if wanted.between else [_first_of(record, wanted)]
-    return values + [as_string(lookup(record, path)) for path in fields.metadata.values()]
+    row: list[str | None] = []
+    for text_field in fields.texts:
+        if text_field.is_template:
+            row += _template_values(record, text_field)
+        else:
+            row.append(_field_value(record, text_field))
+    return row + [as_string(lookup(record, path)) for path in fields.metadata.values()]
 
 
-def _text_in(value: object) -> str | None:
-    """A table gives its strings as bytes. Bytes that are no text, such as a picture, count as nothing."""
-    if isinstance(value, bytes) and (text := value.decode(errors="ignore")).encode() == value:
-        return text
-    return None
-
-
-def _first_of(record: dict[str, Any], wanted: Field) -> str | None:
-    """In a table, a field that a record lacks is null. So null counts as lacking everywhere."""
-    values = [(path, value) for path in wanted.paths if (value := lookup(record, path)) is not MISSING]
-    path, value = next((found for found in values if found[1] is not None), values[0] if values else ("", None))
-    if value is None and wanted.is_optional:
+def _decode_if_text(value: object) -> str | None:
+    """Decode the bytes in which a table gives its strings. Anything else, such as a picture, becomes null."""
+    if not isinstance(value, bytes):
         return None
-    if not values:
-        raise BadRecordError(no_such_field(wanted, record))
-    if not wanted.as_json:
-        return _text(path, value)
     try:
-        value = _text(path, value) if isinstance(value, bytes | None) else value
+        return value.decode()
+    except UnicodeDecodeError:
+        return None
+
+
+def _field_value(record: dict[str, Any], text_field: Field) -> str | None:
+    """Return the value at the first of the field's paths that is present and not null.
+
+    Null counts as absent because a table cannot tell the two apart, and all formats must give the same documents.
+    """
+    found_path = None
+    value = None
+    for path in text_field.paths:
+        candidate = lookup(record, path)
+        if candidate is MISSING:
+            continue
+        if candidate is not None:
+            found_path, value = path, candidate
+            break
+        if found_path is None:  # If all are null, the reject names the first.
+            found_path = path
+
+    if value is None and text_field.is_optional:
+        return None
+    if found_path is None:
+        raise BadRecordError(no_such_field(text_field, record))
+    return _checked_json(found_path, value) if text_field.as_json else _checked_text(found_path, value)
+
+
+def _template_values(record: dict[str, Any], template: Field) -> Iterator[str]:
+    """Yield the text at each path of a template. Unlike a text field, a template also takes numbers."""
+    for path in template.paths:
+        value = lookup(record, path)
+        if value is MISSING:
+            raise BadRecordError(no_such_field(template, record))
+        if isinstance(value, int | float):
+            value = as_string(value)
+        yield _checked_text(path, value)
+
+
+def _checked_json(path: str, value: Any) -> str:
+    """Return the value as JSON, or raise `BadRecordError`."""
+    if isinstance(value, bytes | None):
+        value = _checked_text(path, value)  # This decodes a table's string, and rejects null.
+    try:
         return msgspec.json.encode(value, enc_hook=str).decode()
     except (UnicodeEncodeError, RecursionError):
         raise BadRecordError(f"{path!r} holds a lone surrogate, or is nested too deeply") from None
 
 
-def _all_of(record: dict[str, Any], wanted: Field) -> Iterator[str]:
-    for path in wanted.paths:
-        value = lookup(record, path)
-        if value is MISSING:
-            raise BadRecordError(no_such_field(wanted, record))
-        yield _text(path, as_string(value) if isinstance(value, int | float) else value)
-
-
-def _text(path: str, value: Any) -> str:
+def _checked_text(path: str, value: Any) -> str:
+    """Return the value as valid Unicode text, or raise `BadRecordError`."""
     try:
         if type(value) is bytes:
             return value.decode()
         if type(value) is str:
-            return value if value.isascii() else value.encode().decode()
+            if not value.isascii():
+                value.encode()  # This fails on half of a surrogate pair, which JSON can write as an escape.
+            return value
     except UnicodeDecodeError:
         raise BadRecordError(f"{path!r} is not valid UTF-8") from None
     except UnicodeEncodeError:
         raise BadRecordError(f"{path!r} holds a lone surrogate, which is not Unicode text") from None
-    is_turns = isinstance(value, list) and value and isinstance(value[0], dict) and {"role", "from"} & value[0].keys()
-    hint = f" (for conversations, set corpus.messages_field={path})" if is_turns else ""
+    hint = f" (for conversations, set corpus.messages_field={path})" if _is_conversation(value) else ""
     raise BadRecordError(f"{path!r} is {type_name(value)}, not a string{hint}")
 
 
-def as_string(value: Any) -> str | None:
-    """One type for a column, whatever types its field takes from row to row."""
-    if type(value) is str:
-        return value
-    if type(value) is int:
-        return str(value)
-    if value is None or value is MISSING or value != value:  # NaN is how pandas writes "none"
-        return None
-    if isinstance(value, bytes):
-        return value.decode("utf-8", "backslashreplace")
-    if isinstance(value, bool | float | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
-
-
-def as_strings(column: pa.Array) -> pa.Array | None:
-    """What `as_string` gives, for the types where Arrow gives the same. None for the others, and for bad UTF-8."""
-    kind = column.type
-    texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-    if kind not in (*texts, pa.bool_(), pa.null()) and not pa.types.is_integer(kind):
-        return None
-    try:
-        cast = column if kind == pa.string() else column.cast(pa.string())
-        cast.validate(full=True)
-    except pa.ArrowInvalid:
-        return None
-    return cast
-
-
-def is_utf8(data: bytes) -> bool:
-    return data.isascii() or as_strings(Ragged.from_bytes([data]).as_strings()) is not None
-
-
-def type_name(value: Any) -> str:
-    names = {type(None): "null", dict: "an object", list: "a list", str: "a string", bool: "a boolean"}
-    return names.get(type(value), "a number" if isinstance(value, int | float) else f"of type {type(value).__name__}")
+def _is_conversation(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    message = value[0]
+    return isinstance(message, dict) and ("role" in message or "from" in message)

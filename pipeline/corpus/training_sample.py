@@ -1,7 +1,15 @@
-"""Draw a seeded, bounded sample of text from across a corpus, to train a vocabulary on."""
+"""Draw a seeded sample of text from across a corpus, to train a vocabulary on.
+
+1. Choose up to 256 units by the seeded hashes of their names.
+2. Read each from its start, until it has used its share of a limit on the text that is scanned.
+3. Cut each text into passages, and keep those with the lowest seeded hashes, up to `train.sample_mb`.
+
+Choosing by hash (bottom-k sampling) takes a repeated passage only once. As long as the corpus is small enough to be
+scanned in full, it also gives the same sample however the corpus is sharded.
+"""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import xxhash
 
@@ -9,75 +17,107 @@ from pipeline.config import TrainConfig
 from pipeline.corpus.batch import Batch, Reject
 from pipeline.corpus.fields import Fields
 from pipeline.corpus.reader import in_batches, read_unit, spans_of
-from pipeline.corpus.units import FileRange, Unit
+from pipeline.corpus.spans import FileRange
+from pipeline.corpus.units import Unit
 from pipeline.errors import CorpusError
 from pipeline.progress import Progress
 
-_MOST_UNITS = 256
-_LEAST_SCAN_BYTES = 2_000_000_000
-_PIECE_CHARACTERS = 16_000
+# These bound the time that sampling takes on a huge corpus. The scan covers 2 GB, or eight times the sample's size.
+_MAX_UNITS = 256
+_MIN_SCAN_BYTES = 2_000_000_000
+_SCAN_FACTOR = 8
+# Texts are sampled in passages of about this length, so that one book cannot fill the sample.
+_PASSAGE_CHARACTERS = 16_000
 
 
 def draw_sample(
     units: list[Unit], fields: Fields, texts_of: Callable[[Batch], Iterable[str]], train: TrainConfig
 ) -> list[bytes]:
-    """The pieces of text with the lowest seeded hashes, up to `train.sample_mb`.
-
-    A hash gives the same sample however the corpus is sharded, and takes a repeated piece once.
-    Of a very large corpus, only the start of a seeded choice of units is read.
-    """
-    budget = int(train.sample_mb * 1e6)
-    chosen = sorted(units, key=lambda unit: xxhash.xxh3_64_intdigest(unit.name.encode(), train.seed))[:_MOST_UNITS]
-    chosen.sort(key=lambda unit: unit.size)  # what the small ones leave unused goes to the large ones
-    scan = max(_LEAST_SCAN_BYTES, 8 * budget)
-    lowest = _Lowest(budget, train.seed)
-    spans: dict[str, list[FileRange | None]] = {}
-    rejects: list[Reject] = []
+    """Return the sampled passages as UTF-8, in the order of their hashes. `texts_of` gives a batch's texts."""
+    sample_bytes = int(train.sample_mb * 1e6)
+    sample = _LowestHashSample(sample_bytes, train.seed)
+    chosen = _choose_units(units, train.seed)
+    scan_bytes_left = max(_MIN_SCAN_BYTES, _SCAN_FACTOR * sample_bytes)
+    spans_by_source: dict[str, list[FileRange | None]] = {}
+    first_reject: Reject | None = None
     with Progress("sampling", sum(unit.size for unit in chosen)) as progress:
-        for place, unit in enumerate(chosen):
-            source = unit.shards[0].source
-            floor = scan - scan // (len(chosen) - place)
-            if unit.pieces > 1 and source not in spans:
-                spans[source] = spans_of(unit, fields)
-            span = spans[source][unit.piece] if unit.pieces > 1 else None
+        for index, unit in enumerate(chosen):
+            share = scan_bytes_left // (len(chosen) - index)
+            scanned = 0
+            span = _span_of(unit, fields, spans_by_source)
             for batch in in_batches(read_unit(unit, span, fields, progress.advance), fields):
-                read = sum(map(lowest.offer, texts_of(batch)))
-                rejects = rejects or batch.rejects
-                scan -= read
-                progress.advance(0, read)
-                if scan <= floor:
+                text_bytes = sum(map(sample.offer, texts_of(batch)))
+                progress.advance(0, text_bytes)
+                if first_reject is None and batch.rejects:
+                    first_reject = batch.rejects[0]
+                scanned += text_bytes
+                if scanned >= share:
                     break
-    if not lowest.pieces:
-        first = (
-            f" The first bad record is {rejects[0].source}:{rejects[0].line}: {rejects[0].reason}" if rejects else ""
-        )
-        raise CorpusError(f"The corpus has no text to train on.{first}", "Check corpus.path and corpus.text_field.")
-    return [lowest.pieces[key] for key in sorted(lowest.pieces)]
+            scan_bytes_left -= scanned
+    if not sample.passages:
+        raise _no_text_error(first_reject)
+    return [sample.passages[key] for key in sorted(sample.passages)]
 
 
-class _Lowest:
-    def __init__(self, budget: int, seed: int) -> None:
-        self.pieces: dict[int, bytes] = {}
-        self._room = budget
+def _choose_units(units: list[Unit], seed: int) -> list[Unit]:
+    """Return a seeded choice of units, smallest first, so that what they leave of their shares goes to the larger."""
+    shuffled = sorted(units, key=lambda unit: xxhash.xxh3_64_intdigest(unit.name.encode(), seed))
+    return sorted(shuffled[:_MAX_UNITS], key=lambda unit: unit.size)
+
+
+def _span_of(unit: Unit, fields: Fields, cache: dict[str, list[FileRange | None]]) -> FileRange | None:
+    if unit.pieces == 1:
+        return None
+    source = unit.shards[0].source
+    if source not in cache:
+        cache[source] = spans_of(unit, fields)
+    return cache[source][unit.piece]
+
+
+def _no_text_error(first_reject: Reject | None) -> CorpusError:
+    message = "The corpus has no text to train on."
+    if first_reject:
+        message += f" The first bad record is {first_reject.source}:{first_reject.line}: {first_reject.reason}"
+    return CorpusError(message, "Check corpus.path and corpus.text_field.")
+
+
+class _LowestHashSample:
+    """Keeps the passages with the lowest hashes that fit into `max_bytes`, and always at least one."""
+
+    def __init__(self, max_bytes: int, seed: int) -> None:
+        self.passages: dict[int, bytes] = {}  # By their hashes.
+        self._free_bytes = max_bytes
         self._seed = seed
-        self._ceiling = 2**64
-        self._heap: list[int] = []
+        # The lowest hash that was evicted. Nothing above it is admitted, or the sample would depend on the order.
+        self._hash_limit = 2**64
+        self._negated_hashes: list[int] = []  # A heap, with the highest hash on top.
 
     def offer(self, text: str) -> int:
-        """Consider a text in pieces that end at line ends, so that one book cannot fill the sample."""
-        start = size = 0
-        while start < len(text):
-            end = start + _PIECE_CHARACTERS
-            end = text.find("\n", end, end + _PIECE_CHARACTERS) + 1 or end
-            piece = text[start:end].encode()
-            start = end
-            size += len(piece)
-            key = xxhash.xxh3_64_intdigest(piece, self._seed)
-            if key < self._ceiling and key not in self.pieces:
-                self.pieces[key] = piece
-                self._room -= len(piece)
-                heapq.heappush(self._heap, -key)
-                while self._room < 0 and len(self._heap) > 1:
-                    self._ceiling = -heapq.heappop(self._heap)
-                    self._room += len(self.pieces.pop(self._ceiling))
+        """Consider each passage of a text for the sample, and return the text's size in bytes."""
+        size = 0
+        for passage in _passages_of(text):
+            size += len(passage)
+            key = xxhash.xxh3_64_intdigest(passage, self._seed)
+            if key < self._hash_limit and key not in self.passages:
+                self._add(key, passage)
         return size
+
+    def _add(self, key: int, passage: bytes) -> None:
+        self.passages[key] = passage
+        self._free_bytes -= len(passage)
+        heapq.heappush(self._negated_hashes, -key)
+        while self._free_bytes < 0 and len(self._negated_hashes) > 1:
+            self._hash_limit = -heapq.heappop(self._negated_hashes)
+            self._free_bytes += len(self.passages.pop(self._hash_limit))
+
+
+def _passages_of(text: str) -> Iterator[bytes]:
+    """Cut a text into passages. Each runs on to the next line end, unless that would more than double its length."""
+    start = 0
+    while start < len(text):
+        end = start + _PASSAGE_CHARACTERS
+        line_end = text.find("\n", end, end + _PASSAGE_CHARACTERS)
+        if line_end != -1:
+            end = line_end + 1
+        yield text[start:end].encode()
+        start = end

@@ -63,7 +63,7 @@ WRITERS = {
 def reading_at_once(at_once):
     """Every block that can be is parsed as a whole, or none is."""
     with (
-        mock.patch.object(delimited_reader, "_LEAST_BYTES", 1 if at_once else 1 << 30),
+        mock.patch.object(delimited_reader, "_MIN_BYTES_FOR_ARROW", 1 if at_once else 1 << 30),
         mock.patch.object(JsonBlock, "columns", JsonBlock.columns if at_once else lambda *_: None),
     ):
         yield

@@ -1,4 +1,24 @@
-"""The formats of a corpus. To add one, write its reader and give it a row here."""
+"""The file formats of a corpus, with one reader for each.
+
+A reader is a function `read(file, shard, fields)`. It gets a shard's decompressed bytes, and yields *blocks*: runs of
+whole records that it has found, and that are parsed only on demand (see `corpus/records.py`). It reports trouble in one
+of two ways:
+
+- If one record is bad and the next can still be found, that record becomes a *reject*, and reading goes on.
+- If it cannot tell where the next record starts, it raises `UnreadableError`, or `EOFError` for a truncated file. The
+  run then stops, since any number of records might be lost.
+
+Most readers have a fast path that parses a regular block at once, and a slow path for a block with anything unusual.
+
+    plain.py       Plain text. Read this one first; it is the simplest. `lines.py` finds the lines.
+    jsonl.py       JSON Lines. It hands other JSON to `json_arrays.py`, which finds records by `json_structure.py`.
+                   Both parse with `json_records.py`.
+    delimited.py   CSV and TSV: `csv_header.py` finds the header, and `csv_arrow.py` or `csv_rows.py` parses the rows.
+    tables.py      Parquet and Arrow files. `table_blocks.py` turns their batches into blocks.
+    wet.py         Common Crawl's WET files.
+
+To add a format, write its reader and give it an entry in `FORMATS`.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,9 +36,13 @@ from pipeline.corpus.shard import Shard
 
 @dataclass(frozen=True)
 class Format:
-    """`read` gets the file's unpacked bytes, in which it may seek only if `seeks` is set.
+    """A file format that a corpus may have.
 
-    Raise `revision` with any correction that changes the rows of a file: a refresh then reads such files again.
+    Attributes:
+        suffixes: The endings of file names that mean this format.
+        read: The reader.
+        seeks: Whether the reader jumps around in the file. Otherwise it gets a stream that can only be read forwards.
+        revision: Raise this with any correction that changes the rows of a file. A refresh then reads such files again.
     """
 
     suffixes: tuple[str, ...]
@@ -37,11 +61,13 @@ FORMATS = {
     "text": Format((".txt", ".text"), read_plain),
     "wet": Format((".wet",), read_wet),
 }
+# The name of the format for each suffix.
 SUFFIXES = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
 
 
 def reader_revision(shard: Shard) -> int:
-    """An archive may hold any format, so it follows the corrections of all."""
+    """Return the revision of the shard's reader. An archive may hold any format, so its revision rises with each."""
     if shard.format in FORMATS:
         return FORMATS[shard.format].revision
-    return 1 + sum(format.revision - 1 for format in FORMATS.values())
+    corrections = sum(format.revision - 1 for format in FORMATS.values())
+    return 1 + corrections

@@ -1,96 +1,150 @@
-"""Parquet and Arrow files, a few rows at a time and only the columns that are wanted."""
+"""Read Parquet and Arrow files, a few rows at a time.
+
+This module gets Arrow record batches out of a file, and `table_blocks.py` turns them into blocks. The work here is to
+keep memory small however the file was written, and to notice a file that is cut short.
+"""
 
 import io
-import json
 import mmap
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from itertools import chain, takewhile
+from collections.abc import Iterator
+from itertools import chain
 from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
 
-from pipeline.arrays import Ragged, view
-from pipeline.corpus.fields import MISSING, Fields, is_index, lookup, no_such_field
-from pipeline.corpus.records import Block, Columns, as_strings, too_large
+from pipeline.corpus.fields import Fields
+from pipeline.corpus.formats.table_blocks import blocks_of_batches, locate_columns
+from pipeline.corpus.read_errors import UnreadableError
+from pipeline.corpus.records import Block
 from pipeline.corpus.shard import Shard
-from pipeline.corpus.streams import BLOCK_BYTES, UnreadableError
+from pipeline.corpus.streams import BLOCK_BYTES
 
-_MOST_ROWS = 8192
-_BYTES_OF_AN_INDEX = 4
-_MAPPED_BYTES = 96 << 20
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+# A batch from Parquet has as many rows as make about one block by the row group's average, and at most this many.
+_MAX_BATCH_ROWS = 8192
+# The most that is read into memory in one piece: a batch of an Arrow file, or a column's dictionary in Parquet.
+_MAX_READ_BYTES = 96 << 20
+# Parquet's data pages are taken to hold only dictionary indices if they have less than this for each value,
+_MAX_INDEX_BYTES = 4
+# with this much allowed for the pages' headers.
+_PAGE_HEADER_BYTES = 4096
+_ARROW_FILE_SIGNATURE = b"ARROW1"
+_ARROW_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def open_parquet(file: IO[bytes], as_dictionaries: list[str] | None = None, metadata: Any = None) -> Any:
+def read_parquet(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
+    return read_row_groups(file, fields, row_groups=None, rows_before=0)
+
+
+def read_row_groups(file: IO[bytes], fields: Fields, row_groups: range | None, rows_before: int) -> Iterator[Block]:
+    """Yield the blocks of these row groups of a Parquet file, or of all. Only the wanted columns are read."""
+    parquet = open_parquet(file)
+    if not parquet.metadata.num_rows:
+        return iter(())
+    locations = locate_columns(parquet.schema_arrow, fields)
+    columns = sorted({".".join(location) for location in locations.values()})
+    if row_groups is None:
+        row_groups = range(parquet.num_row_groups)
+    return blocks_of_batches(_parquet_batches(file, parquet, row_groups, columns), locations, fields, rows_before)
+
+
+def open_parquet(file: IO[bytes], dictionary_columns: list[str] | None = None, metadata: Any = None) -> Any:
+    """Open a Parquet file. The `dictionary_columns` stay dictionary-encoded when they are read."""
     import pyarrow.parquet as pq
 
-    # With a buffer size, a huge row group is read page by page, not whole.
+    # With a buffer size and no pre-buffering, a huge row group is read page by page, and not all at once.
     return pq.ParquetFile(
         file,
         metadata=metadata,
-        read_dictionary=as_dictionaries,
+        read_dictionary=dictionary_columns,
         buffer_size=BLOCK_BYTES,
         pre_buffer=False,
         page_checksum_verification=True,
     )
 
 
-def read_parquet(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
-    return read_row_groups(file, fields, None, 0)
+def _parquet_batches(file: IO[bytes], parquet: Any, row_groups: range, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    """Yield batches of about one block's size.
+
+    Parquet stores a repeated text once, in a dictionary, and the sizes in its footer count it once. Decoded, a batch of
+    such rows could be a thousand times larger than expected. Those row groups are read through a second reader that
+    leaves them encoded, and `table_blocks.py` decodes them a slice at a time.
+    """
+    leaf_columns = [leaf.path for leaf in parquet.schema if leaf.path in columns]
+    dictionary_reader = open_parquet(file, leaf_columns, parquet.metadata)
+    for index in row_groups:
+        group = parquet.metadata.row_group(index)
+        rows_per_block = 1 + BLOCK_BYTES * group.num_rows // max(1, group.total_byte_size)
+        reader = dictionary_reader if _has_dictionary_only_column(group, columns) else parquet
+        yield from reader.iter_batches(min(_MAX_BATCH_ROWS, rows_per_block), [index], columns, use_threads=False)
 
 
-def read_row_groups(file: IO[bytes], fields: Fields, groups: range | None, rows_before: int) -> Iterator[Block]:
-    parquet = open_parquet(file)
-    if not parquet.metadata.num_rows:
-        return iter(())
-    places = _places(parquet.schema_arrow, fields)
-    columns = sorted({".".join(place) for place in places.values()})
-    # Encoded, a text that repeats takes its room once, and a batch of it could be a thousand times what it seems.
-    packed = open_parquet(file, [leaf.path for leaf in parquet.schema if leaf.path in columns], parquet.metadata)
+def _has_dictionary_only_column(row_group: Any, columns: list[str]) -> bool:
+    """Return whether a wanted string column has all its values in its dictionary.
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        for index in range(parquet.num_row_groups) if groups is None else groups:
-            group = parquet.metadata.row_group(index)
-            rows = min(_MOST_ROWS, 1 + BLOCK_BYTES * group.num_rows // max(1, group.total_byte_size))
-            is_packed = _mostly_repeats(parquet, index, columns)
-            yield from (packed if is_packed else parquet).iter_batches(rows, [index], columns, use_threads=False)
-
-    return _blocks(batches(), places, fields, rows_before)
-
-
-def _mostly_repeats(parquet: Any, index: int, columns: list[str]) -> bool:
-    """Whether a row group's columns are little but their dictionaries, which a writer gives up when they grow."""
-    group = parquet.metadata.row_group(index)
-    for chunk in map(group.column, range(group.num_columns)):
-        if chunk.path_in_schema in columns and chunk.has_dictionary_page and chunk.physical_type == "BYTE_ARRAY":
-            pages = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
-            if pages < _BYTES_OF_AN_INDEX * chunk.num_values + 4096 and chunk.total_uncompressed_size < _MAPPED_BYTES:
-                return True
+    That a column has a dictionary says little. Writers start one for every column, and give it up when it grows, after
+    which the data pages hold the texts themselves. So the test is whether the data pages are small.
+    """
+    for column in map(row_group.column, range(row_group.num_columns)):
+        is_wanted_string = column.path_in_schema in columns and column.physical_type == "BYTE_ARRAY"
+        if not is_wanted_string or not column.has_dictionary_page:
+            continue
+        dictionary_bytes = column.data_page_offset - column.dictionary_page_offset
+        data_page_bytes = column.total_compressed_size - dictionary_bytes
+        has_only_indices = data_page_bytes < _MAX_INDEX_BYTES * column.num_values + _PAGE_HEADER_BYTES
+        if has_only_indices and column.total_uncompressed_size < _MAX_READ_BYTES:
+            return True
     return False
 
 
 def read_arrow(file: IO[bytes], shard: Shard, fields: Fields) -> Iterator[Block]:
-    """Either IPC form."""
-    source = _MapsLargeReads(file)
-    is_file = source.read(6) == b"ARROW1"
+    """Yield the blocks of an Arrow IPC file (Feather), or of an IPC stream such as `datasets` saves."""
+    source = _FileWithMappedLargeReads(file)
+    is_file_format = source.read(len(_ARROW_FILE_SIGNATURE)) == _ARROW_FILE_SIGNATURE
     source.seek(0)
-    reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
-    batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else _whole_stream(reader, source)
-    filled = (batch for batch in batches if batch.num_rows)
-    first = next(filled, None)
-    if first is None:
+    batches: Iterator[pa.RecordBatch]
+    if is_file_format:
+        reader = pa.ipc.open_file(source)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        reader = pa.ipc.open_stream(source)
+        batches = _batches_of_complete_stream(reader, source)
+
+    # A table without rows need not have the wanted columns, so those are looked up only once a row is seen.
+    non_empty = (batch for batch in batches if batch.num_rows)
+    first_batch = next(non_empty, None)
+    if first_batch is None:
         return
-    for block in _blocks(chain([first], filled), _places(reader.schema, fields), fields, 0):
+    locations = locate_columns(reader.schema, fields)
+    for block in blocks_of_batches(chain([first_batch], non_empty), locations, fields, rows_before=0):
         yield block
-        source.release()
+        source.release_mapped_pages()
 
 
-class _MapsLargeReads:
-    """One batch can be gigabytes. Only such a one is mapped: if a mapped file is cut, its reader dies of SIGBUS."""
+def _batches_of_complete_stream(reader: Any, source: Any) -> Iterator[pa.RecordBatch]:
+    """Yield a stream's batches, and check that it ends with its end marker and nothing more.
 
-    closed = False
+    Arrow itself raises no error for a stream that is cut between two batches, or that has a second stream after it.
+    """
+    end_of_last_batch = source.tell()
+    for batch in reader:
+        end_of_last_batch = source.tell()
+        yield batch
+    end = source.tell()
+    source.seek(end - len(_ARROW_STREAM_END))
+    if end == end_of_last_batch or source.read(len(_ARROW_STREAM_END)) != _ARROW_STREAM_END:
+        raise UnreadableError("its Arrow stream has no end marker")
+    if source.read(1):
+        raise UnreadableError("more data follows the end of its Arrow stream; were several files joined?")
+
+
+class _FileWithMappedLargeReads:
+    """A file for Arrow's IPC readers, which memory-maps a large read of a local file instead of copying it.
+
+    Arrow reads a batch with one call, and a batch can be gigabytes. Mapping every read would be simpler, but if a
+    mapped file is truncated, the process dies of SIGBUS without a message.
+    """
+
+    closed = False  # Arrow asks for this.
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -99,169 +153,18 @@ class _MapsLargeReads:
         self._mapped: mmap.mmap | None = None
 
     def read(self, size: int) -> bytes | memoryview:
-        if size < _MAPPED_BYTES or not isinstance(getattr(self._file, "raw", None), io.FileIO):
+        is_local_file = isinstance(getattr(self._file, "raw", None), io.FileIO)
+        if size < _MAX_READ_BYTES or not is_local_file:
             return self._file.read(size)
         self._mapped = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ)
         start = self._file.tell()
         self._file.seek(min(start + size, len(self._mapped)))
         return memoryview(self._mapped)[start : start + size]
 
-    def release(self) -> None:
-        if self._mapped is not None:
-            if self._mapped.size() < len(self._mapped):
-                raise EOFError("it was cut while it was being read")
-            self._mapped.madvise(mmap.MADV_DONTNEED)  # pages that were read would count as our memory
-
-
-def _whole_stream(reader: Any, source: Any) -> Iterator[pa.RecordBatch]:
-    """A stream that is cut between two batches reads without an error."""
-    end_of_batches = source.tell()
-    for batch in reader:
-        end_of_batches = source.tell()
-        yield batch
-    end = source.tell()
-    source.seek(end - len(_END_OF_STREAM))
-    if end == end_of_batches or source.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
-        raise UnreadableError("its Arrow stream has no end marker")
-    if source.read(1):
-        raise UnreadableError("more data follows the end of its Arrow stream; were several files joined?")
-
-
-def _places(schema: pa.Schema, fields: Fields) -> dict[str, list[str]]:
-    """For each wanted path that the table has, the column and the members that lead to it."""
-
-    def tree(members: Iterable[pa.Field], above: tuple[str, ...]) -> dict[str, Any]:
-        return {
-            f.name: _Struct(tree(f.type, (*above, f.name)), (*above, f.name))
-            if pa.types.is_struct(f.type)
-            else (*above, f.name)
-            for f in members
-        }
-
-    if fields.whole:
-        return {name: [name] for name in schema.names}
-    columns = tree(schema, ())
-    places = {}
-    present = set()
-    for path in fields.paths:
-        # For a path into a list, the list is read, and each record looks into its own.
-        outer = ".".join(takewhile(lambda step: not is_index(step), path.split(".")))
-        for wanted in (path, outer):
-            if (place := lookup(columns, wanted)) is not MISSING:
-                places[wanted] = list(getattr(place, "place", place))
-                present.add(path)
-                break
-    if field := fields.lacking(present):
-        raise UnreadableError(f"it has {no_such_field(field, dict.fromkeys(schema.names))}")
-    return places
-
-
-class _Struct(dict[str, Any]):
-    def __init__(self, members: dict[str, Any], place: tuple[str, ...]) -> None:
-        super().__init__(members)
-        self.place = place
-
-
-def _blocks(
-    batches: Iterable[pa.RecordBatch], places: dict[str, list[str]], fields: Fields, before: int
-) -> Iterator[Block]:
-    target = min(fields.corpus.max_record_bytes, BLOCK_BYTES)
-    for batch in filter(len, batches):
-        columns = [_member(batch, place) for place in places.values()]
-        for piece in _slices([_without_views(column) for column in columns], target):
-            plain = (_without_views(c.dictionary_decode()) if pa.types.is_dictionary(c.type) else c for c in piece)
-            values = dict(zip(places, plain, strict=True))
-            yield Block(len(piece[0]), _bytes(piece), partial(_parse, values, fields, before))
-            before += len(piece[0])
-
-
-def _parse(values: dict[str, pa.Array], fields: Fields, before: int) -> Columns:
-    columns = list(values.values())
-    lines = np.arange(before + 1, before + 1 + len(columns[0]))
-    if len(lines) == 1 and _bytes(columns) > fields.corpus.max_record_bytes + 64:
-        return Columns.of_records([(before + 1, too_large(fields.corpus))], fields)
-    has_strings = all(values[path].type in _AS_BYTES for path in fields.text_paths if path in values)
-    if fields.are_strings and has_strings and values.keys() <= set(fields.paths):
-        strings = {path: as_strings(column) for path, column in values.items()}
-        is_valid = all(column is not None for column in strings.values())
-        if is_valid and (regular := Columns.of_paths(strings, lines, fields)):
-            return regular
-    # Strings come as bytes: a file can hold invalid UTF-8, which must cost only its own row.
-    cells = [(c.view(_AS_BYTES[c.type]) if c.type in _AS_BYTES else c).to_pylist() for c in columns]
-    as_json = {path for field in fields.texts if field.as_json for path in field.paths}
-    for number, (path, column) in enumerate(values.items()):
-        if (path in as_json or fields.whole) and column.type not in _AS_BYTES:
-            cells[number] = list(map(_as_it_was(column.type), cells[number]))
-    records = [dict(zip(values, row, strict=True)) for row in zip(*cells, strict=True)]
-    return Columns.of_records(list(zip(lines.tolist(), records, strict=True)), fields)
-
-
-def _as_it_was(kind: pa.DataType) -> Callable[[Any], Any]:
-    """Undo what Arrow does to JSON: a struct has the keys of all rows, a map is pairs, and mixed shapes are text."""
-
-    def unless_null(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return lambda value: None if value is None else convert(value)
-
-    if getattr(kind, "extension_name", None) == "arrow.json":
-        return unless_null(_json_value)
-    if pa.types.is_struct(kind):
-        members = {field.name: _as_it_was(field.type) for field in kind}
-        return unless_null(lambda row: {key: members[key](value) for key, value in row.items() if value is not None})
-    if pa.types.is_map(kind):
-        item = _as_it_was(kind.item_type)
-        return unless_null(lambda pairs: {key: item(value) for key, value in pairs})
-    if pa.types.is_nested(kind) and hasattr(kind, "value_type"):
-        item = _as_it_was(kind.value_type)
-        return unless_null(lambda values: list(map(item, values)))
-    return lambda value: value
-
-
-def _json_value(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
-def _member(batch: pa.RecordBatch, names: list[str]) -> pa.Array:
-    """A column, or a member of a struct in it."""
-    column = batch.column(names[0])
-    for name in names[1:]:
-        column = column.flatten()[column.type.get_field_index(name)]
-    return column
-
-
-_AS_BYTES = {
-    pa.string(): pa.binary(),
-    pa.binary(): pa.binary(),
-    pa.large_string(): pa.large_binary(),
-    pa.large_binary(): pa.large_binary(),
-}
-
-
-def _without_views(column: pa.Array) -> pa.Array:
-    """A view's slice reports the size of all its buffers, which would make every row look large."""
-    return column.cast(pa.large_binary()) if column.type in (pa.string_view(), pa.binary_view()) else column
-
-
-def _bytes(columns: list[pa.Array]) -> int:
-    """Their size when they are decoded."""
-    return sum(map(_decoded_bytes, columns))
-
-
-def _decoded_bytes(column: pa.Array) -> int:
-    if not pa.types.is_dictionary(column.type):
-        return int(column.nbytes)
-    if column.type.value_type not in _AS_BYTES:
-        return int(column.dictionary.nbytes * len(column) // max(1, len(column.dictionary)))
-    return int(Ragged.of(column.dictionary).lengths[view(column.indices.drop_null())].sum())
-
-
-def _slices(columns: list[pa.Array], target: int) -> Iterator[list[pa.Array]]:
-    """Halve until each slice is small or a single row, so that no large row is copied unseen."""
-    rows = len(columns[0])
-    if rows > 1 and _bytes(columns) > 2 * target:
-        yield from _slices([column[: rows // 2] for column in columns], target)
-        yield from _slices([column[rows // 2 :] for column in columns], target)
-    else:
-        yield columns
+    def release_mapped_pages(self) -> None:
+        """Give back the pages that were read, which count as our memory. Raise if the file has shrunk meanwhile."""
+        if self._mapped is None:
+            return
+        if self._mapped.size() < len(self._mapped):
+            raise EOFError("it was cut while it was being read")
+        self._mapped.madvise(mmap.MADV_DONTNEED)
