@@ -16,7 +16,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from pipeline.corpus.records import type_name
+from pipeline.corpus.values import type_name
 
 Message = dict[str, Any]
 ASSISTANT = "assistant"

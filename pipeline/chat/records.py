@@ -16,7 +16,7 @@ from pipeline.chat.conversations import Record
 from pipeline.config import CorpusConfig
 from pipeline.corpus.batch import Batch
 from pipeline.corpus.fields import Field, text_field
-from pipeline.corpus.records import as_string
+from pipeline.corpus.values import as_string
 
 # The only field of `corpus.text_template` that a record may lack. Alpaca leaves it out where the instruction says all.
 _ALPACA_INPUT = "input"
@@ -27,7 +27,7 @@ _FIXED_FIELDS = [field.name for field in fields(Record) if field.name not in ("t
 def prompt_fields(corpus: CorpusConfig, *, is_optional: bool = False) -> list[Field]:
     """Return the prompt's field or, with `corpus.text_template`, each field that the prompt is joined from."""
     prompt = replace(text_field(corpus), as_json=True, is_optional=is_optional)
-    if not prompt.between:
+    if not prompt.is_template:
         return [prompt]
     return [Field(prompt.key, (path,), as_json=True, is_optional=path == _ALPACA_INPUT) for path in prompt.paths]
 
@@ -46,7 +46,7 @@ def record_values(batch: Batch, corpus: CorpusConfig) -> Iterator[list[Any]]:
     """
     columns = [_parse_column(column) for column in batch.texts]
     prompt = text_field(corpus)
-    has_text_template = bool(prompt.between) and corpus.messages_field is None
+    has_text_template = prompt.is_template and corpus.messages_field is None
     prompt_columns = len(prompt.paths) if has_text_template else 0
     for values in zip(*columns, strict=True):
         if prompt_columns:
@@ -61,18 +61,18 @@ def _parse_column(column: pa.Array) -> list[Any]:
 
 
 def _join_prompt(prompt: Field, values: tuple[Any, ...], corpus: CorpusConfig) -> str:
-    """Fill `corpus.text_template` with the values. `prompt.between` has the template's text around its fields.
+    """Fill `corpus.text_template` with the values. `prompt.literals` has the template's text around its fields.
 
     An absent input takes the separator before it along, so "{instruction}: {input}" gives the instruction alone.
     """
     text = ""
-    for separator, path, value in zip(prompt.between, prompt.paths, values, strict=False):
+    for separator, path, value in zip(prompt.literals, prompt.paths, values, strict=False):
         is_absent_input = path == _ALPACA_INPUT and value in (None, "")
         if not is_absent_input:
             text += separator + (as_string(value) or "")
         elif not text:  # what opens the template is no separator
             text = separator
-    text += prompt.between[-1]
+    text += prompt.literals[-1]
     if corpus.newlines == "lf":
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text

@@ -26,7 +26,8 @@ The way of the data:
 6. `blocklist.py` drops listed documents. `masking.py` replaces the personal data that `personal.py` finds.
 
 Two other users read through the same code: `items.py` reads test sets, and `training_sample.py` samples text to train
-a vocabulary on. `read_errors.py` and `field_advice.py` word what goes wrong.
+a vocabulary on. `read_errors.py` and `field_advice.py` word what goes wrong. `identity.py` defines the names and
+hashes by which later steps recognize a document.
 
 One rule holds throughout: no text is lost in silence. A bad record costs only itself, and is listed as a reject. Damage
 that hides how many records are lost, such as a truncated file or an unclosed quote, stops the run.

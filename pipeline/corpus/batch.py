@@ -54,7 +54,7 @@ class Batch:
 
     Attributes:
         sources: The names of the files that the batch covers, in order, including those that gave no document.
-        places: Where each document comes from: `source` (an index into `sources`), `row` and `line`.
+        origins: Where each document comes from: `source` (an index into `sources`), `row` and `line`.
         texts: One column for each of `Fields.texts`.
         metadata: The `id` column and the kept fields, by their names in the output.
         rejects: The records that did not become documents, in order.
@@ -65,7 +65,7 @@ class Batch:
     """
 
     sources: list[str]
-    places: pa.RecordBatch
+    origins: pa.RecordBatch
     texts: list[pa.Array]
     metadata: dict[str, pa.Array]
     rejects: list[Reject] = field(default_factory=list)
@@ -75,7 +75,7 @@ class Batch:
     masked: Counter[str] = field(default_factory=Counter)
 
     def __len__(self) -> int:
-        return int(self.places.num_rows)
+        return int(self.origins.num_rows)
 
     @cached_property
     def sizes(self) -> Ints:
@@ -86,7 +86,7 @@ class Batch:
         return sizes
 
     @cached_property
-    def follows(self) -> Mask:
+    def is_continuation(self) -> Mask:
         """Whether each entry comes from the same record as the one before. An encoder may make several rows of one."""
         starts_record = arrays.changes(self._source_indices) | arrays.changes(self._rows)
         return ~starts_record
@@ -97,20 +97,20 @@ class Batch:
         ranges = zip(self.sources, pairwise(borders), strict=True)
         return [SourceRun(source, start, end) for source, (start, end) in ranges if start < end]
 
-    def place(self, document: int) -> tuple[str, int]:
+    def source_and_row(self, document: int) -> tuple[str, int]:
         """Return the source and the row of the document at this index."""
         return self.sources[self._source_indices[document]], int(self._rows[document])
 
     def names(self) -> pa.RecordBatch:
         """Return the columns that identify each document in the output: `source`, `row` and `id`."""
-        sources = arrays.strings(self.sources).take(self.places["source"])
-        return arrays.record_batch({"source": sources, "row": self.places["row"], "id": self.metadata["id"]})
+        sources = arrays.strings(self.sources).take(self.origins["source"])
+        return arrays.record_batch({"source": sources, "row": self.origins["row"], "id": self.metadata["id"]})
 
     def take(self, documents: Ints) -> "Batch":
         """Return a batch with the documents at these indices. Its rejects and counts stay as they are."""
         return replace(
             self,
-            places=arrays.take(self.places, documents),
+            origins=arrays.take(self.origins, documents),
             texts=[arrays.take(column, documents) for column in self.texts],
             metadata={name: arrays.take(column, documents) for name, column in self.metadata.items()},
         )
@@ -119,8 +119,8 @@ class Batch:
         """Return a batch in which the documents at these indices have become rejects, for these reasons."""
         rejects = list(self.rejects)
         for document, reason in reasons.items():
-            source, _ = self.place(document)
-            rejects.append(Reject(source, self.places["line"][document].as_py(), reason))
+            source, _ = self.source_and_row(document)
+            rejects.append(Reject(source, self.origins["line"][document].as_py(), reason))
         source_order = {source: index for index, source in enumerate(self.sources)}
         rejects.sort(key=lambda reject: (source_order[reject.source], reject.line))
         remaining = np.delete(np.arange(len(self)), list(reasons))
@@ -146,11 +146,11 @@ class Batch:
 
     @cached_property
     def _source_indices(self) -> Ints:
-        return arrays.view(self.places["source"])
+        return arrays.view(self.origins["source"])
 
     @cached_property
     def _rows(self) -> Ints:
-        return arrays.view(self.places["row"])
+        return arrays.view(self.origins["row"])
 
 
 class BatchBuilder:
@@ -200,7 +200,7 @@ class BatchBuilder:
         metadata = _concatenate([block.metadata for block in self._blocks])
         return Batch(
             sources=self._sources,
-            places=arrays.record_batch({"source": source_indices, "row": rows, "line": lines}),
+            origins=arrays.record_batch({"source": source_indices, "row": rows, "line": lines}),
             texts=texts,
             metadata=dict(zip(self._fields.metadata, metadata, strict=True)),
         )
@@ -234,7 +234,7 @@ def _concatenate(columns_of_each_block: list[list[pa.Array]]) -> list[pa.Array]:
 def _fill_template(template: Field, columns: list[pa.Array]) -> pa.Array:
     import pyarrow.compute as pc
 
-    no_separator, *literals = arrays.strings(["", *template.between])
+    no_separator, *literals = arrays.strings(["", *template.literals])
     pieces = [literals[0]]
     for column, literal in zip(columns, literals[1:], strict=True):
         pieces += [column, literal]
@@ -250,7 +250,7 @@ def _normalize_line_ends(column: pa.Array) -> pa.Array:
 def _drop_empty_texts(batch: Batch) -> Batch:
     if batch.sizes.all():
         return batch
-    sources_of_empty = arrays.view(batch.places["source"])[batch.sizes == 0]
+    sources_of_empty = arrays.view(batch.origins["source"])[batch.sizes == 0]
     counts = np.bincount(sources_of_empty).tolist()
     batch.empty.update(dict(zip(batch.sources, counts, strict=False)))
     return batch.take(np.flatnonzero(batch.sizes))

@@ -34,7 +34,7 @@ class Field:
         key: The setting that chose the field, such as "corpus.text_field". It is used in messages.
         paths: Where the text is. These are alternatives, of which the first that a record has is used. In a template,
             all of them are used.
-        between: The literal texts of a template, before, between and after its paths. `Q: {q} A: {a}` has the paths
+        literals: The literal texts of a template, before, between and after its paths. `Q: {q} A: {a}` has the paths
             ("q", "a") and the literals ("Q: ", " A: ", ""). It is empty if the field is not a template.
         as_json: Whether the value may have any type, such as a list of messages, and is passed on as JSON.
         is_optional: Whether a record without the field gives null, and is not rejected.
@@ -42,13 +42,13 @@ class Field:
 
     key: str
     paths: tuple[str, ...]
-    between: tuple[str, ...] = ()
+    literals: tuple[str, ...] = ()
     as_json: bool = False
     is_optional: bool = False
 
     @cached_property
     def is_template(self) -> bool:
-        return bool(self.between)
+        return bool(self.literals)
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,7 @@ from pipeline.config import CorpusConfig
 from pipeline.corpus.field_advice import no_such_field
 from pipeline.corpus.fields import MISSING, Field, Fields, lookup
 from pipeline.corpus.shard import Shard
-from pipeline.corpus.values import as_string as as_string
-from pipeline.corpus.values import type_name as type_name
+from pipeline.corpus.values import as_string, type_name
 
 INVALID_UTF8 = "invalid UTF-8 (if the file is in Latin-1 or another encoding, set corpus.encoding)"
 # The size of a block that is gathered record by record. Stored segments end where blocks do, so keep both numbers.

@@ -29,7 +29,7 @@ def count_chat(tally: Tally, batch: Batch, framed: Framed, spec: Spec) -> None:
     tally.events.update(framed.chat.events)
     if tally.example is None:
         ids = framed.ids[0]
-        source, row = batch.place(0)
+        source, row = batch.source_and_row(0)
         tally.example = ChatExample(source, row, _chunks(ids, framed.chat.mask[: len(ids)], spec))
 
 

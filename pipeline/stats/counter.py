@@ -107,7 +107,7 @@ def _count_unused_records(tally: Tally, batch: Batch) -> None:
 def _count_documents(tally: Tally, batch: Batch, ids: Ragged) -> None:
     for name, first_row, end_row in batch.source_runs():
         # A conversation may give several rows, and is still one document.
-        continuation_rows = int(np.count_nonzero(batch.follows[first_row:end_row]))
+        continuation_rows = int(np.count_nonzero(batch.is_continuation[first_row:end_row]))
         source = tally.source(name)
         source.documents += end_row - first_row - continuation_rows
         source.tokens += int(ids.offsets[end_row] - ids.offsets[first_row])
@@ -118,7 +118,7 @@ def _count_documents(tally: Tally, batch: Batch, ids: Ragged) -> None:
 
 def _count_fields(tally: Tally, batch: Batch, fields: Fields) -> None:
     """Count the documents that lack an id, and those that have each kept field. That reveals a misspelled name."""
-    documents = batch.take(np.flatnonzero(~batch.follows)) if batch.follows.any() else batch
+    documents = batch.take(np.flatnonzero(~batch.is_continuation)) if batch.is_continuation.any() else batch
     tally.events["without_id"] += documents.metadata["id"].null_count
     for path in fields.corpus.keep_fields:
         column = documents.metadata[fields.kept_column(path)]

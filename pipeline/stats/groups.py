@@ -87,7 +87,7 @@ class GroupCounter:
 
     def _count_rows(self, batch: Batch, framed: Framed, rows: Ints) -> GroupCounts:
         # A conversation may give several rows, and is still one document.
-        continuation_rows = int(np.count_nonzero(batch.follows[rows]))
+        continuation_rows = int(np.count_nonzero(batch.is_continuation[rows]))
         counts = GroupCounts(
             documents=len(rows) - continuation_rows,
             tokens=int(framed.ids.lengths[rows].sum()),
@@ -109,7 +109,7 @@ def _labels(batch: Batch, grouping: str) -> _Labels:
     if grouping in batch.metadata:
         return _labels_of_field(batch.metadata[grouping])
     names = list(map(folder_of, batch.sources)) if grouping == "folder" else batch.sources
-    return _Labels(names, arrays.view(batch.places["source"]))
+    return _Labels(names, arrays.view(batch.origins["source"]))
 
 
 def _labels_of_field(column: pa.Array) -> _Labels:

@@ -194,7 +194,7 @@ def _excerpt(batch: Batch, row: int, string: bytes, skip: int = 0) -> Excerpt:
     text_after = text.split(string, skip + 1)[-1]
     start = max(0, len(text) - len(text_after) - len(string))
     excerpt = text[max(0, start - _EXCERPT_MARGIN) : start + len(string) + _EXCERPT_MARGIN]
-    source, record = batch.place(row)
+    source, record = batch.source_and_row(row)
     return Excerpt(source, record, excerpt.decode("utf-8", "ignore"))  # the margins may cut a character
 
 

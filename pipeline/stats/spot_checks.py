@@ -72,7 +72,7 @@ class Sampler:
         def sampled_text(index: int) -> SampledText:
             start_of_text = texts[index][: _MAX_BYTES_IN_A_CHARACTER * MAX_CHARACTERS]
             text = start_of_text.tobytes().decode("utf-8", "ignore")[:MAX_CHARACTERS]
-            source, row = batch.place(index)
+            source, row = batch.source_and_row(index)
             return SampledText(int(hashes[index]), source, row, text)
 
         picked = list(map(sampled_text, np.flatnonzero(hashes < SAMPLE_THRESHOLD).tolist()))

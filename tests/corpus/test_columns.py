@@ -80,7 +80,7 @@ def read(folder, at_once, block_bytes, **keys):
             (batch,) = in_batches(read_unit(unit, None, fields, int), fields)
         except CorpusError:
             return "refused", False
-        columns = [column.to_pylist() for column in (*batch.places.columns, *batch.texts, *batch.metadata.values())]
+        columns = [column.to_pylist() for column in (*batch.origins.columns, *batch.texts, *batch.metadata.values())]
         return (columns, batch.rejects, +batch.empty), of_paths.called
 
 

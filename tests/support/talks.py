@@ -72,7 +72,7 @@ class Encoders:
         found = [[] for _ in records]
         for reject in batch.rejects:
             found[reject.line] = reject.reason
-        for row, record in enumerate(batch.places["row"].to_pylist()):
+        for row, record in enumerate(batch.origins["row"].to_pylist()):
             start, end = framed.ids.offsets[row : row + 2]
             found[record].append((framed.ids[row].tolist(), framed.columns[MASKS][start:end].tolist()))
         return found

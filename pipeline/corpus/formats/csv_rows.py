@@ -13,7 +13,8 @@ The last case matters most in files that were written without quoting, where a t
     2,More text
     3,and so it ends"
 
-To a parser this is one valid record with three lines. `_looks_like_joined_rows` is the guard against that.
+To a parser this is one valid record with three lines. `_looks_like_joined_rows` guards against that, from two
+lines on in a TSV file, and from ten in a CSV file.
 """
 
 import csv

@@ -99,7 +99,7 @@ def _parse_lines(block: JsonBlock, fields: Fields) -> Columns:
 
 
 def _refuse_truncated_last_line(block: JsonBlock, last_record: Record) -> None:
-    """A malformed line without a line end is what an incomplete copy or download leaves."""
+    """Raise `EOFError` for a malformed line without a line end, which is what an incomplete download leaves."""
     line, value = last_record
     has_line_end = block.ends[-1] < len(block.data)
     if type(value) is BadRecordError and not has_line_end:
