@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 from collections import Counter, defaultdict
+from functools import partial
 
 import pytest
 
