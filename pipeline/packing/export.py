@@ -17,16 +17,16 @@ from pipeline.config import ExportConfig
 from pipeline.config.checks import token_count
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.jobs.work import TaskReceipt, Work
-from pipeline.output.columns import IDS, LOSS_MASK
+from pipeline.output.columns import IDS
 from pipeline.output.derived import DerivedFolder, Files
 from pipeline.output.snapshot import TOKENS
-from pipeline.packing.formats import FORMATS, Content, Writer, raw_ids
+from pipeline.packing.formats import Content, Writer, format_named, raw_ids
 from pipeline.packing.order import Blocks, Order, WriteTask, arrange, write_tasks
 from pipeline.progress import advance, log
+from pipeline.selection.figures import SelectFigures
 from pipeline.selection.job import DerivedJob, Request
 from pipeline.selection.seen import Seen
 from pipeline.selection.select import TRAIN, Selection
-from pipeline.stats.model import SelectFigures
 from pipeline.storage.parts import FileWriter, Part
 
 _NO_ROW_LENGTH = 2**62
@@ -92,7 +92,7 @@ class _Join:
 class ExportJob(DerivedJob[ExportFigures]):
     def __init__(self, folder: DerivedFolder[ExportFigures], request: Request, options: ExportConfig) -> None:
         self._options = options
-        self._format = FORMATS[options.format]
+        self._format = format_named(options.format)
         self._part_tokens = token_count(options.part_tokens) or self._format.part_tokens
         super().__init__(folder, request)
 
@@ -106,17 +106,8 @@ class ExportJob(DerivedJob[ExportFigures]):
                 f"export.part_tokens={options.part_tokens} is more than {self._format.trainer} can count.",
                 f"Give at most {self._format.most_part_tokens:,}.",
             )
-        if sources.are_pairs:
-            raise RefusedError("An export has no place for preference pairs.", "Use `tokenmill pack`.")
-        if LOSS_MASK in sources.columns and not options.drop_masks:
-            raise RefusedError(
-                "An export has no place for assistant_masks, so every token would be trained on.",
-                "Use `tokenmill pack`, which keeps the masks, or set export.drop_masks=true.",
-            )
-        if LOSS_MASK in sources.columns and self.spec.mix.by == "trained_tokens":
-            raise ConfigError(
-                "mix.by=trained_tokens counts by the masks that export.drop_masks=true drops.", "Use mix.by=tokens."
-            )
+        for reader in sources.readers:
+            reader.check_export(options, self.spec.mix)
         if self.before and self.before.settings.get("name") != options.name:
             raise RefusedError(
                 f"{self.storage.root} holds the export {self.before.settings.get('name')} already.",

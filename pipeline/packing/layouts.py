@@ -1,4 +1,25 @@
-"""The columns of a packed row, as each kind of trainer wants them."""
+"""The columns of a packed row, as each kind of trainer wants them (`pack.layout`).
+
+Take a row with the two pieces [5, 6, 7] and [8, 9], one token of padding, and a loss on 7 and 9:
+
+    trl      input_ids        5    6    7    8    9    0     TRL builds the rest from these three columns
+             seq_lengths      3    2
+             assistant_masks  0    0    1    0    1    0
+
+    labels   input_ids        5    6    7    8    9    0     ready for `transformers.Trainer`
+             labels           -100 -100 7    -100 9    -100
+             attention_mask   1    1    1    2    2    0     the number of each token's piece
+             position_ids     0    1    2    0    1    0
+
+A preference pair has a row to itself, with other columns:
+
+    trl      prompt_ids, chosen_ids, rejected_ids
+    reward   chosen_ids, rejected_ids, each with the prompt in front
+    labels   chosen_input_ids, chosen_labels, chosen_attention_mask, and the same three for rejected
+
+`lay_out` writes these forms, and `unpack` reads any of them back. Both go by the columns that they are given, since a
+pack can mix several kinds of row, and can be shown after its outputs are gone.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,54 +29,81 @@ from pipeline.arrays import Ints, Mask, Ragged, offsets_of, ranks
 from pipeline.output.columns import IDS, MASKS, PAIR_COLUMNS, PAIR_PARTS
 
 Columns = dict[str, Ragged]
+# The label that PyTorch's cross-entropy ignores.
 _NO_LOSS = -100
+# The values of the column `pair_parts`.
+_PROMPT, _CHOSEN, _REJECTED = range(3)
 
 
-def lay_out(layout: str, tokens: Columns, pieces: Ragged, *, is_packed: bool) -> Columns:
-    """`tokens` has each row's ids and what else there is for each token. `pieces` has the lengths of its pieces."""
+def lay_out(layout: str, tokens: Columns, piece_lengths: Ragged, *, is_packed: bool) -> Columns:
+    """Return the columns of some packed rows.
+
+    `tokens` has the ids and every other column with a value for each token, padding included. `piece_lengths` has the
+    lengths of each row's pieces. `is_packed` is false if every row is one document.
+    """
     if PAIR_PARTS.name in tokens:
-        return _of_pairs(layout, tokens[IDS], tokens[PAIR_PARTS.name].values)
+        return _preference_columns(layout, tokens[IDS], tokens[PAIR_PARTS.name].values)
     if layout == "trl":
-        return {IDS: tokens[IDS], "seq_lengths": pieces} | tokens
-    ids = tokens[IDS]
-    used = np.diff(offsets_of(pieces.values)[pieces.offsets])
-    is_real = ranks(ids.lengths) < np.repeat(used, ids.lengths)
-    numbers, positions = np.zeros((2, len(is_real)), np.int32)
-    numbers[is_real] = np.repeat(1 + ranks(pieces.lengths), pieces.values)
-    positions[is_real] = ranks(pieces.values)
-    is_trained = is_real & (tokens[MASKS].values > 0) if MASKS in tokens else is_real
-    columns = _with_labels(ids, is_trained, numbers) | {name: own for name, own in tokens.items() if name != MASKS}
-    return columns | {"position_ids": Ragged(positions, ids.offsets)} if is_packed else columns
+        return {IDS: tokens[IDS], "seq_lengths": piece_lengths} | tokens
+    return _labelled_columns(tokens, piece_lengths, is_packed=is_packed)
 
 
 def written_ids(layout: str, tokens: dict[str, Ints]) -> Ints:
-    """Without padding, and in no order. All layouts of pairs but `trl` have the prompt before each answer."""
+    """Return every id that `lay_out` writes for these tokens, in any order, to count what the model will see.
+
+    That is each id once, except that two of the layouts write a preference pair's prompt before both its answers.
+    """
     ids = tokens[IDS]
     if PAIR_PARTS.name not in tokens or layout == "trl":
         return ids
-    return np.concatenate([ids, ids[tokens[PAIR_PARTS.name] == 0]])
+    prompt_ids = ids[tokens[PAIR_PARTS.name] == _PROMPT]
+    return np.concatenate([ids, prompt_ids])
 
 
-def _with_labels(ids: Ragged, is_trained: Mask, attention: Ints) -> Columns:
-    labels = np.where(is_trained, ids.values.astype(np.int32), np.int32(_NO_LOSS))
-    return {IDS: ids, "labels": Ragged(labels, ids.offsets), "attention_mask": Ragged(attention, ids.offsets)}
+def _labelled_columns(tokens: Columns, piece_lengths: Ragged, *, is_packed: bool) -> Columns:
+    """Return the `labels` layout of texts and conversations."""
+    ids = tokens[IDS]
+    unpadded_lengths = np.diff(offsets_of(piece_lengths.values)[piece_lengths.offsets])
+    is_real = ranks(ids.lengths) < np.repeat(unpadded_lengths, ids.lengths)
+    is_trained = is_real & (tokens[MASKS].values > 0) if MASKS in tokens else is_real
+    piece_numbers = np.zeros(len(is_real), np.int32)
+    piece_numbers[is_real] = np.repeat(1 + ranks(piece_lengths.lengths), piece_lengths.values)
 
-
-def _of_pairs(layout: str, ids: Ragged, parts: Ints) -> Columns:
-    if layout == "trl":
-        return {name: ids.where(parts == number) for number, name in enumerate(PAIR_COLUMNS)}
-    columns = {}
-    for side, other in (("chosen", 2), ("rejected", 1)):
-        whole = ids.where(parts != other)
-        if layout == "reward":
-            columns[f"{side}_ids"] = whole
-        else:
-            own = _with_labels(whole, parts[parts != other] > 0, np.ones(len(whole.values), np.int32))
-            columns |= {f"{side}_{name}": column for name, column in own.items()}
+    columns = _with_labels(ids, is_trained, piece_numbers)
+    # The labels have taken the place of the loss mask. Any other column, such as token_type_ids, stays.
+    columns |= {name: column for name, column in tokens.items() if name != MASKS}
+    if is_packed:
+        positions = np.zeros(len(is_real), np.int32)
+        positions[is_real] = ranks(piece_lengths.values)
+        columns["position_ids"] = Ragged(positions, ids.offsets)
     return columns
 
 
+def _preference_columns(layout: str, ids: Ragged, parts: Ints) -> Columns:
+    if layout == "trl":
+        return {name: ids.where(parts == part) for part, name in enumerate(PAIR_COLUMNS)}
+    columns = {}
+    for side, other_side in (("chosen", _REJECTED), ("rejected", _CHOSEN)):
+        is_on_side = parts != other_side
+        prompt_and_answer = ids.where(is_on_side)
+        if layout == "reward":
+            columns[f"{side}_ids"] = prompt_and_answer
+            continue
+        is_answer = parts[is_on_side] != _PROMPT
+        attention_mask = np.ones(len(is_answer), np.int32)
+        for name, column in _with_labels(prompt_and_answer, is_answer, attention_mask).items():
+            columns[f"{side}_{name}"] = column
+    return columns
+
+
+def _with_labels(ids: Ragged, is_trained: Mask, attention_mask: Ints) -> Columns:
+    labels = np.where(is_trained, ids.values.astype(np.int32), np.int32(_NO_LOSS))
+    return {IDS: ids, "labels": Ragged(labels, ids.offsets), "attention_mask": Ragged(attention_mask, ids.offsets)}
+
+
 class Unpacked(NamedTuple):
+    """A packed row, in one form for all layouts. `lengths` are those of its pieces, and any further ids are padding."""
+
     ids: list[int]
     lengths: list[int]
     masks: list[int] | None = None
@@ -63,16 +111,37 @@ class Unpacked(NamedTuple):
 
 
 def unpack(row: dict[str, Any]) -> Unpacked:
-    """A row of any layout, to be shown. If a pair has neither a prompt nor labels, its common start is the prompt."""
+    """Read a packed row of any layout, so that it can be shown."""
     if "seq_lengths" in row:
         return Unpacked(row[IDS], row["seq_lengths"], row.get(MASKS))
     if IDS in row:
+        # Piece 0 is the padding.
         lengths = np.bincount(row["attention_mask"])[1:].tolist()
-        return Unpacked(row[IDS], lengths, [int(label != _NO_LOSS) for label in row["labels"]])
-    prompt, chosen, rejected = (row.get(name, row.get(name.replace("_ids", "_input_ids"), [])) for name in PAIR_COLUMNS)
+        masks = [int(label != _NO_LOSS) for label in row["labels"]]
+        return Unpacked(row[IDS], lengths, masks)
+    return _unpack_preference(row)
+
+
+def _unpack_preference(row: dict[str, Any]) -> Unpacked:
+    prompt = row.get("prompt_ids", [])
+    chosen = row["chosen_ids"] if "chosen_ids" in row else row["chosen_input_ids"]
+    rejected = row["rejected_ids"] if "rejected_ids" in row else row["rejected_input_ids"]
     if not prompt:
-        same = next((n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), 0)
-        same = row["chosen_labels"].count(_NO_LOSS) if "chosen_labels" in row else same
-        prompt, chosen, rejected = chosen[:same], chosen[same:], rejected[same:]
-    parts = [number for number, own in enumerate((prompt, chosen, rejected)) for _ in own]
-    return Unpacked([*prompt, *chosen, *rejected], [len(parts)], None, parts)
+        # Both sides have the prompt in front. Without labels, take their common start for it.
+        if "chosen_labels" in row:
+            prompt_length = row["chosen_labels"].count(_NO_LOSS)
+        else:
+            prompt_length = _first_difference(chosen, rejected)
+        prompt = chosen[:prompt_length]
+        chosen = chosen[prompt_length:]
+        rejected = rejected[prompt_length:]
+    parts = [_PROMPT] * len(prompt) + [_CHOSEN] * len(chosen) + [_REJECTED] * len(rejected)
+    return Unpacked([*prompt, *chosen, *rejected], [len(parts)], pair_parts=parts)
+
+
+def _first_difference(one: list[int], other: list[int]) -> int:
+    """Return the first index at which two lists differ, or 0 if one is the start of the other."""
+    for index, (one_id, other_id) in enumerate(zip(one, other, strict=False)):
+        if one_id != other_id:
+            return index
+    return 0

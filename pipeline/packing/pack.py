@@ -20,11 +20,11 @@ from pipeline.packing.fim import ROOM, Infiller
 from pipeline.packing.order import Order, WriteTask, arrange, write_tasks
 from pipeline.packing.rows import Packed, Packer
 from pipeline.progress import log
+from pipeline.selection.figures import SelectFigures
 from pipeline.selection.job import DerivedJob
 from pipeline.selection.seen import Seen
 from pipeline.selection.select import Selection
 from pipeline.selection.spec import SelectionSpec
-from pipeline.stats.model import SelectFigures
 from pipeline.stats.sources import ratio
 from pipeline.storage.parts import empty_part
 from pipeline.storage.sealed import to_json
@@ -150,7 +150,7 @@ class PackJob(DerivedJob[PackFigures]):
                     "left out as longer than pack.length=%d: %s of conversations, which `select` lists with these keys",
                     *(figures.length, plural(split.too_long, "row")),
                 )
-            if self.spec.sources.uncut and split.cuts and figures.strategy == "concat":
+            if self.spec.sources.unsplittable and split.cuts and figures.strategy == "concat":
                 log.warning(
                     "pack.strategy=concat cuts conversations of %s across rows; best_fit keeps them whole", name
                 )
@@ -162,22 +162,13 @@ def _pack(packers: list[Packer], task: WriteTask, stem: str) -> Packed:
 
 def _check_shape(options: PackConfig, spec: SelectionSpec) -> None:
     sources = spec.sources
-    if sources.are_pairs and options.strategy != "none":
-        raise ConfigError("A preference pair needs a row of its own.", "Drop pack.strategy.")
-    if sources.are_pairs and options.too_long != PackConfig.too_long:
-        raise ConfigError(
-            "pack.too_long does not apply to preference pairs, whose rows have no fixed length.",
-            "To leave out long ones, set select.max_tokens, which counts the prompt and both answers.",
-        )
-    if sources.are_pairs and options.length != PackConfig.length:
-        log.warning("no effect on preference pairs: pack.length (see select.max_tokens)")
-    if options.layout == "reward" and not sources.are_pairs:
-        raise ConfigError("pack.layout=reward is for preference pairs.", "Choose trl or labels.")
+    for reader in sources.readers:
+        reader.check_pack(options)
     for name, stage in spec.mix.stages.items():
         if (length := stage.length or options.length) >= options.length:
             continue
-        has_uncut = any(stage.weights.get(sources.inputs[number].name) for number in sources.uncut)
-        if (sources.limit and has_uncut) or (options.fim_rate and length < 2 * ROOM):
+        has_unsplittable = any(stage.weights.get(sources.inputs[number].name) for number in sources.unsplittable)
+        if (sources.limit and has_unsplittable) or (options.fim_rate and length < 2 * ROOM):
             raise ConfigError(
                 f"mix.stages.{name}.length={length} would cut conversations or rearranged pieces that fit pack.length.",
                 "Give the shortest length as pack.length, and the longer ones to their stages.",

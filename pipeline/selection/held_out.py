@@ -131,7 +131,7 @@ class HeldOut:
             survivors = self._read_list(survivor_list).astype(np.int64) - 1
         survivors_here = survivors[(survivors >= span.start) & (survivors < span.end)]
         decisions.statuses[survivors_here - span.start] = Status.VALIDATION
-        decisions = decisions.as_one()
+        decisions = decisions.by_document()
 
         # A dropped copy of a held-out document is protected too, or it would be trained on once that one is deleted.
         is_dropped_copy = decisions.are_copies & arrays.is_among(decisions.matches, survivors)
@@ -156,7 +156,7 @@ class HeldOut:
         is_in_ledger = np.any([arrays.is_among(column, ledger_keys) for column in keys.values()], axis=0)
         remembered = np.flatnonzero((statuses == Status.TRAIN) & is_in_ledger)
         statuses[remembered] = Status.VALIDATION
-        return _BeforeDedup(decisions.as_one().statuses == Status.VALIDATION, len(remembered))
+        return _BeforeDedup(decisions.by_document().statuses == Status.VALIDATION, len(remembered))
 
     def _refuse_other_split(self, holdouts: list[SpanHoldout]) -> None:
         """Refuse settings that ask for earlier validation documents to be trained on. Only the user can allow that."""

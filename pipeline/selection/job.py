@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 import msgspec
 
 from pipeline.config import MixConfig, PackConfig, SelectConfig
-from pipeline.errors import OutdatedPlanError, SnapshotGoneError, StorageError, some
+from pipeline.errors import OutdatedPlanError, SnapshotGoneError, StorageError
 from pipeline.jobs import exchange
 from pipeline.jobs.runner import Deferred, Executor, Submission
 from pipeline.jobs.work import Work
@@ -18,6 +18,7 @@ from pipeline.output.purged_in import purged_in_result, records_for
 from pipeline.output.recipe import digest
 from pipeline.progress import log
 from pipeline.selection import documents, signatures
+from pipeline.selection.figures import SelectFigures
 from pipeline.selection.holdout_ledger import HoldoutLedger, ledger_file_name
 from pipeline.selection.losses import refuse_empty, refuse_shrinking
 from pipeline.selection.overlap import Overlap
@@ -26,7 +27,6 @@ from pipeline.selection.sources import Sources, open_sources
 from pipeline.selection.spec import SelectionSpec
 from pipeline.selection.split import warn_of_split
 from pipeline.selection.too_long import RowLimit
-from pipeline.stats.model import SelectFigures
 from pipeline.storage.parts import Part
 from pipeline.storage.sealed import to_json
 from pipeline.storage.storage import Storage, write
@@ -34,7 +34,7 @@ from pipeline.version import FORMAT_VERSION, __version__
 
 F = TypeVar("F", bound=SelectFigures)
 # Raise this when the files or receipts of a phase change, so that a job does not resume from those of older code.
-_WORK_REVISION = 2
+_WORK_REVISION = 3
 
 
 class DerivedResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,7 +65,7 @@ class Request:
         """How the documents will be packed, if they will."""
         if self.pack is None or self.pack.strategy != "auto":
             return self.pack.strategy if self.pack else None
-        return "none" if sources.are_pairs else "best_fit" if sources.uncut else "concat"
+        return sources.pack_strategy
 
 
 class DerivedJob(ABC, Generic[F]):
@@ -88,7 +88,7 @@ class DerivedJob(ABC, Generic[F]):
         sources = open_sources(request.mix, request.output, request.snapshot)
         if self.trains:
             sources.check_mix(request.mix)
-        if request.pack and request.strategy(sources) == "best_fit" and sources.uncut:
+        if request.pack and request.strategy(sources) == "best_fit" and sources.unsplittable:
             sources = replace(sources, limit=RowLimit(request.pack.length, request.pack.too_long))
         self.spec = SelectionSpec(sources, request.select, request.mix)
         self.settings = self.prepare() | self.spec.settings()
@@ -111,11 +111,8 @@ class DerivedJob(ABC, Generic[F]):
 
     def warn(self, figures: F) -> None:
         """Of what the figures show that the user may not expect."""
-        if unchecked := [file.name for file in figures.benchmarks if file.unchecked == file.strings]:
-            log.warning("no string is long enough to be looked for in %s", some(unchecked))
-        for source in figures.sources:
-            if source.removed.quality > source.considered / 2:
-                log.warning("the quality rules leave out over half of %s; they are meant for web prose", source.name)
+        for each_filter in self.spec.filters:
+            each_filter.warn(figures)
         warn_of_split(figures, self.spec.options)
 
     def start(self) -> Self:
@@ -189,7 +186,8 @@ class DerivedJob(ABC, Generic[F]):
             self._open_sources()
         elif self._was_damaged:
             self.folder.clear_work()
-            if self.spec.options.dedup_mode != "off" or self.spec.filters.quality.thresholds:
+            filters_use_signatures = any(each_filter.uses_signatures for each_filter in self.spec.filters)
+            if self.spec.options.dedup_mode != "off" or filters_use_signatures:
                 signatures.forget(self.spec.sources)
         else:
             self._was_damaged = True

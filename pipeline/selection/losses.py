@@ -4,11 +4,10 @@ A nightly job replaces the folder that a trainer reads. A mistyped filter or a h
 and leave the last good result in place.
 """
 
-import msgspec
-
 from pipeline.errors import RefusedError, plural
+from pipeline.selection.figures import SelectFigures
+from pipeline.selection.filters import COPY_REASONS
 from pipeline.selection.select import Selection
-from pipeline.stats.model import SelectFigures
 
 
 def refuse_empty(selection: Selection) -> None:
@@ -40,7 +39,6 @@ def _documents_left(figures: SelectFigures) -> int:
     """Count the documents that pass the filters. A dropped copy is no loss, since its text is still there."""
     total = 0
     for source in figures.sources:
-        removed = msgspec.structs.asdict(source.removed)
-        filtered_out = sum(count for reason, count in removed.items() if reason not in ("exact", "near"))
-        total += source.considered - filtered_out
+        copies = sum(getattr(source.removed, reason.name) for reason in COPY_REASONS)
+        total += source.considered - source.removed.total() + copies
     return total

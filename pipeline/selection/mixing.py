@@ -195,7 +195,7 @@ class PositionFinder:
         for group in task.groups:
             decisions = self.counts[group.number].read(self.work)
             indices = np.flatnonzero(decisions.statuses == Status.TRAIN)
-            keys = sampling_keys(source, self.mix.seed, decisions.places[indices])
+            keys = sampling_keys(source, self.mix.seed, decisions.position_keys[indices])
             yield keys, np.stack([np.ones_like(indices), decisions.lengths[indices], decisions.trained[indices]])
 
 

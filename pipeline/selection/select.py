@@ -1,11 +1,26 @@
-"""A selection: the status of each document, what each stage takes of each source, and the figures of that."""
+"""A finished selection: which documents go into which split, how often, and the figures of that.
+
+`spec.py` runs the steps that produce a `Selection`. `pack`, `export` and `select` then use it in two ways:
+
+- The driver asks for counts and figures. Those come from the tasks' receipts, so no file is read.
+- A task calls `read` for a group of parts, and gets the chosen documents with their tokens.
+
+Splits are numbered: first the training stages, and then the validation split of each source. A mix with the stages
+`stable` and `anneal` and the sources `web` and `code` has:
+
+    0 train_stable    1 train_anneal    2 validation_web    3 validation_code
+
+A source, here, is always its index in `Sources.inputs`.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -16,202 +31,238 @@ from pipeline.errors import plural
 from pipeline.jobs.work import Work
 from pipeline.output.columns import IDS
 from pipeline.selection.documents import Documents
-from pipeline.selection.filters import Filter
-from pipeline.selection.filters.benchmarks import Index
-from pipeline.selection.filters.quality import QualityFilter
-from pipeline.selection.filters.where import WhereFilter
+from pipeline.selection.figures import Removed, RuleFigures, SelectFigures, SourceFigures, StageFigures
+from pipeline.selection.filters import REASONS
+from pipeline.selection.filters.filter import Filter
+from pipeline.selection.filters.length import OUT_OF_RANGE, LengthFilter
 from pipeline.selection.mixing import Position, measure_of, sampling_keys
-from pipeline.selection.signatures import Signatures
-from pipeline.selection.sources import PartGroup, Sources
+from pipeline.selection.sources import MixInput, PartGroup, Sources
 from pipeline.selection.split import position_keys
 from pipeline.selection.statuses import STATUS_OF, FilterCounts, Status
-from pipeline.stats.model import REASONS, Removed, RuleFigures, SelectFigures, SourceFigures, StageFigures
 from pipeline.stats.sources import ratio
 from pipeline.storage.parts import Part
 
 TRAIN = "train"
-_MOST_DOMAINS = 20
 
 
 @dataclass(frozen=True)
 class SelectedBatch:
-    """Documents of one split. The `copy`-th of the `copies` of each, and their `positions` in their snapshot."""
+    """Some documents that go into one split.
+
+    A mix may take a document three times. It is then in three batches, whose `copy` is 0, 1 and 2.
+    """
 
     split: int
     documents: Documents
+    # The index of each document in its source's snapshot.
     positions: Ints
     copy: int
+    # How often the split has each document in all.
     copies: Ints
 
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """`ends` says for each source where each stage ends. Without `mix.stages` there is one.
-
-    The splits are numbered: first the stages, and then what is held out of each source.
-    `held_out` is the file by which the folder will remember that.
-    """
+    """The result of filtering, deduplicating, splitting and mixing."""
 
     sources: Sources
     options: SelectConfig
     mix: MixConfig
     work: Work
+    # The filters that are switched on, after `prepare`, by the name of their reason.
     filters: dict[str, Filter]
-    measures: Signatures
+    # For each group of parts: its final counts, and how many of its documents a filter could not fully judge.
     counts: list[FilterCounts]
     unspaced: list[int]
+    # The file by which the folder will remember its validation documents.
     held_out: Part | None
+    # For each source, how far into it each stage ends.
     ends: list[list[Position]]
 
     @property
     def stages(self) -> int:
+        """The number of training splits. Without `mix.stages` there is one."""
         return len(self.mix.stages) or 1
 
     @cached_property
     def splits(self) -> list[str]:
-        sources = self.sources
-        held_out = [f"validation_{source.name}" for source in sources.inputs] if sources.is_mix else ["validation"]
-        trained = [f"{TRAIN}_{name}" for name in self.mix.stages] or [TRAIN]
-        return trained + held_out if self.options.validation_fraction else trained
+        """The name of each split."""
+        names = [f"{TRAIN}_{stage}" for stage in self.mix.stages] or [TRAIN]
+        if not self.options.validation_fraction:
+            return names
+        if self.sources.is_mix:
+            return names + [f"validation_{source.name}" for source in self.sources.inputs]
+        return [*names, "validation"]
 
-    @property
-    def index(self) -> Index | None:
-        return next((filter for filter in self.filters.values() if isinstance(filter, Index)), None)
+    # Reading the chosen documents
 
-    @property
-    def quality(self) -> QualityFilter:
-        return next(filter for filter in self.filters.values() if isinstance(filter, QualityFilter))
+    def read(self, group: PartGroup, metadata: list[str]) -> Iterator[SelectedBatch]:
+        """Yield what each split takes of a group.
 
-    @cached_property
-    def _counts_by_source(self) -> list[list[FilterCounts]]:
-        found: list[list[FilterCounts]] = [[] for _ in self.sources.inputs]
-        for group, counted in zip(self.sources.groups, self.counts, strict=True):
-            found[group.source].append(counted)
-        return found
+        The documents' metadata has the columns named in `metadata`, and their source as `origin`.
+        """
+        source = self.sources.inputs[group.source]
+        group_statuses = self.statuses(group)
+        stage_bounds = list(pairwise(self._stage_bounds(group.source)))
+        for batch, rows in self.sources.batches(group):
+            statuses = group_statuses[batch]
+            positions = np.arange(group.first + batch.start, group.first + batch.stop)
+            documents = _to_documents(rows, source, self.sources, metadata)
+            documents = documents.with_metadata("origin", np.full(len(rows), group.source, np.int16))
 
-    def matches(self, reason: str, sources: Collection[int]) -> Counter[int]:
-        found: Counter[int] = Counter()
-        for source in sources:
-            for counted in self._counts_by_source[source]:
-                found.update(counted.matches.get(reason, {}))
-        return found
+            keys = sampling_keys(source, self.mix.seed, position_keys(rows))
+            for stage, (start, end) in enumerate(stage_bounds):
+                # A stage has a document as often as the source has passed it between the stage's start and its end.
+                copies = (statuses == Status.TRAIN) * (end.copies(keys) - start.copies(keys))
+                for copy in range(int(copies.max(initial=0))):
+                    taken = np.flatnonzero(copies > copy)
+                    yield SelectedBatch(stage, documents.take(taken), positions[taken], copy, copies[taken])
 
-    def too_long(self, source: int) -> Counter[int]:
-        """The lengths of its rows that do not fit a pack's."""
-        lengths = self.matches("length", [source])
-        del lengths[0]
-        return lengths
-
-    def count(self, figure: str, source: int, status: int) -> int:
-        return sum(getattr(counted, figure)[status] for counted in self._counts_by_source[source])
-
-    def considered(self, source: int) -> int:
-        return self.sources.inputs[source].snapshot.manifest.rows - self.count("documents", source, Status.NOT_INCLUDED)
-
-    def why_empty(self, source: int) -> str:
-        counts = {words: self.count("documents", source, STATUS_OF[reason]) for reason, words in REASONS.items()}
-        counts["held out"] = self.count("documents", source, Status.VALIDATION)
-        causes = "".join(f", {count:,} {words}" for words, count in counts.items() if count)
-        return f"{self.sources.inputs[source].name} has {plural(self.considered(source), 'document')}{causes}"
-
-    def in_split(self, figure: str, split: int) -> int:
-        """Its `documents` or `tokens`."""
-        if split >= self.stages:
-            return self.count(figure, split - self.stages, Status.VALIDATION)
-        return sum(self._taken(figure, source, range(split, split + 1)) for source in range(len(self.ends)))
-
-    def _taken(self, figure: str, source: int, stages: range) -> int:
-        positions = [Position(), *self.ends[source]]
-        return int(getattr(positions[stages.stop], figure) - getattr(positions[stages.start], figure))
-
-    def _removed(self, sources: Collection[int]) -> Removed:
-        return Removed(**{r: sum(self.count("documents", n, STATUS_OF[r]) for n in sources) for r in STATUS_OF})
-
-    def rules(self, sources: Collection[int]) -> list[RuleFigures]:
-        """Every condition and quality rule, and the domains that leave out the most."""
-        where = next(filter for filter in self.filters.values() if isinstance(filter, WhereFilter))
-        counts = {reason: self.matches(reason, sources) for reason in ("where", "domain", "quality")}
-        shown = {
-            "where": list(range(len(where.conditions))),
-            "domain": [number for number, _ in counts["domain"].most_common(_MOST_DOMAINS)],
-            "quality": list(self.quality.in_force),
-        }
-        return [
-            RuleFigures(reason, str(name), counts[reason][number])
-            for reason, numbers in shown.items()
-            if numbers
-            for number, name in zip(numbers, self.filters[reason].describe(np.array(numbers)), strict=True)
-        ]
-
-    def _source_figures(self, stages: range) -> list[SourceFigures]:
-        numbers = range(len(self.ends))
-        measured = [self._taken(measure_of(self.mix), number, stages) for number in numbers]
-        unspaced: Counter[int] = Counter()
-        for group, count in zip(self.sources.groups, self.unspaced, strict=True):
-            unspaced[group.source] += count
-        return [
-            SourceFigures(
-                name=source.name,
-                available_tokens=self.count("tokens", number, Status.TRAIN),
-                tokens=self._taken("tokens", number, stages),
-                trained_tokens=self._taken("trained", number, stages),
-                documents=self._taken("documents", number, stages),
-                epochs=ratio(self._taken("tokens", number, stages), self.count("tokens", number, Status.TRAIN)),
-                share=ratio(measured[number], sum(measured)),
-                validation_documents=self.count("documents", number, Status.VALIDATION),
-                validation_tokens=self.count("tokens", number, Status.VALIDATION),
-                removed=self._removed([number]),
-                removed_tokens=sum(self.count("tokens", number, status) for status in STATUS_OF.values()),
-                considered=self.considered(number),
-                unspaced=unspaced[number],
-            )
-            for number, source in enumerate(self.sources.inputs)
-        ]
-
-    def figures(self) -> SelectFigures:
-        numbers = range(len(self.ends))
-        return SelectFigures(
-            sources=self._source_figures(range(self.stages)),
-            removed=self._removed(numbers),
-            benchmarks=self.index.figures(self.matches("benchmark", numbers)) if self.index else [],
-            rules=self.rules(numbers),
-            stages=[
-                StageFigures(name, self._source_figures(range(n, n + 1))) for n, name in enumerate(self.mix.stages)
-            ],
-        )
+            validation = np.flatnonzero(statuses == Status.VALIDATION)
+            if len(validation):
+                split = self.stages + group.source
+                once = np.ones(len(validation), np.int64)
+                yield SelectedBatch(split, documents.take(validation), positions[validation], 0, once)
 
     def statuses(self, group: PartGroup) -> Ints:
         return self.counts[group.number].read(self.work).statuses
 
-    def read(self, group: PartGroup, metadata: list[str]) -> Iterator[SelectedBatch]:
-        """What is taken of a group, with the number of its source as `origin`, and these columns."""
-        sources = self.sources
-        statuses = self.statuses(group)
-        for place, rows in sources.batches(group):
-            documents = _documents(rows, sources, group.source, metadata).with_metadata(
-                "origin", np.full(rows.num_rows, group.source, np.int16)
+    # Counts. A `figure` is "documents", "tokens" or "trained", which are the tokens that have a loss.
+
+    def count(self, figure: str, source: int, status: int) -> int:
+        """Add up a figure over a source's documents of one status."""
+        return sum(getattr(counts, figure)[status] for counts in self._counts_by_source[source])
+
+    def in_split(self, figure: str, split: int) -> int:
+        """Add up a figure over a split, with every repetition."""
+        if split >= self.stages:
+            return self.count(figure, split - self.stages, Status.VALIDATION)
+        return sum(self._taken(figure, source, range(split, split + 1)) for source in self._all_sources)
+
+    def considered(self, source: int) -> int:
+        """Count a source's documents, except those outside its `include` patterns."""
+        all_rows = self.sources.inputs[source].snapshot.manifest.rows
+        return all_rows - self.count("documents", source, Status.NOT_INCLUDED)
+
+    def too_long(self, source: int) -> Counter[int]:
+        """Count a source's rows that do not fit a packed row, by their length."""
+        lengths = self._matches(LengthFilter.reason.name, [source])
+        del lengths[OUT_OF_RANGE]
+        return lengths
+
+    def why_empty(self, source: int) -> str:
+        """Say where a source's documents went, as in "web has 9 documents, 7 exact copies, 2 held out"."""
+        counts = {reason.label: self.count("documents", source, STATUS_OF[reason.name]) for reason in REASONS}
+        counts["held out"] = self.count("documents", source, Status.VALIDATION)
+        causes = "".join(f", {count:,} {label}" for label, count in counts.items() if count)
+        return f"{self.sources.inputs[source].name} has {plural(self.considered(source), 'document')}{causes}"
+
+    # Figures
+
+    def figures(self) -> SelectFigures:
+        figures_of_filters: dict[str, Any] = {}
+        for reason, each_filter in self.filters.items():
+            figures_of_filters |= each_filter.figures(self._matches(reason, self._all_sources))
+        stages = [
+            StageFigures(name, self._source_figures(range(stage, stage + 1)))
+            for stage, name in enumerate(self.mix.stages)
+        ]
+        return SelectFigures(
+            sources=self._source_figures(range(self.stages)),
+            removed=self._removed(self._all_sources),
+            rules=self.rules(self._all_sources),
+            stages=stages,
+            **figures_of_filters,
+        )
+
+    def rules(self, sources: Collection[int]) -> list[RuleFigures]:
+        """Return the table of rules: the matches that each filter lists, with what each left out of these sources."""
+        rules = []
+        for reason, each_filter in self.filters.items():
+            counts = self._matches(reason, sources)
+            listed = each_filter.listed_matches(counts)
+            descriptions = each_filter.describe(np.array(listed)) if listed else []
+            for match, description in zip(listed, descriptions, strict=True):
+                rules.append(RuleFigures(reason, description or each_filter.reason.label, counts[match]))
+        return rules
+
+    def _source_figures(self, stages: range) -> list[SourceFigures]:
+        """Return the figures of each source, with what these stages take of it."""
+        # Shares are in the figure by which the mix is weighted.
+        amounts = [self._taken(measure_of(self.mix), source, stages) for source in self._all_sources]
+        unspaced: Counter[int] = Counter()
+        for group, count in zip(self.sources.groups, self.unspaced, strict=True):
+            unspaced[group.source] += count
+
+        figures = []
+        for source in self._all_sources:
+            available_tokens = self.count("tokens", source, Status.TRAIN)
+            tokens = self._taken("tokens", source, stages)
+            figures.append(
+                SourceFigures(
+                    name=self.sources.inputs[source].name,
+                    available_tokens=available_tokens,
+                    tokens=tokens,
+                    trained_tokens=self._taken("trained", source, stages),
+                    documents=self._taken("documents", source, stages),
+                    epochs=ratio(tokens, available_tokens),
+                    share=ratio(amounts[source], sum(amounts)),
+                    validation_documents=self.count("documents", source, Status.VALIDATION),
+                    validation_tokens=self.count("tokens", source, Status.VALIDATION),
+                    removed=self._removed([source]),
+                    removed_tokens=sum(self.count("tokens", source, status) for status in STATUS_OF.values()),
+                    considered=self.considered(source),
+                    unspaced=unspaced[source],
+                )
             )
-            positions = np.arange(group.first + place.start, group.first + place.stop)
-            keys = sampling_keys(sources.inputs[group.source], self.mix.seed, position_keys(rows))
-            for stage, (start, end) in enumerate(pairwise([Position(), *self.ends[group.source]])):
-                copies = (statuses[place] == Status.TRAIN) * (end.copies(keys) - start.copies(keys))
-                for copy in range(int(copies.max(initial=0))):
-                    own = np.flatnonzero(copies > copy)
-                    yield SelectedBatch(stage, documents.take(own), positions[own], copy, copies[own])
-            if len(own := np.flatnonzero(statuses[place] == Status.VALIDATION)):
-                once = np.ones(len(own), np.int64)
-                yield SelectedBatch(self.stages + group.source, documents.take(own), positions[own], 0, once)
+        return figures
+
+    def _removed(self, sources: Collection[int]) -> Removed:
+        counts = {}
+        for reason, status in STATUS_OF.items():
+            counts[reason] = sum(self.count("documents", source, status) for source in sources)
+        return msgspec.convert(counts, Removed)
+
+    def _matches(self, reason: str, sources: Collection[int]) -> Counter[int]:
+        """Count the documents of these sources that one filter has left out, by their match."""
+        total: Counter[int] = Counter()
+        for source in sources:
+            for counts in self._counts_by_source[source]:
+                total.update(counts.matches.get(reason, {}))
+        return total
+
+    def _taken(self, figure: str, source: int, stages: range) -> int:
+        """Add up a figure over what some consecutive stages take of a source."""
+        bounds = self._stage_bounds(source)
+        return int(getattr(bounds[stages.stop], figure) - getattr(bounds[stages.start], figure))
+
+    def _stage_bounds(self, source: int) -> list[Position]:
+        """Return where each stage starts in a source, and where the last one ends."""
+        return [Position(), *self.ends[source]]
+
+    @property
+    def _all_sources(self) -> range:
+        return range(len(self.sources.inputs))
+
+    @cached_property
+    def _counts_by_source(self) -> list[list[FilterCounts]]:
+        by_source: list[list[FilterCounts]] = [[] for _ in self._all_sources]
+        for group, counts in zip(self.sources.groups, self.counts, strict=True):
+            by_source[group.source].append(counts)
+        return by_source
 
 
-def _documents(rows: pa.RecordBatch, sources: Sources, source: int, metadata: list[str]) -> Documents:
+def _to_documents(rows: pa.RecordBatch, source: MixInput, sources: Sources, metadata: list[str]) -> Documents:
+    """Convert stored rows to the form that all sources share, and cut them as `pack.too_long` says."""
     ids = Ragged.of(rows[IDS])
     tokens = {IDS: ids.values.astype(sources.dtypes[IDS], copy=False)}
-    for column in sources.columns:
-        if column in sources.inputs[source].encoder.token_columns:
+    for column in sources.token_columns:
+        if column in source.reader.token_columns:
             tokens[column.name] = Ragged.of(rows[column.name]).values
         else:
+            # For example, text that is mixed with conversations gets a loss mask of ones.
             tokens[column.name] = np.full(len(ids.values), column.absent, column.dtype)
-    lengths = sources.lengths(rows, sources.inputs[source])
+    lengths = sources.taken_lengths(rows, source)
     if lengths.sum() < len(ids.values):
         is_kept = arrays.ranks(ids.lengths) < np.repeat(lengths, ids.lengths)
         tokens = {name: values[is_kept] for name, values in tokens.items()}

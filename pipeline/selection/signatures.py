@@ -133,7 +133,11 @@ def forget(sources: Sources) -> None:
 def _method_name(kind: Kind, source: MixInput) -> str:
     """Return the end of a file's name. It hashes all that decides the signatures, besides the part itself."""
     unicode = unicodedata.unidata_version  # Python's tables decide what a letter is.
-    inputs = {"exact": source.framing, "near": [unicode, []], "quality": [unicode, source.framing]}[kind]
+    inputs = {
+        "exact": source.reader.framing_ids,
+        "near": [unicode, []],
+        "quality": [unicode, source.reader.framing_ids],
+    }[kind]
     return f"{kind}-{digest([_REVISIONS[kind], inputs])[:8]}"
 
 
@@ -165,18 +169,18 @@ def _sign_part(sources: Sources, task: _SigningTask, prefix: str) -> _Signed:
 
 
 def _hashes(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
-    digests = b"".join(map(xxhash.xxh3_128_digest, source.contents(rows).to_pylist()))
+    digests = b"".join(map(xxhash.xxh3_128_digest, source.reader.contents(rows).to_pylist()))
     offsets = np.arange(0, len(digests) + 1, 16)
     return {"exact": Ragged(np.frombuffer(digests, np.uint8), offsets).as_binary()}
 
 
 def _sketches(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
-    sketches = [sketch(words) for words in source.words(rows, signs=True)]
+    sketches = [sketch(words) for words in source.reader.words(rows, signs=True)]
     return {"near": Ragged.joined(sketches).as_binary()}
 
 
 def _measures(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
-    chunks = [measure(texts) for texts in in_groups(source.texts(rows), len, _MEASURED_BYTES)]
+    chunks = [measure(texts) for texts in in_groups(source.reader.texts(rows), len, _MEASURED_BYTES)]
     columns = {}
     for name in chunks[0]:
         columns[name] = arrays.numbers(np.concatenate([chunk[name] for chunk in chunks]))

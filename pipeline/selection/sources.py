@@ -1,4 +1,22 @@
-"""The snapshots that a selection draws on, cut into groups of parts for tasks."""
+"""The snapshots that a selection draws on, and how their documents are divided among tasks.
+
+A selection reads one snapshot of an output, or one of each source of a mix. A snapshot's rows lie in Arrow files called
+parts. Tasks get them in two sizes:
+
+- A `PartGroup` is a few consecutive parts of one source. It is for tasks that read tokens, and fits in memory.
+- A `DocumentRange`, also called a span, is a few consecutive groups. It is for tasks that need only a few numbers for
+  each document, such as its status.
+
+Documents are numbered through all sources in order, so a single integer names any of them:
+
+    source     web                            code
+    parts      0     1     2     3     4      0     1
+    groups     0           1           2      3
+    spans      0                       1
+    documents  0 ...             399   400 ...      699
+
+Groups and spans depend only on the snapshots, so every process of a cluster job works out the same ones.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,178 +27,122 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Mask, Ragged, in_groups
+from pipeline.arrays import Ints, Mask, in_groups
 from pipeline.config import MixConfig, MixSource
 from pipeline.corpus.listing.names import matches_within
 from pipeline.encoders import reader_of
 from pipeline.encoders.reader import RowReader
 from pipeline.errors import ConfigError, RefusedError
-from pipeline.output.columns import COMPARED, CONTEXT, DIGEST, IDS, LOSS_MASK, PAIR_PARTS, QUESTION, WORDS, TokenColumn
+from pipeline.output.columns import IDS, TokenColumn
 from pipeline.output.derived import Origin
 from pipeline.output.output import Output
 from pipeline.output.snapshot import Snapshot
 from pipeline.selection import documents
-from pipeline.selection.documents import inside_framing
 from pipeline.selection.too_long import RowLimit
 from pipeline.stats.sources import folder_of
 from pipeline.storage.parts import Part
 from pipeline.storage.storage import location_of
-from pipeline.tokenizer.library import plain_ids
-from pipeline.tokenizer.token_text import TokenText
-from pipeline.words.runs import WordReader, Words
 
+# The value of `select.dedup_by` that groups documents by the folder of their file.
 FOLDER = "folder"
+# A span ends once it has this many documents, or an eighth of all if that is less. A small selection then still keeps a
+# few workers busy, and a large one does not get so many spans that the exchanges between them become slow.
 _SPAN_DOCUMENTS = 1 << 17
-_SPELLED_TOKENS = 1 << 18
+_MIN_SPANS = 8
+_GROUP_HASH_SEED = 5
+# Each of these strategies can also pack the rows that ask for an earlier one.
+_PACK_STRATEGIES = ("concat", "best_fit", "none")
+
+
+def open_sources(mix: MixConfig, output_dir: str | None, snapshot: int | None) -> "Sources":
+    """Open the snapshots of `mix.sources` or, if there are none, the one of `output.dir`."""
+    if not mix.sources:
+        # With a budget of tokens, the output is sampled like the only source of a mix.
+        options = MixSource(dir=output_dir, weight=None if mix.tokens is None else 1)
+        return Sources([MixInput("output", Output(output_dir).snapshot(snapshot), options)], is_mix=False)
+    inputs = []
+    for name, options in mix.sources.items():
+        output = Output(options.dir, f"mix.sources.{name}.dir")
+        inputs.append(MixInput(name, output.snapshot(options.snapshot), options))
+    for source in inputs[1:]:
+        _require_same_tokenizer(inputs[0], source)
+    return Sources(inputs, is_mix=True)
 
 
 @dataclass(frozen=True)
 class MixInput:
+    """One source: a snapshot, with its name and keys in the mix. Without a mix, the only source is named "output"."""
+
     name: str
     snapshot: Snapshot
     options: MixSource
 
+    @cached_property
+    def reader(self) -> RowReader:
+        return reader_of(self.snapshot)
+
     @property
     def origin(self) -> Origin:
+        """What a pack or an export records about this source."""
         manifest = self.snapshot.manifest
         storage = self.snapshot.storage
         location = location_of(storage)
         return Origin(self.name, storage.root, manifest.snapshot, manifest.fingerprint, manifest.recipe.id, location)
 
-    @property
-    def encoder(self) -> RowReader:
-        return reader_of(self.snapshot)
-
-    @property
-    def is_chat(self) -> bool:
-        return self.snapshot.manifest.is_chat
-
-    @property
-    def framing(self) -> list[int]:
-        return self.snapshot.manifest.framing_ids
-
-    @cached_property
-    def word_reader(self) -> WordReader:
-        return WordReader(TokenText(self.snapshot.spec()).word_bytes(self.snapshot.vocabulary()))
-
-    @cached_property
-    def word_and_sign_reader(self) -> WordReader:
-        return WordReader(TokenText(self.snapshot.spec()).word_bytes(self.snapshot.vocabulary()), signs=True)
-
-    def contents(self, rows: pa.RecordBatch) -> pa.Array:
-        """Equal for exact copies, also in outputs that differ in their framing or in the type of their ids."""
-        if self._compares_records:
-            return rows[COMPARED].field(DIGEST)
-        ids = Ragged.of(rows[IDS])
-        own = ids.slices(*inside_framing(ids, self.framing))
-        return Ragged(own.values.astype("<u4", copy=False), own.offsets).as_binary()
-
-    @property
-    def _compares_records(self) -> bool:
-        return self.is_chat and self.snapshot.manifest.encoder.revision > 1
-
-    def words(self, rows: pa.RecordBatch, chosen: Ints | None = None, *, signs: bool = False) -> Iterator[Words]:
-        """What each of the rows says."""
-        reader = self.word_and_sign_reader if signs else self.word_reader
-        own = Ragged.of(rows[COMPARED].field(WORDS) if self._compares_records else rows[IDS])
-        own = own if chosen is None else own.take(chosen)
-        return reader.of_utf8(own) if self._compares_records else reader.of_ids(own)
-
-    def follows(self, rows: pa.RecordBatch) -> Mask:
-        """Which rows are further ones of a conversation. They lie in the batch of its first, and share its fate."""
-        return arrays.nulls(rows[COMPARED].field(WORDS)) if self._compares_records else np.zeros(len(rows), bool)
-
-    def longest(self, rows: pa.RecordBatch) -> Ints:
-        """For each row, the length of the longest one of its document."""
-        lengths = arrays.view(rows["length"])
-        if not (follows := self.follows(rows)).any():
-            return lengths
-        longest: Ints = np.maximum.reduceat(lengths, np.flatnonzero(~follows))[np.cumsum(~follows) - 1]
-        return longest
-
-    def require_column(self, column: str, cause: str, also: tuple[str, ...] = ()) -> None:
-        """`also` has names that are no columns of text, and will do too."""
-        names = [*also, *(field.name for field in self.snapshot.schema if pa.types.is_string(field.type))]
-        if column not in names:
-            raise ConfigError(
-                f"{cause} {column} names no column of {self.snapshot.storage.root}.",
-                f"Choose {', '.join(names)}, or tokenize again with the field in corpus.keep_fields.",
-            )
-
-    @cached_property
-    def _spellings(self) -> Ragged:
-        return Ragged.from_bytes(list(map(TokenText(self.snapshot.spec()).bytes_of, self.snapshot.vocabulary())))
-
-    @cached_property
-    def added_start(self) -> str | None:
-        """What the tokenizer puts before a text, such as a space. None if its ids lose letters or lines."""
-        probe = "Aa b.\n\nCc d\nE"
-        ids = np.array(plain_ids(self.snapshot.spec().compiled, probe), np.int64)
-        spelled = self._spellings.take(ids).values.tobytes().decode(errors="replace")
-        return spelled.removesuffix(probe) if spelled.lstrip(" ") == probe else None
-
-    def texts(self, rows: pa.RecordBatch) -> Iterator[str]:
-        """Without BOS and EOS."""
-        ids = Ragged.of(rows[IDS])
-        for chunk in ids.slices(*inside_framing(ids, self.framing)).chunks(_SPELLED_TOKENS):
-            for text in chunk.spell(self._spellings).views():
-                yield str(text, "utf-8", "replace").removeprefix(self.added_start or "")
-
-    def contexts(self, rows: pa.RecordBatch) -> Ints:
-        """What else than their words two rows must share to be copies."""
-        return arrays.view(rows[COMPARED].field(CONTEXT)) if self._compares_records else np.zeros(len(rows), np.uint64)
-
-    def groups_by(self, rows: pa.RecordBatch, field: str | None) -> Ints:
-        """A hash of each row's value of a kept field, or of its folder."""
-        if field is None:
-            return np.zeros(len(rows), np.uint64)
-        is_folder = field == FOLDER and field not in rows.schema.names
-        values = rows["source" if is_folder else field].dictionary_encode(null_encoding="encode")
-        names = [folder_of(value) if is_folder else value or "" for value in values.dictionary.to_pylist()]
-        return arrays.row_hashes(arrays.strings(names), 5)[arrays.view(values.indices)]
-
-    def trained(self, rows: pa.RecordBatch, lengths: Ints) -> Ints:
-        """How many of the first so many tokens of each row have a loss."""
-        column = next((c.name for c in self.encoder.token_columns if c in (LOSS_MASK, PAIR_PARTS)), None)
-        if column is None:
-            return lengths
-        masks = Ragged.of(rows[column])
-        before = arrays.offsets_of(masks.values > 0)
-        counts: Ints = before[masks.offsets[:-1] + lengths] - before[masks.offsets[:-1]]
-        return counts
-
-    def require_comparable(self) -> None:
-        if self.is_chat and not self._compares_records:
-            raise RefusedError(
-                f"The conversations of {self.snapshot.storage.root} are from an earlier release, whose rows do not "
-                "tell their own words from the template's, as select.dedup=near and select.benchmarks need.",
-                "Refresh it with `tokenmill run`.",
-            )
-
-    def split_values(self, rows: pa.RecordBatch) -> pa.Array:
-        """What the default split hashes. It must never change, or a new folder would hold out other documents."""
-        return rows[COMPARED].field(QUESTION) if self._compares_records else Ragged.of(rows[IDS]).as_binary()
-
     def includes(self, rows: pa.RecordBatch) -> Mask:
+        """Say which rows are from files that the source's `include` patterns match. Without patterns, all are."""
         if not self.options.include:
             return np.ones(rows.num_rows, bool)
         files = rows["source"].dictionary_encode()
-        included = [matches_within(self.options.include, name) for name in files.dictionary.to_pylist()]
-        return np.array(included, bool)[arrays.view(files.indices)]
+        is_included = [matches_within(self.options.include, name) for name in files.dictionary.to_pylist()]
+        return np.array(is_included, bool)[arrays.view(files.indices)]
+
+    def dedup_groups(self, rows: pa.RecordBatch, dedup_by: str | None) -> Ints:
+        """Return a hash for each row. Two rows can be copies only if theirs are equal.
+
+        It covers the row's value of `select.dedup_by`, and whatever the reader says that copies must share.
+        """
+        contexts = self.reader.contexts(rows)
+        if dedup_by is None:
+            return contexts
+        # A kept field that is named "folder" comes first.
+        by_folder = dedup_by == FOLDER and FOLDER not in rows.schema.names
+        values = rows["source" if by_folder else dedup_by].dictionary_encode(null_encoding="encode")
+        distinct = values.dictionary.to_pylist()
+        names = [folder_of(file) for file in distinct] if by_folder else [value or "" for value in distinct]
+        hashes = arrays.row_hashes(arrays.strings(names), _GROUP_HASH_SEED)
+        return hashes[arrays.view(values.indices)] + contexts
+
+    def require_column(self, column: str, cause: str, also: tuple[str, ...] = ()) -> None:
+        """Raise an error unless the rows have a text column of this name, or the name is one of `also`.
+
+        `cause` is the start of the message, such as "select.dedup_by=year, and".
+        """
+        text_columns = [field.name for field in self.snapshot.schema if pa.types.is_string(field.type)]
+        allowed = [*also, *text_columns]
+        if column not in allowed:
+            raise ConfigError(
+                f"{cause} {column} names no column of {self.snapshot.storage.root}.",
+                f"Choose {', '.join(allowed)}, or tokenize again with the field in corpus.keep_fields.",
+            )
 
 
 @dataclass(frozen=True)
 class PartGroup:
-    """A task's share of a source. `first` is the position of its first document in the snapshot."""
+    """A task that reads tokens: some consecutive parts of one source."""
 
+    # The task's name in progress messages and errors.
     name: str
+    # Its index in `Sources.groups`, and its source's index in `Sources.inputs`.
     number: int
     source: int
     parts: tuple[Part, ...]
+    # The index of its first row in its source's snapshot.
     first: int
 
     @property
     def cost(self) -> int:
+        """Its count of tokens, by which executors balance tasks."""
         return sum(part.tokens for part in self.parts)
 
     @property
@@ -190,9 +152,10 @@ class PartGroup:
 
 @dataclass(frozen=True)
 class DocumentRange:
-    """A task that needs no tokens: some groups. Documents are numbered through all sources, from `start` here."""
+    """A span: a task that reads no tokens, and covers the documents from `start` up to `end`."""
 
     name: str
+    # Its index in `Sources.spans`.
     number: int
     groups: tuple[PartGroup, ...]
     start: int
@@ -200,131 +163,151 @@ class DocumentRange:
 
     @property
     def cost(self) -> int:
+        """Its count of documents, by which executors balance tasks."""
         return self.end - self.start
 
 
 @dataclass(frozen=True)
 class Sources:
+    """All sources of a selection, in the order of the mix. They have the same tokenizer."""
+
     inputs: list[MixInput]
+    # Whether they come from `mix.sources`, and so have names that the user knows.
     is_mix: bool
+    # The length of a packed row, if the selection is for a pack that must keep some documents whole.
     limit: RowLimit | None = None
 
-    def lengths(self, rows: pa.RecordBatch, source: MixInput) -> Ints:
-        """How many tokens are taken of each row, if it is taken."""
-        if self.limit and self.limit.cuts and not source.encoder.may_cut:
-            kept = self.limit.kept(rows)
-            return np.where(kept, kept, arrays.view(rows["length"]))
-        return arrays.view(rows["length"])
-
-    def check_mix(self, mix: MixConfig) -> None:
-        """Refuse sources that a model should not be trained on together."""
-        for one, other in combinations(self.inputs, 2):
-            both = f"The sources {one.name} and {other.name}"
-            ours, theirs = (source.snapshot.manifest for source in (one, other))
-            if (PAIR_PARTS in one.encoder.token_columns) != (PAIR_PARTS in other.encoder.token_columns):
-                raise RefusedError(f"{both} do not both hold preference pairs.", "Pack each kind by itself.")
-            is_alike = ours.recipe.framing.replace("?", "") == theirs.recipe.framing.replace("?", "")
-            if mix.same_framing and ours.encoder.name == theirs.encoder.name and not is_alike:
-                raise RefusedError(
-                    f"{both} have different BOS or EOS tokens: `{ours.recipe.framing}` and `{theirs.recipe.framing}`.",
-                    "Tokenize both with the same encode.* keys, or set mix.same_framing=false.",
-                )
-            templates = [manifest.recipe.entries.get("chat.template") for manifest in (ours, theirs)]
-            if mix.same_framing and all(templates) and templates[0] != templates[1]:
-                raise RefusedError(
-                    f"{both} have different chat templates. One is as {ours.encoder.layout}, "
-                    f"and the other as {theirs.encoder.layout}.",
-                    "Tokenize both with the same chat.template, or set mix.same_framing=false.",
-                )
+    # What the rows hold
 
     @property
     def vocabulary_size(self) -> int:
         return self.inputs[0].snapshot.manifest.tokenizer.size
 
     @property
-    def are_pairs(self) -> bool:
-        return PAIR_PARTS in self.columns
+    def readers(self) -> list[RowReader]:
+        """One reader for each kind of row among the sources."""
+        return list({type(source.reader): source.reader for source in self.inputs}.values())
 
     @property
-    def uncut(self) -> list[int]:
-        """The numbers of the sources whose documents are of no use in pieces."""
-        return [number for number, source in enumerate(self.inputs) if not source.encoder.may_cut]
+    def unsplittable(self) -> list[int]:
+        """The indices of the sources whose documents must not be cut into pieces."""
+        return [index for index, source in enumerate(self.inputs) if not source.reader.may_cut]
+
+    @property
+    def pack_strategy(self) -> str:
+        """What `pack.strategy=auto` means for these sources together."""
+        return max((reader.pack_strategy for reader in self.readers), key=_PACK_STRATEGIES.index)
 
     @cached_property
-    def columns(self) -> list[TokenColumn]:
-        return list(dict.fromkeys(column for source in self.inputs for column in source.encoder.token_columns))
+    def token_columns(self) -> list[TokenColumn]:
+        """The columns besides the ids that have a value for each token, in any of the sources."""
+        return list(dict.fromkeys(column for reader in self.readers for column in reader.token_columns))
 
     @cached_property
     def dtypes(self) -> dict[str, str]:
-        """Of the columns that have a value for each token. Any source's type for the ids holds them all."""
-        ids = min(source.snapshot.manifest.recipe.dtype for source in self.inputs)
-        return {IDS: ids} | {column.name: column.dtype for column in self.columns}
+        """The type of the ids and of each of `token_columns`, by name."""
+        # With one tokenizer, any source's type can hold all ids. The first by name is picked, whatever their order.
+        ids_dtype = min(source.snapshot.manifest.recipe.dtype for source in self.inputs)
+        return {IDS: ids_dtype} | {column.name: column.dtype for column in self.token_columns}
+
+    def taken_lengths(self, rows: pa.RecordBatch, source: MixInput) -> Ints:
+        """Return how many tokens of each row are taken if the row is. Only `pack.too_long=turns` shortens one."""
+        if self.limit is None:
+            return arrays.view(rows["length"])
+        return self.limit.taken_lengths(rows, source.reader)
+
+    def check_mix(self, mix: MixConfig) -> None:
+        """Refuse sources that a model should not be trained on together."""
+        for one, other in combinations(self.inputs, 2):
+            _require_mixable_rows(one, other)
+            if mix.same_framing:
+                _require_same_framing(one, other)
+
+    # Tasks
 
     @cached_property
     def groups(self) -> list[PartGroup]:
         groups: list[PartGroup] = []
-        for index, source in enumerate(self.inputs):
-            first = 0
-            for parts in in_groups(source.snapshot.manifest.parts, _weight, documents.WINDOW):
-                name = f"{source.name}, documents from {first:,}"
-                groups.append(PartGroup(name, len(groups), index, tuple(parts), first))
-                first += groups[-1].rows
+        for source_index, source in enumerate(self.inputs):
+            first_row = 0
+            for parts in in_groups(source.snapshot.manifest.parts, _weight_of_part, documents.WINDOW):
+                name = f"{source.name}, documents from {first_row:,}"
+                group = PartGroup(name, len(groups), source_index, tuple(parts), first_row)
+                groups.append(group)
+                first_row += group.rows
         return groups
 
     @cached_property
     def spans(self) -> list[DocumentRange]:
-        """Enough to keep a few workers busy, and few enough that an exchange between them has a small table."""
+        document_count = sum(group.rows for group in self.groups)
+        span_size = min(_SPAN_DOCUMENTS, document_count // _MIN_SPANS)
         spans: list[DocumentRange] = []
-        least = min(_SPAN_DOCUMENTS, sum(group.rows for group in self.groups) // 8)
-        first = 0
         start = 0
-        end = 0
-        for count, group in enumerate(self.groups, 1):
-            end += group.rows
-            if end - start >= least or count == len(self.groups):
-                spans.append(
-                    DocumentRange(f"documents from {start:,}", len(spans), tuple(self.groups[first:count]), start, end)
-                )
-                first = count
-                start = end
+        for groups in in_groups(self.groups, lambda group: group.rows, span_size):
+            end = start + sum(group.rows for group in groups)
+            spans.append(DocumentRange(f"documents from {start:,}", len(spans), tuple(groups), start, end))
+            start = end
         return spans
 
-    def spans_of(self, numbers: Ints) -> Ints:
-        return np.searchsorted(self._span_ends, numbers, side="right")
+    def spans_of(self, document_numbers: Ints) -> Ints:
+        """Return the index of the span that each document is in."""
+        return np.searchsorted(self._span_ends, document_numbers, side="right")
 
     @cached_property
     def _span_ends(self) -> Ints:
         return np.array([span.end for span in self.spans], np.int64)
 
     def batches(self, group: PartGroup) -> Iterator[tuple[slice, pa.RecordBatch]]:
-        """The group's rows, each batch with its place among them."""
+        """Yield a group's rows in batches, each with the slice of the group's rows that it covers."""
         start = 0
         for batch in self.inputs[group.source].snapshot.batches(parts=group.parts):
             yield slice(start, start + batch.num_rows), batch
             start += batch.num_rows
 
 
-def _weight(part: Part) -> int:
+def _weight_of_part(part: Part) -> int:
     return part.tokens + documents.COST_OF_A_PIECE * part.rows
 
 
-def open_sources(mix: MixConfig, output_dir: str | None, snapshot: int | None) -> Sources:
-    if not mix.sources:
-        # A budget makes a mix of one source.
-        options = MixSource(dir=output_dir, weight=None if mix.tokens is None else 1)
-        return Sources([MixInput("output", Output(output_dir).snapshot(snapshot), options)], is_mix=False)
-    inputs = [
-        MixInput(name, Output(options.dir, f"mix.sources.{name}.dir").snapshot(options.snapshot), options)
-        for name, options in mix.sources.items()
-    ]
-    first = inputs[0].snapshot.manifest
-    for source in inputs:
-        manifest = source.snapshot.manifest
-        if manifest.recipe.tokenizer != first.recipe.tokenizer:
+def _require_same_tokenizer(one: MixInput, other: MixInput) -> None:
+    ours = one.snapshot.manifest
+    theirs = other.snapshot.manifest
+    if ours.recipe.tokenizer != theirs.recipe.tokenizer:
+        raise RefusedError(
+            f"The sources {one.name} and {other.name} have different tokenizers: "
+            f"{ours.tokenizer.origin} (content {ours.recipe.tokenizer:.12}) and "
+            f"{theirs.tokenizer.origin} (content {theirs.recipe.tokenizer:.12}).",
+            f"Tokenize both with the same one, such as tokenizer.path={one.snapshot.storage.root}/tokenizer.",
+        )
+
+
+def _require_mixable_rows(one: MixInput, other: MixInput) -> None:
+    if one.reader.noun == other.reader.noun:
+        return
+    for reader in (one.reader, other.reader):
+        if not reader.mixes_with_other_kinds:
             raise RefusedError(
-                f"The sources {inputs[0].name} and {source.name} have different tokenizers: "
-                f"{first.tokenizer.origin} (content {first.recipe.tokenizer:.12}) and "
-                f"{manifest.tokenizer.origin} (content {manifest.recipe.tokenizer:.12}).",
-                f"Tokenize both with one, such as tokenizer.path={inputs[0].snapshot.storage.root}/tokenizer.",
+                f"The sources {one.name} and {other.name} do not both hold {reader.noun}.", "Pack each kind by itself."
             )
-    return Sources(inputs, is_mix=True)
+
+
+def _require_same_framing(one: MixInput, other: MixInput) -> None:
+    """Refuse two sources that would teach a model two ways to start and end a document, or to write a turn."""
+    both = f"The sources {one.name} and {other.name}"
+    ours = one.snapshot.manifest
+    theirs = other.snapshot.manifest
+    # A "?" marks a token that is added only where the text lacks it. The rows come out alike.
+    is_framed_alike = ours.recipe.framing.replace("?", "") == theirs.recipe.framing.replace("?", "")
+    if ours.encoder.name == theirs.encoder.name and not is_framed_alike:
+        raise RefusedError(
+            f"{both} have different BOS or EOS tokens: `{ours.recipe.framing}` and `{theirs.recipe.framing}`.",
+            "Tokenize both with the same encode.* keys, or set mix.same_framing=false.",
+        )
+    our_template = ours.recipe.entries.get("chat.template")
+    their_template = theirs.recipe.entries.get("chat.template")
+    if our_template and their_template and our_template != their_template:
+        raise RefusedError(
+            f"{both} have different chat templates. One is as {ours.encoder.layout}, "
+            f"and the other as {theirs.encoder.layout}.",
+            "Tokenize both with the same chat.template, or set mix.same_framing=false.",
+        )

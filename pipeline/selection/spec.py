@@ -16,10 +16,11 @@ from typing import Any
 
 from pipeline.config import MixConfig, MixSource, SelectConfig
 from pipeline.config.checks import token_count
-from pipeline.errors import ConfigError, RefusedError, redact, some
+from pipeline.errors import ConfigError, RefusedError, some
 from pipeline.jobs.work import Work
 from pipeline.selection.dedup.duplicates import find_duplicates
-from pipeline.selection.filters import Filters
+from pipeline.selection.filters import configure_filters
+from pipeline.selection.filters.filter import Filter
 from pipeline.selection.held_out import HeldOut
 from pipeline.selection.holdout_ledger import HoldoutLedger
 from pipeline.selection.mixing import FIGURES, Position, PositionFinder
@@ -27,9 +28,6 @@ from pipeline.selection.select import Selection
 from pipeline.selection.sources import FOLDER, Sources
 from pipeline.selection.statuses import STATUS_OF, FilterCounts, Status, apply_filters
 from pipeline.storage.parts import Part
-
-# The filters whose rules the user writes. If those leave nothing, the error lists the rules.
-_RULE_FILTERS = ("where", "domain", "quality")
 
 
 @dataclass(frozen=True)
@@ -46,16 +44,16 @@ class SelectionSpec:
             source.require_column(options.split_by, f"select.split_by={options.split_by}, and", also=("ids",))
             if options.dedup_by is not None:
                 source.require_column(options.dedup_by, f"select.dedup_by={options.dedup_by}, and", also=(FOLDER,))
-            if options.benchmarks or options.dedup_mode == "near":
-                source.require_comparable()
+            if options.dedup_mode == "near":
+                source.reader.require_words()
 
     def select(self, work: Work, ledger: HoldoutLedger | None) -> Selection:
         """Run the steps. `ledger` says what the folder has held out before. It is None if nobody trains on it."""
         sources = self.sources
-        filters, measures = self.filters.prepare(work)
+        filters = [each_filter.prepare(work, sources) for each_filter in self.filters]
         holds_out = bool(self.options.validation_fraction or (ledger and ledger.holds_anything_out))
-        if sources.groups and (holds_out or self.settings() or sources.uncut):
-            filter_group = partial(apply_filters, work, sources, filters, measures, self.options, keyed=holds_out)
+        if sources.groups and (filters or holds_out or self.settings() or sources.unsplittable):
+            filter_group = partial(apply_filters, work, sources, filters, self.options, keyed=holds_out)
             filtered = work.map("selecting", sources.groups, filter_group, FilterCounts)
             counts, new_ledger = self._deduplicate_and_hold_out(work, filtered, ledger, holds_out=holds_out)
         else:  # Every document is trained on, so none has to be read.
@@ -66,8 +64,7 @@ class SelectionSpec:
             options=self.options,
             mix=self.mix,
             work=work,
-            filters={filter.reason: filter for filter in filters},
-            measures=measures,
+            filters={each_filter.reason.name: each_filter for each_filter in filters},
             counts=counts,
             unspaced=[counted.unspaced for counted in filtered],
             held_out=new_ledger,
@@ -112,14 +109,14 @@ class SelectionSpec:
                 f"mix.sources.{source.name}.include matches no document of {source.snapshot.storage.root}.",
                 "Its patterns are for the `source` column, which sources.parquet in the output lists.",
             )
-        removed_by_rules = sum(selection.count("documents", number, STATUS_OF[reason]) for reason in _RULE_FILTERS)
-        removed_by_length = selection.count("documents", number, STATUS_OF["length"])
-        if removed_by_rules and removed_by_rules + removed_by_length == considered:
-            rules = some(f"{rule.match} ({rule.removed:,})" for rule in selection.rules([number]) if rule.removed)
-            raise RefusedError(
-                f"The filters leave nothing: {selection.why_empty(number)}. They failed on: {rules}.",
-                "Check select.where, select.blocked_domains and select.quality. Nothing was replaced.",
-            )
+        filtered_out = sum(selection.count("documents", number, STATUS_OF[reason]) for reason in selection.filters)
+        if filtered_out == considered:
+            failed = [f"{rule.match} ({rule.removed:,})" for rule in selection.rules([number]) if rule.removed]
+            if failed:
+                raise RefusedError(
+                    f"The filters leave nothing: {selection.why_empty(number)}. They failed on: {some(failed)}.",
+                    "Check the select.* keys that these rules come from. Nothing was replaced.",
+                )
         weights = [source.options.weight, *(stage.weights.get(source.name) for stage in self.mix.stages.values())]
         if any(weights) and not selection.count("tokens", number, Status.TRAIN):
             raise ConfigError(
@@ -128,8 +125,9 @@ class SelectionSpec:
             )
 
     @cached_property
-    def filters(self) -> Filters:
-        return Filters.of(self.sources, self.options)
+    def filters(self) -> list[Filter]:
+        """The filters that the keys switch on."""
+        return configure_filters(self.sources, self.options)
 
     @property
     def is_mixed(self) -> bool:
@@ -157,11 +155,8 @@ class SelectionSpec:
         options = asdict(replace(self.options, dir=None, dedup=self.options.dedup_mode))
         del options["max_lost_fraction"]  # It decides whether a result is published, and not what is in it.
         settings = {key: value for key, value in options.items() if value != defaults[key]}
-        # The content of these files counts too. Their URLs may hold credentials, which must not be stored.
-        if benchmarks := self.filters.benchmarks:
-            settings |= {"benchmarks": list(map(redact, benchmarks.paths)), "benchmark_digests": benchmarks.digests}
-        if domains := self.filters.domains:
-            settings |= {"blocked_domains": redact(domains.path), "domain_digests": domains.digest}
+        for each_filter in self.filters:
+            settings |= each_filter.settings()
         return settings
 
     def _mix_settings(self) -> dict[str, Any]:

@@ -5,7 +5,6 @@ of all hashes. No other document has a say. So a refresh moves no document betwe
 values stay together, and a larger fraction chooses all that a smaller one did. `held_out.py` completes the split.
 """
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -14,8 +13,8 @@ from pipeline.arrays import Ints, Mask, Ragged
 from pipeline.config import SelectConfig
 from pipeline.errors import ConfigError, plural
 from pipeline.progress import log
+from pipeline.selection.figures import SelectFigures
 from pipeline.selection.sources import MixInput
-from pipeline.stats.model import SelectFigures
 
 NO_KEY = 0
 
@@ -23,7 +22,7 @@ NO_KEY = 0
 def hash_split(rows: pa.RecordBatch, source: MixInput, candidates: Mask, options: SelectConfig) -> Mask:
     """Return which of the candidates among these rows are chosen for validation."""
     if options.split_by == "ids":
-        values = source.split_values(rows)
+        values = source.reader.split_values(rows)
     else:
         _require_values(rows, source, candidates, options.split_by)
         values = Ragged.of(rows[options.split_by]).as_binary()
@@ -48,13 +47,13 @@ def keys_of(rows: pa.RecordBatch, source: MixInput) -> pa.RecordBatch:
 
     A file that is one document has no id, and its name is its place. `member` is the place in this source of a mix.
     """
-    keys = {"content": arrays.row_hashes(source.contents(rows), 1), **id_keys(rows)}
+    keys = {"content": arrays.row_hashes(source.reader.contents(rows), 1), **id_keys(rows)}
     positions = position_keys(rows)
     starts_a_file = arrays.nulls(rows["id"]) & (arrays.view(rows["row"]) == 0)
     keys["place"][starts_a_file] = positions[starts_a_file]
     name = arrays.row_hashes(arrays.strings([source.name]), 6)
     keys["member"] = np.where(keys["place"] == NO_KEY, NO_KEY, arrays.scramble(keys["place"] + name))
-    keys["position"] = positions if source.is_chat else np.full(len(rows), NO_KEY, np.uint64)
+    keys["position"] = positions if source.reader.has_unstable_ids else np.full(len(rows), NO_KEY, np.uint64)
     return arrays.record_batch({name: arrays.numbers(values) for name, values in keys.items()})
 
 
@@ -80,7 +79,7 @@ def id_keys(rows: pa.RecordBatch) -> dict[str, Ints]:
 def warn_of_split(figures: SelectFigures, options: SelectConfig) -> None:
     """Warn if the split is far from the size that was asked for, as when `split_by` has few distinct values."""
     actual = sum(source.validation_documents for source in figures.sources)
-    total = sum(source.considered - sum(msgspec.structs.astuple(source.removed)) for source in figures.sources)
+    total = sum(source.considered - source.removed.total() for source in figures.sources)
     expected = options.validation_fraction * total
     tolerance = max(4 * expected**0.5, expected / 2)  # Four standard deviations, or half of it.
     if expected and (not actual or abs(actual - expected) > tolerance):

@@ -1,4 +1,13 @@
-"""Conversations that are longer than a row of the pack. They are dealt with before any share is computed."""
+"""What a pack does with a conversation that is longer than its rows (`pack.too_long`).
+
+A long text is cut into pieces, but a piece of a conversation would teach a model to answer without the question. So:
+
+    refuse   leaves such conversations out, and fails if they are more than 1% of their source
+    drop     leaves them out
+    turns    cuts each after its last answer that fits, and leaves it out only if none does
+
+The selection applies this, and not the packer, so that a mix's shares count only tokens that are really packed.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -6,38 +15,50 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from pipeline.arrays import Ints, Ragged
+from pipeline import arrays
+from pipeline.arrays import Ints, Mask
+from pipeline.encoders.reader import RowReader
 from pipeline.errors import RefusedError
-from pipeline.output.columns import MASKS
 
-_MOST_LOST = 0.01
+_MAX_REFUSED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
 class RowLimit:
-    """`pack.length` and `pack.too_long`."""
+    """The values of `pack.length` and `pack.too_long`. A folder stores them among its settings, under these names."""
 
     length: int
     too_long: str
 
-    @property
-    def cuts(self) -> bool:
-        return self.too_long == "turns"
+    def leaves_out(self, rows: pa.RecordBatch, reader: RowReader) -> Mask:
+        """Say which rows cannot be packed."""
+        if reader.may_cut:
+            return np.zeros(len(rows), bool)
+        if self.too_long == "turns":
+            return np.equal(reader.fitting_lengths(rows, self.length), 0)
+        return reader.document_lengths(rows) > self.length
 
-    def kept(self, rows: pa.RecordBatch) -> Ints:
-        """How many tokens of each row stay: all, or those up to the end of the last answer that fits, or none."""
-        masks = Ragged.of(rows[MASKS])
-        ends = np.append(0, np.flatnonzero(masks.values[:-1] > masks.values[1:]) + 1)
-        starts = masks.offsets[:-1]
-        last = ends[np.searchsorted(ends, starts + self.length, side="right") - 1]
-        return np.where(masks.lengths <= self.length, masks.lengths, np.maximum(0, last - starts))
+    def taken_lengths(self, rows: pa.RecordBatch, reader: RowReader) -> Ints:
+        """Return how many tokens of each row are packed. A row that is left out keeps its length, to be counted."""
+        lengths = arrays.view(rows["length"])
+        if reader.may_cut or self.too_long != "turns":
+            return lengths
+        fitting = reader.fitting_lengths(rows, self.length)
+        return np.where(fitting > 0, fitting, lengths)
 
-    def check(self, name: str, lengths: Counter[int], others: int) -> None:
-        """`lengths` counts a source's rows that are left out as too long, and `others` those that stay."""
-        count = lengths.total()
-        if count and (not others or (self.too_long == "refuse" and count > _MOST_LOST * (count + others))):
+    def check(self, source_name: str, too_long_lengths: Counter[int], others: int) -> None:
+        """Refuse if too much of a source is left out.
+
+        `too_long_lengths` counts the rows that do not fit, by their length. `others` is the number of all other rows.
+        """
+        too_long = too_long_lengths.total()
+        if not too_long:
+            return
+        total = too_long + others
+        loses_too_much = self.too_long == "refuse" and too_long > _MAX_REFUSED_SHARE * total
+        if loses_too_much or not others:
             raise RefusedError(
-                f"{count:,} of {count + others:,} conversations of {name} are longer than pack.length={self.length}.",
-                f"With pack.length={max(lengths)} all fit. Or set pack.too_long=turns to keep the turns that fit, "
-                "or pack.too_long=drop. Nothing was replaced.",
+                f"{too_long:,} of {total:,} conversations of {source_name} are longer than pack.length={self.length}.",
+                f"With pack.length={max(too_long_lengths)} all fit. Or set pack.too_long=turns to keep the turns that "
+                "fit, or pack.too_long=drop. Nothing was replaced.",
             )

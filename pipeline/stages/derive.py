@@ -20,11 +20,11 @@ from pipeline.output.derived import DerivedFolder
 from pipeline.output.snapshot import Snapshot
 from pipeline.packing.export import ExportFigures, ExportJob
 from pipeline.packing.pack import PackFigures, PackJob
+from pipeline.selection.figures import SelectFigures
 from pipeline.selection.job import DerivedJob, DerivedResult, Request
 from pipeline.selection.removed import SelectJob
 from pipeline.selection.sources import Sources
 from pipeline.stages.results import SelectResult
-from pipeline.stats.model import SelectFigures
 from pipeline.storage.storage import Scratch
 from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.tokenizer import load_tokenizer

@@ -6,7 +6,8 @@ import msgspec
 
 from pipeline.jobs.runner import Submission
 from pipeline.output.manifest import Changes
-from pipeline.stats.model import BenchmarkFigures, Removed, RuleFigures, SourceFigures, StageFigures
+from pipeline.selection.figures import Removed, RuleFigures, SourceFigures, StageFigures
+from pipeline.selection.filters.benchmarks import BenchmarkFigures
 from pipeline.version import FORMAT_VERSION
 
 

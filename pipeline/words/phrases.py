@@ -66,10 +66,6 @@ class StringPhrases:
     # For each string, whether it is too short to have a phrase.
     is_too_short: Mask
 
-    @property
-    def odd_sizes(self) -> set[int]:
-        return self.other_sizes
-
 
 def phrases_of(words: Words, size: int) -> StringPhrases:
     """Return the phrases of some strings.
@@ -114,10 +110,6 @@ class Phrases:
     labels: Ints
     # The hash of the opening of each phrase that has one of `other_sizes`.
     openings: Ints
-
-    @property
-    def odd_sizes(self) -> list[int]:
-        return self.other_sizes
 
     @classmethod
     def sorted(cls, size: int, other_sizes: list[int], hashes: Ints, labels: Ints, openings: Ints) -> "Phrases":
@@ -213,6 +205,3 @@ def _weights(words: Words) -> Ints:
     counts_on = np.abs(np.diff(numbers)) == 1
     weights[1:][counts_on] = _COUNTING_WEIGHT
     return weights
-
-
-NONE = NOT_FOUND

@@ -20,9 +20,7 @@ class ExportConfig(Section):
         known_as=["export.path"],
         alternative="pack.dir",
     )
-    format: str = key(
-        "megatron", "The trainer whose files are written.", choices=["megatron", "nanotron", "olmo", "llmc"]
-    )
+    format: str = key("megatron", "The trainer whose files are written: `megatron`, `nanotron`, `olmo` or `llmc`.")
     name: str = key("corpus", "The text with which the name of each exported file starts.")
     part_tokens: Any = key(
         None,

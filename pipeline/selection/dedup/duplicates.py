@@ -87,7 +87,7 @@ class Duplicates:
             decisions.matches[indices] = arrays.view(pairs["match"])
         if self.near_copies is not None:
             self._mark_near_copies(decisions, span, self.near_copies[span.number])
-        return decisions.as_one()
+        return decisions.by_document()
 
     def _mark_near_copies(self, decisions: Decisions, span: DocumentRange, file: Part) -> None:
         columns = self.work.read_numbers(file)
@@ -115,7 +115,7 @@ def _hashes(work: Work, signatures: Signatures, filtered: list[FilterCounts], sp
     decisions = decisions_of(span, work, filtered)
     indices = np.flatnonzero(decisions.are_compared)
     # Adding the hash of its group (from `select.dedup_by`) keeps a document from matching those of other groups.
-    yield Keys(span.start + indices, halves[indices, 0], checks=halves[indices, 1] + decisions.groups[indices])
+    yield Keys(span.start + indices, halves[indices, 0], checks=halves[indices, 1] + decisions.dedup_groups[indices])
 
 
 class _Compared(TaskReceipt, frozen=True, kw_only=True):
@@ -165,7 +165,7 @@ class _NearSearch:
                 compared = np.flatnonzero(are_compared[start : start + len(chunk)])
                 owners, keys = sketches.band_keys(chunk.take(compared), band_size)
                 indices = start + compared[owners]
-                yield Keys(span.start + indices, keys + decisions.groups[indices])
+                yield Keys(span.start + indices, keys + decisions.dedup_groups[indices])
                 start += len(chunk)
 
     def _sketches(self, span: DocumentRange, indices: Ints) -> pa.RecordBatch:

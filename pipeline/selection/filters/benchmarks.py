@@ -1,9 +1,18 @@
-"""The table of the runs of words in evaluation data, which one task builds and every other one searches."""
+"""Leave out documents that quote a test set of `select.benchmarks`. This is known as decontamination.
+
+A test set consists of items, such as one question with its answers, and an item has one or more strings. One task reads
+all items and builds a table of their phrases (see `words/phrases.py`). The workers then search each document for those.
+
+The documents exist only as token ids. So the strings are tokenized with the corpus's tokenizer too, and whatever that
+changes or loses is then the same on both sides.
+
+A match is the index of the first item that a document quotes. Items are numbered through all files.
+"""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import msgspec
 import numpy as np
@@ -14,166 +23,243 @@ from pipeline.arrays import Ints, Mask, Ragged, in_groups
 from pipeline.config import CorpusConfig, SelectConfig
 from pipeline.corpus.items import Item, list_benchmarks, read_items
 from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify
+from pipeline.errors import redact, some
 from pipeline.jobs.work import TaskReceipt, Work
-from pipeline.selection.sources import MixInput
-from pipeline.stats.model import BenchmarkFigures
+from pipeline.progress import log
+from pipeline.selection.filters.filter import NO_MATCH, Filter, Reason
+from pipeline.selection.sources import MixInput, Sources
 from pipeline.storage.parts import Part
 from pipeline.tokenizer.engines.reference import TokenizersEngine
 from pipeline.tokenizer.token_text import TokenText
 from pipeline.words.fold import WORD
-from pipeline.words.phrases import Phrases, phrases_of
+from pipeline.words.phrases import NOT_FOUND, Phrases, phrases_of
 
+if TYPE_CHECKING:
+    from pipeline.selection.figures import SelectFigures
+
+# Items are indexed in batches of about this many characters. Each item counts for a few more than it has, so that
+# tiny ones do not make a huge batch.
 _BATCH_CHARACTERS = 1 << 20
+_ITEM_OVERHEAD = 64
 
 
-class _Indexed(TaskReceipt, frozen=True, kw_only=True):
-    """The files have the phrases, the openings of the short strings, the items' names and their texts."""
+class BenchmarkFigures(msgspec.Struct):
+    """The counts of one test set's file."""
 
-    phrases: Part
-    openings: Part
-    names: Part
-    texts: Part
-    benchmarks: list[BenchmarkFigures]
-    odd_sizes: list[int]
-
-
-@dataclass(frozen=True)
-class Index:
-    """The filter for leaks. Items are numbered through all files."""
-
-    reason: ClassVar[str] = "benchmark"
-    work: Work
-    receipt: _Indexed
-    overlap_words: int
-
-    @cached_property
-    def phrases(self) -> Phrases:
-        table, openings = map(self.work.read_whole, (self.receipt.phrases, self.receipt.openings))
-        return Phrases(
-            self.overlap_words,
-            self.receipt.odd_sizes,
-            *map(arrays.view, (table["hash"], table["item"], openings["hash"])),
-        )
-
-    def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
-        return np.concatenate([self.phrases.search(words) for words in source.words(rows, candidates)])
-
-    def describe(self, matches: Ints) -> list[str | None]:
-        return list(arrays.take(self.work.read_whole(self.receipt.names)["name"], matches).to_pylist())
-
-    def figures(self, leaks: Counter[int]) -> list[BenchmarkFigures]:
-        """`leaks` counts the documents that quote each item."""
-        files = self.receipt.benchmarks
-        owners = np.searchsorted(np.cumsum([file.items for file in files]), list(leaks), side="right")
-        totals = np.bincount(owners, list(leaks.values()), len(files))
-        return [msgspec.structs.replace(file, removed=int(n)) for file, n in zip(files, totals, strict=True)]
-
-    def texts(self, items: Ints) -> list[str]:
-        texts: list[str] = arrays.take(self.work.read_whole(self.receipt.texts)["text"], items).to_pylist()
-        return texts
+    name: str
+    items: int = 0
+    strings: int = 0
+    # The strings that are too short to look for.
+    unchecked: int = 0
+    # The documents that were left out for quoting it.
+    removed: int = 0
 
 
 @dataclass(frozen=True)
-class Benchmarks:
-    """The files as they were when the job was planned."""
+class BenchmarkFilter(Filter):
+    reason: ClassVar[Reason] = Reason(
+        "benchmark", "benchmark leaks", examples=6, examples_note="What both sides have is marked."
+    )
 
     paths: list[str]
+    # The files under those paths, as they were when the job was planned.
     files: dict[Shard, Identity]
     options: SelectConfig
+    # This is set by `prepare`.
+    index: "_BenchmarkIndex | None" = None
 
     @classmethod
-    def of(cls, options: SelectConfig) -> "Benchmarks":
+    def configure(cls, sources: Sources, options: SelectConfig) -> Self | None:
+        if not options.benchmarks:
+            return None
+        for source in sources.inputs:
+            source.reader.require_words()
         paths = CorpusConfig(path=options.benchmarks).paths()
         return cls(paths, {shard: identify(shard) for shard in list_benchmarks(paths)}, options)
 
+    def settings(self) -> dict[str, Any]:
+        return {
+            "benchmarks": list(map(redact, self.paths)),
+            "benchmark_digests": {shard.source: identity.digest for shard, identity in self.files.items()},
+        }
+
+    def prepare(self, work: Work, sources: Sources) -> Self:
+        # All sources have the same tokenizer.
+        build = partial(self._build_index, work, sources.inputs[0])
+        files = work.run_one("reading benchmarks", build, _IndexFiles)
+        return replace(self, index=_BenchmarkIndex(work, files, self.options.overlap_words))
+
+    def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
+        phrases = self._index.phrases
+        items = np.concatenate([phrases.search(words) for words in source.reader.words(rows, candidates)])
+        return np.where(items == NOT_FOUND, NO_MATCH, items)
+
+    def describe(self, matches: Ints) -> list[str | None]:
+        return list(self._index.item_names(matches))
+
+    def matched_text(self, match: int) -> str:
+        return self._index.item_text(match)
+
+    def listed_matches(self, counts: Counter[int]) -> list[int]:
+        """Single items are not listed. `figures` counts the leaks of each file."""
+        return []
+
+    def figures(self, counts: Counter[int]) -> dict[str, Any]:
+        files = self._index.files.benchmarks
+        file_ends = np.cumsum([file.items for file in files])
+        file_of_item = np.searchsorted(file_ends, list(counts), side="right")
+        leaks_of_file = np.bincount(file_of_item, list(counts.values()), len(files))
+        counted = zip(files, leaks_of_file, strict=True)
+        return {"benchmarks": [msgspec.structs.replace(file, removed=int(leaks)) for file, leaks in counted]}
+
+    def warn(self, figures: "SelectFigures") -> None:
+        unchecked = [file.name for file in figures.benchmarks if file.unchecked == file.strings]
+        if unchecked:
+            log.warning("no string is long enough to be looked for in %s", some(unchecked))
+
     @property
-    def digests(self) -> dict[str, str]:
-        return {shard.source: identity.digest for shard, identity in self.files.items()}
+    def _index(self) -> "_BenchmarkIndex":
+        assert self.index is not None
+        return self.index
 
-    def index(self, work: Work, source: MixInput) -> Index:
-        receipt = work.run_one("reading benchmarks", partial(self._build, work, source), _Indexed)
-        return Index(work, receipt, self.options.overlap_words)
-
-    def _build(self, work: Work, source: MixInput, stem: str) -> _Indexed:
-        reader = _PhraseReader(source, self.options.overlap_words)
+    def _build_index(self, work: Work, source: MixInput, prefix: str) -> "_IndexFiles":
+        """Read all items, and write the files of the index. This is a task."""
+        collector = _PhraseCollector(source, self.options.overlap_words)
         figures: dict[str, BenchmarkFigures] = {}
-        first = 0
-        names = work.writer(stem)
-        texts = work.writer(stem)
-        for items in in_groups(
-            read_items(list(self.files), self.options.benchmark_fields), _size_of, _BATCH_CHARACTERS
-        ):
-            owners = np.repeat(np.arange(len(items)), [len(item.strings) for item in items])
-            too_short = reader.add([text for item in items for text in item.strings], first + owners)
-            for item, count in zip(items, np.bincount(owners[too_short], minlength=len(items)).tolist(), strict=True):
-                file = figures.get(item.file) or figures.setdefault(item.file, BenchmarkFigures(item.file))
-                file.items += 1
-                file.strings += len(item.strings)
-                file.unchecked += count
+        names = work.writer(prefix)
+        texts = work.writer(prefix)
+        items_before = 0
+        all_items = read_items(list(self.files), self.options.benchmark_fields)
+        for items in in_groups(all_items, _size_of, _BATCH_CHARACTERS):
+            strings = [text for item in items for text in item.strings]
+            item_of_string = np.repeat(np.arange(len(items)), [len(item.strings) for item in items])
+            is_too_short = collector.add(strings, items_before + item_of_string)
+            unchecked_of_item = np.bincount(item_of_string[is_too_short], minlength=len(items))
+            for item, unchecked in zip(items, unchecked_of_item.tolist(), strict=True):
+                if item.file not in figures:
+                    figures[item.file] = BenchmarkFigures(item.file)
+                figures[item.file].items += 1
+                figures[item.file].strings += len(item.strings)
+                figures[item.file].unchecked += unchecked
             names.add(arrays.record_batch({"name": arrays.strings([item.name for item in items])}))
             texts.add(arrays.record_batch({"text": arrays.strings(["\n".join(item.strings) for item in items])}))
-            first += len(items)
+            items_before += len(items)
+        # The fingerprint has the files' digests, so what was read must be what was hashed.
         check_unchanged(self.files)
-        phrases = reader.finish()
+
+        phrases = collector.finish()
         (names_file,) = names.finish()
         (texts_file,) = texts.finish()
-        return _Indexed(
-            phrases=work.write_numbers(stem, hash=phrases.hashes, item=phrases.labels),
-            openings=work.write_numbers(stem, hash=phrases.openings),
-            names=names_file,
-            texts=texts_file,
+        return _IndexFiles(
+            phrases=work.write_numbers(prefix, hash=phrases.hashes, item=phrases.labels),
+            openings=work.write_numbers(prefix, hash=phrases.openings),
+            other_sizes=phrases.other_sizes,
+            item_names=names_file,
+            item_texts=texts_file,
             benchmarks=list(figures.values()),
-            odd_sizes=phrases.odd_sizes,
         )
 
 
 def _size_of(item: Item) -> int:
-    return 64 + sum(map(len, item.strings))
+    return _ITEM_OVERHEAD + sum(map(len, item.strings))
 
 
-class _PhraseReader:
-    """Strings go through the corpus's tokenizer, so that whatever it changes or loses is the same on both sides."""
+class _IndexFiles(TaskReceipt, frozen=True, kw_only=True):
+    # These three are the fields of a `Phrases`.
+    phrases: Part
+    openings: Part
+    other_sizes: list[int]
+    # These two have a row for each item.
+    item_names: Part
+    item_texts: Part
+    benchmarks: list[BenchmarkFigures]
 
-    def __init__(self, source: MixInput, size: int) -> None:
+
+@dataclass(frozen=True)
+class _BenchmarkIndex:
+    """Reads the files of the index."""
+
+    work: Work
+    files: _IndexFiles
+    overlap_words: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle without the loaded table, which can be large."""
+        return _BenchmarkIndex, (self.work, self.files, self.overlap_words)
+
+    @cached_property
+    def phrases(self) -> Phrases:
+        table = self.work.read_numbers(self.files.phrases)
+        openings = self.work.read_numbers(self.files.openings)
+        return Phrases(self.overlap_words, self.files.other_sizes, table["hash"], table["item"], openings["hash"])
+
+    def item_names(self, items: Ints) -> list[str]:
+        names = self.work.read_whole(self.files.item_names)["name"]
+        return list(arrays.take(names, items).to_pylist())
+
+    def item_text(self, item: int) -> str:
+        return str(self.work.read_whole(self.files.item_texts)["text"][item].as_py())
+
+
+class _PhraseCollector:
+    """Collects the phrases of the test sets' strings, each labelled with its item."""
+
+    def __init__(self, source: MixInput, phrase_words: int) -> None:
         spec = source.snapshot.spec()
-        self._words = source.word_reader
-        self._size = size
+        self._word_reader = source.reader.word_reader()
+        self._phrase_words = phrase_words
         self._engine = TokenizersEngine.of_spec(spec, "text")
-        self._unk = TokenText.of_spec(spec).unk_id()
-        self._odd_sizes: set[int] = set()
-        self._found: tuple[list[Ints], ...] = tuple([np.zeros(0, kind)] for kind in (np.uint64, np.int32, np.uint64))
+        self._unk_id = TokenText.of_spec(spec).unk_id()
+        self._other_sizes: set[int] = set()
+        self._hashes: list[Ints] = [np.zeros(0, np.uint64)]
+        self._items: list[Ints] = [np.zeros(0, np.int32)]
+        self._openings: list[Ints] = [np.zeros(0, np.uint64)]
 
-    def add(self, strings: list[str], items: Ints) -> Ints:
-        """Returns which of the strings are too short."""
-        is_too_short = self._add(self._engine.encode(arrays.strings(strings)), items)
-        for text, item in zip(strings, items.tolist(), strict=True):
-            if self._unk is not None and not text.isascii():
-                self._add_around_unk(text, item)
-        return np.flatnonzero(is_too_short)
-
-    def _add_around_unk(self, text: str, item: int) -> None:
-        """What becomes unk is gone, perhaps in only one letter case. Each run is sought as what is left of it."""
-        cases = list({text, text.lower(), text.upper(), text.title()})
-        ids = self._engine.encode(arrays.strings(cases))
-        for case in (case for index, case in enumerate(cases) if self._unk in ids[index]):
-            words = [found.span() for found in WORD.finditer(case)]
-            runs = [case[a:b] for (a, _), (_, b) in zip(words, words[self._size - 1 :], strict=False)] or [case]
-            self._add(self._engine.encode(arrays.strings(runs)), np.full(len(runs), item))
-
-    def _add(self, ids: Ragged, items: Ints) -> Mask:
-        is_too_short = [np.zeros(0, bool)]
-        start = 0
-        for words in self._words.of_ids(ids):
-            found = phrases_of(words, self._size)
-            labels = items[start + found.owners].astype(np.int32)
-            for column, values in zip(self._found, (found.hashes, labels, found.openings), strict=True):
-                column.append(values)
-            self._odd_sizes |= found.odd_sizes
-            is_too_short.append(found.is_too_short)
-            start += len(words.hashes)
-        return np.concatenate(is_too_short)
+    def add(self, strings: list[str], items: Ints) -> Mask:
+        """Add the phrases of some strings, and say which strings are too short to have any."""
+        is_too_short = self._add_ids(self._encode(strings), items)
+        if self._unk_id is not None:
+            for text, item in zip(strings, items.tolist(), strict=True):
+                if not text.isascii():
+                    self._add_with_unknown_words(text, item)
+        return is_too_short
 
     def finish(self) -> Phrases:
-        columns = list(map(np.concatenate, self._found))
-        self._found = ()
-        return Phrases.sorted(self._size, sorted(self._odd_sizes), *columns)
+        columns = []
+        for batches in (self._hashes, self._items, self._openings):
+            columns.append(np.concatenate(batches))
+            batches.clear()  # Free their memory before the sort.
+        return Phrases.sorted(self._phrase_words, sorted(self._other_sizes), *columns)
+
+    def _add_with_unknown_words(self, text: str, item: int) -> None:
+        """Add more phrases for a string in which the tokenizer turns words into the unknown token.
+
+        Such a word vanishes, so a quotation of 13 words may have only 12 in its ids. To find it, each run of 13 words
+        is added as a string of its own. A word may be unknown only in one letter case, so all usual cases are tried.
+        """
+        variants = list({text, text.lower(), text.upper(), text.title()})
+        ids = self._encode(variants)
+        for index, variant in enumerate(variants):
+            if self._unk_id not in ids[index]:
+                continue
+            words = list(WORD.finditer(variant))
+            last_words = words[self._phrase_words - 1 :]
+            runs = [variant[first.start() : last.end()] for first, last in zip(words, last_words, strict=False)]
+            runs = runs or [variant]
+            self._add_ids(self._encode(runs), np.full(len(runs), item))
+
+    def _encode(self, texts: list[str]) -> Ragged:
+        return self._engine.encode(arrays.strings(texts))
+
+    def _add_ids(self, ids: Ragged, items: Ints) -> Mask:
+        is_too_short = [np.zeros(0, bool)]
+        strings_before = 0
+        for words in self._word_reader.of_ids(ids):
+            found = phrases_of(words, self._phrase_words)
+            self._hashes.append(found.hashes)
+            self._items.append(items[strings_before + found.owners].astype(np.int32))
+            self._openings.append(found.openings)
+            self._other_sizes |= found.other_sizes
+            is_too_short.append(found.is_too_short)
+            strings_before += len(words.hashes)
+        return np.concatenate(is_too_short)

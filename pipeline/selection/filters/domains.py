@@ -1,14 +1,21 @@
-"""Leave out documents by the host of their URL. One task hashes the list, and every other one searches the hashes."""
+"""Leave out documents whose URL is in a domain that `select.blocked_domains` lists.
+
+A list can have millions of domains, which would take too much memory as a set of strings in every worker. So one task
+hashes the list and sorts the hashes, and the workers search those.
+
+A listed domain also blocks all hosts under it. For `https://a.b.org/x`, the filter looks up `a.b.org`, `b.org` and
+`org`. The match is the index in the list of the longest one that it finds.
+"""
 
 import io
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -21,22 +28,160 @@ from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.output.snapshot import STATS
 from pipeline.remote import RemoteFile, is_url
 from pipeline.selection.dedup.pairs import rows_at
+from pipeline.selection.filters.filter import NO_MATCH, Filter, Reason
 from pipeline.selection.sources import MixInput, Sources
 from pipeline.stats.model import Stats
 from pipeline.storage.parts import Part
 from pipeline.storage.sealed import checksum_of
 from pipeline.storage.storage import blocks_of
-from pipeline.words.phrases import NONE
 
 _DOMAIN = re.compile(r"[\w-]+(\.[\w-]+)*")
-_HOST = r"^\s*(?:(?:[A-Za-z][A-Za-z0-9+.-]*:)?//)?(?:[^/?#]*@)?(?P<host>[^/?#:\s]*)"
-# Every hosts file has these for its own machine.
-_OWN_NAMES = re.compile(r"local(host(\.localdomain)?)?|broadcasthost|ip6-.*|0\.0\.0\.0")
+# The host of a URL, after an optional `scheme://` and an optional `user@`.
+_URL_HOST = r"^\s*(?:(?:[A-Za-z][A-Za-z0-9+.-]*:)?//)?(?:[^/?#]*@)?(?P<host>[^/?#:\s]*)"
+# A line of a hosts file is an IPv4 or IPv6 address, followed by names.
+_IP_ADDRESS = re.compile(r"[\d.]+|[\da-f:]*:[\w:%]*")
+# Every hosts file has these names for the machine itself. They are not meant to be blocked.
+_LOCAL_NAMES = re.compile(r"local(host(\.localdomain)?)?|broadcasthost|ip6-.*|0\.0\.0\.0")
 _REMEDY = "Give a UTF-8 text file with one domain on each line, or a hosts file."
-_AT_A_TIME = 1 << 16
+_DOMAINS_AT_A_TIME = 1 << 16
 
 
-def _plain(host: str) -> str:
+@dataclass(frozen=True)
+class DomainFilter(Filter):
+    reason: ClassVar[Reason] = Reason("domain", "from blocked domains")
+
+    path: str
+    # The digest of the list when the job was planned.
+    digest: str
+    url_field: str
+    # This is set by `prepare`.
+    index: "_DomainIndex | None" = None
+
+    @classmethod
+    def configure(cls, sources: Sources, options: SelectConfig) -> Self | None:
+        if options.blocked_domains is None:
+            return None
+        _require_urls(sources, options.url_field)
+        path = str(options.blocked_domains)
+        with _open(path) as file:
+            return cls(path, checksum_of(blocks_of(file)), options.url_field)
+
+    def settings(self) -> dict[str, Any]:
+        return {"blocked_domains": redact(self.path), "domain_digests": self.digest}
+
+    def prepare(self, work: Work, sources: Sources) -> Self:
+        files = work.run_one("reading domains", partial(_build_index, work, self.path), _IndexFiles)
+        return replace(self, index=_DomainIndex(work, files))
+
+    def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
+        import pyarrow.compute as pc  # It is slow to import, and few commands need it.
+
+        assert self.index is not None
+        if self.url_field not in rows.schema.names:
+            return np.full(len(candidates), NO_MATCH)
+        urls = arrays.take(rows[self.url_field], candidates)
+        (host_column,) = pc.extract_regex(urls, _URL_HOST).flatten()
+        # Many documents share a host, so each distinct one is looked up once.
+        hosts = host_column.dictionary_encode(null_encoding="encode")
+        match_of_host = self.index.look_up(hosts.dictionary.to_pylist())
+        return match_of_host[arrays.view(hosts.indices)]
+
+    def describe(self, matches: Ints) -> list[str | None]:
+        assert self.index is not None
+        return self.index.names(matches) if len(matches) else []
+
+
+class _IndexFiles(TaskReceipt, frozen=True, kw_only=True):
+    # The hashes of the domains in ascending order, each with the domain's index in the list.
+    hashes: Part
+    # The domains, in the order of the list.
+    names: Part
+
+
+@dataclass(frozen=True)
+class _DomainIndex:
+    work: Work
+    files: _IndexFiles
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle without the loaded table, which can be large."""
+        return _DomainIndex, (self.work, self.files)
+
+    def look_up(self, hosts: list[str | None]) -> Ints:
+        """Return, for each host, the index of the longest listed domain that it is in, or NO_MATCH."""
+        suffixes: list[str] = []
+        suffix_counts = []
+        for host in hosts:
+            labels = _normalize(host or "").split(".")
+            suffixes += [".".join(labels[start:]) for start in range(len(labels))]
+            suffix_counts.append(len(labels))
+        host_of_suffix = np.repeat(np.arange(len(hosts)), suffix_counts)
+        suffix_hashes = arrays.row_hashes(arrays.strings(suffixes), 0)
+
+        listed_hashes, list_indices = self._table
+        # Go backwards, so that each host's longest listed suffix is written last.
+        found = np.flatnonzero(arrays.is_among(suffix_hashes, listed_hashes))[::-1]
+        matches = np.full(len(hosts), NO_MATCH)
+        matches[host_of_suffix[found]] = list_indices[np.searchsorted(listed_hashes, suffix_hashes[found])]
+        return matches
+
+    def names(self, indices: Ints) -> list[str | None]:
+        distinct, position_among_distinct = np.unique(indices, return_inverse=True)
+        domains = rows_at(self.work.read(self.files.names), distinct)["domain"]
+        return list(arrays.take(domains, position_among_distinct).to_pylist())
+
+    @cached_property
+    def _table(self) -> tuple[Ints, Ints]:
+        # The file has a single batch. `read_whole` would copy it.
+        table = next(self.work.read(self.files.hashes))
+        return arrays.view(table["hash"]), arrays.view(table["index"])
+
+
+def _build_index(work: Work, path: str, prefix: str) -> _IndexFiles:
+    names = work.writer(prefix)
+    hash_batches = []
+    domains = _read_domains(path)
+    while batch := list(islice(domains, _DOMAINS_AT_A_TIME)):
+        column = arrays.strings(batch)
+        names.add(arrays.record_batch({"domain": column}))
+        hash_batches.append(arrays.row_hashes(column, 0))
+    if not hash_batches:
+        raise ConfigError(f"select.blocked_domains={redact(path)} lists no domain.", _REMEDY)
+    hashes = np.concatenate(hash_batches)
+    del hash_batches  # Free its memory before the sort.
+    order = np.argsort(hashes, kind="stable").astype(np.uint32)
+    (names_file,) = names.finish()
+    return _IndexFiles(hashes=work.write_numbers(prefix, hash=hashes[order], index=order), names=names_file)
+
+
+def _read_domains(path: str) -> Iterator[str]:
+    with io.TextIOWrapper(_open(path), "utf-8-sig", "replace") as lines:
+        for line_number, line in enumerate(lines, 1):
+            for entry in _entries(line):
+                # Lists come from spreadsheets ("a.org",) and from other tools (*.a.org or .a.org).
+                domain = _normalize(entry.strip('",;').lstrip("*."))
+                if not _DOMAIN.fullmatch(domain):
+                    raise ConfigError(
+                        f"Line {line_number:,} of select.blocked_domains={redact(path)} is not a domain: "
+                        f"{line.strip()[:80]!r}.",
+                        _REMEDY,
+                    )
+                yield domain
+
+
+def _entries(line: str) -> list[str]:
+    """Return what one line lists: nothing, one domain, or the names after a hosts file's address."""
+    words = line.partition("#")[0].split()
+    if len(words) < 2:
+        return words
+    if _IP_ADDRESS.fullmatch(words[0]):
+        return [name for name in words[1:] if not _LOCAL_NAMES.fullmatch(name)]
+    # With a space in it this is not a domain, and the caller reports it.
+    return [" ".join(words)]
+
+
+def _normalize(host: str) -> str:
+    """Return one spelling of a host, so that "Bücher.de." and "xn--bcher-kva.de" are equal."""
     host = host.lower().rstrip(".")
     if not host.isascii():
         with suppress(UnicodeError):
@@ -44,123 +189,28 @@ def _plain(host: str) -> str:
     return host
 
 
-def _require_values(source: MixInput, field: str) -> None:
-    stats = source.snapshot.read_json(STATS, Stats)
-    if stats.documents and stats.kept_fields.get(field) == 0:
-        raise ConfigError(
-            f"No document of {source.snapshot.storage.root} has the field {field}, so no domain could be blocked.",
-            "Tokenize again with the URL's path, such as metadata.url, in corpus.keep_fields and select.url_field.",
-        )
-
-
-class _DomainFiles(TaskReceipt, frozen=True, kw_only=True):
-    """`hashes` is sorted, and has the number of each one's domain in `names`."""
-
-    hashes: Part
-    names: Part
-
-
-@dataclass(frozen=True)
-class DomainList:
-    """The file as it was when the job was planned."""
-
-    path: str
-    digest: str
-    field: str
-
-    @classmethod
-    def of(cls, sources: Sources, options: SelectConfig) -> "DomainList":
-        """In a mix, a source of plain text files, such as code, has no URLs to be asked for."""
-        with_urls = [source for source in sources.inputs if options.url_field in source.snapshot.schema.names]
-        for source in sources.inputs:
-            if not with_urls or source.snapshot.manifest.recipe.entries["corpus.format"] != "text":
-                source.require_column(options.url_field, "select.blocked_domains needs select.url_field, and")
-                _require_values(source, options.url_field)
-        path = str(options.blocked_domains)
-        with _open(path) as file:
-            return cls(path, checksum_of(blocks_of(file)), options.url_field)
-
-    def index(self, work: Work) -> "DomainFilter":
-        files = work.run_one("reading domains", partial(self._build, work), _DomainFiles)
-        return DomainFilter(work, files, self.field)
-
-    def _build(self, work: Work, stem: str) -> _DomainFiles:
-        names = work.writer(stem)
-        pieces = []
-        domains = self._domains()
-        while some := list(islice(domains, _AT_A_TIME)):
-            column = arrays.strings(some)
-            names.add(arrays.record_batch({"domain": column}))
-            pieces.append(arrays.row_hashes(column, 0))
-        if not pieces:
-            raise ConfigError(f"select.blocked_domains={self.path} lists no domain.", _REMEDY)
-        hashes = np.concatenate(pieces)
-        del pieces
-        order = np.argsort(hashes, kind="stable").astype(np.uint32)
-        (names_file,) = names.finish()
-        return _DomainFiles(hashes=work.write_numbers(stem, hash=hashes[order], number=order), names=names_file)
-
-    def _domains(self) -> Iterator[str]:
-        with io.TextIOWrapper(_open(self.path), "utf-8-sig", "replace") as lines:
-            for number, line in enumerate(lines, 1):
-                for word in self._words(line.partition("#")[0].split()):
-                    if not _DOMAIN.fullmatch(domain := _plain(word.strip('",;').lstrip("*."))):
-                        raise ConfigError(
-                            f"Line {number:,} of select.blocked_domains={redact(self.path)} is no domain: "
-                            f"{line.strip()[:80]!r}.",
-                            _REMEDY,
-                        )
-                    yield domain
-
-    @staticmethod
-    def _words(words: list[str]) -> list[str]:
-        if len(words) < 2:
-            return words
-        if re.fullmatch(r"[\d.]+|[\da-f:]*:[\w:%]*", words[0]):
-            return [word for word in words[1:] if not _OWN_NAMES.fullmatch(word)]
-        return [" ".join(words)]
-
-
 def _open(path: str) -> IO[bytes]:
     try:
-        return io.BufferedReader(RemoteFile(path)) if is_url(path) else open(os.path.expanduser(path), "rb")
+        if is_url(path):
+            return io.BufferedReader(RemoteFile(path))
+        return open(os.path.expanduser(path), "rb")
     except OSError as error:
-        raise ConfigError(f"Cannot read select.blocked_domains={path}: {error.strerror}.", _REMEDY) from None
+        raise ConfigError(f"Cannot read select.blocked_domains={redact(path)}: {error.strerror}.", _REMEDY) from None
 
 
-@dataclass(frozen=True)
-class DomainFilter:
-    reason: ClassVar[str] = "domain"
-    work: Work
-    receipt: _DomainFiles
-    field: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DomainFilter, (self.work, self.receipt, self.field)
-
-    @cached_property
-    def _table(self) -> list[Ints]:
-        return list(map(arrays.view, next(self.work.read(self.receipt.hashes)).columns))
-
-    def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
-        import pyarrow.compute as pc
-
-        if self.field not in rows.schema.names:
-            return np.full(len(candidates), NONE)
-        found = pc.extract_regex(arrays.take(rows[self.field], candidates), _HOST)
-        hosts = found.flatten()[0].dictionary_encode(null_encoding="encode")
-        labels = [_plain(host or "").split(".") for host in hosts.dictionary.to_pylist()]
-        domains = [".".join(own[start:]) for own in labels for start in range(len(own))]
-        owners = np.repeat(np.arange(len(labels)), list(map(len, labels)))
-        hashes, numbers = self._table
-        wanted = arrays.row_hashes(arrays.strings(domains), 0)
-        listed = np.flatnonzero(arrays.is_among(wanted, hashes))[::-1]  # so that the longest one is named
-        matches = np.full(len(labels), NONE)
-        matches[owners[listed]] = numbers[np.searchsorted(hashes, wanted[listed])]
-        return matches[arrays.view(hosts.indices)]
-
-    def describe(self, matches: Ints) -> list[str | None]:
-        if not len(matches):
-            return []
-        numbers, places = np.unique(matches, return_inverse=True)
-        return list(arrays.take(rows_at(self.work.read(self.receipt.names), numbers)["domain"], places).to_pylist())
+def _require_urls(sources: Sources, url_field: str) -> None:
+    """Refuse a source without URLs, since the filter would pass all of it without a sign."""
+    any_has_urls = any(url_field in source.snapshot.schema.names for source in sources.inputs)
+    for source in sources.inputs:
+        is_plain_files = source.snapshot.manifest.recipe.entries["corpus.format"] == "text"
+        if is_plain_files and any_has_urls:
+            # Plain text files, such as code, cannot have a URL, and may be mixed with web pages.
+            continue
+        source.require_column(url_field, "select.blocked_domains needs select.url_field, and")
+        stats = source.snapshot.read_json(STATS, Stats)
+        if stats.documents and stats.kept_fields.get(url_field) == 0:
+            raise ConfigError(
+                f"No document of {source.snapshot.storage.root} has the field {url_field}, so no domain could be "
+                "blocked.",
+                "Tokenize again with the URL's path, such as metadata.url, in corpus.keep_fields and select.url_field.",
+            )
