@@ -8,7 +8,7 @@
     keys.py          says when a key is unknown or has no effect
     forked.py        calls a function in a forked process, which is where Hydra runs
     help.py          the text of `--help`
-    text.py          prints a command's result
+    text.py          words a command's result, with text_derived.py for `select`, `pack` and `export`
 
 No other package imports Hydra. The rest of tokenmill sees only the `Config`.
 """

@@ -1,30 +1,29 @@
-"""Each stage's result as text, as JSON and as an exit code."""
+"""Turn a command's result into what the command line gives back: text, JSON, and an exit code.
+
+The commands return structs and print nothing, so that Python callers get the same results. `as_text` chooses by the
+result's type. Each function below it returns the lines for one kind of result. Those for `select`, `pack` and `export`
+are in `text_derived.py`, and the larger tables come from `pipeline.report`.
+"""
 
 import json
 import os
-import shlex
 import shutil
 import sys
 from typing import Any
 
 import msgspec
 
+from pipeline.cli.text_derived import export_lines, pack_lines, select_lines
 from pipeline.config import Config
 from pipeline.errors import DamagedError, RefusedError, TokenizerError, plural, printable, some
 from pipeline.jobs.runner import Submission
 from pipeline.output.snapshot import REPORT, snapshot_folder
-from pipeline.packing import formats as export_formats
-from pipeline.packing.export import ExportedSplit, ExportFigures
-from pipeline.packing.pack import PackFigures
 from pipeline.progress import size
 from pipeline.report.compared import Compared
 from pipeline.report.comparison import comparison
-from pipeline.report.formatting import table
-from pipeline.report.selection import removal_tables, source_table, stage_tables
 from pipeline.report.terminal import summary
 from pipeline.rules import Validation
 from pipeline.selection.job import DerivedResult
-from pipeline.selection.removed import list_pattern
 from pipeline.showing.shown import ShowResult, lay_out
 from pipeline.stages.results import (
     Comparison,
@@ -36,11 +35,55 @@ from pipeline.stages.results import (
     TrainResult,
     VerifyResult,
 )
-from pipeline.stats.model import SelectFigures, Stats
+from pipeline.stats.model import Stats
 from pipeline.tokenizing.job import RunResult
+
+# With these statuses, other processes are still to finish the job.
+_UNFINISHED = ("share_done", "submitted")
+
+
+def as_text(command: str, result: Any, config: Config) -> str:
+    """Return a result as text for people. Control characters in it are escaped, since it quotes users' data."""
+    match result:
+        case ShowResult():
+            return _shown(result)
+        case Validation():
+            lines = _validation(result)
+        case RunResult():
+            lines = _run(result)
+        case TrainResult():
+            lines = _train(result)
+        case PlanResult():
+            lines = _plan(result)
+        case VerifyResult():
+            lines = _verify(result)
+        case GcResult():
+            lines = _gc(result)
+        case PurgeResult():
+            lines = _purge(result)
+        case PinResult():
+            state = "pinned" if result.pinned else "not pinned"
+            lines = [f"Snapshot {result.snapshot} of {result.output} is {state}."]
+        case DerivedResult() | SelectResult() if result.status in _UNFINISHED:
+            lines = _unfinished(f"{plural(result.made, 'task')} made", result.submission)
+        case DerivedResult():
+            lines = pack_lines(result) if command == "pack" else export_lines(result)
+        case SelectResult():
+            lines = select_lines(result)
+        case Comparison():
+            lines = _comparison(result)
+        case _:  # The `stats` command returns the plain JSON of stats.json.
+            lines = _statistics(result, str(config.output.dir), config.snapshot)
+    return printable("\n".join(lines))
+
+
+def as_json(result: object) -> str:
+    """Return a result as JSON. It is all ASCII, so a user's text cannot send commands to a terminal."""
+    return json.dumps(msgspec.to_builtins(result), indent=1)
 
 
 def exit_code(result: object) -> int:
+    """Return 0, unless a command that reports faults in its result, and does not raise for them, has found one."""
     match result:
         case Validation(ok=False):
             return TokenizerError.exit_code
@@ -51,58 +94,53 @@ def exit_code(result: object) -> int:
     return 0
 
 
-def as_json(result: object) -> str:
-    return json.dumps(msgspec.to_builtins(result), indent=1)  # ASCII only, so no text can drive a terminal
-
-
-def as_text(command: str, result: Any, config: Config) -> str:
-    match result:
-        case ShowResult():  # it spells out control characters itself, since its colours are some
-            coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-            return "\n".join(lay_out(result, shutil.get_terminal_size((100, 0)).columns, coloured=coloured))
-        case Validation():
-            lines = _validation(result)
-        case RunResult():
-            lines = _run(result)
-        case TrainResult():
-            verb = "Trained" if result.trained else "Already trained:"
-            lines = [f"{verb} {result.entries:,} entries, in {result.tokenizer}."]
-        case PlanResult():
-            lines = _plan(result)
-        case VerifyResult():
-            lines = _verify(result)
-        case GcResult():
-            lines = _gc(result)
-        case PurgeResult():
-            lines = _purge(result)
-        case PinResult():
-            lines = [f"Snapshot {result.snapshot} of {result.output} is {'pinned' if result.pinned else 'not pinned'}."]
-        case DerivedResult() | SelectResult() if result.status in ("share_done", "submitted"):
-            lines = _handed_over(f"{plural(result.made, 'task')} made", result.submission)
-        case DerivedResult():
-            lines = _packed(result) if command == "pack" else _exported(result)
-        case SelectResult():
-            lines = _selected(result)
-        case Comparison():
-            lines = comparison(msgspec.convert(result.outputs, list[Compared]), result.by)
-            lines += [f"Report: {result.report}"] if result.report else []
-        case _:
-            lines = _statistics(result, str(config.output.dir), config.snapshot)
-    return printable("\n".join(lines))
+def _shown(result: ShowResult) -> str:
+    """Lay out documents. `lay_out` escapes their control characters itself, because its colours are such characters."""
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    width = shutil.get_terminal_size(fallback=(100, 0)).columns
+    return "\n".join(lay_out(result, width, coloured=coloured))
 
 
 def _validation(result: Validation) -> list[str]:
     lines = [str(finding) for finding in result.findings]
     if result.roles:
         lines.append("Roles: " + ", ".join(f"{role} {token}" for role, token in result.roles.items()))
-    for reason in dict.fromkeys(skipped.reason for skipped in result.skipped):
-        lines.append(f"Skipped, because {reason}: " + ", ".join(s.rule for s in result.skipped if s.reason == reason))
+    rules_by_reason: dict[str, list[str]] = {}
+    for skipped in result.skipped:
+        rules_by_reason.setdefault(skipped.reason, []).append(skipped.rule)
+    for reason, rules in rules_by_reason.items():
+        lines.append(f"Skipped, because {reason}: {', '.join(rules)}")
     if result.ignored:
         lines.append(f"Waived: {', '.join(result.ignored)}")
-    return [*lines, f"{result.tokenizer} {'passes' if result.ok else 'fails'}: {result.tally()}."]
+    verdict = "passes" if result.ok else "fails"
+    lines.append(f"{result.tokenizer} {verdict}: {result.tally()}.")
+    return lines
 
 
-def _handed_over(work: str, jobs: Submission | None) -> list[str]:
+def _train(result: TrainResult) -> list[str]:
+    verb = "Trained" if result.trained else "Already trained:"
+    return [f"{verb} {result.entries:,} entries, in {result.tokenizer}."]
+
+
+def _run(result: RunResult) -> list[str]:
+    work = f"{plural(result.made, 'unit')} made, {result.reused:,} reused"
+    if result.status in _UNFINISHED:
+        return _unfinished(work, result.submission)
+    if result.status == "unchanged":
+        line = (
+            f"Nothing changed, so nothing was published: {result.output} is up to date at snapshot {result.snapshot}."
+        )
+        if result.made:
+            line += f" {plural(result.made, 'damaged unit')} remade."
+        return [line]
+    heading = f"Published snapshot {result.snapshot} of {result.output} (files: {result.changes})."
+    if result.stats is None:
+        return [heading, f"{plural(result.documents or 0, 'document')}, {result.tokens:,} tokens; {work}."]
+    return [heading, *_statistics(result.stats, result.output, snapshot=None)]
+
+
+def _unfinished(work: str, jobs: Submission | None) -> list[str]:
+    """Say what happens next, after a command that did one share of the work, or that submitted Slurm `jobs`."""
     if jobs is None:
         return [f"This task's share is done: {work}. When all tasks have ended, a run without task.index publishes."]
     return [
@@ -112,90 +150,88 @@ def _handed_over(work: str, jobs: Submission | None) -> list[str]:
     ]
 
 
-def _run(result: RunResult) -> list[str]:
-    work = f"{plural(result.made, 'unit')} made, {result.reused:,} reused"
-    if result.status in ("share_done", "submitted"):
-        return _handed_over(work, result.submission)
-    if result.status == "unchanged":
-        mended = f" {plural(result.made, 'damaged unit')} remade." if result.made else ""
-        return [
-            "Nothing changed, so nothing was published: "
-            f"{result.output} is up to date at snapshot {result.snapshot}.{mended}"
-        ]
-    head = f"Published snapshot {result.snapshot} of {result.output} (files: {result.changes})."
-    if result.stats is None:
-        return [head, f"{plural(result.documents or 0, 'document')}, {result.tokens:,} tokens; {work}."]
-    return [head, *_statistics(result.stats, result.output, None)]
+def _statistics(stats_json: object, output: str, snapshot: int | None) -> list[str]:
+    """Summarize the statistics, and say where the report is. The current snapshot's is at the top of the output."""
+    report_folder = output.rstrip("/")
+    if snapshot:
+        report_folder += f"/{snapshot_folder(snapshot)}"
+    return [*summary(msgspec.convert(stats_json, Stats)), f"Report: {report_folder}/{REPORT}"]
 
 
-def _statistics(figures: object, output: str, snapshot: int | None) -> list[str]:
-    stats = msgspec.convert(figures, Stats)
-    folder = f"/{snapshot_folder(snapshot)}" if snapshot else ""
-    return [*summary(stats), f"Report: {output.rstrip('/')}{folder}/{REPORT}"]
+def _comparison(result: Comparison) -> list[str]:
+    lines = comparison(msgspec.convert(result.outputs, list[Compared]), result.by)
+    if result.report:
+        lines.append(f"Report: {result.report}")
+    return lines
 
 
 def _plan(result: PlanResult) -> list[str]:
     since = f"since snapshot {result.snapshot}" if result.snapshot else "for a new output"
     lines = [f"Source files {since}: {result.changes}."]
-    lines += [
-        f"  {name}: {some(paths)}" for name in ("added", "changed", "removed") if (paths := getattr(result, name))
-    ]
+    for change, paths in (("added", result.added), ("changed", result.changed), ("removed", result.removed)):
+        if paths:
+            lines.append(f"  {change}: {some(paths)}")
     if result.trains:
         lines.append("A vocabulary would be trained first.")
-    lines.append(
-        f"To tokenize: {size(result.bytes_to_do)} in {plural(result.units_to_do, 'unit')}; "
-        f"{result.units_reused:,} reused."
-    )
+    work = f"{size(result.bytes_to_do)} in {plural(result.units_to_do, 'unit')}"
+    lines.append(f"To tokenize: {work}; {result.units_reused:,} reused.")
+
     if result.refused:
-        return [*lines, f"A run would be refused. {result.refused}"]
-    return [
-        *lines,
-        f"A new snapshot would be published: {result.reason}." if result.publishes else "No new snapshot is due.",
-    ]
+        lines.append(f"A run would be refused. {result.refused}")
+    elif result.publishes:
+        lines.append(f"A new snapshot would be published: {result.reason}.")
+    else:
+        lines.append("No new snapshot is due.")
+    return lines
 
 
 def _verify(result: VerifyResult) -> list[str]:
     if result.is_share:
-        return ["This share is read. When all are, `verify` without task.index gives the verdict."]
+        return ["This share has been read. When all shares have, run `verify` without task.index for the verdict."]
+    return [*result.problems, _verify_verdict(result)]
+
+
+def _verify_verdict(result: VerifyResult) -> str:
+    problems = plural(len(result.problems), "problem")
     if result.others:
-        sound = f"These are sound: {', '.join([result.output, *result.others])}."
-        return [*result.problems, sound if result.ok else f"{plural(len(result.problems), 'problem')}. {result.remedy}"]
+        if result.ok:
+            return f"These are sound: {', '.join([result.output, *result.others])}."
+        return f"{problems}. {result.remedy}"
+
     if result.kind != "output":
-        verdict = f"is sound: {plural(result.parts, 'file')}." if result.ok else f"fails the check. {result.remedy}"
-        return [*result.problems, f"{result.output} {verdict}"]
-    what = f"Snapshot {result.snapshot} of {result.output}" if result.snapshot else result.output
+        if result.ok:
+            return f"{result.output} is sound: {plural(result.parts, 'file')}."
+        return f"{result.output} fails the check. {result.remedy}"
+
+    subject = f"Snapshot {result.snapshot} of {result.output}" if result.snapshot else result.output
     if result.ok:
-        return [
-            f"{what} is sound: {plural(result.parts, 'part')}, {plural(result.documents, 'document')}, "
-            f"{result.tokens:,} tokens."
-        ]
-    verdict = f"{what} is damaged: {plural(len(result.problems), 'problem')}. {result.remedy}"
-    return [*result.problems, verdict]
+        counts = f"{plural(result.parts, 'part')}, {plural(result.documents, 'document')}, {result.tokens:,} tokens"
+        return f"{subject} is sound: {counts}."
+    return f"{subject} is damaged: {problems}. {result.remedy}"
 
 
 def _gc(result: GcResult) -> list[str]:
+    lines = list(result.files) if result.dry_run else []
     verb = "Would delete" if result.dry_run else "Deleted"
     snapshots = f"Snapshots dropped: {some(result.dropped, 10) or 'none'}; kept: {some(result.kept, 10)}."
-    return [
-        *(result.files if result.dry_run else []),
-        f"{verb} {plural(len(result.files), 'file')}, {size(result.bytes)}. {snapshots}",
-    ]
+    lines.append(f"{verb} {plural(len(result.files), 'file')}, {size(result.bytes)}. {snapshots}")
+    return lines
 
 
 def _purge(result: PurgeResult) -> list[str]:
-    def numbers(snapshots: list[int]) -> str:
-        return f"snapshot{'s' * (len(snapshots) > 1)} {', '.join(map(str, snapshots))}" if snapshots else "no snapshot"
-
+    units = plural(result.made, "unit")
     files = f"{plural(len(result.files), 'file')}, {size(result.bytes)}"
-    made, deleted = ("Would make", "delete") if result.dry_run else ("Made", "deleted")
-    lines = [
-        *(result.files if result.dry_run else []),
-        f"{made} {plural(result.made, 'unit')}, and {deleted} {files}.",
-        f"Listed ids that match a document: {result.matched:,}.",
-        f"Their documents were in {numbers(result.held)}. Kept: {numbers(result.kept)}.",
-    ]
+    if result.dry_run:
+        lines = [*result.files, f"Would make {units}, and delete {files}."]
+    else:
+        lines = [f"Made {units}, and deleted {files}."]
+    lines.append(f"Listed ids that match a document: {result.matched:,}.")
+    lines.append(f"Their documents were in {_snapshots(result.held)}. Kept: {_snapshots(result.kept)}.")
+
     if result.unmatched:
-        lines.append(f"Listed ids that match nothing{' so far' * result.dry_run}: {some(result.unmatched, 100)}")
+        # A dry run tokenizes no new files, in which an id may yet be found.
+        so_far = " so far" if result.dry_run else ""
+        lines.append(f"Listed ids that match nothing{so_far}: {some(result.unmatched, 100)}")
     if not result.matched:
         lines.append("Ids come from corpus.id_field. A document without one goes by FILE or FILE:ROW.")
     if result.copies:
@@ -203,68 +239,15 @@ def _purge(result: PurgeResult) -> list[str]:
     if result.unchecked:
         lines.append(f"They may also have been in the snapshots that gc had deleted: {some(result.unchecked, 10)}.")
     if result.pinned and result.dry_run:
-        lines.append(f"Pinned, and deleted only with purge.drop_pinned=true: {numbers(result.pinned)}.")
+        lines.append(f"Pinned, and deleted only with purge.drop_pinned=true: {_snapshots(result.pinned)}.")
     if result.foreign:
         lines.append(f"Not written by tokenmill, so neither checked nor deleted: {some(result.foreign)}")
     return lines + result.derived
 
 
-def _origin(result: DerivedResult, sources: int) -> str:
-    head = f"{result.dir} is up to date with" if result.up_to_date else f"Wrote {result.dir} from"
-    return f"{head} {sources} sources" if sources > 1 else f"{head} snapshot {result.snapshot}"
-
-
-def _selected(result: SelectResult) -> list[str]:
-    folder = (result.dir or "").rstrip("/")
-    listed = f"Left out, a row for each document: {folder}/{list_pattern(result.removed)}"
-    files = [listed, f"Report: {folder}/{REPORT}"] if folder else []
-    figures = msgspec.convert(result, SelectFigures, from_attributes=True)
-    return [*source_table(result.sources), *stage_tables(result.stages), *removal_tables(figures), *files]
-
-
-def _packed(result: DerivedResult) -> list[str]:
-    figures = msgspec.convert(result.figures, PackFigures)
-    counts = ("documents", "rows", "tokens", "cuts", "padding", "dropped")
-    rows = [
-        [name, *(f"{getattr(split, key):,}" for key in counts), f"{split.fill:.2%}"]
-        for name, split in figures.splits.items()
-    ]
-    return [
-        f"{_origin(result, len(figures.sources))}: {figures.strategy}, length {figures.length}.",
-        *table([["split", *counts, "fill"], *rows]),
-        *(
-            f"Fill-in-the-middle in {name}: {plural(split.fim, 'piece')} rearranged, {split.fim_skipped:,} left alone."
-            for name, split in figures.splits.items()
-            if split.fim or split.fim_skipped
-        ),
-        *(source_table(figures.sources) if len(figures.sources) > 1 else []),
-        *stage_tables(figures.stages),
-        *removal_tables(figures),
-    ]
-
-
-def _exported(result: DerivedResult) -> list[str]:
-    figures = msgspec.convert(result.figures, ExportFigures)
-    form = export_formats.FORMATS[figures.format]
-
-    def places(split: ExportedSplit) -> list[str]:
-        names = [split.prefix] if form.has_folders or not split.parts else split.parts
-        return [f"{result.dir.rstrip('/')}/{name}" for name in names]
-
-    held_out = [place for split in figures.held_out.values() for place in places(split)]
-    trained = figures.trained or {"train": ExportedSplit(figures.prefix, figures.documents, figures.tokens)}
-    return [
-        f"{_origin(result, len(figures.sources))}: {plural(figures.documents, 'document')}, "
-        f"{figures.tokens:,} {figures.dtype} tokens.",
-        *(
-            f"For {name}, give {form.trainer}: "
-            + shlex.join(form.arguments(export_formats.Paths(places(split), held_out, figures.dtype)))
-            for name, split in trained.items()
-        ),
-        *(
-            f"For {name}, {plural(split.documents, 'document')}: {result.dir.rstrip('/')}/{split.prefix}"
-            for name, split in figures.held_out.items()
-        ),
-        *stage_tables(figures.stages),
-        *removal_tables(figures),
-    ]
+def _snapshots(numbers: list[int]) -> str:
+    """Return "no snapshot", "snapshot 1" or "snapshots 1, 2"."""
+    if not numbers:
+        return "no snapshot"
+    noun = "snapshot" if len(numbers) == 1 else "snapshots"
+    return f"{noun} {', '.join(map(str, numbers))}"
