@@ -285,7 +285,7 @@ class Ragged:
         growth = offsets_of(new.lengths - (ends - starts))
         return Ragged(values, self.offsets + growth[np.searchsorted(starts, self.offsets)])
 
-    def spell(self, table: "Ragged") -> "Ragged":
+    def decode(self, table: "Ragged") -> "Ragged":
         """Replace each value `v` by row `v` of the table. With a table of the tokens' bytes, this decodes ids."""
         decoded = table.take(self.values)
         return Ragged(decoded.values, decoded.offsets[self.offsets])

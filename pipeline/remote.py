@@ -93,7 +93,7 @@ def retry(url: str, action: Callable[[], T]) -> T:
     pauses = iter(RETRY_PAUSES)
     while True:
         try:
-            return patiently(action)
+            return retry_on_rate_limit(action)
         except Exception as raised:  # Each backend of fsspec has its own types of exception.
             error = _true_cause(raised, url)
             if getattr(error, "status", None) in (404, 410):
@@ -128,7 +128,7 @@ def _is_refusal(error: BaseException) -> bool:
     return isinstance(error, PermissionError) or "Credentials" in type(error).__name__
 
 
-def patiently(action: Callable[[], T]) -> T:
+def retry_on_rate_limit(action: Callable[[], T]) -> T:
     """Make a request, and repeat it after the wait that the Hub's rate limit asks for.
 
     The Hub's own client does that only for downloads and listings.

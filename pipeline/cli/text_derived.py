@@ -13,13 +13,13 @@ from pipeline.packing import formats as export_formats
 from pipeline.packing.export import ExportedSplit, ExportFigures
 from pipeline.packing.pack import PackFigures
 from pipeline.report.formatting import table
-from pipeline.report.selection import removal_tables, source_table, stage_tables
+from pipeline.selection.figures import SelectFigures
 from pipeline.selection.job import DerivedResult
 from pipeline.selection.removed import list_pattern
+from pipeline.selection.report import removal_tables, source_table, stage_tables
 from pipeline.stages.results import (
     SelectResult,
 )
-from pipeline.stats.model import SelectFigures
 
 
 def select_lines(result: SelectResult) -> list[str]:

@@ -65,7 +65,7 @@ class RowReader:
         """Decode each row, without its framing."""
         added_prefix = self._added_prefix or ""
         for chunk in self._unframed_ids(rows).chunks(_DECODED_TOKENS):
-            for utf8 in chunk.spell(self._token_bytes).views():
+            for utf8 in chunk.decode(self._token_bytes).views():
                 yield str(utf8, "utf-8", "replace").removeprefix(added_prefix)
 
     @property

@@ -170,7 +170,7 @@ class Infiller:
         return self._engines.active.encode(arrays.strings(texts))
 
     def _decode(self, ids: Ragged) -> list[bytes]:
-        return list(ids.spell(self._token_bytes).as_binary().to_pylist())
+        return list(ids.decode(self._token_bytes).as_binary().to_pylist())
 
     @cached_property
     def _engines(self) -> Engines:

@@ -92,7 +92,7 @@ class Search:
             with_token = ids.owners(np.flatnonzero(ids.values == token_id))
             chosen = np.intersect1d(chosen, with_token)
         if options.text is not None and len(chosen):
-            without_spaces = ids.take(chosen).spell(self._non_space_bytes).as_binary()
+            without_spaces = ids.take(chosen).decode(self._non_space_bytes).as_binary()
             chosen = chosen[_true_indices(pc.match_substring(without_spaces, self._wanted_bytes))]
         return chosen
 
@@ -182,7 +182,7 @@ class Search:
     @cached_property
     def _wanted_bytes(self) -> bytes:
         """The bytes of `show.text` without whitespace."""
-        return self._wanted_ids.spell(self._non_space_bytes).values.tobytes()
+        return self._wanted_ids.decode(self._non_space_bytes).values.tobytes()
 
     @cached_property
     def _wanted_pattern(self) -> re.Pattern[str]:

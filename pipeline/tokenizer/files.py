@@ -18,7 +18,7 @@ import msgspec
 
 from pipeline.config import CONF_DIR
 from pipeline.errors import ConfigError, TokenizerError, some
-from pipeline.remote import patiently
+from pipeline.remote import retry_on_rate_limit
 
 Json = dict[str, Any]
 
@@ -130,7 +130,7 @@ def _download(repo: str, revision: str | None) -> Path:
     patterns = [*KINDS, CHAT_TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja"]
     try:
         with disable_progress_bars():
-            folder = patiently(lambda: snapshot_download(repo, revision=revision, allow_patterns=patterns))
+            folder = retry_on_rate_limit(lambda: snapshot_download(repo, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the Hub client passes on its HTTP library's errors
         lines = str(error).strip().splitlines()
         reason = lines[0][:200] if lines else type(error).__name__

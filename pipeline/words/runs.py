@@ -88,7 +88,7 @@ class WordReader:
         for chunk in ids.chunks(_CHUNK_TOKENS):
             # With a full vocabulary of 16-bit ids, END's id needs a wider type.
             widened = Ragged(chunk.values.astype(np.int32), chunk.offsets)
-            yield self._split(widened.ended(end_id).spell(self._folded_tokens))
+            yield self._split(widened.ended(end_id).decode(self._folded_tokens))
 
     def of_utf8(self, texts: Ragged) -> Iterator[Words]:
         """Yield the words of documents that are given as bytes, a few documents at a time."""

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from pipeline.config import CorpusConfig
 from pipeline.errors import CorpusError
-from pipeline.remote import filesystem, is_bucket, patiently, retry
+from pipeline.remote import filesystem, is_bucket, retry, retry_on_rate_limit
 
 # The options of a dataset's card that change neither which records there are nor their text.
 _HARMLESS_OPTIONS = {
@@ -56,7 +56,9 @@ def dataset_files(corpus: CorpusConfig) -> DatasetFiles:
 
     name = str(corpus.dataset)
     try:
-        builder = patiently(lambda: datasets.load_dataset_builder(name, corpus.config, revision=corpus.revision))
+        builder = retry_on_rate_limit(
+            lambda: datasets.load_dataset_builder(name, corpus.config, revision=corpus.revision)
+        )
     except Exception as error:  # `datasets` passes on the errors of the Hub client and of YAML, with no common base.
         reason = " ".join(str(error).split())[:_MAX_REASON_CHARACTERS] or type(error).__name__
         raise CorpusError(
