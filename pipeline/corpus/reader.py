@@ -155,8 +155,10 @@ def _read_archive(archive: Shard, fields: Fields, on_read: Callable[[int], None]
     unknown = passed_over.get(UNKNOWN_FORMAT)
     if unknown and fields.entire_record:  # This is a test set, of which nothing may be missed.
         raise CorpusError(f"the format of {some(unknown)} in {archive.source} is unknown.")
-    if unknown or not has_data:
-        log.warning("in %s, passed over: %s", archive.source, describe(passed_over) or "nothing, since it is empty")
+    if not has_data and not passed_over:
+        log.warning("the archive %s holds no files", archive.source)
+    elif unknown or not has_data:
+        log.warning("in %s, passed over: %s", archive.source, describe(passed_over))
 
 
 def _read_member(file: IO[bytes], member: Shard, fields: Fields) -> Iterator[FileBlock]:

@@ -49,7 +49,7 @@ Record = tuple[int, Any]
 
 @dataclass(frozen=True)
 class Block:
-    """`rows` consecutive records in about `size` bytes. They are not parsed until `parse` is called."""
+    """A run of `rows` consecutive records in about `size` bytes. They are not parsed until `parse` is called."""
 
     rows: int
     size: int

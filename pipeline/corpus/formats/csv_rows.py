@@ -149,7 +149,7 @@ class _RowChecker:
 
 
 class _RecordTooLargeError(Exception):
-    """`_LineFeed` has skipped a record. This passes through `csv.reader`, which can be used again afterwards."""
+    """Signals that `_LineFeed` has skipped a record. It passes through `csv.reader`, which stays usable."""
 
 
 class _LineFeed:
@@ -165,6 +165,7 @@ class _LineFeed:
         self._text = io.TextIOWrapper(chunks_as_file(chunks), "utf-8", "surrogateescape", newline="")
         self._max_size = max_size
         self._quoted = quoted
+        self._first_line = lines_before + 1
         self._record_size = 0
         self._record_quotes = 0
 
@@ -173,7 +174,8 @@ class _LineFeed:
         self.record_lines = []
         self._record_size = 0
         self._record_quotes = 0
-        return self.line_count + 1
+        self._first_line = self.line_count + 1
+        return self._first_line
 
     def __iter__(self) -> "_LineFeed":
         return self
@@ -193,7 +195,9 @@ class _LineFeed:
                     break
         if self._record_size > self._max_size:
             if self._record_quotes % 2:
-                raise UnreadableError(f"a quote is never closed; {_QUOTING_HINT}")
+                raise UnreadableError(
+                    f"in the row on line {self._first_line}, a quote is never closed; {_QUOTING_HINT}"
+                )
             raise _RecordTooLargeError
         if not pieces:
             raise StopIteration

@@ -103,4 +103,4 @@ def _refuse_truncated_last_line(block: JsonBlock, last_record: Record) -> None:
     line, value = last_record
     has_line_end = block.ends[-1] < len(block.data)
     if type(value) is BadRecordError and not has_line_end:
-        raise EOFError(f"its last line, {line}, has no line end and is not whole ({value})")
+        raise EOFError(f"its last line, {line}, has no line end and is malformed ({value})")

@@ -38,7 +38,7 @@ def _read_records(file: IO[bytes], fields: Fields) -> Iterator[Record]:
             has_length = record.rec_headers.get_header("Content-Length", "").isdigit()
             # `err_count` rises when a record does not end where its header says. `warcio` only prints a warning.
             if not has_length or record.rec_type is None or records.err_count:
-                raise EOFError(f"record {number} does not start with its whole header")
+                raise EOFError(f"the header of record {number} is incomplete")
             if record.rec_type not in ("conversion", "warcinfo"):
                 raise UnreadableError(
                     f"it holds {record.rec_type} records, and only the conversion records of a WET file are text"
