@@ -135,7 +135,7 @@ def _items_of_text(source: str, text: str) -> Iterator[Item]:
     """Yield each line as an item, and then the whole text. The file may be a list, or one wrapped passage."""
     lines = [line for line in text.splitlines() if line.strip()]
     for row, line in enumerate(lines):
-        yield Item(source, place_name(source, row, None), [line])
+        yield Item(source, record_name(source, row, None), [line])
     if len(lines) > 1:
         yield Item(source, source, [text])
 
@@ -149,7 +149,7 @@ def _item_name(record: _ParsedRecord) -> str:
     id = lookup(record.value, "id")
     if not isinstance(id, int):
         id = next(_strings_in(id), None)
-    return place_name(record.file.source, record.row, id)
+    return record_name(record.file.source, record.row, id)
 
 
 def _strings_in(record: Any) -> Iterator[str]:
@@ -210,11 +210,11 @@ def _no_text_error(shard: Shard, wanted_paths: list[str], field_names: list[str]
     )
 
 
-def place_name(source: str, row: int, id: object) -> str:
+def record_name(source: str, row: int, id: object) -> str:
     """Return a record's name in reports and messages: `FILE:ROW`, followed by its id if it has one."""
     return f"{source}:{row}" if id is None else f"{source}:{row} ({id})"
 
 
 def name_of_row(rows: pa.RecordBatch, index: int) -> str:
     """Return the name of one of these rows, which have the columns `source`, `row` and `id`."""
-    return place_name(rows["source"][index].as_py(), rows["row"][index].as_py(), rows["id"][index].as_py())
+    return record_name(rows["source"][index].as_py(), rows["row"][index].as_py(), rows["id"][index].as_py())

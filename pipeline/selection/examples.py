@@ -20,7 +20,7 @@ import msgspec
 import numpy as np
 
 from pipeline.arrays import Ints
-from pipeline.corpus.items import place_name
+from pipeline.corpus.items import record_name
 from pipeline.output.columns import IDS
 from pipeline.output.snapshot import STATS
 from pipeline.selection.documents import seeded_keys
@@ -187,6 +187,6 @@ def _read_documents(sources: Sources, numbers: set[int]) -> dict[int, Shown]:
                     (row,) = rows.slice(number - batch_start, 1).to_pylist()
                     file = f"{source.name}:{row['source']}" if sources.is_mix else row["source"]
                     text = source.reader.excerpt(row[IDS][:_MAX_DECODED_TOKENS])
-                    documents[number] = Shown(place_name(file, row["row"], row["id"]), text)
+                    documents[number] = Shown(record_name(file, row["row"], row["id"]), text)
                 batch_start += len(rows)
     return documents

@@ -22,7 +22,7 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, in_groups
-from pipeline.corpus.items import place_name
+from pipeline.corpus.items import record_name
 from pipeline.jobs.exchange import Exchange, in_large_batches
 from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.output.derived import DerivedFolder, Files
@@ -150,7 +150,7 @@ class _Lister:
                 descriptions.append(None)
             else:
                 file = f"{name}:{file}" if self.selection.sources.is_mix else file
-                descriptions.append(place_name(file, row, record_id))
+                descriptions.append(record_name(file, row, record_id))
         for reason, each_filter in self.selection.filters.items():
             filtered = np.flatnonzero(statuses == STATUS_OF[reason])
             for index, description in zip(filtered.tolist(), each_filter.describe(matches[filtered]), strict=True):
