@@ -15,8 +15,8 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints
 from pipeline.config import SelectConfig
+from pipeline.corpus.identity import NO_KEY, id_in_file_keys, position_keys
 from pipeline.output.derived import DerivedManifest
-from pipeline.selection.split import NO_KEY, id_keys, position_keys
 from pipeline.storage.parts import Part, read_part
 from pipeline.storage.storage import Storage
 
@@ -77,7 +77,7 @@ class HoldoutLedger:
         found = []
         for part in self.validation_index:
             for rows in read_part(storage, part, remedy):
-                found += [id_keys(rows)["place"], position_keys(rows)]
+                found += [id_in_file_keys(rows), position_keys(rows)]
         return LedgerKeys(sorted_keys(found), content_only=_NO_KEYS)
 
     def conflict_with(self, new: SelectConfig) -> str | None:

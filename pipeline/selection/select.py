@@ -27,6 +27,7 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
 from pipeline.config import MixConfig, SelectConfig
+from pipeline.corpus.identity import position_keys
 from pipeline.errors import plural
 from pipeline.jobs.work import Work
 from pipeline.output.columns import IDS
@@ -37,7 +38,6 @@ from pipeline.selection.filters.filter import Filter
 from pipeline.selection.filters.length import OUT_OF_RANGE, LengthFilter
 from pipeline.selection.mixing import Position, measure_of, sampling_keys
 from pipeline.selection.sources import MixInput, PartGroup, Sources
-from pipeline.selection.split import position_keys
 from pipeline.selection.statuses import STATUS_OF, FilterCounts, Status
 from pipeline.stats.sources import ratio
 from pipeline.storage.parts import Part

@@ -22,10 +22,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from pipeline import arrays
 from pipeline.arrays import Ragged, in_groups
+from pipeline.corpus.identity import content_hashes
 from pipeline.errors import StorageError
 from pipeline.jobs.work import Location, TaskReceipt, Work
 from pipeline.output.columns import IDS
@@ -169,9 +169,7 @@ def _sign_part(sources: Sources, task: _SigningTask, prefix: str) -> _Signed:
 
 
 def _hashes(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
-    digests = b"".join(map(xxhash.xxh3_128_digest, source.reader.contents(rows).to_pylist()))
-    offsets = np.arange(0, len(digests) + 1, 16)
-    return {"exact": Ragged(np.frombuffer(digests, np.uint8), offsets).as_binary()}
+    return {"exact": content_hashes(source.reader.contents(rows))}
 
 
 def _sketches(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:

@@ -1,4 +1,4 @@
-"""The hash split, which chooses validation documents, and the keys by which such a document is recognised later.
+"""The hash split, which chooses validation documents.
 
 A document is chosen if a seeded hash of one value, by default its tokens, falls into the lowest `validation_fraction`
 of all hashes. No other document has a say. So a refresh moves no document between the splits, documents with equal
@@ -9,14 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Mask, Ragged
+from pipeline.arrays import Mask, Ragged
 from pipeline.config import SelectConfig
 from pipeline.errors import ConfigError, plural
 from pipeline.progress import log
 from pipeline.selection.figures import SelectFigures
 from pipeline.selection.sources import MixInput
-
-NO_KEY = 0
 
 
 def hash_split(rows: pa.RecordBatch, source: MixInput, candidates: Mask, options: SelectConfig) -> Mask:
@@ -40,40 +38,6 @@ def _require_values(rows: pa.RecordBatch, source: MixInput, candidates: Mask, co
             f"select.split_by={column}, and {document} in {source.snapshot.storage.root} has no {column}.",
             "Choose a column that every document has. An id is read from corpus.id_field.",
         )
-
-
-def keys_of(rows: pa.RecordBatch, source: MixInput) -> pa.RecordBatch:
-    """Hashes of each document's `content`, of its `id`, and of its `place`: the id together with its file.
-
-    A file that is one document has no id, and its name is its place. `member` is the place in this source of a mix.
-    """
-    keys = {"content": arrays.row_hashes(source.reader.contents(rows), 1), **id_keys(rows)}
-    positions = position_keys(rows)
-    starts_a_file = arrays.nulls(rows["id"]) & (arrays.view(rows["row"]) == 0)
-    keys["place"][starts_a_file] = positions[starts_a_file]
-    name = arrays.row_hashes(arrays.strings([source.name]), 6)
-    keys["member"] = np.where(keys["place"] == NO_KEY, NO_KEY, arrays.scramble(keys["place"] + name))
-    keys["position"] = positions if source.reader.has_unstable_ids else np.full(len(rows), NO_KEY, np.uint64)
-    return arrays.record_batch({name: arrays.numbers(values) for name, values in keys.items()})
-
-
-def position_keys(rows: pa.RecordBatch) -> Ints:
-    """Of its file and row. A folder that split conversations by their tokens knows those without an id by no more."""
-    return arrays.scramble(_file_keys(rows, 4) + arrays.view(rows["row"]).astype(np.uint64))
-
-
-def _file_keys(rows: pa.RecordBatch, seed: int) -> Ints:
-    files = rows["source"].dictionary_encode()
-    return arrays.row_hashes(Ragged.of(files.dictionary).as_binary(), seed)[arrays.view(files.indices)]
-
-
-def id_keys(rows: pa.RecordBatch) -> dict[str, Ints]:
-    ids = np.full(len(rows), NO_KEY, np.uint64)
-    places = ids.copy()
-    if len(own := np.flatnonzero(~arrays.nulls(rows["id"]))):
-        ids[own] = arrays.row_hashes(Ragged.of(rows["id"]).take(own).as_binary(), 2)
-        places[own] = arrays.scramble(ids[own] + _file_keys(rows, 3)[own])
-    return {"id": ids, "place": places}
 
 
 def warn_of_split(figures: SelectFigures, options: SelectConfig) -> None:

@@ -24,6 +24,7 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints, Mask
 from pipeline.config import SelectConfig
+from pipeline.corpus.identity import holdout_keys, position_keys
 from pipeline.jobs.work import TaskReceipt, Work
 from pipeline.progress import advance
 from pipeline.selection.filters import COPY_REASONS, REASONS
@@ -31,7 +32,7 @@ from pipeline.selection.filters.filter import NO_MATCH, Filter
 from pipeline.selection.filters.length import OUT_OF_RANGE, LengthFilter
 from pipeline.selection.holdout_ledger import sorted_keys
 from pipeline.selection.sources import DocumentRange, MixInput, PartGroup, Sources
-from pipeline.selection.split import hash_split, keys_of, position_keys
+from pipeline.selection.split import hash_split
 from pipeline.storage.parts import Part
 
 
@@ -79,7 +80,8 @@ def apply_filters(
         is_included = decisions.statuses != Status.NOT_INCLUDED
         unspaced += sum(each_filter.count_unspaced(rows, is_included) for each_filter in filters)
         if keyed:
-            keys = keys_of(rows, source)
+            reader = source.reader
+            keys = holdout_keys(rows, reader.contents(rows), source.name, by_position=reader.has_unstable_ids)
             keys_writer.add(keys)
             content_keys.append(arrays.view(keys["content"]))
         advance(int(decisions.lengths.sum()))
