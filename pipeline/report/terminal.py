@@ -16,8 +16,6 @@ from pipeline.progress import size
 from pipeline.report.formatting import WHITESPACE_CLASS_LABELS, compact, one_line, percent, table, visible
 from pipeline.stats.model import Attention, SpecialToken, Stats
 
-__all__ = ["one_line", "percent", "summary", "table", "visible"]
-
 # These limits keep the summary within a screen of 100 columns and 24 lines.
 _WIDTH = 100
 _LABEL_WIDTH = 12
