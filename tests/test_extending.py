@@ -91,7 +91,7 @@ def test_a_new_corpus_format_is_read_by_its_suffix(mill, package):
     apply_section("Adding a corpus format", package)
     mill.write("a.ft", "__label__news first text\nno label\n__label__sport second text\n")
     mill.write("b.ft.gz", gzip.compress(b"__label__news third text\n"))
-    run_in(package, "run", *mill.words(workers=None, gates__max_rejected_fraction=0.5))
+    run_in(package, "run", *mill.words(workers=None, corpus__max_bad_fraction=0.5))
     assert mill.texts() == ["first text", "second text", "third text"]
     (reject,) = map(json.loads, (mill.out / "rejects.jsonl").read_text().splitlines())
     assert (reject["source"], reject["line"]) == ("a.ft", 2)
@@ -104,7 +104,7 @@ def test_a_new_export_format_is_written(mill, package):
     mill.run()
     folder = mill.folder / "exported"
     printed = run_in(package, "export", f"output.dir={mill.out}", f"export.dir={folder}", "export.format=flat")
-    (ids_file,) = folder.glob("corpus*/*.ids")
+    (ids_file,) = folder.glob("train/*.ids")
     assert f"give my trainer: --data {ids_file.parent}\n" in printed
     documents = [row["input_ids"] for row in mill.rows()]
     assert np.fromfile(ids_file, "<u2").tolist() == [token for ids in documents for token in ids]

@@ -1,1 +1,8 @@
-"""What is made from a published snapshot for training: packed rows and Megatron files."""
+"""Write a selection's documents in the form that a trainer reads.
+
+A *pack* is a dataset of rows with a fixed length, which `datasets` opens. An *export* is a set of flat token files in a
+pretraining framework's own format. Both first put the documents in their order, with order.py.
+
+    pack.py      the job of `pack`; rows.py fills the rows, layouts.py gives their columns, and fim.py rearranges code
+    export.py    the job of `export`; formats.py has the files of each trainer
+"""
