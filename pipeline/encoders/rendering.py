@@ -170,7 +170,7 @@ class Renderer:
     def _render_with_template(
         self, chat: ChatFormat, talk: Conversation, as_json: bytes, with_prompt: bool
     ) -> list[RenderedRow]:
-        """`as_json` has the whole conversation in one string, which is quick to search."""
+        """Render a conversation's rows. `as_json` has all of it in one string, which is quick to search."""
         original = talk
         pieces = pieces_of(talk)
         compared = Compared.of(talk, pieces)

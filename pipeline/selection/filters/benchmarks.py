@@ -57,6 +57,8 @@ class BenchmarkFigures(msgspec.Struct):
 
 @dataclass(frozen=True)
 class BenchmarkFilter(Filter):
+    """Leaves out the documents that share a phrase with an item of a test set."""
+
     reason: ClassVar[Reason] = Reason(
         "benchmark", "benchmark leaks", examples=6, examples_note="What both sides have is marked."
     )

@@ -48,6 +48,8 @@ _DOMAINS_AT_A_TIME = 1 << 16
 
 @dataclass(frozen=True)
 class DomainFilter(Filter):
+    """Leaves out the documents whose URL has a listed host, or one under a listed domain."""
+
     reason: ClassVar[Reason] = Reason("domain", "from blocked domains")
 
     path: str
@@ -100,6 +102,8 @@ class _IndexFiles(TaskReceipt, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class _DomainIndex:
+    """Looks up hosts in the hashed list, and gives the names of the domains that it found."""
+
     work: Work
     files: _IndexFiles
 

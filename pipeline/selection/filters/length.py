@@ -22,6 +22,8 @@ _UNLIMITED = 2**62
 
 @dataclass(frozen=True)
 class LengthFilter(Filter):
+    """Leaves out the documents with too few or too many tokens, and those that a pack could only hold in pieces."""
+
     reason: ClassVar[Reason] = Reason("length", "too short or long", examples=0)
 
     min_tokens: int

@@ -89,6 +89,8 @@ RULES = [
 
 @dataclass(frozen=True)
 class QualityFilter(Filter):
+    """Leaves out the documents that fail a quality rule. Each source of a mix can have rule sets of its own."""
+
     reason: ClassVar[Reason] = Reason("quality", "of low quality", examples=0)
     uses_signatures: ClassVar[bool] = True
 

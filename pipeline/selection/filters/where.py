@@ -52,6 +52,8 @@ _BOOLEAN_SPELLINGS = {word: (word, word.title(), word.upper()) for word in ("tru
 
 @dataclass(frozen=True)
 class WhereFilter(Filter):
+    """Leaves out the documents that fail a condition of `select.where`, or of their source's own `where`."""
+
     reason: ClassVar[Reason] = Reason("where", "failing a condition")
 
     # The distinct conditions of all sources.
