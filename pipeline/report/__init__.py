@@ -7,6 +7,8 @@ The figures come from `pipeline/stats/`, and this package only lays them out. It
 - A *comparison* of several outputs, usually of one corpus with different tokenizers. `compared.py` has its data, and
   `comparison.py` shows it, as a page with `comparison.html.jinja`.
 
+The template `selection.html.jinja` is here too, and `pipeline/selection/report.py` fills it in.
+
 All pages share `head.html.jinja` and `report.css`. Read `formatting.py` first, since everything else uses it.
 
 Tokens, file names and excerpts come from the user's data, and must stay text. So control characters are spelled out,

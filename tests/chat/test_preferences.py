@@ -157,3 +157,10 @@ def test_trl_gets_the_loss_that_it_gets_from_the_records(pairs):
         pairs.pack(pack__dir=pairs.folder / layout, pack__layout=layout, pack__shuffle=False)
     subclass = manual.block("docs/chat.md", "python")
     subprocess.run([needs.environment("heavy", "test-heavy"), "-c", subclass + SAME_LOSS], cwd=pairs.folder, check=True)
+
+
+def test_select_never_cuts_a_pair_after_a_turn(pairs):
+    write(pairs, *({"prompt": "Q", "chosen": answer, "rejected": "No"} for answer in ("Yes", "Yes " * 100)))
+    pairs.run()
+    removed = pairs.removed(pack__strategy="best_fit", pack__too_long="turns", pack__length=60)
+    assert [(row["row"], row["reason"]) for row in removed] == [(1, "length")]

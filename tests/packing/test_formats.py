@@ -8,6 +8,7 @@ from itertools import chain, pairwise
 import numpy as np
 import pytest
 
+from pipeline.errors import ConfigError
 from pipeline.selection import documents
 from tests.support import needs, texts
 
@@ -102,3 +103,9 @@ def test_the_trainers_own_reader_gives_our_ids(source, tmp_path, read):
     python = needs.environment("heavy", "test-heavy")
     theirs = subprocess.check_output([python, "-c", READ_BY_THEM[read.__name__]], cwd=tmp_path)
     assert list(map(int, theirs.split())) == [id for ids in parts for id in ids[: len(ids) // 64 * 64]]
+
+
+def test_an_unknown_format_is_refused_with_the_known_ones(source, tmp_path):
+    with pytest.raises(ConfigError, match="megatron, nanotron, olmo, llmc"):
+        source.export(export__dir=tmp_path / "exported", export__format="megatrn")
+    assert not (tmp_path / "exported").exists()
