@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 FORMAT_VERSION = 1
 # The highest `format_version` that this release reads. A folder gets it if an older release would misread that folder,
 # so that the older release refuses it instead.
-NEWEST_FORMAT = 2
+NEWEST_FORMAT = 3
 
 
 @cache

@@ -17,7 +17,8 @@ from pipeline.cli.text_derived import export_lines, pack_lines, select_lines
 from pipeline.config import Config
 from pipeline.errors import DamagedError, RefusedError, TokenizerError, plural, printable, some
 from pipeline.jobs.runner import Submission
-from pipeline.output.snapshot import REPORT, snapshot_folder
+from pipeline.output.snapshot import REPORT
+from pipeline.output.store import snapshot_folder
 from pipeline.progress import size
 from pipeline.report.compared import Compared
 from pipeline.report.comparison import comparison
@@ -62,7 +63,7 @@ def as_text(command: str, result: Any, config: Config) -> str:
         case PurgeResult():
             lines = _purge(result)
         case PinResult():
-            state = "pinned" if result.pinned else "not pinned"
+            state = f"pinned, at {result.path}" if result.pinned else "not pinned"
             lines = [f"Snapshot {result.snapshot} of {result.output} is {state}."]
         case DerivedResult() | SelectResult() if result.status in _UNFINISHED:
             lines = _unfinished(f"{plural(result.made, 'task')} made", result.submission)
@@ -200,7 +201,7 @@ def _verify_verdict(result: VerifyResult) -> str:
 
     if result.kind != "output":
         if result.ok:
-            return f"{result.output} is sound: {plural(result.parts, 'file')}."
+            return f"Snapshot {result.snapshot} of {result.output} is sound: {plural(result.parts, 'file')}."
         return f"{result.output} fails the check. {result.remedy}"
 
     subject = f"Snapshot {result.snapshot} of {result.output}" if result.snapshot else result.output
@@ -211,10 +212,15 @@ def _verify_verdict(result: VerifyResult) -> str:
 
 
 def _gc(result: GcResult) -> list[str]:
-    lines = list(result.files) if result.dry_run else []
+    lines = []
     verb = "Would delete" if result.dry_run else "Deleted"
-    snapshots = f"Snapshots dropped: {some(result.dropped, 10) or 'none'}; kept: {some(result.kept, 10)}."
-    lines.append(f"{verb} {plural(len(result.files), 'file')}, {size(result.bytes)}. {snapshots}")
+    for folder in (result, *result.others):
+        if result.others:
+            lines.append(f"{folder.output}:")
+        if result.dry_run:
+            lines += folder.files
+        snapshots = f"Snapshots dropped: {some(folder.dropped, 10) or 'none'}; kept: {some(folder.kept, 10)}."
+        lines.append(f"{verb} {plural(len(folder.files), 'file')}, {size(folder.bytes)}. {snapshots}")
     return lines
 
 

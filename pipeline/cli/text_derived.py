@@ -35,6 +35,7 @@ def select_lines(result: SelectResult) -> list[str]:
 def pack_lines(result: DerivedResult) -> list[str]:
     figures = msgspec.convert(result.figures, PackFigures)
     lines = [f"{_heading(result, len(figures.sources))}: {figures.strategy}, length {figures.length}."]
+    lines.append(f"Train on this snapshot, which later packs leave unchanged: {result.path}")
     lines += _split_table(figures)
     for name, split in figures.splits.items():
         if split.fim or split.fim_skipped:

@@ -13,7 +13,7 @@ from pipeline.corpus.blocklist import Blocklist, hash_of
 from pipeline.corpus.items import name_of_row
 from pipeline.errors import DamagedError, StorageError
 from pipeline.jobs.scan import part_items
-from pipeline.maintenance.gc import CACHE, Garbage, all_but, list_collectable, pinned_snapshots, snapshot_of
+from pipeline.maintenance.gc import CACHE, all_but, list_collectable, snapshot_of
 from pipeline.output.columns import IDS
 from pipeline.output.derived import Origin, find_outputs, registered
 from pipeline.output.output import HARMLESS, Output
@@ -23,6 +23,7 @@ from pipeline.output.purged_in import purged_in_folder
 from pipeline.output.receipts import PARTS, owner_of, signed_part
 from pipeline.output.snapshot import Snapshot
 from pipeline.output.state import Head
+from pipeline.output.store import Garbage
 from pipeline.storage.parts import Part, read_part
 from pipeline.storage.places import open_storage
 from pipeline.storage.storage import PRIVATE, Entry, Storage, location_of
@@ -58,7 +59,7 @@ class PurgeScan:
     @classmethod
     def find(cls, output: Output, scan: BlockedIdScan, id_field: str, *, forgiving: bool) -> "PurgeScan":
         head = output.head(forgiving=forgiving)
-        found = cls(output, head, scan, id_field, pinned_snapshots(output, head))
+        found = cls(output, head, scan, id_field, output.pinned(head))
         for number in sorted({*output.snapshots(head), *found.pins}):
             try:
                 found._judge(Snapshot.open(output.storage, number))

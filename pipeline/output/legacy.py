@@ -1,14 +1,20 @@
-"""All that is known of the first release. Its files have no seal, and are brought to today's form as they are read.
+"""All that is known about the stored formats of earlier releases.
 
-Each function takes the JSON of such a file, and raises ValueError if that is damaged. Without a seal,
-only other files can show that.
+What a release has stored must open in every later one. The rest of the package knows only today's format, and calls
+these functions to bring an old file to that form as it is read. There are three sections:
+
+1. Outputs of the first release, whose JSON files have no seal.
+2. Packs, exports and selections of formats 1 and 2, which have no `snapshots/`.
+3. The records of takedowns in formats 1 and 2.
 """
 
+import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from pipeline.config import MARKER
 from pipeline.errors import DamagedError
 from pipeline.output.recipe import Recipe
 from pipeline.storage.sealed import decode, decode_or_none
@@ -18,18 +24,15 @@ Json = dict[str, Any]
 _MANIFEST = "manifest.json"
 
 
-def _json(storage: Storage, path: str) -> Json:
-    """Empty if the file cannot be read."""
-    try:
-        return msgspec.json.decode(storage.read(path) or b"", type=Json)
-    except (ValueError, RecursionError):
-        return {}
+# Outputs of the first release. `manifest`, `state` and `receipt` are the `upgrade` functions of `sealed.decode`. Since
+# there is no seal, damage shows only where two files disagree. They raise ValueError then.
 
 
 def manifest(storage: Storage, stored: Json) -> Json:
-    """Its encoder has revision 0, so a refresh makes every unit again."""
-    copy = _json(storage, _MANIFEST)
-    if copy != stored and all(copy.get(key) == stored.get(key) for key in ("snapshot", "created")):
+    """Add the fields that came later. The encoder gets revision 0, so that a refresh makes every unit again."""
+    copy = _read_json(storage, _MANIFEST)
+    is_same_snapshot = all(copy.get(key) == stored.get(key) for key in ("snapshot", "created"))
+    if is_same_snapshot and copy != stored:
         raise ValueError(f"differs from its copy, {_MANIFEST}")
     recipe = stored["recipe"]
     name = "text" if recipe["corpus.pair_field"] is None else "pair"
@@ -37,30 +40,106 @@ def manifest(storage: Storage, stored: Json) -> Json:
 
 
 def state(storage: Storage, stored: Json) -> Json:
-    """`gc` relies on the list of snapshots, so the state must say what the snapshot that it names says."""
+    """Check state.json against the manifest of the snapshot that it names. `gc` deletes on the word of this file."""
     numbers = stored["snapshots"]
     if numbers != sorted(set(numbers)):
         raise ValueError("lists its snapshots out of order")
     folder = f"snapshots/{numbers[-1]:06}"
-    current = _json(storage, f"{folder}/{_MANIFEST}")
+    current = _read_json(storage, f"{folder}/{_MANIFEST}")
     if not current:
         raise ValueError("names a snapshot that cannot be read")
     parts = [part["path"] for part in current["parts"]] or [f"{folder}/empty.arrow"]
     if [file["filename"] for file in stored["_data_files"]] != parts:
         raise ValueError("does not list its snapshot's parts")
     previous = numbers[-2] if len(numbers) > 1 else None
-    if (stored["_fingerprint"], previous) != (current["fingerprint"], current["previous"]):
+    if stored["_fingerprint"] != current["fingerprint"] or previous != current["previous"]:
         raise ValueError("disagrees with its snapshot's manifest")
     return stored
 
 
 def receipt(stored: Json) -> Json:
-    """Nothing vouches for its counts, so no new snapshot may be built on it."""
+    """Drop a receipt's counts. They cannot be checked, so no new snapshot may be built on them."""
     return stored | {"counts": None}
 
 
-def derived_manifest(stored: Json) -> Json:
-    """It has one source, without its recipe, and the sizes of its files without their checksums."""
+def is_whole_report(page: bytes) -> bool:
+    """Return whether a page is a complete report.html of the first release, which had no checksum after its end."""
+    return page.endswith(b"</html>") and b"data-sealed" not in page[:100]
+
+
+def is_corrected(saved: Recipe, present: Recipe) -> bool:
+    """Return whether two recipes differ only by a correction of ours, so that a refresh needs no `output.rebuild`.
+
+    The first release added a BOS or an end of turn even to a text that had its own. In today's description of the
+    framing, a `?` marks a token that is left out then.
+    """
+    old_framing = present.framing.replace("? ", " ").replace("??", "?")
+    return saved == Recipe(present.entries | {"framing": old_framing})
+
+
+def _read_json(storage: Storage, path: str) -> Json:
+    """Read a JSON object. One that is missing or damaged gives an empty dict."""
+    try:
+        return msgspec.json.decode(storage.read(path) or b"", type=Json)
+    except (ValueError, RecursionError):
+        return {}
+
+
+# Derived folders of formats 1 and 2. In both, tokenmill.json is the current result's manifest. Format 2 also has
+# `manifests/N.json` for each result, and lists the earlier ones that it keeps.
+
+DERIVED_MANIFESTS = "manifests"
+DERIVED_DAMAGE_MARK = f"{PRIVATE}/damaged"
+_FIRST_WITH_SNAPSHOTS = 3
+
+
+class DerivedResults(NamedTuple):
+    """The results in a derived folder of format 1 or 2, as if they were numbered snapshots."""
+
+    # Each result's manifest in today's form, encoded as JSON.
+    manifests: dict[int, bytes]
+    # The results that were committed and kept, with the current one last.
+    kept: list[int]
+    # Whether tokenmill.json could be read.
+    has_marker: bool
+
+
+def derived_results(storage: Storage) -> DerivedResults | None:
+    """Read a derived folder of format 1 or 2. Returns None for any other folder."""
+    marker = decode_or_none(storage.read(MARKER), dict)
+    if marker and marker.get("format_version") not in range(_FIRST_WITH_SNAPSHOTS):
+        return None
+    current = _derived_manifest(marker)
+    results = {}
+    for data in storage.read_many(storage.files(DERIVED_MANIFESTS)):
+        if manifest := _derived_manifest(decode_or_none(data, dict)):
+            results[manifest["number"]] = manifest
+    has_marker = current is not None
+    if current is not None:
+        results[current["number"]] = current
+    elif results:
+        current = _newest_with_all_files(storage, list(results.values()))
+    else:
+        return None
+
+    kept = sorted(results.keys() & {current["number"], *current["earlier"]}) if current else []
+    # A result of format 1 has the number 0, and snapshots count from 1.
+    shift = 1 if 0 in results else 0
+    manifests = {}
+    for number, manifest in results.items():
+        converted = manifest | {"format_version": _FIRST_WITH_SNAPSHOTS, "number": number + shift}
+        del converted["earlier"]
+        manifests[number + shift] = msgspec.json.encode(converted)
+    return DerivedResults(manifests, [number + shift for number in kept], has_marker)
+
+
+def _derived_manifest(stored: Json | None) -> Json | None:
+    """Fill in the fields that a manifest of format 1 lacks. Returns None for what is not such a manifest.
+
+    The first release recorded one source without its recipe, and the sizes of its files without their checksums.
+    """
+    if stored is None or not stored.keys() >= {"output", "snapshot", "snapshot_fingerprint"}:
+        return None
     source = {
         "name": "output",
         "output": stored["output"],
@@ -68,18 +147,22 @@ def derived_manifest(stored: Json) -> Json:
         "fingerprint": stored["snapshot_fingerprint"],
         "recipe": "",
     }
-    return {"sources": [source], "checksums": dict.fromkeys(stored.get("files", ()), "")} | stored
+    checksums = dict.fromkeys(stored.get("files", ()), "")
+    return {"sources": [source], "files": {}, "checksums": checksums, "number": 0, "earlier": []} | stored
 
 
-def is_whole_report(page: bytes) -> bool:
-    """It has no checksum after its end."""
-    return page.endswith(b"</html>") and b"data-sealed" not in page[:100]
+def _newest_with_all_files(storage: Storage, manifests: list[Json]) -> Json | None:
+    """Find the current result of a folder that has lost its tokenmill.json."""
+    sizes = {path: entry.size for path, entry in storage.files().items()}
+    complete = [manifest for manifest in manifests if manifest["files"].items() <= sizes.items()]
+    return max(complete, key=lambda manifest: manifest["number"], default=None)
 
 
-def is_corrected(saved: Recipe, present: Recipe) -> bool:
-    """Whether the saved recipe is the present one, from before framing spared a text's own BOS or end of turn."""
-    framing = present.framing.replace("? ", " ").replace("??", "?")
-    return saved == Recipe(present.entries | {"framing": framing})
+def derived_leftovers(storage: Storage) -> list[str]:
+    """Return the files of formats 1 and 2 that a converted folder has no use for."""
+    paths = storage.files(DERIVED_MANIFESTS)
+    manifests = [path for path in paths if re.fullmatch(rf"{DERIVED_MANIFESTS}/\d+\.json", path)]
+    return [*manifests, DERIVED_DAMAGE_MARK]
 
 
 # Formats 1 and 2 kept takedowns in three places: the purged names in purged.json, the names that were only blocked in

@@ -1,4 +1,9 @@
-"""The content of manifest.json."""
+"""The manifest of an output's snapshot: what the snapshot consists of, and how it was made.
+
+These structs are the content of manifest.json, which docs/output.md describes for users. Their field names are part of
+the stored format. Unknown fields are refused as damage, so a field that was added later is left out of the file while
+it has its default (`omit_defaults`). Earlier releases can then still read most outputs.
+"""
 
 import msgspec
 
@@ -13,7 +18,7 @@ class _Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SourceFile(_Strict, frozen=True, omit_defaults=True):
-    """`scale` is that of its units."""
+    """A file of the corpus. A very large corpus gets larger units of work, and `scale` is the factor for this file."""
 
     path: str
     size: int
@@ -22,7 +27,7 @@ class SourceFile(_Strict, frozen=True, omit_defaults=True):
 
 
 class Changes(_Strict, frozen=True):
-    """Counts of source files, against the previous snapshot."""
+    """How many source files have changed in each way since the previous snapshot."""
 
     added: int
     changed: int
@@ -34,16 +39,23 @@ class Changes(_Strict, frozen=True):
 
 
 class TokenizerInfo(_Strict, frozen=True):
-    """`size` is one more than the largest id. `training` says how the vocabulary was learned, if here."""
+    """The tokenizer that made the rows."""
 
+    # The path, Hub id or preset that the user gave.
     origin: str
+    # One more than the largest id.
     size: int
+    # The ids of the special tokens by their roles, such as "eos".
     role_ids: dict[str, int]
+    # The settings with which tokenmill trained the vocabulary, or None if it did not.
     training: dict[str, Setting] | None
 
 
 class EncoderInfo(_Strict, frozen=True, omit_defaults=True):
-    """`layout` is how a row is laid out, in words for a person. `revision` is that of the encoder's code."""
+    """The encoder that turned records into rows.
+
+    `layout` describes a row in words, for a person. `revision` is raised when a fault in the encoder is corrected.
+    """
 
     name: str
     layout: str
@@ -51,7 +63,7 @@ class EncoderInfo(_Strict, frozen=True, omit_defaults=True):
 
 
 class EngineInfo(_Strict, frozen=True):
-    """The engine last chosen and why, and how many units each engine made."""
+    """The tokenizing library that the last run chose, and why. `units` counts the units that each engine has made."""
 
     name: str
     reason: str
@@ -59,7 +71,7 @@ class EngineInfo(_Strict, frozen=True):
 
 
 class BlocklistInfo(_Strict, frozen=True):
-    """How many `ids` the list has, and how many of them `matched` a record."""
+    """The blocklist that was applied: how many `ids` it has, and how many of them `matched` a record."""
 
     digest: str
     ids: int
@@ -76,7 +88,9 @@ class Manifest(_Strict, frozen=True, kw_only=True):
     snapshot: int
     previous: int | None
     created: str
+    # The process that wrote this file. If it died before its commit, the next run may take over the number.
     writer: str
+    # A hash of the parts' checksums, which therefore identifies the rows.
     fingerprint: str
     documents: int
     tokens: int
@@ -87,16 +101,19 @@ class Manifest(_Strict, frozen=True, kw_only=True):
     engine: EngineInfo
     software: dict[str, str]
     corpus: str
+    # How many files of the corpus were not read, by reason.
     passed_over: dict[str, int]
     blocklist: BlocklistInfo | None = None
+    # The files in the snapshot's folder, by name.
     files: dict[str, StoredFile]
+    # The files of rows, in order, and the ids of the units that made them.
     parts: list[Part]
     units: list[str]
     sources: list[SourceFile]
 
     @property
     def rows(self) -> int:
-        """More than the documents where a conversation has several."""
+        """The number of rows. It exceeds `documents` if some conversations have several rows."""
         return sum(part.rows for part in self.parts)
 
     @property
@@ -104,9 +121,10 @@ class Manifest(_Strict, frozen=True, kw_only=True):
         return {source.path: source.scale for source in self.sources}
 
     @property
-    def is_of_newest_format(self) -> bool:
-        """Whether it has a field that a reader of format 1 would take for damage."""
-        return self.encoder.revision > 1 or any(source.scale > 1 for source in self.sources)
+    def required_format(self) -> int:
+        """The earliest format whose readers know all the fields that this manifest stores."""
+        has_later_fields = self.encoder.revision > 1 or any(source.scale > 1 for source in self.sources)
+        return 2 if has_later_fields else 1
 
     @property
     def is_chat(self) -> bool:
@@ -114,7 +132,7 @@ class Manifest(_Strict, frozen=True, kw_only=True):
 
     @property
     def framing_ids(self) -> list[int]:
-        """The ids that may stand around a document's own."""
+        """The ids of the special tokens that may stand before or after a document's text."""
         roles = self.tokenizer.role_ids
         return [roles[role] for role in ("bos", "eos", "cls", "sep") if role in roles]
 
@@ -123,16 +141,19 @@ class Manifest(_Strict, frozen=True, kw_only=True):
         return self.blocklist.digest if self.blocklist else ""
 
     def contradiction(self) -> str | None:
-        """Where its fields disagree with each other, if they do."""
-        if not set(map(belongs_to, self.parts)) <= set(self.units):
+        """Say how the fields contradict each other, or return None. This finds damage in an unsealed manifest."""
+        owners = {belongs_to(part) for part in self.parts}
+        if not owners.issubset(self.units):
             return "has a part that belongs to none of its units"
         if self.fingerprint != fingerprint_of(self.parts):
             return "has a fingerprint that is not that of its parts"
-        has_its_rows = self.rows == self.documents or (self.is_chat and self.rows > self.documents)
-        if not has_its_rows or sum(part.tokens for part in self.parts) != self.tokens:
+        rows_agree = self.rows == self.documents or (self.is_chat and self.rows > self.documents)
+        tokens_agree = sum(part.tokens for part in self.parts) == self.tokens
+        if not (rows_agree and tokens_agree):
             return "has totals that are not those of its parts"
         return None
 
 
 def fingerprint_of(parts: list[Part]) -> str:
+    """Return a short hash of the content of these files, in this order."""
     return digest([part.checksum for part in parts])[:16]

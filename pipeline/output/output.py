@@ -1,141 +1,123 @@
-"""Open an output: check that it is one, and read its state and its snapshots."""
+"""Open an output: the folder that holds a tokenized corpus.
 
-import re
-from collections.abc import Callable
+    tokenmill.json        marks the folder as an output
+    state.json            the state file, which `datasets` reads too
+    parts/                the rows, shared by all snapshots, and a receipt for each unit of work
+    snapshots/000001/     a snapshot's manifest, statistics and tokenizer
+    manifest.json, ...    copies of the current snapshot's files
+
+`store.py` explains snapshots. This module adds the checks that a folder is an output, so that a mistyped path never
+leads to writing among somebody's own files.
+"""
+
 from functools import partial
-
-import msgspec
 
 from pipeline.config import MARKER
 from pipeline.config.checks import required
-from pipeline.errors import BusyError, ConfigError, DamagedError, RefusedError, some
+from pipeline.errors import ConfigError, DamagedError, RefusedError, some
 from pipeline.output import legacy
-from pipeline.output.receipts import PARTS, owner_of
-from pipeline.output.snapshot import MANIFEST, PIN, REBUILD, Snapshot, snapshot_folder
-from pipeline.output.state import STATE, Head, OutputState
+from pipeline.output.manifest import Manifest
+from pipeline.output.marker import Marker, read_marker
+from pipeline.output.receipts import PARTS, owner_of, receipt_path
+from pipeline.output.snapshot import REBUILD, Snapshot
+from pipeline.output.state import STATE, Head, StoreState
+from pipeline.output.store import MANIFEST, SnapshotStore
 from pipeline.storage.places import open_storage
-from pipeline.storage.sealed import decode, decode_or_none, seal, to_json
-from pipeline.storage.storage import PRIVATE, write
-from pipeline.version import FORMAT_VERSION, NEWEST_FORMAT
+from pipeline.storage.sealed import decode, decode_or_none, to_json
+from pipeline.storage.storage import PRIVATE, has_ended, write
+from pipeline.version import FORMAT_VERSION
 
-HARMLESS = (PRIVATE, "lost+found", ".DS_Store", ".gitkeep", ".gitignore")
-
-
-class Marker(msgspec.Struct, frozen=True):
-    """What every tokenmill.json starts with. `output` is the one that a pack or an export came from."""
-
-    format_version: int
-    kind: str
-    output: str | msgspec.UnsetType = msgspec.UNSET
+# A folder that has nothing but these counts as empty.
+HARMLESS = (PRIVATE, "lost+found", ".DS_Store", ".gitkeep", ".gitignore", ".gitattributes")
 
 
-def refuse_later_format(root: str, marker: Marker | None) -> None:
-    if marker and marker.format_version > NEWEST_FORMAT:
-        raise RefusedError(
-            f"{root} has format {marker.format_version}, and this tokenmill knows up to {NEWEST_FORMAT}.",
-            "Upgrade tokenmill.",
+class Output(SnapshotStore):
+    """An output folder, which need not exist yet.
+
+    Some methods take `forgiving`, which `output.rebuild=true` sets. They then work around a damaged marker or state
+    file, where they would otherwise raise DamagedError.
+    """
+
+    state_path = STATE
+
+    def __init__(self, root: str | None, key: str = "output.dir") -> None:
+        super().__init__(open_storage(required(root, key), key), key)
+
+    def snapshot(self, number: int | None = None) -> Snapshot:
+        """Open a published snapshot. Without a number, open the current one."""
+        return Snapshot.open(self.storage, self.choose(number))
+
+    def head(self, *, forgiving: bool = False) -> Head:
+        # The manifest is copied to the top after the first commit, so with it there must be a state file.
+        has_been_committed = MANIFEST in self.storage.children()
+        data, version = self.storage.read_versioned(STATE) or (None, None)
+        if data is None and not has_been_committed:
+            return Head(None, None)
+        try:
+            return Head(decode(data, StoreState, partial(legacy.state, self.storage)), version)
+        except ValueError as error:
+            if not forgiving:
+                raise DamagedError(f"{self.root}/{STATE} {error}.", REBUILD) from None
+        numbers = self.snapshot_numbers()
+        return Head(StoreState.listing(numbers) if numbers else None, version, lost=True)
+
+    def published_head(self) -> Head:
+        self.refuse_snapshot_folder(can_choose=False)
+        names = self.storage.children()
+        looks_like_ours = MARKER in names or PARTS in names
+        if looks_like_ours and self.is_claimed():
+            head = self.head()
+            if head.current is not None:
+                return head
+        raise ConfigError(
+            f"{self.root} has no published snapshot.", f"Check {self.key}, or make one with `tokenmill run`."
         )
 
-
-class Output:
-    def __init__(self, root: str | None, key: str = "output.dir") -> None:
-        self.storage = open_storage(required(root, key), key)
-        self._key = key
-        self.root = self.storage.root
+    def claim(self, *, forgiving: bool = False) -> None:
+        """Mark an empty folder as an output. Raises if it holds anything else."""
+        if not self.is_claimed(forgiving=forgiving):
+            with self.storage.working():
+                write(self.storage, MARKER, to_json(Marker(FORMAT_VERSION, "output")))
 
     def is_claimed(self, *, forgiving: bool = False) -> bool:
-        """Whether the folder is marked as an output. Raises if it holds anything else.
-
-        With `forgiving`, an output whose marker is damaged counts as one that is still to be claimed.
-        """
-        others = [name for name in self.storage.children() if name not in HARMLESS]
-        if not others:
+        """Return True for a folder that is marked as an output, and False for an empty one. Raises for any other."""
+        names = [name for name in self.storage.children() if name not in HARMLESS]
+        if not names:
             return False
-        marker = decode_or_none(self.storage.read(MARKER), Marker)
-        refuse_later_format(self.root, marker)
-        if marker and (marker.kind, marker.format_version > 0) == ("output", True):
+        marker = read_marker(self.storage)
+        if marker and marker.kind == "output" and marker.format_version > 0:
             return True
         if marker and marker.output:
             raise RefusedError(
                 f"{self.root} is the folder of `tokenmill {marker.kind}`, not an output.",
-                f"Give the output that it came from: {self._key}={marker.output}",
+                f"Give the output that it came from: {self.key}={marker.output}",
             )
-        if not any(owner_of(f"{PARTS}/{name}") for name in self.storage.children(PARTS)):
+        has_our_parts = any(owner_of(f"{PARTS}/{name}") for name in self.storage.children(PARTS))
+        if not has_our_parts:
             raise RefusedError(
-                f"{self.root} holds files that are not a tokenmill output: {some(others)}.",
-                f"Give a new or empty folder as {self._key}. Nothing was touched.",
+                f"{self.root} holds files that are not a tokenmill output: {some(names)}.",
+                f"Give a new or empty folder as {self.key}. Nothing was touched.",
             )
         if not forgiving:
             raise DamagedError(f"{self.root}/{MARKER} is missing or corrupt.", REBUILD)
         return False
 
-    def claim(self, *, forgiving: bool = False) -> None:
-        if not self.is_claimed(forgiving=forgiving):
-            with self.storage.working():
-                write(self.storage, MARKER, to_json(Marker(FORMAT_VERSION, "output")))
-
     def require_format(self, format_version: int) -> None:
         """Raise the output's format to at least this, so that releases that would misread it refuse it."""
-        marker = decode_or_none(self.storage.read(MARKER), Marker)
+        marker = read_marker(self.storage)
         if marker is None or marker.format_version < format_version:
             write(self.storage, MARKER, to_json(Marker(format_version, "output")))
 
-    def head(self, *, forgiving: bool = False) -> Head:
-        """`forgiving` makes up for a damaged state.json from the snapshots that are there."""
-        committed = MANIFEST in self.storage.children()  # this copy follows the first commit
-        data, version = self.storage.read_versioned(STATE) or (None, None)
-        if data is None and not committed:
-            return Head(None, None)
-        try:
-            state = decode(data, OutputState, partial(legacy.state, self.storage))
-        except ValueError as error:
-            if not forgiving:
-                raise DamagedError(f"{self.root}/{STATE} {error}.", REBUILD) from None
-            numbers = self.snapshot_numbers()
-            guess = OutputState(data_files=[], fingerprint="", snapshots=numbers) if numbers else None
-            return Head(guess, version, lost=True)
-        return Head(state, version)
+    def _may_reuse(self, number: int, manifest: bytes, head: Head) -> bool:
+        """A killed run leaves no gap in the numbers, provided that we can be sure that it is dead."""
+        abandoned = decode_or_none(manifest, Manifest)
+        if abandoned is None or not has_ended(abandoned.writer) or self.is_pinned(number):
+            return False
+        # The writer may have committed the snapshot, and ended normally, since `head` was read.
+        latest = self.head(forgiving=True)
+        return latest.version == head.version or head.allows(latest)
 
-    def change(self, head: Head, change: Callable[[Head], OutputState]) -> None:
-        """Replace the state that was read as `head`. Raises BusyError if a commit or a `gc` came between."""
-        latest = head
-        while not self.storage.swap(STATE, seal(change(latest)), latest.version):
-            latest = self.head()
-            if not head.allows(latest):
-                raise BusyError(
-                    f"Another run or gc changed {self.root} first.", "Run again. The finished parts are kept."
-                )
-
-    def snapshot_numbers(self) -> list[int]:
-        """Of every folder in snapshots/, committed or not."""
-        return [int(name) for name in self.storage.children("snapshots") if name.isascii() and name.isdigit()]
-
-    def snapshots(self, head: Head) -> list[int]:
-        """The committed snapshots that have not been collected. A listing could lack the newest, so none is used."""
-        numbers = [number for number in head.history if number not in head.dropped]
-        manifests = self.storage.read_many(f"{snapshot_folder(number)}/{MANIFEST}" for number in numbers)
-        return [n for n, data in zip(numbers, manifests, strict=True) if n == head.current or data is not None]
-
-    def is_pinned(self, snapshot: int) -> bool:
-        return self.storage.read(f"{snapshot_folder(snapshot)}/{PIN}") is not None
-
-    def published_head(self) -> Head:
-        inside = re.fullmatch(r"(.*)/snapshots/(\d+)/?", self.root)
-        if inside and self.storage.read(MARKER) is None:
-            raise ConfigError(
-                f"{self.root} is one snapshot of an output.", f"Give {inside[1]} with snapshot={int(inside[2])}."
-            )
-        is_ours = {MARKER, PARTS} & set(self.storage.children()) and self.is_claimed()
-        head = self.head() if is_ours else Head(None, None)
-        if head.current is None:
-            raise ConfigError(
-                f"{self.root} has no published snapshot.", f"Check {self._key}, or make one with `tokenmill run`."
-            )
-        return head
-
-    def snapshot(self, number: int | None = None) -> Snapshot:
-        """A published snapshot: the current one, unless another is named."""
-        head = self.published_head()
-        if number not in (None, head.current) and number not in (kept := self.snapshots(head)):
-            raise ConfigError(f"{self.root} has no snapshot {number}.", f"It has: {some(reversed(kept), 10)}.")
-        return Snapshot.open(self.storage, number or head.history[-1])
+    def _is_entry_point(self, path: str) -> bool:
+        unit = owner_of(path)
+        is_receipt = unit is not None and path == receipt_path(unit)
+        return is_receipt or super()._is_entry_point(path)

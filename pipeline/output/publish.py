@@ -1,7 +1,11 @@
-"""Publish a snapshot: write it whole under snapshots/, then replace state.json. That is the commit.
+"""Publish a snapshot of an output, and keep the copies at the top of the output in step with it.
 
-The other files at the top of the output are copies that follow the commit. Our own commands read
-only the snapshot that state.json names, and the next run mends copies that a crash left stale.
+`publish` follows the four steps that `store.py` lists. The parts are in place before it starts, since the tasks that
+made them wrote them there.
+
+The files at the top, other than state.json, are a convenience for people: `out/stats.json` is a copy of
+`out/snapshots/N/stats.json`. They are replaced one by one after the commit, and the manifest comes last. Our own
+commands read only the snapshot's folder, so stale copies after a crash mislead none of them. The next run repairs them.
 """
 
 import re
@@ -9,122 +13,126 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import msgspec
-
-from pipeline.errors import BusyError, DamagedError
+from pipeline.errors import DamagedError
 from pipeline.output import legacy
 from pipeline.output.manifest import Manifest, StoredFile
 from pipeline.output.output import Output
-from pipeline.output.snapshot import DAMAGE, MANIFEST, NO_ROWS, REJECTS, REPORT, Snapshot, snapshot_folder
-from pipeline.output.state import INFO, STATE, DatasetState, Head, OutputState
+from pipeline.output.padding import seal_padded
+from pipeline.output.snapshot import NO_ROWS, REJECTS, REPORT, Snapshot
+from pipeline.output.state import INFO, STATE, DatasetState, Head
+from pipeline.output.store import MANIFEST, damage_mark
 from pipeline.storage.parts import stored_checksum
-from pipeline.storage.sealed import checksum_of, decode_or_none, seal, to_json
-from pipeline.storage.storage import blocks_of, has_ended, stream, write
+from pipeline.storage.sealed import checksum_of, decode_or_none, to_json
+from pipeline.storage.storage import blocks_of, stream, write
 
 _TOKENIZER_FILE = r"tokenizer/(tokenizer(_config)?\.json|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja)"
-# Every name that a snapshot's folder can hold. `gc` deletes no others.
+# Every name that we write into a snapshot's folder. Files of other names are the user's, and are never deleted.
 SNAPSHOT_FILE = re.compile(
     r"(state|dataset_info|validation|stats|manifest)\.json|(tokens|sources)\.parquet|rejects\.jsonl|empty\.arrow"
     rf"|report\.html|damaged|{_TOKENIZER_FILE}"
 )
 
 
-def describe_file(local: Path) -> StoredFile:
-    with local.open("rb") as file:
-        return StoredFile(local.stat().st_size, checksum_of(blocks_of(file)))
-
-
-def next_number(output: Output, head: Head) -> tuple[int, str | None]:
-    """A number that nobody else writes to or deletes, and the version of the manifest that it has, if any.
-
-    A folder is used again only if the publisher that left it is certain to be dead.
-    """
-    number = max([head.current or 0, *head.dropped]) + 1
-    while stored := output.storage.read_versioned(f"{snapshot_folder(number)}/{MANIFEST}"):
-        left = decode_or_none(stored[0], Manifest)
-        # Its publisher may also have committed it, and ended, since `head` was read.
-        if left and has_ended(left.writer) and not output.is_pinned(number) and _is_latest(output, head):
-            return number, stored[1]
-        number += 1
-    return number, None
-
-
-def _is_latest(output: Output, head: Head) -> bool:
-    latest = output.head(forgiving=True)
-    return latest.version == head.version or head.allows(latest)
-
-
 def publish(output: Output, head: Head, manifest: Manifest, replaces: str | None, staged: dict[str, Path]) -> None:
-    """`staged` has a scratch file for everything in the snapshot but its manifest and state."""
+    """Write a snapshot and commit it. Raises BusyError if the output has changed since `head` was read.
+
+    The manifest's number and `replaces` come from `Output.next_number`. `staged` maps the name of each file of the
+    snapshot, except its manifest and state.json, to a scratch file with the content.
+    """
     storage = output.storage
-    snapshot = Snapshot(output.storage, manifest)
-    folder = snapshot.folder
-    manifest_json = seal(manifest)
-    if manifest.is_of_newest_format:
-        output.require_format(2)
-    # Writing the manifest claims the number, so two publishers never share a folder.
-    if not storage.swap(f"{folder}/{MANIFEST}", manifest_json, replaces):
-        raise BusyError(f"Another run published to {output.root} first.", "Run again. The finished parts are kept.")
+    snapshot = Snapshot(storage, manifest)
+    output.require_format(manifest.required_format)
+    output.reserve(snapshot.number, seal_padded(manifest, snapshot.number), replaces)
     if replaces:
-        left = (path.removeprefix(f"{folder}/") for path in storage.files(folder))
-        storage.delete(f"{folder}/{name}" for name in left if name != MANIFEST and SNAPSHOT_FILE.fullmatch(name))
+        _delete_abandoned_files(snapshot)
+
     for name, local in staged.items():
-        storage.put(local, f"{folder}/{name}")
-    write(storage, f"{folder}/{STATE}", to_json(snapshot.dataset_state))
+        storage.put(local, f"{snapshot.folder}/{name}")
+    write(storage, f"{snapshot.folder}/{STATE}", to_json(snapshot.dataset_state))
+    # `datasets` needs this beside state.json from the moment of the first commit.
     write(storage, INFO, snapshot.read(INFO))
-    rows = DatasetState.of(snapshot.data_files, manifest.fingerprint)
 
-    def committed(latest: Head) -> OutputState:
-        return msgspec.structs.replace(
-            latest.state or OutputState(data_files=[], fingerprint="", snapshots=[]),
-            data_files=rows.data_files,
-            fingerprint=rows.fingerprint,
-            snapshots=[*latest.history, manifest.snapshot],
-        )
-
-    output.change(head, committed)
+    output.commit(head, snapshot.number, DatasetState.of(snapshot.data_files, manifest.fingerprint))
     mend_copies(output)
 
 
-def is_whole(snapshot: Snapshot) -> bool:
-    """Whether the snapshot's own files are sound, and `verify` has no complaint. The rejects can be huge."""
-    present = snapshot.storage.files(snapshot.folder)
-    files = snapshot.manifest.files
-    rejects = present.get(f"{snapshot.folder}/{REJECTS}")
-    if f"{snapshot.folder}/{DAMAGE}" in present or rejects is None or REJECTS not in files:
-        return False
-    return rejects.size == files[REJECTS].bytes and all(snapshot.has(n) for n in (STATE, *files) if n != REJECTS)
-
-
-def differing_copies(snapshot: Snapshot, unread: str = "") -> list[str]:
-    """The files at the top of the output that are not those of the snapshot. The manifest comes last."""
-    storage = snapshot.storage
-    present = storage.children()
-    differing = []
-    for name, file in snapshot.manifest.files.items():
-        is_skipped = name == NO_ROWS or (name == unread and name in present)
-        if not is_skipped and stored_checksum(storage, name) != file.checksum:
-            differing.append(name)
-    return differing + [n for n in (REPORT, MANIFEST) if storage.read(n) != storage.read(f"{snapshot.folder}/{n}")]
-
-
-def is_being_copied(snapshot: Snapshot) -> bool:
-    """Whether a run is still at the copies, or was killed there: the manifest at the top is an earlier one, or none."""
-    data = snapshot.storage.read(MANIFEST)
-    copy = decode_or_none(data, Manifest, partial(legacy.manifest, snapshot.storage))
-    return copy.snapshot < snapshot.number if copy else data is None and snapshot.manifest.previous is None
+def _delete_abandoned_files(snapshot: Snapshot) -> None:
+    """Delete what a killed run left in the folder whose number this snapshot takes over."""
+    for path in snapshot.storage.files(snapshot.folder):
+        name = path.removeprefix(f"{snapshot.folder}/")
+        if name != MANIFEST and SNAPSHOT_FILE.fullmatch(name):
+            snapshot.storage.delete([path])
 
 
 def mend_copies(output: Output) -> None:
-    """Again if a later commit came between, since a paused process may just have put its copies over that one's."""
-    storage = output.storage
+    """Make the files at the top of the output equal to those of the current snapshot.
+
+    If another run commits meanwhile, we may have put older copies over its newer ones. So this repeats until the
+    snapshot that it has copied is still the current one.
+    """
     copied = None
-    while (current := output.head().current) not in (None, copied):
+    while True:
+        current = output.head().current
+        if current is None or current == copied:
+            return
+        with suppress(FileNotFoundError, DamagedError):  # A later `gc` may have deleted that snapshot already.
+            _copy_to_top(Snapshot.open(output.storage, current))
         copied = current
-        with suppress(FileNotFoundError, DamagedError):  # that snapshot may have been collected in turn
-            snapshot = Snapshot.open(storage, current or 0)
-            names = differing_copies(snapshot, unread=REJECTS)
-            own = snapshot.manifest.files
-            storage.delete(n for n in storage.files("tokenizer") if n not in own and re.fullmatch(_TOKENIZER_FILE, n))
-            for name in dict.fromkeys([REJECTS, *names] if MANIFEST in names else names):
-                write(storage, name, stream(storage, f"{snapshot.folder}/{name}"))
+
+
+def _copy_to_top(snapshot: Snapshot) -> None:
+    storage = snapshot.storage
+    # The rejects can be huge, so they are not compared. They are copied whenever the manifest is.
+    names = differing_copies(snapshot, compare_rejects=False)
+    if MANIFEST in names and REJECTS not in names:
+        names.insert(0, REJECTS)
+    # A template of an earlier tokenizer must not stay beside the new one.
+    for path in storage.files("tokenizer"):
+        if path not in snapshot.manifest.files and re.fullmatch(_TOKENIZER_FILE, path):
+            storage.delete([path])
+    for name in names:
+        write(storage, name, stream(storage, f"{snapshot.folder}/{name}"))
+
+
+def differing_copies(snapshot: Snapshot, *, compare_rejects: bool = True) -> list[str]:
+    """Return the files at the top of the output that are missing or differ from the snapshot's, the manifest last."""
+    storage = snapshot.storage
+    skipped = {NO_ROWS}  # This file has no copy.
+    if not compare_rejects and REJECTS in storage.children():
+        skipped.add(REJECTS)
+    differing = []
+    for name, file in snapshot.manifest.files.items():
+        if name not in skipped and stored_checksum(storage, name) != file.checksum:
+            differing.append(name)
+    for name in (REPORT, MANIFEST):  # The manifest has no checksums of these two.
+        if storage.read(name) != storage.read(f"{snapshot.folder}/{name}"):
+            differing.append(name)
+    return differing
+
+
+def is_being_copied(snapshot: Snapshot) -> bool:
+    """Return whether the run that committed the snapshot has yet to finish the copies, or was killed before it did."""
+    data = snapshot.storage.read(MANIFEST)
+    if data is None:
+        return snapshot.manifest.previous is None
+    at_top = decode_or_none(data, Manifest, partial(legacy.manifest, snapshot.storage))
+    return at_top is not None and at_top.snapshot < snapshot.number
+
+
+def is_whole(snapshot: Snapshot) -> bool:
+    """Return whether the files in the snapshot's folder are intact, and `verify` has not marked it as damaged."""
+    present = snapshot.storage.files(snapshot.folder)
+    expected = snapshot.manifest.files
+    if damage_mark(snapshot.number) in present:
+        return False
+    # The rejects can be huge, so only their size is checked.
+    rejects = present.get(f"{snapshot.folder}/{REJECTS}")
+    if rejects is None or REJECTS not in expected or rejects.size != expected[REJECTS].bytes:
+        return False
+    return all(snapshot.has(name) for name in (STATE, *expected) if name != REJECTS)
+
+
+def describe_file(local: Path) -> StoredFile:
+    """Return a scratch file's size and checksum, for the manifest."""
+    with local.open("rb") as file:
+        return StoredFile(local.stat().st_size, checksum_of(blocks_of(file)))

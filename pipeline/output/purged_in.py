@@ -7,17 +7,10 @@ from typing import Any
 import numpy as np
 
 from pipeline import arrays
+from pipeline.config import MARKER
 from pipeline.corpus.blocklist import Blocklist
 from pipeline.errors import DamagedError, some
-from pipeline.output.derived import (
-    WORK,
-    WORK_ORIGINS,
-    DerivedManifest,
-    Origin,
-    find_outputs,
-    other_manifests,
-    read_manifest,
-)
+from pipeline.output.derived import WORK, WORK_ORIGINS, DerivedFolder, DerivedManifest, Origin, find_outputs
 from pipeline.output.purged import Purged
 from pipeline.storage.parts import read_part
 from pipeline.storage.sealed import decode_or_none
@@ -38,12 +31,22 @@ def purged_in_folder(storage: Storage, records: Records) -> Iterator[str]:
         origins = decode_or_none(storage.read(f"{WORK}/{folder}/{WORK_ORIGINS}"), list[Origin]) or []
         if any(purged.may_be_in(o.snapshot, o.fingerprint) for o in origins for purged in records(o)):
             yield f"{WORK} has unfinished work from a snapshot that held documents that have been purged"
-    current = read_manifest(storage, dict)
-    if current:
-        yield from purged_in_result(storage, current, records)
-    for number, other in other_manifests(storage).items():
-        if current is None or number != current.number:
-            yield from (f"of its result {number}: {problem}" for problem in purged_in_result(storage, other, records))
+    derived = DerivedFolder.open(storage.root)
+    if derived is None:
+        return
+    head = derived.published_head() if storage.read(MARKER) is not None else derived.head()
+    current = derived.current_number(head)
+    manifests = derived.manifests()
+    for number in sorted({*manifests, *derived.snapshots(head)}, reverse=True):
+        if number in manifests:
+            problems = list(purged_in_result(storage, manifests[number], records))
+        else:
+            problems = ["its manifest is damaged, so it cannot be checked for purged documents"]
+        for problem in problems:
+            text = problem if number == current else f"of its snapshot {number}: {problem}"
+            if derived.is_pinned(number):
+                text += f"; first run `tokenmill unpin {derived.kind}.dir={derived.root} snapshot={number}`"
+            yield text
 
 
 def purged_in_result(storage: Storage, result: DerivedManifest[Any], records: Records) -> Iterator[str]:

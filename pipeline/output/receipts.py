@@ -1,9 +1,18 @@
-"""The names of a unit's files in an output, and its receipt.
+"""The ids of an output's units, the names of their files, and their receipts.
 
-A unit's id is `KEY-CONTENT`. The key hashes the recipe and the names and sizes of the unit's
-shards, so a listing is enough to find candidates. The content hashes the shards' digests. All of
-a unit's files start with its id, and its receipt is written last. A unit that was made with a
-blocklist has that list's digest as a third piece.
+A *unit* is one task of tokenizing: a few small shards of the corpus, or a piece of a large one. Its id says what
+it was made from, so a run can tell from file names alone which work is done:
+
+    parts/KEY-CONTENT.0123456789abcdef.arrow    rows; the middle is the start of the file's checksum
+    parts/KEY-CONTENT.0123456789abcdef.rejects  the records that were rejected
+    parts/KEY-CONTENT.json                      the receipt, which is written last
+
+KEY hashes the recipe and the shards' names and sizes, which a listing of the corpus gives. CONTENT hashes the shards'
+digests, for which they may have to be read. With the id in two halves, only the shards of units whose KEY is there
+need that. A unit that was made with a blocklist has the list's digest as a third piece, `KEY-CONTENT-BLOCKLIST`.
+
+A large compressed shard cannot be cut into pieces beforehand. It is stored in *segments* as it is read, each with a
+receipt, so that a killed run loses little. The keys of a shard's segments are a common prefix and a counter.
 """
 
 import re
@@ -25,11 +34,14 @@ from pipeline.storage.storage import Storage
 from pipeline.version import FORMAT_VERSION
 
 PARTS = "parts"
-_ID = "[0-9a-f]{20}-[0-9a-f]{20}(?:-[0-9a-f]{16})?"
-_OURS = re.compile(rf"{PARTS}/({_ID})\.([0-9a-f]{{16}}\.(arrow|rejects)|json|damaged)")
+# The folder in which selection caches what it has computed of each part.
 SIGNATURES = "signatures"
-_SIGNATURE = re.compile(rf"{SIGNATURES}/({_ID}\.[0-9a-f]{{16}})\.\w+-[0-9a-f]{{8}}\.(json|[0-9a-f]{{16}}\.arrow)")
-_MOST_ALIASES = 16
+_HALF_ID_LENGTH = 20
+_SEGMENT_PREFIX_LENGTH = 15
+_MAX_ALIASES = 16
+_ID = "[0-9a-f]{20}-[0-9a-f]{20}(?:-[0-9a-f]{16})?"
+_UNIT_FILE = re.compile(rf"{PARTS}/({_ID})\.([0-9a-f]{{16}}\.(arrow|rejects)|json|damaged)")
+_SIGNATURE_FILE = re.compile(rf"{SIGNATURES}/({_ID}\.[0-9a-f]{{16}})\.\w+-[0-9a-f]{{8}}\.(json|[0-9a-f]{{16}}\.arrow)")
 
 
 class UnitReceipt(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -65,65 +77,92 @@ class UnitReceipt(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkno
 
 
 def read_receipts(storage: Storage, ids: list[str]) -> Iterator[tuple[str, UnitReceipt | None]]:
-    """Each id with its receipt, or None if that is missing or damaged."""
+    """Yield each id with its receipt, or with None if that is missing, damaged, or about another unit."""
     for id, data in zip(ids, storage.read_many(map(receipt_path, ids)), strict=True):
         receipt = decode_or_none(data, UnitReceipt, legacy.receipt)
-        is_own = receipt and receipt.unit == id and all(belongs_to(file) == id for file in receipt.files())
-        yield id, receipt if is_own else None
+        is_valid = receipt and receipt.unit == id and all(belongs_to(file) == id for file in receipt.files())
+        yield id, receipt if is_valid else None
+
+
+# Ids
 
 
 def key_of(unit: Unit, recipe_id: str, encoder_revision: int) -> str:
-    """A raised revision of the encoder or of a shard's reader gives another key, so the unit is made again."""
-    shards = [(shard.source, shard.size, *filter(None, [shard.rules])) for shard in unit.shards]
+    """Return the first half of a unit's id.
+
+    A correction to the encoder or to a shard's reader raises its revision. That changes the key, so the unit is made
+    again. Values that are at their defaults are left out of the hash, so that earlier releases' keys stay valid.
+    """
+    shards = []
+    for shard in unit.shards:
+        description = [shard.source, shard.size]
+        if shard.rules:
+            description.append(shard.rules)
+        shards.append(description)
+    hashed: list[object] = [recipe_id, unit.piece, unit.pieces, shards]
     revisions = [encoder_revision, *map(reader_revision, unit.shards)]
-    raised = [revisions] if max(revisions) > 1 else []
-    return digest([recipe_id, unit.piece, unit.pieces, shards, *raised])[:20]
+    if max(revisions) > 1:
+        hashed.append(revisions)
+    return digest(hashed)[:_HALF_ID_LENGTH]
 
 
 def key_in(id: str) -> str:
     return id.partition("-")[0]
 
 
-def segment_stem(key: str, segment_bytes: int) -> str:
-    """Segments end where blocks do. So if readers come to cut blocks elsewhere, this must change too."""
-    return stem_in(digest([key, segment_bytes, streams.BLOCK_BYTES]))
-
-
-def segment_key(stem: str, number: int) -> str:
-    return f"{stem}{number:05x}"
-
-
-def stem_in(key: str) -> str:
-    """The start of a key or an id, which all the segments of a unit share."""
-    return key[:15]
-
-
 def unit_ids(key: str, digests: Iterable[str]) -> Iterator[str]:
-    """A unit's id, and then its aliases. It takes an alias if a `gc` may still be deleting its files."""
-    id = f"{key}-{digest(list(digests))[:20]}"
-    for _ in range(_MOST_ALIASES):
+    """Yield a unit's id, given its key and its shards' digests, and then some aliases of that id.
+
+    A unit is written under an alias if a `gc` may still be deleting the files that have its first id.
+    """
+    id = f"{key}-{digest(list(digests))[:_HALF_ID_LENGTH]}"
+    for _ in range(_MAX_ALIASES):
         yield id
-        id = f"{key}-{digest(id)[:20]}"
+        id = f"{key}-{digest(id)[:_HALF_ID_LENGTH]}"
 
 
 def with_blocklist(id: str, blocklist: str) -> str:
+    """Add a blocklist's digest to an id. An empty digest stands for no blocklist."""
     return f"{id}-{blocklist}" if blocklist else id
 
 
 def split_blocklist(id: str) -> tuple[str, str]:
-    """The id that the unit would have without a blocklist, and the digest of the one that it was made with."""
-    return id[:41], id[42:]
+    """Undo `with_blocklist`: return the plain id, and the blocklist's digest."""
+    plain_length = 2 * _HALF_ID_LENGTH + 1
+    return id[:plain_length], id[plain_length + 1 :]
+
+
+def segment_stem(key: str, segment_bytes: int) -> str:
+    """Return the prefix of the keys of a unit's segments.
+
+    It hashes all that decides where segments end. They end where the reader's blocks do, so if readers ever cut their
+    blocks elsewhere, this hash must change too.
+    """
+    return stem_in(digest([key, segment_bytes, streams.BLOCK_BYTES]))
+
+
+def segment_key(prefix: str, number: int) -> str:
+    return f"{prefix}{number:05x}"
+
+
+def stem_in(key: str) -> str:
+    """Return the prefix that a segment's key or id shares with the other segments of its unit."""
+    return key[:_SEGMENT_PREFIX_LENGTH]
+
+
+# Paths
 
 
 def owner_of(path: str) -> str | None:
-    """The id of the unit that a file belongs to, or None if the file is not ours."""
-    match = _OURS.fullmatch(path)
+    """Return the id of the unit that a file belongs to, or None if we did not write the file."""
+    match = _UNIT_FILE.fullmatch(path)
     return match[1] if match else None
 
 
 def belongs_to(part: Part) -> str | None:
-    """The part's unit, if its name and its checksum agree."""
-    return owner_of(part.path) if f".{part.checksum.partition(':')[2][:16]}." in part.path else None
+    """Like `owner_of`, but also return None if the hash in the part's name is not that of its checksum."""
+    short_checksum = part.checksum.partition(":")[2][:16]
+    return owner_of(part.path) if f".{short_checksum}." in part.path else None
 
 
 def receipt_path(id: str) -> str:
@@ -131,15 +170,17 @@ def receipt_path(id: str) -> str:
 
 
 def damage_path(id: str) -> str:
-    """While this file exists, the unit counts as missing."""
+    """Return the path of a unit's damage mark. While that file exists, the unit counts as missing."""
     return f"{PARTS}/{id}.damaged"
 
 
 def signature_stem(part: Part, method: str) -> str:
-    return f"{part.path.removeprefix(f'{PARTS}/').removesuffix('arrow')}{method}"
+    """Return how the names of a part's files in signatures/ start. `method` names what was computed, and how."""
+    name = part.path.removeprefix(f"{PARTS}/").removesuffix(".arrow")
+    return f"{name}.{method}"
 
 
 def signed_part(path: str) -> str | None:
-    """The path of the part that a file in signatures/ is about, or None if the file is not ours."""
-    match = _SIGNATURE.fullmatch(path)
+    """Return the path of the part that a file in signatures/ is about, or None if we did not write the file."""
+    match = _SIGNATURE_FILE.fullmatch(path)
     return f"{PARTS}/{match[1]}.arrow" if match else None

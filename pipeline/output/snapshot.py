@@ -1,4 +1,9 @@
-"""The one reader of a published snapshot: its files, and its rows by batches of columns. All of it is checked."""
+"""Read a published snapshot of an output: its statistics, its tokenizer and its rows.
+
+Every command reads snapshots through `Snapshot`, which checks each file against the manifest before it is used.
+Readers take no lock, so `gc` may delete a snapshot while it is being read. That raises SnapshotGoneError, on which a
+job plans again. Any other missing or changed file raises DamagedError.
+"""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -14,50 +19,48 @@ from pipeline import arrays
 from pipeline.errors import DamagedError, SnapshotGoneError
 from pipeline.output import legacy
 from pipeline.output.manifest import Manifest
-from pipeline.output.state import INFO, STATE, DatasetState, OutputState
-from pipeline.progress import Progress
-from pipeline.storage.parts import Part, checked_blocks, read_part, stored_checksum
-from pipeline.storage.sealed import checksum_of, decode, decode_or_none, to_json
-from pipeline.storage.storage import Storage, write
+from pipeline.output.state import INFO, STATE, DatasetState, StoreState
+from pipeline.output.store import manifest_path, snapshot_folder
+from pipeline.storage.parts import Part, read_part, stored_checksum
+from pipeline.storage.sealed import checksum_of, decode, decode_or_none
+from pipeline.storage.storage import Storage
 from pipeline.tokenizer.files import read_files
 from pipeline.tokenizer.spec import Spec
 
 T = TypeVar("T")
-MANIFEST = "manifest.json"
+# The files in a snapshot's folder.
 STATS = "stats.json"
 VALIDATION = "validation.json"
 REPORT = "report.html"
 REJECTS = "rejects.jsonl"
 TOKENS = "tokens.parquet"
 SOURCES = "sources.parquet"
-NO_ROWS = "empty.arrow"
-PIN = "pinned"
-DAMAGE = "damaged"
-REBUILD = "Run again with output.rebuild=true, which publishes afresh and reuses the sound parts."
+NO_ROWS = "empty.arrow"  # A snapshot without parts has this, because `datasets` needs at least one data file.
+
+REBUILD = "Run again with output.rebuild=true, which publishes a new snapshot and reuses the undamaged parts."
 _RUN_AGAIN = "Run `tokenmill verify`, then `tokenmill run` to make it again."
-
-
-def snapshot_folder(number: int) -> str:
-    return f"snapshots/{number:06}"
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One snapshot. `storage` is that of the whole output."""
+
     storage: Storage
     manifest: Manifest
 
     @classmethod
     def open(cls, storage: Storage, number: int) -> "Snapshot":
-        path = f"{snapshot_folder(number)}/{MANIFEST}"
+        """Read and check a snapshot's manifest. Use `Output.snapshot` for a number that a user gave."""
+        path = manifest_path(number)
         try:
-            snapshot = cls(storage, decode(storage.read(path), Manifest, partial(legacy.manifest, storage)))
-            if snapshot.number != number:
-                raise ValueError(f"is that of snapshot {snapshot.number}")
-            if contradiction := snapshot.manifest.contradiction():
+            manifest = decode(storage.read(path), Manifest, partial(legacy.manifest, storage))
+            if manifest.snapshot != number:
+                raise ValueError(f"is that of snapshot {manifest.snapshot}")
+            if contradiction := manifest.contradiction():
                 raise ValueError(contradiction)
         except ValueError as error:
             raise DamagedError(f"{storage.root}/{path} {error}.", REBUILD) from None
-        return snapshot
+        return cls(storage, manifest)
 
     @property
     def number(self) -> int:
@@ -69,22 +72,24 @@ class Snapshot:
 
     @property
     def data_files(self) -> list[str]:
+        """The paths of the Arrow files that `datasets` loads, from the top of the output."""
         return [part.path for part in self.manifest.parts] or [f"{self.folder}/{NO_ROWS}"]
 
     @property
     def dataset_state(self) -> DatasetState:
-        """The state.json with which `datasets` opens the snapshot's own folder."""
+        """The state.json with which `datasets` opens the snapshot's folder."""
         return DatasetState.of([f"../../{path}" for path in self.data_files], self.manifest.fingerprint)
 
     def has(self, name: str) -> bool:
-        """Whether one of the snapshot's own files is there, with its checksum."""
+        """Return whether a file of the snapshot's folder is there and intact."""
         path = f"{self.folder}/{name}"
-        if name == STATE:
+        if name == STATE:  # The manifest has no checksum of this file, but says what it must hold.
             return decode_or_none(self.storage.read(path), DatasetState) == self.dataset_state
         expected = self.manifest.files.get(name)
         return expected is not None and stored_checksum(self.storage, path) == expected.checksum
 
     def read(self, name: str) -> bytes:
+        """Read and check a file of the snapshot's folder."""
         data = self.storage.read(f"{self.folder}/{name}")
         expected = self.manifest.files.get(name)
         if data is None or expected is None or checksum_of([data]) != expected.checksum:
@@ -97,26 +102,40 @@ class Snapshot:
         except ValueError:
             raise self._damaged(f"{self.folder}/{name}") from None
 
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """Read the saved tokenizer. The keys are paths such as `tokenizer/tokenizer.json`."""
+        files = {}
+        for name in self.manifest.files:
+            # Callers write files under these names, so none may lead out of their folder.
+            if name.startswith("tokenizer/") and ".." not in name.split("/"):
+                files[name] = self.read(name)
+        return files
+
     def spec(self) -> Spec:
-        """The tokenizer that made the rows."""
+        """Load the tokenizer that made the rows."""
         with tempfile.TemporaryDirectory() as folder:
-            for name in self.manifest.files:
-                if name.startswith("tokenizer/") and ".." not in name.split("/"):
-                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                    Path(folder, name).write_bytes(self.read(name))
-            return Spec.merge(replace(read_files(f"{folder}/tokenizer"), origin=self.manifest.tokenizer.origin))
+            for name, content in self.tokenizer_files().items():
+                path = Path(folder, name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+            files = read_files(f"{folder}/tokenizer")
+            return Spec.merge(replace(files, origin=self.manifest.tokenizer.origin))
 
     def vocabulary(self, ids: list[int] | None = None) -> list[str]:
-        """The token of each id, or of these, as the tokenizer's files write it. An id without one gets an empty one."""
-        known = arrays.view(self._entries["id"])
-        tokens = self._entries["token"]
+        """Return the token of each of these ids, or of all ids, as the tokenizer's files write it.
+
+        A vocabulary may have gaps. An id in one gets an empty string.
+        """
+        known_ids = arrays.view(self._token_table["id"])
         wanted = np.arange(self.manifest.tokenizer.size) if ids is None else np.array(ids, np.int64)
-        places = np.maximum(np.searchsorted(known, wanted, side="right") - 1, 0)
-        found = zip(arrays.take(tokens, places).to_pylist(), known[places] == wanted, strict=True)
-        return [token if is_known else "" for token, is_known in found]
+        rows = np.maximum(np.searchsorted(known_ids, wanted, side="right") - 1, 0)
+        tokens = arrays.take(self._token_table["token"], rows).to_pylist()
+        are_known = known_ids[rows] == wanted
+        return [token if is_known else "" for token, is_known in zip(tokens, are_known, strict=True)]
 
     @cached_property
-    def _entries(self) -> dict[str, pa.Array]:
+    def _token_table(self) -> dict[str, pa.Array]:
+        """The columns `id` and `token` of tokens.parquet, which is sorted by id."""
         import pyarrow.parquet as pq
 
         table = pq.ParquetFile(pa.BufferReader(self.read(TOKENS))).read(["id", "token"], use_threads=False)
@@ -125,7 +144,7 @@ class Snapshot:
     def batches(
         self, columns: list[str] | None = None, parts: Iterable[Part] | None = None
     ) -> Iterator[pa.RecordBatch]:
-        """The rows of all parts, or of these, with all columns, or these."""
+        """Yield the rows in order. By default, all columns of all parts are read."""
         for part in self.manifest.parts if parts is None else parts:
             try:
                 for batch in read_part(self.storage, part, _RUN_AGAIN):
@@ -141,34 +160,23 @@ class Snapshot:
         except (OSError, pa.ArrowException, UnicodeError):
             raise self._damaged(self.data_files[0]) from None
 
-    def require_loadable(self) -> None:
-        """`datasets` would load a part that is cut between two batches without an error."""
-        for name in (STATE, INFO):
-            if not self.has(name):
-                raise self._damaged(f"{self.folder}/{name}")
-        sizes = self.storage.files("parts")
-        for part in self.manifest.parts:
-            if part.path not in sizes or sizes[part.path].size != part.bytes:
-                raise self._damaged(part.path)
+    def files_to_load(self) -> list[Part]:
+        """Return the files that `datasets` needs to open the snapshot's folder."""
+        if not self.has(STATE):
+            raise self._damaged(f"{self.folder}/{STATE}")
+        small_files = {STATE: self.storage.read(f"{self.folder}/{STATE}") or b"", INFO: self.read(INFO)}
+        if not self.manifest.parts:
+            small_files[NO_ROWS] = self.read(NO_ROWS)
+        files = list(self.manifest.parts)
+        for name, content in small_files.items():
+            files.append(Part(f"{self.folder}/{name}", 0, 0, len(content), checksum_of([content])))
+        return files
 
     def _damaged(self, path: str) -> DamagedError:
-        state = decode_or_none(self.storage.read(STATE), OutputState)
+        """Return the error for a file that cannot be read. The cause may be that `gc` has deleted the snapshot."""
+        state = decode_or_none(self.storage.read(STATE), StoreState)
         if state and self.number in state.dropped:
             return SnapshotGoneError(
                 f"Snapshot {self.number} of {self.storage.root} was deleted while it was being read.", "Run again."
             )
         return DamagedError(f"{self.storage.root}/{path} is missing or damaged.", _RUN_AGAIN)
-
-
-def download(snapshot: Snapshot, cache: Storage) -> None:
-    """Only this snapshot's parts are downloaded, and each only once."""
-    present = cache.files("parts")
-    manifest = snapshot.manifest
-    missing = [part for part in manifest.parts if part.path not in present or present[part.path].size != part.bytes]
-    with cache.working(), Progress("downloading", sum(part.bytes for part in missing)) as progress:
-        for part in missing:
-            write(cache, part.path, checked_blocks(snapshot.storage, part, "Run `tokenmill verify`, then a refresh."))
-            progress.advance(part.bytes)
-        for name in (INFO,) if manifest.parts else (INFO, NO_ROWS):
-            write(cache, f"{snapshot.folder}/{name}", snapshot.read(name))
-        write(cache, f"{snapshot.folder}/{STATE}", to_json(snapshot.dataset_state))

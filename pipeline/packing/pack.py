@@ -12,13 +12,14 @@ import pyarrow as pa
 from pipeline.config import PackConfig
 from pipeline.errors import ConfigError, RefusedError, plural
 from pipeline.output.derived import Files
+from pipeline.output.derived.pack_files import SPLITS
 from pipeline.output.manifest import TokenizerInfo, fingerprint_of
 from pipeline.output.recipe import digest
 from pipeline.output.snapshot import TOKENS
-from pipeline.output.state import INFO, STATE, DatasetState
 from pipeline.packing.fim import ROOM, Infiller
 from pipeline.packing.order import Order, WriteTask, arrange, write_tasks
 from pipeline.packing.rows import Packed, Packer
+from pipeline.packing.tokenizer import tokenizer_digest, tokenizer_files
 from pipeline.progress import log
 from pipeline.selection.figures import SelectFigures
 from pipeline.selection.job import DerivedJob
@@ -27,10 +28,7 @@ from pipeline.selection.select import Selection
 from pipeline.selection.spec import SelectionSpec
 from pipeline.stats.sources import ratio
 from pipeline.storage.parts import empty_part
-from pipeline.storage.sealed import to_json
-from pipeline.version import FORMAT_VERSION
 
-_SPLITS = "dataset_dict.json"
 _SETTINGS = ("length", "strategy", "drop_last", "pad", "shuffle", "seed")
 
 
@@ -82,10 +80,11 @@ class PackJob(DerivedJob[PackFigures]):
         self._infiller = Infiller.of(sources, options) if options.fim_rate else None
         keys = (*_SETTINGS, "fim_rate", "fim_spm_rate", "fim_tokens") if self._infiller else _SETTINGS
         layout = {} if options.layout == PackConfig.layout else {"layout": options.layout}
-        return {key: getattr(options, key) for key in keys} | {"pad_id": self._pad_id} | layout
+        settings = {key: getattr(options, key) for key in keys} | layout
+        return settings | {"pad_id": self._pad_id, "tokenizer_digest": tokenizer_digest(self.tokenizer_source())}
 
     def is_entry(self, name: str) -> bool:
-        return name == _SPLITS
+        return name == SPLITS
 
     def write(self, selection: Selection) -> tuple[PackFigures, Files]:
         options = self._options
@@ -99,7 +98,8 @@ class PackJob(DerivedJob[PackFigures]):
             infiller = self._infiller and replace(self._infiller, options=own)
             packers.append(Packer(self.work, blocks, own, self._pad_id, sources.vocabulary_size, infiller))
         done = self.work.map("packing", tasks, partial(_pack, packers), Packed, is_last=True)
-        files: Files = {_SPLITS: to_json({"format_version": FORMAT_VERSION, "splits": selection.splits})}
+        # The files that list these for `datasets` are added when the pack is published.
+        files: Files = dict(tokenizer_files(self.tokenizer_source()))
         figures = PackFigures(
             length=options.length,
             strategy=options.strategy,
@@ -182,8 +182,6 @@ def _add_split(files: Files, name: str, receipts: list[Packed], no_rows: pa.Reco
     data: Files = {f"data-{fingerprint}-{number:05}.arrow": part for number, part in enumerate(parts)}
     data = data or {f"data-{digest(str(no_rows.schema))[:16]}-0.arrow": empty_part(no_rows)}
     files |= {f"{name}/{path}": content for path, content in data.items()}
-    files[f"{name}/{INFO}"] = to_json({"format_version": FORMAT_VERSION})
-    files[f"{name}/{STATE}"] = to_json(DatasetState.of(list(data), fingerprint))
     index = [IndexFile(f"index/{name}-{fingerprint}-{n:05}.index", r.counts["rows"]) for n, r in enumerate(receipts)]
     files |= {entry.path: receipt.index for entry, receipt in zip(index, receipts, strict=True) if receipt.index}
     return index

@@ -1,4 +1,15 @@
-"""What the jobs `select`, `pack` and `export` share: a selection, a folder, and the way from the one to the other."""
+"""The job that `select`, `pack` and `export` have in common: from outputs to a new snapshot of a derived folder.
+
+1. The constructor opens the sources, checks the keys, and computes the *fingerprint*: a hash of the sources' rows and
+   of every setting that decides the result.
+2. `start` is called under the folder's lock. It reads the folder's current result, and names the work folder.
+3. `run` does nothing if the current result has this fingerprint and is complete. Otherwise it selects the documents,
+   has the subclass `write` its files, and reads those once more to check them.
+4. `commit` publishes the files, and deletes the work.
+
+The work folder is named after the fingerprint, so a job that is started again after a kill finds its finished tasks.
+A purge may overtake a job at any time. The job checks for that before its work and again before its commit.
+"""
 
 import uuid
 from abc import ABC, abstractmethod
@@ -13,9 +24,12 @@ from pipeline.jobs import exchange
 from pipeline.jobs.runner import Deferred, Executor, Submission
 from pipeline.jobs.work import Work
 from pipeline.output.derived import WORK, WORK_ORIGINS, DerivedFolder, DerivedManifest, Files, register
+from pipeline.output.derived.garbage import tidy
+from pipeline.output.derived.publish import publish
 from pipeline.output.purged import Purged
 from pipeline.output.purged_in import purged_in_result, records_for
 from pipeline.output.recipe import digest
+from pipeline.output.snapshot import Snapshot
 from pipeline.progress import log
 from pipeline.selection import documents, signatures
 from pipeline.selection.figures import SelectFigures
@@ -37,41 +51,55 @@ F = TypeVar("F", bound=SelectFigures)
 _WORK_REVISION = 3
 
 
+Status = Literal["published", "unchanged", "share_done", "submitted"]
+
+
 class DerivedResult(msgspec.Struct, frozen=True, kw_only=True):
-    """`figures` is the JSON that the folder's tokenmill.json has too. It is empty until the job has committed."""
+    """What `pack` and `export` return. `number`, `path` and `figures` are empty until the job has committed."""
 
     format_version: int = FORMAT_VERSION
     dir: str
+    # The snapshot of the output that the result was made from. In a mix, it is the first source's.
     snapshot: int
+    # The result's own snapshot number in `dir`.
+    number: int | None = None
+    # The folder from which a trainer opens the result. For a pack, that is its snapshot, which later packs leave alone.
+    path: str | None = None
     up_to_date: bool
+    # The same counts as in the folder's tokenmill.json.
     figures: dict[str, Any]
-    status: Literal["published", "unchanged", "share_done", "submitted"]
+    status: Status
     made: int = 0
     submission: Submission | None = None
 
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asks to select, before any snapshot is opened. `keep` results stay in the folder."""
+    """What the user asks to select, before any snapshot is opened.
+
+    `snapshot` is that of `output`. With `keep`, the job ends by deleting all but that many of the folder's snapshots.
+    """
 
     output: str | None
     snapshot: int | None
     select: SelectConfig
     mix: MixConfig
-    keep: int
+    keep: int | None
     pack: PackConfig | None = None
 
     def strategy(self, sources: Sources) -> str | None:
-        """How the documents will be packed, if they will."""
-        if self.pack is None or self.pack.strategy != "auto":
-            return self.pack.strategy if self.pack else None
-        return sources.pack_strategy
+        """Return how the documents will be packed, or None if they will not be."""
+        if self.pack is None:
+            return None
+        return sources.pack_strategy if self.pack.strategy == "auto" else self.pack.strategy
 
 
 class DerivedJob(ABC, Generic[F]):
-    """`trains`: a model is trained on the folder, so it remembers what it holds out."""
+    """The base of the three jobs. A subclass implements `prepare`, `write` and `is_entry`. `F` is its figures' type."""
 
+    # Whether a model is trained on the folder. If so, it remembers what it has held out, and refuses a poor result.
     trains = True
+    # Whether the folder is deleted after the job, so that the outputs need not know of it.
     is_temporary = False
 
     def __init__(self, folder: DerivedFolder[F], request: Request) -> None:
@@ -80,6 +108,7 @@ class DerivedJob(ABC, Generic[F]):
         self._request = request
         self._was_damaged = False
         self._result: tuple[F, Files] | None = None
+        # The folder's current result. It is read here too, so that a wrong folder is refused before it is locked.
         self.before = folder.read()
         self._open_sources()
 
@@ -93,13 +122,13 @@ class DerivedJob(ABC, Generic[F]):
         self.spec = SelectionSpec(sources, request.select, request.mix)
         self.settings = self.prepare() | self.spec.settings()
         self._origins = [source.origin for source in sources.inputs]
-        # The order of the sources counts, and a digest sorts the keys of the settings.
+        # The sources are hashed as a list because their order counts. That of the settings' keys does not.
         inputs = [(origin.name, origin.fingerprint, origin.recipe) for origin in self._origins]
         self.fingerprint = digest([self.folder.kind, inputs, self.settings])[:16]
 
     @abstractmethod
     def prepare(self) -> dict[str, Any]:
-        """Check the job's own keys against `spec`. Returns all of them that decide the files."""
+        """Check the job's own keys against `spec`. Returns those that decide the files, with their values."""
 
     @abstractmethod
     def write(self, selection: Selection) -> tuple[F, Files]:
@@ -107,30 +136,32 @@ class DerivedJob(ABC, Generic[F]):
 
     @abstractmethod
     def is_entry(self, name: str) -> bool:
-        """Whether a reader starts from this file."""
+        """Return whether a reader starts from this file, so that the result does not open while it is missing."""
 
     def warn(self, figures: F) -> None:
-        """Of what the figures show that the user may not expect."""
+        """Log a warning for anything in the figures that the user may not expect."""
         for each_filter in self.spec.filters:
             each_filter.warn(figures)
         warn_of_split(figures, self.spec.options)
 
     def start(self) -> Self:
-        """Under the lock. The folder may have changed while the job waited for that."""
+        """Prepare to run. This is called under the lock, and the folder may have changed since the constructor."""
         self.before = self.folder.read()
-        places = [source.snapshot.storage for source in self.spec.sources.inputs]
+        outputs = [source.snapshot.storage for source in self.spec.sources.inputs]
         self._holdout_ledger = None
         if self.trains:
-            self._holdout_ledger = HoldoutLedger.of(self.before or self.folder.last_whole(), self.spec.options)
-        # Tasks are cut by these sizes, so the files of a run with others are of no use.
+            self._holdout_ledger = HoldoutLedger.of(self.before, self.spec.options)
+        # These sizes decide how tasks are cut, so work that was done with other sizes cannot be resumed.
         sizes = [documents.WINDOW, exchange.FAN_OUT, exchange.BAND, exchange.PASS_BYTES]
         ledger_file = self._holdout_ledger and self._holdout_ledger.file
         layout = digest([self.fingerprint, __version__, _WORK_REVISION, sizes, ledger_file])[:16]
-        self.work = Work(self.storage, f"{WORK}/{layout}", fork=all(p.folder for p in (self.storage, *places)))
-        # No receipt of an earlier attempt may vouch for a file.
+        # Workers may be forked only if no bucket is in use, because s3fs does not survive a fork.
+        all_on_disk = all(storage.folder for storage in (self.storage, *outputs))
+        self.work = Work(self.storage, f"{WORK}/{layout}", fork=all_on_disk)
+        # The final check gets a new folder each time, or an earlier attempt's receipts would vouch for the files.
         self._check_folder = f"{self.work.folder}/{uuid.uuid4().hex}"
-        for place in places:
-            self._register_with(place)
+        for output in outputs:
+            self._register_with(output)
         return self
 
     def _register_with(self, output: Storage) -> None:
@@ -180,7 +211,10 @@ class DerivedJob(ABC, Generic[F]):
             refuse_shrinking(selection, self.before.figures)
 
     def plan_again(self, cause: OutdatedPlanError) -> None:
-        """One damaged file costs its task. After a second, none is trusted."""
+        """Start again, after a source's snapshot was deleted or a work file was found damaged.
+
+        The first damaged file costs only its task, which runs again. After a second, no work file is trusted.
+        """
         if isinstance(cause, SnapshotGoneError):
             self.folder.clear_work(self.work.folder)
             self._open_sources()
@@ -194,38 +228,58 @@ class DerivedJob(ABC, Generic[F]):
         self.start()
 
     def commit(self, made: int) -> DerivedResult:
+        """Publish the result if there is a new one, and clean up. `made` counts the tasks that were run."""
         self._require_unpurged()
-        manifest = self.before
-        if self._result:
-            first = self._origins[0]
-            new = DerivedManifest(
-                kind=self.folder.kind,
-                output=first.output,
-                snapshot=first.snapshot,
-                snapshot_fingerprint=first.fingerprint,
-                fingerprint=self.fingerprint,
-                sources=self._origins,
-                settings=self.settings,
-                figures=self._result[0],
-            )
-            manifest = self.folder.publish(self.before, new, self._result[1], self.is_entry)
-        assert manifest is not None
+        if self._result is None:
+            assert self.before is not None
+            manifest = self.before
+        else:
+            figures, files = self._result
+            manifest = publish(self.folder, self.before, self._draft_manifest(figures), files, self.is_entry)
+
         records = records_for(self.storage, {origin.name: origin.location for origin in self._origins})
-        self.folder.tidy(
-            manifest, self._request.keep, lambda old: not any(purged_in_result(self.storage, old, records))
-        )
+
+        def holds_nothing_purged(earlier: DerivedManifest[Any]) -> bool:
+            return not any(purged_in_result(self.storage, earlier, records))
+
+        tidy(self.folder, manifest, self._request.keep, holds_nothing_purged)
         self.warn(manifest.figures)
-        return self._outcome("published" if self._result else "unchanged", manifest.figures, made)
+        outcome = self._outcome("unchanged" if self._result is None else "published", manifest.figures, made)
+        path = self.folder.path_of(manifest.number) if self.folder.keeps_every_snapshot else self.folder.root
+        return msgspec.structs.replace(outcome, number=manifest.number, path=path)
+
+    def _draft_manifest(self, figures: F) -> DerivedManifest[F]:
+        """Return the new result's manifest, without the number and the files, which `publish` fills in."""
+        first = self._origins[0]
+        return DerivedManifest(
+            kind=self.folder.kind,
+            output=first.output,
+            snapshot=first.snapshot,
+            snapshot_fingerprint=first.fingerprint,
+            fingerprint=self.fingerprint,
+            sources=self._origins,
+            tokenizer=self.tokenizer_source().manifest.tokenizer.origin,
+            settings=self.settings,
+            figures=figures,
+        )
+
+    def tokenizer_source(self) -> Snapshot:
+        """Return the source whose tokenizer stands for all.
+
+        The sources of a mix have one vocabulary. So if a chat template made the rows of one, that one is chosen.
+        """
+        snapshots = [source.snapshot for source in self.spec.sources.inputs]
+        templated = [snapshot for snapshot in snapshots if snapshot.manifest.recipe.entries.get("chat.template")]
+        return (templated or snapshots)[0]
 
     def unfinished(self, deferred: Deferred) -> DerivedResult:
+        """Return the result of a process that leaves the commit to another."""
         self._require_unpurged()
         return msgspec.structs.replace(
             self._outcome(deferred.status, {}, deferred.made), submission=deferred.submission
         )
 
-    def _outcome(
-        self, status: Literal["published", "unchanged", "share_done", "submitted"], figures: object, made: int
-    ) -> DerivedResult:
+    def _outcome(self, status: Status, figures: object, made: int) -> DerivedResult:
         return DerivedResult(
             dir=self.storage.root,
             snapshot=self._origins[0].snapshot,

@@ -1,69 +1,80 @@
-"""One row of a pack, with the document behind each piece. It reads one file of rows and one of the index."""
+"""Show one row of a pack, with the document behind each of its pieces.
+
+A packed row holds pieces of several documents, and no trace of where they came from. That is in the pack's `index/`,
+which has one file for each task that wrote rows, and one entry for each piece. The manifest says how many rows each
+index file covers. So showing a row reads just one file of the index, and usually one file of rows.
+
+The ids are decoded with the output that the pack was made from. If that cannot be found, they are shown as numbers.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from pipeline import arrays
-from pipeline.config import MARKER
 from pipeline.errors import ConfigError, DamagedError, plural
-from pipeline.output.derived import DerivedManifest, Origin, find_outputs, read_manifest
-from pipeline.output.output import Marker, Output
+from pipeline.output.derived import DerivedFolder, DerivedManifest, Origin, find_outputs
+from pipeline.output.derived.pack_files import data_files
+from pipeline.output.output import Output
 from pipeline.output.snapshot import Snapshot
 from pipeline.packing.layouts import unpack
 from pipeline.packing.pack import PackFigures
 from pipeline.progress import log
 from pipeline.showing.shown import Decoder, Document, ShowResult
 from pipeline.storage.parts import read_part
-from pipeline.storage.places import open_storage
-from pipeline.storage.sealed import decode_or_none
 from pipeline.storage.storage import Storage
 
-_PACK_AGAIN = "Delete the folder, and run `pack` again."
+_PACK_AGAIN = "Run `tokenmill verify` on the pack, and then `pack` again."
+# One row of an Arrow table, by column.
+Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Pack:
+    """One snapshot of a pack."""
+
     storage: Storage
-    record: DerivedManifest[PackFigures]
+    manifest: DerivedManifest[PackFigures]
+
+    @staticmethod
+    def is_at(location: str) -> bool:
+        folder = DerivedFolder.open(location, "output.dir")
+        return folder is not None and folder.kind == "pack"
 
     @classmethod
-    def open(cls, location: str) -> "Pack":
-        storage = open_storage(location, "pack.dir")
-        marker = decode_or_none(storage.read(MARKER), Marker)
-        record = read_manifest(storage, PackFigures) if marker and marker.kind == "pack" else None
-        if record is None:
-            raise ConfigError(f"{storage.root} is not a pack.", "Give the pack.dir of an earlier `tokenmill pack`.")
-        if record.pending is not None:
-            raise DamagedError(f"The last `pack` into {storage.root} has not finished.", "Run it again.")
-        return cls(storage, record)
+    def open(cls, location: str, key: str, snapshot: int | None) -> "Pack":
+        """Open a snapshot of the pack that the config key `key` names. By default it is the current one."""
+        folder = DerivedFolder(location, "pack", PackFigures, key)
+        if not cls.is_at(location):
+            folder.refuse_snapshot_folder(can_choose=True)
+            raise ConfigError(f"{folder.root} is not a pack.", "Give the pack.dir of an earlier `tokenmill pack`.")
+        manifest = folder.manifest(folder.choose(snapshot))
+        if manifest.pending is not None:
+            raise DamagedError(f"The last `pack` into {folder.root} has not finished.", "Run it again.")
+        return cls(folder.storage, manifest)
 
-    def show(self, split: str, number: int, output: str | None) -> ShowResult:
-        splits = self.record.figures.splits
-        origins = self.record.sources
-        if split not in splits:
-            raise ConfigError(f"{self.storage.root} has no split {split}.", f"It has: {', '.join(splits)}.")
-        if number >= splits[split].rows:
-            raise ConfigError(
-                f"show.index={number} is past the end: {split} has {plural(splits[split].rows, 'row')}.",
-                "Rows count from 0.",
-            )
-        columns, pieces = self._row(split, number)
+    def show(self, split: str, row_number: int, output_dir: str | None) -> ShowResult:
+        """Return a row as its pieces. `output_dir` is where the user says that the pack's output is now."""
+        self._require_row(split, row_number)
+        columns, index_entries = self._read_row(split, row_number)
         row = unpack(columns)
         borders = arrays.offsets_of(row.lengths).tolist()
-        decoder = self._decoder(output)
+        decoder = self._decoder(output_dir)
+        is_mix = "mix" in self.manifest.settings
         documents = []
-        for piece, start, end in zip(pieces or [{}] * len(borders), borders, borders[1:], strict=False):
+        for number, (start, end) in enumerate(pairwise(borders)):
+            entry = index_entries[number] if index_entries else {}
             document = Document(
-                source=piece.get("source"),
-                row=piece.get("row"),
-                id=piece.get("id"),
+                source=entry.get("source"),
+                row=entry.get("row"),
+                id=entry.get("id"),
                 input_ids=row.ids[start:end],
                 assistant_masks=row.masks and row.masks[start:end],
-                name=origins[piece["origin"]].name if "mix" in self.record.settings and piece else None,
-                start=piece.get("start"),
+                name=self.manifest.sources[entry["origin"]].name if is_mix and entry else None,
+                start=entry.get("start"),
                 position=start,
             )
             if row.pair_parts:
@@ -71,54 +82,65 @@ class Pack:
             documents.append(decoder.fill_in(document) if decoder else document)
         return ShowResult(
             dir=self.storage.root,
-            snapshot=self.record.snapshot,
+            snapshot=self.manifest.number,
             split=split,
-            index=number,
+            index=row_number,
             padding=len(row.ids) - borders[-1],
             documents=documents,
         )
 
-    def _row(self, split: str, number: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The row, and what the index says of its pieces."""
-        index = self.record.figures.index.get(split, [])
-        data = sorted(path for path in self.record.files if path.startswith(f"{split}/") and path.endswith(".arrow"))
-        if not index:
-            log.warning("%s has no index of its documents; a pack into a new folder gets one", self.storage.root)
-            return self._nth(data, number), []
-        firsts = arrays.offsets_of([file.rows for file in index])
-        task = int(np.searchsorted(firsts, number, side="right")) - 1
-        own = number - int(firsts[task])
-        pieces = [
-            piece
-            for batch in read_part(self.storage, self.record.part(index[task].path), _PACK_AGAIN)
-            for piece in arrays.take(batch, np.flatnonzero(arrays.view(batch["packed_row"]) == own)).to_pylist()
-        ]
-        # A task writes a second file of rows only after a gigabyte.
-        return self._nth([data[task]], own) if len(data) == len(index) else self._nth(data, number), pieces
+    def _require_row(self, split: str, row_number: int) -> None:
+        splits = self.manifest.figures.splits
+        if split not in splits:
+            raise ConfigError(f"{self.storage.root} has no split {split}.", f"It has: {', '.join(splits)}.")
+        if row_number >= splits[split].rows:
+            raise ConfigError(
+                f"show.index={row_number} is past the end: {split} has {plural(splits[split].rows, 'row')}.",
+                "Rows count from 0.",
+            )
 
-    def _nth(self, files: list[str], number: int) -> dict[str, Any]:
+    def _read_row(self, split: str, row_number: int) -> tuple[Record, list[Record]]:
+        """Return a row, and the index entries of its pieces. A pack of the first release has no index."""
+        index_files = self.manifest.figures.index.get(split, [])
+        row_files = data_files(self.manifest)[split]
+        if not index_files:
+            log.warning("%s has no index of its documents; a new pack gets one", self.storage.root)
+            return self._nth_row(row_files, row_number), []
+        first_rows = arrays.offsets_of([file.rows for file in index_files])
+        task = int(np.searchsorted(first_rows, row_number, side="right")) - 1
+        row_in_task = row_number - int(first_rows[task])
+        entries = []
+        for batch in read_part(self.storage, self.manifest.part(index_files[task].path), _PACK_AGAIN):
+            matching = np.flatnonzero(arrays.view(batch["packed_row"]) == row_in_task)
+            entries += arrays.take(batch, matching).to_pylist()
+        # A task writes a second file of rows only after a gigabyte. If none did, files of rows and of the index match.
+        if len(row_files) == len(index_files):
+            return self._nth_row([row_files[task]], row_in_task), entries
+        return self._nth_row(row_files, row_number), entries
+
+    def _nth_row(self, files: list[str], number: int) -> Record:
         for path in files:
-            for batch in read_part(self.storage, self.record.part(path), _PACK_AGAIN):
+            for batch in read_part(self.storage, self.manifest.part(path), _PACK_AGAIN):
                 if number < len(batch):
                     return dict(batch.slice(number, 1).to_pylist()[0])
                 number -= len(batch)
-        raise DamagedError(f"{self.storage.root} has fewer rows than its record says.", _PACK_AGAIN)
+        raise DamagedError(f"{self.storage.root} has fewer rows than its manifest says.", _PACK_AGAIN)
 
-    def _decoder(self, given: str | None) -> Decoder | None:
-        """All sources have one tokenizer."""
-        for origin in self.record.sources:
-            for output in find_outputs(self.storage, origin, given):
+    def _decoder(self, output_dir: str | None) -> Decoder | None:
+        """Find a decoder in any of the pack's outputs, since all of them have one vocabulary."""
+        for origin in self.manifest.sources:
+            for output in find_outputs(self.storage, origin, output_dir):
                 if decoder := _decoder_in(output, origin):
                     return decoder
         log.warning(
             "%s no longer has the pack's tokenizer, so only ids are shown; if it has moved, give it as output.dir",
-            given or self.record.output,
+            output_dir or self.manifest.output,
         )
         return None
 
 
 def _decoder_in(output: Output, origin: Origin) -> Decoder | None:
-    """Every snapshot with the origin's recipe has its tokenizer."""
+    """The origin's snapshot may be gone, but every snapshot with the same recipe has the same tokenizer."""
     for number in reversed(output.snapshots(output.head())):
         with suppress(DamagedError):
             snapshot = Snapshot.open(output.storage, number)

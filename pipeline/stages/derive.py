@@ -1,6 +1,5 @@
 """The commands that choose among the documents of outputs, and write a folder of their own."""
 
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -73,7 +72,7 @@ def _request(config: Config, pack: PackConfig | None) -> Request:
             f"snapshot={config.snapshot} does not say which source of the mix it is for.",
             "Give it as mix.sources.NAME.snapshot.",
         )
-    keep = sys.maxsize if config.gc.dry_run or config.purge.dry_run else config.gc.keep
+    keep = None if config.gc.dry_run or config.purge.dry_run else config.gc.keep
     return Request(config.output.dir, config.snapshot, config.select, config.mix, keep, pack)
 
 

@@ -29,12 +29,17 @@ from pipeline.storage.storage import write
 
 
 def show(config: Config) -> ShowResult:
-    """With `show.index` it reads `pack.dir`, and otherwise `output.dir`."""
+    """Print documents of an output or, with `show.index`, one row of a pack. `output.dir` may name the pack too."""
     check(config)
     options = config.show
+    root = config.output.dir
+    is_pack = bool(root) and Pack.is_at(str(root))
+    if options.index is not None and is_pack:
+        return Pack.open(str(root), "output.dir", config.snapshot).show(options.split, options.index, None)
     if options.index is not None:
-        return Pack.open(required(config.pack.dir, "pack.dir")).show(options.split, options.index, config.output.dir)
-    if config.pack.dir and not config.output.dir:
+        pack = Pack.open(required(config.pack.dir, "pack.dir"), "pack.dir", config.snapshot)
+        return pack.show(options.split, options.index, root)
+    if is_pack or (config.pack.dir and not root):
         raise ConfigError("show.index is not set.", "Add the number of a packed row, such as show.index=0.")
     snapshot = Output(config.output.dir).snapshot(config.snapshot)
     decoder = Decoder.of(snapshot)
@@ -77,7 +82,7 @@ def compare(config: Config) -> Comparison:
         raise ConfigError("There is nothing to compare.", "Name the outputs: tokenmill compare OUT1 OUT2")
     by = config.compare.by
     page = config.compare.report
-    rows = [_figures(Output(root).snapshot(), by) for root in roots]
+    rows = [_figures(Output(root, "compare.dirs").snapshot(), by) for root in roots]
     if len({row.text_bytes for row in rows}) > 1:
         log.warning("these outputs hold different text, so their token counts are not comparable")
     if page:

@@ -1,42 +1,61 @@
-"""The commands that check an output, or delete from it."""
+"""The commands that look after a folder's snapshots: `gc`, `pin`, `unpin` and `verify`.
+
+Each works on an output, a pack, an export or a selection. `folders.py` says how those are chosen from the keys, and
+`output/store.py` how snapshots are kept and deleted.
+"""
+
+from typing import Any
 
 import msgspec
 
 from pipeline.config import Config
 from pipeline.config.checks import check
-from pipeline.errors import ConfigError, DamagedError
+from pipeline.errors import DamagedError
 from pipeline.jobs.executors.local import alone
 from pipeline.jobs.executors.slurm import old_logs
 from pipeline.jobs.runner import Deferred
 from pipeline.jobs.scan import Scanner
-from pipeline.maintenance.gc import delete_garbage, delete_others, find_garbage, set_pin
-from pipeline.maintenance.verify import damaged_files, find_faults, purged_documents
-from pipeline.output.derived import DAMAGE_MARK, read_manifest
+from pipeline.maintenance.gc import delete_others, find_garbage
+from pipeline.maintenance.verify import Fault, faults_of_derived, faults_of_output, purged_documents
+from pipeline.output.derived import DerivedFolder
+from pipeline.output.derived import garbage as derived_garbage
 from pipeline.output.output import Output
-from pipeline.output.snapshot import PIN, snapshot_folder
 from pipeline.progress import log
+from pipeline.stages.folders import Folder, open_folders
 from pipeline.stages.results import GcResult, PinResult, VerifyResult
-from pipeline.storage.places import open_storage
-from pipeline.storage.storage import Storage, write
+from pipeline.storage.storage import write
 
 
 def gc(config: Config) -> GcResult:
-    """Keep the last `gc.keep` snapshots, the pinned ones, and parts finished since the last publish."""
+    """Delete old snapshots, and the files that only they need, from every folder that the config names.
+
+    The last `gc.keep` snapshots stay, and so do the pinned ones and the work of a run that has not committed yet.
+    """
     check(config)
-    output = Output(config.output.dir)
-    output.published_head()
-    storage = output.storage
     dry_run = config.gc.dry_run or config.purge.dry_run
+    folders = open_folders(config, takes_snapshot=False)
+    first, *others = [_collect(folder, config.gc.snapshots_to_keep, dry_run=dry_run) for folder in folders]
+    return msgspec.structs.replace(first, others=others)
+
+
+def _collect(folder: Folder, keep: int, *, dry_run: bool) -> GcResult:
+    folder.published_head()  # This refuses a wrong path before the lock file is created there.
+    storage = folder.storage
     with alone(storage), storage.working():
-        head = output.head()
-        garbage = find_garbage(output, head, config.gc.keep)
-        logs = old_logs(storage, config.gc.keep)
+        if isinstance(folder, DerivedFolder) and not dry_run:
+            folder.upgrade()
+        head = folder.head()
+        if isinstance(folder, DerivedFolder):
+            garbage = derived_garbage.find_garbage(folder, head, folder.retained(head, keep))
+        else:
+            garbage = find_garbage(folder, head, keep)
+        logs = old_logs(storage, keep)
         if not dry_run:
-            delete_garbage(output, head, garbage)
+            folder.delete(head, garbage)
             delete_others(storage, logs)
     files = garbage.files | logs
     return GcResult(
-        output=output.root,
+        output=folder.root,
         dry_run=dry_run,
         kept=garbage.kept,
         dropped=garbage.dropped,
@@ -46,112 +65,118 @@ def gc(config: Config) -> GcResult:
 
 
 def pin(config: Config) -> PinResult:
-    """Keep a snapshot, the current one unless `snapshot` names another, from `gc`."""
-    output, number = _chosen(config)
-    with output.storage.working():
-        set_pin(output, number)
-    return PinResult(output=output.root, snapshot=number, pinned=True)
+    """Keep a snapshot from `gc`. Without the key `snapshot`, it is the current one."""
+    folder, number = _snapshot_to_mark(config)
+    with folder.storage.working():
+        folder.pin(number)
+    return PinResult(output=folder.root, snapshot=number, pinned=True, path=folder.path_of(number))
 
 
 def unpin(config: Config) -> PinResult:
-    output, number = _chosen(config)
-    output.storage.delete([f"{snapshot_folder(number)}/{PIN}"])
-    return PinResult(output=output.root, snapshot=number, pinned=False)
+    """Let `gc` delete a pinned snapshot again."""
+    folder, number = _snapshot_to_mark(config)
+    folder.unpin(number)
+    return PinResult(output=folder.root, snapshot=number, pinned=False, path=folder.path_of(number))
 
 
-def _chosen(config: Config) -> tuple[Output, int]:
-    """A pinned snapshot need not be readable."""
+def _snapshot_to_mark(config: Config) -> tuple[Folder, int]:
     check(config)
-    output = Output(config.output.dir)
+    folder, *others = open_folders(config, takes_snapshot=True)
+    for other in others:
+        log.warning("this is about %s only; for a snapshot of %s, give %s alone", folder.root, other.root, other.key)
     number = config.snapshot
-    return output, number if number and output.is_pinned(number) else output.snapshot(number).number
+    if number is not None and folder.is_pinned(number):
+        return folder, number  # It must be possible to unpin a snapshot that can no longer be read.
+    return folder, folder.choose(number)
 
 
 def verify(config: Config) -> VerifyResult:
-    """Damage does not raise: see `ok`. Beside an output, a pack or an export that is not made yet is passed over."""
+    """Read a snapshot of every folder that the config names, and mark what is damaged for the next run.
+
+    Damage raises no error. It is reported in the result's `ok` and `problems`.
+    """
     check(config)
+    first, *others = open_folders(config, takes_snapshot=True)
     try:
-        return _verify(config)
-    except Deferred:
+        other_results = [_verify_folder(folder, None, config) for folder in others]
+        result = _verify_folder(first, config.snapshot, config)
+    except Deferred:  # With `task.index`, this process has read its share, and others have not yet read theirs.
+        return VerifyResult(output=first.root, snapshot=0, ok=True, problems=[], remedy=None, is_share=True)
+    return _combine(result, other_results) if others else result
+
+
+def _verify_folder(folder: Folder, number: int | None, config: Config) -> VerifyResult:
+    try:
+        if isinstance(folder, DerivedFolder):
+            return _verify_derived(folder, number, config)
+        return _verify_output(folder, number, config)
+    except DamagedError as error:  # The state file or the manifest cannot be read, so nothing else can be checked.
+        kind = folder.kind if isinstance(folder, DerivedFolder) else "output"
         return VerifyResult(
-            output=config.output.dir or "", snapshot=0, ok=True, problems=[], remedy=None, is_share=True
+            output=folder.root, kind=kind, snapshot=number or 0, ok=False, problems=[error.message], remedy=error.remedy
         )
 
 
-def _verify(config: Config) -> VerifyResult:
-    root = config.output.dir
-    folders = list(filter(None, [config.pack.dir, config.export.dir, config.select.dir]))
-    given = {"output": root or ""} | {name: source.dir or "" for name, source in config.mix.sources.items()}
-    derived = list(filter(None, (_verify_derived(folder, given, config) for folder in folders)))
-    if root or not folders:
-        first = (root and _verify_derived(root, given | {"output": ""}, config)) or _verify_output(Output(root), config)
-    elif len(derived) < len(folders):
-        raise ConfigError(f"There is no pack or export in {' or '.join(folders)}.", "Check the path.")
-    else:
-        first = derived.pop(0)
-    if not derived:
-        return first
-    faulty = [result for result in (first, *derived) if not result.ok]
-    return msgspec.structs.replace(
-        first,
-        ok=not faulty,
-        others=[result.output for result in derived],
-        problems=[f"{result.output}: {problem}" for result in faulty for problem in result.problems],
-        remedy=" ".join(result.remedy for result in faulty if result.remedy) or None,
-    )
-
-
-def _verify_derived(folder: str, given: dict[str, str], config: Config) -> VerifyResult | None:
-    storage = open_storage(folder)
-    try:
-        record = read_manifest(storage, dict)
-    except DamagedError as error:
-        return VerifyResult(output=storage.root, snapshot=0, ok=False, problems=[error.message], remedy=error.remedy)
-    if record is None:
-        return None
-    damage = list(damaged_files(Scanner.of(storage, config), record))
-    problems = [*damage, *purged_documents(storage, record, given)]
-    if damage:
-        _mark(storage, {DAMAGE_MARK})
-    return VerifyResult(
-        output=storage.root,
-        kind=record.kind,
-        snapshot=record.snapshot,
-        ok=not problems,
-        parts=len(record.files),
-        problems=problems,
-        remedy=f"To make {storage.root} anew, run `{record.kind}` again." if problems else None,
-    )
-
-
-def _verify_output(output: Output, config: Config) -> VerifyResult:
-    """What is damaged gets a mark, so that the next run remakes it."""
-    number = config.snapshot
-    try:
-        snapshot = output.snapshot(number)
-    except DamagedError as error:
-        return VerifyResult(
-            output=output.root, snapshot=number or 0, ok=False, problems=[error.message], remedy=error.remedy
-        )
-    faults = list(find_faults(output, snapshot, Scanner.of(output.storage, config)))
+def _verify_output(output: Output, number: int | None, config: Config) -> VerifyResult:
+    snapshot = output.snapshot(number)
+    faults = list(faults_of_output(output, snapshot, Scanner.of(output.storage, config)))
+    _write_marks(output, faults)
     manifest = snapshot.manifest
-    _mark(output.storage, {fault.mark for fault in faults if fault.mark})
     return VerifyResult(
         output=output.root,
-        snapshot=manifest.snapshot,
+        snapshot=snapshot.number,
         ok=not faults,
         parts=len(manifest.parts),
         documents=manifest.documents,
         tokens=manifest.tokens,
         problems=[fault.message for fault in faults],
-        remedy="The next run remakes what its corpus still has." if faults else None,
+        remedy="The next run makes the damaged files again, as far as the corpus still has their text."
+        if faults
+        else None,
     )
 
 
-def _mark(storage: Storage, marks: set[str]) -> None:
+def _verify_derived(folder: DerivedFolder[Any], number: int | None, config: Config) -> VerifyResult:
+    manifest = folder.manifest(folder.choose(number))
+    faults = list(faults_of_derived(folder, manifest, Scanner.of(folder.storage, config)))
+    _write_marks(folder, faults)
+    # The folder's outputs may have moved. These keys say where to, unless `output.dir` names the folder itself.
+    locations = {name: source.dir or "" for name, source in config.mix.sources.items()}
+    if folder.key != "output.dir":
+        locations.setdefault("output", config.output.dir or "")
+    problems = [*(fault.message for fault in faults), *purged_documents(folder, manifest, locations)]
+    return VerifyResult(
+        output=folder.root,
+        kind=folder.kind,
+        snapshot=manifest.number,
+        ok=not problems,
+        parts=len(manifest.files),
+        problems=problems,
+        remedy=f"To make {folder.root} anew, run `{folder.kind}` again." if problems else None,
+    )
+
+
+def _write_marks(folder: Folder, faults: list[Fault]) -> None:
     try:
-        for mark in marks:
-            with storage.working():
-                write(storage, mark, b"")
-    except OSError as error:
+        for mark in {fault.mark for fault in faults if fault.mark}:
+            with folder.storage.working():
+                write(folder.storage, mark, b"")
+    except OSError as error:  # A read-only folder can still be verified.
         log.warning("the damage could not be marked for the next run: %s", error.strerror)
+
+
+def _combine(first: VerifyResult, others: list[VerifyResult]) -> VerifyResult:
+    """Return one result for several folders. Each problem is prefixed with its folder."""
+    problems = []
+    remedies = []
+    for result in (first, *others):
+        problems += [f"{result.output}: {problem}" for problem in result.problems]
+        if result.remedy:
+            remedies.append(result.remedy)
+    return msgspec.structs.replace(
+        first,
+        ok=not problems,
+        others=[result.output for result in others],
+        problems=problems,
+        remedy=" ".join(remedies) or None,
+    )

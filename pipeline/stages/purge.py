@@ -9,7 +9,7 @@ from pipeline.errors import BusyError, ConfigError, DamagedError, RefusedError, 
 from pipeline.jobs.executors.local import alone
 from pipeline.jobs.executors.slurm import old_logs
 from pipeline.jobs.scan import Scanner
-from pipeline.maintenance.gc import delete_garbage, delete_others
+from pipeline.maintenance.gc import delete_others
 from pipeline.maintenance.purge import PurgeScan, derived_holders, is_ours, leftovers_among
 from pipeline.output.output import Output
 from pipeline.output.purged import Purged
@@ -96,7 +96,7 @@ def _sweep(found: PurgeScan, config: Config, ids: list[str], made: int, *, dry_r
     present = storage.files()
     others = leftovers_among(present) | old_logs(storage, 0)
     if not dry_run:
-        delete_garbage(output, found.head, garbage)
+        output.delete(found.head, garbage)
         delete_others(storage, [*others, SUMS])
     files = garbage.files | others
     removed = set(purged.removed)

@@ -55,7 +55,7 @@ class PlanResult(_Result, frozen=True, kw_only=True):
 
 
 class VerifyResult(_Result, frozen=True, kw_only=True):
-    """For a pack or an export, `snapshot` is the one that it was made from, and `parts` counts its files.
+    """`snapshot` is the one that was read. For a pack, an export or a selection, `parts` counts its files.
 
     `others` has the further folders that were checked. Their problems are among these.
     """
@@ -74,12 +74,15 @@ class VerifyResult(_Result, frozen=True, kw_only=True):
 
 
 class GcResult(_Result, frozen=True, kw_only=True):
+    """What `gc` deleted from the folder `output`. If it was given further folders, `others` has a result for each."""
+
     output: str
     dry_run: bool
     kept: list[int]
     dropped: list[int]
     files: list[str]
     bytes: int
+    others: "list[GcResult]" = msgspec.field(default_factory=list)
 
 
 class PurgeResult(_Result, frozen=True, kw_only=True):
@@ -109,9 +112,12 @@ class PurgeResult(_Result, frozen=True, kw_only=True):
 
 
 class PinResult(_Result, frozen=True, kw_only=True):
+    """`path` is the snapshot's folder, which a trainer can open for as long as the snapshot is pinned."""
+
     output: str
     snapshot: int
     pinned: bool
+    path: str
 
 
 class Comparison(_Result, frozen=True, kw_only=True):

@@ -30,6 +30,8 @@ _SWITCHED_PATHS = f"{_SWITCH}/paths"
 def switch_files(storage: Storage, folder: Path, sources: dict[str, str], obsolete: Collection[str]) -> bool:
     """Do `Storage.replace_together` for a storage whose files lie in `folder`."""
     _restore_plain_files(storage, folder)
+    if not sources and not obsolete:
+        return True
     switch = folder / _SWITCH
     # Step 2 comes first, so that nothing is copied on a disk that has no symbolic links.
     try:

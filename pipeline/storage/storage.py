@@ -97,7 +97,8 @@ class Storage(Protocol):
     def replace_together(self, sources: dict[str, str], obsolete: Collection[str]) -> bool:
         """Do `copy_many(sources)` and `delete(obsolete)` as one atomic step.
 
-        Returns False, and changes nothing, if this storage cannot do that.
+        Returns False, and changes nothing, if this storage cannot do that. With no paths, it only cleans up after an
+        earlier call that was killed.
         """
 
     def delete(self, paths: Iterable[str]) -> None:

@@ -25,7 +25,8 @@ from pipeline.output.manifest import (
     fingerprint_of,
 )
 from pipeline.output.output import Output
-from pipeline.output.publish import describe_file, is_whole, mend_copies, next_number, publish
+from pipeline.output.padding import padded
+from pipeline.output.publish import describe_file, is_whole, mend_copies, publish
 from pipeline.output.receipts import damage_path, owner_of
 from pipeline.output.snapshot import NO_ROWS, REJECTS, REPORT, SOURCES, STATS, TOKENS, VALIDATION, Snapshot
 from pipeline.output.state import INFO, Head
@@ -154,10 +155,10 @@ class Commit:
             **self._tokenizer_files,
             **({} if gathered.parts else {NO_ROWS: self._no_rows()}),
         }
-        staged = {name: stage(storage, content) for name, content in contents.items()}
+        number, replaces = self.output.next_number(self.head)
+        staged = {name: stage(storage, padded(name, content, number)) for name, content in contents.items()}
         staged[REJECTS] = stage(storage, chain.from_iterable(map(self._rejects_in, gathered.rejects)))
         scales = {shard.source: unit.scale for unit in self.tracker.units for shard in unit.shards}
-        number, replaces = next_number(self.output, self.head)
         manifest = Manifest(
             snapshot=number,
             previous=self.head.current,

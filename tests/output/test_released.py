@@ -1,5 +1,6 @@
 """What earlier releases stored. The fixtures were written by them, and must never be written again."""
 
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -12,6 +13,7 @@ import pipeline
 from pipeline.corpus.formats import FORMATS
 from pipeline.encoders.text import TextEncoder
 from pipeline.errors import RefusedError
+from tests.support.crashes import crash_at
 from tests.support.mill import Mill, contents, read_table
 from tests.support.needs import ROOT
 
@@ -229,3 +231,76 @@ def test_a_raised_revision_makes_its_units_again(mill, monkeypatch, what):
         monkeypatch.setattr(TextEncoder, "revision", 9)
     assert mill.run().made == (1 if what == "reader" else 2)
     assert mill.run().status == "unchanged"
+
+
+def split_rows(folder):
+    return {name: split.to_list() for name, split in datasets.load_from_disk(folder).items()}
+
+
+def first_result_of_the_format_2_pack():
+    """The rows of each split, read from the files that the old manifest names."""
+    files = json.loads((ROOT / "tests/fixtures/format-2/pack/manifests/000001.json").read_text())["files"]
+    paths = {name.partition("/")[0]: name for name in files if name.endswith(".arrow")}
+    return {
+        split: datasets.Dataset.from_file(str(ROOT / "tests/fixtures/format-2/pack" / path)).to_list()
+        for split, path in paths.items()
+    }
+
+
+def test_the_results_of_a_format_2_pack_are_read_without_a_write_and_become_snapshots(released):
+    mill = released("masked")
+    alone = {"output__dir": None, "pack__dir": "pack"}
+    first, second = first_result_of_the_format_2_pack(), split_rows("pack")
+    before = contents(mill.folder / "pack")
+    assert mill.verify(snapshot=1, **alone).ok
+    shown = mill.show(snapshot=1, show__index=0, **alone).documents
+    assert [id for piece in shown for id in piece.input_ids] == first["train"][0]["input_ids"]
+    assert mill.gc(gc__keep=1, gc__dry_run=True, **alone).dropped == [1]
+    assert contents(mill.folder / "pack") == before
+
+    assert mill.pack(pack__dir="pack", **FORMAT_2_SPLIT).number == 3
+    assert split_rows("pack/snapshots/000001") == first
+    assert split_rows("pack/snapshots/000002") == second == split_rows("pack")
+    assert json.loads((mill.folder / "pack/tokenmill.json").read_text())["format_version"] == 3
+    assert not (mill.folder / "pack/manifests").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "folder"),
+    [
+        ("trained", "pack__dir", "pack"),
+        ("trained", "export__dir", "export"),
+        ("text", "pack__dir", "mix"),
+        ("text", "select__dir", "selection"),
+        ("masked", "pack__dir", "stages"),
+        ("masked", "export__dir", "nanotron"),
+    ],
+)
+def test_a_derived_folder_of_any_release_can_be_pinned_and_collected(released, name, key, folder):
+    mill = released(name)
+    alone = {"output__dir": None, key: folder}
+    before = contents(mill.folder / folder)
+    path = mill.pin(**alone).path
+    assert mill.gc(gc__keep=1, **alone).kept == [1]
+    assert mill.verify(**alone).problems == []
+    data = {name: content for name, content in before.items() if not name.startswith(("tokenmill.json", "manifests/"))}
+    assert data.items() <= contents(mill.folder / folder).items()
+    if key == "pack__dir":
+        assert split_rows(path) == split_rows(folder)
+
+
+@pytest.mark.slow
+def test_a_kill_at_any_step_of_a_packs_conversion_loses_no_result(released):
+    mill = released("masked")
+    alone = {"output__dir": None, "pack__dir": "pack"}
+    first, second = first_result_of_the_format_2_pack(), split_rows("pack")
+    for step in itertools.count():
+        shutil.rmtree("pack")
+        shutil.copytree(ROOT / "tests/fixtures/format-2/pack", "pack")
+        if not crash_at(step, lambda: mill.gc(**alone)):
+            break
+        assert split_rows("pack") == second
+        assert mill.verify(**alone).problems == []
+        assert mill.gc(**alone).kept == [1, 2]
+        assert split_rows("pack/snapshots/000001") == first
+    assert step > 10

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pipeline.config.commands import Group
 from pipeline.config.key import Between, InRecipe, NoEffect, Section, key
 
+_DEFAULT_KEEP = 3
 BESIDE_MIX_SOURCES = NoEffect(
     lambda config: config.mix.sources,
     "beside mix.sources, where each source has a dir and a snapshot",
@@ -56,10 +57,11 @@ class GcConfig(Section):
 
     READ_BY = ("gc",)
 
-    keep: int = key(
-        3,
-        "How many of the latest snapshots to keep. Pinned snapshots are kept as well. For `pack`, it is the number of "
-        "results whose rows are kept.",
+    keep: int | None = key(
+        None,
+        "How many of the latest snapshots `gc` keeps. Pinned snapshots are kept as well. `pack` deletes no snapshot "
+        "unless it is given this key, and then deletes those that `gc` would.",
+        default_text=str(_DEFAULT_KEEP),
         limits=Between(1),
         read_by=["gc", "pack"],
     )
@@ -68,6 +70,10 @@ class GcConfig(Section):
         "If true, the command says what it would delete, and changes nothing. It is the same as `purge.dry_run`.",
         read_by=["gc", "purge"],
     )
+
+    @property
+    def snapshots_to_keep(self) -> int:
+        return _DEFAULT_KEEP if self.keep is None else self.keep
 
 
 @dataclass(kw_only=True)
