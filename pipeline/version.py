@@ -1,6 +1,5 @@
 """The version of the program, and the versions of the file formats that it writes."""
 
-import hashlib
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +14,8 @@ NEWEST_FORMAT = 3
 @cache
 def code_digest() -> str:
     """Return a hash of the package's source, which tells apart two checkouts with the same version number."""
+    import hashlib  # imported here, since it would add milliseconds to every start
+
     total = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         total.update(path.read_bytes())

@@ -1,4 +1,12 @@
-"""The commands that choose among the documents of outputs, and write a folder of their own."""
+"""The commands `select`, `pack` and `export`, which choose among tokenized documents and write a folder of their own.
+
+Such a folder is called *derived*, since it is made from outputs, which stay as they are. All three take the same steps:
+
+1. Put the keys into a `Request`, and make the job for it. That opens the snapshots that the documents come from.
+2. Check that those snapshots obey any keys of `run` that were given here too, such as `corpus.blocklist`. One config
+   file may serve every command, and its user would otherwise believe that such a key had been applied.
+3. Run the job with the chosen executor. The jobs themselves are in `pipeline.selection` and `pipeline.packing`.
+"""
 
 import tempfile
 from dataclasses import replace
@@ -30,40 +38,49 @@ from pipeline.tokenizing.tokenizer import load_tokenizer
 
 
 def select(config: Config) -> SelectResult:
-    """Without `select.dir` it only counts, on this machine and in a temporary folder."""
+    """Say which documents `pack` and `export` would take. With `select.dir`, also list and report those left out."""
     check(config)
-    if config.select.dir:
-        result = _run(config, config.select.dir)
-    else:
-        scratch = Scratch(Path(tempfile.gettempdir()))
-        with scratch.swept():
-            folder = tempfile.mkdtemp(prefix=scratch.prefix())
-            result = _run(replace(config, executor=ExecutorConfig(), task=TaskConfig()), folder)
+    folder = config.select.dir
+    result = _select_into(folder, config) if folder else _count_in_temporary_folder(config)
+    figures = msgspec.convert(result.figures, SelectFigures)
     return SelectResult(
-        dir=result.dir if config.select.dir else None,
-        status=result.status if config.select.dir else "counted",
+        dir=result.dir if folder else None,
+        status=result.status if folder else "counted",
         made=result.made,
         submission=result.submission,
-        **msgspec.structs.asdict(msgspec.convert(result.figures, SelectFigures)),
+        **msgspec.structs.asdict(figures),
     )
 
 
-def _run(config: Config, location: str) -> DerivedResult:
-    folder = DerivedFolder(location, "select", SelectFigures)
-    request = _request(config, None if config.pack == PackConfig() else config.pack)
-    return _derive(config, SelectJob(folder, request, explains=bool(config.select.dir)))
-
-
 def pack(config: Config) -> DerivedResult:
+    """Arrange the selected documents into training rows, in `pack.dir`."""
     check(config)
     folder = DerivedFolder(required(config.pack.dir, "pack.dir"), "pack", PackFigures)
-    return _derive(config, PackJob(folder, _request(config, config.pack)))
+    return _run_derived_job(PackJob(folder, _request(config, pack=config.pack)), config)
 
 
 def export(config: Config) -> DerivedResult:
+    """Write the selected documents in a trainer's own file format, in `export.dir`."""
     check(config)
     folder = DerivedFolder(required(config.export.dir, "export.dir"), "export", ExportFigures)
-    return _derive(config, ExportJob(folder, _request(config, None), config.export))
+    return _run_derived_job(ExportJob(folder, _request(config, pack=None), config.export), config)
+
+
+def _select_into(location: str, config: Config) -> DerivedResult:
+    folder = DerivedFolder(location, "select", SelectFigures)
+    # `pack` also leaves out conversations that exceed a row. `select` does the same only if it is given a `pack` key.
+    has_pack_keys = config.pack != PackConfig()
+    request = _request(config, pack=config.pack if has_pack_keys else None)
+    return _run_derived_job(SelectJob(folder, request, explains=bool(config.select.dir)), config)
+
+
+def _count_in_temporary_folder(config: Config) -> DerivedResult:
+    """Run a selection only for its counts. Other machines cannot see the folder, so the work is all done here."""
+    local_config = replace(config, executor=ExecutorConfig(), task=TaskConfig())
+    scratch = Scratch(Path(tempfile.gettempdir()))
+    # This deletes the folder afterwards, and also any that a killed `select` has left.
+    with scratch.swept():
+        return _select_into(tempfile.mkdtemp(prefix=scratch.prefix()), local_config)
 
 
 def _request(config: Config, pack: PackConfig | None) -> Request:
@@ -72,11 +89,18 @@ def _request(config: Config, pack: PackConfig | None) -> Request:
             f"snapshot={config.snapshot} does not say which source of the mix it is for.",
             "Give it as mix.sources.NAME.snapshot.",
         )
-    keep = None if config.gc.dry_run or config.purge.dry_run else config.gc.keep
-    return Request(config.output.dir, config.snapshot, config.select, config.mix, keep, pack)
+    is_dry_run = config.gc.dry_run or config.purge.dry_run
+    return Request(
+        output=config.output.dir,
+        snapshot=config.snapshot,
+        select=config.select,
+        mix=config.mix,
+        keep=None if is_dry_run else config.gc.keep,  # With None, no old snapshot is deleted.
+        pack=pack,
+    )
 
 
-def _derive(config: Config, job: DerivedJob[Any]) -> DerivedResult:
+def _run_derived_job(job: DerivedJob[Any], config: Config) -> DerivedResult:
     executor = choose_executor(config.executor, config.task, config.workers)
     _refuse_blocked(job.spec.sources, config)
     for source in job.spec.sources.inputs:
@@ -85,7 +109,7 @@ def _derive(config: Config, job: DerivedJob[Any]) -> DerivedResult:
 
 
 def _refuse_blocked(sources: Sources, config: Config) -> None:
-    """A blocklist acts in `run`. A selection that is given one must not pass over it in silence."""
+    """Refuse a source that still holds a document of `corpus.blocklist`. Only `run` and `purge` can remove those."""
     blocklist = Blocklist.read(config.corpus.blocklist)
     for source in sources.inputs:
         snapshot = source.snapshot
@@ -99,7 +123,7 @@ def _refuse_blocked(sources: Sources, config: Config) -> None:
 
 
 def _refuse_unapplied(snapshot: Snapshot, config: Config) -> None:
-    """These keys act in `run` too. One set of keys serves both commands, so the snapshot must have obeyed them."""
+    """Refuse a snapshot that was not made with the given `corpus.mask`, `corpus.exclude` or `tokenizer.path`."""
     manifest = snapshot.manifest
     corpus = config.corpus
     unmasked = [kind for kind in corpus.mask if f"corpus.mask_with.{kind}" not in manifest.recipe.entries]
@@ -108,7 +132,7 @@ def _refuse_unapplied(snapshot: Snapshot, config: Config) -> None:
         fault = f"was made without corpus.mask={some(unmasked)}"
     elif excluded:
         fault = f"holds files that corpus.exclude leaves out: {some(excluded, 3)}"
-    elif config.tokenizer.path not in (None, manifest.tokenizer.origin) and _is_other_tokenizer(snapshot, config):
+    elif _is_other_tokenizer(snapshot, config):
         fault = f"was made with {manifest.tokenizer.origin}, which is not tokenizer.path={config.tokenizer.path}"
     else:
         return
@@ -119,6 +143,10 @@ def _refuse_unapplied(snapshot: Snapshot, config: Config) -> None:
 
 
 def _is_other_tokenizer(snapshot: Snapshot, config: Config) -> bool:
-    """Its vocabulary decides, since other keys of the run may have changed its special tokens."""
+    """Whether `tokenizer.path` names another tokenizer than the one that the snapshot was made with."""
+    if config.tokenizer.path in (None, snapshot.manifest.tokenizer.origin):
+        return False
+    # It may be the same one under another path. Only the vocabularies are compared, because other keys of the run may
+    # have changed the special tokens.
     spec = load_tokenizer(config, for_run=False).spec
     return spec.has_vocabulary and spec.model_vocab != snapshot.spec().model_vocab

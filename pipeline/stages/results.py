@@ -1,4 +1,12 @@
-"""What the stages return. `format=json` prints these as they are."""
+"""What the commands return.
+
+Python callers get these structs, and `format=json` prints them as they are. So the names of their fields are public
+interface, which `docs/python.md` lists. The results of `run`, `validate`, `show`, `pack` and `export` are not here.
+Each is defined beside the code that makes it.
+
+A *unit* is the portion of a corpus that one worker tokenizes at a time, and a *snapshot* is one numbered state of a
+folder.
+"""
 
 from typing import Any, Literal
 
@@ -16,60 +24,64 @@ class _Result(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class TrainResult(_Result, frozen=True, kw_only=True):
-    tokenizer: str
-    entries: int
-    trained: bool
+    """The tokenizer that `train` has saved."""
+
+    tokenizer: str  # its folder
+    entries: int  # the size of its vocabulary
+    trained: bool  # False if an earlier command had already trained it
 
 
 class SelectResult(_Result, frozen=True, kw_only=True):
-    """The figures are empty while the job is left to other processes."""
+    """What `select` would take of each source, and what it would leave out.
+
+    With the status "share_done" or "submitted", other processes are still to finish the job, and the figures are empty.
+    """
 
     sources: list[SourceFigures]
     removed: Removed
     benchmarks: list[BenchmarkFigures]
     rules: list[RuleFigures]
     stages: list[StageFigures]
-    dir: str | None
+    dir: str | None  # None if `select.dir` was not given. The status is then "counted".
     status: Literal["counted", "published", "unchanged", "share_done", "submitted"]
-    made: int
-    submission: Submission | None
+    made: int  # the number of tasks that were run
+    submission: Submission | None  # the Slurm jobs, with the status "submitted"
 
 
 class PlanResult(_Result, frozen=True, kw_only=True):
-    """`refused` says why a run would stop, if it would. `reason` says why it `publishes` a new snapshot, if it does."""
+    """What a run with the same keys would do."""
 
     output: str
-    snapshot: int | None
-    changes: Changes
+    snapshot: int | None  # the current one, or None for a new output
+    changes: Changes  # how many files of the corpus differ from that snapshot; the next three fields have their paths
     added: list[str]
     changed: list[str]
     removed: list[str]
     units_to_do: int
     units_reused: int
     bytes_to_do: int
-    trains: bool
-    passed_over: dict[str, int]
-    refused: str | None
-    publishes: bool
-    reason: str | None
+    trains: bool  # whether a vocabulary would be trained first
+    passed_over: dict[str, int]  # how many files would not be read, for each reason
+    refused: str | None  # why the run would stop, if it would
+    publishes: bool  # whether there would be a new snapshot
+    reason: str | None  # why there would be one
 
 
 class VerifyResult(_Result, frozen=True, kw_only=True):
-    """`snapshot` is the one that was read. For a pack, an export or a selection, `parts` counts its files.
+    """What `verify` found in a folder."""
 
-    `others` has the further folders that were checked. Their problems are among these.
-    """
-
-    output: str
-    kind: str = "output"
-    snapshot: int
+    output: str  # the folder, of whichever kind
+    kind: str = "output"  # or "pack", "export" or "select"
+    snapshot: int  # the one that was read
     ok: bool
-    parts: int = 0
+    parts: int = 0  # the files of rows in an output, and all the files in another kind of folder
     documents: int = 0
     tokens: int = 0
     problems: list[str]
     remedy: str | None
+    # Further folders that were checked. Their problems are among those above.
     others: list[str] = msgspec.field(default_factory=list)
+    # True if this process read only its share of the files, because of `task.index`. There is no verdict then.
     is_share: bool = False
 
 
@@ -78,51 +90,46 @@ class GcResult(_Result, frozen=True, kw_only=True):
 
     output: str
     dry_run: bool
-    kept: list[int]
+    kept: list[int]  # numbers of snapshots, as in the next field
     dropped: list[int]
     files: list[str]
-    bytes: int
+    bytes: int  # the total size of those files
     others: "list[GcResult]" = msgspec.field(default_factory=list)
 
 
 class PurgeResult(_Result, frozen=True, kw_only=True):
-    """`held` has the snapshots that ever held a listed document, and `dropped` those of them that go now.
-
-    `unchecked` has those that `gc` had deleted before, and `foreign` the files that tokenmill did not write.
-    `copies` names the documents that stay, and have the tokens of one that goes. `derived` says which packs and
-    exports hold a listed document.
-    """
+    """What `purge` found and deleted or, in a dry run, would delete. The lists of numbers are snapshots."""
 
     output: str
     dry_run: bool
-    snapshot: int | None
-    made: int
-    matched: int
-    unmatched: list[str]
-    copies: list[str]
-    held: list[int]
-    unchecked: list[int]
-    dropped: list[int]
-    pinned: list[int]
+    snapshot: int | None  # the current one
+    made: int  # the number of units that were tokenized
+    matched: int  # how many ids of the blocklist belong to a document
+    unmatched: list[str]  # the ids that belong to none
+    copies: list[str]  # documents that stay, although they have the tokens of a listed one
+    held: list[int]  # those that ever held a listed document
+    unchecked: list[int]  # those that `gc` had deleted before they could be searched
+    dropped: list[int]  # those that this purge deletes
+    pinned: list[int]  # the pinned ones among those
     kept: list[int]
-    files: list[str]
-    bytes: int
-    foreign: list[str]
-    derived: list[str]
+    files: list[str]  # the deleted files
+    bytes: int  # their total size
+    foreign: list[str]  # files in the output that tokenmill did not write, and so leaves alone
+    derived: list[str]  # a message for each pack or export that holds a listed document
 
 
 class PinResult(_Result, frozen=True, kw_only=True):
-    """`path` is the snapshot's folder, which a trainer can open for as long as the snapshot is pinned."""
+    """The state of a snapshot after `pin` or `unpin`."""
 
     output: str
     snapshot: int
     pinned: bool
-    path: str
+    path: str  # the snapshot's folder, which a trainer can open for as long as the snapshot is pinned
 
 
 class Comparison(_Result, frozen=True, kw_only=True):
-    """The JSON of each output's figures. `by` says what their `groups` are."""
+    """The figures that `compare` sets side by side."""
 
-    outputs: list[dict[str, Any]]
-    by: str | None = None
-    report: str | None = None
+    outputs: list[dict[str, Any]]  # a `Compared` for each output, as plain JSON
+    by: str | None = None  # what the `groups` in each of those are groups of
+    report: str | None = None  # the HTML file, if one was written
