@@ -59,7 +59,7 @@ def test_awkward_paths_and_values_need_no_inner_quotes(mill, tmp_path):
         (["corpus.split=validation"], 2, "no saved DatasetDict"),
         (["corpus.separator=\\n\\n"], 2, "Leave it empty for a blank line"),
         (["tokenizer.path=chat-roles"], 3, "tokenizer=chat-roles"),
-        (["stats", "output.dir=out/snapshots/000002"], 2, "Give out with snapshot=2"),
+        (["stats", "output.dir=out/snapshots/000002"], 2, "Give out in its place, and add snapshot=2"),
         (["stats"], 2, "no published snapshot"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
