@@ -88,6 +88,11 @@ def test_a_series_that_doubles_has_no_gap(severities):
     assert severities("gap-in-whitespace-series", adding(*runs, special=False)) == []
 
 
+def test_a_series_in_which_just_half_of_the_steps_skip_has_a_gap(severities):
+    runs = ["\t" * length for length in (2, 3, 5)]
+    assert severities("gap-in-whitespace-series", adding(*runs, special=False)) == ["warning"]
+
+
 def test_tokens_that_are_named_after_their_ids_have_no_gap(severities):
     tokens = [f"<x{SIZE}>", f"<x{SIZE + 1}>", "<other>", f"<x{SIZE + 3}>"]
     assert severities("gap-in-numbered-series", adding(*tokens)) == []
