@@ -42,7 +42,7 @@ class ByteOffsets:
 
         # SentencePiece tokenizers may put a `▁` before the text. This is None for every other kind.
         space_prefix = None if spec.byte_level else prefix_of(spec)
-        self._prefixes_every_segment = space_prefix is Prefix.EVERY_STRETCH
+        self._prefixes_every_segment = space_prefix is Prefix.EVERY_SEGMENT
         normalizers = spec.step_types("normalizer") if space_prefix is None else []
         self._applies_nfc = normalizers == ["NFC"]
         # These kinds only ever add bytes, or only drop them. Changes cannot cancel out, so they show in a row's total.

@@ -23,7 +23,7 @@ from pipeline.config import ExportConfig, MixConfig, PackConfig
 from pipeline.errors import ConfigError
 from pipeline.output.columns import IDS, TokenColumn
 from pipeline.output.snapshot import Snapshot
-from pipeline.tokenizer.library import plain_ids
+from pipeline.tokenizer.library import try_encode
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import TokenText
 from pipeline.words.runs import WordReader, Words
@@ -97,7 +97,7 @@ class RowReader:
     def _added_prefix(self) -> str | None:
         """What the tokenizer puts before a text, such as a space. None if a text does not survive a round trip."""
         probe = "Aa b.\n\nCc d\nE"
-        ids = np.array(plain_ids(self.snapshot.spec().compiled, probe), np.int64)
+        ids = np.array(try_encode(self.snapshot.spec().compiled, probe), np.int64)
         decoded = self._token_bytes.take(ids).values.tobytes().decode(errors="replace")
         if decoded.lstrip(" ") != probe:
             return None

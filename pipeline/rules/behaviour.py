@@ -12,7 +12,7 @@ from pipeline.errors import plural, some
 from pipeline.rules.rule import Occurrence, Problem, Subject, one_problem, quoted, rule
 from pipeline.tokenizer.byte_alphabet import UTF8_BYTES, from_alphabet, to_alphabet
 from pipeline.tokenizer.files import CONFIG, TOKENIZER
-from pipeline.tokenizer.library import plain_ids
+from pipeline.tokenizer.library import try_encode
 from pipeline.tokenizer.probes import SCRIPT_PROBES, WHITESPACE_PROBES
 from pipeline.tokenizer.spec import Spec
 
@@ -117,7 +117,7 @@ def token_eats_whitespace(subject: Subject) -> list[Problem]:
 def special_token_splits(subject: Subject) -> Iterator[Problem]:
     """A special token's string is not recognized directly after a word, even with `encode.special_tokens=match`."""
     spec = subject.spec
-    split = [token for token, id in spec.special.items() if id not in plain_ids(spec.compiled, f"text{token}")]
+    split = [token for token, id in spec.special.items() if id not in try_encode(spec.compiled, f"text{token}")]
     if split:
         message = f"These special tokens are split into pieces when they directly follow a word: {quoted(split)}."
         yield Problem(TOKENIZER, "added_tokens", message)
@@ -141,7 +141,7 @@ def whitespace_token_unreachable(subject: Subject) -> Iterator[Problem]:
             continue
         # How whitespace is split depends on its neighbours. `text[1:]` is for tokenizers that put a space in front.
         contexts = (text, text[1:], f"a{text}", f"a{text}b", f"a{text} b", f"{text}\tb", f"{text}1")
-        if not any(id in plain_ids(spec.compiled, context) for context in contexts):
+        if not any(id in try_encode(spec.compiled, context) for context in contexts):
             ellipsis = "…" if len(text) > 12 else ""
             unreachable.append(f"{id} ({text[:12]!r}{ellipsis})")
     if unreachable:
@@ -169,7 +169,7 @@ def _round_trip(subject: Subject, text: str) -> str:
 
 
 def _decoded(spec: Spec, text: str) -> str:
-    return spec.compiled.decode(plain_ids(spec.compiled, text), skip_special_tokens=False)
+    return spec.compiled.decode(try_encode(spec.compiled, text), skip_special_tokens=False)
 
 
 def _decoded_by_transformers(spec: Spec, text: str) -> str:
@@ -186,7 +186,7 @@ def _decoded_by_transformers(spec: Spec, text: str) -> str:
 def _text_of_tokens(subject: Subject, text: str) -> str:
     """Encode a text, and join the text of its tokens without the decoder."""
     spec = subject.spec
-    tokens = [spec.compiled.id_to_token(id) or "" for id in plain_ids(spec.compiled, text)]
+    tokens = [spec.compiled.id_to_token(id) or "" for id in try_encode(spec.compiled, text)]
     if spec.byte_level:  # a character may be spread over several tokens, so join their bytes
         return b"".join(map(subject.token_text.bytes_of, tokens)).decode("utf-8", "replace")
     return "".join(map(subject.token_text.of, tokens))
@@ -198,11 +198,11 @@ def _without_whitespace(text: str) -> str:
 
 def _bytes_that_vanish(spec: Spec) -> list[int]:
     """Return the bytes for which a character with that byte, between "a" and "b", leaves no id."""
-    as_one_word = plain_ids(spec.compiled, "ab")
-    as_two_words = plain_ids(spec.compiled, "a") + plain_ids(spec.compiled, "b")
+    as_one_word = try_encode(spec.compiled, "ab")
+    as_two_words = try_encode(spec.compiled, "a") + try_encode(spec.compiled, "b")
     vanishing = []
     for byte in UTF8_BYTES:
-        if plain_ids(spec.compiled, f"a{_character_with(byte)}b") in (as_one_word, as_two_words):
+        if try_encode(spec.compiled, f"a{_character_with(byte)}b") in (as_one_word, as_two_words):
             vanishing.append(byte)
     return vanishing
 

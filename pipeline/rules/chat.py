@@ -17,7 +17,7 @@ from pipeline.chat.rows import KEEP_REASONING
 from pipeline.errors import TokenizerError
 from pipeline.rules.rule import Problem, Subject, quoted, rule
 from pipeline.tokenizer.files import CHAT_TEMPLATE, GENERATION, MODEL
-from pipeline.tokenizer.library import plain_ids
+from pipeline.tokenizer.library import try_encode
 from pipeline.tokenizer.roles import config_ids
 
 
@@ -76,7 +76,7 @@ def answer_does_not_stop(subject: Subject) -> Iterator[Problem]:
         if finder.doubt or not finder.probe_answers:  # we do not know where the answer ends
             continue
         last_answer = finder.probe_answers[-1]
-        ids = plain_ids(spec.compiled, last_answer.rstrip())
+        ids = try_encode(spec.compiled, last_answer.rstrip())
         if not ids or ids[-1] not in stop_ids:
             yield _template_problem(
                 f"The last answer of a test conversation is {last_answer[-60:]!r}, which has no EOS token at its end."
@@ -88,7 +88,7 @@ def chat_doubles_bos(subject: Subject) -> Iterator[Problem]:
     """The chat template starts a conversation with two BOS tokens."""
     bos_id = subject.spec.role_id("bos")
     for finder in _finders(subject):
-        ids = plain_ids(subject.spec.compiled, finder.probe.text)
+        ids = try_encode(subject.spec.compiled, finder.probe.text)
         if ids[:2] == [bos_id, bos_id]:
             yield _template_problem(f"A conversation starts with two BOS tokens: {finder.probe.text[:60]!r}.")
 

@@ -56,7 +56,7 @@ class GroupCounter:
         self._unk_id = token_text.unk_id()
         # The bytes that each id spells, without whitespace. None if the tokenizer cannot lose text, as most cannot.
         self._bytes_by_id: Ragged | None = None
-        if not token_text.spells_all_text():
+        if not token_text.loses_only_whitespace():
             entries = dict.fromkeys(range(spec.size), "")  # ids may have gaps
             entries.update({token_id: entry for entry, token_id in spec.vocab.items()})
             self._bytes_by_id = Ragged.from_bytes(list(token_text.non_space_bytes(entries.values())))

@@ -74,7 +74,7 @@ def summarize_whitespace(tally: Tally, token_text: TokenText, total_tokens: int)
 
     whitespace_tokens = by_class.total()
     split_run_tokens = tally.events["split_run_tokens"]
-    space_led_tokens = int(tally.tokens[token_text.space_led()].sum())
+    space_led_tokens = int(tally.tokens[token_text.ids_with_leading_space()].sum())
     return Whitespace(
         tokens=whitespace_tokens,
         share=share(whitespace_tokens),

@@ -184,7 +184,7 @@ class Framing:
         return " ".join(words)
 
     def in_words(self) -> str:
-        """Return the framing as the log shows it to the user, such as `<s> text </s>`."""
+        """Return the framing in words for the user, such as `<s> text </s>`."""
         words = []
         for piece in self.pieces:
             words.append(piece.token or ("pair" if piece.text else "text"))

@@ -42,7 +42,7 @@ def compile_tokenizer(tokenizer: Json, on_parsed: Callable[[], None] = lambda: N
     return _OldCompiled(tokenizer) if IS_OLD else Compiled(tokenizer, on_parsed)
 
 
-def plain_ids(compiled: "Compiled", text: str, *, as_text: bool = False) -> list[int]:
+def try_encode(compiled: "Compiled", text: str, *, as_text: bool = False) -> list[int]:
     """Return the ids of a text, or none if the tokenizer cannot encode it. This suits probing a faulty tokenizer."""
     try:
         return compiled.encode(text, as_text=as_text)

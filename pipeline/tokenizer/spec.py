@@ -29,7 +29,7 @@ from pipeline.arrays import Ints, strings, take
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.declarations import Declaration, find_declarations, merge_declarations
 from pipeline.tokenizer.files import CONFIG, MODEL, ROLES, TOKENIZER, Files, Json
-from pipeline.tokenizer.library import Compiled, compile_tokenizer, plain_ids
+from pipeline.tokenizer.library import Compiled, compile_tokenizer, try_encode
 from pipeline.tokenizer.merges import Merges
 from pipeline.tokenizer.probes import ALL_PROBES
 from pipeline.tokenizer.roles import CHOSEN, Role, resolve_roles
@@ -327,7 +327,7 @@ class Spec:
     @cached_property
     def probe_ids(self) -> list[list[int]]:
         """The ids of each probe. They are part of the recipe."""
-        return [plain_ids(self.compiled, text) for text in ALL_PROBES]
+        return [try_encode(self.compiled, text) for text in ALL_PROBES]
 
     def slow_properties(self) -> SlowProperties:
         """Return the slow properties, so that a later run can pass them to `restore`."""

@@ -19,8 +19,6 @@ from pipeline.tokenizer.files import Json
 from pipeline.tokenizer.library import compile_tokenizer
 from pipeline.tokenizer.roles import model_unk
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.token_names import is_reserved as is_reserved
-from pipeline.tokenizer.token_names import marker_pairs as marker_pairs
 
 # The characters with Unicode's property White_Space. `str.isspace` would also take U+001C to U+001F.
 WHITESPACE = (
@@ -131,7 +129,7 @@ class TokenText:
         ids = {token: self._spec.vocab[token] for token in self._spec.added}
         return {token: id for token, id in ids.items() if id in self.whitespace}
 
-    def space_led(self) -> list[int]:
+    def ids_with_leading_space(self) -> list[int]:
         """Return the ids of the tokens that start with a space, apart from special ones."""
         spec = self._spec
         space_in_entries = BYTE_ALPHABET[ord(" ")] if self._byte_level else self._space_mark
@@ -168,7 +166,7 @@ class TokenText:
         unk = model_unk(self._spec.stored)
         return self._spec.vocab.get(unk) if unk and self.missing_bytes() else None
 
-    def spells_all_text(self) -> bool:
+    def loses_only_whitespace(self) -> bool:
         """Return whether it is certain that encoding loses nothing but whitespace."""
         for step in self._spec.steps("normalizer"):
             # NFC only writes the same characters in another way.

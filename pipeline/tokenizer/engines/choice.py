@@ -28,7 +28,7 @@ from pipeline.tokenizer.engines.giga import GigatokenEngine
 from pipeline.tokenizer.engines.reference import Engine, TokenizersEngine
 from pipeline.tokenizer.engines.routing import FastEngine, Router
 from pipeline.tokenizer.engines.wordpiece import TableEngine
-from pipeline.tokenizer.library import compile_tokenizer, plain_ids
+from pipeline.tokenizer.library import compile_tokenizer, try_encode
 from pipeline.tokenizer.probes import ALL_PROBES
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import TokenText
@@ -138,7 +138,7 @@ def counter_without_whitespace(spec: Spec, encode: EncodeConfig) -> Callable[[st
     other_tokens = [token for content, token in spec.added.items() if content not in whitespace_tokens]
     compiled = compile_tokenizer(spec.effective | {"added_tokens": other_tokens, "post_processor": None})
     as_text = encode.special_tokens == "text"
-    return lambda text: len(plain_ids(compiled, text, as_text=as_text))
+    return lambda text: len(try_encode(compiled, text, as_text=as_text))
 
 
 @lru_cache(maxsize=1)

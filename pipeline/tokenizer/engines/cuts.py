@@ -90,7 +90,7 @@ def _cuts_at_spaces(spec: Spec) -> Cuts | None:
         if "▁" not in spec.model_vocab:  # a space would be encoded as bytes, or be fused into an unk token
             return None
         pattern = _space_between_words(not_after | _bytes_before_inner_spaces(spec), not_before)
-        return Cuts(pattern, dropped=1 if prefix is Prefix.EVERY_STRETCH else 0)
+        return Cuts(pattern, dropped=1 if prefix is Prefix.EVERY_SEGMENT else 0)
 
     ends_with_metaspace = pre_tokenizers in (["Metaspace"], ["WhitespaceSplit", "Metaspace"])
     splits_at_spaces = ends_with_metaspace and spec.steps("pre_tokenizer")[-1].get("split", True)

@@ -61,7 +61,7 @@ class Prefix(Enum):
     """
 
     NEVER = "never"
-    EVERY_STRETCH = "prepend"  # in front of every segment
+    EVERY_SEGMENT = "prepend"  # in front of every segment
     UNLESS_THERE = "always"  # in front of every segment that does not start with one already
     FIRST_UNLESS_THERE = "first"  # the same, but only for the segment at the start of the text
 
@@ -127,7 +127,7 @@ def prefix_of(spec: Spec) -> Prefix | None:
         if normalizers == [_REPLACE_SPACES]:
             return Prefix.NEVER
         if normalizers == [_PREPEND_SPACE_MARK, _REPLACE_SPACES]:
-            return Prefix.EVERY_STRETCH
+            return Prefix.EVERY_SEGMENT
     return None
 
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from pipeline.arrays import Ragged
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.files import Json
-from pipeline.tokenizer.library import Compiled, compile_tokenizer, plain_ids
+from pipeline.tokenizer.library import Compiled, compile_tokenizer, try_encode
 from pipeline.tokenizer.roles import model_unk
 from pipeline.tokenizer.spec import Spec
 
@@ -92,7 +92,7 @@ def _specials_from_model(spec: Spec) -> set[str]:
     produced = set()
     for token, id in spec.special.items():
         # The token is tried twice, since the start of a text may get a `▁` that prevents a match.
-        if token != unk and id in plain_ids(spec.compiled, f"{token}\n{token}", as_text=True):
+        if token != unk and id in try_encode(spec.compiled, f"{token}\n{token}", as_text=True):
             produced.add(token)
     return produced
 
