@@ -17,6 +17,7 @@ from pipeline.cli.text_derived import export_lines, pack_lines, select_lines
 from pipeline.config import Config
 from pipeline.errors import DamagedError, RefusedError, TokenizerError, plural, printable, some
 from pipeline.jobs.runner import Submission
+from pipeline.output.purged_in import describe_not_checked
 from pipeline.output.snapshot import REPORT
 from pipeline.output.store import snapshot_folder
 from pipeline.progress import size
@@ -248,6 +249,8 @@ def _purge(result: PurgeResult) -> list[str]:
         lines.append(f"Pinned, and deleted only with purge.drop_pinned=true: {_snapshots(result.pinned)}.")
     if result.foreign:
         lines.append(f"Not written by tokenmill, so neither checked nor deleted: {some(result.foreign)}")
+    if result.not_checked:
+        lines.append(describe_not_checked(result.not_checked))
     return lines + result.derived
 
 

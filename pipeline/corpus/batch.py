@@ -59,8 +59,6 @@ class Batch:
         metadata: The `id` column and the kept fields, by their names in the output.
         rejects: The records that did not become documents, in order.
         empty: The number of empty texts in each source.
-        blocked: The entries of the blocklist that turned documents of this batch into rejects.
-        unusable: The names by which a blocklist could list the documents that an encoder rejected.
         masked: How many pieces of personal data were replaced, by kind.
     """
 
@@ -70,8 +68,6 @@ class Batch:
     metadata: dict[str, pa.Array]
     rejects: list[Reject] = field(default_factory=list)
     empty: Counter[str] = field(default_factory=Counter)
-    blocked: set[str] = field(default_factory=set)
-    unusable: set[str] = field(default_factory=set)
     masked: Counter[str] = field(default_factory=Counter)
 
     def __len__(self) -> int:
@@ -117,6 +113,8 @@ class Batch:
 
     def reject(self, reasons: dict[int, str]) -> "Batch":
         """Return a batch in which the documents at these indices have become rejects, for these reasons."""
+        if not reasons:
+            return self
         rejects = list(self.rejects)
         for document, reason in reasons.items():
             source, _ = self.source_and_row(document)
@@ -125,24 +123,6 @@ class Batch:
         rejects.sort(key=lambda reject: (source_order[reject.source], reject.line))
         remaining = np.delete(np.arange(len(self)), list(reasons))
         return replace(self.take(remaining), rejects=rejects)
-
-    def reject_unusable(self, reasons: dict[int, str]) -> "Batch":
-        """Reject documents that an encoder cannot use, and note their names in `unusable`.
-
-        An encoder's reason may quote the record. If the record is put on a blocklist later, that quotation must be
-        removed too, and these names are how it is found.
-        """
-        if not reasons:
-            return self
-        names = self.names().to_pylist()
-        unusable = set()
-        for document in reasons:
-            name = names[document]
-            if name["id"]:
-                unusable.add(name["id"].strip())
-            else:  # A blocklist names a record without an id by FILE:ROW, or by FILE alone.
-                unusable.update((f"{name['source']}:{name['row']}", name["source"]))
-        return replace(self.reject(reasons), unusable=unusable)
 
     @cached_property
     def _source_indices(self) -> Ints:

@@ -151,7 +151,7 @@ class ChatEncoder:
             events[f"tokens.{role}"] += int((ends - starts)[labels == label].sum())
 
         # Repeat each document's source, id and kept fields for each of its rows.
-        accepted = replace(batch.reject_unusable(rejects), texts=[])
+        accepted = replace(batch.reject(rejects), texts=[])
         document_of_row = np.repeat(np.arange(len(rows_per_document)), rows_per_document)
         batch_of_rows = replace(accepted.take(document_of_row), texts=[texts])
         return batch_of_rows, self._finish(framed, framed.columns[MASKS], rows, events)

@@ -110,7 +110,7 @@ class PreferenceEncoder(ChatEncoder):
         events["tokens.user"] += int((~is_answer).sum())
         events["tokens.assistant"] += int(is_answer.sum())
         rows = [_as_one_row(pair) for pair in pairs]
-        accepted = replace(batch.reject_unusable(rejects), texts=[arrays.strings([row.text for row in rows])])
+        accepted = replace(batch.reject(rejects), texts=[arrays.strings([row.text for row in rows])])
         return accepted, self._finish(framed, is_answer.view(np.uint8), rows, events)
 
     def _render_pair(self, values: list[Any], events: Counter[str]) -> _RenderedPair:

@@ -20,7 +20,7 @@ from pipeline.output.columns import IDS
 from pipeline.output.derived import DerivedFolder, DerivedManifest
 from pipeline.output.output import Output
 from pipeline.output.publish import differing_copies, is_being_copied
-from pipeline.output.purged_in import purged_in_folder, records_for
+from pipeline.output.purged_in import ledgers_for, purged_in_folder
 from pipeline.output.receipts import PARTS, damage_path, owner_of, read_receipts, receipt_path
 from pipeline.output.snapshot import REJECTS, REPORT, Snapshot
 from pipeline.output.state import STATE
@@ -97,15 +97,15 @@ def purged_documents(
 
     `given` maps the names of sources to the places where the user says that they are now.
     """
-    records = records_for(folder.storage, given)
+    ledgers = ledgers_for(folder.storage, given)
     for origin in manifest.sources:
-        if not records(origin):
+        if not ledgers(origin):
             key = f"mix.sources.{origin.name}.dir" if "mix" in manifest.settings else "output.dir"
             yield (
                 f"it was made from snapshot {origin.snapshot} of {origin.output}, which was not found, "
                 f"so it may hold purged documents; if that has moved, give it as {key}"
             )
-    yield from purged_in_folder(folder.storage, records)
+    yield from purged_in_folder(folder.storage, ledgers)
 
 
 def _faults_of_units(snapshot: Snapshot, scanner: Scanner) -> Iterator[Fault]:

@@ -26,8 +26,8 @@ from pipeline.jobs.work import Work
 from pipeline.output.derived import WORK, WORK_ORIGINS, DerivedFolder, DerivedManifest, Files, register
 from pipeline.output.derived.garbage import tidy
 from pipeline.output.derived.publish import publish
-from pipeline.output.purged import Purged
-from pipeline.output.purged_in import purged_in_result, records_for
+from pipeline.output.ledger import Ledger
+from pipeline.output.purged_in import ledgers_for, purged_in_result
 from pipeline.output.recipe import digest
 from pipeline.output.snapshot import Snapshot
 from pipeline.progress import log
@@ -173,7 +173,7 @@ class DerivedJob(ABC, Generic[F]):
 
     def _require_unpurged(self) -> None:
         for source, origin in zip(self.spec.sources.inputs, self._origins, strict=True):
-            if Purged.read(source.snapshot.storage).may_be_in(origin.snapshot, origin.fingerprint):
+            if Ledger.read(source.snapshot.storage).may_have_held_purged(origin.snapshot, origin.fingerprint):
                 self.folder.clear_work(self.work.folder)
                 raise SnapshotGoneError(
                     f"Documents of snapshot {origin.snapshot} of {origin.output} have been purged.",
@@ -237,10 +237,10 @@ class DerivedJob(ABC, Generic[F]):
             figures, files = self._result
             manifest = publish(self.folder, self.before, self._draft_manifest(figures), files, self.is_entry)
 
-        records = records_for(self.storage, {origin.name: origin.location for origin in self._origins})
+        ledgers = ledgers_for(self.storage, {origin.name: origin.location for origin in self._origins})
 
         def holds_nothing_purged(earlier: DerivedManifest[Any]) -> bool:
-            return not any(purged_in_result(self.storage, earlier, records))
+            return not any(purged_in_result(self.storage, earlier, ledgers))
 
         tidy(self.folder, manifest, self._request.keep, holds_nothing_purged)
         self.warn(manifest.figures)

@@ -33,7 +33,8 @@ from pipeline.selection.removed import SelectJob
 from pipeline.selection.sources import Sources
 from pipeline.stages.results import SelectResult
 from pipeline.storage.storage import Scratch
-from pipeline.tokenizing.blocklist import BlockedIdScan
+from pipeline.tokenizing.part_search import PartSearch
+from pipeline.tokenizing.takedowns import Takedowns
 from pipeline.tokenizing.tokenizer import load_tokenizer
 
 
@@ -113,9 +114,10 @@ def _refuse_blocked(sources: Sources, config: Config) -> None:
     blocklist = Blocklist.read(config.corpus.blocklist)
     for source in sources.inputs:
         snapshot = source.snapshot
-        is_applied = snapshot.manifest.blocklist_digest == blocklist.digest
-        scan = BlockedIdScan(Scanner.of(snapshot.storage, config), blocklist)
-        if not is_applied and scan.listed_in(snapshot.manifest.parts):
+        if snapshot.manifest.blocklist_digest == blocklist.digest:
+            continue
+        search = PartSearch(Scanner.of(snapshot.storage, config))
+        if any(part.named for part in search.search(Takedowns(blocklist), snapshot.manifest.parts).values()):
             raise ConfigError(
                 f"Snapshot {snapshot.number} of {snapshot.storage.root} holds documents that corpus.blocklist lists.",
                 "Give the list to `tokenmill run` or `tokenmill purge` first.",

@@ -106,7 +106,7 @@ class PurgeResult(_Result, frozen=True, kw_only=True):
     made: int  # the number of units that were tokenized
     matched: int  # how many ids of the blocklist belong to a document
     unmatched: list[str]  # the ids that belong to none
-    copies: list[str]  # documents that stay, although they have the tokens of a listed one
+    copies: list[str]  # documents with the tokens of a listed one; they stay only with `purge.keep_copies`
     held: list[int]  # those that ever held a listed document
     unchecked: list[int]  # those that `gc` had deleted before they could be searched
     dropped: list[int]  # those that this purge deletes
@@ -116,6 +116,7 @@ class PurgeResult(_Result, frozen=True, kw_only=True):
     bytes: int  # their total size
     foreign: list[str]  # files in the output that tokenmill did not write, and so leaves alone
     derived: list[str]  # a message for each pack or export that holds a listed document
+    not_checked: list[str]  # the locations of packs and exports that have been moved or deleted
 
 
 class PinResult(_Result, frozen=True, kw_only=True):

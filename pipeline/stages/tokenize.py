@@ -1,10 +1,13 @@
-"""The commands that start from a tokenizer and a corpus."""
+"""The commands that start from a tokenizer and a corpus: `run`, `tokenize`, `plan`, `train` and `validate`.
+
+Each checks its config, calls into `pipeline.tokenizing`, and returns a result for the command line to print. `purge` is
+a run with more to drop, so it shares `tokenize_into` and `plan_for`.
+"""
 
 import msgspec
 
 from pipeline.config import Config
 from pipeline.config.checks import check
-from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing.files import list_corpus
 from pipeline.corpus.units import divide
 from pipeline.errors import ConfigError
@@ -18,12 +21,13 @@ from pipeline.rules import Validation
 from pipeline.stages.results import PlanResult, TrainResult
 from pipeline.storage.storage import write
 from pipeline.tokenizer.export import export_tokenizer
-from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.changes import compare_sources
-from pipeline.tokenizing.inventory import Digests
+from pipeline.tokenizing.digests import FileDigests
 from pipeline.tokenizing.job import RunResult, TokenizeJob, read_published
+from pipeline.tokenizing.part_search import PartSearch
+from pipeline.tokenizing.pending_ledger import PendingLedger, TakedownRequest
 from pipeline.tokenizing.plan import Planner
-from pipeline.tokenizing.tokenizer import examine, load_tokenizer, require_valid
+from pipeline.tokenizing.tokenizer import load_tokenizer, require_valid, run_validation
 from pipeline.tokenizing.vocabulary import Vocabulary
 
 
@@ -37,51 +41,63 @@ def run(config: Config) -> RunResult:
 
 
 def tokenize(config: Config) -> RunResult:
+    """Do the same as `run`, but leave the statistics out of the result."""
     check(config)
     output = Output(config.output.dir)
-    scan = BlockedIdScan(Scanner.of(output.storage, config), Blocklist.read(config.corpus.blocklist))
-    return tokenize_into(output, scan, config)
+    search = PartSearch(Scanner.of(output.storage, config))
+    return tokenize_into(output, search, TakedownRequest.of(config), config)
 
 
-def tokenize_into(output: Output, scan: BlockedIdScan, config: Config) -> RunResult:
+def tokenize_into(output: Output, search: PartSearch, request: TakedownRequest, config: Config) -> RunResult:
+    """Mark the folder as an output if it is new, and run the tokenizing job on the configured executor."""
     rebuild = config.output.rebuild
     executor = choose_executor(config.executor, config.task, config.workers)
-    # A mistyped path must leave no folder behind, and a second run must not list before it is turned away.
-    first_listing = None if output.is_claimed(forgiving=rebuild) else list_corpus(config.corpus).require_shards()
-    planner = Planner.of(config, output, scan)
+    # For a new output, the corpus is listed first, so that a mistyped path leaves no folder behind. Otherwise it is
+    # listed under the lock, so that a second run is turned away before it has spent minutes on that.
+    listing = None
+    if not output.is_claimed(forgiving=rebuild):
+        listing = list_corpus(config.corpus).require_shards()
+    planner = Planner.of(config, output, search, request)
     output.claim(forgiving=rebuild)
 
-    def plan() -> TokenizeJob:
-        found = planner.plan(first_listing, may_train=True)
-        if found.refusal:
-            raise found.refusal
-        assert found.job is not None
-        return found.job
+    def plan_job() -> TokenizeJob:
+        planned = planner.plan(listing, may_train=True)
+        if planned.refusal:
+            raise planned.refusal
+        assert planned.job is not None
+        return planned.job
 
-    return run_job(output.storage, plan, executor)
+    return run_job(output.storage, plan_job, executor)
 
 
 def plan(config: Config) -> PlanResult:
+    """Say what `run` would do, and change nothing."""
     check(config)
     output = Output(config.output.dir)
-    scanner = Scanner.of(output.storage, config).here()
-    return plan_for(output, BlockedIdScan(scanner, Blocklist.read(config.corpus.blocklist)), config)
+    search = PartSearch(Scanner.of(output.storage, config).here())
+    return plan_for(output, search, TakedownRequest.of(config), config)
 
 
-def plan_for(output: Output, scan: BlockedIdScan, config: Config) -> PlanResult:
-    output.is_claimed(forgiving=config.output.rebuild)
-    planner = Planner.of(config, output, scan)
-    found = planner.plan(may_train=False)
-    job = found.job
-    units = job.tracker.units if job else divide(found.listing.shards, config.corpus)
-    to_do = job.tracker.missing(job.tracker.unpublished) if job else units
+def plan_for(output: Output, search: PartSearch, request: TakedownRequest, config: Config) -> PlanResult:
+    """Plan a run, and describe the plan."""
+    output.is_claimed(forgiving=config.output.rebuild)  # Raises for a folder that holds something else.
+    planner = Planner.of(config, output, search, request)
+    planned = planner.plan(may_train=False)
+    job = planned.job
+    if job:
+        units = job.tracker.units
+        to_do = job.tracker.missing(job.tracker.unpublished)
+        digests = job.digests
+    else:
+        units = to_do = divide(planned.listing.shards, config.corpus)
+        digests = FileDigests(search.scanner)
     reason = None
-    if found.refusal is None:
-        reason = job.pending_commit().reason() if job else "the rows change"
-    difference = compare_sources(found.previous, found.listing, job.digests if job else Digests(scan.scanner))
+    if planned.refusal is None:
+        reason = job.pending_commit().reason_to_publish() if job else "the rows change"
+    difference = compare_sources(planned.previous, planned.listing, digests)
     return PlanResult(
         output=output.root,
-        snapshot=found.head.current,
+        snapshot=planned.head.current,
         changes=difference.counts(),
         added=difference.added,
         changed=difference.changed,
@@ -90,15 +106,15 @@ def plan_for(output: Output, scan: BlockedIdScan, config: Config) -> PlanResult:
         units_reused=len(units) - len(to_do),
         bytes_to_do=sum(unit.size for unit in to_do),
         trains=job is None and planner.subject.awaits_vocabulary,
-        passed_over={why: len(paths) for why, paths in found.listing.passed_over.items()},
-        refused=str(found.refusal) if found.refusal else None,
+        passed_over={why: len(paths) for why, paths in planned.listing.passed_over.items()},
+        refused=str(planned.refusal) if planned.refusal else None,
         publishes=reason is not None,
         reason=reason,
     )
 
 
 def train(config: Config) -> TrainResult:
-    """Train into `output.dir/tokenizer`, unless the output has that vocabulary already."""
+    """Train a vocabulary into `output.dir/tokenizer`, unless the output has that vocabulary already."""
     check(config)
     skeleton = load_tokenizer(config, for_run=True)
     if not skeleton.awaits_vocabulary:
@@ -109,24 +125,25 @@ def train(config: Config) -> TrainResult:
     require_valid(skeleton, config.validate)
     output = Output(config.output.dir)
     listing = list_corpus(config.corpus).require_shards()
-    blocklist = Blocklist.read(config.corpus.blocklist)
+    request = TakedownRequest.of(config)
     output.claim()
     with output.storage.exclusive(), output.storage.working():
         _, published = read_published(output, rebuild=False)
+        ledger = PendingLedger(output, request, published.manifest if published else None)
         vocabulary = Vocabulary(skeleton, config, output.storage, published)
-        trained = vocabulary.stored() is None
-        spec = vocabulary.valid(listing, blocklist).spec
-        place = "tokenizer"
+        is_new = vocabulary.stored() is None
+        spec = vocabulary.load_or_train(listing, ledger.takedowns).spec
+        path = "tokenizer"
         if published is None:
             for name, content in export_tokenizer(spec).items():
                 write(output.storage, f"tokenizer/{name}", content)
         elif published.manifest.tokenizer.training != vocabulary.settings:
-            place = vocabulary.path
+            path = vocabulary.path
             log.warning("tokenizer/ stays that of the published rows until a run with output.rebuild=true")
-    return TrainResult(tokenizer=f"{output.root}/{place}", entries=len(spec.vocab), trained=trained)
+    return TrainResult(tokenizer=f"{output.root}/{path}", entries=len(spec.vocab), trained=is_new)
 
 
 def validate(config: Config) -> Validation:
-    """Report every finding. A faulty tokenizer does not raise: see `ok` on the result."""
+    """Report every finding about the tokenizer. A faulty one does not raise: see `ok` on the result."""
     check(config)
-    return examine(load_tokenizer(config, for_run=False), config.validate)
+    return run_validation(load_tokenizer(config, for_run=False), config.validate)

@@ -1,1 +1,23 @@
-"""The job that turns a corpus into an output."""
+"""The job that turns a corpus into an output, and keeps the output up to date.
+
+The corpus is divided into *units* of work. A worker turns a unit into *parts*, which are Arrow files of token rows, and
+then writes a *receipt* with the unit's counts. A *snapshot* is a published list of units. The *recipe* is every setting
+that decides the rows. A unit is named after the recipe and its input, so a run tokenizes only what the output lacks.
+
+In the order of a run:
+
+    plan.py             loads the tokenizer, lists the corpus, and builds the job
+      tokenizer.py        loads and validates the tokenizer; checked.py caches that, and vocabulary.py trains one
+      changes.py          compares the corpus with the last snapshot's, and refuses large losses
+    job.py              works out the recipe and the units, and runs the next two steps
+    phase.py            hands the missing units to an executor
+      inventory.py        finds the units that the output has; digests.py caches the hashes of the corpus files
+      worker.py           tokenizes one unit; writer.py stores it
+    commit.py           checks the totals, and publishes the snapshot; gather.py adds up the receipts
+
+Three files keep out the documents that were taken down, which the output's *ledger* lists:
+
+    pending_ledger.py   joins the stored ledger with this run's blocklist, and stores the result
+    takedowns.py        drops the matching records in a worker
+    part_search.py      finds them in the parts that exist already
+"""

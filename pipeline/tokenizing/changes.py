@@ -1,8 +1,13 @@
-"""How a corpus differs from the one that the published snapshot was made of."""
+"""Compare the corpus with the one that the published snapshot was made of, and refuse to lose much of it.
+
+A refresh mirrors the corpus: a file that is gone loses its rows. But a corpus also looks empty when its mount has
+failed or its path is mistyped. So two checks compare the loss with `corpus.max_removed_fraction`. `refuse_losses`
+counts the missing files before any work. `refuse_emptied` counts documents, which are known only after the work.
+"""
 
 from dataclasses import dataclass
 
-from pipeline.config import KEYS, CorpusConfig, flatten
+from pipeline.config import KEYS, CorpusConfig
 from pipeline.corpus.listing.files import Listing
 from pipeline.corpus.listing.names import ARCHIVES, UNKNOWN_FORMAT, describe
 from pipeline.errors import RefusedError, plural, some
@@ -12,11 +17,13 @@ from pipeline.progress import log, size
 from pipeline.remote import is_http
 from pipeline.stats.counts import SourceCounts
 from pipeline.stats.sources import read_sources
-from pipeline.tokenizing.inventory import Digests
+from pipeline.tokenizing.digests import FileDigests
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The names of the files in which the corpus differs from a snapshot's, and the number of the other files."""
+
     added: list[str]
     changed: list[str]
     removed: list[str]
@@ -26,82 +33,109 @@ class Difference:
         return Changes(len(self.added), len(self.changed), len(self.removed), self.unchanged)
 
 
-def compare_sources(previous: Snapshot | None, listing: Listing, digests: Digests) -> Difference:
+def compare_sources(previous: Snapshot | None, listing: Listing, digests: FileDigests) -> Difference:
+    """Compare the files by their content. One whose size has changed need not be hashed for that."""
     before = {source.path: source for source in previous.manifest.sources} if previous else {}
-    kept = [shard for shard in listing.shards if shard.source in before]
-    digests.learn(shard for shard in kept if shard.size == before[shard.source].size)
-    changed = [s.source for s in kept if s.size != before[s.source].size or digests.of(s) != before[s.source].digest]
     added = [shard.source for shard in listing.shards if shard.source not in before]
-    return Difference(added, changed, _removed(previous, listing), len(kept) - len(changed))
+    in_both = [shard for shard in listing.shards if shard.source in before]
+    digests.hash_unknown(shard for shard in in_both if shard.size == before[shard.source].size)
+    changed = []
+    for shard in in_both:
+        saved = before[shard.source]
+        if shard.size != saved.size or digests.of(shard) != saved.digest:
+            changed.append(shard.source)
+    removed = _removed_files(previous, listing) if previous else []
+    return Difference(added, changed, removed, len(in_both) - len(changed))
 
 
-def _removed(previous: Snapshot | None, listing: Listing) -> list[str]:
+def _removed_files(previous: Snapshot, listing: Listing) -> list[str]:
     present = {shard.source for shard in listing.shards}
-    return [source.path for source in previous.manifest.sources if source.path not in present] if previous else []
+    return [source.path for source in previous.manifest.sources if source.path not in present]
 
 
 def refuse_losses(previous: Snapshot | None, listing: Listing, allowed: float) -> None:
+    """Raise if more than the `allowed` fraction of the snapshot's files is gone, or if a first run has no files."""
     if previous is None:
         listing.require_shards()
         return
-    removed = _removed(previous, listing)
-    before = len(previous.manifest.sources)
-    if len(removed) > allowed * before:
-        new = len(listing.shards) - (before - len(removed))
-        now = f"has {plural(new, 'new file')}" if listing.shards else "holds no data files"
+    removed = _removed_files(previous, listing)
+    files_before = len(previous.manifest.sources)
+    if len(removed) <= allowed * files_before:
+        return
+    new_files = len(listing.shards) - (files_before - len(removed))
+    content = f"has {plural(new_files, 'new file')}" if listing.shards else "holds no data files"
+    advice = "Check corpus.path and its mount."
+    if new_files:
         advice = (
-            "For another corpus, use another output.dir. Sources are named from the folder that all of "
-            "corpus.path share, so a further folder can rename them."
-            if new
-            else "Check corpus.path and its mount."
+            "For another corpus, use another output.dir. Files are named from the folder that all paths in "
+            "corpus.path share, so adding a path can rename them."
         )
-        raise RefusedError(
-            f"{previous.storage.root} would lose {len(removed):,} of its {plural(before, 'source file')}: "
-            f"{some(removed, 3)}. {listing.origin} {now}.",
-            f"{advice} If this is meant, raise corpus.max_removed_fraction from {allowed:g} to 1.",
-        )
+    raise RefusedError(
+        f"{previous.storage.root} would lose {len(removed):,} of its {plural(files_before, 'source file')}: "
+        f"{some(removed, 3)}. {listing.origin} {content}.",
+        f"{advice} {_how_to_consent(allowed)}",
+    )
 
 
 def refuse_emptied(previous: Snapshot, listing: Listing, sources: list[SourceCounts], allowed: float) -> None:
-    """A file that has lost all its documents is as good as gone. That shows only when it has been read."""
-    had = {source.source: source.documents for source in read_sources(previous.read(SOURCES)) if source.documents}
-    emptied = [s.source for s in sources if s.source in had and not s.documents + s.blocked]
-    lost = len(emptied) + len(_removed(previous, listing))
-    remedy = f"Check what writes the corpus. If this is meant, raise corpus.max_removed_fraction from {allowed:g} to 1."
-    if emptied and lost > allowed * max(len(had), len(previous.manifest.sources)):
+    """Raise if too many files have become empty, or if the files that are gone or empty had too many documents.
+
+    `sources` are the counts of the new snapshot. A blocked record was dropped on purpose, and so is no loss.
+    """
+    root = previous.storage.root
+    remedy = f"Check what writes the corpus. {_how_to_consent(allowed)}"
+    before = {counts.source: counts.documents for counts in read_sources(previous.read(SOURCES)) if counts.documents}
+    now = {counts.source: counts.documents + counts.blocked for counts in sources}
+
+    emptied = [name for name, documents in now.items() if name in before and not documents]
+    lost_files = len(emptied) + len(_removed_files(previous, listing))
+    # An archive is one file in the manifest, and has a count for each of its members.
+    files_before = max(len(before), len(previous.manifest.sources))
+    if emptied and lost_files > allowed * files_before:
         raise RefusedError(
-            f"{previous.storage.root} would lose {plural(lost, 'file')}. Now without documents: {some(emptied, 3)}.",
-            remedy,
+            f"{root} would lose {plural(lost_files, 'file')}. Now without documents: {some(emptied, 3)}.", remedy
         )
-    now = {source.source: source.documents + source.blocked for source in sources}
-    gone = [name for name in had if not now.get(name)]
-    before = sum(had.values())
-    fewer = min(sum(map(had.__getitem__, gone)), before - sum(now.values()))  # a file may only have been renamed
-    if fewer > allowed * before:
+
+    gone = [name for name in before if not now.get(name)]
+    documents_before = sum(before.values())
+    # A file may only have been renamed, so the loss is at most what the whole corpus has shrunk by.
+    lost_documents = min(sum(before[name] for name in gone), documents_before - sum(now.values()))
+    if lost_documents > allowed * documents_before:
         raise RefusedError(
-            f"{previous.storage.root} would lose {fewer:,} of its {plural(before, 'document')}. "
+            f"{root} would lose {lost_documents:,} of its {plural(documents_before, 'document')}. "
             f"Now gone or empty: {some(gone, 3)}.",
             remedy,
         )
 
 
-def _warn_of_idle_keys(listing: Listing, corpus: CorpusConfig) -> None:
-    formats = {shard.format for shard in listing.shards}
-    if not formats or formats.intersection(ARCHIVES.values()):
-        return
-    for name, value in flatten(corpus, "corpus.").items():
-        key = KEYS[name]
-        if key.declared.formats and formats.isdisjoint(key.declared.formats) and value != key.default:
-            names = " or ".join(key.declared.formats)
-            log.warning("%s has no effect, because no file is read as %s. See corpus.format.", name, names)
+def _how_to_consent(allowed: float) -> str:
+    return f"If this is meant, raise corpus.max_removed_fraction from {allowed:g} to 1."
 
 
 def log_listing(listing: Listing, corpus: CorpusConfig) -> None:
-    _warn_of_idle_keys(listing, corpus)
+    """Say what the corpus has, and warn of what looks like a mistake."""
+    _warn_of_unused_keys(listing, corpus)
     total = sum(shard.size for shard in listing.shards)
     log.info("corpus %s: %s, %s", listing.origin, plural(len(listing.shards), "file"), size(total))
-    if empty := [s.source for s in listing.shards if not s.size and s.format != "text" and not is_http(s.location)]:
+    empty = []
+    for shard in listing.shards:
+        # An empty text file is an empty document, and a web server need not say how large a file is.
+        if not shard.size and shard.format != "text" and not is_http(shard.location):
+            empty.append(shard.source)
+    if empty:
         log.warning("%s with no bytes, as a failed write leaves: %s", plural(len(empty), "file"), some(empty, 3))
     if listing.passed_over:
         say = log.warning if UNKNOWN_FORMAT in listing.passed_over else log.info
         say("passed over: %s", describe(listing.passed_over))
+
+
+def _warn_of_unused_keys(listing: Listing, corpus: CorpusConfig) -> None:
+    """Warn of a key such as `corpus.delimiter` that is set although no file has the format which it is for."""
+    formats = {shard.format for shard in listing.shards}
+    # The formats inside an archive are not known until it is read.
+    if not formats or formats.intersection(ARCHIVES.values()):
+        return
+    for key in KEYS.values():
+        needed = key.declared.formats
+        if needed and formats.isdisjoint(needed) and getattr(corpus, key.name.removeprefix("corpus.")) != key.default:
+            log.warning("%s has no effect: no file is read as %s (see corpus.format)", key.name, " or ".join(needed))

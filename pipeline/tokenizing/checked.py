@@ -1,4 +1,9 @@
-"""Remember in the output that its tokenizer has passed validation, so that a refresh need not compile it to plan."""
+"""Remember in the output that its tokenizer has passed validation.
+
+Validating means compiling the tokenizer and encoding probe texts with it. For a vocabulary of over 100,000 entries that
+takes 2 to 5 seconds, which is most of a refresh that has nothing to do. With this cache, such a refresh compiles
+nothing. If the file is lost, damaged or outdated, the tokenizer is simply validated again.
+"""
 
 from dataclasses import asdict
 
@@ -16,26 +21,28 @@ from pipeline.version import FORMAT_VERSION, code_digest
 _PATH = f"{PRIVATE}/tokenizer-checked.json"
 
 
-class Checked(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """`key` hashes all that the result depends on: the files, the keys, our code and the library."""
+class CheckedTokenizer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The result of one validation, with the facts about the tokenizer that are slow to compute."""
 
     key: str
     validation: Validation
-    costly: SlowProperties
+    slow_properties: SlowProperties
     format_version: int = FORMAT_VERSION
 
     @staticmethod
     def key_of(spec: Spec, config: Config) -> str:
-        corpus = asdict(config.corpus)
-        keys = [config.validate, config.encode, config.chat, config.output.dtype, config.train.vocab_size]
-        shape = {name: value for name, value in corpus.items() if name.endswith("_field")}
+        """Hash all that the result depends on: the tokenizer's files, the settings, our code and the library."""
         files = checksum_of([msgspec.json.encode(spec.files)])
-        return digest([files, repr(keys), shape, code_digest(), library.VERSION])
+        settings = [config.validate, config.encode, config.chat, config.output.dtype, config.train.vocab_size]
+        # These decide whether records are texts, pairs or conversations, and so which rules apply.
+        record_fields = {name: value for name, value in asdict(config.corpus).items() if name.endswith("_field")}
+        return digest([files, repr(settings), record_fields, code_digest(), library.VERSION])
 
     @classmethod
-    def read(cls, storage: Storage, key: str) -> "Checked | None":
-        found = decode_or_none(storage.read(_PATH), cls)
-        return found if found and found.key == key else None
+    def read(cls, storage: Storage, key: str) -> "CheckedTokenizer | None":
+        """Return the stored result, if it has this key."""
+        stored = decode_or_none(storage.read(_PATH), cls)
+        return stored if stored and stored.key == key else None
 
     def save(self, storage: Storage) -> None:
         if self.read(storage, self.key) is None:

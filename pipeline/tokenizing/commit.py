@@ -1,11 +1,21 @@
-"""Once every unit is made: add up the receipts, apply the gates, and publish a snapshot."""
+"""Publish the units of a run as a new snapshot, once all of them are made.
+
+1. If the current snapshot already has these units, and is valid, there is nothing to publish.
+2. Add up the units' receipts (`gather.py`).
+3. Refuse a result that has too many bad records, has lost too many documents, or fails a gate.
+4. Write the statistics, the rejects, the tokenizer and the report to scratch files, and build the manifest.
+5. Store the ledger of takedowns, and the caches that speed up the next run.
+6. Hand everything to `output/publish.py`, which writes the snapshot's folder and then replaces `state.json`.
+
+Readers see no change until that last write. After a crash or a refusal, the next run finds all units, and starts here.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from itertools import chain
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -43,17 +53,19 @@ from pipeline.storage.storage import stage, this_process, write
 from pipeline.tokenizer import library
 from pipeline.tokenizer.export import export_tokenizer
 from pipeline.tokenizing.changes import compare_sources, refuse_emptied
-from pipeline.tokenizing.gather import Gathered, gather
+from pipeline.tokenizing.gather import Totals, gather
+from pipeline.tokenizing.pending_ledger import PendingLedger
 from pipeline.tokenizing.phase import UnitTracker
 from pipeline.tokenizing.tokenizer import ValidTokenizer
 from pipeline.version import FORMAT_VERSION, __version__
 
+# `datasets` maps every part, and by default Linux allows a process 65,530 mappings.
 _MOST_MAPPED_FILES = 60_000
 
 
 @dataclass
 class Commit:
-    """`head` and `previous` are the output as the run found it. The commit fails if it has changed since."""
+    """The last step of a run. `head` and `previous` are the output as the run found it, which must still hold."""
 
     output: Output
     head: Head
@@ -61,18 +73,26 @@ class Commit:
     tokenizer: ValidTokenizer
     listing: Listing
     tracker: UnitTracker
+    ledger: PendingLedger
     gates: GatesConfig
 
-    @cached_property
-    def _ids(self) -> list[str]:
-        return [id for unit in self.tracker.units for id in self.tracker.ids.get(unit, [""])]
+    def publish_if_changed(self) -> tuple[Manifest, bool]:
+        """Return the manifest of the snapshot that is current afterwards, and whether that snapshot is new."""
+        if self.tracker.missing(self.tracker.unpublished):
+            raise DamagedWorkError(f"{self.output.root} has lost finished parts.", "Run again to remake them.")
+        previous = self.previous
+        if previous is None or self.reason_to_publish():
+            return self._publish(self._gather()), True
+        if self.tracker.unpublished:
+            # Damaged units were made again. They have their old ids, and nearly always their old parts too.
+            totals = self._gather()
+            if not self._has_same_parts(previous.manifest, totals):
+                return self._publish(totals), True
+        self._keep(previous)
+        return previous.manifest, False
 
-    @cached_property
-    def _tokenizer_files(self) -> dict[str, bytes]:
-        return {f"tokenizer/{name}": content for name, content in export_tokenizer(self.tokenizer.spec).items()}
-
-    def reason(self) -> str | None:
-        """Why the published snapshot will not do, if it will not."""
+    def reason_to_publish(self) -> str | None:
+        """Say why the current snapshot will not do, or return None if it will."""
         if self.previous is None or self.head.lost:
             return "there is no readable snapshot"
         manifest = self.previous.manifest
@@ -81,13 +101,9 @@ class Commit:
             return "the rows change"
         if manifest.encoder.revision != worker.encoder.revision:
             return "an earlier release made the rows"
-        if manifest.blocklist_digest != worker.blocklist.digest:
+        if manifest.blocklist_digest != worker.takedowns.names.digest:
             return "the blocklist has changed"
-        # The recipe covers tokenizer.json. A new role or chat template changes no row, and must still be published.
-        ignored = {"tokenizer/tokenizer.json": ""}
-        present = {name: checksum_of([content]) for name, content in self._tokenizer_files.items()}
-        saved = {name: file.checksum for name, file in manifest.files.items() if name.startswith("tokenizer/")}
-        if present | ignored != saved | ignored:
+        if not self._has_same_tokenizer_files(manifest):
             return "the tokenizer's settings or templates have changed"
         if not is_whole(self.previous) or not is_whole_report(worker.storage.read(f"{self.previous.folder}/{REPORT}")):
             return "the published snapshot is damaged"
@@ -96,99 +112,52 @@ class Commit:
             return "corpus.max_bad_fraction has been lowered, so the run would fail as a first one would"
         return None
 
-    def publish_if_changed(self) -> tuple[Manifest, bool]:
-        """The manifest of the current snapshot afterwards, and whether that is a new one."""
-        if self.tracker.missing(self.tracker.unpublished):
-            raise DamagedWorkError(f"{self.output.root} has lost finished parts.", "Run again to remake them.")
-        previous = self.previous
-        is_same = self.reason() is None
-        # A damaged unit that was made again has its old id, and nearly always its old parts.
-        gathered = None if is_same and not self.tracker.unpublished else self._gather()
-        if previous and is_same and (gathered is None or self._repeats(previous.manifest, gathered)):
-            mend_copies(self.output)
-            self.tracker.digests.save(self.listing.shards, only_if_costly=True)
-            if self.gates != GatesConfig():
-                check_gates(read_sources(previous.read(SOURCES)), None, self.gates)
-            return previous.manifest, False
-        return self._publish(gathered or self._gather()), True
+    @cached_property
+    def _ids(self) -> list[str]:
+        return self.tracker.snapshot_ids()
 
-    def _repeats(self, manifest: Manifest, gathered: Gathered) -> bool:
-        return gathered.parts == manifest.parts and self.tracker.take_inventory().trusts(manifest.engine.units)
+    @cached_property
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        return {f"tokenizer/{name}": content for name, content in export_tokenizer(self.tokenizer.spec).items()}
 
-    def _gather(self) -> Gathered:
-        inventory = self.tracker.take_inventory()
-        return gather(self.output.storage, self._ids, inventory, self.tokenizer.spec.size)
+    def _has_same_tokenizer_files(self, manifest: Manifest) -> bool:
+        """A new role or chat template changes no row, and must still be published."""
+        present = {name: checksum_of([content]) for name, content in self._tokenizer_files.items()}
+        saved = {name: file.checksum for name, file in manifest.files.items() if name.startswith("tokenizer/")}
+        # The recipe covers all that matters in this file, however it is formatted.
+        for checksums in (present, saved):
+            checksums.pop("tokenizer/tokenizer.json", None)
+        return present == saved
 
-    def _earlier_sources(self) -> list[SourceCounts] | None:
-        if self.gates.max_drift is None or self.head.current is None:
-            return None
-        if self.previous is None or not self.previous.has(SOURCES):
-            raise GateError(
-                f"gates.max_drift cannot compare with snapshot {self.head.current}, whose figures are damaged.",
-                "Check the corpus yourself, and run once with gates.max_drift=null. Nothing was published.",
-            )
-        return read_sources(self.previous.read(SOURCES))
+    def _has_same_parts(self, manifest: Manifest, totals: Totals) -> bool:
+        """Whether the snapshot has these parts, and does not credit them to an engine that is distrusted now."""
+        return totals.parts == manifest.parts and self.tracker.take_inventory().accepts_engines(manifest.engine.units)
 
-    def _publish(self, gathered: Gathered) -> Manifest:
-        worker = self.tracker.worker
-        spec = self.tokenizer.spec
+    def _gather(self) -> Totals:
+        return gather(self.output.storage, self._ids, self.tracker.take_inventory(), self.tokenizer.spec.size)
+
+    def _keep(self, snapshot: Snapshot) -> None:
+        """Finish a run that publishes nothing. The gates still apply, since they may be new."""
+        self.ledger.save(self._ids)
+        mend_copies(self.output)
+        self.tracker.digests.save_if_costly(self.listing.shards)
+        if self.gates != GatesConfig():
+            check_gates(read_sources(snapshot.read(SOURCES)), None, self.gates)
+
+    def _publish(self, totals: Totals) -> Manifest:
         storage = self.output.storage
-        tally = gathered.tally
-        shards = self.listing.shards
-        corpus = worker.fields.corpus
-        previous = self.previous
-        sources = sorted(tally.sources.values(), key=lambda source: source.source)
-        if shards:
-            texts = {s.source for s in sources if s.rejected and (format_of(s.source, corpus)[0] or "text") == "text"}
-            check_records(sources, tally.rejects, texts, corpus)
-        if previous and previous.has(SOURCES):
-            refuse_emptied(previous, self.listing, sources, corpus.max_removed_fraction)
-        check_gates(sources, self._earlier_sources(), self.gates)
-        earlier = previous.read_json(STATS, Stats) if previous and previous.has(STATS) else None
-        stats = summarize(tally, spec, worker.options.special_tokens, corpus.id_field, earlier)
-        contents = {
-            INFO: to_json({"format_version": FORMAT_VERSION}),
-            STATS: to_json(stats),
-            VALIDATION: to_json(self.tokenizer.validation),
-            SOURCES: write_sources(sources),
-            TOKENS: histogram_parquet(tally, spec),
-            **self._tokenizer_files,
-            **({} if gathered.parts else {NO_ROWS: self._no_rows()}),
-        }
+        sources = sorted(totals.tally.sources.values(), key=lambda counts: counts.source)
+        self._refuse_bad_result(totals, sources)
+        stats = self._summarize(totals)
         number, replaces = self.output.next_number(self.head)
-        staged = {name: stage(storage, padded(name, content, number)) for name, content in contents.items()}
-        staged[REJECTS] = stage(storage, chain.from_iterable(map(self._rejects_in, gathered.rejects)))
-        scales = {shard.source: unit.scale for unit in self.tracker.units for shard in unit.shards}
-        manifest = Manifest(
-            snapshot=number,
-            previous=self.head.current,
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
-            writer=this_process(),
-            fingerprint=fingerprint_of(gathered.parts),
-            documents=stats.documents,
-            tokens=stats.tokens,
-            changes=compare_sources(previous, self.listing, self.tracker.digests).counts(),
-            recipe=worker.recipe,
-            tokenizer=TokenizerInfo(
-                spec.files.origin,
-                spec.size,
-                {role: id for role in spec.roles if (id := spec.role_id(role)) is not None},
-                self.tokenizer.training,
-            ),
-            encoder=EncoderInfo(worker.encoder.name, worker.encoder.layout(), worker.encoder.revision),
-            engine=self._engine(gathered.engines),
-            software={"tokenmill": __version__, "tokenizers": library.VERSION, "pyarrow": pa.__version__},
-            corpus=self.listing.origin,
-            passed_over={reason: len(paths) for reason, paths in self.listing.passed_over.items()},
-            blocklist=self._blocklist(gathered.blocked),
-            files={name: describe_file(local) for name, local in staged.items()},
-            parts=gathered.parts,
-            units=self._ids,
-            sources=[SourceFile(s.source, s.size, self.tracker.digests.of(s), scales[s.source]) for s in shards],
-        )
+        staged = self._stage_files(number, totals, stats, sources)
+        manifest = self._manifest(number, totals, stats, staged)
+        # The report shows the manifest, so it cannot be among the files that the manifest lists.
         staged[REPORT] = stage(storage, render_report(stats, manifest, self.tokenizer.validation, storage))
-        self.tracker.digests.save(shards, only_if_costly=False)
-        gathered.save_sums(storage)
+
+        self.ledger.save(self._ids)
+        self.tracker.digests.save(self.listing.shards)
+        totals.save_sums(storage)
         if self.tokenizer.checked:
             self.tokenizer.checked.save(storage)
         try:
@@ -198,30 +167,130 @@ class Commit:
                 raise
             raise BusyError(f"A gc removed the unfinished snapshot of {self.output.root}.", "Run again.") from None
         if len(manifest.parts) > _MOST_MAPPED_FILES:
-            log.warning("%s parts: loading them all needs vm.max_map_count raised", f"{len(manifest.parts):,}")
+            log.warning(
+                "the output has %s parts. To load them all, raise the kernel's limit vm.max_map_count",
+                f"{len(manifest.parts):,}",
+            )
         return manifest
 
-    def _rejects_in(self, file: Part) -> Iterator[bytes]:
-        try:
-            yield from checked_blocks(self.output.storage, file, "")
-        except DamagedError as error:
-            write(self.output.storage, damage_path(str(owner_of(file.path))), b"")
-            raise DamagedWorkError(error.message, "Run again to remake it.") from None
+    def _refuse_bad_result(self, totals: Totals, sources: list[SourceCounts]) -> None:
+        corpus = self.tracker.worker.fields.corpus
+        if self.listing.shards:
+            text_files = set()
+            for counts in sources:
+                if counts.rejected and format_of(counts.source, corpus)[0] in (None, "", "text"):
+                    text_files.add(counts.source)
+            check_records(sources, totals.tally.rejects, text_files, corpus)
+        if self.previous and self.previous.has(SOURCES):
+            refuse_emptied(self.previous, self.listing, sources, corpus.max_removed_fraction)
+        check_gates(sources, self._sources_to_drift_from(), self.gates)
 
-    def _blocklist(self, blocked: set[str]) -> BlocklistInfo | None:
-        listed = self.tracker.worker.blocklist
-        if unmatched := len(listed.hashes) - len(blocked):
-            id_field = self.tracker.worker.fields.corpus.id_field
-            log.warning("of the blocklist, %s matched the field %r of no record", plural(unmatched, "id"), id_field)
-        return BlocklistInfo(listed.digest, len(listed.hashes), len(blocked)) if listed.hashes else None
+    def _sources_to_drift_from(self) -> list[SourceCounts] | None:
+        if self.gates.max_drift is None or self.head.current is None:
+            return None
+        if self.previous is None or not self.previous.has(SOURCES):
+            raise GateError(
+                f"gates.max_drift cannot compare with snapshot {self.head.current}, whose figures are damaged.",
+                "Check the corpus yourself, and run once with gates.max_drift=null. Nothing was published.",
+            )
+        return read_sources(self.previous.read(SOURCES))
 
-    def _engine(self, used: Counter[str]) -> EngineInfo:
-        engines = self.tracker.worker.engines()
-        if len(used) == 1 and engines.active.name not in used:
-            return EngineInfo(next(iter(used)), "the parts were made by an earlier run or by other tasks", dict(used))
-        return EngineInfo(engines.active.name.partition("+")[0], engines.reason, dict(used))
-
-    def _no_rows(self) -> bytes:
+    def _summarize(self, totals: Totals) -> Stats:
         worker = self.tracker.worker
-        nothing = BatchBuilder(worker.fields).build()
-        return empty_part(to_rows(*worker.encoder.encode(nothing, worker.engines().reference, worker.recipe.dtype)))
+        earlier = None
+        if self.previous and self.previous.has(STATS):
+            earlier = self.previous.read_json(STATS, Stats)
+        special_tokens = worker.options.special_tokens
+        return summarize(totals.tally, self.tokenizer.spec, special_tokens, worker.fields.corpus.id_field, earlier)
+
+    def _stage_files(self, number: int, totals: Totals, stats: Stats, sources: list[SourceCounts]) -> dict[str, Path]:
+        """Write the snapshot's files to scratch files, and return those by the names that they will have."""
+        storage = self.output.storage
+        contents = {
+            INFO: to_json({"format_version": FORMAT_VERSION}),
+            STATS: to_json(stats),
+            VALIDATION: to_json(self.tokenizer.validation),
+            SOURCES: write_sources(sources),
+            TOKENS: histogram_parquet(totals.tally, self.tokenizer.spec),
+            **self._tokenizer_files,
+        }
+        if not totals.parts:
+            contents[NO_ROWS] = self._part_without_rows()
+        staged = {name: stage(storage, padded(name, content, number)) for name, content in contents.items()}
+        staged[REJECTS] = stage(storage, self._joined_rejects(totals.rejects))
+        return staged
+
+    def _part_without_rows(self) -> bytes:
+        """Return an empty part with the right columns. `datasets` cannot open a dataset that has no file."""
+        worker = self.tracker.worker
+        no_records = BatchBuilder(worker.fields).build()
+        batch, framed = worker.encoder.encode(no_records, worker.engines().reference, worker.recipe.dtype)
+        return empty_part(to_rows(batch, framed))
+
+    def _joined_rejects(self, files: list[Part]) -> Iterator[bytes]:
+        """Yield the content of the units' reject files. If one is damaged, mark its unit to be made again."""
+        for file in files:
+            try:
+                yield from checked_blocks(self.output.storage, file, "")
+            except DamagedError as error:
+                write(self.output.storage, damage_path(str(owner_of(file.path))), b"")
+                raise DamagedWorkError(error.message, "Run again to remake it.") from None
+
+    def _manifest(self, number: int, totals: Totals, stats: Stats, staged: dict[str, Path]) -> Manifest:
+        worker = self.tracker.worker
+        return Manifest(
+            snapshot=number,
+            previous=self.head.current,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            writer=this_process(),
+            fingerprint=fingerprint_of(totals.parts),
+            documents=stats.documents,
+            tokens=stats.tokens,
+            changes=compare_sources(self.previous, self.listing, self.tracker.digests).counts(),
+            recipe=worker.recipe,
+            tokenizer=self._tokenizer_info(),
+            encoder=EncoderInfo(worker.encoder.name, worker.encoder.layout(), worker.encoder.revision),
+            engine=self._engine_info(totals.engines),
+            software={"tokenmill": __version__, "tokenizers": library.VERSION, "pyarrow": pa.__version__},
+            corpus=self.listing.origin,
+            passed_over={reason: len(paths) for reason, paths in self.listing.passed_over.items()},
+            blocklist=self._blocklist_info(totals.blocked),
+            files={name: describe_file(local) for name, local in staged.items()},
+            parts=totals.parts,
+            units=self._ids,
+            sources=self._source_files(),
+        )
+
+    def _tokenizer_info(self) -> TokenizerInfo:
+        spec = self.tokenizer.spec
+        role_ids = {role: id for role in spec.roles if (id := spec.role_id(role)) is not None}
+        return TokenizerInfo(spec.files.origin, spec.size, role_ids, self.tokenizer.training)
+
+    def _engine_info(self, units_by_engine: Counter[str]) -> EngineInfo:
+        engines = self.tracker.worker.engines()
+        if len(units_by_engine) == 1 and engines.active.name not in units_by_engine:
+            (name,) = units_by_engine
+            return EngineInfo(name, "the parts were made by an earlier run or by other tasks", dict(units_by_engine))
+        # An engine that hands some texts to a second one is named "first+second".
+        name, _, _ = engines.active.name.partition("+")
+        return EngineInfo(name, engines.reason, dict(units_by_engine))
+
+    def _blocklist_info(self, matched: set[str]) -> BlocklistInfo | None:
+        """Describe the names that were dropped, and warn of those in `corpus.blocklist` that matched nothing."""
+        request = self.ledger.request
+        if unmatched := request.listed.hashes - matched:
+            log.warning(
+                "%s in corpus.blocklist matched the field %r of no record",
+                plural(len(unmatched), "id"),
+                request.id_field,
+            )
+        names = self.ledger.takedowns.names
+        return BlocklistInfo(names.digest, len(names.hashes), len(matched)) if names.hashes else None
+
+    def _source_files(self) -> list[SourceFile]:
+        scales = {shard.source: unit.scale for unit in self.tracker.units for shard in unit.shards}
+        digests = self.tracker.digests
+        return [
+            SourceFile(shard.source, shard.size, digests.of(shard), scales[shard.source])
+            for shard in self.listing.shards
+        ]

@@ -1,18 +1,39 @@
-"""Match the units of a corpus, by the digests of their shards, with the parts that an output already has."""
+"""Find which units of the corpus an output already has, so that a resume or a refresh tokenizes only the others.
+
+No index says that. The files of a unit in `parts/` all start with its id, and the id says what the unit was made of:
+
+    parts/3f9c0d1e5a7b42c8e6f1-b07d54a19c3e8f26d0aa-30a4a15b7b04cd89.json
+          key                  content              takedowns
+
+- The *key* hashes the recipe with the names and sizes of the unit's files. A listing of the corpus is enough for it.
+- The *content* hashes the bytes of those files.
+- The last piece is the digest of the takedowns that the unit was made with. Without any, it is left out.
+
+A large compressed file is stored in segments, each with an id of its own. Their keys share the first 15 characters,
+the *prefix*, and end with the segment's number.
+
+So a unit is matched with the stored ids in steps, from cheap to costly:
+
+1. Keep the ids that have the unit's key, or the prefix of its segments. If there are none, its files are not even read.
+2. Hash the unit's files, and keep the ids that have this content.
+3. Keep those that were made with this run's takedowns, or that a search shows to be untouched by the difference.
+
+The unit's files must also be complete. One listing of `parts/` shows that for all units, by the files' sizes.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 
-import msgspec
-
-from pipeline.corpus.reader import Segment, are_whole, segment_bytes
-from pipeline.corpus.shard import Identity, Shard, identify, listed_identity
+from pipeline.corpus.segments import Segment, are_whole, segment_bytes
 from pipeline.corpus.units import Unit
-from pipeline.jobs.scan import Item, Scanner
+from pipeline.jobs.scan import Scanner
 from pipeline.output.manifest import Manifest
 from pipeline.output.receipts import (
     PARTS,
+    UnitReceipt,
     damage_path,
     key_in,
     owner_of,
@@ -24,178 +45,173 @@ from pipeline.output.receipts import (
     unit_ids,
 )
 from pipeline.storage.parts import Part
-from pipeline.storage.sealed import decode_or_none, seal
-from pipeline.storage.storage import PRIVATE, Entry, write
+from pipeline.storage.storage import Entry
 from pipeline.tokenizer.engines.choice import REFERENCE
-from pipeline.tokenizing.blocklist import BlockedIdScan
+from pipeline.tokenizing.digests import FileDigests
+from pipeline.tokenizing.part_search import PartSearch
 from pipeline.tokenizing.worker import Worker
-from pipeline.version import FORMAT_VERSION
-
-_STAMPS = f"{PRIVATE}/stamps.json"
-_WORTH_SAVING_BYTES = 64 << 20
-_COST_OF_A_FILE = 64 << 10
 
 
-class _StampFile(msgspec.Struct, forbid_unknown_fields=True):
-    sources: dict[str, Identity]
-    format_version: int = FORMAT_VERSION
+@dataclass
+class Unpublished:
+    """What was found outside the published snapshot."""
+
+    # The ids of each unit that is done: one, or one for each of its segments.
+    complete: dict[Unit, list[str]] = field(default_factory=dict)
+    # For each unit that has only some of its segments, their ids by segment number.
+    partial: dict[Unit, dict[int, str]] = field(default_factory=dict)
 
 
-class Digests:
-    def __init__(self, scanner: Scanner) -> None:
-        self._scanner = scanner
-        self._storage = storage = scanner.storage
-        self._present: dict[tuple[str, str], Identity] = {}
-        self._hashed = 0
-        if cache := decode_or_none(storage.read(_STAMPS), _StampFile):
-            self.remember(cache.sources)
+class _StoredKeys(NamedTuple):
+    """The keys in the output that belong to one unit. It may have been stored in both ways, by different runs."""
 
-    def remember(self, sources: dict[str, Identity]) -> None:
-        self._present.update({(source, known.stamp): known for source, known in sources.items() if known.stamp})
-
-    def record(self, shard: Shard, identity: Identity) -> None:
-        """Note what a shard was found to hold in this run."""
-        self._present[shard.source, shard.stamp] = identity
-
-    def _known(self, shard: Shard) -> Identity | None:
-        return self._present.get((shard.source, shard.stamp)) or listed_identity(shard)
-
-    def learn(self, shards: Iterable[Shard], scanner: Scanner | None = None) -> None:
-        unknown = {shard.source: shard for shard in shards if self._known(shard) is None}.values()
-        items = [Item(f"{shard.source} {shard.stamp}", shard.size + _COST_OF_A_FILE, shard) for shard in unknown]
-        found = (scanner or self._scanner.here()).map("checking changed files", items, identify, Identity)
-        for item, identity in zip(items, found, strict=True):
-            self.record(item.value, identity)
-            self._hashed += item.cost
-
-    def of(self, shard: Shard) -> str:
-        return (self._known(shard) or identify(shard)).digest
-
-    def save(self, shards: list[Shard], *, only_if_costly: bool) -> None:
-        """A run that changes nothing writes nothing, unless that would cost the next run dearly."""
-        if only_if_costly and self._hashed < _WORTH_SAVING_BYTES:
-            return
-        known = {s.source: self._present.get((s.source, s.stamp)) for s in shards if not listed_identity(s)}
-        trusted = {source: identity for source, identity in known.items() if identity and identity.stamp}
-        write(self._storage, _STAMPS, seal(_StampFile(trusted), indented=False))
+    unsegmented: list[str]
+    segments: list[str]
 
 
 class Inventory:
-    """One listing of parts/. Units of the published snapshot cost no further request.
+    """The files in `parts/` at one moment. With `reference_only`, units that a fast engine made do not count."""
 
-    A unit has one id or, if it was made in segments, one for each. Those that are `doomed` count as
-    missing, as do those that the `scan` does not admit and, with `exact_only`, all that a fast engine
-    made.
-    """
-
-    def __init__(
-        self,
-        worker: Worker,
-        scan: BlockedIdScan,
-        manifest: Manifest | None,
-        digests: Digests,
-        scanner: Scanner,
-        *,
-        exact_only: bool,
-    ) -> None:
-        self._scanner = scanner
+    def __init__(self, worker: Worker, search: PartSearch, digests: FileDigests, *, reference_only: bool) -> None:
         self._worker = worker
-        self._scan = scan
+        self._search = search
         self._digests = digests
-        self._exact_only = exact_only
-        self._has_same_list = manifest is not None and manifest.blocklist_digest == scan.blocklist.digest
-        self._files = scan.storage.files(PARTS)
-        self._published: dict[str, list[Part]] = {}
-        self.segments_made: dict[Unit, dict[int, str]] = {}
-        if manifest is None or manifest.encoder.revision != worker.encoder.revision:
-            return
-        if self.trusts(manifest.engine.units or [manifest.engine.name]):
-            self._published = {id: [] for id in manifest.units}
-            for part in manifest.parts:
-                self._published[str(owner_of(part.path))].append(part)
+        self._reference_only = reference_only
+        self._files = worker.storage.files(PARTS)
 
-    def trusts(self, engines: Iterable[str]) -> bool:
-        return not self._exact_only or set(engines) <= {REFERENCE}
+    def published(
+        self, units: Sequence[Unit], manifest: Manifest, scanner: Scanner, *, has_same_takedowns: bool
+    ) -> dict[Unit, list[str]]:
+        """Return the ids of the units that can be taken over from the published snapshot.
 
-    def has_whole(self, id: str, files: list[Part]) -> bool:
-        sizes_match = all(file.path in self._files and self._files[file.path].size == file.bytes for file in files)
-        return sizes_match and receipt_path(id) in self._files and damage_path(id) not in self._files
+        The manifest lists their parts, so unless the takedowns have changed, no receipt has to be read.
+        """
+        engines = manifest.engine.units or [manifest.engine.name]
+        if manifest.encoder.revision != self._worker.encoder.revision or not self.accepts_engines(engines):
+            return {}
+        parts: dict[str, list[Part]] = {id: [] for id in manifest.units}
+        for part in manifest.parts:
+            parts[str(owner_of(part.path))].append(part)
 
-    def stamp_of(self, id: str) -> Entry | None:
-        """It changes if the unit's receipt does."""
-        return self._files.get(receipt_path(id))
-
-    def published(self, units: Sequence[Unit]) -> dict[Unit, list[str]]:
-        """The ids of the units that the published snapshot has, whole and for the same content."""
-        matches = self._match(units, self._published, set)
-        whole = {id for ids in matches.values() for id in ids if self.has_whole(id, self._published[id])}
-        usable = whole if self._has_same_list else self._scan.admitted(whole, self._scanner)
+        matches = self._match(units, parts, scanner, checks_takedowns=False)
+        usable = {id for id in chain.from_iterable(matches.values()) if self.is_complete(id, parts[id])}
+        if not has_same_takedowns:
+            usable = self._search.reusable_units(self._worker.takedowns, usable, scanner)
         return {unit: ids for unit, ids in matches.items() if usable.issuperset(ids)}
 
-    def finished(self, units: Sequence[Unit]) -> dict[Unit, list[str]]:
-        """The same for parts outside that snapshot: of a run that was stopped, or of other tasks."""
-        stems = {stem_in(self._worker.key_of(unit)) for unit in units} | set(map(self._segment_stem, units))
-        owners = {owner for path in self._files if (owner := owner_of(path)) and stem_in(owner) in stems}
-        ids = sorted(id for id in owners - self._worker.doomed if receipt_path(id) in self._files)
-        whole: dict[str, Segment | None] = {}
-        for _, receipt in read_receipts(self._scan.storage, ids):
-            if (
-                receipt
-                and receipt.has_counts
-                and self.trusts([receipt.engine])
-                and self.has_whole(receipt.unit, receipt.files())
-            ):
-                self._digests.remember(receipt.sources)
-                whole[receipt.unit] = receipt.segment
-        found = {}
-        for unit, own in self._match(units, whole, self._scan.admitted).items():
-            segments = [segment for id in own if (segment := whole[id])]
+    def unpublished(self, units: Sequence[Unit]) -> Unpublished:
+        """Look for these units among all the others: those of a stopped run, of shares, or of an earlier snapshot."""
+        segment_of: dict[str, Segment | None] = {}
+        for receipt in self._valid_receipts(units):
+            self._digests.add_stored(receipt.sources)
+            segment_of[receipt.unit] = receipt.segment
+
+        found = Unpublished()
+        matches = self._match(units, segment_of, self._search.scanner.here(), checks_takedowns=True)
+        for unit, ids in matches.items():
+            segments = [segment for id in ids if (segment := segment_of[id])]
             if not segments or are_whole(segments):
-                found[unit] = own
-            elif not segments[-1].is_last or len(segments) <= segments[-1].number:
-                self.segments_made[unit] = {segment.number: id for segment, id in zip(segments, own, strict=True)}
+                found.complete[unit] = ids
+            elif _lacks_segments(segments):
+                found.partial[unit] = {segment.number: id for segment, id in zip(segments, ids, strict=True)}
+            # Otherwise all segments are there but do not fit together, and the unit is made from the start.
         return found
 
-    def _segment_stem(self, unit: Unit) -> str:
+    def accepts_engines(self, engines: Iterable[str]) -> bool:
+        """Whether units that these engines made may be used."""
+        return not self._reference_only or set(engines) <= {REFERENCE}
+
+    def is_complete(self, id: str, files: list[Part]) -> bool:
+        """Whether a unit has its receipt, has these files in their full sizes, and is not marked as damaged."""
+        if receipt_path(id) not in self._files or damage_path(id) in self._files:
+            return False
+        return all(file.path in self._files and self._files[file.path].size == file.bytes for file in files)
+
+    def receipt_stamp(self, id: str) -> Entry | None:
+        """Return the size and time of a unit's receipt, which change if it is written again."""
+        return self._files.get(receipt_path(id))
+
+    def _valid_receipts(self, units: Sequence[Unit]) -> list[UnitReceipt]:
+        """Read the receipts that may be of these units, and return those that a new snapshot can be built on."""
+        prefixes = {stem_in(self._worker.key_of(unit)) for unit in units}
+        prefixes.update(self._segment_prefix(unit) for unit in units)
+        ids = {id for path in self._files if (id := owner_of(path)) and stem_in(id) in prefixes}
+        ids -= self._worker.pending_delete
+        with_receipt = sorted(id for id in ids if receipt_path(id) in self._files)
+        receipts = []
+        for id, receipt in read_receipts(self._worker.storage, with_receipt):
+            if receipt is None or not receipt.has_counts:
+                continue
+            if self.accepts_engines([receipt.engine]) and self.is_complete(id, receipt.files()):
+                receipts.append(receipt)
+        return receipts
+
+    def _match(
+        self, units: Sequence[Unit], stored_ids: Collection[str], scanner: Scanner, *, checks_takedowns: bool
+    ) -> dict[Unit, list[str]]:
+        """Return for each unit its stored id, or else the ids of as many of its segments as are stored."""
+        keys_of_unit = self._stored_keys(units, stored_ids)
+        self._digests.hash_unknown((shard for unit in keys_of_unit for shard in unit.shards), scanner)
+        candidates = self._ids_with_present_content(keys_of_unit, stored_ids)
+        usable = set(chain.from_iterable(candidates.values()))
+        if checks_takedowns:
+            usable = self._search.reusable_units(self._worker.takedowns, usable)
+
+        def usable_ids(keys: list[str]) -> list[str]:
+            """Return one usable id for each of the keys that has any."""
+            chosen = []
+            for key in keys:
+                chosen += [id for id in candidates[key] if id in usable][:1]
+            return chosen
+
+        matches = {}
+        for unit, keys in keys_of_unit.items():
+            ids = usable_ids(keys.unsegmented) or usable_ids(keys.segments)
+            if ids:
+                matches[unit] = ids
+        return matches
+
+    def _stored_keys(self, units: Sequence[Unit], stored_ids: Collection[str]) -> dict[Unit, _StoredKeys]:
+        """Step 1: return the keys among the stored ids that belong to each unit. Units without any are left out."""
+        if not stored_ids:
+            return {}
+        keys_by_prefix = defaultdict(set)
+        for id in stored_ids:
+            keys_by_prefix[stem_in(id)].add(key_in(id))
+        keys_of_unit = {}
+        for unit in units:
+            key = self._worker.key_of(unit)
+            unsegmented = [key] if key in keys_by_prefix[stem_in(key)] else []
+            segments = sorted(keys_by_prefix[self._segment_prefix(unit)])
+            if unsegmented or segments:
+                keys_of_unit[unit] = _StoredKeys(unsegmented, segments)
+        return keys_of_unit
+
+    def _ids_with_present_content(
+        self, keys_of_unit: dict[Unit, _StoredKeys], stored_ids: Collection[str]
+    ) -> dict[str, list[str]]:
+        """Step 2: return for each key the stored ids that were made from its files as they are now."""
+        ids_without_takedowns = defaultdict(list)
+        for id in stored_ids:
+            plain_id, _ = split_blocklist(id)
+            ids_without_takedowns[plain_id].append(id)
+        candidates: dict[str, list[str]] = {}
+        for unit, keys in keys_of_unit.items():
+            digests = [self._digests.of(shard) for shard in unit.shards]
+            for key in (*keys.unsegmented, *keys.segments):
+                candidates[key] = []
+                # A unit that was written while `gc` was deleting an earlier copy of it has an alias for its id.
+                for plain_id in unit_ids(key, digests):
+                    candidates[key] += ids_without_takedowns.get(plain_id, ())
+        return candidates
+
+    def _segment_prefix(self, unit: Unit) -> str:
+        """Return the prefix of the keys of the unit's segments, or "" if it is not a unit that gets segments."""
         size = segment_bytes(unit, self._worker.fields.corpus)
         return "" if size is None else segment_stem(self._worker.key_of(unit), size)
 
-    def _match(
-        self, units: Sequence[Unit], ids: Collection[str], admitted: Callable[[Iterable[str]], set[str]]
-    ) -> dict[Unit, list[str]]:
-        """Among `ids`, the unit's own for its present content, or else those of its segments."""
-        ways = self._ways(units, ids)
-        self._digests.learn((shard for unit in ways for shard in unit.shards), self._scanner)
-        with_any_list = defaultdict(list)
-        for id in ids:
-            with_any_list[split_blocklist(id)[0]].append(id)
-        candidates = {}
-        for unit in ways:
-            digests = list(map(self._digests.of, unit.shards))
-            for key in chain(*ways[unit]):
-                candidates[key] = [id for plain in unit_ids(key, digests) for id in with_any_list.get(plain, ())]
-        usable = admitted(chain(*candidates.values()))
-        chosen = {key: next((id for id in own if id in usable), None) for key, own in candidates.items()}
-        found = {}
-        for unit in ways:
-            for keys in ways[unit]:
-                if own := list(filter(None, map(chosen.get, keys))):
-                    found[unit] = own
-                    break
-        return found
 
-    def _ways(self, units: Sequence[Unit], ids: Collection[str]) -> dict[Unit, list[list[str]]]:
-        """The keys under which each unit may have been made: whole, or in segments."""
-        if not ids:
-            return {}
-        keys_by_stem = defaultdict(set)
-        for id in ids:
-            keys_by_stem[stem_in(id)].add(key_in(id))
-        ways = {}
-        for unit in units:
-            key = self._worker.key_of(unit)
-            whole = [key] if key in keys_by_stem[stem_in(key)] else []
-            segments = sorted(keys_by_stem[self._segment_stem(unit)])
-            if whole or segments:
-                ways[unit] = [whole, segments]
-        return ways
+def _lacks_segments(segments: list[Segment]) -> bool:
+    """Whether the file's last segment is missing from this sorted list, or one before it is."""
+    last = segments[-1]
+    return not last.is_last or len(segments) <= last.number

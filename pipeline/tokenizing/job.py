@@ -1,5 +1,14 @@
-"""The tokenize job: the output as it is, what it should be, and the way from the one to the other."""
+"""The job that brings an output up to date with its corpus. A first run, a resume and a refresh are all this job.
 
+1. Plan: choose the encoder, work out the recipe, and divide the corpus into units.
+2. Run: have the executor tokenize the units that the output lacks (`phase.py`). If that reveals the text of a purged
+   document for the first time, go over the units once more, to drop its copies.
+3. Commit: add up the units, and publish them as a new snapshot unless the current one is the same (`commit.py`).
+
+The job can be pickled between these steps, so that a cluster can take it over.
+"""
+
+from dataclasses import replace
 from typing import Literal
 
 import msgspec
@@ -15,17 +24,16 @@ from pipeline.jobs.runner import Deferred, Executor, Submission
 from pipeline.output import legacy
 from pipeline.output.manifest import Changes
 from pipeline.output.output import Output
-from pipeline.output.purged import Purged
-from pipeline.output.recipe import Recipe, differences, digest, recipe_refusal
+from pipeline.output.recipe import Recipe, Setting, differences, digest, recipe_refusal
 from pipeline.output.snapshot import Snapshot
 from pipeline.output.state import Head
 from pipeline.tokenizer.library import recipe_entries_of_library
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizing.blocked_rows import BY_PLACE, Watched, read_blocked
-from pipeline.tokenizing.blocklist import BlockedIdScan, forget_restored, refuse_returns
 from pipeline.tokenizing.changes import refuse_losses
 from pipeline.tokenizing.commit import Commit
-from pipeline.tokenizing.inventory import Digests
+from pipeline.tokenizing.digests import FileDigests
+from pipeline.tokenizing.part_search import PartSearch
+from pipeline.tokenizing.pending_ledger import PendingLedger
 from pipeline.tokenizing.phase import UnitTracker, tokenize_units
 from pipeline.tokenizing.tokenizer import ValidTokenizer
 from pipeline.tokenizing.worker import Worker
@@ -33,11 +41,12 @@ from pipeline.version import FORMAT_VERSION
 
 
 class RunResult(msgspec.Struct, frozen=True, kw_only=True):
-    """`made` and `reused` count units. `stats` is the JSON of stats.json; `run` fills it in, and `tokenize` not."""
+    """What `run` and `tokenize` return. The snapshot's figures are None if the commit is left to another process."""
 
     format_version: int = FORMAT_VERSION
     status: Literal["published", "unchanged", "share_done", "submitted"]
     output: str
+    # How many units were tokenized, and how many the output already had.
     made: int
     reused: int
     snapshot: int | None = None
@@ -45,14 +54,162 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     tokens: int | None = None
     changes: Changes | None = None
     submission: Submission | None = None
+    # The content of stats.json. Only `run` fills it in.
     stats: dict[str, object] | None = None
 
 
+class TokenizeJob:
+    """One run's work on one output. `head` and `previous` are the output's state and snapshot when the run began."""
+
+    def __init__(
+        self,
+        config: Config,
+        output: Output,
+        head: Head,
+        previous: Snapshot | None,
+        tokenizer: ValidTokenizer,
+        listing: Listing,
+        search: PartSearch,
+        ledger: PendingLedger,
+    ) -> None:
+        self._config = config
+        self._output = output
+        self._head = head
+        self._previous = previous
+        self._manifest = previous.manifest if previous else None
+        self._tokenizer = tokenizer
+        self._listing = listing
+        self._search = search
+        self._ledger = ledger
+        self.storage = output.storage
+        self.digests = FileDigests(search.scanner)
+        self._worker = self._make_worker()
+        self.tracker = self._track_units()
+
+    def run(self, executor: Executor) -> None:
+        tokenize_units(self.tracker, executor)
+        # This ends, since each further round adds checksums, and a corpus has only so many.
+        while self._ledger.learn_from(self.tracker.snapshot_ids()):
+            # What the earlier rounds have made must not count as reused.
+            self.tracker = replace(self._track_units(), reused=self.tracker.reused, has_looked=True)
+            tokenize_units(self.tracker, executor)
+
+    def commit(self, made: int) -> RunResult:
+        manifest, is_new = self.pending_commit().publish_if_changed()
+        # The executor counts tasks, but the result counts ids, of which a unit in segments has several. And the
+        # executor's count is the only one to include what was made before the job planned again.
+        not_reused = sum(id not in self.tracker.reused for id in manifest.units)
+        made = min(len(manifest.units), max(made, not_reused))
+        no_changes = Changes(added=0, changed=0, removed=0, unchanged=len(manifest.sources))
+        return RunResult(
+            status="published" if is_new else "unchanged",
+            output=self._output.root,
+            made=made,
+            reused=len(manifest.units) - made,
+            snapshot=manifest.snapshot,
+            documents=manifest.documents,
+            tokens=manifest.tokens,
+            changes=manifest.changes if is_new else no_changes,
+        )
+
+    def unfinished(self, deferred: Deferred) -> RunResult:
+        reused = deferred.reused
+        if deferred.submission:
+            self.digests.save_if_costly(self._listing.shards)
+            reused = len(self.tracker.reused)
+        return RunResult(
+            status=deferred.status,
+            output=self._output.root,
+            made=deferred.made,
+            reused=reused,
+            submission=deferred.submission,
+        )
+
+    def plan_again(self, cause: OutdatedPlanError) -> None:
+        """List the corpus and read the ledger anew. The tokenizer and the recipe stay."""
+        corpus = self._config.corpus
+        self._listing = list_corpus(corpus)
+        refuse_losses(self._previous, self._listing, corpus.max_removed_fraction)
+        self._ledger = PendingLedger(self._output, self._ledger.request, self._manifest)
+        self._ledger.refuse_other_id_field()
+        self.tracker = self._track_units()
+
+    def pending_commit(self) -> Commit:
+        return Commit(
+            output=self._output,
+            head=self._head,
+            previous=self._previous,
+            tokenizer=self._tokenizer,
+            listing=self._listing,
+            tracker=self.tracker,
+            ledger=self._ledger,
+            gates=self._config.gates,
+        )
+
+    def refuse_other_recipe(self) -> None:
+        """Raise if the run's settings would replace every published row, unless `output.rebuild` asks for that."""
+        saved = self._manifest
+        recipe = self._worker.recipe
+        if saved is None or saved.recipe == recipe or self._config.output.rebuild:
+            return
+        if legacy.is_corrected(saved.recipe, recipe):
+            return
+        before = dict(saved.recipe.entries)
+        now = dict(recipe.entries)
+        if saved.recipe.tokenizer != recipe.tokenizer:
+            _name_tokenizer(before, saved.tokenizer.origin)
+            _name_tokenizer(now, self._tokenizer.spec.files.origin)
+        raise recipe_refusal(self._output.root, differences(before, now))
+
+    def _make_worker(self) -> Worker:
+        config = self._config
+        corpus = config.corpus
+        spec = self._tokenizer.spec
+        saved_recipe = self._manifest.recipe.entries if self._manifest else {}
+        encoder = choose_encoder(corpus)(spec, EncoderOptions(corpus, config.encode, config.chat, saved_recipe))
+        fields = encoder.fields(corpus)
+        masker = Masker.of(fields, spec.special_texts, as_text=config.encode.special_tokens == "text")
+        return Worker(
+            spec=spec,
+            encoder=encoder,
+            fields=fields,
+            masker=masker,
+            options=config.encode,
+            recipe=make_recipe(spec, encoder, masker, config),
+            storage=self.storage,
+            part_bytes=int(config.output.part_mb * 1e6),
+            takedowns=self._ledger.takedowns,
+            ledger_revision=self._ledger.revision,
+            pending_delete=self._head.doomed_units,
+        )
+
+    def _track_units(self) -> UnitTracker:
+        """Divide the corpus into units, which are to be made with the takedowns as they are now."""
+        config = self._config
+        manifest = self._manifest
+        # The worker is changed and not replaced, since it holds the compiled tokenizer.
+        self._worker.takedowns = self._ledger.takedowns
+        self._worker.ledger_revision = self._ledger.revision
+        # A file that the output has must be cut as it was before, or none of its units could be reused.
+        known_scales = manifest.scales if manifest and manifest.recipe == self._worker.recipe else None
+        return UnitTracker(
+            worker=self._worker,
+            units=divide(self._listing.shards, config.corpus, known_scales),
+            previous=manifest,
+            has_same_takedowns=manifest is not None and self._ledger.is_applied_in(manifest),
+            digests=self.digests,
+            search=self._search,
+            reference_only=config.output.rebuild and config.encode.engine == "tokenizers",
+        )
+
+
 def read_published(output: Output, *, rebuild: bool) -> tuple[Head, Snapshot | None]:
-    """The output at the start of a run. With `rebuild`, a snapshot that cannot be read counts as none."""
+    """Return the output's state and its current snapshot. With `rebuild`, a damaged snapshot counts as none."""
     head = output.head(forgiving=rebuild)
+    if head.current is None:
+        return head, None
     try:
-        return head, None if head.current is None else Snapshot.open(output.storage, head.current)
+        return head, Snapshot.open(output.storage, head.current)
     except DamagedError:
         if not rebuild:
             raise
@@ -60,11 +217,12 @@ def read_published(output: Output, *, rebuild: bool) -> tuple[Head, Snapshot | N
 
 
 def make_recipe(spec: Spec, encoder: Encoder, masker: Masker, config: Config) -> Recipe:
+    """Return the recipe: every setting that decides the rows. Its hash is part of each unit's id."""
     return Recipe(
         {
             "format_version": FORMAT_VERSION,
             "tokenizer": spec.digest,
-            # Not the library's version: an upgrade matters only if it changes ids.
+            # This stands for the version of `tokenizers`: an upgrade matters only if it changes ids.
             "ids of probe texts": digest(spec.probe_ids),
             **recipe_entries_of_library(spec.stored),
             **encoder.recipe(),
@@ -75,123 +233,7 @@ def make_recipe(spec: Spec, encoder: Encoder, masker: Masker, config: Config) ->
     )
 
 
-class TokenizeJob:
-    def __init__(
-        self,
-        config: Config,
-        output: Output,
-        head: Head,
-        previous: Snapshot | None,
-        tokenizer: ValidTokenizer,
-        listing: Listing,
-        scan: BlockedIdScan,
-    ) -> None:
-        self._scan = scan
-        self._config = config
-        self._output = output
-        self._head = head
-        self._previous = previous
-        self._tokenizer = tokenizer
-        self.storage = output.storage
-        self.digests = Digests(scan.scanner)
-        spec = tokenizer.spec
-        corpus = config.corpus
-        saved = previous.manifest.recipe.entries if previous else {}
-        encoder = choose_encoder(corpus)(spec, EncoderOptions(corpus, config.encode, config.chat, saved))
-        masker = Masker.of(encoder.fields(corpus), spec.special_texts, as_text=config.encode.special_tokens == "text")
-        recipe = make_recipe(spec, encoder, masker, config)
-        self._worker = Worker(
-            spec=spec,
-            encoder=encoder,
-            fields=encoder.fields(corpus),
-            blocklist=scan.blocklist,
-            masker=masker,
-            options=config.encode,
-            recipe=recipe,
-            storage=output.storage,
-            part_bytes=int(config.output.part_mb * 1e6),
-            doomed=head.doomed_units,
-            watched=Watched() if corpus.restore_purged else self._watched(),
-        )
-        self._plan(listing)
-
-    def _watched(self) -> Watched:
-        by_place = read_blocked(self.storage, self._scan.blocklist.hashes, (BY_PLACE,))
-        if self._config.purge.keep_copies:
-            return Watched(by_place)
-        return Watched(by_place, read_blocked(self.storage, frozenset(Purged.read(self.storage).listed)))
-
-    def _plan(self, listing: Listing) -> None:
-        config = self._config
-        self._listing = listing
-        manifest = self._previous.manifest if self._previous else None
-        keeps_units = manifest is not None and manifest.recipe == self._worker.recipe
-        self.tracker = UnitTracker(
-            self._worker,
-            divide(listing.shards, config.corpus, manifest.scales if keeps_units and manifest else None),
-            manifest,
-            self.digests,
-            self._scan,
-            exact_only=config.output.rebuild and config.encode.engine == "tokenizers",
-        )
-
-    def refuse_other_rows(self) -> None:
-        """Raise if published rows would change for any reason but a change of their files or of the blocklist."""
-        refuse_returns(self.storage, self._previous, self._scan.blocklist, self._config.corpus)
-        saved = self._previous and self._previous.manifest
-        recipe = self._worker.recipe
-        if not saved or saved.recipe == recipe or self._config.output.rebuild:
-            return
-        if legacy.is_corrected(saved.recipe, recipe):
-            return
-        before = dict(saved.recipe.entries)
-        now = dict(recipe.entries)
-        if saved.recipe.tokenizer != recipe.tokenizer:
-            for entries, origin in ((before, saved.tokenizer.origin), (now, self._tokenizer.spec.files.origin)):
-                entries["tokenizer"] = f"{origin}, content {entries['tokenizer']:.12}"
-                del entries["ids of probe texts"]
-        raise recipe_refusal(self._output.root, differences(before, now))
-
-    def plan_again(self, cause: OutdatedPlanError) -> None:
-        listing = list_corpus(self._config.corpus)
-        refuse_losses(self._previous, listing, self._config.corpus.max_removed_fraction)
-        self._plan(listing)
-
-    def run(self, executor: Executor) -> None:
-        tokenize_units(self.tracker, executor)
-
-    def pending_commit(self) -> Commit:
-        config = self._config
-        return Commit(
-            self._output, self._head, self._previous, self._tokenizer, self._listing, self.tracker, config.gates
-        )
-
-    def commit(self, made: int) -> RunResult:
-        refuse_returns(self.storage, self._previous, self._scan.blocklist, self._config.corpus)
-        manifest, is_new = self.pending_commit().publish_if_changed()
-        forget_restored(self.storage, self._scan.blocklist, self._config.corpus)
-        # A unit in segments counts as so many. One that was made before a second plan is not reused.
-        made = min(len(manifest.units), max(made, sum(id not in self.tracker.reused for id in manifest.units)))
-        return RunResult(
-            status="published" if is_new else "unchanged",
-            output=self._output.root,
-            made=made,
-            reused=len(manifest.units) - made,
-            snapshot=manifest.snapshot,
-            documents=manifest.documents,
-            tokens=manifest.tokens,
-            changes=manifest.changes if is_new else Changes(0, 0, 0, len(manifest.sources)),
-        )
-
-    def unfinished(self, deferred: Deferred) -> RunResult:
-        reused = deferred.reused
-        if deferred.submission:
-            self.digests.save(self._listing.shards, only_if_costly=True)
-            reused = len(self.tracker.reused)
-        return RunResult(
-            status=deferred.status,
-            output=self._output.root,
-            made=deferred.made,
-            reused=reused,
-            submission=deferred.submission,
-        )
+def _name_tokenizer(entries: dict[str, Setting], origin: str) -> None:
+    """Replace a recipe's two hashes of the tokenizer by one line that a user can recognise."""
+    entries["tokenizer"] = f"{origin}, content {entries['tokenizer']:.12}"
+    del entries["ids of probe texts"]

@@ -14,18 +14,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from pipeline.corpus.reader import segment_bytes
+from pipeline.corpus.segments import segment_bytes
 from pipeline.corpus.shard import has_changed
 from pipeline.corpus.units import Unit
 from pipeline.jobs.phase import Phase, RunCalls
 from pipeline.jobs.pool import Call
 from pipeline.jobs.runner import Executor
-from pipeline.jobs.scan import Scanner
+from pipeline.output.ledger import read_revision
 from pipeline.output.manifest import Manifest
 from pipeline.progress import log, size
-from pipeline.tokenizing.blocklist import BlockedIdScan
-from pipeline.tokenizing.inventory import Digests, Inventory
-from pipeline.tokenizing.worker import Lane, SplitFile, UnitResult, Worker
+from pipeline.tokenizing.digests import FileDigests
+from pipeline.tokenizing.inventory import Inventory
+from pipeline.tokenizing.part_search import PartSearch
+from pipeline.tokenizing.worker import SegmentStride, SplitFile, UnitResult, Worker
 
 # Text seldom compresses less well than to this share of its size. That gives the least number of segments in a file.
 _COMPRESSED_SHARE = 0.4
@@ -37,9 +38,9 @@ def tokenize_units(tracker: "UnitTracker", executor: Executor) -> None:
     phase = Phase(
         "tokenizing",
         tracker.unpublished,
-        tracker.worker.make,
+        tracker.worker.tokenize,
         tracker,
-        tracker.scan.scanner.fork,
+        tracker.search.scanner.fork,
         is_last=True,
         shares_memory=True,  # The compiled tokenizer and its tables.
         plan_calls=planner.plan_calls,
@@ -56,10 +57,12 @@ class UnitTracker:
     worker: Worker
     units: list[Unit]
     previous: Manifest | None
-    digests: Digests
-    scan: BlockedIdScan
+    # Whether `previous` is known to have dropped exactly what the worker drops.
+    has_same_takedowns: bool
+    digests: FileDigests
+    search: PartSearch
     # Whether units that a fast engine made count as missing.
-    exact_only: bool
+    reference_only: bool
     # The ids of each unit that is known to be done. A unit that was made in segments has one for each.
     ids: dict[Unit, list[str]] = field(default_factory=dict)
     # For each unit that is partly done, the ids of its finished segments, by their numbers.
@@ -74,11 +77,14 @@ class UnitTracker:
         state.pop("unpublished", None)
         return state
 
-    def take_inventory(self, scanner: Scanner | None = None) -> Inventory:
-        """List the output's parts. Any files that must be read for that are read on this machine, or by `scanner`."""
-        exact_only = self.exact_only or self.worker.disagreement() is not None
-        scanner = scanner or self.scan.scanner.here()
-        return Inventory(self.worker, self.scan, self.previous, self.digests, scanner, exact_only=exact_only)
+    def snapshot_ids(self) -> list[str]:
+        """Return the ids of all units in the order of the corpus. A unit that is not done yet gives an empty string."""
+        return [id for unit in self.units for id in self.ids.get(unit, [""])]
+
+    def take_inventory(self) -> Inventory:
+        """List the output's parts anew."""
+        reference_only = self.reference_only or self.worker.disagreement() is not None
+        return Inventory(self.worker, self.search, self.digests, reference_only=reference_only)
 
     @cached_property
     def unpublished(self) -> list[Unit]:
@@ -86,16 +92,18 @@ class UnitTracker:
         if self.previous is None:
             return self.units
         # For that reason, this is the one inventory whose scans can be spread over the shares or a cluster.
-        published = self.take_inventory(self.scan.scanner).published(self.units)
+        published = self.take_inventory().published(
+            self.units, self.previous, self.search.scanner, has_same_takedowns=self.has_same_takedowns
+        )
         self.ids |= published
         return [unit for unit in self.units if unit not in published]
 
     def missing(self, tasks: Sequence[Unit]) -> list[Unit]:
         unknown = [unit for unit in tasks if unit not in self.ids]
         if unknown:
-            inventory = self.take_inventory()
-            self.ids |= inventory.finished(unknown)
-            self.segments_made |= inventory.segments_made
+            found = self.take_inventory().unpublished(unknown)
+            self.ids |= found.complete
+            self.segments_made |= found.partial
         if not self.has_looked:
             self.has_looked = True
             self.reused.update(*self.ids.values())
@@ -111,12 +119,13 @@ class UnitTracker:
             self.digests.record(shard, identity)
 
     def is_outdated(self, task: Unit) -> bool:
-        return any(map(has_changed, task.shards))
+        """Whether the unit's files have changed since the plan, or the ledger has, so that it was withdrawn."""
+        return any(map(has_changed, task.shards)) or read_revision(self.worker.storage) != self.worker.ledger_revision
 
 
 @dataclass
 class _CallPlanner:
-    """Turns units into calls of `Worker.make`, on the machine that will run them."""
+    """Turns units into calls of `Worker.tokenize`, on the machine that will run them."""
 
     tracker: UnitTracker
     # The name of the engine that this process chose, if that is not the reference engine.
@@ -130,10 +139,10 @@ class _CallPlanner:
         worker.prepare()
         total = sum(unit.size for unit in units)
         log.info("there is %s to tokenize", size(total))
-        lanes = {unit: self._lanes(unit, workers * unit.size / max(1, total)) for unit in units}
+        strides = {unit: self._strides(unit, workers * unit.size / max(1, total)) for unit in units}
 
         # A file that several calls read is hashed and cut once, beforehand.
-        shared = {unit.shards[0].source: unit for unit in units if unit.pieces > 1 or lanes[unit] != [None]}
+        shared = {unit.shards[0].source: unit for unit in units if unit.pieces > 1 or strides[unit] != [None]}
         splits: dict[str, SplitFile] = {}
         for call, split in run_calls(worker.split, [Call(source, (unit,)) for source, unit in shared.items()]):
             splits[call.name] = split
@@ -144,16 +153,16 @@ class _CallPlanner:
             source = unit.shards[0].source
             if source in shared and source not in splits:
                 continue  # Splitting the file failed, and the phase will report that.
-            cost = unit.cost // len(lanes[unit])
-            calls += [Call(unit.name, (unit, splits.get(source), lane), cost) for lane in lanes[unit]]
+            cost = unit.cost // len(strides[unit])
+            calls += [Call(unit.name, (unit, splits.get(source), stride), cost) for stride in strides[unit]]
         return calls
 
-    def _lanes(self, unit: Unit, fair_share_of_workers: float) -> list[Lane | None]:
-        """Return a lane for each worker that a large compressed file gets, or `[None]` for any other unit."""
+    def _strides(self, unit: Unit, fair_share_of_workers: float) -> list[SegmentStride | None]:
+        """Return a stride for each worker that a large compressed file gets, or `[None]` for any other unit."""
         first_segment = segment_bytes(unit, self.tracker.worker.fields.corpus)
         if first_segment is None:
             return [None]
         segments = unit.size / _COMPRESSED_SHARE / first_segment
         count = math.ceil(min(fair_share_of_workers, segments))
         done = frozenset(self.tracker.segments_made.get(unit, ()))
-        return [Lane(first_segment, index, count, done) for index in range(count)]
+        return [SegmentStride(first_segment, index, count, done) for index in range(count)]

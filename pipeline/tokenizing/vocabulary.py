@@ -1,4 +1,13 @@
-"""Learn a vocabulary once, and keep it in the output for every later run."""
+"""Train a vocabulary once, and keep it in the output for every later run.
+
+A vocabulary that was trained again on a grown corpus would give other ids, and so change every row. So it is stored
+under a hash of its training settings, in `vocabularies/`, and the corpus is not among those settings. A run takes it
+from the published snapshot or from that file, and trains only if neither has it:
+
+1. Draw a sample of the corpus, without the takedowns and with personal data masked.
+2. Train on it in a process of its own.
+3. Store the result, unless another process has stored one meanwhile. Then use what is stored.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +18,6 @@ import msgspec
 
 from pipeline.config import Config
 from pipeline.corpus.batch import Batch
-from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing.files import Listing
 from pipeline.corpus.masking import Masker
 from pipeline.corpus.training_sample import draw_sample
@@ -28,20 +36,21 @@ from pipeline.tokenizer.files import TOKENIZER, Json
 from pipeline.tokenizer.layout import assign_ids, with_vocabulary
 from pipeline.tokenizer.spec import COMPONENTS
 from pipeline.tokenizer.training import DEFAULT_SIZE, learn
+from pipeline.tokenizing.takedowns import Takedowns
 from pipeline.tokenizing.tokenizer import ValidTokenizer, require_valid
 from pipeline.version import FORMAT_VERSION
 
 VOCABULARIES = "vocabularies"
 
 
-class _Trained(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+class _VocabularyFile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     format_version: int = FORMAT_VERSION
     settings: dict[str, Setting]
     tokenizer: dict[str, Any]
 
 
 class Vocabulary:
-    """The vocabulary that a config asks for. The corpus is not among its settings: it may change."""
+    """The vocabulary that a config asks for. `skeleton` is the tokenizer that awaits it."""
 
     def __init__(self, skeleton: Subject, config: Config, storage: Storage, published: Snapshot | None) -> None:
         self._skeleton = skeleton
@@ -52,78 +61,90 @@ class Vocabulary:
         spec = skeleton.spec
         self._layout = assign_ids(spec, options.vocab_size)
         self._size = self._layout.size or DEFAULT_SIZE
+        added_tokens = list(self._layout.added.values())
+        components = [spec.stored.get(name) for name in COMPONENTS]
         self.settings: dict[str, Setting] = {
-            "tokenizer config": digest([list(self._layout.added.values()), [spec.stored.get(n) for n in COMPONENTS]]),
+            "tokenizer config": digest([added_tokens, components]),
             "train.vocab_size": self._size,
             "train.sample_mb": float(options.sample_mb),
             "train.seed": options.seed,
-            **({"corpus.mask": sorted(config.corpus.mask)} if config.corpus.mask else {}),
         }
+        if config.corpus.mask:
+            self.settings["corpus.mask"] = sorted(config.corpus.mask)
         self.path = f"{VOCABULARIES}/{digest(self.settings)}.json"
 
+    def load_or_train(self, listing: Listing, takedowns: Takedowns) -> ValidTokenizer:
+        """Return the validated tokenizer with this vocabulary, which is trained if the output does not have it."""
+        # There can be a damaged file, which `output.rebuild` allows us to replace.
+        _, version = self._storage.read_versioned(self.path) or (None, None)
+        subject = self.stored()
+        if subject is None:
+            self.refuse_retraining()
+            tokenizer = self._train(self._draw_sample(listing, takedowns))
+            # Shares that start together may each train. The first to store its result decides for all.
+            content = seal(_VocabularyFile(settings=self.settings, tokenizer=tokenizer), indented=False)
+            self._storage.swap(self.path, content, version)
+            subject = self.stored() or self._with_vocabulary(tokenizer)
+        return ValidTokenizer(subject.spec, require_valid(subject, self._config.validate), self.settings)
+
     def stored(self) -> Subject | None:
-        """The trained tokenizer, if the output has it: in the published snapshot, or else in a file of its own."""
+        """Return the trained tokenizer if the output has it: in the published snapshot, or else in its own file."""
         published = self._published
-        is_used = published is not None and published.manifest.tokenizer.training == self.settings
-        if published and is_used and published.has(f"tokenizer/{TOKENIZER}"):
-            return self._complete(published.read_json(f"tokenizer/{TOKENIZER}", Json))
+        is_in_use = published is not None and published.manifest.tokenizer.training == self.settings
+        if published and is_in_use and published.has(f"tokenizer/{TOKENIZER}"):
+            return self._with_vocabulary(published.read_json(f"tokenizer/{TOKENIZER}", Json))
         data = self._storage.read(self.path)
-        if trained := decode_or_none(data, _Trained):
-            return self._complete(trained.tokenizer)
-        if (data is not None or is_used) and not self._config.output.rebuild:
+        file = decode_or_none(data, _VocabularyFile)
+        if file:
+            return self._with_vocabulary(file.tokenizer)
+        was_trained = data is not None or is_in_use
+        if was_trained and not self._config.output.rebuild:
             raise DamagedError(
                 f"{self._storage.root}/{self.path}, the trained vocabulary, is missing or corrupt.",
                 "Restore it from a backup, or train again and replace every row with output.rebuild=true.",
             )
         return None
 
-    def _complete(self, tokenizer: Json) -> Subject:
-        spec = with_vocabulary(self._skeleton.spec, tokenizer, self._skeleton.vocab_size)
-        return replace(self._skeleton, spec=spec, awaits_vocabulary=False)
-
     def refuse_retraining(self) -> None:
-        """Raise if training would replace a tokenizer that somebody may be using."""
+        """Raise if training would replace a tokenizer that somebody may be using, unless `output.rebuild` is set."""
         origin = self._skeleton.spec.files.origin
         if self._published:
             info = self._published.manifest.tokenizer
             saved = (info.training or {}) | {"tokenizer": info.origin}
         elif self._storage.children("tokenizer") and (names := self._storage.children(VOCABULARIES)):
-            other = decode_or_none(self._storage.read(f"{VOCABULARIES}/{names[0]}"), _Trained)
+            # `tokenmill train` has written a tokenizer, and no run has published yet.
+            other = decode_or_none(self._storage.read(f"{VOCABULARIES}/{names[0]}"), _VocabularyFile)
             saved = (other.settings if other else {}) | {"tokenizer": origin}
         else:
             return
         if not self._config.output.rebuild:
             raise recipe_refusal(self._storage.root, differences(saved, self.settings | {"tokenizer": origin}))
 
-    def valid(self, listing: Listing, blocklist: Blocklist) -> ValidTokenizer:
-        """The tokenizer with this vocabulary, which is trained if the output does not have it."""
-        subject = self._trained(listing, blocklist)
-        return ValidTokenizer(subject.spec, require_valid(subject, self._config.validate), self.settings)
+    def _with_vocabulary(self, tokenizer: Json) -> Subject:
+        spec = with_vocabulary(self._skeleton.spec, tokenizer, self._skeleton.vocab_size)
+        return replace(self._skeleton, spec=spec, awaits_vocabulary=False)
 
-    def _trained(self, listing: Listing, blocklist: Blocklist) -> Subject:
-        before = self._storage.read_versioned(self.path)
-        if subject := self.stored():
-            return subject
-        self.refuse_retraining()
+    def _draw_sample(self, listing: Listing, takedowns: Takedowns) -> list[bytes]:
         corpus = self._config.corpus
-        units = divide(listing.require_shards().shards, corpus)
         encoder = choose_encoder(corpus)
+        fields = encoder.fields(corpus)
+        masker = Masker.of(fields, self._skeleton.spec.special_texts, as_text=True)
 
-        masker = Masker.of(encoder.fields(corpus), self._skeleton.spec.special_texts, as_text=True)
+        def training_texts(batch: Batch) -> Iterator[str]:
+            masked = masker(takedowns.drop_from(batch))
+            return encoder.training_texts(masker.without_markers(masked), corpus)
 
-        def texts_of(batch: Batch) -> Iterator[str]:
-            return encoder.training_texts(masker.without_markers(masker(blocklist.drop_blocked(batch))), corpus)
+        units = divide(listing.require_shards().shards, corpus)
+        return draw_sample(units, fields, training_texts, self._config.train)
 
-        sample = draw_sample(units, encoder.fields(corpus), texts_of, self._config.train)
+    def _train(self, sample: list[bytes]) -> Json:
+        """Train in a process of its own, which can be stopped at once and gives its memory back."""
         log.info("training %s entries on a sample of %s", f"{self._size:,}", size(sum(map(len, sample))))
-        # The trainer runs in a process of its own, which can be stopped at once and gives its memory back.
         train = partial(learn, self._skeleton.spec, self._layout, self._size, sample)
         fork = Scanner.of(self._storage, self._config).fork
         with Pool() as pool, Progress("training", None) as progress:
-            ((_, tokenizer),) = pool.run(train, [Call("the vocabulary", ())], progress, size=1, fork=fork)
-        if isinstance(tokenizer, BaseException):
-            raise tokenizer
-        # Tasks that start together may each train. The first to store its result decides for all.
-        stored = seal(_Trained(settings=self.settings, tokenizer=tokenizer), indented=False)
-        self._storage.swap(self.path, stored, before[1] if before else None)
-        return self.stored() or self._complete(tokenizer)
+            ((_, outcome),) = pool.run(train, [Call("the vocabulary", ())], progress, size=1, fork=fork)
+        if isinstance(outcome, BaseException):
+            raise outcome
+        tokenizer: Json = outcome
+        return tokenizer

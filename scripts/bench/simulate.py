@@ -20,7 +20,6 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from pipeline import Config, OutputConfig, TokenizerConfig
-from pipeline.corpus.blocklist import Blocklist
 from pipeline.corpus.listing.files import Listing
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.units import divide
@@ -32,8 +31,9 @@ from pipeline.output.receipts import PARTS, UnitReceipt, receipt_path, unit_ids
 from pipeline.storage.disk import DiskStorage
 from pipeline.storage.sealed import decode, seal_json
 from pipeline.storage.storage import Entry
-from pipeline.tokenizing.blocklist import BlockedIdScan
 from pipeline.tokenizing.job import TokenizeJob, read_published
+from pipeline.tokenizing.part_search import PartSearch
+from pipeline.tokenizing.pending_ledger import PendingLedger, TakedownRequest
 from pipeline.tokenizing.tokenizer import ValidTokenizer, load_tokenizer, require_valid
 
 
@@ -56,8 +56,8 @@ def simulate(real_output: str, shard_count: int, folder: str) -> dict[str, float
 
     def start_job() -> TokenizeJob:
         head, previous = read_published(output, rebuild=False)
-        no_blocklist = BlockedIdScan(Scanner(storage), Blocklist())
-        return TokenizeJob(config, output, head, previous, tokenizer, listing, no_blocklist)
+        ledger = PendingLedger(output, TakedownRequest.of(config), previous.manifest if previous else None)
+        return TokenizeJob(config, output, head, previous, tokenizer, listing, PartSearch(Scanner(storage)), ledger)
 
     # Tell the storage under which ids the job will look for receipts. Each shard is large enough to be a unit.
     worker = start_job().tracker.worker

@@ -219,36 +219,24 @@ def test_what_cannot_be_checked_is_dropped(made):
     assert b"Zxyler" not in b"".join(contents(made.out).values())
 
 
-def test_a_run_that_would_bring_documents_back_is_refused(made, caplog):
-    block(made, SECRET["id"], "typo")
-    made.purge()
-    for keys in ({}, {"output__rebuild": True}, {"task__index": 0, "task__count": 2}):
-        with pytest.raises(RefusedError, match="would come back"):
-            made.run(corpus__blocklist=None, **keys)
-    assert "would come back" in made.plan(corpus__blocklist=None).refused
-    block(made, "typo", SECRET["id"], "a later typo")
-    assert made.run().made == 0
-    block(made, "a0", "typo")
-    for command in (made.run, made.purge):
-        with pytest.raises(RefusedError, match="lacks 1 id"):
-            command(output__rebuild=True)
-    block(made, SECRET["id"], "typo")
-    with pytest.raises(RefusedError, match="known by their field 'id'"):
-        made.run(corpus__id_field="url", output__rebuild=True)
-    block(made)
-    made.run(corpus__restore_purged=True)
+def test_a_blocked_document_stays_out_without_the_list_even_if_the_manifest_is_damaged(made):
     block(made, "a1")
-    assert made.run().made == 1
-    assert SECRET["id"] in ids_of(made)
-    with pytest.raises(RefusedError, match="would come back"):
-        made.run(corpus__blocklist=None)
+    made.run()
+    assert made.plan(corpus__blocklist=None).publishes is False
     max(made.out.glob("snapshots/*/manifest.json")).write_text("{")
-    with pytest.raises(RefusedError, match="would come back"):
-        made.run(corpus__blocklist=None, output__rebuild=True)
-    made.run(output__rebuild=True)
-    (made.out / "purged.json").write_text("{}x")
-    with pytest.raises(DamagedError, match="purged.json"):
-        made.run()
+    made.run(corpus__blocklist=None, output__rebuild=True)
+    assert "a1" not in ids_of(made)
+
+
+def test_a_damaged_part_of_the_current_snapshot_stops_a_purge_until_it_is_made_again(made):
+    block(made, SECRET["id"])
+    made.purge()
+    part = made.out / made.json("manifest")["parts"][-1]["path"]
+    part.write_bytes(part.read_bytes()[::-1])
+    with pytest.raises(DamagedError, match="(?s)damaged part.*tokenmill verify"):
+        made.purge()
+    assert not made.verify().ok
+    assert made.purge().made == 1
 
 
 def test_a_purge_needs_ids_and_an_output(mill):
@@ -313,12 +301,13 @@ def test_an_id_with_spaces_and_a_plain_file_can_be_named(mill):
 
 
 @pytest.mark.parametrize("later", [["a1"], []])
-def test_a_list_that_loses_an_id_needs_consent(made, later):
-    block(made, "a1", "not yet there")
+def test_an_id_that_a_list_loses_stays_out(made, later):
+    block(made, "a1", "d0")
     made.purge() if later else made.run()
     block(made, *later)
-    with pytest.raises(RefusedError, match="(?s)lacks 1 id.*corpus.restore_purged=true"):
-        made.run()
+    made.write("d.jsonl", formats.lines(records("d")))
+    made.run()
+    assert [reject["source"] for reject in made.rejects()] == ["a.jsonl", "d.jsonl"]
 
 
 def test_a_list_that_a_spreadsheet_saved(made):

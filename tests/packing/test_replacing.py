@@ -145,12 +145,12 @@ def test_verify_finds_a_purged_document_in_work_files(made):
     assert made.verify().ok
 
 
-def test_a_share_that_a_purge_overtakes_withdraws_its_part(made, monkeypatch):
+def test_a_share_that_a_purge_overtakes_withdraws_its_part(made, monkeypatch, caplog):
     made.write("b.jsonl", formats.lines([{"id": "late", "text": "secret"}]))
     config = made.config(task__index=0, task__count=1)
     once_before(monkeypatch, Phase, "run", lambda: (block(made, "late"), made.purge()))
-    with pytest.raises(RefusedError, match="withdrawn"):
-        pipeline.run(config)
+    assert pipeline.run(config).status == "share_done"
+    assert "has changed the takedowns" in caplog.text
     assert not [name for name, data in contents(made.out / "parts").items() if b"late" in data]
 
 
