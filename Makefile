@@ -12,6 +12,7 @@ HEAVY := .venvs/heavy
 
 # A path is text. Make never expands these, and the shell reads them from the environment.
 OUT_IS_DEFAULT := $(filter file,$(origin OUT))
+PACKED_IS_GIVEN := $(filter-out file,$(origin PACKED))
 PATHS := TOKENIZER CORPUS BLOCKLIST OUT PACKED MEGATRON MIX SELECTION PROSE
 $(foreach name,$(PATHS),$(eval override $(name) := $$(value $(name))))
 export $(PATHS)
@@ -22,13 +23,16 @@ OWN_CONFIG = $(findstring --config-,$(ARGS))
 CORPUS_KEY = $(if $(filter-out sample,$(CORPUS)),"corpus.path=$$CORPUS",$(if $(findstring corpus.path=,$(ARGS))$(findstring corpus.dataset=,$(ARGS))$(OWN_CONFIG),,corpus=sample))
 OUT_KEY = $(if $(and $(OWN_CONFIG),$(OUT_IS_DEFAULT)),,"output.dir=$$OUT")
 KEYS = $(TOKENIZER_KEY) $(CORPUS_KEY) $(if $(BLOCKLIST),"corpus.blocklist=$$BLOCKLIST") $(OUT_KEY) $(ARGS)
+# The commands that look after snapshots work on OUT, or on a pack if only that is given.
+PACK_KEY = $(if $(PACKED_IS_GIVEN),"pack.dir=$$PACKED")
+FOLDER_KEYS = $(if $(and $(OUT_IS_DEFAULT),$(PACKED_IS_GIVEN)$(findstring pack.dir=,$(ARGS))),,$(OUT_KEY)) $(PACK_KEY)
 SOURCE_KEYS = $(if $(MIX),--config-dir "$$(dirname -- "$$MIX")" --config-name "$$(basename -- "$$MIX")",$(if $(findstring mix.sources.,$(ARGS)),,$(OUT_KEY)))
 # A bucket needs the s3 extra.
 READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(BLOCKLIST) $(OUT) $(PACKED) $(MEGATRON) $(SELECTION) $(ARGS)),$(VENV)/.s3)
 
 .DEFAULT_GOAL := help
-.PHONY: help run refresh validate train tokenize stats plan verify gc purge show compare submit ray select pack export \
-	test test-beside test-slow test-lowest test-heavy lint bench docs clean
+.PHONY: help run refresh validate train tokenize stats plan verify gc pin unpin purge show compare submit ray \
+	select pack export test test-beside test-slow test-lowest test-heavy lint bench docs clean
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -36,6 +40,7 @@ help: ## Show this
 	@printf '  %s\n' 'CORPUS=     a file, folder, glob or URL (default: the sample)' \
 		'BLOCKLIST=  a file with the ids of records to leave out' \
 		'OUT=        the output folder (default: out)' \
+		'PACKED=     the folder of a pack, which verify, gc, pin, unpin and show then work on' \
 		'MIX=        a config file with a mix for select, pack and export, such as scripts/mix.yaml' \
 		'ARGS=       further keys, such as ARGS="workers=4 encode.bos=true"'
 
@@ -59,17 +64,23 @@ plan: $(READY) ## Say what a run would do
 stats: $(READY) ## Print the summary of OUT and write its report
 	@$(BIN)/tokenmill stats $(OUT_KEY) $(ARGS)
 
-verify: $(READY) ## Check OUT against its manifest
-	@$(BIN)/tokenmill verify $(OUT_KEY) $(ARGS)
+verify: $(READY) ## Check OUT or PACKED against its manifest
+	@$(BIN)/tokenmill verify $(FOLDER_KEYS) $(ARGS)
 
-gc: $(READY) ## Delete old snapshots of OUT
-	@$(BIN)/tokenmill gc $(OUT_KEY) $(ARGS)
+gc: $(READY) ## Delete old snapshots of OUT or PACKED
+	@$(BIN)/tokenmill gc $(FOLDER_KEYS) $(ARGS)
+
+pin: $(READY) ## Keep the current snapshot of OUT or PACKED from gc; for another, ARGS=snapshot=N
+	@$(BIN)/tokenmill pin $(FOLDER_KEYS) $(ARGS)
+
+unpin: $(READY) ## Let gc delete that snapshot again
+	@$(BIN)/tokenmill unpin $(FOLDER_KEYS) $(ARGS)
 
 purge: $(READY) ## Remove from OUT, for good, the documents whose ids are in the file BLOCKLIST
 	@$(BIN)/tokenmill purge $(KEYS)
 
 show: $(READY) ## Print documents of OUT token by token; choose them in ARGS, as in ARGS=show.id=ID
-	@$(BIN)/tokenmill show $(OUT_KEY) $(ARGS)
+	@$(BIN)/tokenmill show $(FOLDER_KEYS) $(ARGS)
 
 compare: $(READY) ## Set the outputs in the folder OUT side by side
 	@$(BIN)/tokenmill compare $(OUT_KEY) $(ARGS)

@@ -76,6 +76,21 @@ def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout
     assert len(pipeline.load(checkout / "out")) == 1
 
 
+def test_make_targets_reach_a_pack(mill, checkout, installed):
+    for count in (2, 3):
+        mill.write("a.jsonl", [f"text {number}" for number in range(count)])
+        mill.run()
+        mill.pack(pack__dir=checkout / "my pack")
+
+    def make(*words):
+        return run(needs.program("make"), *words, cwd=checkout, env=outside_make())
+
+    shown = make("pin", "verify", "PACKED=my pack", "ARGS=snapshot=1")
+    assert "pinned, at my pack/snapshots/000001" in shown
+    assert "Snapshot 1 of my pack is sound" in shown
+    assert "kept: 1, 2" in make("gc", "ARGS='pack.dir=my pack' gc.keep=1")
+
+
 def test_the_example_of_a_mix_works_through_make(mill, checkout, installed):
     mill.write("a.jsonl", [f"text {number}" for number in range(100)])
     mill.run()
