@@ -22,7 +22,7 @@ from pipeline.corpus.formats.tables import read_row_groups
 from pipeline.corpus.listing.archives import data_members, is_archive, open_archive
 from pipeline.corpus.listing.names import UNKNOWN_FORMAT, PassedOver, describe, is_markdown
 from pipeline.corpus.read_errors import explain_read_errors
-from pipeline.corpus.records import Block, Record, in_blocks
+from pipeline.corpus.records import Block, FileBlock, Record, in_blocks
 from pipeline.corpus.shard import Shard
 from pipeline.corpus.spans import FileRange, find_spans
 from pipeline.corpus.streams import BLOCK_BYTES, decompressed, open_raw, seekable
@@ -30,13 +30,6 @@ from pipeline.corpus.units import Unit
 from pipeline.errors import CorpusError, some
 from pipeline.progress import log
 from pipeline.remote import is_http
-
-# Callers are moving to `records` and `segments` for these.
-from pipeline.corpus.records import FileBlock as FileBlock  # isort: skip
-from pipeline.corpus.segments import Segment as Segment  # isort: skip
-from pipeline.corpus.segments import are_whole as are_whole
-from pipeline.corpus.segments import in_segments as in_segments
-from pipeline.corpus.segments import segment_bytes as segment_bytes
 
 
 def read_unit(

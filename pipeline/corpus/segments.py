@@ -72,7 +72,7 @@ def segment_bytes(unit: Unit, corpus: CorpusConfig) -> int | None:
     return size if is_streamed and shard.compression and shard.size >= size else None
 
 
-def are_whole(segments: list[Segment]) -> bool:
+def cover_whole_file(segments: list[Segment]) -> bool:
     """Return whether these segments, in order, cover their file from start to end without a gap or an overlap."""
     next_row = 0
     for number, segment in enumerate(segments):

@@ -29,7 +29,6 @@ import xxhash
 from pipeline.config import CorpusConfig
 from pipeline.corpus.formats import FORMATS
 from pipeline.corpus.shard import Shard
-from pipeline.corpus.spans import FileRange as FileRange
 
 # These four decide where groups end. If one changes, every existing output tokenizes its small files again.
 _SMALL_FILE_BYTES = 2 << 20  # Only files below this size are grouped.

@@ -22,7 +22,7 @@ import msgspec
 
 from pipeline.corpus import streams
 from pipeline.corpus.formats import reader_revision
-from pipeline.corpus.reader import Segment
+from pipeline.corpus.segments import Segment
 from pipeline.corpus.shard import Identity
 from pipeline.corpus.units import Unit
 from pipeline.output import legacy

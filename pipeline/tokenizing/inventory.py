@@ -27,7 +27,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
-from pipeline.corpus.segments import Segment, are_whole, segment_bytes
+from pipeline.corpus.segments import Segment, cover_whole_file, segment_bytes
 from pipeline.corpus.units import Unit
 from pipeline.jobs.scan import Scanner
 from pipeline.output.manifest import Manifest
@@ -110,7 +110,7 @@ class Inventory:
         matches = self._match(units, segment_of, self._search.scanner.here(), checks_takedowns=True)
         for unit, ids in matches.items():
             segments = [segment for id in ids if (segment := segment_of[id])]
-            if not segments or are_whole(segments):
+            if not segments or cover_whole_file(segments):
                 found.complete[unit] = ids
             elif _lacks_segments(segments):
                 found.partial[unit] = {segment.number: id for segment, id in zip(segments, ids, strict=True)}
