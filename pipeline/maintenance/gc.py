@@ -37,7 +37,7 @@ def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
     owners = {path: unit for path in files if (unit := owner_of(path))}
 
     needed_units: set[str] = set()
-    retired_units = set(head.doomed_units)
+    retired_units = set(head.pending_delete)
     for number in sorted({*kept, *live}):
         try:
             units = Snapshot.open(output.storage, number).manifest.units

@@ -26,7 +26,7 @@ from pipeline.output.snapshot import REJECTS, REPORT, Snapshot
 from pipeline.output.state import STATE
 from pipeline.output.store import damage_mark
 from pipeline.report.html import is_whole_report
-from pipeline.storage.parts import Part, is_sound, read_part
+from pipeline.storage.parts import Part, has_checksum, read_part
 from pipeline.storage.storage import Entry, Storage
 
 
@@ -84,7 +84,7 @@ def faults_of_derived(folder: DerivedFolder[Any], manifest: DerivedManifest[Any]
             yield Fault(f"{part.path} {problem}", mark)
         elif part.checksum:  # The first release stored none.
             to_read.append(part)
-    verdicts = scanner.map("verifying", part_items(to_read), partial(is_sound, folder.storage), bool)
+    verdicts = scanner.map("verifying", part_items(to_read), partial(has_checksum, folder.storage), bool)
     for part, has_its_checksum in zip(to_read, verdicts, strict=True):
         if not has_its_checksum:
             yield Fault(f"{part.path} does not have its checksum", mark)
@@ -132,7 +132,7 @@ def _check_unit(storage: Storage, vocabulary_size: int, unit: _Unit) -> list[Fau
     receipt = dict(read_receipts(storage, [unit.id]))[unit.id]
     if receipt is None:
         messages.append(f"{receipt_path(unit.id)} is missing or corrupt")
-    elif receipt.rejects and not is_sound(storage, receipt.rejects):
+    elif receipt.rejects and not has_checksum(storage, receipt.rejects):
         messages.append(f"{receipt.rejects.path} is missing or corrupt")
     return [Fault(message, damage_path(unit.id)) for message in messages]
 

@@ -8,5 +8,6 @@ selection, which is made from outputs. Both keep their results as numbered snaps
 - An output: `output.py` opens it, `snapshot.py` reads a snapshot, and `publish.py` adds one. `manifest.py`,
   `receipts.py`, `recipe.py` and `columns.py` describe what is stored.
 - A derived folder: `derived/`.
+- Takedowns: `ledger.py` records the removed documents, and `purged_in.py` looks for them in a derived folder.
 - `legacy.py` reads what earlier releases wrote.
 """

@@ -84,6 +84,8 @@ class StoredFile(_Strict, frozen=True):
 
 
 class Manifest(_Strict, frozen=True, kw_only=True):
+    """The whole of manifest.json. `snapshot` is this snapshot's number, and `previous` that of the one before."""
+
     format_version: int = FORMAT_VERSION
     snapshot: int
     previous: int | None

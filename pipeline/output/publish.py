@@ -53,7 +53,7 @@ def publish(output: Output, head: Head, manifest: Manifest, replaces: str | None
     write(storage, INFO, snapshot.read(INFO))
 
     output.commit(head, snapshot.number, DatasetState.of(snapshot.data_files, manifest.fingerprint))
-    mend_copies(output)
+    repair_copies(output)
 
 
 def _delete_abandoned_files(snapshot: Snapshot) -> None:
@@ -64,7 +64,7 @@ def _delete_abandoned_files(snapshot: Snapshot) -> None:
             snapshot.storage.delete([path])
 
 
-def mend_copies(output: Output) -> None:
+def repair_copies(output: Output) -> None:
     """Make the files at the top of the output equal to those of the current snapshot.
 
     If another run commits meanwhile, we may have put older copies over its newer ones. So this repeats until the
@@ -119,7 +119,7 @@ def is_being_copied(snapshot: Snapshot) -> bool:
     return at_top is not None and at_top.snapshot < snapshot.number
 
 
-def is_whole(snapshot: Snapshot) -> bool:
+def is_intact(snapshot: Snapshot) -> bool:
     """Return whether the files in the snapshot's folder are intact, and `verify` has not marked it as damaged."""
     present = snapshot.storage.files(snapshot.folder)
     expected = snapshot.manifest.files

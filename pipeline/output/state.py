@@ -109,7 +109,7 @@ class Head:
         return self.state.deletions if self.state else []
 
     @property
-    def doomed_units(self) -> frozenset[str]:
+    def pending_delete(self) -> frozenset[str]:
         """The units that a `gc` has announced that it will delete."""
         units: set[str] = set()
         for deletion in self.deletions:

@@ -27,6 +27,8 @@ from pipeline.storage.storage import PRIVATE, Entry, Scratch, stage, write
 
 
 class DiskStorage:
+    """The files below one folder, which is created by the first write."""
+
     def __init__(self, root: str) -> None:
         self.root = root
         self.folder = Path(os.path.abspath(os.path.expanduser(root.removeprefix("file://"))))
@@ -178,6 +180,6 @@ class DiskStorage:
 
 
 def _raise_unless_missing(error: OSError) -> None:
-    """`os.walk` ignores errors by default, so a folder that cannot be listed would look empty."""
+    """Handle an error of `os.walk`, which by default would take a folder that it cannot list for an empty one."""
     if not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise error

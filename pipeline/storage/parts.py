@@ -165,7 +165,7 @@ def checked_blocks(storage: Storage, part: Part, remedy: str) -> Iterator[bytes]
         raise _damaged(storage, part, remedy)
 
 
-def is_sound(storage: Storage, part: Part) -> bool:
+def has_checksum(storage: Storage, part: Part) -> bool:
     """Read a part in full, and return whether it has its checksum."""
     return stored_checksum(storage, part.path) == part.checksum
 

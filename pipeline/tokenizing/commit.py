@@ -36,7 +36,7 @@ from pipeline.output.manifest import (
 )
 from pipeline.output.output import Output
 from pipeline.output.padding import padded
-from pipeline.output.publish import describe_file, is_whole, mend_copies, publish
+from pipeline.output.publish import describe_file, is_intact, publish, repair_copies
 from pipeline.output.receipts import damage_path, owner_of
 from pipeline.output.snapshot import NO_ROWS, REJECTS, REPORT, SOURCES, STATS, TOKENS, VALIDATION, Snapshot
 from pipeline.output.state import INFO, Head
@@ -105,7 +105,7 @@ class Commit:
             return "the blocklist has changed"
         if not self._has_same_tokenizer_files(manifest):
             return "the tokenizer's settings or templates have changed"
-        if not is_whole(self.previous) or not is_whole_report(worker.storage.read(f"{self.previous.folder}/{REPORT}")):
+        if not is_intact(self.previous) or not is_whole_report(worker.storage.read(f"{self.previous.folder}/{REPORT}")):
             return "the published snapshot is damaged"
         records = self.previous.read_json(STATS, Stats).records
         if ratio(records.rejected - records.blocked, records.read) > worker.fields.corpus.max_bad_fraction:
@@ -139,7 +139,7 @@ class Commit:
     def _keep(self, snapshot: Snapshot) -> None:
         """Finish a run that publishes nothing. The gates still apply, since they may be new."""
         self.ledger.save(self._ids)
-        mend_copies(self.output)
+        repair_copies(self.output)
         self.tracker.digests.save_if_costly(self.listing.shards)
         if self.gates != GatesConfig():
             check_gates(read_sources(snapshot.read(SOURCES)), None, self.gates)

@@ -180,7 +180,7 @@ class TokenizeJob:
             part_bytes=int(config.output.part_mb * 1e6),
             takedowns=self._ledger.takedowns,
             ledger_revision=self._ledger.revision,
-            pending_delete=self._head.doomed_units,
+            pending_delete=self._head.pending_delete,
         )
 
     def _track_units(self) -> UnitTracker:
