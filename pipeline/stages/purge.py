@@ -57,6 +57,8 @@ def purge(config: Config) -> PurgeResult:
 
 @dataclass(frozen=True)
 class _Purge:
+    """One purge. `ids` is the blocklist as the user wrote it, and `request` asks the ledger to purge those."""
+
     config: Config
     output: Output
     ids: list[str]
@@ -65,6 +67,7 @@ class _Purge:
 
     @classmethod
     def of(cls, config: Config) -> "_Purge":
+        """Check that there is something to purge, and an output to purge it from."""
         output = Output(config.output.dir)
         ids = read_ids(config.corpus.blocklist)
         if not ids:
@@ -87,6 +90,7 @@ class _Purge:
         return cls(config, output, ids, request, PartSearch(Scanner.of(output.storage, config)))
 
     def run(self) -> PurgeResult:
+        """Do the five steps that this module's docstring lists."""
         before = self._search_snapshots(self.search)
         self._refuse_pinned(before)
         request = replace(self.request, to_purge=before.entries)

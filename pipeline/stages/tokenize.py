@@ -95,6 +95,7 @@ def plan_for(output: Output, search: PartSearch, request: TakedownRequest, confi
     if planned.refusal is None:
         reason = job.pending_commit().reason_to_publish() if job else "the rows change"
     difference = compare_sources(planned.previous, planned.listing, digests)
+    passed_over = {why: len(paths) for why, paths in planned.listing.passed_over.items()}
     return PlanResult(
         output=output.root,
         snapshot=planned.head.current,
@@ -106,7 +107,7 @@ def plan_for(output: Output, search: PartSearch, request: TakedownRequest, confi
         units_reused=len(units) - len(to_do),
         bytes_to_do=sum(unit.size for unit in to_do),
         trains=job is None and planner.subject.awaits_vocabulary,
-        passed_over={why: len(paths) for why, paths in planned.listing.passed_over.items()},
+        passed_over=passed_over,
         refused=str(planned.refusal) if planned.refusal else None,
         publishes=reason is not None,
         reason=reason,

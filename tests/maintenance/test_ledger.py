@@ -1,12 +1,14 @@
 """An output's ledger keeps takedowns out: without the list, under another id, and in another row."""
 
 import shutil
+from itertools import count
 
 import pytest
 
 from pipeline.errors import DamagedError, GateError, RefusedError
 from pipeline.tokenizing import part_search
 from tests.support import formats
+from tests.support.crashes import crash_at
 from tests.support.mill import contents
 from tests.support.takedowns import SECRET, block, ids_of, records
 
@@ -223,6 +225,27 @@ def test_a_run_that_fails_a_gate_adds_nothing_to_the_ledger(mill):
     with pytest.raises(GateError):
         mill.run(gates__max_drift=0.01)
     assert mill.run(corpus__blocklist=None).status == "unchanged"
+
+
+@pytest.mark.slow
+def test_a_purge_that_is_killed_at_any_write_never_lets_a_later_run_undo_what_it_published(mill):
+    mill.write("a.jsonl", formats.lines([MIRROR, *records("a")]))
+    mill.run()
+    mill.write("b.jsonl", formats.lines([SECRET]))  # Its text is learned while it runs, so it takes two rounds.
+    block(mill, SECRET["id"])
+    start = shutil.copytree(mill.out, mill.folder / "start")
+    for number in count():
+        shutil.rmtree(mill.out)
+        shutil.copytree(start, mill.out)
+        if not crash_at(number, mill.purge):
+            break
+        if "mirror" not in ids_of(mill):
+            mill.run(corpus__blocklist=None)
+            assert ids_of(mill) == ["a0", "a1", "a2"]
+        mill.purge()
+        assert ids_of(mill) == ["a0", "a1", "a2"]
+        assert not has_secret(mill)
+    assert number > 30
 
 
 def test_another_id_field_is_refused(purged):

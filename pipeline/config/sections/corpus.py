@@ -170,15 +170,17 @@ class CorpusConfig(Section):
     # What is left out or replaced.
     blocklist: str | None = key(
         None,
-        "A file that lists the ids of records to leave out, one on each line.",
+        "A file that lists the ids of records to leave out, one on each line. Later runs leave them out too.",
         manual="purge.md#the-blocklist",
         read_by=[Group.READS_CORPUS, Group.SELECTS],
         if_repeated="Join the files.",
     )
     restore_purged: bool = key(
         False,
-        "If true, documents that were blocked or purged before may come back into the output.",
-        read_by=[Group.TOKENIZES, "plan"],
+        "If true, the output forgets each blocked or purged id that `corpus.blocklist` does not list, and the "
+        "documents with those ids come back.",
+        manual="purge.md#the-ledger",
+        read_by=[Group.READS_CORPUS],
     )
     mask: list[str] = key(
         [],

@@ -94,6 +94,8 @@ class PurgeConfig(Section):
     )
     keep_copies: bool = key(
         False,
-        "If true, a document may stay although it has exactly the text of a purged one, under another id.",
-        read_by=[Group.TOKENIZES],
+        "If true, a document may stay although it has exactly the text of a purged one, under another id. Otherwise "
+        "every run drops it.",
+        manual="purge.md#the-ledger",
+        read_by=[Group.READS_CORPUS],
     )
