@@ -99,7 +99,7 @@ def test_an_unquoted_time_in_a_config_file_is_not_a_number(tmp_path):
 
 def test_help_for_a_command_shows_its_keys_alone():
     shown = cli("gc", "--help").stdout
-    assert "gc.keep=3" in shown
+    assert "gc.keep  (default: 3)" in shown
     assert "tokenmill gc output.dir=" in shown
     assert "corpus.path" not in shown
 
