@@ -57,7 +57,7 @@ class Findings:
 
 def search_snapshots(output: Output, search: PartSearch, request: TakedownRequest, *, rebuild: bool) -> Findings:
     """Sort the output's snapshots into the affected and the clean ones. It changes nothing."""
-    head = output.head(forgiving=rebuild)
+    head = output.head(allow_corrupt=rebuild)
     pins = output.pinned(head)
     snapshots: dict[int, Snapshot] = {}
     unreadable = []

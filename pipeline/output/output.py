@@ -34,7 +34,7 @@ HARMLESS = (PRIVATE, "lost+found", ".DS_Store", ".gitkeep", ".gitignore", ".gita
 class Output(SnapshotStore):
     """An output folder, which need not exist yet.
 
-    Some methods take `forgiving`, which `output.rebuild=true` sets. They then work around a damaged marker or state
+    Some methods take `allow_corrupt`, which `output.rebuild=true` sets. They then work around a damaged marker or state
     file, where they would otherwise raise DamagedError.
     """
 
@@ -47,7 +47,7 @@ class Output(SnapshotStore):
         """Open a published snapshot. Without a number, open the current one."""
         return Snapshot.open(self.storage, self.choose(number))
 
-    def head(self, *, forgiving: bool = False) -> Head:
+    def head(self, *, allow_corrupt: bool = False) -> Head:
         # The manifest is copied to the top after the first commit, so with it there must be a state file.
         has_been_committed = MANIFEST in self.storage.children()
         data, version = self.storage.read_versioned(STATE) or (None, None)
@@ -56,7 +56,7 @@ class Output(SnapshotStore):
         try:
             return Head(decode(data, StoreState, partial(legacy.state, self.storage)), version)
         except ValueError as error:
-            if not forgiving:
+            if not allow_corrupt:
                 raise DamagedError(f"{self.root}/{STATE} {error}.", REBUILD) from None
         numbers = self.snapshot_numbers()
         return Head(StoreState.listing(numbers) if numbers else None, version, lost=True)
@@ -73,13 +73,13 @@ class Output(SnapshotStore):
             f"{self.root} has no published snapshot.", f"Check {self.key}, or make one with `tokenmill run`."
         )
 
-    def claim(self, *, forgiving: bool = False) -> None:
+    def claim(self, *, allow_corrupt: bool = False) -> None:
         """Mark an empty folder as an output. Raises if it holds anything else."""
-        if not self.is_claimed(forgiving=forgiving):
+        if not self.is_claimed(allow_corrupt=allow_corrupt):
             with self.storage.working():
                 write(self.storage, MARKER, to_json(Marker(FORMAT_VERSION, "output")))
 
-    def is_claimed(self, *, forgiving: bool = False) -> bool:
+    def is_claimed(self, *, allow_corrupt: bool = False) -> bool:
         """Return True for a folder that is marked as an output, and False for an empty one. Raises for any other."""
         names = [name for name in self.storage.children() if name not in HARMLESS]
         if not names:
@@ -98,7 +98,7 @@ class Output(SnapshotStore):
                 f"{self.root} holds files that are not a tokenmill output: {some(names)}.",
                 f"Give a new or empty folder as {self.key}. Nothing was touched.",
             )
-        if not forgiving:
+        if not allow_corrupt:
             raise DamagedError(f"{self.root}/{MARKER} is missing or corrupt.", REBUILD)
         return False
 
@@ -114,7 +114,7 @@ class Output(SnapshotStore):
         if abandoned is None or not has_ended(abandoned.writer) or self.is_pinned(number):
             return False
         # The writer may have committed the snapshot, and ended normally, since `head` was read.
-        latest = self.head(forgiving=True)
+        latest = self.head(allow_corrupt=True)
         return latest.version == head.version or head.allows(latest)
 
     def _is_entry_point(self, path: str) -> bool:

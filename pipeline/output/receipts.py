@@ -132,20 +132,20 @@ def split_blocklist(id: str) -> tuple[str, str]:
     return id[:plain_length], id[plain_length + 1 :]
 
 
-def segment_stem(key: str, segment_bytes: int) -> str:
+def segment_prefix(key: str, segment_bytes: int) -> str:
     """Return the prefix of the keys of a unit's segments.
 
     It hashes all that decides where segments end. They end where the reader's blocks do, so if readers ever cut their
     blocks elsewhere, this hash must change too.
     """
-    return stem_in(digest([key, segment_bytes, streams.BLOCK_BYTES]))
+    return prefix_in(digest([key, segment_bytes, streams.BLOCK_BYTES]))
 
 
 def segment_key(prefix: str, number: int) -> str:
     return f"{prefix}{number:05x}"
 
 
-def stem_in(key: str) -> str:
+def prefix_in(key: str) -> str:
     """Return the prefix that a segment's key or id shares with the other segments of its unit."""
     return key[:_SEGMENT_PREFIX_LENGTH]
 
@@ -174,7 +174,7 @@ def damage_path(id: str) -> str:
     return f"{PARTS}/{id}.damaged"
 
 
-def signature_stem(part: Part, method: str) -> str:
+def signature_prefix(part: Part, method: str) -> str:
     """Return how the names of a part's files in signatures/ start. `method` names what was computed, and how."""
     name = part.path.removeprefix(f"{PARTS}/").removesuffix(".arrow")
     return f"{name}.{method}"

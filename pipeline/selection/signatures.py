@@ -29,7 +29,7 @@ from pipeline.corpus.identity import content_hashes
 from pipeline.errors import StorageError
 from pipeline.jobs.work import Location, TaskReceipt, Work
 from pipeline.output.columns import IDS
-from pipeline.output.receipts import SIGNATURES, signature_stem, signed_part
+from pipeline.output.receipts import SIGNATURES, signature_prefix, signed_part
 from pipeline.output.recipe import digest
 from pipeline.progress import advance, log
 from pipeline.selection.sources import MixInput, PartGroup, Sources
@@ -112,7 +112,7 @@ def sign(
         for kind in kinds:
             method = _method_name(kind, source)
             for part in source.snapshot.manifest.parts:
-                location = Location(folder.storage, f"{folder.folder}/{signature_stem(part, method)}")
+                location = Location(folder.storage, f"{folder.folder}/{signature_prefix(part, method)}")
                 task = _SigningTask(number, part, kind, location)
                 tasks.setdefault(task.name, task)
                 wanted[_Key(number, part.path, kind)] = folder, task.name

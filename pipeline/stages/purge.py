@@ -78,7 +78,7 @@ class _Purge:
             raise ConfigError(
                 "`purge` tokenizes again, and no corpus is given.", "Give it all the keys of your usual run."
             )
-        if not output.is_claimed(forgiving=config.output.rebuild):
+        if not output.is_claimed(allow_corrupt=config.output.rebuild):
             raise ConfigError(
                 f"{output.root} is not an output.", "Check output.dir. For a new one, use `tokenmill run`."
             )

@@ -55,10 +55,10 @@ def tokenize_into(output: Output, search: PartSearch, request: TakedownRequest, 
     # For a new output, the corpus is listed first, so that a mistyped path leaves no folder behind. Otherwise it is
     # listed under the lock, so that a second run is turned away before it has spent minutes on that.
     listing = None
-    if not output.is_claimed(forgiving=rebuild):
+    if not output.is_claimed(allow_corrupt=rebuild):
         listing = list_corpus(config.corpus).require_shards()
     planner = Planner.of(config, output, search, request)
-    output.claim(forgiving=rebuild)
+    output.claim(allow_corrupt=rebuild)
 
     def plan_job() -> TokenizeJob:
         planned = planner.plan(listing, may_train=True)
@@ -80,7 +80,7 @@ def plan(config: Config) -> PlanResult:
 
 def plan_for(output: Output, search: PartSearch, request: TakedownRequest, config: Config) -> PlanResult:
     """Plan a run, and describe the plan."""
-    output.is_claimed(forgiving=config.output.rebuild)  # Raises for a folder that holds something else.
+    output.is_claimed(allow_corrupt=config.output.rebuild)  # Raises for a folder that holds something else.
     planner = Planner.of(config, output, search, request)
     planned = planner.plan(may_train=False)
     job = planned.job

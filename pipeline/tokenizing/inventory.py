@@ -37,11 +37,11 @@ from pipeline.output.receipts import (
     damage_path,
     key_in,
     owner_of,
+    prefix_in,
     read_receipts,
     receipt_path,
-    segment_stem,
+    segment_prefix,
     split_blocklist,
-    stem_in,
     unit_ids,
 )
 from pipeline.storage.parts import Part
@@ -133,9 +133,9 @@ class Inventory:
 
     def _valid_receipts(self, units: Sequence[Unit]) -> list[UnitReceipt]:
         """Read the receipts that may be of these units, and return those that a new snapshot can be built on."""
-        prefixes = {stem_in(self._worker.key_of(unit)) for unit in units}
+        prefixes = {prefix_in(self._worker.key_of(unit)) for unit in units}
         prefixes.update(self._segment_prefix(unit) for unit in units)
-        ids = {id for path in self._files if (id := owner_of(path)) and stem_in(id) in prefixes}
+        ids = {id for path in self._files if (id := owner_of(path)) and prefix_in(id) in prefixes}
         ids -= self._worker.pending_delete
         with_receipt = sorted(id for id in ids if receipt_path(id) in self._files)
         receipts = []
@@ -177,11 +177,11 @@ class Inventory:
             return {}
         keys_by_prefix = defaultdict(set)
         for id in stored_ids:
-            keys_by_prefix[stem_in(id)].add(key_in(id))
+            keys_by_prefix[prefix_in(id)].add(key_in(id))
         keys_of_unit = {}
         for unit in units:
             key = self._worker.key_of(unit)
-            unsegmented = [key] if key in keys_by_prefix[stem_in(key)] else []
+            unsegmented = [key] if key in keys_by_prefix[prefix_in(key)] else []
             segments = sorted(keys_by_prefix[self._segment_prefix(unit)])
             if unsegmented or segments:
                 keys_of_unit[unit] = _StoredKeys(unsegmented, segments)
@@ -208,7 +208,7 @@ class Inventory:
     def _segment_prefix(self, unit: Unit) -> str:
         """Return the prefix of the keys of the unit's segments, or "" if it is not a unit that gets segments."""
         size = segment_bytes(unit, self._worker.fields.corpus)
-        return "" if size is None else segment_stem(self._worker.key_of(unit), size)
+        return "" if size is None else segment_prefix(self._worker.key_of(unit), size)
 
 
 def _lacks_segments(segments: list[Segment]) -> bool:

@@ -205,7 +205,7 @@ class TokenizeJob:
 
 def read_published(output: Output, *, rebuild: bool) -> tuple[Head, Snapshot | None]:
     """Return the output's state and its current snapshot. With `rebuild`, a damaged snapshot counts as none."""
-    head = output.head(forgiving=rebuild)
+    head = output.head(allow_corrupt=rebuild)
     if head.current is None:
         return head, None
     try:

@@ -90,7 +90,7 @@ class PendingLedger:
         """
         storage = self._output.storage
         units: Collection[str] = self._published_units
-        if published is None and self._output.head(forgiving=True).current is not None:
+        if published is None and self._output.head(allow_corrupt=True).current is not None:
             # The manifest is damaged, so any unit in the output may be one of the snapshot's.
             units = {owner for path in storage.files(PARTS) if (owner := owner_of(path))}
         named: Entries = {}

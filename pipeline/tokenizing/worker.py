@@ -41,7 +41,7 @@ from pipeline.output.receipts import (
     key_of,
     receipt_path,
     segment_key,
-    segment_stem,
+    segment_prefix,
     unit_ids,
     with_blocklist,
 )
@@ -164,7 +164,7 @@ class Worker:
     def _store_segments(
         self, unit: Unit, stride: SegmentStride, blocks: Iterator[FileBlock], sources: dict[Shard, Identity]
     ) -> dict[int, str]:
-        prefix = segment_stem(self.key_of(unit), stride.segment_bytes)
+        prefix = segment_prefix(self.key_of(unit), stride.segment_bytes)
         ids = {}
         for segment, segment_blocks in in_segments(blocks, stride.segment_bytes):
             if stride.includes(segment):
