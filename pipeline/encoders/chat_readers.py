@@ -8,7 +8,6 @@ These rows differ from texts in three ways:
 - A piece of one teaches a model nothing useful, so they are packed whole, or cut after an answer.
 """
 
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -33,7 +32,6 @@ from pipeline.output.columns import (
     TokenColumn,
 )
 from pipeline.progress import log
-from pipeline.words.runs import Words
 
 
 class ChatReader(RowReader):
@@ -55,11 +53,8 @@ class ChatReader(RowReader):
     def contents(self, rows: pa.RecordBatch) -> pa.Array:
         return rows[COMPARED].field(DIGEST)
 
-    def words(self, rows: pa.RecordBatch, chosen: Ints | None = None, *, signs: bool = False) -> Iterator[Words]:
-        texts = Ragged.of(rows[COMPARED].field(WORDS))
-        if chosen is not None:
-            texts = texts.take(chosen)
-        return self.word_reader(signs=signs).of_utf8(texts)
+    def compared_texts(self, rows: pa.RecordBatch) -> Ragged | None:
+        return Ragged.of(rows[COMPARED].field(WORDS))
 
     def contexts(self, rows: pa.RecordBatch) -> Ints:
         return arrays.view(rows[COMPARED].field(CONTEXT))
@@ -124,7 +119,7 @@ class FirstRevisionChatReader(ChatReader):
 
     is_continuation = RowReader.is_continuation
     contents = RowReader.contents
-    words = RowReader.words
+    compared_texts = RowReader.compared_texts
     contexts = RowReader.contexts
     split_values = RowReader.split_values
 

@@ -26,7 +26,6 @@ from pipeline.output.snapshot import Snapshot
 from pipeline.tokenizer.library import try_encode
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import TokenText
-from pipeline.words.runs import WordReader, Words
 
 # `texts` decodes this many tokens at a time, to bound its memory.
 _DECODED_TOKENS = 1 << 18
@@ -110,18 +109,15 @@ class RowReader:
         ids = self._unframed_ids(rows)
         return Ragged(ids.values.astype("<u4", copy=False), ids.offsets).as_binary()
 
-    def words(self, rows: pa.RecordBatch, chosen: Ints | None = None, *, signs: bool = False) -> Iterator[Words]:
-        """Yield the words of the rows, a few rows at a time, for near deduplication and the search for benchmarks.
+    def compared_texts(self, rows: pa.RecordBatch) -> Ragged | None:
+        """Return the UTF-8 whose words count for near deduplication and the search for benchmarks.
 
-        `chosen` limits this to the rows with these indices. With `signs`, operators such as + count as words.
+        None means that the words are read from the rows' ids, as they are for texts.
         """
-        ids = Ragged.of(rows[IDS])
-        if chosen is not None:
-            ids = ids.take(chosen)
-        return self.word_reader(signs=signs).of_ids(ids)
+        return None
 
     def require_words(self) -> None:
-        """Raise an error if `words` would not give what the documents themselves say."""
+        """Raise an error if the words that are compared would not be what the documents themselves say."""
 
     def contexts(self, rows: pa.RecordBatch) -> Ints:
         """Return a hash of what two rows must share, besides their words, to be copies. For texts that is nothing."""
@@ -133,17 +129,6 @@ class RowReader:
         These must never change between releases, or the same keys would hold out other documents.
         """
         return Ragged.of(rows[IDS]).as_binary()
-
-    def word_reader(self, *, signs: bool = False) -> WordReader:
-        """Return the object that finds the words in this snapshot's ids. It is slow to build, so it is kept."""
-        if signs not in self._word_readers:
-            token_bytes = TokenText(self.snapshot.spec()).word_bytes(self.snapshot.vocabulary())
-            self._word_readers[signs] = WordReader(token_bytes, signs=signs)
-        return self._word_readers[signs]
-
-    @cached_property
-    def _word_readers(self) -> dict[bool, WordReader]:
-        return {}
 
     # Counting
 

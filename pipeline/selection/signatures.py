@@ -173,7 +173,7 @@ def _hashes(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
 
 
 def _sketches(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
-    sketches = [sketch(words) for words in source.reader.words(rows, signs=True)]
+    sketches = [sketch(words) for words in source.words.of(rows, signs=True)]
     return {"near": Ragged.joined(sketches).as_binary()}
 
 

@@ -42,6 +42,7 @@ from pipeline.selection.too_long import RowLimit
 from pipeline.stats.sources import folder_of
 from pipeline.storage.parts import Part
 from pipeline.storage.storage import location_of
+from pipeline.words.of_rows import RowWords
 
 # The value of `select.dedup_by` that groups documents by the folder of their file.
 FOLDER = "folder"
@@ -80,6 +81,10 @@ class MixInput:
     @cached_property
     def reader(self) -> RowReader:
         return reader_of(self.snapshot)
+
+    @cached_property
+    def words(self) -> RowWords:
+        return RowWords(self.reader)
 
     @property
     def origin(self) -> Origin:

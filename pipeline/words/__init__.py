@@ -2,6 +2,7 @@
 
 The first two work straight from token ids, without building a Python string for each document:
 
+    of_rows.py    gives the words of a snapshot's rows, with the help of the next two
     fold.py       reduces text to lower-case words without accents or punctuation
     runs.py       hashes each word, and from those any run of consecutive words (an n-gram)
     sketches.py   keeps a sample of a document's runs (MinHash), by which near copies are found

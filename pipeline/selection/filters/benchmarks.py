@@ -93,7 +93,7 @@ class BenchmarkFilter(Filter):
 
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
         phrases = self._index.phrases
-        items = np.concatenate([phrases.search(words) for words in source.reader.words(rows, candidates)])
+        items = np.concatenate([phrases.search(words) for words in source.words.of(rows, candidates)])
         return np.where(items == NOT_FOUND, NO_MATCH, items)
 
     def describe(self, matches: Ints) -> list[str | None]:
@@ -208,7 +208,7 @@ class _PhraseCollector:
 
     def __init__(self, source: MixInput, phrase_words: int) -> None:
         spec = source.snapshot.spec()
-        self._word_reader = source.reader.word_reader()
+        self._word_reader = source.words.word_reader()
         self._phrase_words = phrase_words
         self._engine = TokenizersEngine.of_spec(spec, "text")
         self._unk_id = TokenText.of_spec(spec).unk_id()
