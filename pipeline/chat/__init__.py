@@ -8,7 +8,7 @@ a template by name. `pipeline/encoders/` calls these steps, in this order:
    form, whatever dataset convention they follow, and `pairs.py` does so for preference pairs.
 2. Choose the template: `templates.py`.
 3. Protect marker strings that occur in the content, so that a message cannot forge a turn: `literals.py`.
-4. Plan the rows so that nothing is lost: `rows.py`, with `pieces.py`.
+4. Plan the rows, so that the template drops no part of the conversation: `rows.py`, with `pieces.py`.
 5. Render each row, and note which text belongs to which message: `tracing.py`, in the Jinja environment of
    `sandbox.py`.
 6. Find the answers in that text: `answers.py`, which learns the template's layout from `probes.py`. `call_format.py`
@@ -19,8 +19,11 @@ Read `conversations.py` first for the data, then `rows.py` and `answers.py`.
 
 Terms:
 
+- A *record* is one entry of the corpus, such as a line of a JSONL file.
+- A *turn* is one message, with all that the template writes around it.
 - An *answer* is a message of the assistant. Its *header* is what the template writes before it, such as
   `<|im_start|>assistant`.
+- The *generation prompt* is what a template appends to ask a served model for an answer. It is usually that header.
 - A *marker* is a string by which a template structures its text, such as `<|im_end|>` or `[INST]`. `markers.py`
   recognizes them.
 - A *span* is a range of characters in a rendered text.

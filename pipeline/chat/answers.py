@@ -13,7 +13,8 @@ If the template has `{% generation %}` tags, they say where the answers are. Mos
 The probes also reveal three quirks, each of which has a correction here:
 
 - *Open-ended answers* (GLM): nothing follows the content, and the next turn's marker is what ends the answer.
-- *A late end of results* (DeepSeek V3): the marker that closes the tools' results is written with the next answer.
+- *A late end of results* (DeepSeek V3): the marker that closes the tools' results is written as the start of the next
+  answer's turn. It is no part of that answer, so it is skipped.
 - *Inline results* (Gemma 4): a tool's result is written with the call, between two markers.
 
 This method is trusted only as far as it works on the probes, which `certainty.py` checks. The usual alternative,
@@ -52,23 +53,29 @@ class AnswerFinder:
     """Renders conversations with one template, and finds their answers. It probes the template when it is built."""
 
     def __init__(self, template: Template, variables: dict[str, Any]) -> None:
-        """Probe the template. `variables` are a record's switches, such as `enable_thinking`."""
+        """Probe the template. `variables` are a record's boolean template variables, such as `enable_thinking`."""
         self.template = template
         self._variables = variables
+        # `probes.PLAIN` as this template renders it, and the tools that it needed for that, if any.
         self.probe, self.tools = _render_plain_probe(template, variables)
-        turns = [
+        answer_turns = [
             self.probe.text[span.start : span.end]
             for span in self.probe.message_spans
             if span.message_index in probes.ANSWER_INDICES
         ]
-        self._header = common_prefix([self._generation_prompt(), *turns])
-        self._is_open_ended = bool(turns) and turns[0].rstrip().endswith(probes.FIRST_ANSWER)
+        self._header = common_prefix([self._generation_prompt(), *answer_turns])
+        # Answers are open-ended if the template writes no marker after their content.
+        self._is_open_ended = bool(answer_turns) and answer_turns[0].rstrip().endswith(probes.FIRST_ANSWER)
         self._call_format, self._call_probe = probe_call_format(template, variables)
         self._late_end_of_results = self._find_late_end_of_results()
         self._inline_result_markers = self._find_inline_result_markers()
 
     def render(self, conversation: Conversation) -> Rendered:
-        """Render as `transformers` does, except that an open-ended last answer gets the marker that ends others."""
+        """Render a conversation as `transformers` does, with one exception.
+
+        An open-ended answer is ended by the next turn's marker, and the last answer has no next turn. So that marker
+        is appended, or the model would not learn to stop there.
+        """
         messages = list(map(self._call_format.apply, conversation.messages))
         rendered = self.template.render(messages, conversation.tools, conversation.variables)
         last = conversation.messages[-1]
@@ -175,7 +182,10 @@ class AnswerFinder:
         return "".join(self._call_probe.texts_of(message_index)) if self._call_probe else ""
 
     def _find_late_end_of_results(self) -> str:
-        """Return the marker that opens the answer after a tool's result and is in no plain conversation, or ""."""
+        """Return the marker that closes the tools' results, if the template writes it in the next answer's turn.
+
+        It is recognized as a marker that starts that turn, and that the plain probe lacks. If there is none, return "".
+        """
         opening = NEXT_MARKER.match(self._call_probe_turn(probes.LAST_ANSWER_INDEX))
         if opening and opening[0].strip() not in self.probe.text:
             return opening[0]
@@ -233,7 +243,10 @@ def _generation_blocks_of(rendered: Rendered, messages: list[Message], answers: 
 
 
 def _without_inline_results(text: str, span: TextSpan, markers: _MarkerPair) -> list[TextSpan]:
-    """Cut each run of tools' results out of a span. The run's first opener stays, since the model stops with it."""
+    """Cut each run of tools' results out of a span.
+
+    The run's first opener stays in the span: the model writes it to end its call, and the result is then filled in.
+    """
     run_of_results = re.compile(f"(?:{re.escape(markers.opener)}.*?{re.escape(markers.closer)})+", re.DOTALL)
     remaining = []
     start = span.start

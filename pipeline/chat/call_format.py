@@ -33,7 +33,7 @@ class CallFormat:
 
 
 class CallProbe(NamedTuple):
-    """The best format, and `probes.WITH_CALL` rendered in it. That is None if the template raises in every format."""
+    """The best format, and `probes.WITH_CALL` rendered in it. `rendered` is None if every format raises an error."""
 
     call_format: CallFormat
     rendered: Rendered | None
@@ -43,9 +43,11 @@ class _Defects(NamedTuple):
     """What is wrong with a rendered probe, the gravest first, so that the least tuple is the best."""
 
     omits_the_call: bool
-    prints_python_values: bool
-    uses_string_arguments: bool  # a template that accepts objects would quote a string twice
-    marker_count: int  # an empty turn beside the call adds markers
+    prints_python_values: bool  # such as `None`, or a string in Python's single quotes
+    # Objects are preferred, since a template that writes the arguments as JSON would encode a JSON string again.
+    uses_string_arguments: bool
+    # Fewer is better, since a template may write an empty content as an extra turn, with its own markers.
+    marker_count: int
 
 
 def probe_call_format(template: Template, variables: dict[str, Any]) -> CallProbe:

@@ -1,4 +1,4 @@
-"""Check on the probes that `answers.py` finds a template's answers, and nothing else.
+"""Use the probes to check that `answers.py` finds all of a template's answers, and no other text.
 
 A wrong loss mask would go unnoticed until a model has been trained, so a template that fails here is refused. Each
 function returns its doubt as a clause in which "it" is the template, or None if it has no doubt.
@@ -41,9 +41,10 @@ def doubt_about_tool_answers(probe_text: str, answers: list[str], plain_answers:
     if has_other_markers or has_other_text:
         return "it writes the end of a tool's result along with an answer"
 
-    # If the template writes the call, the model must learn it, and a marker after it if plain answers have markers.
+    # If the template writes the call, the trained text must include it. If plain answers have markers, a marker must
+    # also follow the call, or the model would not learn where a call ends.
     if probes.ARGUMENT in probe_text:
         _, argument, after_argument = answers[0].rpartition(probes.ARGUMENT)
         if not argument or (plain_markers and not MARKER.search(after_argument)):
-            return "it does not end a tool call"
+            return "it does not write a tool call, with a marker that ends it, as part of the answer"
     return None

@@ -5,7 +5,7 @@ A record holds either a list of messages (OpenAI, ShareGPT), or a prompt and a c
 
 1. Read the messages. With a prompt and a completion, their order is: history, prompt, completion.
 2. Put the record's `system` text in front.
-3. Note which answers to train on: those outside the prompt that no flag excludes.
+3. Note which answers to train on: those outside the prompt, unless a flag such as `"weight": 0` excludes them.
 4. Collect the tools, documents and other variables for the template.
 
 What fits nowhere, such as a second system text, is listed in `left_out`. The caller then rejects the record, unless
@@ -44,7 +44,7 @@ class Record:
     tools: Any = None
     system: Any = None
     history: Any = None  # Alpaca's turns before the prompt
-    label: Any = None  # false marks a bad answer, in data for KTO
+    label: Any = None  # false marks a bad answer in unpaired preference data (KTO); `encoders/chat.py` checks it
     chat_template_kwargs: Any = None  # the record's variables for the template
     documents: Any = None  # retrieved passages
     images: Any = None  # these two are read only to reject a record that has any
@@ -60,7 +60,8 @@ class Conversation:
     trained: tuple[int, ...] = ()  # the indices in `messages` of the answers to train on
     variables: dict[str, Any] = field(default_factory=dict)  # this record's variables for the template
     prompt_end: int = 0  # the index of the completion's first message, if the record has a completion
-    # A description of what the record has and no template can be given, under its kind in `chat.allow_loss`.
+    # The parts of the record that fit nowhere above. Each key is a kind of loss, as `chat.allow_loss` names it, and
+    # its value describes the part for the user.
     left_out: dict[str, str] = field(default_factory=dict)
 
 
@@ -131,7 +132,7 @@ def end_of_repeated_prompt(prompt: list[Message], completion: list[Message]) -> 
     [system, question, answer], the result is 2.
     """
     if completion[0]["role"] == ASSISTANT and prompt[0]["role"] != ASSISTANT:
-        return 0
+        return 0  # the usual case: the completion starts with its answer
     prompt_turns = [(message["role"], message["content"].strip()) for message in prompt]
     completion_turns = [(message["role"], message["content"].strip()) for message in completion]
     for end in range(len(prompt), len(completion)):

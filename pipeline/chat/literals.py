@@ -48,7 +48,7 @@ class Hidden(NamedTuple):
 class LiteralGuard:
     """Finds, hides and encodes the literals for one tokenizer and template.
 
-    The markers that it guards are all special tokens, and the other added tokens that the template writes.
+    It guards two kinds of marker: every special token, and any other added token that the template writes.
     """
 
     def __init__(self, spec: Spec, chat: ChatFormat) -> None:
@@ -105,6 +105,7 @@ class LiteralGuard:
     def _private_engine(self) -> TokenizersEngine:
         """The tokenizer with renamed markers. It is slow to compile, and most corpora never need it."""
         tokenizer = compile_tokenizer(renamed(self._spec.effective, self._private_names))
+        # In the mode "match", a special token's string becomes that token. Here, those strings are the private names.
         return TokenizersEngine(tokenizer, self._spec.files.origin, "match")
 
 
@@ -131,7 +132,10 @@ def _added_markers(spec: Spec, chat: ChatFormat) -> set[str]:
 
 
 def _allowed_in_answers(added_markers: set[str], chat: ChatFormat) -> set[str]:
-    """Return the markers of reasoning and of tool calls. Datasets write those into answers, and mean the tokens."""
+    """Return the markers that become tokens even inside an answer: those of reasoning and of tool calls.
+
+    A dataset that writes `<think>` into an answer intends the token, and not its string as text.
+    """
     plain_text = _plain_probe_text(chat)
     call_text = "".join("".join(finder.call_answers) for finder in chat.finders)
     allowed = set()

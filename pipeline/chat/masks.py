@@ -1,9 +1,10 @@
 """Turn spans of a rendered text into spans of its tokens, and those into a loss mask.
 
-The engines return ids without offsets, since that is much faster. So the offsets are rebuilt from the ids:
+The engines that encode text (`tokenizer/engines/`) return ids without offsets, since that is much faster. So the
+offsets are rebuilt from the ids:
 
 1. Look up each token's length in bytes. The running sum is each token's offset (`ByteOffsets.of_tokens`).
-2. Convert the edges of each span from characters to bytes (`utf8_offsets`).
+2. Convert each span's *edges*, its start and its end, from characters to bytes (`utf8_offsets`).
 3. Find the tokens that overlap each span, by binary search (`overlapping_tokens`), and set them to 1 (`mask_of`).
 
 For example, the tokens `Hi`, `<|bot|>`, `Hel` and `lo` have the offsets 0, 2, 9, 12 and 14. The span of bytes 9 to 14
@@ -43,25 +44,31 @@ class ByteOffsets:
         # SentencePiece tokenizers may put a `▁` before the text. This is None for every other kind.
         space_prefix = None if spec.byte_level else prefix_of(spec)
         self._prefixes_every_segment = space_prefix is Prefix.EVERY_SEGMENT
+        # A tokenizer with a `space_prefix` only turns spaces into `▁`, so its normalizer needs no further care.
         normalizers = spec.step_types("normalizer") if space_prefix is None else []
         self._applies_nfc = normalizers == ["NFC"]
-        # These kinds only ever add bytes, or only drop them. Changes cannot cancel out, so they show in a row's total.
+        # Byte-level and SentencePiece tokenizers either only add bytes to a text or only drop some. Their changes
+        # cannot cancel out, so a row whose tokens have as many bytes as its text is unchanged. NFC is checked apart.
         is_known_kind = spec.byte_level or space_prefix is not None
         self._changes_show_in_total = is_known_kind and normalizers in ([], ["NFC"])
 
     def of_tokens(self, ids: Ragged) -> Ints:
-        """Return the byte offset of each token of a batch, and that of the end. They run on from row to row."""
+        """Return the byte offset of each token of a batch, and that of the end. All count from the batch's start."""
         lengths = self._byte_lengths.take(ids.values)
         if self._prefixes_every_segment:
             # A segment starts with each row and after each added token. The `▁` before it stands for no text.
             is_added = self._is_added.take(ids.values)
             starts_segment = np.append(True, is_added)
             starts_segment[ids.offsets] = True
-            lengths -= starts_segment[:-1] & ~is_added
+            has_prefix = starts_segment[:-1] & ~is_added
+            lengths -= has_prefix  # one byte less for each such token
         return offsets_of(lengths)
 
     def match_utf8(self, text: str) -> bool:
-        """Return whether the tokens' offsets are those of the text's UTF-8, given that their totals are equal."""
+        """Return whether the tokens' offsets are sure to be offsets into the text's UTF-8.
+
+        The caller must have checked that the tokens have as many bytes in all as the text.
+        """
         if not self._changes_show_in_total:
             return False
         return not self._applies_nfc or text.isascii() or unicodedata.is_normalized("NFC", text)
@@ -104,6 +111,7 @@ def mask_of(token_count: int, starts: Ints, ends: Ints) -> Ints:
     borders = np.concatenate([[0], np.column_stack([starts, ends]).ravel(), [token_count]])
     # Two spans may share a token. The second then starts where the first ends.
     borders = np.maximum.accumulate(borders)
+    # The ranges between the borders are by turns outside a span (0) and inside one (1).
     alternating = (np.arange(len(borders) - 1) % 2).astype(np.uint8)
     return np.repeat(alternating, np.diff(borders))
 

@@ -43,7 +43,7 @@ _TRAINING_FLAGS = ("weight", "loss_weight", "loss_mask", "train", "training", "m
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url")
 _REASONING_PARTS = ("reasoning", "thinking")
-_PARTLY_TRAINED = "only a part of a message is marked to be learned, and a mask covers whole answers"
+_PARTLY_TRAINED = "only a part of a message is marked to be learned, and the loss mask covers whole answers"
 
 
 class BadConversationError(Exception):
@@ -92,7 +92,8 @@ def read_message(turn: Any) -> Message:
     _make_content_a_string(message)
     _standardize_tool_calls(message)
     _standardize_reasoning(message)
-    if content_key not in turn and "tool_calls" not in message and not message.get("reasoning_content"):
+    has_content_key = content_key in turn
+    if not has_content_key and "tool_calls" not in message and not message.get("reasoning_content"):
         keys = ", ".join(map(str, turn))
         raise BadConversationError(f"a message has no `content`; its keys are: {keys:.80}")
     return message
@@ -106,6 +107,7 @@ def is_trained_on(message: Message) -> bool:
     for flag in _TRAINING_FLAGS:
         if flag not in message:
             continue
+        # This reads `False`, "False" and "0" alike. A negative weight counts as 0.
         weight = decode_if_json(str(message[flag]).lower())
         if not isinstance(weight, int | float) or not (weight <= 0 or weight == 1):
             raise BadConversationError(f'an answer has "{flag}": {weight!r:.20}, and a mask holds only 0 or 1')

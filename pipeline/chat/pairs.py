@@ -18,7 +18,7 @@ class PairRecords(NamedTuple):
 
 
 def split_pair(prompt: Any, chosen: Any, rejected: Any, context: list[Any]) -> PairRecords:
-    """Return a record for each side. `context` has the values that both share: those of `Record` from `tools` on."""
+    """Return a record for each side. `context` has the values that both share: `Record`'s fields after `completion`."""
     if _is_absent(prompt) or (_repeats_prompt(chosen, prompt) and _repeats_prompt(rejected, prompt)):
         chosen = _as_sequence(chosen)
         rejected = _as_sequence(rejected)
@@ -33,7 +33,10 @@ def split_pair(prompt: Any, chosen: Any, rejected: Any, context: list[Any]) -> P
 
 
 def is_plain_text(prompt: Any, chosen: Any, rejected: Any) -> bool:
-    """Return whether a pair is two whole texts. A template cannot render it, since no part is known as the question."""
+    """Return whether a pair has no prompt, and sides that are not both messages.
+
+    A chat template cannot render such a pair, since nothing says which part of the text is the user's.
+    """
     return _is_absent(prompt) and not (holds_messages(chosen) and holds_messages(rejected))
 
 
@@ -54,9 +57,9 @@ def _as_sequence(side: Any) -> Sequence[Any]:
 
 def _shared_prompt_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
     """Return how many messages or characters both sides start with, leaving each side one at least."""
-    longest = min(len(chosen), len(rejected)) - 1
+    max_length = min(len(chosen), len(rejected)) - 1
     length = 0
-    while length < longest and chosen[length] == rejected[length]:
+    while length < max_length and chosen[length] == rejected[length]:
         length += 1
     if length and chosen[length - 1] == " ":  # tokenizers attach a space to the word after it
         length -= 1

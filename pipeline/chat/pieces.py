@@ -1,4 +1,4 @@
-"""Split a conversation into the pieces that it says, and find out which of them a template writes.
+"""Split a conversation into pieces (contents, reasonings, calls and so on), and find out which a template writes.
 
 Templates are made for serving, and many silently drop reasoning, a second tool call or an unknown role. There are two
 tests for that, and `rows.py` uses both.
@@ -41,7 +41,10 @@ _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 
 
 class Piece(NamedTuple):
-    """Identifies one thing that a conversation says. These fields go into the stored digest of a conversation."""
+    """Identifies one thing that a conversation says.
+
+    These fields are a stored format: they go into the hash that `encoders/compared.py` stores for a conversation.
+    """
 
     kind: str  # as in `chat.allow_loss`: "messages" (a message's content), "reasoning", "calls", "tools" or "documents"
     message: int  # the index of its message, or NO_MESSAGE
@@ -66,7 +69,7 @@ class Piece(NamedTuple):
 
 
 def pieces_of(conversation: Conversation) -> dict[Piece, Any]:
-    """Return each piece that is not blank, with what must be written of it: a string, or nested values with strings."""
+    """Map each piece that is not blank to what a rendering must contain: a string, or nested values with strings."""
     pieces: dict[Piece, Any] = {}
     for index, message in enumerate(conversation.messages):
         content = message["content"]
@@ -110,13 +113,15 @@ def appears_in(value: Any, text: str) -> bool:
     likely_start = max(0, text.find(value[:_SEARCH_PREFIX]))
     if text.startswith(value, likely_start) or value in text:
         return True
-    if _THINK_END in value:  # templates drop what precedes the last one, and its words may well occur elsewhere
+    # Templates drop the text before a message's last `</think>`. The dropped words may well occur elsewhere in the
+    # rendering, so the test by words would miss that loss.
+    if _THINK_END in value:
         return False
     return all(word in text or json.dumps(word)[1:-1] in text or word.upper() in text for word in _WORD.findall(value))
 
 
 def compared_text(conversation: Conversation, pieces: dict[Piece, Any]) -> str:
-    """Return the text by which selection compares conversations, as when it looks for near copies.
+    """Return the text by which `pipeline/selection/` compares conversations, as when it looks for near copies.
 
     It leaves out system messages, tools and documents, which many different records share.
     """

@@ -17,7 +17,7 @@ PARAMETER = "cultivar"  # the name of the tool's one parameter
 ARGUMENT = "Medlar"  # the value that the call gives that parameter
 RESULT = "Raisin"  # what the tool returns
 _TOOL_NAME = "pluck"
-# Mistral's templates insist on nine letters and digits.
+# Mistral's templates insist on an id of exactly nine letters or digits.
 _CALL_ID = "a1b2c3d4e"
 
 # Where the two answers are, in both `PLAIN` and `WITH_CALL`.

@@ -63,14 +63,14 @@ def _parse_column(column: pa.Array) -> list[Any]:
 def _join_prompt(prompt: Field, values: tuple[Any, ...], corpus: CorpusConfig) -> str:
     """Fill `corpus.text_template` with the values. `prompt.literals` has the template's text around its fields.
 
-    An absent input takes the separator before it along, so "{instruction}: {input}" gives the instruction alone.
+    If `input` is absent, the text before it is left out too, so "{instruction}: {input}" gives the instruction alone.
     """
     text = ""
     for separator, path, value in zip(prompt.literals, prompt.paths, values, strict=False):
         is_absent_input = path == _ALPACA_INPUT and value in (None, "")
         if not is_absent_input:
             text += separator + (as_string(value) or "")
-        elif not text:  # what opens the template is no separator
+        elif not text:  # nothing precedes this text, so it separates nothing and is kept
             text = separator
     text += prompt.literals[-1]
     if corpus.newlines == "lf":

@@ -45,7 +45,7 @@ class Row:
 
 
 class _RowPlan(NamedTuple):
-    message_count: int  # the row has the conversation's first messages, this many
+    message_count: int  # how many messages the row has, from the start of the conversation
     answers: frozenset[int]  # the indices of those that it trains on
     known_missing: frozenset[Piece]  # the pieces that the row lacks, which planning has already dealt with
 
@@ -107,15 +107,19 @@ class RowMaker:
         if not answers and not self._trains_on_all:
             raise BadConversationError("it has nothing to train on: there is no answer of the assistant")
         if empty := set(answers) - {piece.message for piece in pieces}:
-            raise BadConversationError(f"message {min(empty) + 1} is an empty answer, which would teach only to stop")
+            raise BadConversationError(
+                f"message {min(empty) + 1} is an empty answer, which would teach the model to say nothing"
+            )
 
-        # A piece that the whole conversation lacks is either recoverable, by a row that ends with its answer, or lost.
+        # Find the pieces that the template drops when it renders the whole conversation. Such a piece is recoverable
+        # if a shorter row, which ends with the piece's answer, has it. Otherwise it is lost.
         trial = _SkeletonTrial(finder, conversation, pieces)
         missing = trial.missing_pieces(len(conversation.messages))
         recoverable = {piece for piece in missing if trial.is_written_in_last_answer(piece)}
         lost = missing - recoverable
         for piece in sorted(lost):
-            # A served model does not see the reasoning of earlier answers either, so context may do without it.
+            # An answer that is not trained on is only context, and may lose its reasoning: a served model does not see
+            # the reasoning of earlier answers either.
             is_context_reasoning = piece.kind == "reasoning" and piece.message not in answers
             if self._trains_on_all or not is_context_reasoning:
                 self._require_allowed_loss(piece, conversation)
@@ -161,7 +165,7 @@ class _SkeletonTrial:
             text = self._finder.render(_first_messages(self._skeleton, message_count)).text
         except BadConversationError:
             # If the real messages fail too, theirs is the error to report. If not, the template objects only to the
-            # placeholders, and the check of the real pieces must do.
+            # placeholders, and only the later check of the real pieces can find a loss.
             self._finder.render(_first_messages(self._conversation, message_count))
             return frozenset()
         expected = [piece for piece in self._pieces if piece.message < message_count]

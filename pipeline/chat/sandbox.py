@@ -34,15 +34,15 @@ def make_environment(today: date) -> jinja2.Environment:
     environment = _Sandbox(
         trim_blocks=True,
         lstrip_blocks=True,
-        optimized=False,  # the optimizer would evaluate constant expressions while it compiles
+        optimized=False,  # the optimizer would run constant expressions while compiling, outside the time limit
         extensions=[_GenerationTag, loopcontrols],
     )
     environment.filters["tojson"] = _tojson
     environment.globals.update(
         raise_exception=_raise_exception,
         strftime_now=today.strftime,
-        dict=_without_private_names(dict),
-        namespace=_without_private_names(jinja2.utils.Namespace),
+        dict=_without_underscore_names(dict),
+        namespace=_without_underscore_names(jinja2.utils.Namespace),
     )
     return environment
 
@@ -103,7 +103,7 @@ def _tojson(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _without_private_names(constructor: Callable[..., Any]) -> Callable[..., Any]:
+def _without_underscore_names(constructor: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `dict` or `namespace` to refuse names such as `__class__`, as `transformers` does."""
 
     def construct(*arguments: Any, **keywords: Any) -> Any:

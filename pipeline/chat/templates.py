@@ -34,7 +34,7 @@ _MAX_TEMPLATE_BYTES = 1 << 20
 
 
 class TemplateSource(NamedTuple):
-    name: str  # what messages call the template
+    name: str  # what error messages call the template
     text: str
 
 
@@ -42,7 +42,8 @@ class TemplateSource(NamedTuple):
 class ChatFormat:
     """The templates of a run with their settings. Each process compiles them when it first needs them."""
 
-    sources: tuple[TemplateSource, ...]  # the first is for plain conversations, and the last for those with tools
+    # One template for all conversations, or two: one for those without tools, then one for those with tools.
+    sources: tuple[TemplateSource, ...]
     variables: dict[str, Any]  # the special tokens, such as `bos_token`, and `chat.variables`
     today: str  # the date that a template prints, as YYYY-MM-DD
     train_on: str
@@ -97,7 +98,8 @@ class ChatFormat:
 def choose_format(spec: Spec, options: ChatConfig, saved_date: object) -> ChatFormat | None:
     """Return the format for a run, or None if there is no template.
 
-    `saved_date` is the date in an existing output's recipe, if any. A refresh keeps it, or rows would change daily.
+    `saved_date` is the date in an existing output's recipe, if any. A later run into that output keeps it, or the
+    rows of a template that prints the date would change daily.
     """
     sources = _choose_sources(spec, options.template)
     if not sources:
@@ -109,7 +111,7 @@ def choose_format(spec: Spec, options: ChatConfig, saved_date: object) -> ChatFo
 
 
 def with_template_of(spec: Spec, options: ChatConfig) -> Spec:
-    """Return the tokenizer with the file that `chat.template` names, if any, as its only template.
+    """If `chat.template` names a file, return the tokenizer with that as its only template, and else unchanged.
 
     The output saves this tokenizer, so the model is served with the template that it was trained with.
     """

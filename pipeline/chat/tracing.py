@@ -35,14 +35,14 @@ from pipeline.errors import TokenizerError
 
 # How long a template may take for one conversation. Real ones take milliseconds.
 TIME_LIMIT_SECONDS = 20
-# How much of a template's error goes into the reason of a reject.
+# How much of a template's error goes into the reason for rejecting a record.
 _MAX_ERROR_CHARACTERS = 200
 _CHECKPOINT_FILTER = "_on_checkpoint"
 # A variable that holds None, for checkpoints that have no item.
 _NO_ITEM = "_no_item"
 # Loops are numbered from 1. These two numbers belong to no loop.
-_NO_LOOP = 0
-_IN_MACRO = -1
+_NO_LOOP = 0  # no span is open
+_IN_MACRO = -1  # the checkpoint is at the start of a macro, and only checks the time
 
 
 class TextSpan(NamedTuple):
@@ -136,7 +136,7 @@ def _with_content_parts(message: Message) -> Message:
 
 
 class _Trace:
-    """What a template has written so far, and for which messages. Positions are counted in chunks until the end."""
+    """What a template has written so far, and for which messages. Positions are in chunks until `result` is called."""
 
     def __init__(self) -> None:
         self.restart([])

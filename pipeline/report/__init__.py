@@ -11,6 +11,6 @@ The template `selection.html.jinja` is here too, and `pipeline/selection/report.
 
 All pages share `head.html.jinja` and `report.css`. Read `formatting.py` first, since everything else uses it.
 
-Tokens, file names and excerpts come from the user's data, and must stay text. So control characters are spelled out,
-and pages escape every value.
+Tokens, file names and excerpts come from the user's data, and must never act as markup or as terminal commands. So
+control characters are spelled out, and pages escape every value.
 """

@@ -10,7 +10,7 @@ from pipeline.stats.sources import ratio
 # How many bars the charts of the most frequent tokens have.
 _TOP_WHITESPACE_TOKENS = 6
 _TOP_TOKENS = 10
-# Whitespace tokens with more characters than this share the last bar.
+# Whitespace tokens that are longer than this many characters are counted together, in the last bar.
 _MAX_WHITESPACE_LENGTH = 32
 
 

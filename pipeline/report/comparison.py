@@ -7,7 +7,8 @@ token, with a bar for each group and output:
     fr        gpt2     2.91 ████████        0.0%       0.0%
               t5       3.64 ██████████      0.4%       0.5%
 
-The lost text stands beside each bar because it costs no tokens, and so makes a tokenizer look better than it is.
+Text that a tokenizer drops costs no tokens, which makes its bar longer than it deserves. So the share of lost text
+stands beside each bar.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from pipeline.report.html import render
 _BAR_WIDTH = 24
 _NUMBER_WIDTH = 5
 _MAX_GROUPS_IN_A_TERMINAL = 40
-# A tokenizer's path is cut to its end, which is the part that tells tokenizers apart.
+# Only the end of a tokenizer's path is shown, which is the part that tells tokenizers apart.
 _MAX_TOKENIZER_CHARACTERS = 32
 
 

@@ -46,7 +46,8 @@ def one_line(text: str) -> str:
 
 def percent(share: float) -> str:
     """Show a fraction as a percentage. A small one is "<0.1%", so that "0.0%" always means none."""
-    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+    would_round_to_zero = 0 < share < 0.0005
+    return "<0.1%" if would_round_to_zero else f"{share:.1%}"
 
 
 def compact(count: float) -> str:

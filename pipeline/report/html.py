@@ -47,7 +47,8 @@ def render_report(stats: Stats, manifest: Manifest, validation: Validation, stor
         validation=validation,
         show_command=partial(show_command, location_of(storage), snapshot=manifest.snapshot),
     )
-    # The first release's reports have no seal. This attribute tells them from a report whose seal was cut off.
+    # The first release's reports have no seal. Without this attribute, a report whose seal was cut off would pass
+    # for one of those.
     page = page.replace(b"<html ", b"<html data-sealed ", 1)
     return page + _seal(page)
 
@@ -67,7 +68,7 @@ def render(name: str, **values: object) -> bytes:
 
 @cache
 def template(name: str = _REPORT_TEMPLATE) -> "Template":
-    """Return a compiled template. The command line calls this ahead of time, while it waits for its config."""
+    """Return a compiled template. The command line calls this early, while a child process reads the config."""
     import jinja2  # imported late, to keep start-up quick
 
     environment = jinja2.Environment(

@@ -19,11 +19,15 @@ Terms:
 
 - A *source* is one file of the corpus, and a *record* is an entry in it. Each record ends as a *document*, as an empty
   text, or as a *reject*: one that could not be used, or whose id is on a blocklist.
-- A *row* is a tokenized text. It is one document, except that a conversation may give several rows.
+- A *row* is a tokenized text. It is one document, except that a conversation may give several rows. In examples and
+  in `tokenmill show`, though, the field `row` is a record's number in its file.
 - A *snapshot* is one published state of the output. It has its own statistics.
 - *Framing* puts special tokens, such as BOS and EOS, around a text. Those count as *inserted*.
 - A *literal* is a special token's string in a text. It stays text if `encode.special_tokens` is `text`, and becomes the
   token if that is `match`.
-- *Markers* are special tokens that come in pairs, such as `<|user|>` and `<|/user|>`.
+- *Markers* are special tokens that come in pairs, such as `<|user|>` and `<|/user|>`. That is narrower than in
+  `pipeline/chat/`, where a marker is any string by which a template structures its text.
 - *Unk* is the token for text that the tokenizer cannot spell.
+- A *kept field* is a field of the records that `corpus.keep_fields` copies into the output, such as the language.
+- A *finding* is a warning in the report. A *gate* is a limit that keeps a snapshot from being published.
 """

@@ -10,8 +10,9 @@ from pipeline.errors import plural, some
 from pipeline.stats.model import Attention, SpecialToken, Stats
 from pipeline.stats.sources import rates
 
-# Above these shares of all tokens, unk and split runs of whitespace are findings.
+# It is a finding if more than this share of all tokens is unk.
 _MAX_UNK_RATE = 0.001
+# It is a finding if more than this share is in runs of whitespace that take several tokens each.
 _MAX_SPLIT_RUN_SHARE = 0.05
 # A change since the previous snapshot is a finding if it is larger than this fraction, in one of these figures.
 _MAX_CHANGE = 0.2
@@ -83,7 +84,10 @@ def _missing_fields(stats: Stats, missing_id_field: str | None) -> Iterator[Atte
 
 
 def _literals(stats: Stats) -> Iterator[Attention]:
-    """Report any literal that stayed text. Where literals are meant to become tokens, report only the reserved ones."""
+    """Report any literal that stayed text.
+
+    If literals are meant to become tokens, report only those of reserved tokens: spare slots such as `<|unused7|>`.
+    """
     found = [token for token in stats.special_tokens if token.literals]
     found.sort(key=lambda token: -token.literals)
     reserved = [token for token in found if token.reserved]
@@ -150,7 +154,7 @@ def _outliers(stats: Stats) -> Iterator[Attention]:
         noun = "file"
     else:
         return
-    largest = breakdown.listed[0]
+    largest = breakdown.listed[0]  # the list starts with the outliers, the largest first
     rate = largest.outlier[0]
     value = rates(largest)[rate]
     shown_value = f"{value:.2f}" if rate == "bytes_per_token" else f"{value:.1%}"

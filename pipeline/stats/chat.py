@@ -17,7 +17,8 @@ from pipeline.stats.tally import Tally
 from pipeline.tokenizer.framing import Framed
 from pipeline.tokenizer.spec import Spec
 
-# The example is stored in every receipt, so it is bounded: six exchanges, with the middle of long chunks cut out.
+# The example is stored in every receipt, so it is bounded, and the middle of a long chunk is cut out. A chunk is a run
+# of tokens that are all trained on or all not, so twelve are six questions with their answers.
 _MAX_EXAMPLE_CHUNKS = 12
 _MAX_CHUNK_CHARACTERS = 400
 

@@ -51,7 +51,7 @@ class UnitCounter:
         self._token_counter.count(self._tally, batch, framed)
         count_chat(self._tally, batch, framed, self._spec)
         self._checker.check(self._tally, self._sampler.pick(batch))
-        advance(0, int(batch.sizes.sum()), len(framed.ids.values))
+        advance(amount=0, text_bytes=int(batch.sizes.sum()), tokens=len(framed.ids.values))
 
     def finish(self) -> Counts:
         """Return the counts for the unit's receipt."""
@@ -87,7 +87,7 @@ class TokenCounter:
         self._literals.count(tally, batch, framed)
         if self._text_can_give_special_tokens:
             count_doubled_framing(tally, framed, self._framing)
-            # The histogram shows which markers this batch has, which spares a pass over its ids for each other one.
+            # Checking a pair of markers takes a pass over the ids, so skip the pairs that this batch does not have.
             is_in_batch = tally.tokens[self._markers.ids] > marker_counts_before
             self._markers.count(tally, batch, framed, present_ids=set(self._markers.ids[is_in_batch].tolist()))
 

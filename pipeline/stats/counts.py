@@ -75,7 +75,7 @@ class GroupCounts(msgspec.Struct, array_like=True):
     tokens: int = 0
     text_bytes: int = 0
     unk_tokens: int = 0
-    # For each byte value, how much more often it is in the text than in what the tokens spell. Zeros are left out.
+    # For each byte value, its count in the text minus its count in the tokens' strings. Zeros are left out.
     balance: dict[int, int] = {}
 
     @property
@@ -101,7 +101,7 @@ class SampleCounts(msgspec.Struct, frozen=True, array_like=True):
 
     documents: int = 0
     tokens: int = 0  # their tokens, without framing
-    tokens_saved: int = 0  # how many more they would have without the tokenizer's added whitespace tokens
+    tokens_saved: int = 0  # the extra tokens that they would need if the tokenizer had no added whitespace tokens
     whitespace_loss: int = 0  # documents whose whitespace differs after encoding and decoding
     other_loss: int = 0  # documents whose other characters differ
 
@@ -152,8 +152,8 @@ class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     kept_fields: dict[str, int]  # how many documents have each of `corpus.keep_fields`
     sources: list[SourceCounts]
     rejects: list[Reject]  # the first few, and the first of each source, for error messages
-    sampled: SampleCounts  # the sum over the documents that were sampled at the fixed rate
-    lowest: list[HashedCounts]  # if those are too few: the documents with the lowest hashes, each by itself
+    sampled: SampleCounts  # the sum over the one document in 256 that `spot_checks.py` samples
+    lowest: list[HashedCounts]  # if those are too few: a result for each of the documents with the lowest hashes
     losses: list[HashedLoss] = []  # a few examples from the sample
     example: ChatExample | None = None
     groups: Groupings = {}  # only in the counts of a single unit

@@ -1,7 +1,8 @@
 """Excerpts of documents that illustrate a figure, and the command that opens such a document.
 
-Each example names its document by `source`, the file, and `row`, the record's number in that file. Its `show` is the
-command. That is empty in receipts, and filled in for stats.json. The field names are part of both formats.
+Each example names its document by `source`, the file, and `row`, the record's number in that file. Its field `show`
+holds the `tokenmill show` command that prints the document. The field is empty in receipts, and is filled in for
+stats.json. The field names are part of both formats.
 """
 
 import re

@@ -36,7 +36,7 @@ _NOTHING_PUBLISHED = "Nothing was published. The finished parts are kept, so the
 class _Ceiling(NamedTuple):
     figure: str  # its key is `gates.max_FIGURE`
     limit: float
-    excess: Callable[[SourceCounts], float]  # how much a file contributes to passing the limit
+    excess: Callable[[SourceCounts], float]  # how much a file contributes to exceeding the limit
 
 
 class _FileChange(NamedTuple):
@@ -51,7 +51,7 @@ def check_records(
     """Refuse a corpus that has a wholly bad file, too many bad records, or no documents.
 
     `rejects` are the examples that the tally kept. `text_files` names the plain text files. Such a file is often a
-    single record, so it may be wholly bad.
+    single record, so it is not refused for being wholly bad. Its record still counts as a bad one.
     """
     bad_files = [source.source for source in sources if _is_wholly_bad(source) and source.source not in text_files]
     if bad_files:
@@ -99,7 +99,7 @@ def check_gates(sources: list[SourceCounts], previous: list[SourceCounts] | None
 
 def _is_wholly_bad(source: SourceCounts) -> bool:
     bad_records = source.rejected - source.blocked
-    return 0 < bad_records == source.records
+    return bad_records > 0 and bad_records == source.records
 
 
 def _listed(rejects: list[Reject]) -> str:
@@ -115,7 +115,8 @@ def _figures(counts: SourceCounts) -> dict[str, float]:
 def _ceilings(gates: GatesConfig) -> list[_Ceiling]:
     """Return the ceilings that are set.
 
-    For a rate, a file's excess is in tokens. A large file that is a little over thus ranks above a tiny one far over.
+    For a rate, a file's excess is the number of its tokens beyond what the limit allows. So a large file that is
+    slightly over the limit ranks above a tiny file that is far over it.
     """
     ceilings = []
     if (unk := gates.max_unk_rate) is not None:

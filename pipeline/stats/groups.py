@@ -1,7 +1,7 @@
 """Count documents by group, so that `tokenmill compare` can show how tokenizers fare in each language or folder.
 
 Documents are grouped in every way that a user might later ask for: by top-level folder, by source, and by each kept
-field. A way that gives too many groups, such as by URL, is given up.
+field. Each such way is a *grouping*. One that gives too many groups, such as by URL, is no longer counted.
 
 Each group also gets a measure of the text that the tokenizer loses. Decoding every document would be too slow, so two
 histograms of bytes are compared: that of the text, and that of what its tokens spell. If "Café" becomes the token
@@ -38,7 +38,10 @@ _MIN_BYTES_FOR_PAIRS = 1 << 17
 
 
 class _Labels(NamedTuple):
-    """The group of each row of a batch: row `i` is in the group `names[indices[i]]`. A name may occur twice."""
+    """The group of each row of a batch: row `i` is in the group `names[indices[i]]`.
+
+    A name may occur several times, as when several files are in one folder.
+    """
 
     names: list[str]
     indices: Ints

@@ -28,9 +28,9 @@ class SpecialToken(msgspec.Struct):
     id: int
     token: str
     roles: list[str]  # what the tokenizer uses it as, such as "eos"
-    reserved: bool  # whether its name is that of a spare, such as `<|unused7|>`
+    reserved: bool  # whether it is named like a spare slot of the vocabulary, such as `<|unused7|>`
     used: bool  # whether its id occurs at all
-    inserted: int  # how often framing, a chat template or masking put it in
+    inserted: int  # how often framing, a chat template or the masking of personal data put it in
     from_text: int  # how often it came out of encoding a text
     literals: int  # how often its string is in the text, whether or not that became the token
     documents: int  # the documents that have its string
@@ -69,7 +69,7 @@ class Share(msgspec.Struct):
 
 
 class RunLength(Share):
-    """The occurrences of all whitespace tokens that have one length."""
+    """The occurrences of all whitespace tokens of one length. The run is that of the characters within a token."""
 
     length: int  # in characters
 
@@ -129,7 +129,7 @@ class LengthBucket(msgspec.Struct, rename={"start": "from", "end": "to"}):
 
     start: int
     end: int
-    documents: int
+    documents: int  # the rows, of which a conversation may give several
 
 
 class Lengths(msgspec.Struct):

@@ -4,7 +4,8 @@ A file is an outlier in a rate, such as bytes per token, if it is far from the m
 
 1. By more than five standard deviations. The deviation is estimated from the median distance to the median, so that
    the outliers themselves do not inflate it.
-2. By an amount that matters. Where files are very alike the deviation is nearly 0, and any difference would pass 1.
+2. By an amount that matters. Where files are very alike the deviation is nearly 0, and the first test alone would flag
+   any difference.
 """
 
 from typing import NamedTuple

@@ -71,7 +71,7 @@ class LiteralCounter:
         rows = []
         for column in batch.texts:
             texts = Ragged.of(column)
-            # Matches may overlap, or one that spans two rows could hide a real one.
+            # Ask for overlapping matches. Otherwise a false match that spans two rows could hide a real one.
             found = self._searcher.find_matches_as_indexes(texts.values.data, overlapping=True)
             token_indices, starts, ends = np.array(found, np.int64).reshape(-1, 3).T
             start_rows = texts.owners(starts)
@@ -99,6 +99,7 @@ def _add_literals(tally: Tally, batch: Batch, token: _Token, counts_by_row: Ints
 
 def count_doubled_framing(tally: Tally, framed: Framed, framing: Framing) -> None:
     """Count the rows whose text starts or ends with the token that framing inserted there."""
+    # A row's first and last pieces are each a token, or else the text, which has no id.
     bos_id = framing.pieces[0].id
     if bos_id is not None:
         tally.events["doubled_bos"] += _count_doubled_starts(framed.ids, framed.texts[0], bos_id)
@@ -134,7 +135,7 @@ class MarkerCounter:
         self.ids = np.array(ids, np.intp)
 
     def count(self, tally: Tally, batch: Batch, framed: Framed, present_ids: set[int]) -> None:
-        """Check each pair of which a marker is among `present_ids`."""
+        """Check each pair whose opener or closer is among `present_ids`."""
         pairs = [pair for pair in self._pairs if pair.opener.id in present_ids or pair.closer.id in present_ids]
         if not pairs:
             return
@@ -158,6 +159,7 @@ def _count_unbalanced(tally: Tally, batch: Batch, ids: Ragged, pair: _Pair) -> N
         return
     steps = np.where(ids.values[marker_offsets] == pair.opener.id, 1, -1)
     rows, first_steps = np.unique(ids.owners(marker_offsets), return_index=True)
+    # The depth runs on through the whole batch. `reduceat` then gives the minimum, or the sum, within each row.
     depth = np.cumsum(steps)
     depth_before_row = (depth - steps)[first_steps]
     closes_too_early = np.minimum.reduceat(depth, first_steps) < depth_before_row
@@ -183,6 +185,7 @@ def _excerpt_of_fault(batch: Batch, row: int, pair: _Pair, steps: Ints) -> Excer
     else:
         marker = pair.opener
         depth_before = depth_after - steps
+        # All before the last step up from depth 0 is balanced, so that step is the first opener that stays open.
         faulty_step = np.flatnonzero(depth_before == 0)[-1]
     earlier_occurrences = int(np.count_nonzero(steps[:faulty_step] == steps[faulty_step]))
     return _excerpt(batch, row, marker.string, skip=earlier_occurrences)
@@ -191,7 +194,7 @@ def _excerpt_of_fault(batch: Batch, row: int, pair: _Pair, steps: Ints) -> Excer
 def _excerpt(batch: Batch, row: int, string: bytes, skip: int = 0) -> Excerpt:
     """Return the text around the first occurrence of a string in a row, after skipping `skip` occurrences."""
     text = b"\n".join(_texts_of_row(batch, row))
-    text_after = text.split(string, skip + 1)[-1]
+    text_after = text.split(string, skip + 1)[-1]  # all that follows the wanted occurrence
     start = max(0, len(text) - len(text_after) - len(string))
     excerpt = text[max(0, start - _EXCERPT_MARGIN) : start + len(string) + _EXCERPT_MARGIN]
     source, record = batch.source_and_row(row)

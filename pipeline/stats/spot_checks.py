@@ -1,4 +1,4 @@
-"""Run the checks that are too costly for every document on a sample, and estimate from that.
+"""Check a sample of the documents in ways that would be too costly for all, and estimate the corpus's figures.
 
 Each sampled text is encoded again with the reference library, `tokenizers`, to find out:
 
@@ -8,8 +8,8 @@ Each sampled text is encoded again with the reference library, `tokenizers`, to 
 
 A hash of a document's text decides whether it is sampled, so the sample does not depend on files, units or workers. It
 is one document in 256 or, if that gives fewer than 50, the 50 with the lowest hashes. A unit cannot know which rule
-will hold for the whole corpus. So one that has fewer than 50 by the first rule also checks its next lowest hashes, and
-stores each result by itself. `Tally` then chooses among them.
+will hold for the whole corpus. So a unit that has fewer than 50 by the first rule fills up its sample with its next
+lowest hashes. It stores a separate result for each document, so that `Tally` can pick the corpus's lowest 50.
 """
 
 import os
@@ -44,7 +44,7 @@ _DELETE_WHITESPACE = dict.fromkeys(map(ord, WHITESPACE))
 
 
 class DisagreementError(Exception):
-    """The fast engine gave other ids than the reference. The worker then tokenizes the unit again without it."""
+    """The fast engine gave other ids than the reference. The worker then redoes the unit with the reference."""
 
 
 @dataclass(frozen=True, order=True)
@@ -116,7 +116,7 @@ class SpotChecker:
         decoded = self._spec.compiled.decode(ids, skip_special_tokens=False)
         differs = decoded != text
         loses_text = differs and _without_whitespace(decoded) != _without_whitespace(text)
-        # If nothing else differs, the whitespace does, though it may only have moved.
+        # Texts that differ, and agree in all other characters, differ in whitespace, if only in where it stands.
         whitespace_only = differs and not loses_text
         loses_whitespace = whitespace_only or (loses_text and _whitespace_of(decoded) != _whitespace_of(text))
         tokens_saved = 0

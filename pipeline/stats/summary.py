@@ -32,7 +32,10 @@ _TOP_TOKENS = 30
 
 
 def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, previous: Stats | None) -> Stats:
-    """Return the content of stats.json. `special_tokens` is the mode, and `previous` is the last snapshot's."""
+    """Return the content of stats.json.
+
+    `special_tokens` is the value of `encode.special_tokens`, and `previous` has the last snapshot's statistics.
+    """
     total = tally.total()
     token_text = TokenText.of_spec(spec)
     unk_id = token_text.unk_id()
@@ -61,8 +64,8 @@ def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, prev
     if previous:
         stats.change = _changes(previous.headline(), stats.headline())
 
-    # Many corpora have no `id`, which is the default. Any other name is one that the user chose, and should exist.
-    no_document_has_an_id = 0 < total.documents == tally.events["without_id"]
+    # `corpus.id_field` defaults to `id`, which many corpora lack. Any other name is the user's, and should exist.
+    no_document_has_an_id = total.documents > 0 and tally.events["without_id"] == total.documents
     missing_id_field = id_field if no_document_has_an_id and id_field != "id" else None
     stats.attention = attention(stats, missing_id_field)
     return stats

@@ -1,7 +1,7 @@
 """A running sum of counts. A worker counts its batches into one, and publishing adds all units' counts into another.
 
-Numbers are simply added. Examples are not, so each kind has a rule whose result does not depend on how the corpus is
-cut into units: excerpts are the first in the corpus's order, and sampled documents are those with the lowest hashes.
+Numbers are simply added. Of examples, only a few are kept, by rules that do not depend on how the corpus is cut into
+units: excerpts are the first in the corpus's order, and sampled documents are those with the lowest hashes.
 
 Every receipt holds a histogram with an entry for each id, and publishing reads many receipts, so histograms are packed.
 Most of their counts are small. Each takes one byte, where 255 means that the count follows at the end as an int64:
@@ -139,7 +139,10 @@ class Tally:
         return self.sampled
 
     def sample_losses(self) -> list[Loss]:
-        """Return the examples of losses that are in the sample. A small unit checks documents that may not be."""
+        """Return the examples of losses that are in the corpus's sample.
+
+        A small unit checks extra documents in case the sample needs them. Those that it does not need are left out.
+        """
         if self.has_too_few_sampled:
             highest_hash = max((document.text_hash for document in self.lowest), default=0)
         else:

@@ -31,7 +31,7 @@ class WhitespaceCounter:
         self._is_whitespace_id[list(TokenText.of_spec(spec).whitespace)] = True
 
     def count(self, tally: Tally, batch: Batch, ids: Ragged) -> None:
-        # No id is out of range, so the mode changes no result. It only spares NumPy's check for that.
+        # No id is out of range, so `mode="wrap"` changes no result. It only spares NumPy's check of the bounds.
         is_whitespace = self._is_whitespace_id.take(ids.values, mode="wrap")
         for name, first_row, end_row in batch.source_runs():
             of_source = is_whitespace[ids.offsets[first_row] : ids.offsets[end_row]]
