@@ -104,8 +104,8 @@ test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 test-beside: $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests that touch tokenizers beside transformers
-	$(ORACLE)/bin/pytest -n 4 --dist loadgroup tests/tokenizer tests/rules tests/chat tests/packing/test_fim.py \
-		tests/showing --ignore tests/tokenizer/test_versions.py -m 'not heavy and not lowest' $(ARGS)
+	$(ORACLE)/bin/pytest -n 4 --dist loadgroup tests/tokenizer tests/validation tests/encode tests/write/test_fim.py \
+		tests/commands --ignore tests/tokenizer/test_versions.py -m 'not heavy and not lowest' $(ARGS)
 
 test-slow: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the long sweeps of crashes, tokenizers and servers
 	$(BIN)/pytest -n 4 --dist loadgroup -m slow $(ARGS)
@@ -128,7 +128,7 @@ bench: $(VENV)/.dev $(ORACLE)/.installed ## Time us and our peers on CORPUS and 
 
 docs: $(VENV)/.installed ## Regenerate docs/configuration.md and docs/rules.md
 	$(BIN)/python -m pipeline.config.page > docs/configuration.md
-	$(BIN)/python -m pipeline.rules.page > docs/rules.md
+	$(BIN)/python -m pipeline.validation.page > docs/rules.md
 
 clean: ## Remove environments and caches; never a corpus or an output
 	rm -rf .venv .venvs .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis

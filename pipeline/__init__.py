@@ -38,12 +38,12 @@ from pipeline.errors import TokenmillError
 from pipeline.version import __version__
 
 if TYPE_CHECKING:
-    from pipeline.stages.derive import export, pack, select
-    from pipeline.stages.inspect import compare, show, statistics
-    from pipeline.stages.load import load
-    from pipeline.stages.maintain import gc, pin, unpin, verify
-    from pipeline.stages.purge import purge
-    from pipeline.stages.tokenize import plan, run, tokenize, train, validate
+    from pipeline.commands.derive import export, pack, select
+    from pipeline.commands.inspect import compare, show, statistics
+    from pipeline.commands.load import load
+    from pipeline.commands.maintain import gc, pin, unpin, verify
+    from pipeline.commands.purge import purge
+    from pipeline.commands.tokenize import plan, run, tokenize, train, validate
 
 __all__ = [
     "ChatConfig",
@@ -87,7 +87,7 @@ __all__ = [
     "validate",
     "verify",
 ]
-_LAZY_FUNCTIONS = ["pipeline.stages.load.load", *(command.function for command in COMMANDS.values())]
+_LAZY_FUNCTIONS = ["pipeline.commands.load.load", *(command.function for command in COMMANDS.values())]
 
 
 def __getattr__(name: str) -> Any:

@@ -94,7 +94,13 @@ def _read_request(words: list[str]) -> _Request:
 
 def _import_libraries() -> None:
     """Load what a run will need. This takes about as long as Hydra does in the child."""
-    for module in ("pipeline.cli.text", "pipeline.stages.tokenize", "pyarrow.parquet", "pyarrow.compute", "gigatoken"):
+    for module in (
+        "pipeline.cli.text",
+        "pipeline.commands.tokenize",
+        "pyarrow.parquet",
+        "pyarrow.compute",
+        "gigatoken",
+    ):
         import_module(module)
     import_module("pipeline.report.html").template()
 

@@ -13,21 +13,9 @@ from typing import Any
 
 import msgspec
 
+from pipeline.build.job import RunResult
 from pipeline.cli.text_derived import export_lines, pack_lines, select_lines
-from pipeline.config import Config
-from pipeline.errors import DamagedError, RefusedError, TokenizerError, plural, printable, some
-from pipeline.jobs.runner import Submission
-from pipeline.output.purged_in import describe_not_checked
-from pipeline.output.snapshot import REPORT
-from pipeline.output.store import snapshot_folder
-from pipeline.progress import size
-from pipeline.report.compared import Compared
-from pipeline.report.comparison import comparison
-from pipeline.report.terminal import summary
-from pipeline.rules import Validation
-from pipeline.selection.job import DerivedResult
-from pipeline.showing.shown import ShowResult, lay_out
-from pipeline.stages.results import (
+from pipeline.commands.results import (
     Comparison,
     GcResult,
     PinResult,
@@ -37,8 +25,20 @@ from pipeline.stages.results import (
     TrainResult,
     VerifyResult,
 )
+from pipeline.commands.showing.shown import ShowResult, lay_out
+from pipeline.config import Config
+from pipeline.errors import DamagedError, RefusedError, TokenizerError, plural, printable, some
+from pipeline.execution.runner import Submission
+from pipeline.output.purged_in import describe_not_checked
+from pipeline.output.snapshot import REPORT
+from pipeline.output.store import snapshot_folder
+from pipeline.progress import size
+from pipeline.report.compared import Compared
+from pipeline.report.comparison import comparison
+from pipeline.report.terminal import summary
+from pipeline.selection.job import DerivedResult
 from pipeline.stats.model import Stats
-from pipeline.tokenizing.job import RunResult
+from pipeline.validation import Validation
 
 # With these statuses, other processes are still to finish the job.
 _UNFINISHED = ("share_done", "submitted")

@@ -7,19 +7,19 @@ import shlex
 
 import msgspec
 
+from pipeline.commands.results import (
+    SelectResult,
+)
 from pipeline.errors import plural
 from pipeline.output.snapshot import REPORT
-from pipeline.packing import formats as export_formats
-from pipeline.packing.export import ExportedSplit, ExportFigures
-from pipeline.packing.pack import PackFigures
 from pipeline.report.formatting import table
 from pipeline.selection.figures import SelectFigures
 from pipeline.selection.job import DerivedResult
 from pipeline.selection.removed import list_pattern
 from pipeline.selection.report import removal_tables, source_table, stage_tables
-from pipeline.stages.results import (
-    SelectResult,
-)
+from pipeline.write import formats as export_formats
+from pipeline.write.export import ExportedSplit, ExportFigures
+from pipeline.write.pack import PackFigures
 
 
 def select_lines(result: SelectResult) -> list[str]:

@@ -8,7 +8,7 @@ and holds against a copy that is crawled again under a new id. The ledger has ha
 The ledger also says which snapshots held purged documents. `purge` deletes those, and afterwards this is the only way
 to tell whether an export that was made from one of them is affected.
 
-`tokenizing/pending_ledger.py` adds to the ledger in a run, and `maintenance/purge.py` in a purge.
+`build/pending_ledger.py` adds to the ledger in a run, and `commands/maintenance/purge.py` in a purge.
 """
 
 import re
@@ -17,9 +17,9 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.corpus.identity import Checksums, NameKind
 from pipeline.errors import DamagedError, OutdatedPlanError
 from pipeline.output import legacy
+from pipeline.read.identity import Checksums, NameKind
 from pipeline.storage.ranges import ByteRange
 from pipeline.storage.sealed import decode, seal
 from pipeline.storage.storage import Storage

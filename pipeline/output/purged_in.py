@@ -19,7 +19,6 @@ import numpy as np
 
 from pipeline import arrays
 from pipeline.config import MARKER
-from pipeline.corpus.blocklist import Blocklist
 from pipeline.errors import DamagedError, StorageError, some
 from pipeline.output.derived import (
     WORK,
@@ -33,6 +32,7 @@ from pipeline.output.derived import (
 )
 from pipeline.output.ledger import Ledger
 from pipeline.output.output import Output
+from pipeline.read.blocklist import Blocklist
 from pipeline.storage.parts import read_part
 from pipeline.storage.places import open_storage
 from pipeline.storage.sealed import decode_or_none

@@ -20,14 +20,14 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from pipeline.corpus import streams
-from pipeline.corpus.formats import reader_revision
-from pipeline.corpus.segments import Segment
-from pipeline.corpus.shard import Identity
-from pipeline.corpus.units import Unit
 from pipeline.output import legacy
 from pipeline.output.ledger import Entries
 from pipeline.output.recipe import digest
+from pipeline.read import streams
+from pipeline.read.formats import reader_revision
+from pipeline.read.segments import Segment
+from pipeline.read.shard import Identity
+from pipeline.read.units import Unit
 from pipeline.storage.parts import Part
 from pipeline.storage.sealed import decode_or_none
 from pipeline.storage.storage import Storage

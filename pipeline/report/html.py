@@ -16,11 +16,11 @@ from pipeline.output.manifest import Manifest
 from pipeline.progress import size
 from pipeline.report.charts import charts_of
 from pipeline.report.formatting import compact, one_line, percent, visible
-from pipeline.rules import Validation
 from pipeline.stats.examples import show_command
 from pipeline.stats.model import Stats
 from pipeline.storage.sealed import checksum_of
 from pipeline.storage.storage import Storage, location_of
+from pipeline.validation import Validation
 
 if TYPE_CHECKING:
     from jinja2 import Template

@@ -20,9 +20,9 @@ import msgspec
 import numpy as np
 
 from pipeline.arrays import Ints
-from pipeline.corpus.items import record_name
 from pipeline.output.columns import IDS
 from pipeline.output.snapshot import STATS
+from pipeline.read.items import record_name
 from pipeline.selection.documents import seeded_keys
 from pipeline.selection.figures import SelectFigures
 from pipeline.selection.filters import COPY_REASONS, REASONS

@@ -11,7 +11,7 @@ For example, the hash split chooses document 7. Document 9 has the same text und
 near copy. Without dedup, 7 and 9 are held out. With near dedup, 7 and 9 are dropped in favour of 2, and 2 is held out.
 
 Then the new ledger is written. It has the old keys, and those of all held-out documents and their dropped copies. A
-document is recognised by any of its keys, which `corpus/identity.py` defines: one of its tokens (`content`), and some
+document is recognised by any of its keys, which `read/identity.py` defines: one of its tokens (`content`), and some
 of its name (`id` alone, `place` with its file, and `member` with its source in a mix too).
 
 An `id` or `place` key that a training document has too is *ambiguous*. It stays out of the ledger, or a corpus whose
@@ -31,9 +31,9 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints, Mask
 from pipeline.config import SelectConfig
-from pipeline.corpus.identity import NO_KEY
 from pipeline.errors import RefusedError
-from pipeline.jobs.work import TaskReceipt, Work
+from pipeline.execution.work import TaskReceipt, Work
+from pipeline.read.identity import NO_KEY
 from pipeline.selection.dedup.duplicates import Duplicates
 from pipeline.selection.holdout_ledger import HOW_TO_FORGET, HoldoutLedger, sorted_keys
 from pipeline.selection.sources import DocumentRange, Sources

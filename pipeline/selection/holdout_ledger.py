@@ -15,8 +15,8 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints
 from pipeline.config import SelectConfig
-from pipeline.corpus.identity import NO_KEY, id_in_file_keys, position_keys
 from pipeline.output.derived import DerivedManifest
+from pipeline.read.identity import NO_KEY, id_in_file_keys, position_keys
 from pipeline.storage.parts import Part, read_part
 from pipeline.storage.storage import Storage
 

@@ -20,9 +20,9 @@ import msgspec
 
 from pipeline.config import MixConfig, PackConfig, SelectConfig
 from pipeline.errors import OutdatedPlanError, SnapshotGoneError, StorageError
-from pipeline.jobs import exchange
-from pipeline.jobs.runner import Deferred, Executor, Submission
-from pipeline.jobs.work import Work
+from pipeline.execution import exchange
+from pipeline.execution.runner import Deferred, Executor, Submission
+from pipeline.execution.work import Work
 from pipeline.output.derived import WORK, WORK_ORIGINS, DerivedFolder, DerivedManifest, Files, register
 from pipeline.output.derived.garbage import tidy
 from pipeline.output.derived.publish import publish

@@ -24,7 +24,7 @@ import xxhash
 from pipeline import arrays
 from pipeline.arrays import Ints, in_groups
 from pipeline.config import MixConfig
-from pipeline.jobs.work import Work
+from pipeline.execution.work import Work
 from pipeline.selection.documents import seeded_keys
 from pipeline.selection.quotas import quotas
 from pipeline.selection.sources import MixInput, PartGroup, Sources

@@ -12,9 +12,9 @@ from itertools import combinations
 import numpy as np
 
 from pipeline.arrays import Mask, offsets_of
-from pipeline.corpus.items import name_of_row
 from pipeline.errors import RefusedError
-from pipeline.jobs.work import TaskReceipt, Work
+from pipeline.execution.work import TaskReceipt, Work
+from pipeline.read.items import name_of_row
 from pipeline.selection.sources import PartGroup, Sources
 from pipeline.selection.statuses import FilterCounts
 from pipeline.storage.parts import Part

@@ -22,11 +22,11 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, in_groups
-from pipeline.corpus.items import record_name
-from pipeline.jobs.exchange import Exchange, in_large_batches
-from pipeline.jobs.work import TaskReceipt, Work
+from pipeline.execution.exchange import Exchange, in_large_batches
+from pipeline.execution.work import TaskReceipt, Work
 from pipeline.output.derived import DerivedFolder, Files
 from pipeline.output.snapshot import REPORT
+from pipeline.read.items import record_name
 from pipeline.selection.dedup.pairs import Pairing, rows_at
 from pipeline.selection.examples import Candidates, build_page, pick_candidates
 from pipeline.selection.figures import Removed, SelectFigures

@@ -15,9 +15,9 @@ from pipeline.report.html import render
 from pipeline.selection.figures import SelectFigures, SourceFigures, StageFigures
 from pipeline.selection.filters import COPY_REASONS, REASONS
 from pipeline.selection.filters.filter import Reason
+from pipeline.selection.words.fold import WORD
+from pipeline.selection.words.sketches import RUN_WORDS
 from pipeline.stats.sources import ratio
-from pipeline.words.fold import WORD
-from pipeline.words.sketches import RUN_WORDS
 
 # An excerpt has this many characters, and starts a little before its longest marked passage.
 _EXCERPT_CHARACTERS = 700

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline import arrays
 from pipeline.arrays import Ints
-from pipeline.jobs.work import Work
+from pipeline.execution.work import Work
 from pipeline.output.columns import IDS
 from pipeline.progress import advance
 from pipeline.selection.select import Selection

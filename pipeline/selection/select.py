@@ -27,10 +27,10 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
 from pipeline.config import MixConfig, SelectConfig
-from pipeline.corpus.identity import position_keys
 from pipeline.errors import plural
-from pipeline.jobs.work import Work
+from pipeline.execution.work import Work
 from pipeline.output.columns import IDS
+from pipeline.read.identity import position_keys
 from pipeline.selection.documents import Documents
 from pipeline.selection.figures import Removed, RuleFigures, SelectFigures, SourceFigures, StageFigures
 from pipeline.selection.filters import REASONS

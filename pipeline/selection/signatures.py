@@ -25,18 +25,18 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ragged, in_groups
-from pipeline.corpus.identity import content_hashes
 from pipeline.errors import StorageError
-from pipeline.jobs.work import Location, TaskReceipt, Work
+from pipeline.execution.work import Location, TaskReceipt, Work
 from pipeline.output.columns import IDS
 from pipeline.output.receipts import SIGNATURES, signature_prefix, signed_part
 from pipeline.output.recipe import digest
 from pipeline.progress import advance, log
+from pipeline.read.identity import content_hashes
 from pipeline.selection.sources import MixInput, PartGroup, Sources
+from pipeline.selection.words.quality import measure
+from pipeline.selection.words.sketches import sketch
 from pipeline.storage.parts import Part, PartWriter
 from pipeline.storage.storage import write
-from pipeline.words.quality import measure
-from pipeline.words.sketches import sketch
 
 Kind = Literal["exact", "near", "quality"]
 # Raise a kind's revision with any change of the code that changes its values. Stored files are then not used.

@@ -29,20 +29,20 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints, Mask, in_groups
 from pipeline.config import MixConfig, MixSource
-from pipeline.corpus.listing.names import matches_within
-from pipeline.encoders import reader_of
-from pipeline.encoders.reader import RowReader
+from pipeline.encode import reader_of
+from pipeline.encode.reader import RowReader
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.output.columns import IDS, TokenColumn
 from pipeline.output.derived import Origin
 from pipeline.output.output import Output
 from pipeline.output.snapshot import Snapshot
+from pipeline.read.listing.names import matches_within
 from pipeline.selection import documents
 from pipeline.selection.too_long import RowLimit
+from pipeline.selection.words.of_rows import RowWords
 from pipeline.stats.sources import folder_of
 from pipeline.storage.parts import Part
 from pipeline.storage.storage import location_of
-from pipeline.words.of_rows import RowWords
 
 # The value of `select.dedup_by` that groups documents by the folder of their file.
 FOLDER = "folder"

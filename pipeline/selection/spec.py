@@ -17,7 +17,7 @@ from typing import Any
 from pipeline.config import MixConfig, MixSource, SelectConfig
 from pipeline.config.checks import token_count
 from pipeline.errors import ConfigError, RefusedError, some
-from pipeline.jobs.work import Work
+from pipeline.execution.work import Work
 from pipeline.selection.dedup.duplicates import find_duplicates
 from pipeline.selection.filters import configure_filters
 from pipeline.selection.filters.filter import Filter

@@ -24,9 +24,9 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints, Mask
 from pipeline.config import SelectConfig
-from pipeline.corpus.identity import holdout_keys, position_keys
-from pipeline.jobs.work import TaskReceipt, Work
+from pipeline.execution.work import TaskReceipt, Work
 from pipeline.progress import advance
+from pipeline.read.identity import holdout_keys, position_keys
 from pipeline.selection.filters import COPY_REASONS, REASONS
 from pipeline.selection.filters.filter import NO_MATCH, Filter
 from pipeline.selection.filters.length import OUT_OF_RANGE, LengthFilter

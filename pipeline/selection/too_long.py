@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Mask
-from pipeline.encoders.reader import RowReader
+from pipeline.encode.reader import RowReader
 from pipeline.errors import RefusedError
 
 _MAX_REFUSED_SHARE = 0.01

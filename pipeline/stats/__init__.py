@@ -26,7 +26,7 @@ Terms:
 - A *literal* is a special token's string in a text. It stays text if `encode.special_tokens` is `text`, and becomes the
   token if that is `match`.
 - *Markers* are special tokens that come in pairs, such as `<|user|>` and `<|/user|>`. That is narrower than in
-  `pipeline/chat/`, where a marker is any string by which a template structures its text.
+  `pipeline/encode/chat/`, where a marker is any string by which a template structures its text.
 - *Unk* is the token for text that the tokenizer cannot spell.
 - A *kept field* is a field of the records that `corpus.keep_fields` copies into the output, such as the language.
 - A *finding* is a warning in the report. A *gate* is a limit that keeps a snapshot from being published.

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from pipeline.arrays import Ints
-from pipeline.corpus.batch import Batch
+from pipeline.read.batch import Batch
 from pipeline.stats.examples import ChatChunk, ChatExample, with_command
 from pipeline.stats.model import Chat, Role
 from pipeline.stats.sources import ratio

@@ -14,10 +14,10 @@ batch's ids are one flat array with the offsets of its rows (`Ragged`). The rows
 import numpy as np
 
 from pipeline.arrays import Ints, Ragged
-from pipeline.corpus.batch import Batch
-from pipeline.corpus.blocklist import BLOCKED
-from pipeline.corpus.fields import Fields
 from pipeline.progress import advance
+from pipeline.read.batch import Batch
+from pipeline.read.blocklist import BLOCKED
+from pipeline.read.fields import Fields
 from pipeline.stats.chat import count_chat
 from pipeline.stats.counts import LONG_ROW, Counts
 from pipeline.stats.groups import GroupCounter

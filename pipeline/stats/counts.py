@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from pipeline.corpus.batch import Reject
+from pipeline.read.batch import Reject
 from pipeline.stats.examples import ChatExample, Excerpt, Loss
 
 # How many excerpts are kept for each special token, and for each pair of markers.

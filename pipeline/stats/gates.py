@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.config import CorpusConfig, GatesConfig
-from pipeline.corpus.batch import Reject
 from pipeline.errors import CorpusError, GateError, plural, some
+from pipeline.read.batch import Reject
 from pipeline.stats.counts import SourceCounts, total_of
 from pipeline.stats.sources import rates
 from pipeline.stats.tally import MAX_LISTED_REJECTS

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.corpus.batch import Batch
+from pipeline.read.batch import Batch
 from pipeline.stats.counts import GroupCounts, Groupings
 from pipeline.stats.sources import folder_of
 from pipeline.stats.tally import Histogram

@@ -16,7 +16,7 @@ import ahocorasick_rs
 import numpy as np
 
 from pipeline.arrays import Ints, Ragged
-from pipeline.corpus.batch import Batch
+from pipeline.read.batch import Batch
 from pipeline.stats.counts import Occurrences
 from pipeline.stats.examples import Excerpt, with_command
 from pipeline.stats.model import MarkerPair, SpecialToken

@@ -20,7 +20,7 @@ import numpy as np
 
 from pipeline.arrays import Ragged, row_hashes, strings
 from pipeline.config import EncodeConfig
-from pipeline.corpus.batch import Batch
+from pipeline.read.batch import Batch
 from pipeline.stats.counts import HashedCounts, HashedLoss, SampleCounts
 from pipeline.stats.examples import Loss, with_command
 from pipeline.stats.model import Estimates, Sampled, Share

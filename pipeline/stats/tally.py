@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 from backports import zstd
 
-from pipeline.corpus.batch import Reject
+from pipeline.read.batch import Reject
 from pipeline.stats.counts import (
     LONG_ROW,
     Counts,

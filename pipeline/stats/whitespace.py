@@ -10,7 +10,7 @@ from collections import Counter
 import numpy as np
 
 from pipeline.arrays import Ints, Mask, Ragged
-from pipeline.corpus.batch import Batch
+from pipeline.read.batch import Batch
 from pipeline.stats.model import RunLength, Share, SplitRuns, Whitespace, WhitespaceToken
 from pipeline.stats.sources import ratio
 from pipeline.stats.tally import Tally

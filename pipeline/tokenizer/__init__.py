@@ -1,7 +1,7 @@
 """Read a Hugging Face tokenizer, and turn texts into exactly the ids that it defines.
 
 A tokenizer is a folder of JSON files that repeat and often contradict each other. This package merges them into one
-description, gives that a vocabulary if it has none, and encodes with it. It leaves the judging to `pipeline.rules`.
+description, gives that a vocabulary if it has none, and encodes with it. It leaves the judging to `pipeline.validation`.
 
     files --> spec --> engine: the ids of each text --> framing: BOS and EOS around them
 
@@ -13,7 +13,7 @@ Terms:
 - A *role* is a job that a special token has: bos, eos, unk, pad, sep, cls or mask.
 - A *step* is one stage of the normalizer, pre-tokenizer, post-processor or decoder in tokenizer.json.
 - The *template* is what the post-processor puts around a text. The *framing* is what we put around each document: the
-  template, adjusted by the user's settings. A chat template is something else, and `pipeline.chat` handles it.
+  template, adjusted by the user's settings. A chat template is something else, and `pipeline.encode.chat` handles it.
 - An *engine* encodes batches of texts. The *reference* is the engine that calls the `tokenizers` library, and every
   faster engine must give the same ids.
 - A *probe* is a short test text that shows how a tokenizer or an engine behaves.

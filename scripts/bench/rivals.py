@@ -212,9 +212,9 @@ def without_statistics(tokenizer: str, out: Path, shards: list[str]) -> None:
     prepare_process()  # As in a real run, this must come before the other imports.
     from dataclasses import make_dataclass
 
+    from pipeline.build import commit
     from pipeline.stats.counter import TokenCounter
     from pipeline.stats.spot_checks import SpotChecker
-    from pipeline.tokenizing import commit
 
     def totals(tally: Any, *_: object) -> object:
         return make_dataclass("Totals", ["documents", "tokens"])(tally.total().documents, tally.total().tokens)

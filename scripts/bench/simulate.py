@@ -20,21 +20,21 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from pipeline import Config, OutputConfig, TokenizerConfig
-from pipeline.corpus.listing.files import Listing
-from pipeline.corpus.shard import Shard
-from pipeline.corpus.units import divide
-from pipeline.jobs.executors.local import Local
-from pipeline.jobs.runner import run_job
-from pipeline.jobs.scan import Scanner
+from pipeline.build.job import TokenizeJob, read_published
+from pipeline.build.part_search import PartSearch
+from pipeline.build.pending_ledger import PendingLedger, TakedownRequest
+from pipeline.build.tokenizer import ValidTokenizer, load_tokenizer, require_valid
+from pipeline.execution.executors.local import Local
+from pipeline.execution.runner import run_job
+from pipeline.execution.scan import Scanner
 from pipeline.output.output import Output
 from pipeline.output.receipts import PARTS, UnitReceipt, receipt_path, unit_ids
+from pipeline.read.listing.files import Listing
+from pipeline.read.shard import Shard
+from pipeline.read.units import divide
 from pipeline.storage.disk import DiskStorage
 from pipeline.storage.sealed import decode, seal_json
 from pipeline.storage.storage import Entry
-from pipeline.tokenizing.job import TokenizeJob, read_published
-from pipeline.tokenizing.part_search import PartSearch
-from pipeline.tokenizing.pending_ledger import PendingLedger, TakedownRequest
-from pipeline.tokenizing.tokenizer import ValidTokenizer, load_tokenizer, require_valid
 
 
 def main() -> None:

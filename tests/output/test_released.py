@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from pipeline.corpus.formats import FORMATS
-from pipeline.encoders.text import TextEncoder
+from pipeline.encode.text import TextEncoder
 from pipeline.errors import RefusedError
+from pipeline.read.formats import FORMATS
 from tests.support.crashes import crash_at
 from tests.support.mill import Mill, contents, read_table
 from tests.support.needs import ROOT

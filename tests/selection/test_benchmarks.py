@@ -8,8 +8,8 @@ import zipfile
 import pyarrow as pa
 import pytest
 
-from pipeline.corpus import items
 from pipeline.errors import ConfigError, CorpusError
+from pipeline.read import items
 from tests.support import formats, needs, texts
 from tests.support.sweeps import sweep
 

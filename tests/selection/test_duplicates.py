@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from pipeline import MixSource
-from pipeline.jobs import exchange
+from pipeline.execution import exchange
 from pipeline.selection import documents, signatures
 from pipeline.selection.dedup import pairs
 from tests.support import formats, needs, texts

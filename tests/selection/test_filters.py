@@ -7,7 +7,7 @@ import pytest
 
 from pipeline import MixSource
 from pipeline.errors import ConfigError, RefusedError
-from pipeline.words.quality import measure
+from pipeline.selection.words.quality import measure
 from tests.support import formats, needs, oracle, texts
 from tests.support.mill import cli
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.corpus import batch as batches
+from pipeline.read import batch as batches
 from tests.support import needs, oracle, texts, tiny
 
 TEXTS = texts.real(12) + texts.awkward(200) + ["word " * 9000]

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from pipeline.corpus.batch import Reject
+from pipeline.read.batch import Reject
 from pipeline.report.charts import charts_of
 from pipeline.stats.counts import LONG_ROW, HashedLoss, Occurrences, SampleCounts
 from pipeline.stats.examples import Excerpt, Loss

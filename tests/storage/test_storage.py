@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pipeline
+from pipeline.build import commit
 from pipeline.errors import BusyError, RefusedError
 from pipeline.output.output import Output
 from pipeline.storage.places import open_storage
 from pipeline.storage.storage import write
-from pipeline.tokenizing import commit
 
 
 @pytest.fixture(params=["disk", "s3"])

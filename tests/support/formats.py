@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from backports import zstd
 
-from pipeline.corpus.formats import delimited as delimited_reader
-from pipeline.corpus.formats.json_records import JsonBlock
+from pipeline.read.formats import delimited as delimited_reader
+from pipeline.read.formats.json_records import JsonBlock
 
 COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".zst": zstd.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 

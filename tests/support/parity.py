@@ -5,9 +5,9 @@ import unicodedata
 from unittest import mock
 
 from pipeline import EncodeConfig
+from pipeline.build.tokenizer import load_tokenizer
 from pipeline.tokenizer.engines import routing
 from pipeline.tokenizer.engines.choice import choose_engines
-from pipeline.tokenizing.tokenizer import load_tokenizer
 from tests.support import texts
 from tests.support.mill import configure
 

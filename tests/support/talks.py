@@ -4,11 +4,11 @@ import functools
 import itertools
 
 from pipeline import ChatConfig, CorpusConfig, EncodeConfig
-from pipeline.corpus.batch import BatchBuilder
-from pipeline.corpus.records import Columns
-from pipeline.encoders.chat import ChatEncoder
-from pipeline.encoders.encoder import EncoderOptions
+from pipeline.encode.conversation import ChatEncoder
+from pipeline.encode.encoder import EncoderOptions
 from pipeline.output.columns import MASKS
+from pipeline.read.batch import BatchBuilder
+from pipeline.read.records import Columns
 from pipeline.tokenizer.engines.choice import choose_engines
 from pipeline.tokenizer.files import read_files
 from pipeline.tokenizer.spec import Spec

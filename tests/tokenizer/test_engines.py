@@ -9,6 +9,7 @@ import pytest
 
 from pipeline import EncodeConfig
 from pipeline.arrays import Ragged, strings
+from pipeline.build.tokenizer import load_tokenizer
 from pipeline.errors import ConfigError
 from pipeline.tokenizer.engines import routing
 from pipeline.tokenizer.engines.choice import choose_engines, counter_without_whitespace
@@ -17,7 +18,6 @@ from pipeline.tokenizer.engines.giga import GigatokenEngine
 from pipeline.tokenizer.engines.reference import TokenizersEngine
 from pipeline.tokenizer.files import read_files
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizing.tokenizer import load_tokenizer
 from tests.support import needs, texts, tiny
 from tests.support.mill import configure
 from tests.support.parity import assert_engines_agree, assert_same
@@ -212,7 +212,7 @@ NEVER_REPEATING = """
 import sys
 import numpy as np, psutil
 from pipeline import Config, TokenizerConfig
-from pipeline.tokenizing.tokenizer import load_tokenizer
+from pipeline.build.tokenizer import load_tokenizer
 from pipeline.arrays import strings
 from pipeline.tokenizer.engines import giga
 from pipeline.tokenizer.engines.choice import choose_engines

@@ -31,16 +31,16 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
 from pipeline.config import SelectConfig
-from pipeline.jobs.exchange import Exchange, in_large_batches
-from pipeline.jobs.work import TaskReceipt, Work
+from pipeline.execution.exchange import Exchange, in_large_batches
+from pipeline.execution.work import TaskReceipt, Work
 from pipeline.progress import advance
 from pipeline.selection.dedup.pairs import Keys, Pairing, rows_at
 from pipeline.selection.dedup.survivors import Survivors
 from pipeline.selection.signatures import Signatures, sign
 from pipeline.selection.sources import DocumentRange, Sources
 from pipeline.selection.statuses import STATUS_OF, Decisions, FilterCounts, Recount, Status, decisions_of
+from pipeline.selection.words import sketches
 from pipeline.storage.parts import Part
-from pipeline.words import sketches
 
 # A document is paired with the first one that has its band key, and with so many just before it. The first alone is
 # not enough, since it may share no more than a page's template with the later ones.

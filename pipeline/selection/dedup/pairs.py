@@ -23,10 +23,10 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints
-from pipeline.jobs import exchange
-from pipeline.jobs.exchange import Exchange, in_large_batches
-from pipeline.jobs.phase import Task
-from pipeline.jobs.work import Range, Work
+from pipeline.execution import exchange
+from pipeline.execution.exchange import Exchange, in_large_batches
+from pipeline.execution.phase import Task
+from pipeline.execution.work import Range, Work
 from pipeline.selection.sources import DocumentRange, Sources
 
 T = TypeVar("T", bound=Task)

@@ -1,7 +1,7 @@
 """Leave out documents that quote a test set of `select.benchmarks`. This is known as decontamination.
 
 A test set consists of items, such as one question with its answers, and an item has one or more strings. One task reads
-all items and builds a table of their phrases (see `words/phrases.py`). The workers then search each document for those.
+all items and builds a table of their phrases (see `selection/words/phrases.py`). The workers then search each document for those.
 
 The documents exist only as token ids. So the strings are tokenized with the corpus's tokenizer too, and whatever that
 changes or loses is then the same on both sides.
@@ -21,18 +21,18 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints, Mask, Ragged, in_groups
 from pipeline.config import CorpusConfig, SelectConfig
-from pipeline.corpus.items import Item, list_benchmarks, read_items
-from pipeline.corpus.shard import Identity, Shard, check_unchanged, identify
 from pipeline.errors import redact, some
-from pipeline.jobs.work import TaskReceipt, Work
+from pipeline.execution.work import TaskReceipt, Work
 from pipeline.progress import log
+from pipeline.read.items import Item, list_benchmarks, read_items
+from pipeline.read.shard import Identity, Shard, check_unchanged, identify
 from pipeline.selection.filters.filter import NO_MATCH, Filter, Reason
 from pipeline.selection.sources import MixInput, Sources
+from pipeline.selection.words.fold import WORD
+from pipeline.selection.words.phrases import NOT_FOUND, Phrases, phrases_of
 from pipeline.storage.parts import Part
 from pipeline.tokenizer.engines.reference import TokenizersEngine
 from pipeline.tokenizer.token_text import TokenText
-from pipeline.words.fold import WORD
-from pipeline.words.phrases import NOT_FOUND, Phrases, phrases_of
 
 if TYPE_CHECKING:
     from pipeline.selection.figures import SelectFigures

@@ -24,7 +24,7 @@ from pipeline import arrays
 from pipeline.arrays import Ints
 from pipeline.config import SelectConfig
 from pipeline.errors import ConfigError, redact
-from pipeline.jobs.work import TaskReceipt, Work
+from pipeline.execution.work import TaskReceipt, Work
 from pipeline.output.snapshot import STATS
 from pipeline.remote import RemoteFile, is_url
 from pipeline.selection.dedup.pairs import rows_at

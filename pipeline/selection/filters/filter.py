@@ -22,7 +22,7 @@ import pyarrow as pa
 
 from pipeline.arrays import Ints, Mask
 from pipeline.config import SelectConfig
-from pipeline.jobs.work import Work
+from pipeline.execution.work import Work
 from pipeline.selection.sources import MixInput, PartGroup, Sources
 
 if TYPE_CHECKING:  # The figures have a field for each filter, so they cannot be imported before the filters are.

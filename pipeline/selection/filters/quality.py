@@ -1,6 +1,6 @@
 """Leave out web pages of low quality, by the rules of Gopher and FineWeb (`select.quality`).
 
-A rule compares one measure of a document, such as its count of words, with a threshold. `words/quality.py` computes
+A rule compares one measure of a document, such as its count of words, with a threshold. `selection/words/quality.py` computes
 the measures. That is the slow step, so it is done once for each part, and the output keeps the result among its
 signatures. Trying another threshold then only compares numbers.
 
@@ -21,12 +21,12 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Mask
 from pipeline.config import SelectConfig
 from pipeline.errors import ConfigError, RefusedError
-from pipeline.jobs.work import Work
+from pipeline.execution.work import Work
 from pipeline.progress import log
 from pipeline.selection.filters.filter import NO_MATCH, Filter, NearThreshold, Reason
 from pipeline.selection.signatures import Signatures, sign
 from pipeline.selection.sources import MixInput, PartGroup, Sources
-from pipeline.words.repeats import Floats
+from pipeline.selection.words.repeats import Floats
 
 if TYPE_CHECKING:
     from pipeline.selection.figures import SelectFigures

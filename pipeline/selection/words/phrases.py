@@ -1,0 +1,207 @@
+"""Find the documents that quote any of a large set of strings, such as the questions of a benchmark.
+
+A document quotes a string if the two share a phrase, which is a run of `size` words (13 by default).
+
+1. `phrases_of` hashes every phrase of the strings.
+2. `Phrases.sorted` puts those hashes in one sorted table, each with a label that says where it is from.
+3. `Phrases.search` hashes every run of a document and looks it up. A Bloom filter first discards nearly all runs,
+   since a binary search in a large table is slow.
+
+Two kinds of phrase have another size than the usual one:
+
+- A string that is shorter than `size` words is one phrase as a whole, if it has at least eight words.
+- Words are weighted by how much they say. Thirteen Chinese characters, or "1 2 3 ... 13", occur by chance far more
+  often than thirteen English words, so a phrase of those must be longer.
+
+Trying every such size at every word of a document would be slow. So the table also keeps the hash of each such phrase's
+first eight words, its opening, and the other sizes are tried only where an opening occurs.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pipeline import arrays
+from pipeline.arrays import Ints, Mask
+from pipeline.selection.words.runs import Words
+
+# The label for a document that has no phrase of the table.
+NOT_FOUND = -1
+# A string with fewer words is likely to occur by chance, and is not looked for.
+_MIN_WORDS = 8
+
+# The weights of words, as integers so that their sums are exact.
+_WORD_WEIGHT = 20
+_CJK_CHARACTER_WEIGHT = 14
+_UNSPACED_LETTER_WEIGHT = 8
+# The weight of a number that is one more or one less than the word before it.
+_COUNTING_WEIGHT = 5
+# In these scripts each character is a word. They are told by the first two bytes of their UTF-8: first, last, weight.
+_SCRIPT_WEIGHTS = (
+    (0xE0B8, 0xE0BF, _UNSPACED_LETTER_WEIGHT),  # Thai, Lao, Tibetan
+    (0xE180, 0xE182, _UNSPACED_LETTER_WEIGHT),  # Myanmar
+    (0xE19E, 0xE19F, _UNSPACED_LETTER_WEIGHT),  # Khmer
+    (0xE380, 0xE9BF, _CJK_CHARACTER_WEIGHT),  # Chinese, Japanese
+    (0xF0A0, 0xF0BF, _CJK_CHARACTER_WEIGHT),  # rare Chinese characters
+)
+# The value of each word from "0" to "999", by its entry in `Words.heads`.
+_NUMBER_OF_HEAD = {int.from_bytes(b"%d" % number, "little"): number for number in range(1000)}
+
+# Multiplying by this odd number gives a second hash function for the Bloom filter.
+_SECOND_HASH = np.uint64(0xBF58476D1CE4E5B9)
+_HASHES_AT_A_TIME = 1 << 20
+
+
+@dataclass(frozen=True)
+class StringPhrases:
+    """The phrases of some strings."""
+
+    # The hash of each phrase, and the index of the string that it is from.
+    hashes: Ints
+    owners: Ints
+    # The sizes in words that occur besides the usual one, and the hash of the opening of each phrase of such a size.
+    other_sizes: set[int]
+    openings: Ints
+    # For each string, whether it is too short to have a phrase.
+    is_too_short: Mask
+
+
+def phrases_of(words: Words, size: int) -> StringPhrases:
+    """Return the phrases of some strings.
+
+    From each word, the phrase is the shortest run that weighs as much as `size` ordinary words. With a size of 3,
+    "to be or not" has the phrases "to be or" and "be or not".
+    """
+    strings = words.hashes
+    phrase_weight = size * _WORD_WEIGHT
+    opening_size = min(_MIN_WORDS, size)
+    weight_before = arrays.offsets_of(_weights(words))
+
+    starts = np.arange(len(strings.values))
+    ends = np.searchsorted(weight_before, weight_before[:-1] + phrase_weight)
+    ends_in_its_string = ends <= strings.offsets[strings.owners(starts) + 1]
+
+    # A string that is too light for a phrase is taken whole, unless it is lighter than an opening.
+    string_weights = np.diff(weight_before[strings.offsets])
+    is_too_short = string_weights < opening_size * _WORD_WEIGHT
+    taken_whole = np.flatnonzero(~is_too_short & (string_weights < phrase_weight))
+
+    sizes = np.concatenate([(ends - starts)[ends_in_its_string], strings.lengths[taken_whole]])
+    starts = np.concatenate([starts[ends_in_its_string], strings.offsets[taken_whole]])
+    return StringPhrases(
+        hashes=words.runs_at(starts, sizes),
+        owners=strings.owners(starts),
+        other_sizes=set(np.unique(sizes).tolist()) - {size},
+        openings=words.runs_at(starts[sizes != size], opening_size),
+        is_too_short=is_too_short,
+    )
+
+
+@dataclass(frozen=True)
+class Phrases:
+    """A table of phrases to search documents for."""
+
+    # The usual size of a phrase in words, and the other sizes that occur.
+    size: int
+    other_sizes: list[int]
+    # The distinct hashes of the phrases in ascending order, and a label for each.
+    hashes: Ints
+    labels: Ints
+    # The hash of the opening of each phrase that has one of `other_sizes`.
+    openings: Ints
+
+    @classmethod
+    def sorted(cls, size: int, other_sizes: list[int], hashes: Ints, labels: Ints, openings: Ints) -> "Phrases":
+        """Build the table from phrases in any order. A phrase that has several labels keeps the lowest."""
+        order = np.argsort(hashes)
+        hashes = hashes[order]
+        labels = labels[order]
+        del order  # It is as large as the table, which can take gigabytes.
+        firsts = np.flatnonzero(arrays.changes(hashes))
+        return cls(size, other_sizes, hashes[firsts], np.minimum.reduceat(labels, firsts), np.sort(openings))
+
+    def search(self, words: Words) -> Ints:
+        """Return, for each document, the lowest label among the phrases that it holds, or NOT_FOUND."""
+        found = np.full(len(words.hashes), NOT_FOUND, np.int64)
+        if not len(self.hashes):
+            return found
+        for size, starts in self._candidates(words).items():
+            starts = words.starts_that_fit(starts, size)
+            hashes = words.runs_at(starts, size)
+            # Searching in ascending order is kinder to the processor's cache.
+            order = np.argsort(hashes)
+            table_rows = np.minimum(np.searchsorted(self.hashes, hashes[order]), len(self.hashes) - 1)
+            hits = np.flatnonzero(self.hashes[table_rows] == hashes[order])
+            documents = words.hashes.owners(starts[order[hits]])
+            # As an unsigned number NOT_FOUND is the largest, so any label replaces it.
+            np.minimum.at(found.view(np.uint64), documents, self.labels[table_rows[hits]].astype(np.uint64))
+        return found
+
+    def _candidates(self, words: Words) -> dict[int, Ints]:
+        """Return, for each size of phrase, the indices of the words at which one may start."""
+        candidates = {self.size: self._phrase_filter.possible_members(words.runs(self.size))}
+        if len(self.openings):
+            at_opening = self._opening_filter.possible_members(words.runs(min(_MIN_WORDS, self.size)))
+            for size in self.other_sizes:
+                candidates[size] = at_opening[self._phrase_filter.possible_members(words.runs_at(at_opening, size))]
+        return candidates
+
+    @cached_property
+    def _phrase_filter(self) -> "_BloomFilter":
+        return _BloomFilter(self.hashes)
+
+    @cached_property
+    def _opening_filter(self) -> "_BloomFilter":
+        return _BloomFilter(self.openings)
+
+
+class _BloomFilter:
+    """A set of hashes that never misses a member, but lets a few other hashes pass too.
+
+    It has two tables of bits, each with 32 to 64 bits for every member. A member sets the bit that its leading bits
+    number: in the first table as it is, and in the second after a multiplication. Each table passes about 2% of other
+    hashes, and the second is asked only about those that pass the first.
+    """
+
+    def __init__(self, members: Ints) -> None:
+        leading_bits = min(34, len(members).bit_length() + 5)
+        self._shift = np.uint64(64 - leading_bits)
+        table_bytes = 1 << (leading_bits - 3)
+        self._tables = np.zeros((2, table_bytes), np.uint8)
+        for start in range(0, len(members), _HASHES_AT_A_TIME):
+            chunk = members[start : start + _HASHES_AT_A_TIME]
+            np.bitwise_or.at(self._tables[0], *self._byte_and_bit(chunk))
+            np.bitwise_or.at(self._tables[1], *self._byte_and_bit(chunk * _SECOND_HASH))
+
+    def possible_members(self, hashes: Ints) -> Ints:
+        """Return the indices of the hashes that may be members."""
+        pass_first = self._passing(0, hashes)
+        return pass_first[self._passing(1, hashes[pass_first] * _SECOND_HASH)]
+
+    def _passing(self, table: int, hashes: Ints) -> Ints:
+        byte_indices, bit_masks = self._byte_and_bit(hashes)
+        return np.flatnonzero((self._tables[table].take(byte_indices) & bit_masks) != 0)
+
+    def _byte_and_bit(self, hashes: Ints) -> tuple[Ints, Ints]:
+        """Return where each hash's bit is in a table: the index of its byte, and a mask for the bit."""
+        bit_numbers = (hashes >> self._shift).view(np.int64)
+        return bit_numbers >> 3, np.uint8(1) << (bit_numbers.astype(np.uint8) & np.uint8(7))
+
+
+def _weights(words: Words) -> Ints:
+    """Return the weight of each word. "page 7 8 中" has the weights 20, 20, 5 and 14."""
+    first_byte = words.heads & np.uint64(0xFF)
+    second_byte = (words.heads >> np.uint64(8)) & np.uint64(0xFF)
+    first_two_bytes = (first_byte << np.uint64(8)) | second_byte
+    weights = np.full(len(first_byte), _WORD_WEIGHT)
+    for first, last, weight in _SCRIPT_WEIGHTS:
+        weights[(first_two_bytes >= first) & (first_two_bytes <= last)] = weight
+
+    # The value of each word that is a small number, and NaN for all others.
+    numbers = np.full(len(first_byte), np.nan)
+    with_digit = np.flatnonzero((first_byte >= ord("0")) & (first_byte <= ord("9")))
+    numbers[with_digit] = [_NUMBER_OF_HEAD.get(head, np.nan) for head in words.heads[with_digit].tolist()]
+    counts_on = np.abs(np.diff(numbers)) == 1
+    weights[1:][counts_on] = _COUNTING_WEIGHT
+    return weights

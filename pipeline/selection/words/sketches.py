@@ -1,0 +1,133 @@
+"""MinHash sketches, by which near copies are found without comparing every document with every other.
+
+Two documents are near copies if they share most of their runs of five words. The measure is the Jaccard similarity:
+the runs that both have, divided by the runs that either has.
+
+1. `sketch` keeps the 128 lowest hashes of a document's runs. That is a random sample which is the same for the same
+   runs in any document.
+2. `band_keys` makes up to 16 keys of a sketch. Similar documents very likely have a key in common, and others do not,
+   so only documents that share a key need to be compared. This is locality-sensitive hashing.
+3. `similarities` estimates the Jaccard similarity of such pairs from their sketches.
+
+This is the bottom-k form of MinHash. The classic form needs 128 hash functions, and this one needs one. Also, a short
+document's sketch holds all its runs, so it is small and its similarity to another short one is exact.
+
+To sort many rows with one call, the code puts each 32-bit hash in the lower half of a 64-bit number and its row's index
+in the upper half. Such numbers are called `tagged` here.
+"""
+
+import numpy as np
+import numpy.typing as npt
+
+from pipeline import arrays
+from pipeline.arrays import Ints, Ragged
+from pipeline.selection.words.runs import Words
+
+RUN_WORDS = 5
+# The most hashes in a sketch.
+SIZE = 128
+BANDS = 16
+# A band gets 8 of a full sketch's hashes on average. A key must use fewer, so that a band seldom falls short.
+_MAX_BAND_SIZE = 6
+# The share of the pairs exactly at the threshold that may have no key in common, and so be missed.
+_MISSED_AT_THRESHOLD = 0.02
+_HALF_BITS = np.uint64(32)
+_LOWER_HALF = np.uint64(2**32 - 1)
+
+
+def sketch(words: Words) -> Ragged:
+    """Return the sketch of each document: the lowest distinct 32-bit hashes of its runs, in ascending order.
+
+    The words of a document that has fewer than five are one run. A document without words has an empty sketch.
+    """
+    documents = words.hashes
+    runs = words.runs(RUN_WORDS)
+
+    # The runs from a document's last four words would reach into the next document. Overwrite them with the
+    # document's first run, which adds nothing to a set.
+    non_empty = np.flatnonzero(documents.lengths)
+    starts = documents.offsets[non_empty]
+    ends = documents.offsets[non_empty + 1]
+    first_runs = np.zeros(len(documents), np.uint64)
+    first_runs[non_empty] = words.runs_at(starts, np.minimum(ends - starts, RUN_WORDS))
+    for from_end in range(1, RUN_WORDS):
+        runs[np.maximum(ends - from_end, starts)] = first_runs[non_empty]
+
+    tagged = _row_tags(documents) | runs >> _HALF_BITS
+    tagged.sort()
+
+    # Among a million documents of a single run, 32 bits would make about a hundred pairs equal by chance. So such a
+    # document gets the other 32 bits of its hash as a second entry.
+    single_run = non_empty[tagged[starts] == tagged[ends - 1]]
+    if len(single_run):
+        second_entries = single_run.astype(np.uint64) << _HALF_BITS | first_runs[single_run] & _LOWER_HALF
+        tagged = np.concatenate([tagged, second_entries])
+        tagged.sort()
+
+    # Drop repeated hashes, and keep the first SIZE of each document.
+    tagged = tagged[arrays.changes(tagged)]
+    offsets = np.searchsorted(tagged, np.arange(len(documents) + 1, dtype=np.uint64) << _HALF_BITS)
+    sizes = np.minimum(np.diff(offsets), SIZE)
+    lowest = tagged[np.repeat(offsets[:-1], sizes) + arrays.ranks(sizes)]
+    return Ragged(lowest.astype(np.uint32), arrays.offsets_of(sizes))
+
+
+def band_size(threshold: float) -> int:
+    """Return how many hashes make one key: the most with which a pair at the threshold nearly always shares a key.
+
+    A pair with the similarity s agrees on the key of one band with a probability of about s^size. More hashes in a key
+    mean fewer pairs to compare in vain.
+    """
+    for size in range(_MAX_BAND_SIZE, 1, -1):
+        shares_no_key = (1 - threshold**size) ** BANDS
+        if shares_no_key <= _MISSED_AT_THRESHOLD:
+            return size
+    return 1
+
+
+def band_keys(sketches: Ragged, size: int) -> tuple[Ints, Ints]:
+    """Return the keys of all sketches, as two parallel arrays: the index of the sketch, and the key.
+
+    A hash belongs to the band `hash % BANDS`. The key of a band is the sum of its `size` lowest hashes, each scrambled
+    to 64 bits. With 2 bands and a size of 2, the sketch [2, 3, 4, 7, 8] has the bands [2, 4, 8] and [3, 7], and so one
+    key from 2 and 4, and one from 3 and 7. An empty band gives no key.
+    """
+    hashes = sketches.values.astype(np.uint64)
+    # The tag here is `row * BANDS + band`, so sorting puts each band of each sketch together.
+    tagged = _row_tags(sketches) * np.uint64(BANDS) | hashes % np.uint64(BANDS) << _HALF_BITS | hashes
+    tagged.sort()
+    band_starts = np.flatnonzero(arrays.changes(tagged >> _HALF_BITS))
+    band_ends = np.append(band_starts[1:], len(tagged))
+    key_ends = np.minimum(band_ends, band_starts + size)
+    running_sums = np.append(np.uint64(0), np.cumsum(arrays.scramble(tagged & _LOWER_HALF)))
+    rows = (tagged[band_starts] >> _HALF_BITS).astype(np.int64) // BANDS
+    return rows, running_sums[key_ends] - running_sums[band_starts]
+
+
+def similarities(ours: Ragged, theirs: Ragged) -> npt.NDArray[np.float64]:
+    """Estimate the Jaccard similarity of `ours[i]` and `theirs[i]`, for each i.
+
+    A full sketch says nothing of the hashes above its last, so only those up to the lower of the two last hashes count.
+    If a sketch were full with three, [1, 4, 6] and [1, 5, 9] would be compared up to 6. Both have 1, and either has 1,
+    4, 5 and 6, which gives 1/4.
+    """
+    ceilings = np.full(len(ours), _LOWER_HALF)
+    for side in (ours, theirs):
+        full = np.flatnonzero(side.lengths == SIZE)
+        last_hashes = side.values[side.offsets[full + 1] - 1]
+        ceilings[full] = np.minimum(ceilings[full], last_hashes)
+
+    # Merge each pair's two sketches. A hash that both have then stands twice in a row.
+    tagged = np.concatenate([_row_tags(side) | side.values.astype(np.uint64) for side in (ours, theirs)])
+    tagged.sort()
+    starts = (ours.offsets + theirs.offsets)[:-1]
+    ends = np.searchsorted(tagged, np.arange(len(ours), dtype=np.uint64) << _HALF_BITS | ceilings, side="right")
+    distinct_before = arrays.offsets_of(arrays.changes(tagged))
+    in_either = distinct_before[ends] - distinct_before[starts]
+    in_both = ends - starts - in_either
+    return np.asarray(in_both / np.maximum(in_either, 1))
+
+
+def _row_tags(rows: Ragged) -> Ints:
+    """Return, for each value, its row's index in the upper half of a 64-bit number."""
+    return np.repeat(np.arange(len(rows), dtype=np.uint64) << _HALF_BITS, rows.lengths)
