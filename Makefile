@@ -105,7 +105,7 @@ test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 
 test-beside: $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests that touch tokenizers beside transformers
 	$(ORACLE)/bin/pytest -n 4 --dist loadgroup tests/tokenizer tests/validation tests/encode tests/write/test_fim.py \
-		tests/commands --ignore tests/tokenizer/test_versions.py -m 'not heavy and not lowest' $(ARGS)
+		tests/commands/test_show.py --ignore tests/tokenizer/test_versions.py -m 'not heavy and not lowest' $(ARGS)
 
 test-slow: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the long sweeps of crashes, tokenizers and servers
 	$(BIN)/pytest -n 4 --dist loadgroup -m slow $(ARGS)

@@ -1,7 +1,8 @@
 """Read a Hugging Face tokenizer, and turn texts into exactly the ids that it defines.
 
 A tokenizer is a folder of JSON files that repeat and often contradict each other. This package merges them into one
-description, gives that a vocabulary if it has none, and encodes with it. It leaves the judging to `pipeline.validation`.
+description, gives that a vocabulary if it has none, and encodes with it. It leaves the judging to
+`pipeline.validation`.
 
     files --> spec --> engine: the ids of each text --> framing: BOS and EOS around them
 

@@ -1,8 +1,8 @@
 """Rules on the chat template, the Jinja program that writes a conversation as one text.
 
-They apply only where the corpus is read as conversations. `pipeline.encode.chat` renders a test conversation, the probe, with
-each of the tokenizer's templates, and these rules look at the result. A template's `AnswerFinder` is the object that
-finds the assistant's answers in such a text, which the loss mask needs.
+They apply only where the corpus is read as conversations. `pipeline.encode.chat` renders a test conversation, the
+probe, with each of the tokenizer's templates, and these rules look at the result. A template's `AnswerFinder` is the
+object that finds the assistant's answers in such a text, which the loss mask needs.
 """
 
 from collections.abc import Iterator

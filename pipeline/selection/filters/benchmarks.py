@@ -1,7 +1,8 @@
 """Leave out documents that quote a test set of `select.benchmarks`. This is known as decontamination.
 
 A test set consists of items, such as one question with its answers, and an item has one or more strings. One task reads
-all items and builds a table of their phrases (see `selection/words/phrases.py`). The workers then search each document for those.
+all items and builds a table of their phrases (see `selection/words/phrases.py`). The workers then search each document
+for those.
 
 The documents exist only as token ids. So the strings are tokenized with the corpus's tokenizer too, and whatever that
 changes or loses is then the same on both sides.

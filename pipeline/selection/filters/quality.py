@@ -1,8 +1,8 @@
 """Leave out web pages of low quality, by the rules of Gopher and FineWeb (`select.quality`).
 
-A rule compares one measure of a document, such as its count of words, with a threshold. `selection/words/quality.py` computes
-the measures. That is the slow step, so it is done once for each part, and the output keeps the result among its
-signatures. Trying another threshold then only compares numbers.
+A rule compares one measure of a document, such as its count of words, with a threshold. `selection/words/quality.py`
+computes the measures. That is the slow step, so it is done once for each part, and the output keeps the result among
+its signatures. Trying another threshold then only compares numbers.
 
 A match is the index in `RULES` of the first rule that a document fails.
 """
