@@ -53,6 +53,7 @@ class DerivedFolder(SnapshotStore, Generic[F]):
         super().__init__(open_storage(location, key), key)
         self.kind = kind
         self._figures_type = figures
+        self._may_be_old = True
 
     @staticmethod
     def open(location: str, key: str = "pack.dir") -> "DerivedFolder[Any] | None":
@@ -73,11 +74,20 @@ class DerivedFolder(SnapshotStore, Generic[F]):
         """Whether an earlier snapshot stays readable without a pin. The package's docstring says why not all do."""
         return self.kind == "pack"
 
+    def _old_results(self) -> legacy.DerivedResults | None:
+        """Return the folder's results if an earlier release wrote it, and otherwise None.
+
+        A folder never goes back to an old format, so None is remembered. That saves many requests to a bucket.
+        """
+        old = legacy.derived_results(self.storage) if self._may_be_old else None
+        self._may_be_old = old is not None
+        return old
+
     # The list of snapshots
 
     def head(self) -> Head:
         """Read the state file. If it is lost, list the snapshots up to the current one; the next commit repairs it."""
-        old = legacy.derived_results(self.storage)
+        old = self._old_results()
         if old is not None:
             return Head(StoreState.listing(old.kept) if old.kept else None, None)
         at_top = self._manifest_at_top()
@@ -103,7 +113,7 @@ class DerivedFolder(SnapshotStore, Generic[F]):
         return at_top.number if at_top else head.current
 
     def snapshots(self, head: Head) -> list[int]:
-        is_legacy = legacy.derived_results(self.storage) is not None
+        is_legacy = self._old_results() is not None
         numbers = head.history if is_legacy else super().snapshots(head)
         if self.keeps_every_snapshot:
             return numbers
@@ -114,7 +124,11 @@ class DerivedFolder(SnapshotStore, Generic[F]):
 
     def current(self) -> DerivedManifest[F] | None:
         """Return the current snapshot's manifest, or None if there is none that can be read."""
-        return self._manifest_at_top() or self.manifests().get(self.head().current or 0)
+        at_top = self._manifest_at_top()
+        if at_top is not None:
+            return at_top
+        last = self.head().current
+        return None if last is None else self.manifests().get(last)
 
     def manifest(self, number: int) -> DerivedManifest[F]:
         """Return a snapshot's manifest. Raises DamagedError if it cannot be read."""
@@ -131,7 +145,7 @@ class DerivedFolder(SnapshotStore, Generic[F]):
 
         Besides the kept snapshots, those are the results of a killed commit, and what a killed `gc` has left.
         """
-        old = legacy.derived_results(self.storage)
+        old = self._old_results()
         if old is not None:
             stored = list(old.manifests.values())
         else:
@@ -140,7 +154,7 @@ class DerivedFolder(SnapshotStore, Generic[F]):
         return {manifest.number: manifest for manifest in manifests if manifest}
 
     def _manifest_at_top(self) -> DerivedManifest[F] | None:
-        old = legacy.derived_results(self.storage)
+        old = self._old_results()
         if old is not None:
             return self._decode(old.manifests[old.kept[-1]]) if old.kept else None
         return self._decode(self.storage.read(MARKER))
@@ -200,7 +214,7 @@ class DerivedFolder(SnapshotStore, Generic[F]):
 
     def damaged_records(self, manifest: DerivedManifest[F]) -> list[str]:
         """Say what is wrong with a snapshot's manifest, with tokenmill.json and with the state file."""
-        old = legacy.derived_results(self.storage)
+        old = self._old_results()
         if old is not None:
             return [] if old.has_marker else [f"{MARKER} is missing or damaged"]
         records: dict[str, type[Any]] = {
@@ -230,7 +244,7 @@ class DerivedFolder(SnapshotStore, Generic[F]):
 
     def pin(self, number: int) -> None:
         """Pin a snapshot. For an export or a selection, first copy its files from the top into its folder."""
-        if legacy.derived_results(self.storage) is not None:
+        if self._old_results() is not None:
             with self.storage.exclusive():
                 self.upgrade()
         if self.keeps_every_snapshot or self.is_pinned(number):
@@ -252,7 +266,7 @@ class DerivedFolder(SnapshotStore, Generic[F]):
         No data is moved. Replacing tokenmill.json is the step that counts: after an earlier crash, the folder is still
         read as an old one, and is converted again. After a later one, `gc` deletes the old manifests.
         """
-        if legacy.derived_results(self.storage) is None:
+        if self._old_results() is None:
             return
         head = self.head()
         manifests = self.manifests()
