@@ -57,7 +57,6 @@ class Encoder(Protocol):
     # Masking can replace personal data with a special token. If this is false, the worker turns those placeholders
     # into ids. If it is true, the encoder does that itself.
     encodes_mask_markers: bool
-    chat: ChatFormat | None
 
     def __init__(self, spec: Spec, options: EncoderOptions) -> None: ...
 

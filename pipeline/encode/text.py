@@ -29,7 +29,6 @@ class TextEncoder:
     name: ClassVar[str] = "text"
     revision: ClassVar[int] = 1
     encodes_mask_markers = False
-    chat: ChatFormat | None = None
 
     def __init__(self, spec: Spec, options: EncoderOptions) -> None:
         self._corpus = options.corpus
