@@ -9,7 +9,6 @@ from the published snapshot or from that file, and trains only if neither has it
 3. Store the result, unless another process has stored one meanwhile. Then use what is stored.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,7 +28,7 @@ from pipeline.progress import Progress, log, size
 from pipeline.read.batch import Batch
 from pipeline.read.listing.files import Listing
 from pipeline.read.masking import Masker
-from pipeline.read.training_sample import draw_sample
+from pipeline.read.training_sample import plan_sample
 from pipeline.read.units import divide
 from pipeline.storage.sealed import decode_or_none, seal
 from pipeline.storage.storage import Storage
@@ -130,12 +129,13 @@ class Vocabulary:
         fields = encoder.fields(corpus)
         masker = Masker.of(fields, self._skeleton.spec.special_texts, as_text=True)
 
-        def training_texts(batch: Batch) -> Iterator[str]:
-            masked = masker(takedowns.drop_from(batch))
-            return encoder.training_texts(masker.without_markers(masked), corpus)
+        def prepare(batch: Batch) -> Batch:
+            return masker.without_markers(masker(takedowns.drop_from(batch)))
 
         units = divide(listing.require_shards().shards, corpus)
-        return draw_sample(units, fields, training_texts, self._config.train)
+        train = self._config.train
+        sample = plan_sample(units, fields, megabytes=train.sample_mb, seed=train.seed, prepare=prepare)
+        return [text.encode() for batch in sample.batches() for text in encoder.training_texts(batch, corpus)]
 
     def _train(self, sample: list[bytes]) -> Json:
         """Train in a process of its own, which can be stopped at once and gives its memory back."""
