@@ -90,6 +90,8 @@ class _Spill(msgspec.Struct, frozen=True):
 
 
 class _Spills(TaskReceipt, frozen=True, kw_only=True):
+    """The spills that one task has written."""
+
     spills: list[_Spill]
 
 
@@ -104,6 +106,8 @@ class _Contents(TaskReceipt, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class _IndexTask:
+    """A task that writes one index file, from the tables of some spills."""
+
     name: str
     cost: int
     tables: list[_Chunk]
@@ -178,7 +182,8 @@ class Exchange:
         receipts = self.work.map(title, tasks, partial(self._write_spills, batches_of), _Spills)
         spills = [spill for receipt in receipts for spill in receipt.spills]
         indexes = self._write_indexes(title, spills) if len(spills) > FAN_OUT else []
-        table = self._join_tables([spill.table for spill in indexes or spills], BAND)
+        top_level = indexes or spills
+        table = self._join_tables([spill.table for spill in top_level], BAND)
         contents = _Contents(
             files=[spill.file for spill in spills + indexes],
             table=table.tobytes(),
@@ -211,7 +216,8 @@ class Exchange:
         tasks = []
         for start in range(0, len(spills), FAN_OUT):
             tables = [spill.table for spill in spills[start : start + FAN_OUT]]
-            tasks.append(_IndexTask(tables[0].path, len(tables), tables))
+            table_bytes = sum(table.end - table.start for table in tables)
+            tasks.append(_IndexTask(tables[0].path, table_bytes, tables))
         return self.work.map(f"indexing {title}", tasks, self._write_index, _Spill)
 
     def _write_index(self, task: _IndexTask, prefix: str) -> _Spill:

@@ -23,7 +23,8 @@ from pipeline.progress import Progress, log
 T = TypeVar("T", bound="Task")
 # In place of a number of workers, this means that the calling process runs the tasks itself.
 IN_PROCESS = -1
-# Tasks that cost no more than this together take seconds. They are not worth starting Python or queueing for.
+# Tasks whose costs add up to no more than this are not worth starting Python or waiting in a queue for. That many
+# tokens or bytes take seconds, and that many documents take a few minutes at most.
 TRIVIAL_COST = 16_000_000
 _SHOWN_FAILURES = 5
 _WORK_IS_KEPT = "\nNothing was published; the other files are finished, and kept for the next run."

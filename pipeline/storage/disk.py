@@ -25,6 +25,24 @@ from pipeline.storage.disk_switch import switch_files
 from pipeline.storage.ranges import ByteRange
 from pipeline.storage.storage import PRIVATE, Entry, Scratch, stage, write
 
+# The file descriptors of the locks that this process holds.
+_held_locks: set[int] = set()
+
+
+def _drop_inherited_locks() -> None:
+    """Let go of the parent's locks in a forked child.
+
+    A lock lasts until every process that has its file open has ended. Workers die a moment after a killed driver, and
+    would turn away a run that starts in that moment. The descriptors stay valid, since file objects still own them.
+    """
+    while _held_locks:
+        null = os.open(os.devnull, os.O_RDWR)
+        os.dup2(null, _held_locks.pop(), inheritable=False)
+        os.close(null)
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
+
 
 class DiskStorage:
     """The files below one folder, which is created by the first write."""
@@ -147,12 +165,14 @@ class DiskStorage:
             lock.truncate(0)
             with suppress(OSError):  # On a full disk, `gc` must still get the lock.
                 os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+            _held_locks.add(lock.fileno())
             try:
                 yield
             finally:
+                _held_locks.discard(lock.fileno())
                 lock.truncate(0)
                 with suppress(OSError):
-                    fcntl.flock(lock, fcntl.LOCK_UN)  # Closing is not enough if a forked child has the file open too.
+                    fcntl.flock(lock, fcntl.LOCK_UN)  # A child that was just forked may still have the file open.
 
     def _acquire(self, lock: IO[str]) -> None:
         try:

@@ -24,7 +24,7 @@ from pipeline.progress import log
 from pipeline.remote import RemoteFile, filesystem, retry
 from pipeline.storage.lease import hold_lease
 from pipeline.storage.ranges import ByteRange, read_joined
-from pipeline.storage.storage import Entry, Scratch, stage, stream
+from pipeline.storage.storage import Entry, Scratch
 
 T = TypeVar("T")
 # One request. It is given the s3fs file system, and the object's full path as `bucket/key`.
@@ -82,8 +82,10 @@ class S3Storage:
 
     @contextmanager
     def local(self, path: str) -> Iterator[Path]:
-        copy = stage(self, stream(self, path))
+        copy = self.scratch()
         try:
+            # This is one request. Reading through `open` would first ask for the size, and then for each block.
+            self._request(path, lambda fs, full_path: fs.get_file(full_path, str(copy)))
             yield copy
         finally:
             copy.unlink(missing_ok=True)
@@ -96,13 +98,23 @@ class S3Storage:
         return self._request_or(folder, list_names, if_missing=[])
 
     def files(self, folder: str = "") -> dict[str, Entry]:
-        objects: dict[str, Any]
-        objects = self._request_or(folder, lambda fs, full_path: fs.find(full_path, detail=True), if_missing={})
+        # `fs.find` needs three requests for an empty folder, and a job lists one such folder for each phase.
+        prefix = f"{self._prefix}/{folder}".rstrip("/") + "/"
+        arguments = {"Bucket": self._bucket, "Prefix": prefix.partition("/")[2]}
+
+        def list_page(fs: Any, full_path: str) -> dict[str, Any]:
+            return dict(fs.call_s3("list_objects_v2", **arguments, **fs.req_kw))
+
         found = {}
-        for full_path, info in objects.items():
-            if not full_path.endswith("/"):  # Some tools mark a folder with an empty object of such a name.
-                found[full_path[len(self._prefix) + 1 :]] = Entry(info["size"], info["LastModified"].timestamp())
-        return found
+        while True:
+            page: dict[str, Any] = self._request_or(folder, list_page, if_missing={})
+            for info in page.get("Contents", ()):
+                if not info["Key"].endswith("/"):  # Some tools mark a folder with an empty object of such a name.
+                    path = f"{self._bucket}/{info['Key']}".removeprefix(f"{self._prefix}/")
+                    found[path] = Entry(info["Size"], info["LastModified"].timestamp())
+            if not page.get("IsTruncated"):
+                return found
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def scratch(self) -> Path:
         descriptor, name = tempfile.mkstemp(prefix=self._scratch.prefix(), dir=self._scratch.folder)

@@ -63,6 +63,8 @@ class _Marker:
 
 
 class Ray(Local):
+    """The executor for `executor=ray`. Creating it joins the cluster."""
+
     def __init__(self, options: ExecutorConfig, workers: int | None) -> None:
         super().__init__(options, workers)
         self._task_memory = _parse_memory(options.memory)

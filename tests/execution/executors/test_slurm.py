@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -11,7 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pipeline.execution import scan
+from pipeline.execution import phase, scan
+from pipeline.selection import documents
 from tests.support import texts
 from tests.support.mill import cli, data, until
 
@@ -208,6 +210,26 @@ def test_a_large_result_is_checked_by_an_array(batch, monkeypatch):
     batch.run()
     assert batch.export(executor__name="slurm", export__dir=batch.folder / "e").status == "published"
     assert any("checking: submitted" in log.read_text() for log in batch.folder.glob("e/slurm/*/*.out"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("trivial_cost", "arrays"), [(phase.TRIVIAL_COST, 1), (0, 11)])
+def test_a_pack_queues_only_for_phases_that_are_worth_it(batch, monkeypatch, trivial_cost, arrays):
+    """With several tasks in a phase, and no work counted as trivial, only the phases of one task are not queued."""
+    (batch.folder / "sitecustomize.py").write_text(
+        "from pipeline.execution.executors import slurm\nfrom pipeline.selection import documents\n"
+        f"slurm.TRIVIAL_COST = {trivial_cost}\ndocuments.WINDOW = 20_000"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(batch.folder), prepend=os.pathsep)
+    monkeypatch.setattr(documents, "WINDOW", 20_000)
+    batch.run()
+    batch.keys |= {"select__dedup": "near", "select__validation_fraction": 0.3, "executor__tasks": 1}
+    batch.pack(pack__dir=batch.folder / "local")
+    shutil.rmtree(batch.out / "signatures")
+    batch.pack(pack__dir=batch.folder / "spread", executor__name="slurm")
+    logs = "".join(log.read_text() for log in batch.folder.glob("spread/slurm/*/*.out"))
+    assert 1 + logs.count(": submitted") == arrays
+    assert data(batch.folder / "spread") == data(batch.folder / "local")
 
 
 def test_another_cluster_is_refused_since_squeue_would_not_see_its_jobs(batch):
