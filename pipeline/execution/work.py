@@ -91,6 +91,7 @@ class Work:
         *,
         is_last: bool = False,
         is_check: bool = False,
+        shares_memory: bool = False,
         locate: Callable[[T], Location | None] | None = None,
     ) -> list[R]:
         """Return `function(task, prefix)` for each task, running only those that have no receipt yet.
@@ -99,7 +100,7 @@ class Work:
         the paths of the files that it writes must start with `prefix`. The title must be unique within the job.
 
         `locate` gives each task a location outside the work folder, for a result that outlives the job. If it gives
-        None, no receipt is stored. `Phase` explains the two flags.
+        None, no receipt is stored. `Phase` explains the three flags.
         """
         assert self.executor is not None, "a task cannot start a phase"
         folder = self._subfolder(title)
@@ -108,7 +109,10 @@ class Work:
             locations[task.name] = locate(task) if locate else Location(self.storage, f"{folder}/{number:06}")
         receipts = _StoredReceipts(locations, result_type)
         run_task = partial(_run_task, function, locations)
-        self.executor.run(Phase(title, tasks, run_task, receipts, self.fork, is_last=is_last, is_check=is_check))
+        phase = Phase(
+            title, tasks, run_task, receipts, self.fork, is_last=is_last, is_check=is_check, shares_memory=shares_memory
+        )
+        self.executor.run(phase)
         if receipts.missing(tasks):
             raise DamagedWorkError(f"{self.storage.root}/{folder} has lost files.", RUN_AGAIN)
         return [receipts.results[task.name] for task in tasks]

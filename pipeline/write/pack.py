@@ -97,7 +97,11 @@ class PackJob(DerivedJob[PackFigures]):
             own = replace(options, length=length or options.length)
             infiller = self._infiller and replace(self._infiller, options=own)
             packers.append(Packer(self.work, blocks, own, self._pad_id, sources.vocabulary_size, infiller))
-        done = self.work.map("packing", tasks, partial(_pack, packers), Packed, is_last=True)
+        # An infiller holds a compiled tokenizer, which forked workers can inherit.
+        shares_memory = self._infiller is not None and self.work.fork
+        done = self.work.map(
+            "packing", tasks, partial(_pack, packers), Packed, is_last=True, shares_memory=shares_memory
+        )
         # The files that list these for `datasets` are added when the pack is published.
         files: Files = dict(tokenizer_files(self.tokenizer_source()))
         figures = PackFigures(
