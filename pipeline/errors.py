@@ -9,6 +9,7 @@ Messages quote users' paths and text, so `redact` keeps secrets out of them, and
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import islice
 
 # The `user:password@` or `token@` at the start of a URL.
@@ -84,10 +85,28 @@ class RefusedError(TokenmillError):
     exit_code = 5
 
 
+@dataclass(frozen=True)
+class FailedGate:
+    """One figure that is beyond one gate's limit. It holds no text of any document."""
+
+    gate: str  # the key, such as "gates.max_damaged"
+    limit: float
+    figure: str  # such as "mojibake" or "whitespace_share"
+    value: float
+    usual: float | None  # what the value was compared with, or None for a fixed ceiling
+    sources: list[str]  # the first few files that caused it
+    message: str
+    show: str = ""  # the command that prints an example, if there is one
+
+
 class GateError(TokenmillError):
-    """The statistics exceed a ceiling that the user set."""
+    """The statistics are beyond the limit of a gate. `gates` is empty only if a gate could not be checked."""
 
     exit_code = 6
+
+    def __init__(self, message: str, remedy: str = "", gates: Iterable[FailedGate] = ()) -> None:
+        super().__init__(message, remedy)
+        self.gates = list(gates)
 
 
 class DamagedError(TokenmillError):

@@ -69,7 +69,7 @@ class Share(msgspec.Struct):
 
 
 class RunLength(Share):
-    """The occurrences of all whitespace tokens of one length. The run is that of the characters within a token."""
+    """The occurrences of all whitespace tokens of one length. A token of four spaces has the length 4."""
 
     length: int  # in characters
 
@@ -208,6 +208,64 @@ class Attention(msgspec.Struct):
     topic: str  # a fixed word for its kind, for programs
     message: str  # what was found
     advice: str  # what to do about it
+    new: bool = False  # whether it came with this snapshot, and did not stand in the previous one
+
+
+class RisenToken(msgspec.Struct):
+    """A token that is more frequent in some delivered files than in the earlier ones."""
+
+    id: int
+    text: str
+    share: float  # of those files' tokens
+    usual: float  # of the earlier files' tokens
+
+
+class Deviation(msgspec.Struct):
+    """A figure in which delivered files are far from the earlier ones."""
+
+    figure: str  # such as "whitespace_share"
+    value: float
+    usual: float | None  # None if no earlier file has this figure
+
+
+class Difference(msgspec.Struct, kw_only=True):
+    """A delivered file that is unlike the earlier ones, or several small files that were judged together."""
+
+    sources: list[str]  # the file, or the first few of the small ones
+    files: int  # how many files were judged together
+    documents: int
+    deviations: list[Deviation]  # the most telling first
+    risen_tokens: list[RisenToken] = []  # the tokens whose share rose most
+
+
+class Damage(msgspec.Struct, kw_only=True):
+    """A delivered file with damaged documents, or several small files that were judged together."""
+
+    sources: list[str]  # the file, or the first few of the small ones
+    files: int  # how many files were judged together
+    kind: str  # "mojibake" or "copies", whichever there is more of, or "truncated" for a file that has no bytes left
+    documents: int  # all their documents or, if truncated, those that they had
+    damaged: int  # the damaged ones
+    usual: float  # the share of such documents in the earlier files
+    show: str = ""  # the command that prints an example
+
+
+class Delivery(msgspec.Struct, kw_only=True):
+    """The files that are new or changed since the previous snapshot, and what was lost. In a first build, all files."""
+
+    files: int
+    documents: int
+    tokens: int
+    text_bytes: int
+    bytes_per_token: float  # this and the next two are 0 if there are no tokens
+    whitespace_share: float
+    unk_rate: float
+    special_literals: int
+    rejected: int
+    lost_files: int = 0  # files that are gone or have no documents left, and were not just renamed
+    lost_documents: int = 0  # their documents, and those by which other files have shrunk
+    damage: list[Damage] = []  # up to a limit, the worst first
+    differences: list[Difference] = []  # up to a limit, the largest files first
 
 
 class Headline(msgspec.Struct, kw_only=True):
@@ -249,7 +307,8 @@ class Stats(msgspec.Struct, kw_only=True):
     masked: dict[str, int] = {}  # how many strings of each kind of personal data were masked
     chat: Chat | None = None  # None unless the documents are conversations
     change: dict[str, Change] | None = None  # for each field of `Headline`; None in the first snapshot
-    attention: list[Attention] = []  # the findings, the gravest first
+    delivery: Delivery | None = None  # None in an earlier release's file
+    attention: list[Attention] = []  # the findings: losses, then what else is new, then what stood before
 
     def headline(self) -> Headline:
         return Headline(
