@@ -38,6 +38,11 @@ class Merges:
             pairs.append(tuple(merge.split(" ")) if isinstance(merge, str) else merge)
         return pairs
 
+    def ranks(self) -> dict[str, int]:
+        """Return the rank of each merge, by its two halves with a space between them."""
+        merges = msgspec.json.decode(self.canonical_json, type=list[str])
+        return dict(zip(merges, range(len(merges)), strict=True))
+
     @property
     def canonical_json(self) -> msgspec.Raw:
         """The merges as JSON in the older form, whichever form the file has, so that both get the same digest."""

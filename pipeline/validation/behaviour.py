@@ -13,8 +13,19 @@ from pipeline.tokenizer.byte_alphabet import UTF8_BYTES, from_alphabet, to_alpha
 from pipeline.tokenizer.files import CONFIG, TOKENIZER
 from pipeline.tokenizer.library import try_encode
 from pipeline.tokenizer.probes import SCRIPT_PROBES, WHITESPACE_PROBES
+from pipeline.tokenizer.reachability import Cause, Unreachable, unreachable_entries
 from pipeline.tokenizer.spec import Spec
 from pipeline.validation.rule import Occurrence, Problem, Subject, one_problem, quoted, rule
+
+# Up to this share of a sound vocabulary has merges that never apply. Gemma has one such entry in 256,000.
+_SHARE_OF_STRAYS = 0.0001
+_REASON_OF_CAUSE = {
+    Cause.NO_MERGE: "no merge makes them",
+    Cause.MERGE_PREEMPTED: "earlier merges always take their letters first",
+    Cause.TEXT_TAKEN: "the normalizer, the pre-tokenizer or another token always takes their text first",
+}
+# How much of an entry's text a message shows.
+_SHOWN_CHARACTERS = 12
 
 
 @rule("warning", "Use a byte-level tokenizer for code, or for any text whose layout matters.", needs_vocabulary=True)
@@ -28,7 +39,7 @@ def whitespace_lost(subject: Subject) -> list[Problem]:
             continue
         if text == _text_of_tokens(subject, text).removeprefix(" "):  # the ids have it, and only the decoder loses it
             continue
-        # One example is enough.
+        # Every probe that fails is named, and only the first is also quoted.
         detail = name if occurrences else f"{name} ({text!r} becomes {result!r})"
         occurrences.append(Occurrence(TOKENIZER, "pre_tokenizer", detail))
     return one_problem(occurrences, "Encoding and decoding loses some whitespace")
@@ -125,28 +136,45 @@ def special_token_splits(subject: Subject) -> Iterator[Problem]:
 
 @rule(
     "warning",
-    "For a trained model, change nothing. For a new one, remove these tokens, or the step that keeps text from them.",
+    "For a trained model, change nothing. For a new one, remove these entries, or the step that keeps text from them. "
+    "To add entries to a vocabulary, use train.extend.",
     needs_vocabulary=True,
 )
-def whitespace_token_unreachable(subject: Subject) -> Iterator[Problem]:
-    """A whitespace token is never produced, because the normalizer, the pre-tokenizer or another token always takes
-    its text first."""
+def token_unreachable(subject: Subject) -> Iterator[Problem]:
+    """No text gives some entries, so a model never learns them. Usually they were appended without working merges. This
+    is only a note for what sound vocabularies have too: ordinary entries that the normalizer or the pre-tokenizer keeps
+    text from, and a few strays whose merges never apply."""
     spec = subject.spec
-    unreachable = []
-    for id, text in subject.token_text.whitespace.items():
-        token = spec.compiled.id_to_token(id) or ""
-        # A model has entries for single characters and bytes to be complete, whether or not they are ever used.
-        is_in_alphabet = len(text) == 1 or token.startswith("<0x")
-        if is_in_alphabet and token not in spec.added:
-            continue
-        # How whitespace is split depends on its neighbours. `text[1:]` is for tokenizers that put a space in front.
-        contexts = (text, text[1:], f"a{text}", f"a{text}b", f"a{text} b", f"{text}\tb", f"{text}1")
-        if not any(id in try_encode(spec.compiled, context) for context in contexts):
-            ellipsis = "…" if len(text) > 12 else ""
-            unreachable.append(f"{id} ({text[:12]!r}{ellipsis})")
-    if unreachable:
-        message = f"None of our test texts produces the whitespace tokens with these ids: {some(unreachable)}."
-        yield Problem(TOKENIZER, "model.vocab", message)
+    unreachable = unreachable_entries(spec)
+    preempted_count = sum(entry.cause is Cause.MERGE_PREEMPTED for entry in unreachable)
+    preempted_are_strays = preempted_count <= _SHARE_OF_STRAYS * len(spec.vocab)
+
+    def is_defect(entry: Unreachable) -> bool:
+        # Someone chose an added token, or a token for whitespace, and expects it to be used.
+        if entry.token in spec.added or entry.id in subject.token_text.whitespace:
+            return True
+        return entry.cause is Cause.NO_MERGE or (entry.cause is Cause.MERGE_PREEMPTED and not preempted_are_strays)
+
+    if defects := list(filter(is_defect, unreachable)):
+        yield Problem(TOKENIZER, "model.vocab", _describe_unreachable(subject, defects))
+    elif unreachable:
+        remedy = "There is nothing to do. Many sound vocabularies have some such entries."
+        yield Problem(TOKENIZER, "model.vocab", _describe_unreachable(subject, unreachable), "info", remedy)
+
+
+def _describe_unreachable(subject: Subject, entries: list[Unreachable]) -> str:
+    """Return a sentence for each cause, with the number of its entries and the first few of them."""
+    sentences = []
+    for cause, reason in _REASON_OF_CAUSE.items():
+        examples = []
+        for entry in entries:
+            if entry.cause is cause:
+                text = subject.token_text.of(entry.token)
+                ellipsis = "…" if len(text) > _SHOWN_CHARACTERS else ""
+                examples.append(f"{entry.id} ({text[:_SHOWN_CHARACTERS]!r}{ellipsis})")
+        if examples:
+            sentences.append(f"No text gives {len(examples):,} of the entries, because {reason}: {some(examples)}.")
+    return " ".join(sentences)
 
 
 @rule("warning", "Set clean_up_tokenization_spaces to false.")
@@ -173,7 +201,11 @@ def _decoded(spec: Spec, text: str) -> str:
 
 
 def _decoded_by_transformers(spec: Spec, text: str) -> str:
-    """Return what `_decoded` gives under `tokenizers` 0.23, and so in `transformers`. Version 1 hides two faults."""
+    """Return the text that `transformers` would decode, whichever version of `tokenizers` is installed here.
+
+    `transformers` uses `tokenizers` 0.23. Two faults of a decoder show only there, and `_decoded` gives the right text
+    in spite of them. So those two are imitated.
+    """
     has_byte_level_decoder = "ByteLevel" in spec.step_types("decoder")
     if text in spec.added:
         if has_byte_level_decoder:  # it takes an added "ü" for the byte that this letter stands for
@@ -208,7 +240,7 @@ def _bytes_that_vanish(spec: Spec) -> list[int]:
 
 
 def _character_with(byte: int) -> str:
-    """Return a character whose UTF-8 form contains this byte."""
+    """Return a character whose UTF-8 form contains this byte. Its other bytes are any that make it valid."""
     if byte < 0x80:
         utf8 = [byte]
     elif byte < 0xC0:  # a continuation byte

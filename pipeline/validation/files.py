@@ -9,10 +9,14 @@ from collections.abc import Iterator
 
 from pipeline.errors import some
 from pipeline.tokenizer.files import CONFIG, MODEL, TOKENIZER
+from pipeline.tokenizer.library import compile_tokenizer, try_encode
+from pipeline.tokenizer.probes import ALL_PROBES
+from pipeline.tokenizer.rebuilt import rebuilt_by_class
+from pipeline.tokenizer.spec import Spec
+from pipeline.tokenizer.template import steps
 from pipeline.validation.rule import Occurrence, Problem, Severity, Subject, one_problem, rule
 
-# The remedy for a tokenizer without a vocabulary.
-_GET_VOCABULARY = "Set tokenizer.vocabulary=train to train one, or tokenizer.vocabulary=PATH to borrow one."
+_NO_VOCABULARY_REMEDY = "Set tokenizer.vocabulary=train to train one, or tokenizer.vocabulary=PATH to borrow one."
 # Two parts that the remedies in `_CONVERSIONS` share.
 _RESAVE = "`from transformers import AutoTokenizer; AutoTokenizer.from_pretrained(FOLDER).save_pretrained(NEW_FOLDER)`"
 _USE_RESULT = (
@@ -36,8 +40,8 @@ _CONVERSIONS = {
 }
 # A `model_max_length` from this size on is a placeholder. `transformers` writes about 10**30 for "no limit".
 _PLACEHOLDER_LENGTH = 10**9
-# The pre-tokenizer that `transformers` 5 builds for each of these classes, whatever tokenizer.json says.
-_PRE_TOKENIZER_OF_CLASS = {"Llama": "Metaspace", "GPT2": "ByteLevel", "GPTNeoX": "ByteLevel", "Roberta": "ByteLevel"}
+# Up to this many added tokens are tried in a text, half of them from each end of the list.
+_MAX_PROBED_TOKENS = 20
 
 
 @rule("error", "Download or save the file again, as UTF-8 JSON.", waivable=False)
@@ -77,7 +81,7 @@ def vocabulary_needs_conversion(subject: Subject) -> Iterator[Problem]:
     yield Problem(file_to_convert, "", message, remedy=_CONVERSIONS[formats[file_to_convert]])
 
 
-@rule("warning", _GET_VOCABULARY, waivable=False)
+@rule("warning", _NO_VOCABULARY_REMEDY, waivable=False)
 def no_vocabulary(subject: Subject) -> Iterator[Problem]:
     """There is a config, but no vocabulary. This is an error in a run, and only a note if one will be trained."""
     files = subject.spec.files
@@ -91,7 +95,7 @@ def no_vocabulary(subject: Subject) -> Iterator[Problem]:
         yield Problem(first_kind, "", "There is no vocabulary, so no text can be encoded.", severity)
 
 
-@rule("error", _GET_VOCABULARY, waivable=False)
+@rule("error", _NO_VOCABULARY_REMEDY, waivable=False)
 def empty_vocabulary(subject: Subject) -> Iterator[Problem]:
     """The model in tokenizer.json has no entries, so all text encodes to nothing. This is only a note if they will be
     trained."""
@@ -137,18 +141,42 @@ def stored_dropout(subject: Subject) -> Iterator[Problem]:
         yield Problem(TOKENIZER, "model.dropout", f"BPE dropout is set to {setting}. tokenmill switches it off.")
 
 
-@rule("warning", "Load the tokenizer from the output's tokenizer/ folder, which gives the same ids as tokenmill.")
+@rule(
+    "warning",
+    "Load the tokenizer from the output's tokenizer/ folder, which gives the same ids as tokenmill.",
+    needs_vocabulary=True,
+)
 def class_rebuilds_tokenizer(subject: Subject) -> Iterator[Problem]:
-    """The config names a class for which `transformers` 5 builds another pre-tokenizer than the one in tokenizer.json,
-    so `transformers` gives other ids."""
+    """The config names a class for which `transformers` 5 builds its own normalizer and pre-tokenizer, and with the
+    config's settings those give a test text other ids than tokenizer.json does."""
     spec = subject.spec
-    class_name = spec.config.get("tokenizer_class") or ""
-    rebuilt = _PRE_TOKENIZER_OF_CLASS.get(class_name.removesuffix("Fast").removesuffix("Tokenizer"))
-    stored = spec.step_types("pre_tokenizer")
-    if rebuilt and spec.has_vocabulary and stored != [rebuilt]:
-        stored_names = " + ".join(stored) or "no pre-tokenizer"
-        message = f"The class {class_name} splits text with {rebuilt}, but tokenizer.json has {stored_names}."
-        yield Problem(CONFIG, "tokenizer_class", message)
+    rebuilt_json = rebuilt_by_class(spec)
+    if rebuilt_json is None:
+        return
+    splitters = " + ".join(step["type"] for step in steps(rebuilt_json["pre_tokenizer"]))
+    opening = f"The class {spec.config['tokenizer_class']} builds its own {splitters} pre-tokenizer"
+    try:
+        rebuilt = compile_tokenizer(rebuilt_json)
+    except ValueError as error:
+        yield Problem(CONFIG, "tokenizer_class", f"{opening}, with which the tokenizer does not load: {error}")
+        return
+    for text in _texts_that_steps_affect(spec):
+        our_ids = try_encode(spec.compiled, text)
+        their_ids = try_encode(rebuilt, text)
+        if their_ids != our_ids:
+            difference = f"{text!r} is [{some(their_ids, 12)}] there, and [{some(our_ids, 12)}] by tokenizer.json"
+            yield Problem(CONFIG, "tokenizer_class", f"{opening}, which gives other ids: {difference}.")
+            return
+
+
+def _texts_that_steps_affect(spec: Spec) -> list[str]:
+    """Return the probes, and texts around added tokens. After one of those, a step may or may not add a space."""
+    tokens = list(spec.added)
+    half = _MAX_PROBED_TOKENS // 2
+    texts = [*ALL_PROBES, "in  2024, 12 of 345", "cafe\N{COMBINING ACUTE ACCENT}"]
+    for token in dict.fromkeys(tokens[-half:] + tokens[:half]):
+        texts += [f"{token}user\nHello", f"one {token} two"]
+    return texts
 
 
 @rule("info", "Check that tokenizer.json alone gives the ids that you expect.")

@@ -115,7 +115,7 @@ TRIPS = {
     "decoder-corrupts-text": (setting(T, decoder={"type": "Fuse"}), "decodes as"),
     "token-eats-whitespace": (flags(1, lstrip=True), "'</s>' (lstrip)"),
     "special-token-splits": (flags(1, single_word=True), "'</s>'"),
-    "whitespace-token-unreachable": (lambda f: f[T]["model"]["merges"].remove(["Ċ", "Ċ"]), "'\\n\\n'"),
+    "token-unreachable": (lambda f: f[T]["model"]["merges"].remove(["Ċ", "Ċ"]), "'\\n\\n'"),
     "cleanup-beside-whitespace-tokens": (setting(C, clean_up_tokenization_spaces=True), "1 added"),
     "unpaired-marker": (adding("<|tel_start|>"), "<|tel_end|>"),
     "gap-in-numbered-series": (adding("<|unused1|>", "<|unused2|>", "<|unused4|>"), "lacks 3"),
