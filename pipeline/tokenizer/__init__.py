@@ -9,6 +9,8 @@ description, gives that a vocabulary if it has none, and encodes with it. It lea
 Terms:
 
 - The *spec* is the merged description of a tokenizer, which the rest of the project uses.
+- The *model* is the algorithm that turns a word into tokens, such as BPE. An *entry* is a token of its vocabulary.
+- The *split* is the pre-tokenizer's way of cutting a text into *words*, such as " the" or "!\\n". No token spans two.
 - An *added token* is a string that is looked for in a text before the model sees it, such as `</s>` or four spaces.
   A *special* token is an added token that stands for structure, and not for text.
 - A *role* is a job that a special token has: bos, eos, unk, pad, sep, cls or mask.

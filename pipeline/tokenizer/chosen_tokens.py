@@ -36,24 +36,27 @@ def with_chosen_tokens(spec: Spec, encode: EncodeConfig) -> Spec:
         if token not in ids:
             raise _unknown_token_error(spec, role, token)
 
+    by_kind = dict(spec.files.by_kind)
+    if post_processor := _changed_post_processor(spec, chosen, ids):
+        by_kind[TOKENIZER] = replace(by_kind[TOKENIZER], data=spec.stored | {"post_processor": post_processor})
+    return Spec.merge(replace(spec.files, by_kind=by_kind, chosen_roles=chosen))
+
+
+def _changed_post_processor(spec: Spec, chosen: dict[str, str], ids: dict[str, int]) -> Json | None:
+    """Return a post-processor with the chosen tokens at the template's ends, or None if it has no tokens there."""
     single = template(spec.stored)
     pair = template(spec.stored, pair=True)
-    is_template_changed = False
+    is_changed = False
     for role, token in chosen.items():
         index = _INDEX_OF_ROLE[role]
         old_token = single[index].token
-        if old_token is None:
+        if old_token is None:  # the text itself is at this end
             continue
         for pieces in (single, pair):
             if pieces[index].token == old_token:
                 pieces[index] = Piece(pieces[index].type_id, token=token, id=ids[token])
-        is_template_changed = True
-
-    by_kind = dict(spec.files.by_kind)
-    if is_template_changed:
-        tokenizer = spec.stored | {"post_processor": _post_processor(single, pair)}
-        by_kind[TOKENIZER] = replace(by_kind[TOKENIZER], data=tokenizer)
-    return Spec.merge(replace(spec.files, by_kind=by_kind, chosen_roles=chosen))
+        is_changed = True
+    return _post_processor(single, pair) if is_changed else None
 
 
 def _unknown_token_error(spec: Spec, role: str, token: str) -> ConfigError:

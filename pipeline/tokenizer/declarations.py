@@ -56,7 +56,7 @@ def merge_declarations(declarations: list[Declaration]) -> dict[str, Json]:
     """Return an entry of tokenizer.json's `added_tokens` for each token, by its string.
 
     The id is None where no file gives one. A token that a config names is special whatever its flags say, as it is in
-    `transformers`. Otherwise its string in a document would always become the token.
+    `transformers`. If an EOS were not special, its string in a document would always become the token.
     """
     stated: dict[str, Json] = {}
     for declaration in declarations:

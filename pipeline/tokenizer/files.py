@@ -147,6 +147,7 @@ def _read_folder(folder: Path, origin: str) -> Files:
     by_kind = {kind: _read_json(paths[kind]) for kind in KINDS if kind in paths}
     unconverted = {path.name: _format_of(path) for name, path in paths.items() if _OTHER_VOCABULARY.search(name)}
 
+    # Without a tokenizer.json, the folder may hold it or its config under another name.
     if TOKENIZER not in by_kind:
         other_files = []
         for name, path in paths.items():
@@ -185,9 +186,11 @@ def _read_single_file(path: Path, origin: str) -> Files:
     if kind is not None:
         return Files(origin, {kind: file})
 
+    # Tekken is the format of Mistral's own tokenizer files.
     looks_like_tekken = {"config", "vocab"} <= file.data.keys()
     if looks_like_tekken or _OTHER_VOCABULARY.search(path.name.lower()):
-        vocabulary_format = "tekken" if "config" in file.data else _format_of(path)
+        has_tekken_settings = "config" in file.data
+        vocabulary_format = "tekken" if has_tekken_settings else _format_of(path)
         return Files(origin, {}, {path.name: vocabulary_format})
 
     if file.problem is None:

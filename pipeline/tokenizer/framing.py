@@ -31,11 +31,11 @@ def choose_framing(spec: Spec, encode: EncodeConfig, *, pair: bool) -> "Framing"
     """Return the framing for single texts or for pairs. `encode.bos` and `encode.eos` are True, False or "auto"."""
     pieces = template(spec.stored, pair=pair)
     head, body, tail = split_template(pieces)
-    bos_id = spec.role_id("bos")
-    eos_id = spec.role_id("eos")
     # Only in "match" mode can a text bring a BOS or EOS with it. "auto" then does not add a second one.
     texts_may_have_tokens = encode.special_tokens == "match"
 
+    # The head: what comes before the text.
+    bos_id = spec.role_id("bos")
     wants_bos = encode.bos is True or encode.bos_token or spec.config.get("add_bos_token")
     if encode.bos is False:
         head = _without(head, bos_id)
@@ -44,6 +44,8 @@ def choose_framing(spec: Spec, encode: EncodeConfig, *, pair: bool) -> "Framing"
     head_is_only_bos = [piece.id for piece in head] == [bos_id]
     bos_if_absent = encode.bos == "auto" and texts_may_have_tokens and head_is_only_bos
 
+    # The tail: what comes after it. An EOS that the template itself has is always inserted.
+    eos_id = spec.role_id("eos")
     eos_if_absent = False
     if encode.eos is False:
         tail = _without(tail, eos_id)
@@ -51,11 +53,16 @@ def choose_framing(spec: Spec, encode: EncodeConfig, *, pair: bool) -> "Framing"
         eos_if_absent = encode.eos == "auto" and texts_may_have_tokens and not tail
         tail = [*tail, Piece(pieces[-1].type_id, token=spec.roles["eos"].token, id=eos_id)]
 
-    line_break_ids: tuple[int, ...] = ()
-    if eos_if_absent and ends_a_turn(spec.roles["eos"].token):
-        whitespace = TokenText.of_spec(spec).whitespace
-        line_break_ids = tuple(id for id, text in whitespace.items() if text in ("\n", "\r\n"))
+    line_break_ids = _line_breaks_after_eos(spec) if eos_if_absent else ()
     return Framing((*head, *body, *tail), eos_if_absent, bos_if_absent, line_break_ids)
+
+
+def _line_breaks_after_eos(spec: Spec) -> tuple[int, ...]:
+    """Return the ids of the line breaks that may follow EOS in a text. Chat templates put one after a turn's end."""
+    if not ends_a_turn(spec.roles["eos"].token):
+        return ()
+    whitespace = TokenText.of_spec(spec).whitespace
+    return tuple(id for id, text in whitespace.items() if text in ("\n", "\r\n"))
 
 
 def _lacks(pieces: list[Piece], id: int | None) -> bool:
@@ -75,7 +82,10 @@ def _without(pieces: list[Piece], id: int | None) -> list[Piece]:
 
 @dataclass(frozen=True)
 class ChatCounts:
-    """What the statistics need to know about a batch of conversations, besides its ids."""
+    """What the statistics need to know about a batch of conversations, besides its ids.
+
+    Framing makes none of this. The encoder of conversations attaches it to its `Framed`.
+    """
 
     events: Counter[str]  # how often each thing that the statistics count has happened, by its name
     mask: Ints  # the loss mask, with one value for each token
@@ -117,7 +127,8 @@ class Framing:
     def encode(self, texts: list[pa.Array], engine: Engine, dtype: str) -> Framed:
         """Encode and frame a batch. `texts` has the column of first texts and, for pairs, that of second ones."""
         end_id = self.pieces[-1].id
-        if len(self.pieces) != 2 or end_id is None or self.eos_if_absent:
+        is_text_and_one_token = len(self.pieces) == 2 and not self.eos_if_absent
+        if end_id is None or not is_text_and_one_token:
             return self.apply([engine.encode(column) for column in texts], dtype)
         # The usual framing is a text and EOS. The engine can add that one id without copying the others.
         ids = engine.encode_ended(texts[0], end_id)

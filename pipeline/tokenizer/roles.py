@@ -52,35 +52,45 @@ class Role:
 
 def resolve_roles(files: Files, declarations: list[Declaration], declared: dict[str, Json]) -> dict[str, Role]:
     """Return each role that has a token, in the order of ROLES. `declared` is the declarations, merged by token."""
+    tokenizer = files.data(TOKENIZER)
+    special_by_id = {}
+    for content, token in declared.items():
+        if token["special"] and token["id"] is not None:
+            special_by_id[token["id"]] = content
+
+    # The numbers are those of the sources at the top of this file. `setdefault` lets the first offer win.
     roles: dict[str, Role] = {}
-    for declaration in declarations:
+    for declaration in declarations:  # 1
         if declaration.role and declaration.content:
             roles.setdefault(declaration.role, Role(declaration.content, declaration.kind, declaration.key))
     configs_name_roles = bool(roles)
 
-    tokenizer = files.data(TOKENIZER)
-    unk = model_unk(tokenizer)
-    vocab = tokenizer.get("model", {}).get("vocab", {})
-    # A Unigram model, whose vocabulary is a list, names its unk by id. Any other may name one that does not exist.
-    if unk and (isinstance(vocab, list) or unk in vocab or unk in declared):
+    if unk := _existing_unk(tokenizer, declared):  # 2
         roles.setdefault("unk", Role(unk, TOKENIZER, "model"))
 
-    special_by_id = {token["id"]: content for content, token in declared.items() if token["special"]}
-    special_by_id.pop(None, None)
     roles_to_find_by_id = ("eos",) if configs_name_roles else ("bos", "eos", "pad")
-    for role in roles_to_find_by_id:
+    for role in roles_to_find_by_id:  # 3
         for kind in (MODEL, GENERATION):
             ids = config_ids(files, kind, role)
             if ids and ids[0] in special_by_id:
                 roles.setdefault(role, Role(special_by_id[ids[0]], kind, f"{role}_token_id"))
 
     if not configs_name_roles:
-        for role, token in _roles_in_template(tokenizer).items():
-            roles.setdefault(role, Role(token, TOKENIZER, "post_processor"))
-        for role in ROLES:
-            for token in lookalikes(role, list(special_by_id.values())):
-                roles.setdefault(role, Role(token, TOKENIZER, "added_tokens"))
+        for role, content in _roles_in_template(tokenizer).items():  # 4
+            roles.setdefault(role, Role(content, TOKENIZER, "post_processor"))
+        for role in ROLES:  # 5
+            for content in lookalikes(role, list(special_by_id.values())):
+                roles.setdefault(role, Role(content, TOKENIZER, "added_tokens"))
     return {role: roles[role] for role in ROLES if role in roles}
+
+
+def _existing_unk(tokenizer: Json, declared: dict[str, Json]) -> str | None:
+    """Return the model's unk token, unless the tokenizer has no such token."""
+    unk = model_unk(tokenizer)
+    vocab = tokenizer.get("model", {}).get("vocab", {})
+    # A Unigram model, whose vocabulary is a list, names its unk by id, so that one exists.
+    exists = isinstance(vocab, list) or unk in vocab or unk in declared
+    return unk if exists else None
 
 
 def model_unk(tokenizer: Json) -> str | None:

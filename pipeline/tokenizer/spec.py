@@ -84,6 +84,8 @@ class Spec:
         chosen_roles = {name: Role(token, CHOSEN, f"encode.{name}_token") for name, token in files.chosen_roles.items()}
 
         # Having a role makes a token special, and it stays so even if the user gives its role to another token.
+        # So the tokens are merged again. The user's choices stay among the declarations, for the rules to check. The
+        # roles that we inferred do not, since no file declares them.
         declarations += _declarations_of(chosen_roles)
         declared = merge_declarations(declarations + _declarations_of(roles_in_files))
 
@@ -259,12 +261,12 @@ class Spec:
     def loaded(self) -> Compiled | str:
         """The compiled tokenizer, or the library's reason for refusing it. A refusal is cached too."""
         try:
-            return compile_tokenizer(self.effective, self.parsed.set)
+            return compile_tokenizer(self.effective, self.parsed_event.set)
         except ValueError as error:
             return str(error)
 
     @cached_property
-    def parsed(self) -> Event:
+    def parsed_event(self) -> Event:
         """An event that is set once `loaded` has parsed the JSON. Another thread can work while it then compiles."""
         return Event()
 

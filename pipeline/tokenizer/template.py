@@ -58,6 +58,7 @@ def template(tokenizer: Json, *, pair: bool = False) -> list[Piece]:
         step_pieces = _pieces_of_step(step, pair)
         if not step_pieces:  # a step such as ByteLevel, which has no template
             continue
+        # Of several templates, all apply to a single text, one around the other. For a pair we take the last.
         pieces = step_pieces if pair else _wrap(pieces, step_pieces)
     return pieces
 

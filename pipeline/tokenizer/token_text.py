@@ -89,7 +89,8 @@ class TokenText:
         continuation_prefix = spec.model.get("continuing_subword_prefix") or ""
         end_of_word_suffix = spec.model.get("end_of_word_suffix") or ""
         # Where no entry shows a space, every entry starts a word unless it is marked as a continuation.
-        shows_spaces = self._byte_level or self._space_mark != " " or end_of_word_suffix or " " in spec.model_vocab
+        has_entry_for_space = self._byte_level or self._space_mark != " " or " " in spec.model_vocab
+        shows_spaces = has_entry_for_space or bool(end_of_word_suffix)
         separators = spec.special_texts | {model_unk(spec.stored)}
         for token in tokens:
             if token in separators:
@@ -169,7 +170,7 @@ class TokenText:
     def loses_only_whitespace(self) -> bool:
         """Return whether it is certain that encoding loses nothing but whitespace."""
         for step in self._spec.steps("normalizer"):
-            # NFC only writes the same characters in another way.
+            # NFC writes the same characters in another way, and Prepend only adds. The last case replaces spaces.
             is_harmless = step["type"] in ("NFC", "Prepend") or step.get("pattern") == {"String": " "}
             if not is_harmless:
                 return False

@@ -6,7 +6,8 @@ Terms:
 - The *reference* is the engine that calls `tokenizers`. Its ids are right by definition, and it takes any tokenizer.
 - A *fast engine* takes only some families of tokenizers, and may differ from the reference on a few rare characters
   and strings. Text that contains one of those *needs fallback*, which means that the reference encodes it.
-- A *cut* is an offset at which a text can be split in two without changing its ids. The halves are *pieces*.
+- A *cut* is an offset at which a text can be split in two without changing its ids. The halves are *pieces*,
+  which have nothing to do with the pieces of a template.
 - A *probe* is a test text. A fast engine is used only if it gives the reference's ids on all of them.
 - `special_tokens` is a setting of the user's. In "match" mode the string `</s>` in a document becomes that special
   token. In "text" mode it is encoded like any other text. Added tokens that are not special match in both modes.

@@ -100,12 +100,17 @@ def preload(spec: Spec, encode: EncodeConfig) -> None:
     """Load the reference and the fast engine side by side, since each takes seconds for a large vocabulary.
 
     This only fills caches: the spec keeps the compiled reference, and `_load_fast_engine` keeps its result.
+
+        background thread   parse the reference | compile it          | release memory
+        this thread         hash the tokenizer  | load the fast engine
+
+    For the largest vocabularies, this thread waits for the whole first line before it loads.
     """
     if spec.model_size < _MIN_ENTRIES_TO_PRELOAD or spec.mistyped:
         return
     # Both threads use these cached properties, so compute them before there is a second thread.
     _ = spec.effective
-    reference_parsed = spec.parsed
+    reference_parsed = spec.parsed_event
     release_memory()
     with ThreadPoolExecutor(1) as background:
         compiling = background.submit(lambda: spec.loaded)
@@ -129,9 +134,9 @@ def counter_without_whitespace(spec: Spec, encode: EncodeConfig) -> Callable[[st
     The statistics use it to say how many tokens those save. The result is None if the tokenizer has none.
     """
     whitespace_tokens = TokenText.of_spec(spec).added_whitespace
-    fast = _load_fast_engine(spec, encode.special_tokens, encode.engine).engine
     if not whitespace_tokens:
         return None
+    fast = _load_fast_engine(spec, encode.special_tokens, encode.engine).engine
     if isinstance(fast, GigatokenEngine) and fast.can_count_without_whitespace_tokens:
         # This saves compiling a second tokenizer, which takes 300 MB for Gemma.
         return fast.count_without_whitespace_tokens
@@ -143,7 +148,10 @@ def counter_without_whitespace(spec: Spec, encode: EncodeConfig) -> Callable[[st
 
 @lru_cache(maxsize=1)
 def _load_fast_engine(spec: Spec, special_tokens: str, wanted: str) -> _FastChoice:
-    """Try gigatoken, and then the table for BERT's normalizer. `wanted` is the value of `encode.engine`."""
+    """Try gigatoken, and then the table for BERT's normalizer. `wanted` is the value of `encode.engine`.
+
+    `obstacle` is why gigatoken is not taken. That may show in the spec, when it loads, or only in the merges.
+    """
     if wanted == "tokenizers":
         return _FastChoice(None, "encode.engine asks for it")
     obstacle = gigatoken_obstacle(spec)

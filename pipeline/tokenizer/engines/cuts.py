@@ -30,7 +30,9 @@ _AFTER_NON_BLANK = (
 # An ASCII letter, or the first byte of a character that cannot be whitespace or `▁`.
 _LETTER = rb"[A-Za-z\xc3-\xdf\xe0\xe4-\xed]"
 # The cuts of a byte-level split: before the space of "one two", or after the lone line break of "one\ntwo".
-_BYTE_LEVEL_CUT = rb"%s\n?((?<!\n) |(?<=\n)%s)" % (_AFTER_NON_BLANK, _LETTER)
+_SPACE_WITHIN_A_LINE = rb"(?<!\n) "
+_LETTER_THAT_STARTS_A_LINE = rb"(?<=\n)" + _LETTER
+_BYTE_LEVEL_CUT = rb"%s\n?(%s|%s)" % (_AFTER_NON_BLANK, _SPACE_WITHIN_A_LINE, _LETTER_THAT_STARTS_A_LINE)
 _NON_ASCII_BYTES = set(range(0x80, 0x100))
 
 

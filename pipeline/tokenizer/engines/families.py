@@ -70,6 +70,7 @@ def gigatoken_obstacle(spec: Spec) -> str | None:
     """Return why gigatoken may not take this tokenizer, as a clause for the user, or None if it may."""
     if spec.model_type != "BPE":
         return f"its {spec.model_type} model is not a BPE"
+    # Each of these two options is usual in one family, and is not on the allowlist for the other.
     unsupported_in_family = "byte_fallback" if spec.byte_level else "ignore_merges"
     for option in ("continuing_subword_prefix", "end_of_word_suffix", unsupported_in_family):
         if spec.model.get(option):

@@ -90,6 +90,7 @@ class Router:
 
         routes = np.full(len(pieces), _FAST if self._fast else _REFERENCE, np.int8)
         routes[pieces.owners(fallbacks)] = _REFERENCE
+        # The piece that starts at a cut holds only the bytes to leave out there, which are often none.
         routes[np.searchsorted(pieces.offsets, cuts)] = _DROPPED
 
         call_borders = _call_borders(pieces) if len(cuts) else [0, len(pieces)]
