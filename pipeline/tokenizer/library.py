@@ -103,6 +103,7 @@ class _OldCompiled(Compiled):
         with _single_threaded(), _failures_as_value_errors():
             self._inner = tokenizers.Tokenizer.from_str(msgspec.json.encode(tokenizer).decode())
         _require_each_text_once(tokenizer)
+        self._special_ids = {id for id, token in self._inner.get_added_tokens_decoder().items() if token.special}
         # The ByteLevel decoder of 0.23 takes an added "ü" for the byte that this letter stands for in the byte
         # alphabet. So `decode` writes such tokens itself.
         self._misdecoded_tokens: dict[int, str] = {}
@@ -124,7 +125,7 @@ class _OldCompiled(Compiled):
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         if skip_special_tokens:
-            return super().decode(ids, skip_special_tokens=True)
+            ids = [id for id in ids if id not in self._special_ids]
         texts = []
         for is_misdecoded, run in groupby(ids, self._misdecoded_tokens.__contains__):
             if is_misdecoded:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline
+from pipeline.tokenizer.library import compile_tokenizer
 from tests.support import tiny
 from tests.support.mill import configure
 
@@ -88,3 +89,12 @@ def test_any_damaged_field_gets_a_verdict_and_no_traceback(tmp_path_factory, dat
         del owner[key]
     result = validate(tiny.save(tmp_path_factory.mktemp("damaged"), files))
     assert result.ok == all(finding.severity != "error" for finding in result.findings)
+
+
+def test_an_added_letter_of_the_byte_alphabet_decodes_as_itself():
+    tokenizer = tiny.files()["tokenizer.json"]
+    tokenizer["added_tokens"].append(tiny.added(tokenizer["added_tokens"][-1]["id"] + 1, "für", False))
+    compiled = compile_tokenizer(tokenizer)
+    ids = compiled.encode("<s>a für b")
+    assert compiled.decode(ids, skip_special_tokens=True) == "a für b"
+    assert compiled.decode(ids, skip_special_tokens=False) == "<s>a für b"
