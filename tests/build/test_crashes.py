@@ -184,7 +184,7 @@ def test_a_unit_that_always_kills_its_worker_is_named(mill, monkeypatch):
         return os.kill(os.getpid(), signal.SIGKILL) if unit.name == "deadly.jsonl" else read_unit(unit, *rest)
 
     monkeypatch.setattr(worker, "read_unit", deadly)
-    with pytest.raises(WorkerError, match="deadly.jsonl died 3 times; the last was killed by SIGKILL"):
+    with pytest.raises(WorkerError, match="deadly.jsonl died 3 times. The last one was killed by SIGKILL"):
         mill.run()
     assert len(mill.receipts()) == 1
 
