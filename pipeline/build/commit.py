@@ -251,7 +251,7 @@ class Commit:
             tokenizer=self._tokenizer_info(),
             encoder=EncoderInfo(worker.encoder.name, worker.encoder.layout(), worker.encoder.revision),
             engine=self._engine_info(totals.engines),
-            software={"tokenmill": __version__, "tokenizers": library.VERSION, "pyarrow": pa.__version__},
+            software=self._software(),
             corpus=self.listing.origin,
             passed_over={reason: len(paths) for reason, paths in self.listing.passed_over.items()},
             blocklist=self._blocklist_info(totals.blocked),
@@ -260,6 +260,13 @@ class Commit:
             units=self._ids,
             sources=self._source_files(),
         )
+
+    def _software(self) -> dict[str, str]:
+        versions = {"tokenmill": __version__, "tokenizers": library.VERSION, "pyarrow": pa.__version__}
+        masker = self.tracker.worker.masker
+        if masker.revision > 1:
+            versions["masking"] = str(masker.revision)
+        return versions
 
     def _tokenizer_info(self) -> TokenizerInfo:
         spec = self.tokenizer.spec

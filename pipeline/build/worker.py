@@ -159,7 +159,7 @@ class Worker:
 
     def key_of(self, unit: Unit) -> str:
         """Return the first piece of the unit's id, which is known without reading its files."""
-        return key_of(unit, self.recipe.id, self.encoder.revision)
+        return key_of(unit, self.recipe.id, self.encoder.revision, self.masker.revision)
 
     def _store_segments(
         self, unit: Unit, stride: SegmentStride, blocks: Iterator[FileBlock], sources: dict[Shard, Identity]

@@ -3,7 +3,7 @@
 What a release has stored must open in every later one. The rest of the package knows only today's format, and calls
 these functions to bring an old file to that form as it is read. There are three sections:
 
-1. Outputs of the first release, whose JSON files have no seal.
+1. Outputs of earlier releases. The first one's JSON files have no seal.
 2. Packs, exports and selections of formats 1 and 2, which have no `snapshots/`.
 3. The records of takedowns in formats 1 and 2.
 """
@@ -75,6 +75,20 @@ def is_corrected(saved: Recipe, present: Recipe) -> bool:
     """
     old_framing = present.framing.replace("? ", " ").replace("??", "?")
     return saved == Recipe(present.entries | {"framing": old_framing})
+
+
+def placeholders_in_kept_fields(recipe: Recipe, software: dict[str, str]) -> list[str]:
+    """Return the replacements, such as `email@example.com`, behind which an output has lost its kept fields' values.
+
+    Format 2 masked a kept field as it did a text, without a hash, and the host of a URL too. An output that has been
+    refreshed since names the revision of its masking, and has lost nothing.
+    """
+    if "masking" in software:
+        return []
+    replacements = [str(value) for key, value in recipe.entries.items() if key.startswith("corpus.mask_with.")]
+    # The special tokens around a replacement were not written into kept fields.
+    without_tokens = (re.sub(r"<\|\w+\|>", "", replacement) for replacement in replacements)
+    return list(filter(None, without_tokens))
 
 
 def _read_json(storage: Storage, path: str) -> Json:

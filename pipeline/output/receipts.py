@@ -87,11 +87,11 @@ def read_receipts(storage: Storage, ids: list[str]) -> Iterator[tuple[str, UnitR
 # Ids
 
 
-def key_of(unit: Unit, recipe_id: str, encoder_revision: int) -> str:
+def key_of(unit: Unit, recipe_id: str, encoder_revision: int, masking_revision: int) -> str:
     """Return the first half of a unit's id.
 
-    A correction to the encoder or to a shard's reader raises its revision. That changes the key, so the unit is made
-    again. Values that are at their defaults are left out of the hash, so that earlier releases' keys stay valid.
+    A correction to the encoder, to masking or to a shard's reader raises its revision. That changes the key, so the
+    unit is made again. Values at their defaults are left out of the hash, so that earlier releases' keys stay valid.
     """
     shards = []
     for shard in unit.shards:
@@ -103,6 +103,8 @@ def key_of(unit: Unit, recipe_id: str, encoder_revision: int) -> str:
     revisions = [encoder_revision, *map(reader_revision, unit.shards)]
     if max(revisions) > 1:
         hashed.append(revisions)
+    if masking_revision > 1:
+        hashed.append({"masking": masking_revision})
     return digest(hashed)[:_HALF_ID_LENGTH]
 
 

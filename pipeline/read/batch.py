@@ -8,7 +8,7 @@
 4. Drop the empty texts, and count them.
 
 So every record ends as exactly one of a document, a reject or an empty text, and the counts add up. Later steps (the
-blocklist, masking, the encoder) each return a changed copy of the batch.
+blocklist, dropping lines, masking, the encoder) each return a changed copy of the batch.
 """
 
 from collections import Counter
@@ -27,7 +27,7 @@ from pipeline.read.fields import Field, Fields
 from pipeline.read.records import Columns, too_large
 
 # A batch is full at 1.75 MiB. That is a little under two blocks, so that two blocks usually fill it.
-BATCH_BYTES = 7 << 18
+BATCH_BYTES = int(1.75 * 2**20)
 # What a record counts for beside its text, so that a batch of empty or bad records fills up too.
 _RECORD_OVERHEAD_BYTES = 16
 
@@ -60,6 +60,7 @@ class Batch:
         rejects: The records that did not become documents, in order.
         empty: The number of empty texts in each source.
         masked: How many pieces of personal data were replaced, by kind.
+        dropped_lines: What `corpus.drop_lines` took: `lines`, `bytes`, and the texts that it `emptied`.
     """
 
     sources: list[str]
@@ -69,6 +70,7 @@ class Batch:
     rejects: list[Reject] = field(default_factory=list)
     empty: Counter[str] = field(default_factory=Counter)
     masked: Counter[str] = field(default_factory=Counter)
+    dropped_lines: Counter[str] = field(default_factory=Counter)
 
     def __len__(self) -> int:
         return int(self.origins.num_rows)
@@ -83,7 +85,11 @@ class Batch:
 
     @cached_property
     def is_continuation(self) -> Mask:
-        """Whether each entry comes from the same record as the one before. An encoder may make several rows of one."""
+        """Whether each entry comes from the same record as the one before.
+
+        That happens only in a batch that an encoder has returned. It repeats a document for each row that it has made
+        of it, and a conversation can give several.
+        """
         starts_record = arrays.changes(self._source_indices) | arrays.changes(self._rows)
         return ~starts_record
 
@@ -123,6 +129,14 @@ class Batch:
         rejects.sort(key=lambda reject: (source_order[reject.source], reject.line))
         remaining = np.delete(np.arange(len(self)), list(reasons))
         return replace(self.take(remaining), rejects=rejects)
+
+    def without_empty_texts(self) -> "Batch":
+        """Return a batch in which the documents that have no text are only counted, in `empty`."""
+        if self.sizes.all():
+            return self
+        counts = np.bincount(self._source_indices[self.sizes == 0], minlength=len(self.sources))
+        empty = self.empty + Counter(dict(zip(self.sources, counts.tolist(), strict=True)))
+        return replace(self.take(np.flatnonzero(self.sizes)), empty=empty)
 
     @cached_property
     def _source_indices(self) -> Ints:
@@ -168,7 +182,7 @@ class BatchBuilder:
         batch = self._all_records()
         if reasons := self._reject_reasons(batch):
             batch = batch.reject(reasons)
-        return _drop_empty_texts(batch)
+        return batch.without_empty_texts()
 
     def _all_records(self) -> Batch:
         """Return a batch that still has an entry for every record, including the bad and the empty ones."""
@@ -225,12 +239,3 @@ def _normalize_line_ends(column: pa.Array) -> pa.Array:
     import pyarrow.compute as pc
 
     return pc.replace_substring(pc.replace_substring(column, "\r\n", "\n"), "\r", "\n")
-
-
-def _drop_empty_texts(batch: Batch) -> Batch:
-    if batch.sizes.all():
-        return batch
-    sources_of_empty = arrays.view(batch.origins["source"])[batch.sizes == 0]
-    counts = np.bincount(sources_of_empty).tolist()
-    batch.empty.update(dict(zip(batch.sources, counts, strict=False)))
-    return batch.take(np.flatnonzero(batch.sizes))

@@ -26,7 +26,7 @@ from pipeline.arrays import Ints, Ragged
 from pipeline.read.batch import Batch
 from pipeline.storage.sealed import checksum_of
 
-_MASKED_PREFIX = "masked-id:"
+MASKED_PREFIX = "masked-id:"
 NameKind = Literal["id", "file", "row"]
 # Checksums of texts or of token sequences, each with the length of what was hashed. With the lengths, a search for
 # copies has to hash only the few documents that are just as long.
@@ -60,14 +60,14 @@ def names_of(id: str | None, source: str, row: int) -> list[Name]:
 
 def name_hash(name: str) -> str:
     """Return the hash that the ledger and the receipts store in place of a name."""
-    if name.startswith(_MASKED_PREFIX):
-        return name.removeprefix(_MASKED_PREFIX)
+    if name.startswith(MASKED_PREFIX):
+        return name.removeprefix(MASKED_PREFIX)
     return xxhash.xxh3_128_hexdigest(name.encode())
 
 
 def masked_id(id: str) -> str:
     """Return what the output stores for an id that holds personal data. It has the same `name_hash` as the id."""
-    return _MASKED_PREFIX + name_hash(id.strip())
+    return MASKED_PREFIX + name_hash(id.strip())
 
 
 def texts_of(batch: Batch) -> Ragged:

@@ -1,7 +1,7 @@
 """Replace personal data in a batch, before anything is encoded, counted or quoted.
 
 With `corpus.mask=[email]`, "Write to ann@mail.org." becomes "Write to email@example.com.". Texts, ids, kept fields and
-the reasons of rejects are all masked, since all of them are stored.
+the reasons of rejects are all masked, since all of them are stored. `kept.py` has the rules for kept fields.
 
 Few lines hold personal data, so a text passes three filters, each slower and more exact than the one before:
 
@@ -13,7 +13,7 @@ Few lines hold personal data, so a text passes three filters, each slower and mo
 A replacement may hold a special token, as in `<|email_start|>email@example.com<|email_end|>`. But a run may be set to
 encode a special token's string as ordinary text, so that documents cannot forge one. Masking then writes a *stand-in*,
 a private-use character that the tokenizing step turns into the token's id. A document that already holds such a
-character is rejected.
+character is rejected. The tokenizing step calls a stand-in a *marker*.
 """
 
 import json
@@ -33,15 +33,19 @@ from pipeline.arrays import Ragged
 from pipeline.read.batch import Batch
 from pipeline.read.fields import Fields
 from pipeline.read.identity import masked_id
+from pipeline.read.kept import mask_kept
 from pipeline.read.personal import KINDS, anchors, find_personal, pattern_of
 
+# Raise this with any correction that changes what is masked, or how. A refresh then makes masked units again.
+REVISION = 2
 # Stand-ins are numbered from this code point, near the end of Unicode's last private-use plane.
 _FIRST_STAND_IN = 0x10FF00
 # A string or a number in JSON, with the colon that follows if it is a key.
 _JSON_LITERAL = re.compile(r'(?P<literal>"(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*)(?P<colon>\s*:)?')
 # From this length on, it pays to cut a text into passages, and to let RE2 choose those that `re` must read.
 _LONG_TEXT_CHARACTERS = 600
-# A passage has 200 characters, and runs on to a line end or a space between two words. No personal data spans those.
+# A passage has 200 characters, and then runs on to a line end, or to a space between two lower-case letters. No
+# personal data spans those, so none is cut in two.
 _PASSAGE = re.compile(r".{1,200}(?:.*?(?:\n|[a-z] (?=[a-z])|\Z))", re.DOTALL)
 
 _MaskText = Callable[[str], str]
@@ -91,26 +95,33 @@ class Masker:
         counts = Counter(dict.fromkeys(self.replacements, 0))
         mask_text = partial(self._mask_text, counts=counts)
 
-        def mask_metadata(value: str) -> str:
-            # Metadata is never tokenized, so nothing would turn its stand-ins into tokens. They are deleted.
+        def mask_untokenized(value: str) -> str:
+            # Nothing would turn the stand-ins of such a value into tokens, so they are deleted.
             return mask_text(value).translate(dict.fromkeys(map(ord, self.markers)))
 
+        mask_kept_value = partial(mask_kept, mask=mask_untokenized)
+
         def mask_id(value: str) -> str:
-            # An id with personal data is hashed. With a replacement, different ids would become equal.
-            return value if mask_metadata(value) == value else masked_id(value)
+            # An id with personal data is stored as its hash alone, by which a blocklist still finds it.
+            return value if mask_kept_value(value) == value else masked_id(value)
 
         texts = []
         for field, column in zip(self.fields.texts, batch.texts, strict=True):
             if field.as_json:
-                texts.append(self._mask_values(column, partial(_mask_inside_json, mask=mask_text)))
+                texts.append(self._mask_column_by_value(column, partial(_mask_inside_json, mask=mask_text)))
             else:
-                texts.append(self._mask_lines(column, mask_text))
+                texts.append(self._mask_column_by_line(column, mask_text))
         metadata = {}
         for name, column in batch.metadata.items():
-            mask = mask_id if name == "id" else partial(_mask_inside_json, mask=mask_metadata)
-            metadata[name] = self._mask_values(column, mask)
-        rejects = [msgspec.structs.replace(reject, reason=mask_metadata(reject.reason)) for reject in batch.rejects]
+            mask = mask_id if name == "id" else partial(_mask_inside_json, mask=mask_kept_value)
+            metadata[name] = self._mask_column_by_value(column, mask)
+        rejects = [msgspec.structs.replace(reject, reason=mask_untokenized(reject.reason)) for reject in batch.rejects]
         return replace(batch, texts=texts, metadata=metadata, rejects=rejects, masked=counts)
+
+    @property
+    def revision(self) -> int:
+        """The revision that enters the ids of units. Without masking, no correction changes a row, so it stays 1."""
+        return REVISION if self.replacements else 1
 
     def recipe(self) -> dict[str, str]:
         """Return the replacements as entries of the recipe, the settings that decide what an output's rows are."""
@@ -152,7 +163,7 @@ class Masker:
         reason = f"it holds a private character from U+{_FIRST_STAND_IN:X} on, which masking needs for its markers"
         return batch.reject(dict.fromkeys(sorted(documents), reason))
 
-    def _mask_values(self, column: pa.Array, mask: _MaskText) -> pa.Array:
+    def _mask_column_by_value(self, column: pa.Array, mask: _MaskText) -> pa.Array:
         """Apply `mask` to each whole value that matches a hint."""
         suspects = _matching_indices(column, self._any_hint)
         if not suspects:
@@ -163,7 +174,7 @@ class Masker:
         indices[suspects] = len(column) + np.arange(len(suspects))
         return arrays.take(extended, indices)
 
-    def _mask_lines(self, column: pa.Array, mask: _MaskText) -> pa.Array:
+    def _mask_column_by_line(self, column: pa.Array, mask: _MaskText) -> pa.Array:
         """Apply `mask` to each line that has an anchor and matches a hint."""
         texts = Ragged.of(column)
         line_ends = np.flatnonzero(texts.values == ord("\n")) + 1
@@ -218,8 +229,8 @@ def _mask_inside_json(text: str, mask: _MaskText) -> str:
     r"""Mask each string and number of a JSON text by itself. A text that is not JSON is masked as it is.
 
     Masking the raw JSON would break it: in `"Hi\nann@mail.org"`, the `n` of the escape would be taken for the start of
-    the address. Everything that is not masked stays as it was written. Keys that would become equal are numbered, or a
-    JSON parser would keep only one of them.
+    the address. A number that is masked becomes a string, and everything that is not masked stays as it was written.
+    Keys that would become equal are numbered, or a JSON parser would keep only one of them.
     """
     masked_keys: dict[str, str] = {}
     uses_of_masked_key: Counter[str] = Counter()
@@ -233,7 +244,7 @@ def _mask_inside_json(text: str, mask: _MaskText) -> str:
 
     def mask_literal(match: re.Match[str]) -> str:
         literal = match["literal"]
-        # A card number may have been stored as a float.
+        # A card number may have been stored as a float, whose `.0` would hide it from the pattern.
         value = json.loads(literal, strict=False) if literal.startswith('"') else literal.removesuffix(".0")
         masked = _mask_inside_json(value, mask)  # A string may hold JSON in its turn, as a tool call's arguments do.
         if masked == value:

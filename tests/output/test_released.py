@@ -167,7 +167,7 @@ def test_a_pack_of_the_first_release_is_replaced(released):
     assert len(datasets.load_from_disk("pack")["train"][0]["input_ids"]) > 64
 
 
-@pytest.mark.parametrize("name", ["masked", "purged chat", "pairs", "preferences"])
+@pytest.mark.parametrize("name", ["purged chat", "pairs", "preferences"])
 def test_an_unchanged_output_of_format_2_refreshes_without_new_work(released, name):
     mill = released(name)
     rows = mill.rows()
@@ -175,6 +175,16 @@ def test_an_unchanged_output_of_format_2_refreshes_without_new_work(released, na
     assert (result.status, result.made) == ("unchanged", 0)
     assert mill.rows() == rows
     assert mill.verify().ok
+
+
+def test_a_masked_output_of_format_2_is_made_again_once_without_a_rebuild(released):
+    mill = released("masked")
+    names = [(row["source"], row["row"]) for row in mill.rows()]
+    result = mill.run()
+    assert (result.status, result.reused) == ("published", 0)
+    assert [(row["source"], row["row"]) for row in mill.rows()] == names
+    assert mill.verify().ok
+    assert mill.run().status == "unchanged"
 
 
 @pytest.mark.parametrize("folder", ["pack", "stages", "preference-pack", "nanotron", "selection"])

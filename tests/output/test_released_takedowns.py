@@ -5,6 +5,7 @@ import json
 import pytest
 
 from pipeline.errors import DamagedError
+from pipeline.read import masking
 from tests.output import test_released
 from tests.support import formats
 from tests.support.mill import contents
@@ -12,6 +13,12 @@ from tests.support.takedowns import block, ids_of
 
 WITH_TAKEDOWNS = ["text", "masked", "purged chat"]
 released = test_released.released
+
+
+@pytest.fixture(autouse=True)
+def masking_as_released(monkeypatch):
+    """A correction to masking makes every masked unit again, which would hide the work that takedowns cause."""
+    monkeypatch.setattr(masking, "REVISION", 1)
 
 
 def read_records(path):

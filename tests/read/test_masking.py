@@ -2,15 +2,18 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.errors import RefusedError
+from pipeline.errors import ConfigError, RefusedError
+from pipeline.read import masking
 from pipeline.read.personal import KINDS, anchors, find_personal, pattern_of
-from tests.support import formats
+from tests.support import formats, needs
 from tests.support.mill import contents
 from tests.support.talks import TEMPLATE, shown, talk, write
 
@@ -57,6 +60,84 @@ def test_other_digits_or_accents_hide_nothing(mill):
     mill.write("a.jsonl", list(masked))
     mill.run(corpus__mask=ALL)
     assert mill.texts() == list(masked.values())
+
+
+CODE = [
+    "+@pytest.fixture",
+    '-@app.post("/")',
+    "+@click.group",
+    "q@k.transpose(-2, -1)",
+    "attn@v.to(device)",
+    "x@self.data",
+    "getty@tty1.service",
+    "+3.14159265358",
+    "+3.1612345678",
+    "x = +1.4142135623",
+    "+2147483647",
+    "+2023-01-15 12",
+    "999-999-9999",
+    "Chrome/120.0.0.0 Safari/537.36",
+    "Edg/119.0.45.97",
+    "Version=40.1.2.3",
+    "(X11; rv:109.0.0.0)",
+]
+CONFIRMED = {
+    "+ann@mail.org": "+email@example.com",
+    "ann@mail.de(Ann Lee), bob@mail.xn--p1ai": "email@example.com(Ann Lee), email@example.com",
+    "ann@mail.de.Thanks ann@mail.orgPhone": "email@example.com.Thanks email@example.comPhone",
+    "212\u2011555\u20110187": "+1-202-555-0100",
+    "+44\u201120\u20117946\u20110958": "+1-202-555-0100",
+    "(212)\xa0555\u20130187": "+1-202-555-0100",
+    "+44 (0)20 7946 0958": "+1-202-555-0100",
+    "Registrant Phone: +1.4155552671": "Registrant Phone: +1-202-555-0100",
+    "4111\u20111111\u20111111\u20111111": "0000 0000 0000 0000",
+    "https://who.is/Lookup/93.184.216.34": "https://who.is/Lookup/192.0.2.1",
+    "DIRECT/93.184.216.34": "DIRECT/192.0.2.1",
+}
+
+
+def test_a_candidate_is_replaced_only_if_it_really_is_of_its_kind(mill):
+    mill.write("a.jsonl", [*CODE, *CONFIRMED])
+    mill.run(corpus__mask=ALL)
+    assert mill.texts() == [*CODE, *CONFIRMED.values()]
+
+
+def test_only_a_real_host_of_a_kept_url_is_spared(mill):
+    values = ["tel://+442079460958", "212-555-0187/212-555-0188", "93.184.216.34/24", "//ann@mail.org"]
+    mill.write("a.jsonl", formats.lines({"text": "text", "link": value} for value in values))
+    mill.run(corpus__mask=ALL, corpus__keep_fields=["link"])
+    stored = [row["link"].partition("#masked-id:")[0] for row in mill.rows()]
+    assert stored == ["tel://+1-202-555-0100", "+1-202-555-0100/+1-202-555-0100", "192.0.2.1/24", "//mail.org"]
+
+
+def test_kept_values_that_an_earlier_release_masked_stop_a_selection_until_a_refresh(mill, monkeypatch):
+    records = [{"text": "a", "by": "ann@mail.org", "url": "http://93.184.216.34/"}, {"text": "b", "by": "bob"}]
+    mill.write("a.jsonl", formats.lines(records))
+    mill.keys |= {"corpus__mask": ALL, "corpus__keep_fields": ["by", "url"]}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(masking, "REVISION", 1)
+        earlier.setattr(masking, "mask_kept", lambda value, mask: mask(value))
+        mill.run()
+    (mill.folder / "list").write_text("93.184.216.34")
+    selections = [{"select__where": ["by != ann@mail.org"]}, {"select__blocked_domains": mill.folder / "list"}]
+    for keys in selections:
+        with pytest.raises(ConfigError, match="Refresh the output"):
+            mill.select(**keys)
+    mill.run()
+    assert [[row["row"] for row in mill.removed(**keys)] for keys in selections] == [[0], [0]]
+
+
+def test_a_run_without_masking_does_not_import_the_libraries_that_confirm(mill):
+    needs.costly("start other programs")
+    mill.write("a.jsonl", ["Call +44 20 7946 0958, or write to ann@mail.de."])
+
+    def imported(**keys):
+        command = [sys.executable, "-X", "importtime", "-m", "pipeline", "run", *mill.words(**keys)]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        return set(re.findall(r"\b(phonenumbers|tlds)$", log, re.MULTILINE))
+
+    assert imported() == set()
+    assert imported(corpus__mask="[email,phone]", output__rebuild=True) == {"phonenumbers", "tlds"}
 
 
 @pytest.mark.parametrize("name", KINDS)
