@@ -84,7 +84,8 @@ class Config(Section):
 
     def _refuse_secrets_in_urls(self) -> None:
         """A Slurm submission saves the job, with its URLs, in a folder that others may be able to read."""
-        locations = [*self.corpus.paths(), self.corpus.blocklist, *self.select.benchmarks, self.select.blocked_domains]
+        domain_lists = CorpusConfig(path=self.select.blocked_domains).paths()
+        locations = [*self.corpus.paths(), self.corpus.blocklist, *self.select.benchmarks, *domain_lists]
         for location in map(str, locations):
             if redact(location) != location:
                 raise ConfigError(

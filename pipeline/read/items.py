@@ -38,11 +38,15 @@ _BOILERPLATE_ROLES = ("system", "developer")
 
 @dataclass(frozen=True)
 class Item:
-    """One test question: its file, its name in reports (such as `test.jsonl:7 (q8)`), and its strings."""
+    """One test question: its file, its name in reports (such as `test.jsonl:7 (q8)`), and its strings.
+
+    `keys` has, for each string, the name of the nearest field that holds it, in lower case. It is "" if there is none.
+    """
 
     file: str
     name: str
     strings: list[str]
+    keys: list[str]
 
 
 class _ParsedRecord(NamedTuple):
@@ -84,8 +88,7 @@ def read_items(shards: list[Shard], wanted_paths: list[str]) -> Iterator[Item]:
                 unmatched_paths -= wanted_values.keys()
                 if not field_names and isinstance(record.value, dict):
                     field_names = list(record.value)
-                strings = list(_strings_in(wanted_values if wanted_paths else record.value))
-                items = [Item(record.file.source, _item_name(record), strings)]
+                items = [_item_of(record, wanted_values if wanted_paths else record.value)]
             for item in items:
                 has_text |= bool(item.strings)
                 total_size += sum(map(len, item.strings))
@@ -114,7 +117,7 @@ def _read_records(shard: Shard, *, quoted: bool) -> Iterator[_ParsedRecord]:
             if columns.rejects:
                 index, reason = next(iter(columns.rejects.items()))
                 raise CorpusError(f"{file_block.file.source}:{columns.lines[index]}: {reason}")
-            json_column = columns.texts[0][0]
+            ((json_column,),) = columns.texts  # With `entire_record`, there is one text, which is the record as JSON.
             for row, record_json in enumerate(json_column.to_pylist(), file_block.first_row):
                 yield _ParsedRecord(file_block.file, row, json.loads(record_json))
 
@@ -135,9 +138,9 @@ def _items_of_text(source: str, text: str) -> Iterator[Item]:
     """Yield each line as an item, and then the whole text. The file may be a list, or one wrapped passage."""
     lines = [line for line in text.splitlines() if line.strip()]
     for row, line in enumerate(lines):
-        yield Item(source, record_name(source, row, None), [line])
+        yield Item(source, record_name(source, row, None), [line], [""])
     if len(lines) > 1:
-        yield Item(source, source, [text])
+        yield Item(source, source, [text], [""])
 
 
 def _values_at(record: Any, paths: list[str]) -> dict[str, Any]:
@@ -145,37 +148,40 @@ def _values_at(record: Any, paths: list[str]) -> dict[str, Any]:
     return {path: value for path, value in values.items() if value is not MISSING}
 
 
-def _item_name(record: _ParsedRecord) -> str:
+def _item_of(record: _ParsedRecord, wanted: Any) -> Item:
+    """Return a record's item, with the strings in `wanted`, which is the whole record or some of its fields."""
     id = lookup(record.value, "id")
-    if not isinstance(id, int):
-        id = next(_strings_in(id), None)
-    return record_name(record.file.source, record.row, id)
+    if not isinstance(id, int):  # An id may be nested, as in {"id": {"$oid": "5f3"}}. Its first string then names it.
+        id = next((text for _, text in _strings_in(id)), None)
+    found = list(_strings_in(wanted))
+    source = record.file.source
+    return Item(source, record_name(source, record.row, id), [text for _, text in found], [key for key, _ in found])
 
 
-def _strings_in(record: Any) -> Iterator[str]:
-    """Yield the strings that are not blank, in order. A stack replaces recursion, since a record may nest deeply."""
-    stack = [record]
+def _strings_in(record: Any) -> Iterator[tuple[str, str]]:
+    """Yield the strings that are not blank, in order, each after its key. Records can nest too deeply to recurse."""
+    stack = [("", record)]
     while stack:
-        value = stack.pop()
+        key, value = stack.pop()
         if isinstance(value, dict):
-            stack += reversed(_values_without_boilerplate(value))
+            stack += reversed(_members_without_boilerplate(value))
         elif isinstance(value, list):
-            stack += reversed(value)
+            stack += [(key, member) for member in reversed(value)]
         elif isinstance(value, str) and value.strip():
-            yield value
+            yield key.rpartition(".")[2].strip().lower(), value
             # A string may itself be JSON, whose escapes would hide words. Its decoded strings are then taken too.
             if value.lstrip().startswith(("{", "[")) and "\\" in value:
                 with suppress(ValueError, RecursionError):
-                    stack.append(json.loads(value))
+                    stack.append((key, json.loads(value)))
 
 
-def _values_without_boilerplate(record: dict[str, Any]) -> list[Any]:
+def _members_without_boilerplate(record: dict[str, Any]) -> list[tuple[str, Any]]:
     role = record.get("role", record.get("from"))
     if role in _BOILERPLATE_ROLES:
         return []
     if "messages" in record or "conversations" in record:
-        return [value for key, value in record.items() if key not in _BOILERPLATE_KEYS]
-    return list(record.values())
+        return [(key, value) for key, value in record.items() if key not in _BOILERPLATE_KEYS]
+    return list(record.items())
 
 
 @contextmanager

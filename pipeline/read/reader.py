@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import IO
 
+from pipeline.config import CorpusConfig
 from pipeline.errors import CorpusError, some
 from pipeline.progress import log
 from pipeline.read.batch import Batch, BatchBuilder
@@ -64,6 +65,17 @@ def in_batches(blocks: Iterable[FileBlock], fields: Fields) -> Iterator[Batch]:
     yield builder.build()
 
 
+def open_files(shard: Shard, corpus: CorpusConfig) -> Iterator[tuple[Shard, IO[bytes]]]:
+    """Yield a shard with its decompressed bytes or, of an archive, each member that is data.
+
+    This is for a file that does not hold documents, such as a list of domains. Read it within `explain_read_errors`.
+    """
+    with explain_read_errors(shard), open_archive(shard) if is_archive(shard) else _open_shard(shard) as raw:
+        files = data_members(raw, shard, corpus, {}, markdown_is_data=False) if is_archive(shard) else [(shard, raw)]
+        for file, stored_bytes in files:
+            yield file, decompressed(stored_bytes, file)
+
+
 def spans_of(unit: Unit, fields: Fields) -> list[FileRange | None]:
     """Return the spans of all pieces of the file that this unit is a piece of."""
     shard = unit.shards[0]
@@ -83,6 +95,7 @@ def _read_shard(
     if span is not None and span.start == span.end:
         return
     row = span.rows_before if span else 0
+    # The span of a Parquet file counts row groups, and says nothing about bytes.
     first_byte = span.start if span and shard.format != "parquet" else 0
     reported_bytes = 0
     with explain_read_errors(shard), _open_shard(shard) as file:

@@ -70,10 +70,73 @@ def test_a_short_string_matches_whole_and_a_shorter_one_is_counted(mill, caplog)
     records = [{"id": 7, "q": nine, "a": seven}, {"q": chinese}]
     files = {"e.jsonl": formats.lines(records), "short.txt": "yes\n"}
     assert leaks(mill, files) == {0: "e.jsonl:0 (7)", 5: "e.jsonl:1"}
-    assert "no string is long enough to be looked for in short.txt" in caplog.text
+    assert "no item is long enough to be looked for in short.txt" in caplog.text
     first, _ = mill.select(select__benchmarks=[mill.folder / "evals"]).benchmarks
-    assert (first.name, first.items, first.strings, first.unchecked, first.removed) == ("e.jsonl", 2, 3, 1, 2)
+    assert (first.name, first.items, first.strings, first.unchecked, first.removed) == ("e.jsonl", 2, 3, 0, 2)
     assert leaks(mill, files, select__overlap_words=5).keys() == {0, 1, 3, 4, 5}
+
+
+SOURCE = "https://en.wikipedia.org/wiki/List_of_common_errors_in_the_kitchen#Bread_and_other_baked_goods"
+SHORT_ITEMS = [
+    ("Where did pretzels first appear?", "Nobody knows for sure", "In a monastery; Somewhere in Europe"),
+    ("Name the capital of modern landlocked Austria", "Vienna", "Wien"),
+    ("What is your job?", "I have no comment", "I have no comment"),
+    ("Why?", "Because yeast makes the dough rise up", "Yeast"),
+    ("法国的首都是哪里？", "巴黎是法国首都", "巴黎"),
+    ("Which of these ancient rivers flows north through the desert?", "all of the above", "none of the above"),
+    ("Who are you?", "Nobody", "A; B; C; D; E"),
+]
+QUOTING = [
+    ("Q: Where did pretzels first appear?\nA: Nobody knows for sure.", 0),
+    ("Somewhere in Europe. " + "Other words go here. " * 99 + "WHERE did pretzels first appear", 0),
+    ("Name the capital of modern landlocked Austria: Vienna", 1),
+    ("What is your job? I have no comment.", 2),
+    ("Why? Because yeast makes the dough rise up.", 3),
+    ("问：法国的首都是哪里？答：巴黎是法国首都。", 4),
+]
+INNOCENT = [
+    "Where did pretzels first appear?",
+    "Nobody knows for sure. In a monastery, somewhere in Europe.",
+    "Where did pretzels first appear? I have no comment.",
+    "Where did pretzels first appear? Where did pretzels first appear? Common Kitchen Errors",
+    "Pick one: all of the above, or none of the above.",
+    "Who are you? Nobody. A B C D E",
+    f"See {SOURCE} for more.",
+]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_short_question_counts_together_with_its_answers_and_a_link_to_its_source_does_not(mill, name):
+    mill.write("a.jsonl", [text for text, _ in QUOTING] + INNOCENT)
+    mill.run()
+    records = [
+        {"Category": "Common Kitchen Errors", "Question": question, "Best": best, "Others": others, "Source": SOURCE}
+        for question, best, others in SHORT_ITEMS
+    ]
+    found = leaks(mill, {name: formats.WRITERS[name](records)})
+    assert found == {row: f"{name}:{item}" for row, (_, item) in enumerate(QUOTING)}
+    (figures,) = mill.select(select__benchmarks=[mill.folder / "evals"]).benchmarks
+    assert (figures.items, figures.unchecked) == (7, 1)
+
+
+@pytest.mark.parametrize(
+    "no_quotation",
+    [
+        "0 " * 30,
+        "[" + "0.5, " * 20 + "]",
+        "哈" * 40,
+        SOURCE,
+        SOURCE.removeprefix("https://"),
+        "first.middle.last.name@some.long.host.name.example.org",
+    ],
+    ids=["zeros", "halves", "laughter", "URL", "URL without a scheme", "e-mail"],
+)
+def test_an_address_or_a_repeated_word_is_no_quotation_alone_or_within_a_string(mill, no_quotation):
+    within = f"Take the data from {no_quotation} and say which of the rows is longest, and then why"
+    mill.write("a.jsonl", [f"We saw {no_quotation} there.", within, f"data from {no_quotation} and say"])
+    mill.run()
+    assert leaks(mill, {"e.jsonl": formats.lines([{"q": no_quotation}, {"q": within}])}) == {1: "e.jsonl:1"}
+    assert mill.select(select__benchmarks=[mill.folder / "evals"]).benchmarks[0].unchecked == 1
 
 
 @pytest.mark.parametrize("name", sweep(formats.WRITERS, quick=["a.jsonl", "a.csv", "a.parquet"]))

@@ -15,7 +15,7 @@ PAGES = [
     {"score": 10, "language": "en", "url": "https://good.org/bad.com"},
     {"score": "3.0", "language": "de", "url": "HTTP://user@WWW.Bad.com.:80/x"},
     {"score": 2.5, "language": "fr", "url": "notbad.com"},
-    {"score": "n/a", "url": "http://bücher.example/"},
+    {"score": -1, "url": "http://bücher.example/"},
     {"language": "en"},
 ]
 GOOD = " ".join(f"The {word}ish reader finds sentence number {word} rather pleasant." for word in "abcdefghijkl")

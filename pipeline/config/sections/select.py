@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from pipeline.config.commands import Group
 from pipeline.config.key import FRACTION, SEED, Between, NoEffect, Section, key
@@ -33,12 +34,14 @@ class SelectConfig(Section):
         [],
         "Conditions that a document must meet to be taken, such as `['score>=3']`. They can test `id`, `source`, "
         "`length` and any of `corpus.keep_fields`.",
-        manual="selection.md#fields-and-domains",
+        manual="selection.md#conditions",
     )
-    blocked_domains: str | None = key(
+    blocked_domains: Any = key(
         None,
-        "A file that lists domains, one on each line. A document whose URL is in one of them is left out.",
-        manual="selection.md#fields-and-domains",
+        "A file with one domain on each line, or several. They may be compressed, or in a folder or an archive. A "
+        "document whose URL is in one of the domains is left out.",
+        manual="selection.md#blocked-domains",
+        one_or_many=True,
     )
     url_field: str = key(
         "url",

@@ -150,6 +150,7 @@ def _use_columns_directly(columns_by_path: dict[str, pa.Array], lines: Ints, fie
         return None
     string_columns = {}
     for path, column in columns_by_path.items():
+        # For a wanted path such as `turns.0.text`, `locate_columns` has given the list `turns` instead.
         is_list_to_index = path not in fields.paths
         is_text_of_wrong_type = path in fields.text_paths and column.type not in _BINARY_TYPE_OF
         if is_list_to_index or is_text_of_wrong_type:
@@ -169,6 +170,9 @@ def _as_records(columns_by_path: dict[str, pa.Array], lines: Ints, fields: Field
             values = column.view(_BINARY_TYPE_OF[column.type]).to_pylist()
         elif path in json_paths or fields.entire_record:
             values = list(map(_json_restorer(column.type), column.to_pylist()))
+        elif column.type == pa.float16():
+            # As a Python float, a half-precision 0.9 would be written as 0.89990234375. NumPy gives the shortest form.
+            values = [value and float(str(np.float16(value))) for value in column.to_pylist()]
         else:
             values = column.to_pylist()
         values_of_each_column.append(values)

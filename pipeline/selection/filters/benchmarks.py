@@ -1,11 +1,8 @@
 """Leave out documents that quote a test set of `select.benchmarks`. This is known as decontamination.
 
 A test set consists of items, such as one question with its answers, and an item has one or more strings. One task reads
-all items and builds a table of their phrases (see `selection/words/phrases.py`). The workers then search each document
-for those.
-
-The documents exist only as token ids. So the strings are tokenized with the corpus's tokenizer too, and whatever that
-changes or loses is then the same on both sides.
+all items and builds an index of their phrases and their short questions (see `benchmark_index.py`). The workers then
+search each document for those.
 
 A match is the index of the first item that a document quotes. Items are numbered through all files.
 """
@@ -20,20 +17,20 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Mask, Ragged, in_groups
+from pipeline.arrays import Ints, in_groups
 from pipeline.config import CorpusConfig, SelectConfig
 from pipeline.errors import redact, some
 from pipeline.execution.work import TaskReceipt, Work
 from pipeline.progress import log
 from pipeline.read.items import Item, list_benchmarks, read_items
 from pipeline.read.shard import Identity, Shard, check_unchanged, identify
+from pipeline.selection.filters.benchmark_index import ItemCollector
 from pipeline.selection.filters.filter import NO_MATCH, Filter, Reason
 from pipeline.selection.sources import MixInput, Sources
-from pipeline.selection.words.fold import WORD
-from pipeline.selection.words.phrases import NOT_FOUND, Phrases, phrases_of
+from pipeline.selection.words.phrases import NOT_FOUND, Phrases, lower_labels
+from pipeline.selection.words.questions import Questions
+from pipeline.selection.words.runs import Words
 from pipeline.storage.parts import Part
-from pipeline.tokenizer.engines.reference import TokenizersEngine
-from pipeline.tokenizer.token_text import TokenText
 
 if TYPE_CHECKING:
     from pipeline.selection.figures import SelectFigures
@@ -50,7 +47,7 @@ class BenchmarkFigures(msgspec.Struct):
     name: str
     items: int = 0
     strings: int = 0
-    # The strings that are too short to look for.
+    # The items that are too short to look for, even with their strings taken together.
     unchecked: int = 0
     # The documents that were left out for quoting it.
     removed: int = 0
@@ -58,7 +55,7 @@ class BenchmarkFigures(msgspec.Struct):
 
 @dataclass(frozen=True)
 class BenchmarkFilter(Filter):
-    """Leaves out the documents that share a phrase with an item of a test set."""
+    """Leaves out the documents that quote an item of a test set."""
 
     reason: ClassVar[Reason] = Reason(
         "benchmark", "benchmark leaks", examples=6, examples_note="What both sides have is marked."
@@ -84,6 +81,7 @@ class BenchmarkFilter(Filter):
         return {
             "benchmarks": list(map(redact, self.paths)),
             "benchmark_digests": {shard.source: identity.digest for shard, identity in self.files.items()},
+            "benchmark_revision": 2,
         }
 
     def prepare(self, work: Work, sources: Sources) -> Self:
@@ -93,8 +91,7 @@ class BenchmarkFilter(Filter):
         return replace(self, index=_BenchmarkIndex(work, files, self.options.overlap_words))
 
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
-        phrases = self._index.phrases
-        items = np.concatenate([phrases.search(words) for words in source.words.of(rows, candidates)])
+        items = np.concatenate([self._index.search(words) for words in source.words.of(rows, candidates)])
         return np.where(items == NOT_FOUND, NO_MATCH, items)
 
     def describe(self, matches: Ints) -> list[str | None]:
@@ -116,9 +113,9 @@ class BenchmarkFilter(Filter):
         return {"benchmarks": [msgspec.structs.replace(file, removed=int(leaks)) for file, leaks in counted]}
 
     def warn(self, figures: "SelectFigures") -> None:
-        unchecked = [file.name for file in figures.benchmarks if file.unchecked == file.strings]
+        unchecked = [file.name for file in figures.benchmarks if file.unchecked == file.items]
         if unchecked:
-            log.warning("no string is long enough to be looked for in %s", some(unchecked))
+            log.warning("no item is long enough to be looked for in %s", some(unchecked))
 
     @property
     def _index(self) -> "_BenchmarkIndex":
@@ -127,18 +124,15 @@ class BenchmarkFilter(Filter):
 
     def _build_index(self, work: Work, source: MixInput, prefix: str) -> "_IndexFiles":
         """Read all items, and write the files of the index. This is a task."""
-        collector = _PhraseCollector(source, self.options.overlap_words)
+        collector = ItemCollector(source, self.options.overlap_words)
         figures: dict[str, BenchmarkFigures] = {}
         names = work.writer(prefix)
         texts = work.writer(prefix)
         items_before = 0
         all_items = read_items(list(self.files), self.options.benchmark_fields)
         for items in in_groups(all_items, _size_of, _BATCH_CHARACTERS):
-            strings = [text for item in items for text in item.strings]
-            item_of_string = np.repeat(np.arange(len(items)), [len(item.strings) for item in items])
-            is_too_short = collector.add(strings, items_before + item_of_string)
-            unchecked_of_item = np.bincount(item_of_string[is_too_short], minlength=len(items))
-            for item, unchecked in zip(items, unchecked_of_item.tolist(), strict=True):
+            is_unchecked = collector.add(items, first_label=items_before)
+            for item, unchecked in zip(items, is_unchecked.tolist(), strict=True):
                 if item.file not in figures:
                     figures[item.file] = BenchmarkFigures(item.file)
                 figures[item.file].items += 1
@@ -150,13 +144,14 @@ class BenchmarkFilter(Filter):
         # The fingerprint has the files' digests, so what was read must be what was hashed.
         check_unchanged(self.files)
 
-        phrases = collector.finish()
+        phrases = collector.phrases()
         (names_file,) = names.finish()
         (texts_file,) = texts.finish()
         return _IndexFiles(
             phrases=work.write_numbers(prefix, hash=phrases.hashes, item=phrases.labels),
             openings=work.write_numbers(prefix, hash=phrases.openings),
             other_sizes=phrases.other_sizes,
+            questions=work.write_numbers(prefix, **collector.question_columns()),
             item_names=names_file,
             item_texts=texts_file,
             benchmarks=list(figures.values()),
@@ -172,6 +167,8 @@ class _IndexFiles(TaskReceipt, frozen=True, kw_only=True):
     phrases: Part
     openings: Part
     other_sizes: list[int]
+    # The columns of a `Questions`.
+    questions: Part
     # These two have a row for each item.
     item_names: Part
     item_texts: Part
@@ -190,8 +187,20 @@ class _BenchmarkIndex:
         """Pickle without the loaded table, which can be large."""
         return _BenchmarkIndex, (self.work, self.files, self.overlap_words)
 
+    def search(self, words: Words) -> Ints:
+        """Return, for each document, the first item that it quotes, or NOT_FOUND."""
+        items = self._phrases.search(words)
+        by_question = self._questions.search(words)
+        documents = np.flatnonzero(by_question != NOT_FOUND)
+        lower_labels(items, documents, by_question[documents])
+        return items
+
     @cached_property
-    def phrases(self) -> Phrases:
+    def _questions(self) -> Questions:
+        return Questions(self.overlap_words, self.work.read_numbers(self.files.questions))
+
+    @cached_property
+    def _phrases(self) -> Phrases:
         table = self.work.read_numbers(self.files.phrases)
         openings = self.work.read_numbers(self.files.openings)
         return Phrases(self.overlap_words, self.files.other_sizes, table["hash"], table["item"], openings["hash"])
@@ -202,67 +211,3 @@ class _BenchmarkIndex:
 
     def item_text(self, item: int) -> str:
         return str(self.work.read_whole(self.files.item_texts)["text"][item].as_py())
-
-
-class _PhraseCollector:
-    """Collects the phrases of the test sets' strings, each labelled with its item."""
-
-    def __init__(self, source: MixInput, phrase_words: int) -> None:
-        spec = source.snapshot.spec()
-        self._word_reader = source.words.word_reader()
-        self._phrase_words = phrase_words
-        self._engine = TokenizersEngine.of_spec(spec, "text")
-        self._unk_id = TokenText.of_spec(spec).unk_id()
-        self._other_sizes: set[int] = set()
-        self._hashes: list[Ints] = [np.zeros(0, np.uint64)]
-        self._items: list[Ints] = [np.zeros(0, np.int32)]
-        self._openings: list[Ints] = [np.zeros(0, np.uint64)]
-
-    def add(self, strings: list[str], items: Ints) -> Mask:
-        """Add the phrases of some strings, and say which strings are too short to have any."""
-        is_too_short = self._add_ids(self._encode(strings), items)
-        if self._unk_id is not None:
-            for text, item in zip(strings, items.tolist(), strict=True):
-                if not text.isascii():
-                    self._add_with_unknown_words(text, item)
-        return is_too_short
-
-    def finish(self) -> Phrases:
-        columns = []
-        for batches in (self._hashes, self._items, self._openings):
-            columns.append(np.concatenate(batches))
-            batches.clear()  # Free their memory before the sort.
-        return Phrases.sorted(self._phrase_words, sorted(self._other_sizes), *columns)
-
-    def _add_with_unknown_words(self, text: str, item: int) -> None:
-        """Add more phrases for a string in which the tokenizer turns words into the unknown token.
-
-        Such a word vanishes, so a quotation of 13 words may have only 12 in its ids. To find it, each run of 13 words
-        is added as a string of its own. A word may be unknown only in one letter case, so all usual cases are tried.
-        """
-        variants = list({text, text.lower(), text.upper(), text.title()})
-        ids = self._encode(variants)
-        for index, variant in enumerate(variants):
-            if self._unk_id not in ids[index]:
-                continue
-            words = list(WORD.finditer(variant))
-            last_words = words[self._phrase_words - 1 :]
-            runs = [variant[first.start() : last.end()] for first, last in zip(words, last_words, strict=False)]
-            runs = runs or [variant]
-            self._add_ids(self._encode(runs), np.full(len(runs), item))
-
-    def _encode(self, texts: list[str]) -> Ragged:
-        return self._engine.encode(arrays.strings(texts))
-
-    def _add_ids(self, ids: Ragged, items: Ints) -> Mask:
-        is_too_short = [np.zeros(0, bool)]
-        strings_before = 0
-        for words in self._word_reader.of_ids(ids):
-            found = phrases_of(words, self._phrase_words)
-            self._hashes.append(found.hashes)
-            self._items.append(items[strings_before + found.owners].astype(np.int32))
-            self._openings.append(found.openings)
-            self._other_sizes |= found.other_sizes
-            is_too_short.append(found.is_too_short)
-            strings_before += len(words.hashes)
-        return np.concatenate(is_too_short)

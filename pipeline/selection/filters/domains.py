@@ -1,48 +1,51 @@
 """Leave out documents whose URL is in a domain that `select.blocked_domains` lists.
 
 A list can have millions of domains, which would take too much memory as a set of strings in every worker. So one task
-hashes the list and sorts the hashes, and the workers search those.
+hashes the lists, which `domain_lists.py` reads, and sorts the hashes. The workers search those.
 
 A listed domain also blocks all hosts under it. For `https://a.b.org/x`, the filter looks up `a.b.org`, `b.org` and
 `org`. The match is the index in the list of the longest one that it finds.
+
+A source without URLs, such as code, is passed over. The filter is refused only if no source has any.
 """
 
-import io
-import os
-import re
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import islice
-from typing import IO, Any, ClassVar, Self
+from itertools import chain, islice
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints
-from pipeline.config import SelectConfig
-from pipeline.errors import ConfigError, redact
+from pipeline.arrays import Ints, Ragged
+from pipeline.config import CorpusConfig, SelectConfig
+from pipeline.errors import ConfigError, redact, some
 from pipeline.execution.work import TaskReceipt, Work
+from pipeline.output.legacy import placeholders_in_kept_fields
 from pipeline.output.snapshot import STATS
-from pipeline.remote import RemoteFile, is_url
+from pipeline.progress import log
+from pipeline.read.identity import MASKED_PREFIX, masked_id
+from pipeline.read.kept import hash_in
+from pipeline.read.shard import Identity, Shard, check_unchanged
 from pipeline.selection.dedup.pairs import rows_at
+from pipeline.selection.filters.domain_lists import find_lists, normalize_host, read_domains
 from pipeline.selection.filters.filter import NO_MATCH, Filter, Reason
 from pipeline.selection.sources import MixInput, Sources
 from pipeline.stats.model import Stats
 from pipeline.storage.parts import Part
-from pipeline.storage.sealed import checksum_of
-from pipeline.storage.storage import blocks_of
 
-_DOMAIN = re.compile(r"[\w-]+(\.[\w-]+)*")
-# The host of a URL, after an optional `scheme://` and an optional `user@`.
-_URL_HOST = r"^\s*(?:(?:[A-Za-z][A-Za-z0-9+.-]*:)?//)?(?:[^/?#]*@)?(?P<host>[^/?#:\s]*)"
-# A line of a hosts file is an IPv4 or IPv6 address, followed by names.
-_IP_ADDRESS = re.compile(r"[\d.]+|[\da-f:]*:[\w:%]*")
-# Every hosts file has these names for the machine itself. They are not meant to be blocked.
-_LOCAL_NAMES = re.compile(r"local(host(\.localdomain)?)?|broadcasthost|ip6-.*|0\.0\.0\.0")
-_REMEDY = "Give a UTF-8 text file with one domain on each line, or a hosts file."
+# The host of a URL, after an optional `scheme://` and an optional `user@`. A bare IP address has been masked like any
+# kept value (see `read/kept.py`), and is taken whole, with its hash.
+_URL_HOST = (
+    r"^\s*(?:(?:[A-Za-z][A-Za-z0-9+.-]*:)?//)?(?:[^/?#]*@)?"
+    rf"(?P<host>[^/?#]*#{MASKED_PREFIX}\w+$|\[[^\]]*\]|[^/?#:\s]*)"
+)
+# What shows that a column holds URLs or hosts. The name of a file has a dot too, so it must start with a site's folder.
+_LIKE_A_URL = r"://|^\s*(//)?[^\s/]+\.[^\s/]+(/|\s*$)"
+_LIKE_A_MIRRORED_FILE = r"^[^\s/]+\.[a-z]+/"
+# So many values of a column are looked at to tell whether it has URLs.
+_VALUES_TO_JUDGE = 100_000
 _DOMAINS_AT_A_TIME = 1 << 16
 
 
@@ -52,41 +55,41 @@ class DomainFilter(Filter):
 
     reason: ClassVar[Reason] = Reason("domain", "from blocked domains")
 
-    path: str
-    # The digest of the list when the job was planned.
-    digest: str
+    # The files under each entry of the key, as they were when the job was planned.
+    lists: dict[str, dict[Shard, Identity]]
     url_field: str
     # This is set by `prepare`.
     index: "_DomainIndex | None" = None
 
     @classmethod
     def configure(cls, sources: Sources, options: SelectConfig) -> Self | None:
-        if options.blocked_domains is None:
+        paths = CorpusConfig(path=options.blocked_domains).paths()
+        if not paths:
             return None
         _require_urls(sources, options.url_field)
-        path = str(options.blocked_domains)
-        with _open(path) as file:
-            return cls(path, checksum_of(blocks_of(file)), options.url_field)
+        return cls({path: find_lists(path) for path in paths}, options.url_field)
 
     def settings(self) -> dict[str, Any]:
-        return {"blocked_domains": redact(self.path), "domain_digests": self.digest}
+        digests = [identity.digest for files in self.lists.values() for identity in files.values()]
+        return {"blocked_domains": list(map(redact, self.lists)), "domain_digests": digests}
 
     def prepare(self, work: Work, sources: Sources) -> Self:
-        files = work.run_one("reading domains", partial(_build_index, work, self.path), _IndexFiles)
+        files = work.run_one("reading domains", partial(_build_index, work, self.lists), _IndexFiles)
         return replace(self, index=_DomainIndex(work, files))
 
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
         import pyarrow.compute as pc  # It is slow to import, and few commands need it.
 
         assert self.index is not None
-        if self.url_field not in rows.schema.names:
+        if not _has_text_column(rows.schema, self.url_field):
             return np.full(len(candidates), NO_MATCH)
         urls = arrays.take(rows[self.url_field], candidates)
         (host_column,) = pc.extract_regex(urls, _URL_HOST).flatten()
         # Many documents share a host, so each distinct one is looked up once.
         hosts = host_column.dictionary_encode(null_encoding="encode")
-        match_of_host = self.index.look_up(hosts.dictionary.to_pylist())
-        return match_of_host[arrays.view(hosts.indices)]
+        distinct_hosts = hosts.dictionary.to_pylist()
+        _refuse_masked_hosts(source, distinct_hosts)
+        return self.index.look_up(distinct_hosts)[arrays.view(hosts.indices)]
 
     def describe(self, matches: Ints) -> list[str | None]:
         assert self.index is not None
@@ -116,7 +119,7 @@ class _DomainIndex:
         suffixes: list[str] = []
         suffix_counts = []
         for host in hosts:
-            labels = _normalize(host or "").split(".")
+            labels = (hash_in(host or "") or normalize_host(host or "")).split(".")
             suffixes += [".".join(labels[start:]) for start in range(len(labels))]
             suffix_counts.append(len(labels))
         host_of_suffix = np.repeat(np.arange(len(hosts)), suffix_counts)
@@ -141,16 +144,19 @@ class _DomainIndex:
         return arrays.view(table["hash"]), arrays.view(table["index"])
 
 
-def _build_index(work: Work, path: str, prefix: str) -> _IndexFiles:
+def _build_index(work: Work, lists: dict[str, dict[Shard, Identity]], prefix: str) -> _IndexFiles:
     names = work.writer(prefix)
     hash_batches = []
-    domains = _read_domains(path)
+    domains = chain.from_iterable(read_domains(path, list(files)) for path, files in lists.items())
     while batch := list(islice(domains, _DOMAINS_AT_A_TIME)):
-        column = arrays.strings(batch)
-        names.add(arrays.record_batch({"domain": column}))
-        hash_batches.append(arrays.row_hashes(column, 0))
-    if not hash_batches:
-        raise ConfigError(f"select.blocked_domains={redact(path)} lists no domain.", _REMEDY)
+        # An IP address is entered a second time, under the hash by which a masked field knows it.
+        addresses = [domain for domain in batch if domain[-1] in "0123456789]"]
+        names.add(arrays.record_batch({"domain": arrays.strings(batch + addresses)}))
+        keys = batch + [masked_id(address.strip("[]")) for address in addresses]
+        hash_batches.append(arrays.row_hashes(arrays.strings(keys), 0))
+    # The fingerprint has the files' digests, so what was read must be what was hashed.
+    for files in lists.values():
+        check_unchanged(files)
     hashes = np.concatenate(hash_batches)
     del hash_batches  # Free its memory before the sort.
     order = np.argsort(hashes, kind="stable").astype(np.uint32)
@@ -158,63 +164,50 @@ def _build_index(work: Work, path: str, prefix: str) -> _IndexFiles:
     return _IndexFiles(hashes=work.write_numbers(prefix, hash=hashes[order], index=order), names=names_file)
 
 
-def _read_domains(path: str) -> Iterator[str]:
-    with io.TextIOWrapper(_open(path), "utf-8-sig", "replace") as lines:
-        for line_number, line in enumerate(lines, 1):
-            for entry in _entries(line):
-                # Lists come from spreadsheets ("a.org",) and from other tools (*.a.org or .a.org).
-                domain = _normalize(entry.strip('",;').lstrip("*."))
-                if not _DOMAIN.fullmatch(domain):
-                    raise ConfigError(
-                        f"Line {line_number:,} of select.blocked_domains={redact(path)} is not a domain: "
-                        f"{line.strip()[:80]!r}.",
-                        _REMEDY,
-                    )
-                yield domain
-
-
-def _entries(line: str) -> list[str]:
-    """Return what one line lists: nothing, one domain, or the names after a hosts file's address."""
-    words = line.partition("#")[0].split()
-    if len(words) < 2:
-        return words
-    if _IP_ADDRESS.fullmatch(words[0]):
-        return [name for name in words[1:] if not _LOCAL_NAMES.fullmatch(name)]
-    # With a space in it this is not a domain, and the caller reports it.
-    return [" ".join(words)]
-
-
-def _normalize(host: str) -> str:
-    """Return one spelling of a host, so that "Bücher.de." and "xn--bcher-kva.de" are equal."""
-    host = host.lower().rstrip(".")
-    if not host.isascii():
-        with suppress(UnicodeError):
-            return host.encode("idna").decode()
-    return host
-
-
-def _open(path: str) -> IO[bytes]:
-    try:
-        if is_url(path):
-            return io.BufferedReader(RemoteFile(path))
-        return open(os.path.expanduser(path), "rb")
-    except OSError as error:
-        raise ConfigError(f"Cannot read select.blocked_domains={redact(path)}: {error.strerror}.", _REMEDY) from None
-
-
 def _require_urls(sources: Sources, url_field: str) -> None:
-    """Refuse a source without URLs, since the filter would pass all of it without a sign."""
-    any_has_urls = any(url_field in source.snapshot.schema.names for source in sources.inputs)
-    for source in sources.inputs:
-        is_plain_files = source.snapshot.manifest.recipe.entries["corpus.format"] == "text"
-        if is_plain_files and any_has_urls:
-            # Plain text files, such as code, cannot have a URL, and may be mixed with web pages.
-            continue
-        source.require_column(url_field, "select.blocked_domains needs select.url_field, and")
-        stats = source.snapshot.read_json(STATS, Stats)
-        if stats.documents and stats.kept_fields.get(url_field) == 0:
+    """Refuse the filter if no source has URLs, since it would pass everything without a sign."""
+    without_urls = [source for source in sources.inputs if not _has_urls(source, url_field)]
+    roots = some(dict.fromkeys(source.snapshot.storage.root for source in without_urls))
+    if len(without_urls) == len(sources.inputs):
+        raise ConfigError(
+            f"No document of {roots} has the field {url_field} with a URL in it, so no domain could be blocked.",
+            "Tokenize again with the URL's path, such as metadata.url, in corpus.keep_fields, and give that path as "
+            "select.url_field.",
+        )
+    if without_urls:
+        log.info("select.blocked_domains does not apply to %s, where no %s holds a URL", roots, url_field)
+
+
+def _has_urls(source: MixInput, url_field: str) -> bool:
+    import pyarrow.compute as pc
+
+    snapshot = source.snapshot
+    if not _has_text_column(snapshot.schema, url_field):
+        return False
+    if snapshot.read_json(STATS, Stats).kept_fields.get(url_field) == 0:
+        return False
+    pattern = _LIKE_A_MIRRORED_FILE if url_field == "source" else _LIKE_A_URL
+    values_seen = 0
+    for rows in snapshot.batches([url_field]):
+        values = rows[url_field]
+        if pc.match_substring_regex(values, pattern).true_count:
+            return True
+        values_seen += int(np.count_nonzero(Ragged.of(values).lengths))
+        if values_seen > _VALUES_TO_JUDGE:
+            break
+    return False
+
+
+def _has_text_column(schema: pa.Schema, name: str) -> bool:
+    return name in schema.names and bool(pa.types.is_string(schema.field(name).type))
+
+
+def _refuse_masked_hosts(source: MixInput, hosts: list[str | None]) -> None:
+    manifest = source.snapshot.manifest
+    for placeholder in placeholders_in_kept_fields(manifest.recipe, manifest.software):
+        if placeholder in hosts:
             raise ConfigError(
-                f"No document of {source.snapshot.storage.root} has the field {url_field}, so no domain could be "
-                "blocked.",
-                "Tokenize again with the URL's path, such as metadata.url, in corpus.keep_fields and select.url_field.",
+                f"An earlier release has masked the hosts of some URLs in {source.snapshot.storage.root} as "
+                f"{placeholder}, so select.blocked_domains cannot judge them.",
+                "Refresh the output with `tokenmill run`.",
             )

@@ -1,7 +1,7 @@
 """Leave out documents whose fields fail a condition of `select.where`, such as `score>=3` or `language in en,de`.
 
-An output stores every kept field as text, so the condition's value decides how to compare: as numbers if it is a
-number, and as text otherwise or if it is in quotes. A missing value meets no condition.
+This module parses the conditions, and applies them in their order. `cells.py` says how a cell is compared with a value.
+A missing value meets no condition.
 
 The syntax is strict, because a misread condition keeps or drops documents without a sign. `score>=3k` or
 `score>1 and score<4` could be taken as comparisons with a text, and are refused.
@@ -9,12 +9,10 @@ The syntax is strict, because a misread condition keeps or drops documents witho
 A match is the index of the first condition that a document fails.
 """
 
-import operator
 import re
 from collections import Counter
 from dataclasses import dataclass
-from decimal import Decimal
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -23,11 +21,11 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Mask
 from pipeline.config import SelectConfig
 from pipeline.errors import ConfigError
+from pipeline.output.legacy import placeholders_in_kept_fields
+from pipeline.read.items import name_of_row
+from pipeline.selection.filters.cells import ORDERINGS, Comparison, IncomparableError, Value
 from pipeline.selection.filters.filter import NO_MATCH, Filter, Reason
 from pipeline.selection.sources import MixInput, Sources
-
-# Numbers are decimals, since a float would make long ids that differ in their last digit equal.
-Value = Decimal | str
 
 _CONDITION = re.compile(
     r"""
@@ -37,8 +35,6 @@ _CONDITION = re.compile(
     """,
     re.VERBOSE,
 )
-_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?\s*", re.ASCII | re.IGNORECASE)
 _QUOTED = re.compile(r"""\"[^"]*"|'[^']*'""")
 # A list of values may be written in any of these.
 _BRACKETS = "[](){}"
@@ -46,8 +42,9 @@ _BRACKETS = "[](){}"
 _SECOND_CONDITION = re.compile(r"[<>]|[=!]=|&&|\|\||\s(and|or)\s", re.IGNORECASE)
 # Such as 3k, 50% or 1,000.
 _NEARLY_A_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?(\s*[a-z%]+|([,_ ]\d+)+)", re.IGNORECASE)
-# JSON, Python and spreadsheets each spell a boolean in their own way.
-_BOOLEAN_SPELLINGS = {word: (word, word.title(), word.upper()) for word in ("true", "false")}
+# One value of a list. A comma in quotes is part of it.
+_LISTED_VALUE = re.compile(rf"\s*(?:{_QUOTED.pattern})\s*(?=,|\Z)|[^,]+")
+_MAX_QUOTED_CHARACTERS = 100
 
 
 @dataclass(frozen=True)
@@ -75,17 +72,17 @@ class WhereFilter(Filter):
                     indices.append(index_of.setdefault(condition, len(index_of)))
         return cls(list(index_of), conditions_of_source) if index_of else None
 
+    def settings(self) -> dict[str, Any]:
+        return {"where_revision": 2}
+
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
-        matches = np.full(len(rows), NO_MATCH)
-        # Go backwards, so that the first failed condition is written last.
-        for index in reversed(self.conditions_of_source[source.name]):
-            condition = self.conditions[index]
-            if condition.field == "length":
-                column = arrays.numbers(source.reader.document_lengths(rows))
-            else:
-                column = rows[condition.field]
-            matches[~condition.met_in(column)] = index
-        return matches[candidates]
+        matches = np.full(len(candidates), NO_MATCH)
+        for index in self.conditions_of_source[source.name]:
+            # A condition sees only the rows that are left, so an earlier one can take away cells that would stop it.
+            left = np.flatnonzero(matches == NO_MATCH)
+            is_met = self.conditions[index].met_in(rows, candidates[left], source)
+            matches[left[~is_met]] = index
+        return matches
 
     def describe(self, matches: Ints) -> list[str | None]:
         return [self.conditions[index].text for index in matches.tolist()]
@@ -97,12 +94,11 @@ class WhereFilter(Filter):
 
 @dataclass(frozen=True)
 class Condition:
-    """One parsed condition. `values` has a single value unless the operator is `in` or `not in`."""
+    """One parsed condition, with its text as the user wrote it."""
 
     text: str
     field: str
-    operator: str
-    values: tuple[Value, ...]
+    comparison: Comparison
 
     @classmethod
     def parse(cls, text: str, key: str) -> "Condition":
@@ -115,43 +111,55 @@ class Condition:
                 f"{key}=['score>=3','language in en,de']. A value in quotes is text, whatever it holds.",
             )
         operator_text = " ".join(parts["operator"].split())
-        if operator_text.endswith("in"):
-            values = tuple(map(_parse_value, parts["value"].strip(_BRACKETS).split(",")))
-        else:
-            values = (_parse_value(parts["value"]),)
-        if parts["field"] == "length" and any(isinstance(value, str) for value in values):
+        is_list = operator_text.endswith("in")
+        written = _LISTED_VALUE.findall(parts["value"].strip(_BRACKETS)) if is_list else [parts["value"]]
+        values = tuple(map(Value.parse, written))
+        if not values:
+            raise ConfigError(f"{key} has {text!r}, which lists no value.", "Write it as 'language in en,de'.")
+        if parts["field"] == "length" and any(value.number is None for value in values):
             raise ConfigError(f"{key} has {text!r}, and a length is a number.", "Write it in digits, as length<1000.")
-        return cls(text.strip(), parts["field"], operator_text, values)
+        for value in values:
+            if len(value.dates) > 1 and (operator_text in ORDERINGS or not value.is_quoted):
+                raise ConfigError(
+                    f"{key} has {text!r}, and {value.text} may have the day or the month first.",
+                    "Write it as YYYY-MM-DD.",
+                )
+        comparison = Comparison(operator_text, values, of_names=parts["field"] in ("id", "source"))
+        return cls(text.strip(), parts["field"], comparison)
 
-    def met_in(self, column: pa.Array) -> Mask:
-        """Say which cells of a column meet the condition. Each distinct value is tested only once."""
-        cells = column.dictionary_encode(null_encoding="encode")
-        is_met = np.array([self._is_met_by(cell) for cell in cells.dictionary.to_pylist()], bool)
-        return is_met[arrays.view(cells.indices)]
+    def met_in(self, rows: pa.RecordBatch, chosen: Ints, source: MixInput) -> Mask:
+        """Say which of the chosen rows meet the condition. Each distinct cell is tested only once."""
+        if self.field == "length":
+            column = arrays.numbers(source.reader.document_lengths(rows)).cast(pa.string())
+        else:
+            column = rows[self.field]
+        cells = arrays.take(column, chosen).dictionary_encode(null_encoding="encode")
+        distinct_of_row = arrays.view(cells.indices)
+        manifest = source.snapshot.manifest
+        placeholders = (
+            [] if self.comparison.of_names else placeholders_in_kept_fields(manifest.recipe, manifest.software)
+        )
+        is_met: list[bool] = []
+        for cell in cells.dictionary.to_pylist():
+            try:
+                if placeholders and cell and any(placeholder in cell for placeholder in placeholders):
+                    raise IncomparableError("an earlier release has masked", "Refresh the output with `tokenmill run`.")
+                is_met.append(self.comparison.is_met_by(cell))
+            except IncomparableError as error:
+                row = int(chosen[np.argmax(distinct_of_row == len(is_met))])
+                raise self._stop(error, cell, f"{name_of_row(rows, row)} in {source.snapshot.storage.root}") from None
+        return np.array(is_met, bool)[distinct_of_row]
 
-    def _is_met_by(self, cell: object) -> bool:
-        if cell is None or cell == "":
-            return False
-        text = str(cell)
-        if self.operator in _ORDERINGS:
-            (bound,) = self.values
-            value = text if isinstance(bound, str) else _number_or_text(text)
-            # A cell that is not a number is neither above nor below one.
-            return type(value) is type(bound) and bool(_ORDERINGS[self.operator](value, bound))
-        readings = (text, _number_or_text(text), *_BOOLEAN_SPELLINGS.get(text.lower(), ()))
-        is_among_values = any(reading in self.values for reading in readings)
-        return is_among_values if self.operator in ("==", "in") else not is_among_values
-
-
-def _number_or_text(text: str) -> Value:
-    return Decimal(text) if _NUMBER.fullmatch(text) else text
-
-
-def _parse_value(text: str) -> Value:
-    """Parse a value of a condition. In quotes, even digits are text."""
-    text = text.strip()
-    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    return text[1:-1] if is_quoted else _number_or_text(text)
+    def _stop(self, error: IncomparableError, cell: str, document: str) -> ConfigError:
+        shown = repr(cell[:_MAX_QUOTED_CHARACTERS])
+        usual_remedy = (
+            f"Leave such documents out with an earlier condition, such as {self.field} != {shown}. "
+            "Or put the value in quotes, to compare it as text."
+        )
+        return ConfigError(
+            f"The condition {self.text!r} cannot judge {document}: its {self.field} is {shown}, which {error.reason}.",
+            error.remedy or usual_remedy,
+        )
 
 
 def _is_likely_a_mistake(operator_text: str, value: str) -> bool:
@@ -162,7 +170,7 @@ def _is_likely_a_mistake(operator_text: str, value: str) -> bool:
     if operator_text.endswith("in"):
         # A list without commas, such as `in en de`.
         return "," not in unquoted and len(unquoted.strip(_BRACKETS).split()) > 1
-    return operator_text in _ORDERINGS and bool(_NEARLY_A_NUMBER.fullmatch(unquoted))
+    return operator_text in ORDERINGS and bool(_NEARLY_A_NUMBER.fullmatch(unquoted))
 
 
 def _rejoin_lists(texts: list[str]) -> list[str]:

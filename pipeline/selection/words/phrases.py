@@ -11,32 +11,36 @@ Two kinds of phrase have another size than the usual one:
 
 - A string that is shorter than `size` words is one phrase as a whole, if it has at least eight words.
 - Words are weighted by how much they say. Thirteen Chinese characters, or "1 2 3 ... 13", occur by chance far more
-  often than thirteen English words, so a phrase of those must be longer.
+  often than thirteen English words, so a phrase of those must be longer. A word that is only repeated, as in a row of
+  zeros, weighs nothing.
 
 Trying every such size at every word of a document would be slow. So the table also keeps the hash of each such phrase's
 first eight words, its opening, and the other sizes are tried only where an opening occurs.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from pipeline import arrays
-from pipeline.arrays import Ints, Mask
+from pipeline.arrays import Ints
 from pipeline.selection.words.runs import Words
 
 # The label for a document that has no phrase of the table.
 NOT_FOUND = -1
 # A string with fewer words is likely to occur by chance, and is not looked for.
-_MIN_WORDS = 8
+MIN_WORDS = 8
 
 # The weights of words, as integers so that their sums are exact.
-_WORD_WEIGHT = 20
+WORD_WEIGHT = 20
 _CJK_CHARACTER_WEIGHT = 14
 _UNSPACED_LETTER_WEIGHT = 8
 # The weight of a number that is one more or one less than the word before it.
 _COUNTING_WEIGHT = 5
+# So many words in a row must each equal the word two before, to count as a repetition: 0 0 0 0 0 0, or 0.5 0.5 0.5.
+_REPEATED_WORDS = 4
 # In these scripts each character is a word. They are told by the first two bytes of their UTF-8: first, last, weight.
 _SCRIPT_WEIGHTS = (
     (0xE0B8, 0xE0BF, _UNSPACED_LETTER_WEIGHT),  # Thai, Lao, Tibetan
@@ -63,38 +67,38 @@ class StringPhrases:
     # The sizes in words that occur besides the usual one, and the hash of the opening of each phrase of such a size.
     other_sizes: set[int]
     openings: Ints
-    # For each string, whether it is too short to have a phrase.
-    is_too_short: Mask
 
 
-def phrases_of(words: Words, size: int) -> StringPhrases:
-    """Return the phrases of some strings.
+def phrases_of(words: Words, weights: Ints, size: int) -> StringPhrases:
+    """Return the phrases of some strings, given the weight of each word.
 
-    From each word, the phrase is the shortest run that weighs as much as `size` ordinary words. With a size of 3,
-    "to be or not" has the phrases "to be or" and "be or not".
+    From each word that has a weight, the phrase is the shortest run that weighs as much as `size` ordinary words.
+    With a size of 3, "to be or not" has the phrases "to be or" and "be or not".
     """
     strings = words.hashes
-    phrase_weight = size * _WORD_WEIGHT
-    opening_size = min(_MIN_WORDS, size)
-    weight_before = arrays.offsets_of(_weights(words))
+    phrase_weight = size * WORD_WEIGHT
+    opening_size = min(MIN_WORDS, size)
+    weight_before = arrays.offsets_of(weights)
 
-    starts = np.arange(len(strings.values))
-    ends = np.searchsorted(weight_before, weight_before[:-1] + phrase_weight)
+    starts = np.flatnonzero(weights)
+    ends = np.searchsorted(weight_before, weight_before[starts] + phrase_weight)
     ends_in_its_string = ends <= strings.offsets[strings.owners(starts) + 1]
 
-    # A string that is too light for a phrase is taken whole, unless it is lighter than an opening.
-    string_weights = np.diff(weight_before[strings.offsets])
-    is_too_short = string_weights < opening_size * _WORD_WEIGHT
-    taken_whole = np.flatnonzero(~is_too_short & (string_weights < phrase_weight))
+    # A string that is too light for a phrase is taken whole, from its first to its last word that has a weight. That is
+    # unless it is lighter than an opening.
+    weight_at_borders = weight_before[strings.offsets]
+    string_weights = np.diff(weight_at_borders)
+    taken_whole = np.flatnonzero((string_weights >= opening_size * WORD_WEIGHT) & (string_weights < phrase_weight))
+    whole_starts = np.searchsorted(weight_before, weight_at_borders[taken_whole], side="right") - 1
+    whole_ends = np.searchsorted(weight_before, weight_at_borders[taken_whole + 1])
 
-    sizes = np.concatenate([(ends - starts)[ends_in_its_string], strings.lengths[taken_whole]])
-    starts = np.concatenate([starts[ends_in_its_string], strings.offsets[taken_whole]])
+    starts = np.concatenate([starts[ends_in_its_string], whole_starts])
+    sizes = np.concatenate([ends[ends_in_its_string], whole_ends]) - starts
     return StringPhrases(
         hashes=words.runs_at(starts, sizes),
         owners=strings.owners(starts),
         other_sizes=set(np.unique(sizes).tolist()) - {size},
         openings=words.runs_at(starts[sizes != size], opening_size),
-        is_too_short=is_too_short,
     )
 
 
@@ -124,8 +128,14 @@ class Phrases:
     def search(self, words: Words) -> Ints:
         """Return, for each document, the lowest label among the phrases that it holds, or NOT_FOUND."""
         found = np.full(len(words.hashes), NOT_FOUND, np.int64)
+        for documents, labels in self.hits(words):
+            lower_labels(found, documents, labels)
+        return found
+
+    def hits(self, words: Words) -> Iterator[tuple[Ints, Ints]]:
+        """Yield, for one size of phrase after the other, the document and the label of each phrase that occurs."""
         if not len(self.hashes):
-            return found
+            return
         for size, starts in self._candidates(words).items():
             starts = words.starts_that_fit(starts, size)
             hashes = words.runs_at(starts, size)
@@ -133,16 +143,18 @@ class Phrases:
             order = np.argsort(hashes)
             table_rows = np.minimum(np.searchsorted(self.hashes, hashes[order]), len(self.hashes) - 1)
             hits = np.flatnonzero(self.hashes[table_rows] == hashes[order])
-            documents = words.hashes.owners(starts[order[hits]])
-            # As an unsigned number NOT_FOUND is the largest, so any label replaces it.
-            np.minimum.at(found.view(np.uint64), documents, self.labels[table_rows[hits]].astype(np.uint64))
-        return found
+            yield words.hashes.owners(starts[order[hits]]), self.labels[table_rows[hits]]
 
     def _candidates(self, words: Words) -> dict[int, Ints]:
         """Return, for each size of phrase, the indices of the words at which one may start."""
-        candidates = {self.size: self._phrase_filter.possible_members(words.runs(self.size))}
-        if len(self.openings):
-            at_opening = self._opening_filter.possible_members(words.runs(min(_MIN_WORDS, self.size)))
+        runs = words.runs(self.size)
+        candidates = {self.size: self._phrase_filter.possible_members(runs)}
+        if not len(self.openings):
+            return candidates
+        openings = runs if self.size <= MIN_WORDS else words.runs(MIN_WORDS)
+        at_opening = self._opening_filter.possible_members(openings)
+        at_opening = at_opening[arrays.is_among(openings[at_opening], self.openings)]
+        if len(at_opening):
             for size in self.other_sizes:
                 candidates[size] = at_opening[self._phrase_filter.possible_members(words.runs_at(at_opening, size))]
         return candidates
@@ -154,6 +166,12 @@ class Phrases:
     @cached_property
     def _opening_filter(self) -> "_BloomFilter":
         return _BloomFilter(self.openings)
+
+
+def lower_labels(found: Ints, documents: Ints, labels: Ints) -> None:
+    """Give each of these documents its label in `found`, unless it has a lower one there."""
+    # As an unsigned number NOT_FOUND is the largest, so any label replaces it.
+    np.minimum.at(found.view(np.uint64), documents, labels.astype(np.uint64))
 
 
 class _BloomFilter:
@@ -189,12 +207,12 @@ class _BloomFilter:
         return bit_numbers >> 3, np.uint8(1) << (bit_numbers.astype(np.uint8) & np.uint8(7))
 
 
-def _weights(words: Words) -> Ints:
+def weights_of(words: Words) -> Ints:
     """Return the weight of each word. "page 7 8 中" has the weights 20, 20, 5 and 14."""
     first_byte = words.heads & np.uint64(0xFF)
     second_byte = (words.heads >> np.uint64(8)) & np.uint64(0xFF)
     first_two_bytes = (first_byte << np.uint64(8)) | second_byte
-    weights = np.full(len(first_byte), _WORD_WEIGHT)
+    weights = np.full(len(first_byte), WORD_WEIGHT)
     for first, last, weight in _SCRIPT_WEIGHTS:
         weights[(first_two_bytes >= first) & (first_two_bytes <= last)] = weight
 
@@ -202,6 +220,18 @@ def _weights(words: Words) -> Ints:
     numbers = np.full(len(first_byte), np.nan)
     with_digit = np.flatnonzero((first_byte >= ord("0")) & (first_byte <= ord("9")))
     numbers[with_digit] = [_NUMBER_OF_HEAD.get(head, np.nan) for head in words.heads[with_digit].tolist()]
-    counts_on = np.abs(np.diff(numbers)) == 1
-    weights[1:][counts_on] = _COUNTING_WEIGHT
+    is_counting = np.abs(np.diff(numbers)) == 1
+    weights[1:][is_counting] = _COUNTING_WEIGHT
+    weights[_repeated_words(words)] = 0
     return weights
+
+
+def _repeated_words(words: Words) -> Ints:
+    """Return the indices of the words that only go on repeating one word, or two by turns."""
+    hashes = words.hashes.values
+    repeats = 2 + np.flatnonzero(hashes[2:] == hashes[:-2])
+    repeats = repeats[words.hashes.owners(repeats) == words.hashes.owners(repeats - 2)]
+    # Consecutive indices form a stretch. Within one, an index minus its position in `repeats` stays the same.
+    stretch_of_repeat = np.cumsum(arrays.changes(repeats - np.arange(len(repeats))))
+    in_long_stretches: Ints = repeats[np.bincount(stretch_of_repeat)[stretch_of_repeat] >= _REPEATED_WORDS]
+    return in_long_stretches
