@@ -26,27 +26,30 @@ def unpaired_marker(subject: Subject) -> list[Problem]:
     tokens = list(spec.declared)  # in the order in which the files list them
     pairs = marker_pairs(spec.declared)
     paired = {token for pair in pairs for token in pair}
+    # A role's token needs no partner. Nor does </s>, which many tokenizers have as EOS without any <s>.
     exempt = paired | {role.token for role in spec.roles.values()} | {"</s>"}
     # Whether some pair is written like <a_start> and <a_end>, without a slash or bars.
     has_plain_suffix_pair = any("/" not in pair.closer and "|" not in pair.closer for pair in pairs)
 
-    occurrences = []
-    for index, token in enumerate(tokens):
-        if token in exempt:
-            continue
+    def expected_partner(index: int) -> str | None:
+        """Return the token that should exist beside the one at this index, or None if that may well stand alone."""
+        token = tokens[index]
         closer = closer_of(token)
-        if closer is None:
-            partner = opener_of(token)
-        elif "/" in closer:
+        if closer is None:  # it opens nothing, but it may be a closing marker such as </a>
+            return opener_of(token)
+        if "/" in closer:
             # Any <a> could be closed by </a>. It counts as an opening marker only if it is listed among pairs.
             neighbours = [tokens[index - 1], *tokens[index + 1 : index + 2]]
-            partner = closer if index > 0 and paired.issuperset(neighbours) else None
-        else:
-            # StarCoder's <issue_start> stands alone by design. It counts only if other tokens of its style are pairs.
-            partner = closer if token.startswith("<|") or has_plain_suffix_pair else None
+            return closer if index > 0 and paired.issuperset(neighbours) else None
+        # StarCoder's <issue_start> stands alone by design. It counts only if other tokens of its style are pairs.
+        return closer if token.startswith("<|") or has_plain_suffix_pair else None
+
+    details = []
+    for index, token in enumerate(tokens):
+        partner = None if token in exempt else expected_partner(index)
         if partner and partner not in spec.declared:
-            occurrences.append(_occurrence_at(spec, token, f"{token!r} has no {partner!r}"))
-    return one_problem(occurrences, "Some markers have no partner")
+            details.append((token, f"{token!r} has no {partner!r}"))
+    return one_problem(_occurrences(spec, details), "Some markers have no partner")
 
 
 @rule("warning", "Add the missing tokens, if they were lost in an edit.")
@@ -59,14 +62,14 @@ def gap_in_numbered_series(subject: Subject) -> list[Problem]:
         if match := _NUMBERED_TOKEN.fullmatch(token):
             series[f"{match['prefix']}N{match['suffix']}"][int(match["number"])] = token
 
-    occurrences = []
+    details = []
     for name, tokens in series.items():
         # Where each token is named after its id, the numbers that seem to be missing are the ids of other tokens.
         if all(spec.declared[token]["id"] == number for number, token in tokens.items()):
             continue
-        for gap in _gaps(set(tokens)):
-            occurrences.append(_occurrence_at(spec, min(tokens.values()), f"{name} lacks {gap}"))
-    return one_problem(occurrences, "A series of numbered tokens has gaps")
+        first_token = min(tokens.values())
+        details += [(first_token, f"{name} lacks {gap}") for gap in _gaps(set(tokens))]
+    return one_problem(_occurrences(spec, details), "A series of numbered tokens has gaps")
 
 
 @rule("warning", "Add the missing runs, if they were lost in an edit.")
@@ -79,11 +82,11 @@ def gap_in_whitespace_series(subject: Subject) -> list[Problem]:
         if len(set(token)) == 1 and token[0] in "▁ \t\n":
             series[token[0]][len(token)] = token
 
-    occurrences = []
+    details = []
     for character, tokens in series.items():
-        for gap in _gaps(set(tokens)):
-            occurrences.append(_occurrence_at(spec, min(tokens.values()), f"there is no run of {gap} × {character!r}"))
-    return one_problem(occurrences, "The series of whitespace tokens has gaps")
+        first_token = min(tokens.values())
+        details += [(first_token, f"there is no run of {gap} × {character!r}") for gap in _gaps(set(tokens))]
+    return one_problem(_occurrences(spec, details), "The series of whitespace tokens has gaps")
 
 
 def _gaps(numbers: set[int]) -> list[str]:
@@ -103,7 +106,11 @@ def _gaps(numbers: set[int]) -> list[str]:
     return [] if 2 * len(gaps) > step_count else gaps
 
 
-def _occurrence_at(spec: Spec, token: str, detail: str) -> Occurrence:
-    """Return an occurrence that points to the first declaration of this token."""
-    declaration = next(declaration for declaration in spec.declarations if declaration.content == token)
-    return Occurrence(declaration.kind, declaration.key, detail)
+def _occurrences(spec: Spec, details: list[tuple[str, str]]) -> list[Occurrence]:
+    """Turn pairs of a token and a detail into occurrences, which point to the first declaration of each token."""
+    first_declarations = {declaration.content: declaration for declaration in reversed(spec.declarations)}
+    occurrences = []
+    for token, detail in details:
+        declaration = first_declarations[token]
+        occurrences.append(Occurrence(declaration.kind, declaration.key, detail))
+    return occurrences

@@ -11,6 +11,7 @@ both. This file calls the library, with two measures of its own:
 
 import os
 import re
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -48,7 +49,7 @@ class GigatokenEngine:
         self._can_join_texts = prefix is not Prefix.FIRST_UNLESS_THERE
         # Counting bypasses the library's normalizer and its added tokens, so both must be simple to imitate.
         self.can_count_without_whitespace_tokens = prefix is Prefix.NEVER and workarounds.supports_every_matched_token
-        self._non_whitespace_tokens = _pattern_of_non_whitespace_tokens(list(workarounds.matched_tokens))
+        self._matched_tokens = list(workarounds.matched_tokens)
 
         self._bytes_since_check = 0
         # The size at which to reload, by process id, since each forked worker starts from a size of its own.
@@ -81,6 +82,11 @@ class GigatokenEngine:
         for segment in segments:
             count += len(self._backend.encode_no_normalize(segment.replace(" ", "▁")))
         return count
+
+    @cached_property
+    def _non_whitespace_tokens(self) -> re.Pattern[str]:
+        """This is compiled on first use, since few tokenizers need it, and thousands of tokens take seconds."""
+        return _pattern_of_non_whitespace_tokens(self._matched_tokens)
 
     def _load_backend(self) -> Any:
         from gigatoken.gigatoken_rs import load_hf_json

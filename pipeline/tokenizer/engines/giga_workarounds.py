@@ -13,6 +13,8 @@ errs on the side of fallback.
 import string
 import unicodedata
 
+import ahocorasick_rs
+
 from pipeline.tokenizer.byte_alphabet import BYTE_ALPHABET
 from pipeline.tokenizer.declarations import FLAGS
 from pipeline.tokenizer.engines.fallback import FallbackFinder
@@ -121,14 +123,10 @@ class Workarounds:
         In "text" mode a special token is not matched, but it can still hide a token that is. With a special "<s>" and
         an ordinary "s>", `tokenizers` finds "<s>" in a text, passes over it, and so never sees "s>".
         """
-        strings = set()
-        for content in self._spec.added:
-            if content in self._supported_tokens:
-                continue
-            if content in self.matched_tokens or any(_can_overlap(content, other) for other in self.matched_tokens):
-                strings.add(content)
-                strings.add(unicodedata.normalize("NFC", content))
-        return strings
+        unmatched = [content for content in self._spec.added if content not in self.matched_tokens]
+        strings = _overlapping(unmatched, list(self.matched_tokens))
+        strings |= self.matched_tokens.keys() - self._supported_tokens.keys()
+        return strings | {unicodedata.normalize("NFC", content) for content in strings}
 
     # 3. Characters that need fallback
 
@@ -184,11 +182,34 @@ def _may_change_under_nfc(character: str) -> bool:
     return is_mark or is_hangul_jamo or not unicodedata.is_normalized("NFC", character)
 
 
-def _can_overlap(one: str, other: str) -> bool:
-    """Return whether the two strings can share characters in a text, as "abc" and "bcd" do in "abcd"."""
-    if one in other or other in one:
-        return True
-    for length in range(1, min(len(one), len(other))):
-        if one.endswith(other[:length]) or other.endswith(one[:length]):
-            return True
-    return False
+def _overlapping(strings: list[str], others: list[str]) -> set[str]:
+    """Return the strings that can share characters with one of the others in a text, as "abc" and "bcd" do in "abcd".
+
+    There may be tens of thousands of each, so no step tries all pairs.
+    """
+    if not strings or not others:
+        return set()
+    found = set()
+    finder_of_strings = ahocorasick_rs.AhoCorasick(strings)
+    starts_of_others: set[str] = set()
+    ends_of_others: set[str] = set()
+    for other in others:
+        found.update(finder_of_strings.find_matches_as_strings(other, overlapping=True))
+        starts_of_others.update(_starts(other))
+        ends_of_others.update(_ends(other))
+
+    finder_of_others = ahocorasick_rs.AhoCorasick(others)
+    for text in strings:
+        runs_into_other = not starts_of_others.isdisjoint(_ends(text))
+        other_runs_into_it = not ends_of_others.isdisjoint(_starts(text))
+        if runs_into_other or other_runs_into_it or finder_of_others.find_matches_as_indexes(text):
+            found.add(text)
+    return found
+
+
+def _starts(text: str) -> list[str]:
+    return [text[:length] for length in range(1, len(text))]
+
+
+def _ends(text: str) -> list[str]:
+    return [text[-length:] for length in range(1, len(text))]
