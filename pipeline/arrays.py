@@ -146,7 +146,8 @@ def code_points(utf8: Ints, least_lead: int) -> tuple[Ints, Ints]:
     # Then append six bits from the third byte, and from the fourth, to the characters that have one.
     for byte_index, least_lead_with_byte in ((2, 0xE0), (3, 0xF0)):
         longer = np.flatnonzero(leads >= least_lead_with_byte)
-        # The first byte of a longer character has one more bit that only marks the length.
+        # The first byte of a longer character has one more bit that only marks the length. So far it has
+        # been taken for part of the value: as bit 10 after two bytes, and as bit 15 after three.
         length_bit = 1 << (5 * byte_index)
         next_bits = utf8[offsets[longer] + byte_index] & 0x3F
         points[longer] = ((points[longer] & ~length_bit) << 6) | next_bits
@@ -313,7 +314,7 @@ class Ragged:
 
     def terminated(self, end: bytes) -> bytes:
         """Join rows of bytes into one `bytes`, with `end` after each row."""
-        # Python's `join` copies only once, and Arrow takes less time for each row.
+        # For long rows, Python's `join` is faster, since it copies only once. For many short rows, Arrow's `take` is.
         if self.has_long_rows:
             return end.join([*self.views(), b""])
         values = np.concatenate([self.values, np.frombuffer(end, np.uint8)])

@@ -146,7 +146,7 @@ class OutdatedPlanError(TokenmillError):
     """Something that a job was planned from has changed while the job ran.
 
     The runner catches this and plans the job again, a few times. If it goes on happening, the user sees it. Each
-    subclass has a second base class, which gives it its exit code.
+    subclass has a second base class, which gives it its exit code. Raised directly, it has that of `DamagedError`.
     """
 
     exit_code = 7

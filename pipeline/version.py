@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 # The `format_version` of JSON results, and of stored files that every release can read. It is part of each recipe.
 FORMAT_VERSION = 1
 # The highest `format_version` that this release reads. A folder gets it if an older release would misread that folder,
-# so that the older release refuses it instead.
+# so that the older release refuses it instead. `output/marker.py` checks that.
 NEWEST_FORMAT = 3
 
 

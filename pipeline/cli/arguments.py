@@ -68,10 +68,12 @@ def parse_arguments(words: list[str]) -> Arguments:
             _add_group_choice(arguments, assignment, has_user_config)
         else:
             _add_key(arguments, assignment, has_user_config)
+    # An entry such as `mix.sources.web` must exist before its keys are set, so these overrides go first.
     arguments.overrides[:0] = _create_named_sections(arguments.keys)
     arguments.flags = locate_config_file(flags)
     _refuse_repeated_lists(assignments)
 
+    # Only `compare` takes further plain words. They are the outputs to compare.
     if plain and arguments.command != "compare":
         raise ConfigError(
             f"{plain[0]} is not of the form key=value.", "Quote a value that has spaces. See `tokenmill --help`."
@@ -88,7 +90,7 @@ def _sort_words(words: list[str]) -> _Words:
         if word.startswith("-"):
             _refuse_key_as_flag(word)
             found.flags.append(word)
-            # The value of `--info` is optional.
+            # Hydra's `--info` may have a value, such as `defaults` or `defaults-tree`, which is not a command.
             is_info_with_value = word in ("--info", "-i") and "defaults" in "".join(words)
             if word in _FLAGS_WITH_VALUE or is_info_with_value:
                 found.flags.append(next(remaining, ""))

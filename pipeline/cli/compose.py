@@ -71,6 +71,7 @@ def _compose_as_application(arguments: Arguments) -> list[Config]:
 
 
 def _to_config(composed: DictConfig) -> Config:
+    # `tokenizer=byte-bpe` works on the command line, so users also write `tokenizer: byte-bpe` in a file.
     for group, key in CONFIG_GROUPS.items():
         value = composed.get(group)
         if isinstance(value, str):

@@ -51,6 +51,7 @@ def locate_config_file(flags: list[str]) -> list[str]:
 
     if not folder:
         folder, name = file.parent, file.name
+    # Hydra searches `--config-path` and then `--config-dir`. The second is ours, unless the user has given both.
     second_folder = given.config_dir if given.config_path and given.config_dir else CONF_DIR
     other_flags += [
         f"--config-path={os.path.abspath(folder)}",
@@ -80,6 +81,7 @@ def _check_shape(value: object, expected: Any, file: Path, key: str) -> None:
     if get_origin(expected) is list:
         is_interpolation = str(value).startswith("${")
         if not isinstance(value, list | None) and not is_interpolation:
+            # `select.where` and the `where` of a mix's source are lists of conditions.
             example = "score>=3" if key.endswith("where") else "a, b"
             raise ConfigError(f"In {file}, {key} is not a list.", f"Put its values in brackets, as in `[{example}]`")
         return

@@ -126,6 +126,7 @@ def _is_for_same_work(key: Key, typed_section: str, command: str | None) -> bool
     """Whether the key is read by the command at hand, and by one of the commands that the typed section is for."""
     if command is not None and command not in key.commands:
         return False
+    # If there is no such section, it says nothing about the work that is meant, and every command counts.
     section = getattr(Config(), typed_section, None)
     section_commands = command_names(getattr(section, "READ_BY", COMMANDS))
     return any(name in key.commands for name in section_commands)

@@ -46,8 +46,11 @@ def hydra_value(key: Key, typed: str, *, is_sweep: bool) -> str:
     if not takes_text:
         return typed
     if _is_dict_entry(key):
-        # These are passed on to templates and to `sbatch`, where a comma or the word null is ordinary text.
-        return typed if Any in types and _NOT_TEXT.fullmatch(typed) else _quote(typed, literal=key.declared.literal)
+        # A template's variable may have any type, so `false`, `3` or `null` is left to Hydra. Any other entry, such as
+        # an option of `sbatch`, is one text, even if it has a comma or is the word null.
+        if Any in types and _NOT_TEXT.fullmatch(typed):
+            return typed
+        return _quote(typed, literal=key.declared.literal)
     if typed == "null":
         return typed
 

@@ -1,8 +1,9 @@
 """The settings of tokenmill: every key and every command, each declared once.
 
 A *key* is one setting, such as `pack.length`. It is a field of a dataclass, and that field says all there is to know
-about it: its type, default, range and meaning, the commands that read it, and its place in the recipe. Validation, the
-parsing of the command line, `--help` and `docs/configuration.md` are all derived from the fields.
+about it: its type, default, range and meaning, the commands that read it, and its place in the *recipe*, which is
+an output's record of the settings that decide its rows. Validation, the parsing of the command line, `--help` and
+`docs/configuration.md` are all derived from the fields.
 
     key.py       `key()`, which declares a field, and what a declaration can say
     commands.py  the commands, and the groups of commands that keys refer to

@@ -36,7 +36,11 @@ class Key(NamedTuple):
 
 
 def _keys_of(section: Any, prefix: str = "", parent: Declaration | None = None) -> list[Key]:
-    """List the keys of a section's class and of those inside it. `parent` declares the dict that it is an entry of."""
+    """List the keys of a section's class, and those of the sections inside it.
+
+    For an entry of a dict, such as `mix.sources.web`, `parent` is the dict's declaration. The entry's keys are then
+    read by the same commands as the dict.
+    """
     inherited_readers = parent.read_by if parent else section.READ_BY
     keys = []
     for section_field in fields(section):

@@ -56,7 +56,7 @@ class Between(NamedTuple):
 
     def __str__(self) -> str:
         low = f"{self.low:f}".rstrip("0").removesuffix(".")  # never in the form 1e-06
-        high = "2^63" if self.high == 2**63 else f"{self.high:,}"
+        high = "2^63" if self.high == 2**63 else f"{self.high:,}"  # a seed's limit would have 19 digits
         return f"at least {low}" if self.high == math.inf else f"from {low} to {high}"
 
 
@@ -104,7 +104,8 @@ class Declaration(NamedTuple):
 
     # The values that are allowed.
     limits: Between | None = None
-    # For a list, these are the choices for each item.
+    # For a list, these are the choices for each item. A key such as `executor.name`, whose choices are a table in a
+    # package above this one, declares none. That package checks it.
     choices: Sequence[str] = ()
     # A function of the key's dotted name and its value, which raises `ConfigError`. An unset key skips it.
     check: Callable[[str, Any], object] | None = None

@@ -3,6 +3,9 @@
 A model learns where a document ends only from the token that is put there, and stops generating only at the token that
 its config names. So the first rules look at the framing, the tokens that would go around each document with the user's
 settings. The others look for files that disagree on a role, and for roles that have an unsuitable token.
+
+A framing is a list of pieces, such as `<s>`, the text, `</s>`. The text is the piece whose `token` is None. A role
+whose `kind` is CHOSEN comes from a key such as `encode.eos_token`, and not from a file.
 """
 
 from collections import Counter
@@ -80,6 +83,7 @@ def unk_is_eos_or_bos(subject: Subject) -> Iterator[Problem]:
     """The unk token is also EOS or BOS, so unknown text would look like the border of a document. This is only a note
     if no text can become unk."""
     spec = subject.spec
+    # First the real defect: the model does produce unk for some text, and with the id of EOS or BOS.
     unk_id = subject.token_text.unk_id() if spec.can_encode else None
     for role in ("eos", "bos"):
         if unk_id is not None and unk_id == spec.role_id(role):

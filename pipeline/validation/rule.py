@@ -34,11 +34,11 @@ class Subject:
     """What the rules look at: a tokenizer, and the settings with which it will be used."""
 
     spec: Spec
-    # Gives a spec's framing. It is a function because that needs real ids, which a faulty tokenizer may not have.
+    # Works out the framing. That is put off until a rule asks for it, since a faulty tokenizer may have no ids.
     frame: Callable[[Spec], Framing]
     encode: EncodeConfig
     dtype: str  # the value of `output.dtype`
-    vocab_size: int | None  # the value of `train.vocab_size`
+    vocab_size: int | None  # the size to train or borrow, from `train.vocab_size`; the present size is `spec.size`
     for_run: bool = False  # whether a corpus is about to be encoded, which is not so for `tokenmill validate`
     awaits_vocabulary: bool = False  # whether a vocabulary will be trained before anything is encoded
     chat: ChatFormat | None = None  # set if the corpus is conversations, which their chat template frames
@@ -65,7 +65,7 @@ class Subject:
 class Problem:
     """A defect that a rule has found."""
 
-    kind: str  # the kind of file that has it, such as TOKENIZER, or else a file's name
+    kind: str  # which file has it: a constant of `tokenizer/files.py` such as TOKENIZER, or else a file's name
     key: str  # the field of that file, or "" for the whole file
     message: str
     severity: Severity | None = None  # overrides the rule's
