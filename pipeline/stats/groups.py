@@ -7,8 +7,12 @@ Each group also gets a measure of the text that the tokenizer loses. Decoding ev
 histograms of bytes are compared: that of the text, and that of what its tokens spell. If "Café" becomes the token
 "cafe", the text has a surplus of "C" and of the two bytes of "é", so three bytes are lost. Losses and gains of one byte
 value cancel out, which makes this a lower bound.
+
+Unicode can write "é" as one character or as two, and calls the two forms canonically equivalent. Changing one into the
+other loses nothing. So the text is counted in the form that the tokenizer's normalizer gives it.
 """
 
+import unicodedata
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +39,10 @@ _BYTE_VALUES = 256
 _ASCII_WHITESPACE = list(b" \t\n\r\x0b\x0c")
 # Counting bytes in pairs needs a table of 65,536 entries, which pays only from about this many bytes on.
 _MIN_BYTES_FOR_PAIRS = 1 << 17
+# In UTF-8, a character that NFD changes starts with at least the first of these bytes. A text that NFC changes has a
+# character that starts with at least the second.
+_FIRST_LEAD_OF_ACCENTS = 0xC3
+_FIRST_LEAD_OF_MARKS = 0xCC
 
 
 class _Labels(NamedTuple):
@@ -59,6 +67,7 @@ class GroupCounter:
         self._unk_id = token_text.unk_id()
         # The bytes that each id spells, without whitespace. None if the tokenizer cannot lose text, as most cannot.
         self._bytes_by_id: Ragged | None = None
+        self._normal_form = _normal_form_of(spec)
         if not token_text.loses_only_whitespace():
             entries = dict.fromkeys(range(spec.size), "")  # ids may have gaps
             entries.update({token_id: entry for entry, token_id in spec.vocab.items()})
@@ -101,7 +110,14 @@ class GroupCounter:
         id_counts = _histogram(framed.texts, rows, len(self._bytes_by_id))
         if self._unk_id is not None:
             counts.unk_tokens = int(id_counts[self._unk_id])
-        bytes_in_text = _histogram(list(map(Ragged.of, batch.texts)), rows, _BYTE_VALUES)
+        bytes_in_text = np.zeros(_BYTE_VALUES, np.int64)
+        for column in batch.texts:
+            texts = Ragged.of(column if len(rows) == len(column) else arrays.take(column, rows))
+            bytes_in_text += _count_bytes(texts.values)
+            if self._normal_form == "NFD":
+                bytes_in_text += _change_by_decomposing(texts)
+            elif self._normal_form == "NFC":
+                bytes_in_text += _change_by_composing(texts)
         balance = bytes_in_text - _bytes_spelled(id_counts, self._bytes_by_id)
         balance[_ASCII_WHITESPACE] = 0
         counts.balance = {byte: surplus for byte, surplus in enumerate(balance.tolist()) if surplus}
@@ -137,11 +153,55 @@ def _histogram(columns: list[Ragged], rows: Ints, size: int) -> Histogram:
     histogram = np.zeros(size, np.int64)
     for column in columns:
         values = column.values if len(rows) == len(column) else column.take(rows).values
-        if values.itemsize == 1 and len(values) >= _MIN_BYTES_FOR_PAIRS:
-            histogram += _count_bytes_in_pairs(values)
-        else:
-            histogram += np.bincount(values, minlength=size)
+        histogram += np.bincount(values, minlength=size)
     return histogram
+
+
+def _normal_form_of(spec: Spec) -> str | None:
+    """Return "NFC" if the normalizer leaves characters composed, "NFD" if decomposed, and None if as they came."""
+    form = None
+    for step in spec.steps("normalizer"):
+        # BERT's normalizer decomposes in order to strip accents. By default, it does so if it also lowers the case.
+        strips_accents = step.get("lowercase") if step.get("strip_accents") is None else step["strip_accents"]
+        if step["type"] in ("NFC", "NFKC", "Precompiled"):  # the last is SentencePiece's variant of NFKC
+            form = "NFC"
+        elif step["type"] in ("NFD", "NFKD") or (step["type"] == "BertNormalizer" and strips_accents):
+            form = "NFD"
+    return form
+
+
+def _change_by_decomposing(texts: Ragged) -> Histogram:
+    """Return how NFD changes the count of each byte. It does so character by character, whatever the neighbours."""
+    _, points = arrays.code_points(texts.values, _FIRST_LEAD_OF_ACCENTS)
+    counts = np.bincount(points)
+    change = [0] * _BYTE_VALUES
+    for point in np.flatnonzero(counts).tolist():
+        character = chr(point)
+        decomposed = unicodedata.normalize("NFD", character)
+        if decomposed != character:
+            for byte in decomposed.encode():
+                change[byte] += counts[point]
+            for byte in character.encode():
+                change[byte] -= counts[point]
+    return np.array(change, np.int64)
+
+
+def _change_by_composing(texts: Ragged) -> Histogram:
+    """Return how NFC changes the count of each byte. Nearly all text is in that form already."""
+    change = np.zeros(_BYTE_VALUES, np.int64)
+    candidates = texts.owners(np.flatnonzero(texts.values >= _FIRST_LEAD_OF_MARKS))
+    for row in candidates[arrays.changes(candidates)].tolist():
+        text = texts[row].tobytes().decode()
+        composed = unicodedata.normalize("NFC", text)
+        if composed != text:
+            change += _count_bytes(np.frombuffer(composed.encode(), np.uint8)) - _count_bytes(texts[row])
+    return change
+
+
+def _count_bytes(data: Ints) -> Histogram:
+    if len(data) >= _MIN_BYTES_FOR_PAIRS:
+        return _count_bytes_in_pairs(data)
+    return np.bincount(data, minlength=_BYTE_VALUES)
 
 
 def _count_bytes_in_pairs(data: Ints) -> Histogram:
