@@ -16,6 +16,13 @@ Terms:
     document  A record that has text. An encoder (outside this package) turns documents into rows of tokens.
     reject    A record that cannot become a document. It is kept with its reason, and the run goes on.
 
+Some files here also explain themselves by what later steps do. docs/terms.md has those words in full:
+
+    output    The folder that a run writes. Its rows lie in files called *parts*, and each unit ends with a *receipt*.
+    refresh   A run on an existing output. It makes only the units whose files or *recipe* (settings) have changed.
+    takedown  A document that must stay out of an output. The output's *ledger* remembers them all.
+    pack      A folder of training rows, made from one output or from a *mix* of several.
+
 The way of the data:
 
 1. `listing/` finds the shards. `shard.py` tells whether one has changed since then.
@@ -23,7 +30,8 @@ The way of the data:
 3. `streams.py` opens and decompresses a shard, and a reader in `formats/` finds its blocks.
 4. A block parses into columns (`records.py`, `values.py`) of the fields that the settings name (`fields.py`).
 5. `batch.py` joins parsed blocks into batches, and sets rejects and empty texts apart.
-6. `blocklist.py` drops listed documents. `masking.py` replaces the personal data that `personal.py` finds.
+6. `blocklist.py` drops listed documents. `masking.py` replaces the personal data that `personal.py` finds, and
+   `kept.py` says how that is done in a kept field.
 
 Two other users read through the same code: `items.py` reads test sets, and `training_sample.py` samples text to train
 a vocabulary on. `read_errors.py` and `field_advice.py` word what goes wrong. `identity.py` defines the names and

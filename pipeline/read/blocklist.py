@@ -92,7 +92,8 @@ def read_ids(path: str | None) -> list[str]:
     has_table_suffix = os.path.splitext(redact(path))[1].lower() in (".csv", ".tsv")
     cells = [_ONE_CELL.fullmatch(line) for line in lines]
     # In a plain file, a comma in some lines is part of their ids. Only a separator in every line makes it a table.
-    if None in cells and (has_table_suffix or not any(cells)):
+    has_several_cells = [cell is None for cell in cells]
+    if any(has_several_cells) and (has_table_suffix or all(has_several_cells)):
         raise ConfigError(
             f"corpus.blocklist={path} is a table with several columns.",
             f"{_REMEDY} Put an id that has a comma, a semicolon or a tab in quotes.",
@@ -100,6 +101,7 @@ def read_ids(path: str | None) -> list[str]:
 
     ids = []
     for line, cell in zip(lines, cells, strict=True):
+        # A line of a plain file is taken as it is, commas included, unless it is in quotes.
         if cell and (has_table_suffix or cell["quoted"]):
             ids.append(_cell_value(cell))
         else:

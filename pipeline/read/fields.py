@@ -59,7 +59,8 @@ class Fields:
         texts: The texts that the encoder needs.
         corpus: The settings. They name the id and the kept fields, and tell the readers how to parse.
         reserved_columns: The names of the columns that the encoder writes, which a kept field cannot have.
-        entire_record: Whether the only text is the whole record as JSON. Test sets are read so (see `items.py`).
+        entire_record: Whether the only text is the whole record as JSON. Test sets are read so (see `items.py`),
+            since their fields are not known. A reader must then parse every field, and guess a table's header.
     """
 
     texts: tuple[Field, ...]

@@ -1,5 +1,8 @@
 """How a document is recognised again: by a takedown, by exact deduplication and by the validation split.
 
+A *takedown* keeps a listed document out of an output for good. The *split* holds documents out of a pack's training
+rows, and must still know them after a refresh.
+
 A document has three kinds of identity. Each survives a change that the others do not, so none can be dropped.
 
     Kind     What it is                                     Survives                       Used by
@@ -33,7 +36,7 @@ NameKind = Literal["id", "file", "row"]
 Checksums = dict[str, int]
 # Stands in for a key that a document does not have.
 NO_KEY = 0
-# Each sort of key has its own seed, so that all of them can be kept in one sorted array.
+# Each sort of key has its own seed, so that all of them can be kept in one sorted array. Selection uses the 5.
 _CONTENT_SEED = 1
 _ID_SEED = 2
 _FILE_OF_ID_SEED = 3
@@ -66,7 +69,10 @@ def name_hash(name: str) -> str:
 
 
 def masked_id(id: str) -> str:
-    """Return what the output stores for an id that holds personal data. It has the same `name_hash` as the id."""
+    """Return what the output stores for an id that holds personal data: a prefix, and the id's hash.
+
+    `name_hash` only takes that prefix off again, so a blocklist that has the id still finds the document.
+    """
     return MASKED_PREFIX + name_hash(id.strip())
 
 
@@ -113,8 +119,8 @@ def holdout_keys(rows: pa.RecordBatch, contents: pa.Array, mix_source: str, *, b
 
         id        the id alone
         place     the id within its file; for a first row without an id, as in a text file, the file itself
-        member    that place within this source of a mix
-        position  the file and row, and only with `by_position`. Earlier packs know conversations by nothing else.
+        member    that place within this member of a mix, which `mix_source` names
+        position  the file and row, and only with `by_position`. Earlier releases knew conversations by that alone.
     """
     positions = position_keys(rows)
     ids = _id_keys(rows)

@@ -29,7 +29,8 @@ from pipeline.read.shard import Shard
 from pipeline.read.values import as_string, type_name
 
 INVALID_UTF8 = "invalid UTF-8 (if the file is in Latin-1 or another encoding, set corpus.encoding)"
-# The size of a block that is gathered record by record. Stored segments end where blocks do, so keep both numbers.
+# The size of a block that is gathered record by record. Stored segments end where blocks do, so neither this number nor
+# the next may change.
 _RECORD_BLOCK_BYTES = 1 << 18
 # What a record counts for beside its text, so that a block of tiny or bad records is bounded too.
 _RECORD_OVERHEAD_BYTES = 128
@@ -120,9 +121,10 @@ class Columns:
                 rows.append(null_row)
                 rejects[index] = str(error)
 
+        # Each text takes its columns from this iterator in turn, and the metadata gets the rest.
         columns = (strings([row[number] for row in rows]) for number in range(column_count))
         texts = [list(islice(columns, count)) for count in columns_per_text]
-        metadata = list(columns)  # The columns that the texts have left.
+        metadata = list(columns)
         lines = np.array([line for line, _ in records], np.int64)
         return cls(lines, texts, metadata, rejects)
 

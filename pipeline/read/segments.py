@@ -42,6 +42,7 @@ class Segment(msgspec.Struct, forbid_unknown_fields=True):
 
 def in_segments(blocks: Iterable[FileBlock], base_size: int) -> Iterator[tuple[Segment, Iterator[FileBlock]]]:
     """Yield each segment with its blocks. As with `groupby`, moving on to the next segment skips unread blocks."""
+    # All blocks of a segment come with the same `Segment` object, so it equals itself however it is updated meanwhile.
     for segment, pairs in groupby(_assign_segments(blocks, base_size), key=lambda pair: pair[0]):
         yield segment, (file_block for _, file_block in pairs)
 

@@ -60,7 +60,7 @@ class Identity(msgspec.Struct, frozen=True, array_like=True):
     """The digest of a file's content, which stays valid while the file has this stamp.
 
     The stamp is empty if it cannot be trusted, as for a file that was written a moment ago. The file must then be
-    hashed again to tell whether it has changed.
+    hashed again to tell whether it has changed. This is a file's identity. `identity.py` is about that of documents.
     """
 
     stamp: str

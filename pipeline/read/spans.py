@@ -89,7 +89,7 @@ def _line_borders(line_runs: Iterator[Lines | LongLine], offset: int, file_size:
         else:  # A line that is too long is one record, which will be rejected.
             line_starts = np.array([offset], np.int64)
             record_lines = np.array([0], np.int64)
-        index = -1
+        index = -1  # The last of these lines at which a piece starts. No two pieces may start at the same one.
         while len(borders) < pieces:
             ideal_start = -(-file_size * len(borders) // pieces)  # The division rounds up.
             index = max(index + 1, int(np.searchsorted(line_starts, ideal_start)))

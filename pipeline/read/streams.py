@@ -30,8 +30,8 @@ from pipeline.read.read_errors import NotTextError
 from pipeline.read.shard import Shard
 from pipeline.remote import RemoteFile, is_url
 
-# The size of a chunk. Most readers make one block of records from each chunk. Stored segments end where blocks do, so
-# this number is part of their names.
+# The size of a chunk, and so about that of a block, since most readers make one block of records from each chunk.
+# Stored segments end where blocks do, so this number is hashed into their ids.
 BLOCK_BYTES = 1 << 20
 # A copy that is made for seeking stays in memory up to this size, and moves to TMPDIR beyond it.
 _MAX_IN_MEMORY_COPY_BYTES = 64 << 20
@@ -154,7 +154,9 @@ def _refuse_compressed(head: bytes) -> None:
 def _refuse_utf16(head: bytes) -> None:
     """Recognize UTF-16 by its byte-order mark, or because every second byte is null, as it is for Latin letters."""
     start = head[:16]
-    every_second_byte_is_null = len(start) >= 4 and any(start[0::2]) != any(start[1::2])
+    even_bytes_are_null = not any(start[0::2])
+    odd_bytes_are_null = not any(start[1::2])
+    every_second_byte_is_null = len(start) >= 4 and even_bytes_are_null != odd_bytes_are_null
     if every_second_byte_is_null:
         encoding = "utf-16-le" if start[0] else "utf-16-be"
     elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

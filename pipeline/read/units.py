@@ -99,6 +99,7 @@ def divide(shards: list[Shard], corpus: CorpusConfig, known_scales: Mapping[str,
     units stay the same and are reused.
     """
     division = _divide_at_smallest_scale(shards, corpus, known_scales={}, max_scale=_MAX_SCALE)
+    # That is how a fresh run would divide them. If every scale is 1, the known files have kept theirs already.
     if known_scales and max(division.scale_of_new_files, *known_scales.values()) > 1:
         # The known files may have used up MOST_UNITS, which would drive the new files to the largest scale. Since a
         # unit has only one worker, it is better to exceed the limit than to make huge units.

@@ -2,6 +2,8 @@
 
 Ids and kept fields are stored as strings. A field may be a number in one record and a string in the next, and an output
 column needs one type. The two conversions must agree, or a value would depend on how its block was parsed.
+
+`selection/filters/cells.py` tells a value's type from these strings again, so their forms must stay as they are.
 """
 
 import json

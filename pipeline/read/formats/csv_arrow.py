@@ -49,17 +49,18 @@ def parse_regular_rows(
     corpus = fields.corpus
     if not _suits_arrow(header, column_of_path, fields) or len(data) > corpus.max_record_bytes:
         return None
-    values = np.frombuffer(data, np.uint8)
-    layout = _find_rows(values, quoted=corpus.quoted)
+    utf8 = np.frombuffer(data, np.uint8)
+    layout = _find_rows(utf8, quoted=corpus.quoted)
     if layout is None:
         return None
     if header.delimiter == "\t" and (layout.last_lines > layout.first_lines).any():
         return None  # With tabs, any record of several lines is suspect.
-    if not corpus.delimiter and _may_have_joined_rows(values, layout, header):
+    # By setting corpus.delimiter, the user vouches for the file's quoting.
+    if not corpus.delimiter and _may_have_joined_rows(utf8, layout, header):
         return None
 
     size = int(layout.line_breaks[layout.last_lines[-1]]) + 1
-    if not _follows_strict_grammar(values, size, header.delimiter, quoted=corpus.quoted):
+    if not _follows_strict_grammar(utf8, size, header.delimiter, quoted=corpus.quoted):
         return None
     table = _read_with_arrow(data[:size], header, set(column_of_path.values()), quoted=corpus.quoted)
     # Arrow drops empty lines, which shifts the line numbers, and a byte-order mark, which here is part of a text.
@@ -78,10 +79,10 @@ def _suits_arrow(header: Header, column_of_path: dict[str, str], fields: Fields)
     return header_is_plain and fields.are_strings and not fields.first_missing(column_of_path)
 
 
-def _find_rows(values: Ints, *, quoted: bool) -> _RowLayout | None:
+def _find_rows(utf8: Ints, *, quoted: bool) -> _RowLayout | None:
     """Find the complete rows, if there are any. A line break ends a row if an even number of quotes come before it."""
-    line_breaks = np.flatnonzero(values == ord("\n"))
-    quotes = np.flatnonzero(values == ord('"')) if quoted else np.zeros(0, np.int64)
+    line_breaks = np.flatnonzero(utf8 == ord("\n"))
+    quotes = np.flatnonzero(utf8 == ord('"')) if quoted else np.zeros(0, np.int64)
     last_lines = np.flatnonzero(np.searchsorted(quotes, line_breaks) % 2 == 0)
     if not len(last_lines):
         return None
@@ -89,13 +90,13 @@ def _find_rows(values: Ints, *, quoted: bool) -> _RowLayout | None:
     return _RowLayout(line_breaks, first_lines, last_lines)
 
 
-def _may_have_joined_rows(values: Ints, layout: _RowLayout, header: Header) -> bool:
+def _may_have_joined_rows(utf8: Ints, layout: _RowLayout, header: Header) -> bool:
     """Return whether a record has many lines that each look like a row. This mirrors the test in `csv_rows.py`."""
     has_many_lines = layout.last_lines - layout.first_lines + 1 >= MIN_JOINED_LINES
     delimiters_per_row = len(header.names) - 1
     if not has_many_lines.any() or delimiters_per_row == 0:
         return False
-    delimiters = np.flatnonzero(values == ord(header.delimiter))
+    delimiters = np.flatnonzero(utf8 == ord(header.delimiter))
     delimiters_in_line = np.diff(np.searchsorted(delimiters, layout.line_breaks), prepend=0)
     # This is a running count of the lines that do not look like rows. Over a suspect record, it does not rise.
     other_lines_before = offsets_of(delimiters_in_line != delimiters_per_row)
@@ -103,11 +104,11 @@ def _may_have_joined_rows(values: Ints, layout: _RowLayout, header: Header) -> b
     return bool((all_look_like_rows & has_many_lines).any())
 
 
-def _follows_strict_grammar(values: Ints, size: int, delimiter: str, *, quoted: bool) -> bool:
+def _follows_strict_grammar(utf8: Ints, size: int, delimiter: str, *, quoted: bool) -> bool:
     """Return whether the first `size` bytes are valid UTF-8, with quotes only around whole cells, and no lone CR."""
     import pyarrow.compute as pc
 
-    text = as_strings(Ragged(values, np.array([0, size])).as_strings())
+    text = as_strings(Ragged(utf8, np.array([0, size])).as_strings())
     if text is None:
         return False
     escaped_delimiter = f"\\x{ord(delimiter):02x}"

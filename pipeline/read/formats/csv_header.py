@@ -128,8 +128,9 @@ class _Trial:
 
     def first_full_row(self) -> _Row | None:
         """Return the first row of the usual width. A title with empty cells after it does not count."""
+        least_filled = 1 if self.width == 1 else 2
         for row in self.rows:
-            if len(row.cells) == self.width and sum(map(bool, row.cells)) >= min(2, self.width):
+            if len(row.cells) == self.width and sum(map(bool, row.cells)) >= least_filled:
                 return row
         return None
 

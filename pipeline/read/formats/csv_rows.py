@@ -128,11 +128,13 @@ class _RowChecker:
         self._text_is_last = header.names[self._width - 1] in text_columns
 
     def record_of(self, cells: list[str], line: int, last_raw_line: str) -> dict[str, str] | BadRecordError:
-        if len(cells) < self._width and not last_raw_line.endswith(("\n", "\r")):
+        has_too_few = len(cells) < self._width
+        has_too_many = len(cells) > self._width and self._has_stray_delimiter(cells)
+        if has_too_few and not last_raw_line.endswith(("\n", "\r")):
             raise EOFError(
                 f"its last row, on line {line}, has no line end, and only {len(cells)} of {self._width} cells"
             )
-        if len(cells) != self._width and (len(cells) < self._width or self._has_stray_delimiter(cells)):
+        if has_too_few or has_too_many:
             counts = f"the row has {len(cells)} cells and the header {self._width}"
             return BadRecordError(f"{counts}; check its quoting and corpus.delimiter")
         for cell in cells:
@@ -191,6 +193,7 @@ class _LineFeed:
                 pieces.append(piece)
             if piece[-1] in "\r\n":
                 self.line_count += 1
+                # A line that fits goes to `csv`. A record that does not is skipped until its quotes are closed.
                 if fits or self._record_quotes % 2 == 0:
                     break
         if self._record_size > self._max_size:

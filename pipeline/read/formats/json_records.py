@@ -228,7 +228,8 @@ def _may_lead_to(key: str, path: str) -> bool:
 
 def _is_nested(path: str, key: str) -> bool:
     """Return whether the path goes on inside the value of the key that leads to it."""
-    return not find_name([key], path)
+    key_is_whole_path = find_name([key], path)
+    return not key_is_whole_path
 
 
 def _parse_record(data: bytes) -> Any:

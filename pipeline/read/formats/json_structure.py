@@ -47,7 +47,7 @@ def find_record_ends(chunks: Iterator[bytes], *, in_array: bool) -> Iterator[tup
         is_outer_bracket = (marks.steps != 0) & (marks.depths == 0)
         is_separator = (marks.steps == 0) & (marks.depths == record_depth)
         if in_array:
-            is_square = data[marks.offsets] & _CURLY_BIT == 0
+            is_square = (data[marks.offsets] & _CURLY_BIT) == 0
             is_separator |= is_outer_bracket & is_square
         data[marks.offsets[is_separator]] = _SPACE
         ends_record = is_separator | (is_outer_bracket & (marks.steps < 0))

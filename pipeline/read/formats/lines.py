@@ -92,7 +92,7 @@ def read_lines(chunks: Iterator[bytes], max_bytes: int, lines_before: int = 0) -
     # The start of the line that has not ended yet. Past the limit its bytes are dropped, and only its size is counted.
     pending: list[bytes] = []
     pending_size = 0
-    cr_ends_lines = None
+    cr_ends_lines: bool | None = None  # It is None until the first line end has been seen.
     for chunk in chunks:
         # A CR at the very end proves nothing, since an LF may follow in the next chunk.
         if cr_ends_lines is None and (b"\n" in chunk or b"\r" in chunk[:-1]):

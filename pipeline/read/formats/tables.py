@@ -23,9 +23,9 @@ from pipeline.read.streams import BLOCK_BYTES
 _MAX_BATCH_ROWS = 8192
 # The most that is read into memory in one piece: a batch of an Arrow file, or a column's dictionary in Parquet.
 _MAX_READ_BYTES = 96 << 20
-# Parquet's data pages are taken to hold only dictionary indices if they have less than this for each value,
+# Parquet's data pages are taken to hold only dictionary indices if they have less than this for each value.
 _MAX_INDEX_BYTES = 4
-# with this much allowed for the pages' headers.
+# That test allows this much more for the pages' headers.
 _PAGE_HEADER_BYTES = 4096
 _ARROW_FILE_SIGNATURE = b"ARROW1"
 _ARROW_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"

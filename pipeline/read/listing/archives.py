@@ -63,6 +63,7 @@ def data_members(
     """
     if depth > _MAX_NESTING:
         raise UnreadableError(f"it has archives within archives, more than {_MAX_NESTING} deep")
+    # These three serve the check at the end, that no link leads to data which was not read.
     link_targets: dict[str, str] = {}
     links_named_like_data = []
     names_in_corpus = set(archive.unpacked_members)

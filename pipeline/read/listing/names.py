@@ -124,7 +124,11 @@ def refuse_if_like_data(source: str) -> None:
 
 
 def why_not_data(corpus: CorpusConfig, exclude: list[str], relative: str, path: str, *, named: bool) -> str | None:
-    """Return the reason to pass over a file or folder, if there is one. Only `exclude` applies to a `named` file."""
+    """Return the reason to pass over a file or folder, if there is one. Only `exclude` applies to a `named` file.
+
+    `relative` is its path below the corpus's folder, and `path` is its full one. `exclude` is `corpus.exclude`, with
+    any further spellings that the caller has added.
+    """
     if matches(exclude, relative, path):
         return EXCLUDED
     non_data = _NON_DATA_NAME.fullmatch(base_name(relative))

@@ -83,7 +83,7 @@ class Walker:
         existing_paths = [os.path.abspath(pattern) for pattern in corpus.exclude if os.path.lexists(pattern)]
         self._exclude = [*corpus.exclude, *existing_paths]
         self._pins = CommitPins()
-        self._root = ""  # The root of the current walk.
+        self._root = ""  # The root of the current walk. Each way of walking sets it before it yields a file.
 
     def walk(self, given: str) -> Walk:
         """Return the root and the files of one path or URL, as the user gave it."""
@@ -250,7 +250,10 @@ class Walker:
         return _RemoteListing(retry(url, lambda: remote_matches(fs, base, path)), base)
 
     def _choose_remote_files(self, listing: _RemoteListing, given: str, url: str, path: str) -> Iterator[FoundFile]:
-        """Set the root, and yield the files that are not passed over. `path` is fsspec's form of `url`."""
+        """Set the root, and yield the files that are not passed over.
+
+        `given` is what the user wrote, `url` is that with any Hub commit pinned, and `path` is fsspec's form of `url`.
+        """
         url_prefix = _url_prefix(url, path)
 
         def display_path_of(name: str) -> str:
