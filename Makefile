@@ -32,7 +32,7 @@ READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(BLOCKLIST) $(OUT)
 
 .DEFAULT_GOAL := help
 .PHONY: help run refresh validate train tokenize stats plan verify gc pin unpin purge show compare submit ray \
-	select pack export test test-beside test-slow test-lowest test-heavy lint bench docs clean
+	select pack export test test-quick test-beside test-slow test-lowest test-heavy lint bench docs clean
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -102,6 +102,9 @@ export: $(READY) ## Export OUT to MEGATRON (default: megatron); for another trai
 
 test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
+
+test-quick: $(VENV)/.dev ## Run the quick tests only, for use while editing
+	TOKENMILL_QUICK_TESTS=1 $(BIN)/pytest -n auto --dist loadgroup -r fE $(ARGS)
 
 test-beside: $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests that touch tokenizers beside transformers
 	$(ORACLE)/bin/pytest -n 4 --dist loadgroup tests/tokenizer tests/validation tests/encode tests/write/test_fim.py \

@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 from tests.support import needs, servers, tiny
 from tests.support.mill import Mill
@@ -30,6 +30,11 @@ os.environ |= {
 }
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if is_hypothesis_test(item.function):
+        needs.costly("try many random cases")
 
 
 @pytest.fixture(scope="session")

@@ -6,11 +6,14 @@ A file shows only when it is renamed into place, so renames and unlinks are all 
 import mmap
 import os
 
+from tests.support import needs
+
 CRASHED = 77
 
 
 def crash_at(number, action, steps=("replace", "rename", "unlink"), victim="driver"):
     """Run `action` in a child, of which the driver or a worker dies before a step. Returns whether one did."""
+    needs.costly("kill a process at each of its writes")
     shared = memoryview(mmap.mmap(-1, 8)).cast("q")
     if child := os.fork():
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
