@@ -2,7 +2,8 @@
 
 1. If the current snapshot already has these units, and is valid, there is nothing to publish.
 2. Add up the units' receipts (`gather.py`).
-3. Refuse a result that has too many bad records, has lost too many documents, or fails a gate.
+3. Refuse a result that has too many bad records or has lost too many documents. Judge the new and changed files
+   (`evidence.py`), work out the statistics, and refuse a result that fails a gate.
 4. Write the statistics, the rejects, the tokenizer and the report to scratch files, and build the manifest.
 5. Store the ledger of takedowns, and the caches that speed up the next run.
 6. Hand everything to `output/publish.py`, which writes the snapshot's folder and then replaces `state.json`.
@@ -20,6 +21,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from pipeline.build.changes import compare_sources, refuse_emptied
+from pipeline.build.evidence import Evidence
 from pipeline.build.gather import Totals, gather
 from pipeline.build.pending_ledger import PendingLedger
 from pipeline.build.phase import UnitTracker
@@ -40,7 +42,7 @@ from pipeline.output.output import Output
 from pipeline.output.padding import padded
 from pipeline.output.publish import describe_file, is_intact, publish, repair_copies
 from pipeline.output.receipts import damage_path, owner_of
-from pipeline.output.snapshot import NO_ROWS, REJECTS, REPORT, SOURCES, STATS, TOKENS, VALIDATION, Snapshot
+from pipeline.output.snapshot import NO_ROWS, PROFILES, REJECTS, REPORT, SOURCES, STATS, TOKENS, VALIDATION, Snapshot
 from pipeline.output.state import INFO, Head
 from pipeline.progress import log
 from pipeline.read.batch import BatchBuilder
@@ -48,8 +50,9 @@ from pipeline.read.listing.files import Listing
 from pipeline.read.listing.names import format_of
 from pipeline.report.html import is_whole_report, render_report
 from pipeline.stats.counts import SourceCounts
-from pipeline.stats.gates import check_gates, check_records
-from pipeline.stats.model import Stats
+from pipeline.stats.gates import JudgedDelivery, check_gates, check_records
+from pipeline.stats.model import Delivery, Stats
+from pipeline.stats.profiles import write_profiles
 from pipeline.stats.sources import ratio, read_sources, write_sources
 from pipeline.stats.summary import histogram_parquet, summarize
 from pipeline.storage.parts import Part, checked_blocks, empty_part
@@ -141,14 +144,18 @@ class Commit:
         self.ledger.save(self._ids)
         repair_copies(self.output)
         self.tracker.digests.save_if_costly(self.listing.shards)
-        if self.gates != GatesConfig():
+        if self.gates != GatesConfig():  # The default gate is about a delivery, so it need not read the counts.
             check_gates(read_sources(snapshot.read(SOURCES)), None, self.gates)
 
     def _publish(self, totals: Totals) -> Manifest:
         storage = self.output.storage
         sources = sorted(totals.tally.sources.values(), key=lambda counts: counts.source)
         self._refuse_bad_result(totals, sources)
-        stats = self._summarize(totals)
+        evidence = Evidence(totals.tally, self.previous, self.listing, self.tracker, self.gates)
+        delivery = evidence.delivery()
+        stats = self._summarize(totals, delivery)
+        judged = JudgedDelivery(evidence.comparison, delivery.damage, self.output.root)
+        check_gates(sources, self._sources_to_drift_from(), self.gates, judged)
         number, replaces = self.output.next_number(self.head)
         staged = self._stage_files(number, totals, stats, sources)
         manifest = self._manifest(number, totals, stats, staged)
@@ -178,12 +185,12 @@ class Commit:
         if self.listing.shards:
             text_files = set()
             for counts in sources:
+                # A name that gives no format is that of a file which was read as plain text.
                 if counts.rejected and format_of(counts.source, corpus)[0] in (None, "", "text"):
                     text_files.add(counts.source)
             check_records(sources, totals.tally.rejects, text_files, corpus)
         if self.previous and self.previous.has(SOURCES):
             refuse_emptied(self.previous, self.listing, sources, corpus.max_removed_fraction)
-        check_gates(sources, self._sources_to_drift_from(), self.gates)
 
     def _sources_to_drift_from(self) -> list[SourceCounts] | None:
         if self.gates.max_drift is None or self.head.current is None:
@@ -195,13 +202,13 @@ class Commit:
             )
         return read_sources(self.previous.read(SOURCES))
 
-    def _summarize(self, totals: Totals) -> Stats:
+    def _summarize(self, totals: Totals, delivery: Delivery) -> Stats:
         worker = self.tracker.worker
         earlier = None
         if self.previous and self.previous.has(STATS):
             earlier = self.previous.read_json(STATS, Stats)
-        special_tokens = worker.options.special_tokens
-        return summarize(totals.tally, self.tokenizer.spec, special_tokens, worker.fields.corpus.id_field, earlier)
+        mode = worker.options.special_tokens
+        return summarize(totals.tally, self.tokenizer.spec, mode, worker.fields.corpus.id_field, earlier, delivery)
 
     def _stage_files(self, number: int, totals: Totals, stats: Stats, sources: list[SourceCounts]) -> dict[str, Path]:
         """Write the snapshot's files to scratch files, and return those by the names that they will have."""
@@ -211,11 +218,13 @@ class Commit:
             STATS: to_json(stats),
             VALIDATION: to_json(self.tokenizer.validation),
             SOURCES: write_sources(sources),
+            PROFILES: write_profiles(totals.tally.profiles),
             TOKENS: histogram_parquet(totals.tally, self.tokenizer.spec),
             **self._tokenizer_files,
         }
         if not totals.parts:
             contents[NO_ROWS] = self._part_without_rows()
+        # Padding gives a file another size in each snapshot, for the sake of tools that sync by size.
         staged = {name: stage(storage, padded(name, content, number)) for name, content in contents.items()}
         staged[REJECTS] = stage(storage, self._joined_rejects(totals.rejects))
         return staged

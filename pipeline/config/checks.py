@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import Field, fields
 from numbers import Real
+from types import NoneType
 from typing import Any, get_args, get_origin
 
 from pipeline.config.key import Section, declaration_of
@@ -53,7 +54,7 @@ def _check_section(name: str, value: Any, expected: Any) -> None:
 
 def _check_value(name: str, value: Any, section_field: Field[Any]) -> None:
     declared = declaration_of(section_field)
-    if value is None and section_field.default is None:
+    if value is None and (section_field.default is None or NoneType in get_args(section_field.type)):
         return  # The key is optional, and not set.
 
     if declared.check:

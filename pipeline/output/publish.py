@@ -28,8 +28,8 @@ from pipeline.storage.storage import blocks_of, stream, write
 _TOKENIZER_FILE = r"tokenizer/(tokenizer(_config)?\.json|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja)"
 # Every name that we write into a snapshot's folder. Files of other names are the user's, and are never deleted.
 SNAPSHOT_FILE = re.compile(
-    r"(state|dataset_info|validation|stats|manifest)\.json|(tokens|sources)\.parquet|rejects\.jsonl|empty\.arrow"
-    rf"|report\.html|damaged|{_TOKENIZER_FILE}"
+    r"(state|dataset_info|validation|stats|manifest)\.json|(tokens|sources|profiles)\.parquet|rejects\.jsonl"
+    rf"|empty\.arrow|report\.html|damaged|{_TOKENIZER_FILE}"
 )
 
 

@@ -35,6 +35,7 @@ REPORT = "report.html"
 REJECTS = "rejects.jsonl"
 TOKENS = "tokens.parquet"
 SOURCES = "sources.parquet"
+PROFILES = "profiles.parquet"  # A snapshot of an earlier release has none.
 NO_ROWS = "empty.arrow"  # A snapshot without parts has this, because `datasets` needs at least one data file.
 
 REBUILD = "Run again with output.rebuild=true, which publishes a new snapshot and reuses the undamaged parts."

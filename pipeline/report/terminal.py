@@ -1,6 +1,7 @@
 """The summary of a snapshot that `tokenmill run` and `tokenmill stats` print.
 
-Each topic has a label and a line or a few, and the findings come last, each after a `!`:
+Each topic has a label and a line or a few, and the findings come last, each after a `!`, with what is new before
+what stood yesterday:
 
     Documents   9,990 of 10,000 records (4 empty, 6 rejected)
     Tokens      2,100,000 from 9.0 MB of text, 4.29 bytes a token
@@ -12,9 +13,10 @@ It must fit one screen, so long lines are cut and lists are limited. report.html
 
 import textwrap
 
+from pipeline.errors import plural
 from pipeline.progress import size
 from pipeline.report.formatting import WHITESPACE_CLASS_LABELS, compact, one_line, percent, table, visible
-from pipeline.stats.model import Attention, SpecialToken, Stats
+from pipeline.stats.model import SpecialToken, Stats
 
 # These limits keep the summary within a screen of 100 columns and 24 lines.
 _WIDTH = 100
@@ -24,19 +26,22 @@ _MAX_SPECIAL_TOKENS = 4
 _MAX_TOKEN_CHARACTERS = 32
 _MAX_FINDINGS = 3
 _MAX_LINES_OF_A_FINDING = 2
+# What a refresh has newly found is worth more than a short summary, so it may go beyond that screen.
+_MAX_NEW_FINDINGS = 10
+_MAX_LINES_OF_A_NEW_FINDING = 5
 
 
 def summary(stats: Stats) -> list[str]:
     """Return the lines of the summary."""
     if not stats.documents:
-        return _totals(stats)
+        return [*_totals(stats), *_findings(stats)]
     return [
         *_totals(stats),
         *_lengths_and_vocabulary(stats),
         *_optional_topics(stats),
         *_whitespace(stats),
         *_special_tokens(stats.special_tokens),
-        *_findings(stats.attention),
+        *_findings(stats),
     ]
 
 
@@ -68,12 +73,16 @@ def _lengths_and_vocabulary(stats: Stats) -> list[str]:
 
 
 def _optional_topics(stats: Stats) -> list[str]:
-    """Return the lines that only some snapshots have: on the change, on masked personal data, and on conversations."""
+    """Return the lines that only some snapshots have: on the change, the delivery, masked data and conversations."""
     lines = []
     if change := stats.change:
         documents = change["documents"].now - change["documents"].before
         tokens = change["tokens"].now - change["tokens"].before
         lines.append(_line("Change", f"{documents:+,} in documents, {tokens:+,} in tokens since the previous snapshot"))
+    if change and (delivery := stats.delivery) and delivery.tokens:
+        rates = f"{delivery.bytes_per_token:.2f} bytes a token, {percent(delivery.whitespace_share)} whitespace"
+        amount = f"{plural(delivery.files, 'file')}, {plural(delivery.documents, 'document')}"
+        lines.append(_line("Delivery", f"{amount}, {rates}"))
     if stats.masked:
         lines.append(_line("Masked", ", ".join(f"{count:,} {kind}" for kind, count in stats.masked.items())))
     if chat := stats.chat:
@@ -124,16 +133,22 @@ def _special_tokens(tokens: list[SpecialToken]) -> list[str]:
     return lines
 
 
-def _findings(findings: list[Attention]) -> list[str]:
+def _findings(stats: Stats) -> list[str]:
+    findings = stats.attention
+    # In a first snapshot all is new, and an earlier release did not say what is.
+    tells_news = stats.change is not None and stats.delivery is not None
+    news = sum(finding.new for finding in findings) if tells_news else 0
+    shown = findings[: max(_MAX_FINDINGS, min(news, _MAX_NEW_FINDINGS))]
     lines = []
-    for finding in findings[:_MAX_FINDINGS]:
+    for finding in shown:
         lines += textwrap.wrap(
             one_line(finding.message),
             _WIDTH,
-            initial_indent="! ",
+            initial_indent="! As before: " if tells_news and not finding.new else "! ",
             subsequent_indent="  ",
-            max_lines=_MAX_LINES_OF_A_FINDING,
+            max_lines=_MAX_LINES_OF_A_NEW_FINDING if tells_news and finding.new else _MAX_LINES_OF_A_FINDING,
+            break_on_hyphens=False,
         )
-    if len(findings) > _MAX_FINDINGS:
-        lines.append(f"! and {len(findings) - _MAX_FINDINGS} more, in the report")
+    if len(findings) > len(shown):
+        lines.append(f"! and {len(findings) - len(shown)} more, in the report")
     return lines

@@ -7,11 +7,13 @@ only a few new units, the statistics of the whole corpus are still exact, and no
     batch --count--> Tally --freeze--> Counts (in a receipt) --add up--> Tally --summarize--> Stats (stats.json)
 
 1. `counter.py` counts each batch in the worker, into a `Tally` (`tally.py`), which is stored as `Counts` (`counts.py`).
-2. `gates.py` looks at the sum of all units, and may refuse to publish it.
-3. `summary.py` turns the sum into `Stats` (`model.py`), and `attention.py` picks out what a person should act on.
+2. `delivery.py` judges the files that are new or changed, by what `usual.py` and `damage.py` say of their *profiles*.
+3. `summary.py` turns the sum of all units into `Stats` (`model.py`), and `attention.py` picks out what to act on.
+4. `gates.py` may refuse to publish the result.
 
 Those steps call on one module for each topic: `special_tokens.py`, `whitespace.py`, `chat.py`, `groups.py`,
-`spot_checks.py`, `sources.py` and `outliers.py`. `examples.py` has the excerpts that illustrate the figures.
+`spot_checks.py`, `sources.py`, `profiles.py`, `mojibake.py` and `outliers.py`. `examples.py` has the excerpts that
+illustrate the figures, and `delivery_findings.py` the words for a delivery.
 
 Read `counts.py` first, then `counter.py`.
 
@@ -22,6 +24,8 @@ Terms:
 - A *row* is a tokenized text. It is one document, except that a conversation may give several rows. In examples and
   in `tokenmill show`, though, the field `row` is a record's number in its file.
 - A *snapshot* is one published state of the output. It has its own statistics.
+- A *delivery* is the files that are new or changed since the previous snapshot. A file's *profile* is the counts by
+  which it is judged, such as its documents with mojibake.
 - *Framing* puts special tokens, such as BOS and EOS, around a text. Those count as *inserted*.
 - A *literal* is a special token's string in a text. It stays text if `encode.special_tokens` is `text`, and becomes the
   token if that is `match`.

@@ -1,28 +1,72 @@
 """Pick out the few things in the statistics that a person should act on, and say each in plain words with advice.
 
-These *findings* open the report, and the first few are printed after a run. Unlike a gate, a finding stops nothing.
-Each check is a function that yields its findings. To add one, write it and list it in `attention`.
+These *findings* are the `attention` of stats.json. They open the report, and the first few are printed after a run.
+Unlike a gate, a finding stops nothing. They come in this order:
+
+1. those about the delivery (`delivery_findings.py`);
+2. those about the whole corpus that are *new*, because the previous snapshot had none such, or had fewer cases;
+3. those that stood before.
+
+Each check of the whole corpus is a function that yields its findings. To add one, write it and list it in `_checks`.
+If it counts cases, list the count in `_cases` too.
 """
 
 from collections.abc import Iterator
 
 from pipeline.errors import plural, some
-from pipeline.stats.model import Attention, SpecialToken, Stats
-from pipeline.stats.sources import rates
+from pipeline.stats.delivery_findings import delivery_findings
+from pipeline.stats.model import Attention, Damage, Difference, SpecialToken, Stats
+from pipeline.stats.sources import folder_of, rates
 
 # It is a finding if more than this share of all tokens is unk.
 _MAX_UNK_RATE = 0.001
 # It is a finding if more than this share is in runs of whitespace that take several tokens each.
 _MAX_SPLIT_RUN_SHARE = 0.05
-# A change since the previous snapshot is a finding if it is larger than this fraction, in one of these figures.
-_MAX_CHANGE = 0.2
-_WATCHED_FIGURES = ("tokens", "bytes_per_token", "whitespace_share")
+# Text looks rendered by a template if this share of the documents has one special token's string.
+_MIN_RENDERED_SHARE = 0.9
 # How many special tokens a finding names.
 _MAX_NAMED_TOKENS = 3
 
 
-def attention(stats: Stats, missing_id_field: str | None) -> list[Attention]:
-    """Return the findings, the gravest first. `missing_id_field` is `corpus.id_field`, if no record has that field."""
+def attention(stats: Stats, missing_id_field: str | None, previous: Stats | None) -> list[Attention]:
+    """Return the findings. `missing_id_field` is `corpus.id_field`, if no record has that field."""
+    findings = _checks(stats, missing_id_field)
+    for finding in findings:
+        finding.new = previous is None or _is_new(finding.topic, stats, previous)
+    findings.sort(key=lambda finding: not finding.new)
+    return [*delivery_findings(stats.delivery), *findings] if stats.delivery else findings
+
+
+def _is_new(topic: str, stats: Stats, previous: Stats) -> bool:
+    if topic == "outliers":
+        # A file that the delivery's findings have named is not named as news a second time.
+        delivery = stats.delivery
+        judged: list[Damage | Difference] = [*delivery.damage, *delivery.differences] if delivery else []
+        known = _outlier_names(previous) | {name for found in judged for name in found.sources}
+        known |= set(map(folder_of, known))
+        return not _outlier_names(stats) <= known
+    if all(finding.topic != topic for finding in previous.attention):
+        return True
+    return _cases(stats).get(topic, 0) > _cases(previous).get(topic, 0)
+
+
+def _outlier_names(stats: Stats) -> set[str]:
+    return {row.source for row in (*stats.sources.listed, *stats.folders.listed) if row.outlier}
+
+
+def _cases(stats: Stats) -> dict[str, int]:
+    """Return for each topic that counts cases how many there are. The other topics are about shares."""
+    return {
+        "rejects": stats.records.rejected - stats.records.blocked,
+        "special-tokens": sum(token.documents for token in stats.special_tokens),
+        "reserved-tokens": sum(token.documents for token in stats.special_tokens if token.reserved),
+        "markers": sum(pair.unbalanced_documents for pair in stats.markers),
+        "framing": stats.doubled.bos + stats.doubled.eos,
+    }
+
+
+def _checks(stats: Stats, missing_id_field: str | None) -> list[Attention]:
+    """Return the findings about the whole corpus, the gravest first."""
     return [
         *_rejects(stats),
         *_unk(stats),
@@ -33,7 +77,6 @@ def attention(stats: Stats, missing_id_field: str | None) -> list[Attention]:
         *_doubled_framing(stats),
         *_split_whitespace(stats),
         *_outliers(stats),
-        *_large_changes(stats),
     ]
 
 
@@ -94,8 +137,10 @@ def _literals(stats: Stats) -> Iterator[Attention]:
     if stats.special_tokens_mode == "text" and found:
         if stats.chat:
             advice = "They stayed ordinary text, so the model cannot mistake them for the start or end of a turn."
-        else:
+        elif any(_looks_rendered(token, stats.documents) for token in found):
             advice = "They stayed ordinary text. If this is rendered chat data, set encode.special_tokens=match."
+        else:
+            advice = "They stayed ordinary text, which is safe. They may be a sign of generated or badly joined text."
         yield Attention("special-tokens", f"The text holds the strings of special tokens: {_named(found)}.", advice)
     elif reserved:
         yield Attention(
@@ -103,6 +148,16 @@ def _literals(stats: Stats) -> Iterator[Attention]:
             f"Reserved tokens turn up in the data: {_named(reserved)}.",
             "The model will be trained on them. Remove them from the corpus, unless you have given them a meaning.",
         )
+
+
+def _looks_rendered(token: SpecialToken, documents: int) -> bool:
+    """Whether a template seems to have written this string. To turn a leaked one into the token would do harm."""
+    if token.documents < _MIN_RENDERED_SHARE * documents:
+        return False
+    # A BOS or an EOS in the middle of each document is rather what joining several texts leaves.
+    excerpts = [place.excerpt.strip() for place in token.places]
+    is_at_an_edge = all(text.startswith(token.token) or text.endswith(token.token) for text in excerpts)
+    return is_at_an_edge or not {"bos", "eos"}.intersection(token.roles)
 
 
 def _named(tokens: list[SpecialToken]) -> str:
@@ -167,22 +222,6 @@ def _outliers(stats: Stats) -> Iterator[Attention]:
         f"{opening} {largest.source} ({_in_words(rate)}: {shown_value}).",
         "Look for encoded blobs, tables, markup or another language.",
     )
-
-
-def _large_changes(stats: Stats) -> Iterator[Attention]:
-    if not stats.change:
-        return
-    changes = []
-    for figure in _WATCHED_FIGURES:
-        relative = stats.change[figure].relative
-        if relative is not None and abs(relative) > _MAX_CHANGE:
-            changes.append(f"{_in_words(figure)} {relative:+.0%}")
-    if changes:
-        yield Attention(
-            "change",
-            f"The corpus has changed sharply since the previous snapshot: {', '.join(changes)}.",
-            "Check that you meant to change it so much.",
-        )
 
 
 def _in_words(figure: str) -> str:

@@ -5,7 +5,8 @@ For each batch, `UnitCounter.add` counts:
 1. the records: documents, empty texts and rejects, by source;
 2. the tokens (`TokenCounter`): each id, the rows' lengths, unk, whitespace, groups and special tokens;
 3. the turns and the loss mask, if the rows are conversations;
-4. the results of the spot checks, for the few documents that are sampled.
+4. the profile of each file, by which a delivery is judged;
+5. the results of the spot checks, for the few documents that are sampled.
 
 This runs for every token of the corpus, so it works on whole arrays, and no Python code runs once for each token. A
 batch's ids are one flat array with the offsets of its rows (`Ragged`). The rows of a source are consecutive.
@@ -13,7 +14,7 @@ batch's ids are one flat array with the offsets of its rows (`Ragged`). The rows
 
 import numpy as np
 
-from pipeline.arrays import Ints, Ragged
+from pipeline.arrays import Ints, Ragged, row_hashes
 from pipeline.progress import advance
 from pipeline.read.batch import Batch
 from pipeline.read.blocklist import BLOCKED
@@ -21,8 +22,9 @@ from pipeline.read.fields import Fields
 from pipeline.stats.chat import count_chat
 from pipeline.stats.counts import LONG_ROW, Counts
 from pipeline.stats.groups import GroupCounter
+from pipeline.stats.profiles import count_profiles
 from pipeline.stats.special_tokens import LiteralCounter, MarkerCounter, count_doubled_framing
-from pipeline.stats.spot_checks import Sampler, SpotChecker
+from pipeline.stats.spot_checks import SEED, Sampler, SpotChecker
 from pipeline.stats.tally import Tally
 from pipeline.stats.whitespace import WhitespaceCounter
 from pipeline.tokenizer.framing import Framed, Framing
@@ -50,7 +52,10 @@ class UnitCounter:
             return
         self._token_counter.count(self._tally, batch, framed)
         count_chat(self._tally, batch, framed, self._spec)
-        self._checker.check(self._tally, self._sampler.pick(batch))
+        text_hashes = row_hashes(batch.texts[0], SEED)
+        count_profiles(self._tally, batch, framed, text_hashes)
+        self._checker.check(self._tally, self._sampler.pick(batch, text_hashes))
+        # The reader moves the bar itself, by the bytes that it has read. This only adds to the figures beside it.
         advance(amount=0, text_bytes=int(batch.sizes.sum()), tokens=len(framed.ids.values))
 
     def finish(self) -> Counts:

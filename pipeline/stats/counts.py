@@ -8,7 +8,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
+from pipeline.arrays import Ints
 from pipeline.read.batch import Reject
 from pipeline.stats.examples import ChatExample, Excerpt, Loss
 
@@ -16,6 +18,10 @@ from pipeline.stats.examples import ChatExample, Excerpt, Loss
 MAX_EXCERPTS = 3
 # Rows that are shorter than this many tokens are counted in a histogram. Longer ones are rare, and are listed.
 LONG_ROW = 8192
+# A file's mix of tokens is counted in this many buckets. An id falls into the bucket `id % MIX_BUCKETS`.
+MIX_BUCKETS = 128
+# How many of a file's most common texts are kept.
+MAX_COMMON_TEXTS = 4
 
 
 class Occurrences(msgspec.Struct):
@@ -66,6 +72,60 @@ def total_of(sources: Collection[SourceCounts]) -> SourceCounts:
     for name in SOURCE_COUNT_FIELDS:
         setattr(total, name, sum(getattr(source, name) for source in sources))
     return total
+
+
+class CommonText(NamedTuple):
+    """A text that may be the most common one of its file."""
+
+    documents: int  # how many have this text
+    text_bytes: int
+    row: int  # the first of them
+
+
+class Profile(msgspec.Struct, array_like=True):
+    """The counts of one file that serve only to judge it. `profiles.py` makes them, and `delivery.py` uses them."""
+
+    sampled: int = 0  # the documents in which the next three were counted
+    markup: int = 0  # those that have a tag, such as `<p>`
+    doubled_spaces: int = 0  # those that have two spaces after many of their words
+    mix: bytes = b""  # how many of their tokens fall into each bucket, as `pack_mix` stores it
+    mojibake: int = 0  # all documents that have mojibake or a replacement character
+    mojibake_row: int = 0  # the first of them
+    common_texts: dict[int, CommonText] = {}  # by the hash of the text
+    special_strings: dict[str, int] = {}  # how often it has each string of a special token, of any well-known model
+
+    def add(self, other: "Profile") -> None:
+        self.sampled += other.sampled
+        self.markup += other.markup
+        self.doubled_spaces += other.doubled_spaces
+        if self.mix and other.mix:
+            self.mix = pack_mix(unpack_mix(self.mix) + unpack_mix(other.mix))
+        else:
+            self.mix = self.mix or other.mix
+        if not self.mojibake:
+            self.mojibake_row = other.mojibake_row
+        self.mojibake += other.mojibake
+        for text_hash, text in other.common_texts.items():
+            known = self.common_texts.get(text_hash)
+            self.common_texts[text_hash] = known._replace(documents=known.documents + text.documents) if known else text
+        for string, count in other.special_strings.items():
+            self.special_strings[string] = self.special_strings.get(string, 0) + count
+
+    def drop_rare_texts(self) -> None:
+        if len(self.common_texts) > MAX_COMMON_TEXTS:
+            ranked = sorted(self.common_texts.items(), key=lambda item: -item[1].documents)
+            self.common_texts = dict(ranked[:MAX_COMMON_TEXTS])
+
+
+def pack_mix(counts: Ints) -> bytes:
+    """Store the counts in the narrowest unsigned type that holds them. For a small file that is a byte each."""
+    return counts.astype(np.min_scalar_type(counts.max()).newbyteorder("<")).tobytes()
+
+
+def unpack_mix(packed: bytes) -> Ints:
+    if not packed:
+        return np.zeros(MIX_BUCKETS, np.int64)
+    return np.frombuffer(packed, f"<u{len(packed) // MIX_BUCKETS}").astype(np.int64)
 
 
 class GroupCounts(msgspec.Struct, array_like=True):
@@ -153,7 +213,9 @@ class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     sources: list[SourceCounts]
     rejects: list[Reject]  # the first few, and the first of each source, for error messages
     sampled: SampleCounts  # the sum over the one document in 256 that `spot_checks.py` samples
-    lowest: list[HashedCounts]  # if those are too few: a result for each of the documents with the lowest hashes
+    # If that sample is too small, the documents with the lowest hashes replace it. These are their results.
+    lowest: list[HashedCounts]
     losses: list[HashedLoss] = []  # a few examples from the sample
     example: ChatExample | None = None
+    profiles: dict[str, Profile] = {}  # by source; an earlier release counted none
     groups: Groupings = {}  # only in the counts of a single unit

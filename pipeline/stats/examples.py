@@ -44,7 +44,7 @@ class ChatExample(msgspec.Struct, frozen=True, omit_defaults=True):
 
     source: str
     row: int
-    stretches: list[ChatChunk]
+    stretches: list[ChatChunk]  # the name is part of the stored format
     show: str = ""
 
 
@@ -56,9 +56,9 @@ def with_command(example: AnyExample) -> AnyExample:
     return msgspec.structs.replace(example, show=show_command(".", example.source, example.row))
 
 
-def show_command(output: str, source: str, row: int, snapshot: int | None = None) -> str:
-    """Return the shell command that prints a document."""
-    values = {"output.dir": output, "snapshot": snapshot, "show.source": source, "show.row": row}
+def show_command(output: str, source: str, row: int, snapshot: int | None = None, unit: str | None = None) -> str:
+    """Return the shell command that prints a document. With the id of its `unit`, it need not be published."""
+    values = {"output.dir": output, "snapshot": snapshot, "show.source": source, "show.row": row, "show.unit": unit}
     arguments = [f"{key}={_quoted(str(value))}" for key, value in values.items() if value is not None]
     return " ".join(["tokenmill show", *arguments])
 

@@ -1,26 +1,36 @@
 """Refuse to publish a snapshot whose counts show that something went wrong.
 
-`check_records` always applies, and is about records that could not be read. `check_gates` applies the limits that the
-user has set under `gates`: a *ceiling* on a figure of the whole corpus, or on its *drift* since the previous snapshot.
+`check_records` always applies, and is about records that could not be read. `check_gates` applies the keys under
+`gates`, of which there are three kinds:
+
+- `max_damaged` limits the damage in a delivered file. It is the only one that is on by default.
+- A *ceiling*, such as `max_unk_rate`, limits a figure of the whole corpus.
+- `max_drift` limits how far a delivered file's rates are from the usual ones, and how much the corpus shrinks.
 
 Both run after all tokenizing and before the commit. So readers keep the previous snapshot, and no work is lost. Each
 error names the files that caused it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.config import CorpusConfig, GatesConfig
-from pipeline.errors import CorpusError, GateError, plural, some
+from pipeline.errors import CorpusError, FailedGate, GateError, plural, some
 from pipeline.read.batch import Reject
 from pipeline.stats.counts import SourceCounts, total_of
+from pipeline.stats.delivery import Comparison
+from pipeline.stats.delivery_findings import describe_damage, named
+from pipeline.stats.examples import show_command
+from pipeline.stats.model import Damage
 from pipeline.stats.sources import rates
 from pipeline.stats.tally import MAX_LISTED_REJECTS
 
-# The figures that `gates.max_drift` applies to.
-_DRIFT_FIGURES = ("documents", "tokens", "bytes_per_token", "whitespace_share")
+# How many files a failed gate names, and for how many of them a gate fails separately.
+_MAX_SOURCES = 5
+_MAX_FAILURES = 20
 # What messages call each figure.
 _FIGURE_NAMES = {
     "documents": "the number of documents",
@@ -33,16 +43,24 @@ _FIGURE_NAMES = {
 _NOTHING_PUBLISHED = "Nothing was published. The finished parts are kept, so the next run reuses them."
 
 
+class JudgedDelivery(NamedTuple):
+    """What the gates need to know of a run's new and changed files."""
+
+    comparison: Comparison
+    damage: list[Damage]
+    output: str  # the folder, for the command that prints an example
+
+
 class _Ceiling(NamedTuple):
     figure: str  # its key is `gates.max_FIGURE`
     limit: float
     excess: Callable[[SourceCounts], float]  # how much a file contributes to exceeding the limit
 
 
-class _FileChange(NamedTuple):
+class _ShrunkFile(NamedTuple):
     source: str
-    state: str  # "new", "gone" or "changed"
-    tokens: int  # how many it has gained, or lost if negative
+    state: str  # "gone" or "changed"
+    tokens: int  # how many it has lost
 
 
 def check_records(
@@ -78,23 +96,40 @@ def check_records(
         )
 
 
-def check_gates(sources: list[SourceCounts], previous: list[SourceCounts] | None, gates: GatesConfig) -> None:
+def check_gates(
+    sources: list[SourceCounts],
+    previous: list[SourceCounts] | None,
+    gates: GatesConfig,
+    delivery: JudgedDelivery | None = None,
+) -> None:
     """Refuse a corpus that fails any gate. `previous` has the sources of the previous snapshot, if there is one."""
     failures = []
     remedies = []
-    for ceiling in _ceilings(gates):
-        if failure := _ceiling_failure(sources, ceiling):
-            failures.append(failure)
-    if failures:
-        remedies.append("Correct these files, leave them out with corpus.exclude, or raise the limit.")
-    if failure := _drift_failure(sources, previous, gates.max_drift):
-        failures.append(failure)
+    if delivery and (damage := list(islice(_damage_failures(delivery, gates.max_damaged), _MAX_FAILURES))):
+        failures += damage
         remedies.append(
-            "If the corpus was meant to change so much, run once with gates.max_drift=null. "
-            "If not, restore the files that are gone or changed, and leave out new ones with corpus.exclude."
+            "Correct or restore these files, or leave them out with corpus.exclude. "
+            "If they are meant to be so, run once with gates.max_damaged=null."
         )
+    if ceilings := [failure for ceiling in _ceilings(gates) if (failure := _ceiling_failure(sources, ceiling))]:
+        failures += ceilings
+        remedies.append("Correct these files, leave them out with corpus.exclude, or raise the limit.")
+    if gates.max_drift is not None and previous is not None:
+        drifts = list(_shrinking_failures(sources, previous, gates.max_drift))
+        if delivery:
+            drifts += islice(_drift_failures(delivery.comparison, gates.max_drift), _MAX_FAILURES)
+        if drifts:
+            failures += drifts
+            remedies.append(
+                "If the corpus was meant to change so much, run once with gates.max_drift=null. "
+                "If not, restore the files that are gone or changed, and leave out new ones with corpus.exclude."
+            )
     if failures:
-        raise GateError("\n".join(failures), " ".join([*remedies, _NOTHING_PUBLISHED]))
+        lines = []
+        # Documents and tokens can shrink at once. They are two failures with one message.
+        for message, show in dict.fromkeys((failure.message, failure.show) for failure in failures):
+            lines += [message, f"  For an example: {show}"] if show else [message]
+        raise GateError("\n".join(lines), " ".join([*remedies, _NOTHING_PUBLISHED]), failures)
 
 
 def _is_wholly_bad(source: SourceCounts) -> bool:
@@ -107,7 +142,7 @@ def _listed(rejects: list[Reject]) -> str:
 
 
 def _figures(counts: SourceCounts) -> dict[str, float]:
-    """Return every figure that a gate can apply to."""
+    """Return every figure that a gate can apply to. The totals stay integers, which `_shown` relies on."""
     totals = {"documents": counts.documents, "tokens": counts.tokens, "special_literals": counts.special_literals}
     return rates(counts) | totals
 
@@ -128,7 +163,7 @@ def _ceilings(gates: GatesConfig) -> list[_Ceiling]:
     return ceilings
 
 
-def _ceiling_failure(sources: list[SourceCounts], ceiling: _Ceiling) -> str | None:
+def _ceiling_failure(sources: list[SourceCounts], ceiling: _Ceiling) -> FailedGate | None:
     figure = ceiling.figure
     value = _figures(total_of(sources))[figure]
     if value <= ceiling.limit:
@@ -136,48 +171,69 @@ def _ceiling_failure(sources: list[SourceCounts], ceiling: _Ceiling) -> str | No
     culprits = [source for source in sources if ceiling.excess(source) > 0]
     culprits.sort(key=ceiling.excess, reverse=True)
     causes = some(f"{source.source} ({_shown(_figures(source)[figure])})" for source in culprits)
-    return (
-        f"gates.max_{figure}={ceiling.limit} failed, because {_FIGURE_NAMES[figure]} is {_shown(value)}. "
-        f"Caused by: {causes}."
-    )
+    gate = f"gates.max_{figure}"
+    message = f"{gate}={ceiling.limit} failed, because {_FIGURE_NAMES[figure]} is {_shown(value)}. Caused by: {causes}."
+    names = [source.source for source in culprits[:_MAX_SOURCES]]
+    return FailedGate(gate, ceiling.limit, figure, value, None, names, message)
 
 
-def _drift_failure(
-    sources: list[SourceCounts], previous: list[SourceCounts] | None, max_drift: float | None
-) -> str | None:
-    if previous is None or max_drift is None:
-        return None
+def _damage_failures(delivery: JudgedDelivery, limit: float | None) -> Iterator[FailedGate]:
+    if limit is None or delivery.comparison.before is None:  # A first build only reports.
+        return
+    for damage in delivery.damage:
+        if damage.excess <= limit:
+            continue
+        show = ""
+        if damage.unit and damage.row is not None:
+            show = show_command(delivery.output, damage.sources[0], damage.row, unit=damage.unit)
+        message = f"gates.max_damaged={limit} failed. {describe_damage(damage)}"
+        share = damage.damaged / damage.documents
+        yield FailedGate("gates.max_damaged", limit, damage.kind, share, damage.usual, damage.sources, message, show)
+
+
+def _drift_failures(comparison: Comparison, limit: float) -> Iterator[FailedGate]:
+    for files, drift in comparison.drifts(limit):
+        message = (
+            f"gates.max_drift={limit} failed, because {_FIGURE_NAMES[drift.figure]} is usually "
+            f"{_shown(drift.usual or 0.0, digits=3)}. "
+            f"Caused by: {named(files.names, len(files.names))} ({_shown(drift.value, digits=3)})."
+        )
+        names = files.names[:_MAX_SOURCES]
+        yield FailedGate("gates.max_drift", limit, drift.figure, drift.value, drift.usual, names, message)
+
+
+def _shrinking_failures(
+    sources: list[SourceCounts], previous: list[SourceCounts], limit: float
+) -> Iterator[FailedGate]:
     before = _figures(total_of(previous))
     now = _figures(total_of(sources))
-    drifts = []
-    for figure in _DRIFT_FIGURES:
-        if abs(now[figure] - before[figure]) > max_drift * before[figure]:
-            direction = "rose" if now[figure] > before[figure] else "fell"
-            drifts.append(f"{_FIGURE_NAMES[figure]} {direction} from {_shown(before[figure])} to {_shown(now[figure])}")
-    if not drifts:
-        return None
-    changes = _changed_files(sources, previous)
-    causes = some(f"{change.source} ({change.state}, {change.tokens:+,} tokens)" for change in changes)
-    return f"gates.max_drift={max_drift} failed, because {', and '.join(drifts)}. Caused by: {causes}."
+    fallen = [figure for figure in ("documents", "tokens") if before[figure] - now[figure] > limit * before[figure]]
+    if not fallen:
+        return
+    falls = [f"{_FIGURE_NAMES[name]} fell from {_shown(before[name])} to {_shown(now[name])}" for name in fallen]
+    shrunk = _shrunk_files(sources, previous)
+    causes = some(f"{file.source} ({file.state}, {-file.tokens:+,} tokens)" for file in shrunk)
+    message = f"gates.max_drift={limit} failed, because {', and '.join(falls)}. Caused by: {causes}."
+    names = [file.source for file in shrunk[:_MAX_SOURCES]]
+    for figure in fallen:
+        yield FailedGate("gates.max_drift", limit, figure, now[figure], before[figure], names, message)
 
 
-def _changed_files(sources: list[SourceCounts], previous: list[SourceCounts]) -> list[_FileChange]:
-    """Return the files that are new, gone or counted differently, with the largest change in tokens first."""
-    before = {source.source: source for source in previous}
+def _shrunk_files(sources: list[SourceCounts], previous: list[SourceCounts]) -> list[_ShrunkFile]:
+    """Return the files that are gone, or have fewer documents or tokens, with the largest loss of tokens first."""
     now = {source.source: source for source in sources}
-    changes = []
-    for name in sorted(before.keys() | now.keys()):
-        if name not in before:
-            changes.append(_FileChange(name, "new", now[name].tokens))
-        elif name not in now:
-            changes.append(_FileChange(name, "gone", -before[name].tokens))
-        elif now[name] != before[name]:
-            changes.append(_FileChange(name, "changed", now[name].tokens - before[name].tokens))
-    return sorted(changes, key=lambda change: -abs(change.tokens))
+    shrunk = []
+    for earlier in previous:
+        present = now.get(earlier.source)
+        if present is None:
+            shrunk.append(_ShrunkFile(earlier.source, "gone", earlier.tokens))
+        elif present.tokens < earlier.tokens or present.documents < earlier.documents:
+            shrunk.append(_ShrunkFile(earlier.source, "changed", earlier.tokens - present.tokens))
+    return sorted(shrunk, key=lambda file: -file.tokens)
 
 
-def _shown(value: float) -> str:
-    """Show a count in full, and a rate to six significant digits. Neither gets an exponent."""
+def _shown(value: float, digits: int = 6) -> str:
+    """Show a count in full, and a rate to so many significant digits. Neither gets an exponent."""
     if isinstance(value, int):
         return f"{value:,}"
-    return np.format_float_positional(value, precision=6, fractional=False, trim="-")
+    return np.format_float_positional(value, precision=digits, fractional=False, trim="-")

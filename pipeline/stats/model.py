@@ -192,6 +192,7 @@ class Chat(msgspec.Struct):
     trained_share: float
     example: ChatExample
     rows: int | None = None  # more than the documents if some give several rows; None in an earlier release's file
+    added_tokens: int | None = None  # the tokens of those further rows; None in an earlier release's file
 
 
 class Change(msgspec.Struct):
@@ -235,6 +236,7 @@ class Difference(msgspec.Struct, kw_only=True):
     files: int  # how many files were judged together
     documents: int
     deviations: list[Deviation]  # the most telling first
+    special_strings: list[str] = []  # the most frequent strings of special tokens in them
     risen_tokens: list[RisenToken] = []  # the tokens whose share rose most
 
 
@@ -247,7 +249,14 @@ class Damage(msgspec.Struct, kw_only=True):
     documents: int  # all their documents or, if truncated, those that they had
     damaged: int  # the damaged ones
     usual: float  # the share of such documents in the earlier files
-    show: str = ""  # the command that prints an example
+    row: int | None = None  # of an example, in the first of `sources`
+    unit: str | None = None  # the id of the unit that has the example, by which it is found although unpublished
+    show: str = ""  # the command that prints the example
+
+    @property
+    def excess(self) -> float:
+        """The share of damaged documents beyond the usual one."""
+        return self.damaged / self.documents - self.usual
 
 
 class Delivery(msgspec.Struct, kw_only=True):
@@ -264,6 +273,7 @@ class Delivery(msgspec.Struct, kw_only=True):
     rejected: int
     lost_files: int = 0  # files that are gone or have no documents left, and were not just renamed
     lost_documents: int = 0  # their documents, and those by which other files have shrunk
+    lost_sources: list[str] = []  # the few files that have lost most
     damage: list[Damage] = []  # up to a limit, the worst first
     differences: list[Difference] = []  # up to a limit, the largest files first
 

@@ -1,21 +1,18 @@
 """Find the files or folders that differ sharply from the rest, and list the most notable ones for stats.json.
 
-A file is an outlier in a rate, such as bytes per token, if it is far from the median of all files in two senses:
-
-1. By more than five standard deviations. The deviation is estimated from the median distance to the median, so that
-   the outliers themselves do not inflate it.
-2. By an amount that matters. Where files are very alike the deviation is nearly 0, and the first test alone would flag
-   any difference.
+An *outlier* deviates in a rate, such as bytes per token, by the rule of `usual.py`. A file is compared with those of
+its top-level folder, or with all files if that folder has too few. Unlike the judgement of a delivery, this depends on
+nothing but the corpus as it is, so a file stays an outlier for as long as it stands out.
 """
 
-from typing import NamedTuple
+from collections import defaultdict
 
 import msgspec
-import numpy as np
 
 from pipeline.stats.counts import SourceCounts
 from pipeline.stats.model import Breakdown, SourceRow
-from pipeline.stats.sources import rates
+from pipeline.stats.sources import folder_of, rates
+from pipeline.stats.usual import BYTES_PER_TOKEN, UNK_RATE, WHITESPACE_SHARE, FileSet, Usual
 
 # How many files, and how many folders, stats.json lists.
 MAX_LISTED = 500
@@ -23,22 +20,7 @@ MAX_LISTED = 500
 _MIN_TOKENS = 1000
 # With fewer files to judge, there is no "rest" to differ from.
 _MIN_FILES = 4
-_MIN_DEVIATIONS = 5
-# For normally distributed values, the standard deviation is this many times the median distance to the median.
-_DEVIATION_PER_MEDIAN_DISTANCE = 1.4826
-
-
-class _Distance(NamedTuple):
-    relative: float = 0.0  # as a fraction of the median
-    absolute: float = 0.0
-
-
-# The least distance from the median that matters, for each rate.
-_MIN_DISTANCE = {
-    "bytes_per_token": _Distance(relative=0.25),
-    "whitespace_share": _Distance(absolute=0.10),
-    "unk_rate": _Distance(absolute=0.01),
-}
+_RATES = (BYTES_PER_TOKEN, WHITESPACE_SHARE, UNK_RATE)
 
 
 def breakdown(sources: list[SourceCounts]) -> Breakdown:
@@ -54,25 +36,17 @@ def breakdown(sources: list[SourceCounts]) -> Breakdown:
 
 def find_outliers(sources: list[SourceCounts]) -> dict[str, list[str]]:
     """Return the name of each outlier, with the names of the rates in which it stands out."""
-    judged = [source for source in sources if source.tokens >= _MIN_TOKENS]
+    judged = [FileSet([source.source], source) for source in sources if source.tokens >= _MIN_TOKENS]
     if len(judged) < _MIN_FILES:
         return {}
-    all_rates = list(map(rates, judged))
-    outliers: dict[str, list[str]] = {}
-    for rate, min_distance in _MIN_DISTANCE.items():
-        values = np.array([source_rates[rate] for source_rates in all_rates])
-        median = _median(values)
-        distances = np.abs(values - median)
-        is_unusual = distances > _MIN_DEVIATIONS * _DEVIATION_PER_MEDIAN_DISTANCE * _median(distances)
-        matters = distances > min_distance.relative * median + min_distance.absolute
-        for index in np.flatnonzero(is_unusual & matters).tolist():
-            outliers.setdefault(judged[index].source, []).append(rate)
+    folders = defaultdict(list)
+    for file in judged:
+        folders[folder_of(file.counts.source)].append(file)
+    in_corpus = Usual(judged)
+    outliers = {}
+    for files in folders.values():
+        usual = Usual(files) if len(files) >= _MIN_FILES else in_corpus
+        for file in files:
+            if deviations := usual.deviations(file, _RATES):
+                outliers[file.counts.source] = [deviation.figure for deviation in deviations]
     return outliers
-
-
-def _median(values: np.ndarray) -> float:
-    """Return the median. `np.median` imports `numpy.ma` on its first call, which would slow down every small run."""
-    ordered = np.sort(values)
-    lower_middle = ordered[(len(ordered) - 1) // 2]
-    upper_middle = ordered[len(ordered) // 2]
-    return float(lower_middle + upper_middle) / 2

@@ -1,7 +1,8 @@
 """Count and summarize the ways in which special tokens get into the data by mistake.
 
 - *Literals:* a special token's string in the text, such as `<|endoftext|>` in a web page. They are looked for in the
-  text and not in the ids, so they are counted whether or not they became the token.
+  text and not in the ids, so they are counted whether or not they became the token. The same search finds the strings
+  of other well-known models, which tell of generated text. Those count only in a file's profile.
 - *Doubled framing:* a text brings its own BOS or EOS, right beside the one that framing inserts.
 - *Unbalanced markers:* a row opens `<|user|>` and never closes it, or closes it without opening it.
 
@@ -17,7 +18,7 @@ import numpy as np
 
 from pipeline.arrays import Ints, Ragged
 from pipeline.read.batch import Batch
-from pipeline.stats.counts import Occurrences
+from pipeline.stats.counts import Occurrences, Profile
 from pipeline.stats.examples import Excerpt, with_command
 from pipeline.stats.model import MarkerPair, SpecialToken
 from pipeline.stats.tally import Tally
@@ -27,6 +28,20 @@ from pipeline.tokenizer.token_names import is_reserved, marker_pairs
 
 # How many bytes an excerpt shows on each side of the token's string.
 _EXCERPT_MARGIN = 40
+# What marks the start or the end of a text or a turn, in well-known models. The search is fast as long as all strings
+# start with one of two characters.
+_WELL_KNOWN_STRINGS = (
+    *("<|endoftext|>", "<|startoftext|>", "<|endofprompt|>", "<|im_start|>", "<|im_end|>"),  # GPT, Qwen
+    *("<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|return|>"),  # gpt-oss
+    *("<|system|>", "<|user|>", "<|assistant|>"),  # Phi, GLM, Zephyr
+    *("<s>", "</s>", "[INST]", "[/INST]", "<<SYS>>"),  # Llama 2, Mistral, T5
+    *("<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eot|>"),
+    *("<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>"),  # Gemma
+    *(f"<\uff5c{name}\uff5c>" for name in ("begin▁of▁sentence", "end▁of▁sentence", "User", "Assistant")),  # DeepSeek
+    *("<|START_OF_TURN_TOKEN|>", "<|END_OF_TURN_TOKEN|>"),  # Command R
+    *("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<fim_prefix>", "<fim_middle>", "<fim_suffix>"),
+    *("[CLS]", "[SEP]", "[MASK]", "[UNK]", "[PAD]", "<unk>", "<pad>"),  # BERT, SentencePiece
+)
 
 
 class _Token(NamedTuple):
@@ -40,7 +55,7 @@ class _Pair(NamedTuple):
 
 
 class _Matches(NamedTuple):
-    """The literals that were found: for each, the index of its token among the special tokens, and its row."""
+    """The literals that were found: for each, the index of its string among those searched for, and its row."""
 
     tokens: Ints
     rows: Ints
@@ -50,21 +65,40 @@ class LiteralCounter:
     """Counts the strings of all special tokens, in one pass over a batch's text."""
 
     def __init__(self, spec: Spec) -> None:
-        self._tokens = [_token(spec, string) for string in spec.special]
-        self._searcher = ahocorasick_rs.BytesAhoCorasick([token.string for token in self._tokens])
+        self._spec = spec
+        self._strings = list(dict.fromkeys([*spec.special, *_WELL_KNOWN_STRINGS]))
+        self._searcher = ahocorasick_rs.BytesAhoCorasick([string.encode() for string in self._strings])
 
     def count(self, tally: Tally, batch: Batch, framed: Framed) -> None:
-        if framed.chat:  # a rendered conversation is full of the template's markers, so search only its content
-            batch = replace(batch, texts=[framed.chat.content])
+        all_strings = range(len(self._strings))
+        if framed.chat is None:
+            self._count(tally, batch, all_strings)
+            return
+        # The encoder hands over the content of those conversations that have one of this tokenizer's strings.
+        own = len(self._spec.special)
+        self._count(tally, replace(batch, texts=[framed.chat.content]), all_strings[:own])
+        self._count(tally, batch.take(np.flatnonzero(~batch.is_continuation)), all_strings[own:])
+
+    def _count(self, tally: Tally, batch: Batch, wanted: range) -> None:
+        """Count the strings that have these indices."""
         matches = self._search(batch)
         for token_index in np.flatnonzero(np.bincount(matches.tokens)).tolist():
-            token = self._tokens[token_index]
+            if token_index not in wanted:
+                continue
+            string = self._strings[token_index]
+            encoded = string.encode()
             counts_by_row = np.bincount(matches.rows[matches.tokens == token_index])
-            if _can_overlap_itself(token.string):
+            if _can_overlap_itself(encoded):
                 # The search finds `@@` twice in `@@@`, where a tokenizer finds it once.
                 for row in np.flatnonzero(counts_by_row > 1).tolist():
-                    counts_by_row[row] = sum(text.count(token.string) for text in _texts_of_row(batch, row))
-            _add_literals(tally, batch, token, counts_by_row)
+                    counts_by_row[row] = sum(text.count(encoded) for text in _texts_of_row(batch, row))
+            is_own = string in self._spec.special
+            if is_own:
+                _add_literals(tally, batch, _token(self._spec, string), counts_by_row)
+            for name, first_row, end_row in batch.source_runs():
+                if count := int(counts_by_row[first_row:end_row].sum()):
+                    tally.add_profile(name, Profile(special_strings={string: count}))
+                    tally.source(name).special_literals += count if is_own else 0
 
     def _search(self, batch: Batch) -> _Matches:
         tokens = []
@@ -93,8 +127,6 @@ def _add_literals(tally: Tally, batch: Batch, token: _Token, counts_by_row: Ints
     occurrences.documents += len(rows)
     for row in rows[: occurrences.missing_excerpts].tolist():
         occurrences.places.append(_excerpt(batch, row, token.string))
-    for name, first_row, end_row in batch.source_runs():
-        tally.source(name).special_literals += int(counts_by_row[first_row:end_row].sum())
 
 
 def count_doubled_framing(tally: Tally, framed: Framed, framing: Framing) -> None:

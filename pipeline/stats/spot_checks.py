@@ -7,9 +7,10 @@ Each sampled text is encoded again with the reference library, `tokenizers`, to 
 3. how many tokens the tokenizer's added whitespace tokens save.
 
 A hash of a document's text decides whether it is sampled, so the sample does not depend on files, units or workers. It
-is one document in 256 or, if that gives fewer than 50, the 50 with the lowest hashes. A unit cannot know which rule
-will hold for the whole corpus. So a unit that has fewer than 50 by the first rule fills up its sample with its next
-lowest hashes. It stores a separate result for each document, so that `Tally` can pick the corpus's lowest 50.
+is one document in 256 or, in a corpus so small that this gives fewer than 50, the 50 with the lowest hashes.
+
+A unit cannot know how large the whole corpus is. So a unit that samples fewer than 50 also checks its next lowest
+hashes, up to 50, and stores a result for each. If the corpus turns out small, `Tally` picks the lowest 50 of those.
 """
 
 import os
@@ -18,7 +19,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.arrays import Ragged, row_hashes, strings
+from pipeline.arrays import Ints, Ragged, strings
 from pipeline.config import EncodeConfig
 from pipeline.read.batch import Batch
 from pipeline.stats.counts import HashedCounts, HashedLoss, SampleCounts
@@ -64,10 +65,12 @@ class Sampler:
         self._picked = 0
         self._reserve: list[SampledText] = []  # the documents with the lowest hashes of those not picked, in order
 
-    def pick(self, batch: Batch) -> list[SampledText]:
-        """Return the documents that are sampled at the fixed rate. While those are few, keep others in reserve."""
+    def pick(self, batch: Batch, hashes: Ints) -> list[SampledText]:
+        """Return the documents that are sampled at the fixed rate. While those are few, keep others in reserve.
+
+        `hashes` has the hash of each row's first text, with `SEED`.
+        """
         texts = Ragged.of(batch.texts[0])
-        hashes = row_hashes(batch.texts[0], SEED)
 
         def sampled_text(index: int) -> SampledText:
             start_of_text = texts[index][: _MAX_BYTES_IN_A_CHARACTER * MAX_CHARACTERS]

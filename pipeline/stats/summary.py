@@ -31,10 +31,12 @@ _PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
 _TOP_TOKENS = 30
 
 
-def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, previous: Stats | None) -> Stats:
+def summarize(
+    tally: Tally, spec: Spec, special_tokens_mode: str, id_field: str, previous: Stats | None, delivery: model.Delivery
+) -> Stats:
     """Return the content of stats.json.
 
-    `special_tokens` is the value of `encode.special_tokens`, and `previous` has the last snapshot's statistics.
+    `special_tokens_mode` is the value of `encode.special_tokens`, and `previous` has the last snapshot's statistics.
     """
     total = tally.total()
     token_text = TokenText.of_spec(spec)
@@ -47,10 +49,10 @@ def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, prev
         bytes_per_token=ratio(total.text_bytes, total.tokens),
         records=model.Records(read=total.records, empty=total.empty, rejected=total.rejected, blocked=total.blocked),
         kept_fields=dict(tally.kept_fields),
-        special_tokens_mode=special_tokens,
+        special_tokens_mode=special_tokens_mode,
         special_tokens=summarize_special_tokens(tally, spec),
         unk=None if unk_id is None else model.Unk(unk_id, total.unk_tokens, ratio(total.unk_tokens, total.tokens)),
-        markers=summarize_markers(tally, spec) if special_tokens == "match" else [],
+        markers=summarize_markers(tally, spec) if special_tokens_mode == "match" else [],
         doubled=model.Doubled(bos=tally.events["doubled_bos"], eos=tally.events["doubled_eos"]),
         whitespace=summarize_whitespace(tally, token_text, total.tokens),
         estimates=summarize_estimates(tally, token_text, total.tokens),
@@ -60,6 +62,7 @@ def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, prev
         folders=breakdown(by_folder(sources)),
         masked=tally.events_under("masked."),
         chat=summarize_chat(tally, total.tokens),
+        delivery=delivery,
     )
     if previous:
         stats.change = _changes(previous.headline(), stats.headline())
@@ -67,7 +70,7 @@ def summarize(tally: Tally, spec: Spec, special_tokens: str, id_field: str, prev
     # `corpus.id_field` defaults to `id`, which many corpora lack. Any other name is the user's, and should exist.
     no_document_has_an_id = total.documents > 0 and tally.events["without_id"] == total.documents
     missing_id_field = id_field if no_document_has_an_id and id_field != "id" else None
-    stats.attention = attention(stats, missing_id_field)
+    stats.attention = attention(stats, missing_id_field, previous)
     return stats
 
 

@@ -23,6 +23,7 @@ from pipeline.stats.counts import (
     HashedCounts,
     HashedLoss,
     Occurrences,
+    Profile,
     SampleCounts,
     SourceCounts,
     total_of,
@@ -55,6 +56,7 @@ class Tally:
         self.events: Counter[str] = Counter()
         self.kept_fields: Counter[str] = Counter()
         self.sources: dict[str, SourceCounts] = {}
+        self.profiles: dict[str, Profile] = {}
         self.rejects: list[Reject] = []
         self.sampled = SampleCounts()
         self.lowest: list[HashedCounts] = []
@@ -77,6 +79,8 @@ class Tally:
         _add_occurrences(self.unbalanced, counts.unbalanced)
         for source in counts.sources:
             self.source(source.source).add(source)
+        for name, profile in counts.profiles.items():
+            self.add_profile(name, profile)
         self.add_rejects(counts.rejects)
         self.add_losses(counts.losses)
         self.example = self.example or counts.example
@@ -86,6 +90,8 @@ class Tally:
 
     def freeze(self) -> Counts:
         """Return the counts in their stored form."""
+        for profile in self.profiles.values():
+            profile.drop_rare_texts()
         return Counts(
             tokens=_pack(self.tokens),
             inserted=dict(self.inserted),
@@ -101,6 +107,7 @@ class Tally:
             lowest=self.lowest if self.has_too_few_sampled else [],
             losses=self.losses,
             example=self.example,
+            profiles=self.profiles,
             groups=self.groups,
         )
 
@@ -109,6 +116,13 @@ class Tally:
         if name not in self.sources:
             self.sources[name] = SourceCounts(name)
         return self.sources[name]
+
+    def add_profile(self, name: str, profile: Profile) -> None:
+        """Add to a source's profile. The tally may keep the given object, and change it later."""
+        if name in self.profiles:
+            self.profiles[name].add(profile)
+        else:
+            self.profiles[name] = profile
 
     def sorted_sources(self) -> list[SourceCounts]:
         return sorted(self.sources.values(), key=lambda source: source.source)

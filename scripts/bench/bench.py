@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import conversations
+import deliveries
 import filtering
 import growth
 import packing
@@ -62,6 +63,8 @@ _ON_PROSE = [
     filtering.domains,
     filtering.masking,
     filtering.exports,
+    deliveries.deliveries,
+    deliveries.delivery_cost,
     growth.growth,
 ]
 # `--only` chooses a measurement by the name of its function.

@@ -213,6 +213,7 @@ def without_statistics(tokenizer: str, out: Path, shards: list[str]) -> None:
     from dataclasses import make_dataclass
 
     from pipeline.build import commit
+    from pipeline.stats import counter
     from pipeline.stats.counter import TokenCounter
     from pipeline.stats.spot_checks import SpotChecker
 
@@ -223,6 +224,7 @@ def without_statistics(tokenizer: str, out: Path, shards: list[str]) -> None:
     stubs: list[tuple[object, str, object]] = [
         *((owner, "__init__", lambda *_: None) for owner in (TokenCounter, SpotChecker)),
         (TokenCounter, "count", lambda *_: None),
+        (counter, "count_profiles", lambda *_: None),
         (SpotChecker, "check", lambda *_: None),
         (commit, "summarize", totals),
         *((commit, name, lambda *_: b"") for name in ("histogram_parquet", "write_sources", "render_report")),

@@ -168,7 +168,7 @@ def test_a_state_of_the_wrong_shape_is_mended_by_a_rebuild(copy):
 )
 def test_the_drift_gate_does_not_pass_for_want_of_figures(copy, name, shown):
     (copy.out / "snapshots/000002" / name).unlink()
-    copy.write("new.jsonl", ["more"] * 10)
+    copy.write("new.jsonl", [f"{number}" + "\t" * 500 for number in range(10)])
     with pytest.raises(GateError, match=shown):
         copy.run(gates__max_drift=0.1)
     assert copy.json("state")["snapshots"] == [1, 2]

@@ -63,7 +63,7 @@ def test_an_odd_source_is_marked_and_the_change_is_given(mill):
         ("prose-0.jsonl", False),
     ]
     assert stats["change"]["tokens"]["before"] == before["tokens"]
-    assert topics(stats).keys() == {"outliers", "change"}
+    assert topics(stats).keys() == {"outliers"}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_an_odd_source_is_marked_and_the_change_is_given(mill):
     [
         ("max_special_literals", 0, "a </s> b"),
         ("max_whitespace_share", 0.5, "\t" * 9000),
-        ("max_drift", 0.5, "x" * 9000),
+        ("max_drift", 0.5, "\t" * 9000),
         ("max_unk_rate", 0.01, "🙂 " * 900),
     ],
     ids=lambda value: str(value)[:20],

@@ -12,6 +12,7 @@ import pytest
 
 from pipeline.read import batch as batches
 from tests.support import needs, oracle, texts, tiny
+from tests.support.mill import timeless
 
 TEXTS = texts.real(12) + texts.awkward(200) + ["word " * 9000]
 WHITE_SPACE = re.compile("[\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]+")
@@ -111,7 +112,7 @@ def test_figures_and_estimates_do_not_depend_on_sharding_batches_or_workers(new_
             stats = mill.run(workers=workers, encode__special_tokens="match").stats
         for item in stats["special_tokens"] + stats["markers"]:
             item["places"] = [place["excerpt"] for place in item["places"]]
-        return [row["input_ids"] for row in mill.rows()], stats | {"sources": None}
+        return [row["input_ids"] for row in mill.rows()], timeless(stats) | {"sources": None}
 
     for count in (300, 20_000):  # too few for the fixed sampling rate, and enough
         assert figures(count, 1, 2**20, 1) == figures(count, 3, 20_000, 2)

@@ -148,7 +148,9 @@ class Mill:
 
 def timeless(stats):
     """Statistics without what depends on the previous snapshot."""
-    return stats | {"change": None, "attention": [item for item in stats["attention"] if item["topic"] != "change"]}
+    of_the_corpus = [item for item in stats["attention"] if item["topic"] not in ("loss", "damage", "difference")]
+    findings = sorted((item["topic"], item["message"], item["advice"]) for item in of_the_corpus)
+    return stats | {"change": None, "delivery": None, "attention": findings}
 
 
 def as_first_released(mill, **changes):

@@ -25,6 +25,7 @@ from pipeline.config import ShowConfig
 from pipeline.errors import ConfigError
 from pipeline.execution.scan import Scanner, part_items
 from pipeline.output.columns import IDS
+from pipeline.output.receipts import owner_of, read_receipts, receipt_path
 from pipeline.output.snapshot import SOURCES, Snapshot
 from pipeline.progress import log
 from pipeline.stats.sources import read_sources
@@ -102,6 +103,8 @@ class Search:
         A snapshot's rows are in the order of the corpus's files, and its statistics count each file's documents. Adding
         those up gives the range of rows that a file has.
         """
+        if self.options.unit is not None:
+            return self._parts_of_unit(self.options.unit)
         manifest = self.snapshot.manifest
         source = self.options.source
         if source is None:
@@ -131,6 +134,17 @@ class Search:
             start += max(0, record - without_row)
         offsets = arrays.offsets_of([part.rows for part in manifest.parts])
         return [part for n, part in enumerate(manifest.parts) if offsets[n] < end and start < offsets[n + 1]]
+
+    def _parts_of_unit(self, unit: str) -> list[Part]:
+        storage = self.snapshot.storage
+        ids = [unit] if owner_of(receipt_path(unit)) else []
+        for _, receipt in read_receipts(storage, ids):
+            if receipt:
+                return receipt.parts
+        raise ConfigError(
+            f"{storage.root} has no unit {unit}.",
+            "Copy the id from the message of a failed gate. Once a later run has published, `gc` may delete the unit.",
+        )
 
     def _unknown_source_error(self, source: str, names: list[str]) -> ConfigError:
         # Most often the path has too many folders in front, or too few.

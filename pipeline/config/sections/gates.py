@@ -8,7 +8,7 @@ from pipeline.config.key import FRACTION, Between, NoEffect, Section, key
 
 @dataclass(kw_only=True)
 class GatesConfig(Section):
-    """A [gate](unattended.md#gates) is a limit on the statistics, and is off until you set it.
+    """A [gate](unattended.md#gates) is a limit on the statistics. `null` turns one off.
 
     A run that exceeds one publishes nothing, and keeps its work.
     """
@@ -18,6 +18,14 @@ class GatesConfig(Section):
         NoEffect(lambda config: config.task.index is not None, "beside task.index: give it to the run that publishes"),
     )
 
+    max_damaged: float | None = key(
+        0.25,
+        "The largest share of a new or changed file's documents, beyond what is usual in its folder, that may have "
+        "mojibake or replacement characters, or be copies of one text. A file that had documents and has no bytes "
+        "fails too. A first build only reports.",
+        limits=FRACTION,
+        changes_result=False,
+    )
     max_unk_rate: float | None = key(
         None,
         "The largest share of tokens that may be the unknown token, which stands for text that the tokenizer cannot "
@@ -39,8 +47,8 @@ class GatesConfig(Section):
     )
     max_drift: float | None = key(
         None,
-        "The largest relative change since the previous snapshot, where 0.2 means 20%. It applies to the numbers of "
-        "documents and tokens, the bytes per token, and the share of whitespace.",
+        "The largest relative change, where 0.2 means 20%. It applies to a new or changed file's bytes per token and "
+        "share of whitespace, against those of its folder, and to a fall in the corpus's documents or tokens.",
         limits=Between(0),
         changes_result=False,
     )

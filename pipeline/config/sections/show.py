@@ -23,6 +23,11 @@ class ShowConfig(Section):
     row: int | None = _search_key(
         None, "Finds the documents at this position in their file, counted from 0.", limits=Between(0, 2**62)
     )
+    unit: str | None = _search_key(
+        None,
+        "Searches the rows of this unit, which need not be published, in place of the snapshot's. The message of a "
+        "failed gate gives the id.",
+    )
     text: str | None = _search_key(None, "Finds the documents that contain this text.")
     token: str | None = _search_key(None, "Finds the documents that contain this token, given by its text or its id.")
     limit: int = _search_key(10, "The most documents to print.", limits=Between(1))

@@ -1,0 +1,162 @@
+"""Count each file's *profile*: the signs by which a damaged or strange file is told from an ordinary one.
+
+`Profile` in `counts.py` lists them. A worker counts them for each batch, and has about 3% of its time for that. So:
+
+- Copies are found among the hashes of the texts, which the spot checks need anyway.
+- Markup, doubled spaces and the mix of tokens are counted in a sample: up to 64 documents of each file in the batch.
+- Mojibake is looked for in that sample first. Only if the sample has any is the whole batch searched. A share of a
+  quarter escapes the sample less than once in a million batches, but a few stray documents often do.
+
+A snapshot keeps its files' profiles in profiles.parquet, for the next run to compare its delivery with.
+"""
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from pipeline import arrays
+from pipeline.arrays import Ints, Mask, Ragged
+from pipeline.read.batch import Batch
+from pipeline.stats.counts import MAX_COMMON_TEXTS, MIX_BUCKETS, CommonText, Profile, pack_mix
+from pipeline.stats.mojibake import has_mojibake
+from pipeline.stats.sources import to_parquet
+from pipeline.stats.tally import Tally
+from pipeline.tokenizer.framing import Framed
+
+_SAMPLED_DOCUMENTS = 64
+# Every sampled document gives the mix this many tokens. So one long document cannot decide a file's mix.
+_SAMPLED_TOKENS = 128
+# Markup and doubled spaces are looked for in this many bytes at the start of a document.
+_HEAD_BYTES = 1024
+# A document has doubled spaces if it has a pair for every so many bytes. Two spaces after each sentence are fewer.
+_BYTES_PER_DOUBLED_SPACE = 25
+# Multiples of this number, modulo 1, spread evenly and have no period that a file's layout could share.
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+_SAMPLE_FRACTIONS = np.sort(np.arange(_SAMPLED_DOCUMENTS) * _GOLDEN_RATIO % 1)
+_TOKEN_FRACTIONS = (np.arange(_SAMPLED_TOKENS) + 0.5) / _SAMPLED_TOKENS
+
+
+def count_profiles(tally: Tally, batch: Batch, framed: Framed, text_hashes: Ints) -> None:
+    """Add a batch to the profiles of its files. `text_hashes` has the hash of each row's first text."""
+    columns = [Ragged.of(column) for column in batch.texts]
+    # The rows that start a document, and for each file the range of those that are its own.
+    documents = np.flatnonzero(~batch.is_continuation)
+    runs = batch.source_runs()
+    borders = np.searchsorted(documents, [*(run.start for run in runs), len(batch)])
+
+    sample = _sample(documents, borders)
+    sampled_texts = Ragged.side_by_side([column.take(sample.values) for column in columns])
+    heads = _heads(sampled_texts)
+    markup = _sums(_has_markup(heads), sample.offsets)
+    doubled_spaces = _sums(_has_doubled_spaces(heads), sample.offsets)
+    mixes = _mixes(framed.ids, sample)
+
+    is_mojibake = np.zeros(len(batch), bool)
+    if has_mojibake(sampled_texts).any():
+        for column in columns:
+            is_mojibake |= has_mojibake(column)
+    mojibake = _sums(is_mojibake[documents], borders)
+    # Pairs that share only their first text, such as the answers to one question, are no copies.
+    for text_column in batch.texts[1:]:
+        text_hashes = arrays.scramble(text_hashes) ^ arrays.row_hashes(text_column, 0)
+
+    for index, run in enumerate(runs):
+        rows = documents[borders[index] : borders[index + 1]]
+        profile = Profile(
+            sampled=min(len(rows), _SAMPLED_DOCUMENTS),
+            markup=markup[index],
+            doubled_spaces=doubled_spaces[index],
+            mix=pack_mix(mixes[index]),
+        )
+        if mojibake[index]:
+            profile.mojibake = mojibake[index]
+            _, profile.mojibake_row = batch.source_and_row(int(rows[is_mojibake[rows]][0]))
+            # No document is to count as damaged twice.
+            rows = rows[~is_mojibake[rows]]
+        profile.common_texts = _common_texts(batch, rows, text_hashes)
+        tally.add_profile(run.source, profile)
+
+
+def _sample(documents: Ints, borders: Ints) -> Ragged:
+    """Return the rows of each file's sampled documents. Those are all of them, if the file has few."""
+    available = np.diff(borders)
+    sizes = np.minimum(available, _SAMPLED_DOCUMENTS)
+    ranks = arrays.ranks(sizes)
+    available_for_each = np.repeat(available, sizes)
+    spread = (_SAMPLE_FRACTIONS[ranks] * available_for_each).astype(np.int64)
+    positions = np.where(available_for_each > _SAMPLED_DOCUMENTS, spread, ranks)
+    return Ragged(documents[np.repeat(borders[:-1], sizes) + positions], arrays.offsets_of(sizes))
+
+
+def _sums(marks: Mask, borders: Ints) -> list[int]:
+    """Count the marks between each border and the next."""
+    return list(map(int, np.diff(arrays.offsets_of(marks)[borders])))
+
+
+def _heads(texts: Ragged) -> Ragged:
+    starts = texts.offsets[:-1]
+    return texts.slices(starts, starts + np.minimum(texts.lengths, _HEAD_BYTES))
+
+
+def _has_markup(texts: Ragged) -> Mask:
+    """Mark the texts that have the start of a tag: `<`, and then a letter or a slash."""
+    brackets = np.flatnonzero(texts.values[:-1] == ord("<"))
+    following = texts.values[brackets + 1]
+    in_lower_case = following | 0x20
+    starts_tag = (following == ord("/")) | ((in_lower_case >= ord("a")) & (in_lower_case <= ord("z")))
+    return np.bincount(texts.owners(brackets[starts_tag]), minlength=len(texts)) > 0
+
+
+def _has_doubled_spaces(texts: Ragged) -> Mask:
+    """Mark the texts in which many words are followed by two spaces. An indent does not count."""
+    is_space = texts.values == ord(" ")
+    pairs = np.flatnonzero((texts.values[:-2] > ord(" ")) & is_space[1:-1] & is_space[2:])
+    return np.bincount(texts.owners(pairs), minlength=len(texts)) * _BYTES_PER_DOUBLED_SPACE > texts.lengths
+
+
+def _mixes(ids: Ragged, sample: Ragged) -> Ints:
+    """Return for each file how many of its sampled tokens fall into each bucket."""
+    starts = ids.offsets[sample.values]
+    lengths = ids.offsets[sample.values + 1] - starts
+    has_tokens = lengths > 0
+    files = np.repeat(np.arange(len(sample)), sample.lengths)[has_tokens]
+    offsets = starts[has_tokens, None] + (lengths[has_tokens, None] * _TOKEN_FRACTIONS).astype(np.int64)
+    cells = files[:, None] * MIX_BUCKETS + ids.values[offsets] % MIX_BUCKETS
+    return np.bincount(cells.ravel(), minlength=len(sample) * MIX_BUCKETS).reshape(-1, MIX_BUCKETS)
+
+
+def _common_texts(batch: Batch, rows: Ints, text_hashes: Ints) -> dict[int, CommonText]:
+    """Return the texts that occur most often in these rows, by their hashes."""
+    hashes = text_hashes[rows]
+    if len(rows) == 1:  # Many corpora have a file for each document, so this must be quick.
+        most_common = [(hashes[0], 1, rows[0])]
+    else:
+        ordered = np.sort(hashes)
+        starts = np.flatnonzero(arrays.changes(ordered))
+        counts = np.diff(starts, append=len(ordered))
+        most_common = []
+        for _ in range(min(MAX_COMMON_TEXTS, len(starts))):
+            best = counts.argmax()
+            text_hash = ordered[starts[best]]
+            most_common.append((text_hash, int(counts[best]), rows[(hashes == text_hash).argmax()]))
+            counts[best] = 0
+    return {
+        int(text_hash): CommonText(count, int(batch.sizes[row]), batch.source_and_row(row)[1])
+        for text_hash, count, row in most_common
+    }
+
+
+def write_profiles(profiles: dict[str, Profile]) -> bytes:
+    """Return the content of profiles.parquet. Each profile is one value, in MessagePack."""
+    names = sorted(profiles)
+    encoded = Ragged.from_bytes([msgspec.msgpack.encode(profiles[name]) for name in names])
+    return to_parquet({"source": arrays.strings(names), "profile": encoded.as_binary()})
+
+
+def read_profiles(data: bytes) -> dict[str, Profile]:
+    """Parse the content of profiles.parquet."""
+    import pyarrow.parquet as pq  # imported late, to keep start-up quick
+
+    table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+    profiles = map(msgspec.msgpack.Decoder(Profile).decode, table["profile"].to_pylist())
+    return dict(zip(table["source"].to_pylist(), profiles, strict=True))
