@@ -1,5 +1,7 @@
 """The ledger of takedowns: the one file, `purged.json`, in which an output remembers what must stay out of it.
 
+A document's *name* is what a blocklist calls it: its id or, if it has none, its file or `FILE:ROW`.
+
 Every name that a run or a purge was given in `corpus.blocklist` has an entry. The entry gathers checksums of the text
 and of the tokens of the documents that had this name. Every run drops the records that have a name in the ledger. If
 the name was purged, it also drops the records that have the same text or tokens. So a takedown holds without the list,
@@ -46,10 +48,14 @@ class LedgerEntry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
 
     @property
     def is_purged(self) -> bool:
+        """Whether a purge has asked for this name, even if it has not finished."""
         return self.state != "blocked"
 
     def is_other_document(self, seen: "LedgerEntry") -> bool:
-        """Whether this name is a row, and `seen` is not the document that was in the row when it was listed."""
+        """Whether the name is a `FILE:ROW`, and another document, `seen`, has taken that row since it was listed.
+
+        Texts are compared if `seen` has one. A document that was found in a part has only its tokens.
+        """
         if self.matched_as != "row":
             return False
         if seen.texts:
@@ -88,7 +94,8 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     # The field of the records from which the listed ids are.
     id_field: str = "id"
     entries: Entries = {}
-    # Says which units are known to obey which entries, so that a refresh need not search them again.
+    # A hash of a snapshot's units and of the takedowns that they obey. A refresh that computes the same hash need not
+    # search the parts.
     applied: str = ""
     # The fingerprint of each snapshot that a purge deleted, by its number. It is empty for an unreadable snapshot.
     affected_snapshots: dict[int, str] = {}

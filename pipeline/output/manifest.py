@@ -18,7 +18,10 @@ class _Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SourceFile(_Strict, frozen=True, omit_defaults=True):
-    """A file of the corpus. A very large corpus gets larger units of work, and `scale` is the factor for this file."""
+    """A file of the corpus.
+
+    A very large corpus gets larger units of work. `scale` is how many times the usual size this file's units have.
+    """
 
     path: str
     size: int

@@ -80,7 +80,10 @@ class Output(SnapshotStore):
                 write(self.storage, MARKER, to_json(Marker(FORMAT_VERSION, "output")))
 
     def is_claimed(self, *, allow_corrupt: bool = False) -> bool:
-        """Return True for a folder that is marked as an output, and False for an empty one. Raises for any other."""
+        """Return True for a folder that is marked as an output, and False for an empty one. Raises for any other.
+
+        With `allow_corrupt`, an output that has lost its marker gives False too, so that `claim` marks it again.
+        """
         names = [name for name in self.storage.children() if name not in HARMLESS]
         if not names:
             return False
@@ -113,7 +116,8 @@ class Output(SnapshotStore):
         abandoned = decode_or_none(manifest, Manifest)
         if abandoned is None or not has_ended(abandoned.writer) or self.is_pinned(number):
             return False
-        # The writer may have committed the snapshot, and ended normally, since `head` was read.
+        # The writer may have committed the snapshot, and ended normally, since `head` was read. It has not if the state
+        # file is unchanged, or has changed only by a pin.
         latest = self.head(allow_corrupt=True)
         return latest.version == head.version or head.allows(latest)
 

@@ -33,7 +33,8 @@ def padded(name: str, content: bytes, number: int) -> bytes:
     if name.startswith("tokenizer/") or name.endswith(INFO):
         return content
     if name.endswith(".json"):
-        return content.removesuffix(b"\n") + b" " * count + b"\n" * content.endswith(b"\n")
+        line_end = b"\n" if content.endswith(b"\n") else b""
+        return content.removesuffix(line_end) + b" " * count + line_end
     if name.endswith(".parquet"):
         # The footer locates the data by offsets from the file's start, so no reader looks at a gap before it.
         footer_bytes = int.from_bytes(content[-_PARQUET_TRAILER_BYTES:][:4], "little")

@@ -59,7 +59,7 @@ def check_known_folders(output: Output, ledger: Ledger, given: list[str], *, rem
     checks = FolderChecks()
     for location, storage in sorted(folders.items()):
         try:
-            problems = list(purged_in_folder(storage, partial(_if_made_from, output, ledger, storage)))
+            problems = list(purged_in_folder(storage, partial(_ledger_if_it_applies, output, ledger, storage)))
             is_there = bool(DerivedFolder.open(storage.root) or storage.children(WORK))
         except (DamagedError, StorageError) as error:
             checks.problems.append(f"{storage.root} cannot be checked: {error.message}")
@@ -79,7 +79,7 @@ def describe_not_checked(locations: list[str]) -> str:
     )
 
 
-def _if_made_from(output: Output, ledger: Ledger, folder: Storage, origin: Origin) -> list[Ledger]:
+def _ledger_if_it_applies(output: Output, ledger: Ledger, folder: Storage, origin: Origin) -> list[Ledger]:
     """Return the ledger if the origin is this output. One that is found nowhere may be this output before a move."""
     locations = [location_of(found.storage) for found in find_outputs(folder, origin, None)]
     if not locations or location_of(output.storage) in locations:
@@ -138,9 +138,11 @@ def purged_in_result(storage: Storage, result: DerivedManifest[Any], ledgers: Le
             names = None
             if ledger.is_searchable_by_name(origin.recipe, origin.snapshot):
                 names = _purged_names_in_index(storage, result, origin_index, ledger)
-            if names:
-                yield f"{made_from}, and holds documents that have been purged: {some(names)}"
-            elif names is None and ledger.may_have_held_purged(origin.snapshot, origin.fingerprint):
+            if names is not None:  # The index has given an exact answer.
+                if names:
+                    yield f"{made_from}, and holds documents that have been purged: {some(names)}"
+            elif ledger.may_have_held_purged(origin.snapshot, origin.fingerprint):
+                # The ledger has a fingerprint only for a snapshot that a purge could read.
                 verb = "held" if ledger.affected_snapshots.get(origin.snapshot) else "may have held"
                 yield f"{made_from}, which {verb} documents that have been purged"
 

@@ -75,7 +75,7 @@ class StoreState(DatasetState, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @property
     def revision(self) -> int:
-        """A number that grows with every commit, `gc` and `pin`."""
+        """A number that grows with every commit, `gc` and `pin`. It decides the file's padding."""
         return self.snapshots[-1] + self.gc_count + self.pin_count
 
 
@@ -93,6 +93,7 @@ class Head:
 
     @property
     def history(self) -> list[int]:
+        """The number of every snapshot that was ever committed, oldest first. Deleted ones are in `dropped` too."""
         return self.state.snapshots if self.state else []
 
     @property

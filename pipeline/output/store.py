@@ -91,7 +91,10 @@ class SnapshotStore(ABC):
         """Read the state file, and raise ConfigError if the folder has no snapshot."""
 
     def current_number(self, head: Head) -> int | None:
-        """Return the snapshot that a reader gets who opens the top of the folder."""
+        """Return the snapshot that a reader gets who opens the top of the folder.
+
+        In an output, that is the last one committed. In a derived folder, the top can lag behind the commit.
+        """
         return head.current
 
     def snapshots(self, head: Head) -> list[int]:
@@ -174,15 +177,15 @@ class SnapshotStore(ABC):
 
         self.change(head, with_snapshot)
 
-    def change(self, head: Head, change: Callable[[Head], StoreState]) -> None:
-        """Replace the state that was read as `head` by the one that `change` returns.
+    def change(self, head: Head, new_state: Callable[[Head], StoreState]) -> None:
+        """Replace the state that was read as `head` by the one that `new_state` returns.
 
-        If a `pin` came between, `change` is called again with the newer head. If a commit or a `gc` did, this raises
-        BusyError.
+        If a `pin` came between, `new_state` is called again with the newer head. If a commit or a `gc` did, this
+        raises BusyError.
         """
         latest = head
         while True:
-            state = change(latest)
+            state = new_state(latest)
             if self.storage.swap(self.state_path, seal_padded(state, state.revision), latest.version):
                 return
             latest = self.head()

@@ -75,7 +75,7 @@ def _restore_plain_files(storage: Storage, folder: Path) -> None:
         if not link.is_symlink():
             continue
         if link.exists():
-            storage.copy(path, path)
+            storage.copy(path, path)  # This reads through the link, and puts a plain file in its place.
         else:
             link.unlink()  # The file does not exist on this side of the switch.
     with suppress(FileNotFoundError):

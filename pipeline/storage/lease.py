@@ -38,6 +38,7 @@ class _Lease(msgspec.Struct):
 
     def is_live(self) -> bool:
         """Return whether the lease still holds. That of a dead process on this host is free at once."""
+        # A time far in the future comes from a wrong clock, and must not keep the lease alive.
         if abs(time.time() - self.renewed) > EXPIRE_SECONDS:
             return False
         return self.host != socket.gethostname() or is_running(self.pid)

@@ -186,7 +186,7 @@ class Scratch:
 
 
 def _is_abandoned(scratch_file: Path) -> bool:
-    process = scratch_file.name.split("-")[1]
+    process = scratch_file.name.removeprefix(_SCRATCH_PREFIX).partition("-")[0]
     return has_ended(process) or time.time() - scratch_file.stat().st_mtime > ABANDONED_SECONDS
 
 

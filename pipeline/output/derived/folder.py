@@ -4,6 +4,9 @@ The current snapshot is the one whose manifest is at the top, as tokenmill.json.
 the files that a trainer opens, so it always describes what a trainer gets. It follows the commit by a moment. If a job
 is killed in that moment, the earlier snapshot stays current, and the next job publishes again.
 
+To get a manifest, use `current` or `manifest(number)`. A job that is about to write uses `read`, which is `current`
+after a check that the folder holds nobody else's files.
+
 A folder of an earlier release has no `snapshots/`. `legacy.py` presents its results as if it had, so that reading needs
 no write. `upgrade` converts it before the first change.
 """
@@ -53,7 +56,7 @@ class DerivedFolder(SnapshotStore, Generic[F]):
         super().__init__(open_storage(location, key), key)
         self.kind = kind
         self._figures_type = figures
-        self._may_be_old = True
+        self._may_be_old = True  # False once the folder is known not to be of an earlier release.
 
     @staticmethod
     def open(location: str, key: str = "pack.dir") -> "DerivedFolder[Any] | None":
@@ -93,7 +96,8 @@ class DerivedFolder(SnapshotStore, Generic[F]):
         at_top = self._manifest_at_top()
         data, version = self.storage.read_versioned(self.state_path) or (None, None)
         state = decode_or_none(data, StoreState)
-        if state is not None or (data is None and at_top is None):
+        has_never_committed = data is None and at_top is None
+        if state is not None or has_never_committed:
             return Head(state, version)
         numbers = self.snapshot_numbers()
         if at_top is not None:

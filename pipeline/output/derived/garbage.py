@@ -90,7 +90,8 @@ def tidy(
     head = folder.head()
     manifests = folder.manifests()
     kept = {current.number, *folder.pinned(head)}
-    for number in folder.snapshots(head) if keep is None else folder.retained(head, keep):
+    candidates = folder.snapshots(head) if keep is None else folder.retained(head, keep)
+    for number in candidates:
         if number not in kept and number in manifests and may_stay(manifests[number]):
             kept.add(number)
     with suppress(BusyError):  # A snapshot has just been pinned. The next job or `gc` looks again.

@@ -78,9 +78,15 @@ def publish(
 def _require_no_other_writer(
     folder: DerivedFolder[F], head: Head, before: DerivedManifest[F] | None, files: Files
 ) -> None:
-    """The job holds the lock, but a lock can lapse. The job's validation split was chosen in view of `before`."""
+    """Raise if another job has published since `before` was read, or if a `gc` is deleting files that we need.
+
+    The job holds the lock, but a lock can lapse. It must not replace a result that it has not seen, because it chose
+    its validation documents to agree with those of `before`.
+    """
     current = folder.read()
-    if (current and current.number) != (before and before.number):
+    present_number = current.number if current else None
+    expected_number = before.number if before else None
+    if present_number != expected_number:
         raise BusyError(f"Another `{folder.kind}` is writing to {folder.root}.", "Run again when it has ended.")
     for deletion in head.deletions:
         if deletion.may_be_running() and not files.keys().isdisjoint(deletion.units):
