@@ -43,7 +43,8 @@ if TYPE_CHECKING:
     from pipeline.commands.load import load
     from pipeline.commands.maintain import gc, pin, unpin, verify
     from pipeline.commands.purge import purge
-    from pipeline.commands.tokenize import plan, run, tokenize, train, validate
+    from pipeline.commands.tokenize import plan, run, tokenize, validate
+    from pipeline.commands.train import train
 
 __all__ = [
     "ChatConfig",

@@ -14,7 +14,7 @@ from pipeline.build.job import TokenizeJob, read_published
 from pipeline.build.part_search import PartSearch
 from pipeline.build.pending_ledger import PendingLedger, TakedownRequest
 from pipeline.build.takedowns import Takedowns
-from pipeline.build.tokenizer import ValidTokenizer, load_tokenizer, require_valid
+from pipeline.build.tokenizer import ValidTokenizer, learns_from_corpus, load_tokenizer, require_valid
 from pipeline.build.vocabulary import Vocabulary
 from pipeline.config import Config
 from pipeline.errors import RefusedError
@@ -66,10 +66,11 @@ class Planner:
 
         # A chat template writes special tokens as text, so its engine must match them.
         engine_options = replace(config.encode, special_tokens="match") if subject.chat else config.encode
-        preload(spec, engine_options)
+        if not config.train.extend:  # else this tokenizer is not the one that encodes
+            preload(spec, engine_options)
         validation = require_valid(subject, config.validate)
         check_forced_engine(spec, config.encode)
-        if not subject.awaits_vocabulary:
+        if not learns_from_corpus(subject, config):
             checked = CheckedTokenizer(key, validation, spec.slow_properties())
         return cls(config, output, search, request, subject, validation, checked)
 
@@ -100,7 +101,7 @@ class Planner:
         self, previous: Snapshot | None, listing: Listing, takedowns: Takedowns, *, may_train: bool
     ) -> ValidTokenizer | None:
         """Return the tokenizer with its vocabulary, or None if that is still to be trained and may not be."""
-        if not self.subject.awaits_vocabulary:
+        if not learns_from_corpus(self.subject, self.config):
             return ValidTokenizer(self.subject.spec, self.validation, checked=self.checked)
         vocabulary = Vocabulary(self.subject, self.config, self.output.storage, previous)
         if may_train or vocabulary.stored():

@@ -3,6 +3,8 @@
 A tokenizer's vocabulary comes from one of three places: its own files, another tokenizer (`tokenizer.vocabulary=PATH`),
 or training. In the last case, what is loaded here is a *skeleton* that awaits its vocabulary. The skeleton is validated
 first, so that a fault shows before the training. `vocabulary.py` then trains it, and validates the result again.
+
+The tokens of `train.add_tokens` are appended here. Those of `train.extend` are learned later, as for a skeleton.
 """
 
 from dataclasses import dataclass
@@ -15,13 +17,15 @@ from pipeline.encode.encoder import EncoderOptions
 from pipeline.errors import ConfigError, TokenizerError
 from pipeline.output.recipe import Setting
 from pipeline.progress import log
-from pipeline.tokenizer.borrowing import borrow
 from pipeline.tokenizer.chosen_tokens import with_chosen_tokens
 from pipeline.tokenizer.files import read_files, read_preset
 from pipeline.tokenizer.framing import Framing
-from pipeline.tokenizer.layout import assign_ids
 from pipeline.tokenizer.spec import Spec
-from pipeline.tokenizer.training import check_trainable
+from pipeline.tokenizer.vocabulary.appending import add_special_tokens
+from pipeline.tokenizer.vocabulary.borrowing import borrow
+from pipeline.tokenizer.vocabulary.extending import check_extendable
+from pipeline.tokenizer.vocabulary.layout import assign_ids
+from pipeline.tokenizer.vocabulary.training import check_trainable
 from pipeline.validation import Subject, Validation, check_tokenizer
 
 
@@ -50,6 +54,9 @@ def load_tokenizer(config: Config, *, for_run: bool) -> Subject:
     # A preset has no vocabulary of its own, so it is trained unless the user names one to borrow.
     vocabulary = options.vocabulary or (None if options.path else "train")
     spec = _read_spec(options, vocabulary, config.train.vocab_size)
+    if config.train.extend:
+        _require_extendable(spec, vocabulary)
+    spec = add_special_tokens(spec, config.train.add_tokens)
     spec = with_chosen_tokens(spec, config.encode)
     spec, chat = choose_encoder(config.corpus).choose_template(spec, config.chat)
     frame = partial(_framing, EncoderOptions(config.corpus, config.encode, config.chat))
@@ -57,6 +64,21 @@ def load_tokenizer(config: Config, *, for_run: bool) -> Subject:
     return Subject(
         spec, frame, config.encode, config.output.dtype, config.train.vocab_size, for_run, awaits_vocabulary, chat
     )
+
+
+def learns_from_corpus(subject: Subject, config: Config) -> bool:
+    """Return whether the tokenizer that `load_tokenizer` gave is still to be trained or extended."""
+    return subject.awaits_vocabulary or bool(config.train.extend)
+
+
+def _require_extendable(spec: Spec, vocabulary: str | None) -> None:
+    if vocabulary == "train":
+        raise ConfigError(
+            f"train.extend adds to a pretrained vocabulary, and {spec.files.origin} has none.",
+            "Give the pretrained tokenizer as tokenizer.path. To size a new vocabulary, use train.vocab_size.",
+        )
+    if spec.has_vocabulary:  # validation reports a missing one
+        check_extendable(spec)
 
 
 def _read_spec(options: TokenizerConfig, vocabulary: str | None, vocab_size: int | None) -> Spec:
@@ -67,10 +89,14 @@ def _read_spec(options: TokenizerConfig, vocabulary: str | None, vocab_size: int
     spec = Spec.merge(files)
     if spec.has_vocabulary and (vocabulary or vocab_size):
         key = "tokenizer.vocabulary" if vocabulary else "train.vocab_size"
-        raise ConfigError(f"{spec.files.origin} has a vocabulary already.", f"Leave out {key}.")
+        raise ConfigError(
+            f"{spec.files.origin} has a vocabulary already.", f"Leave out {key}. To add to it, use train.extend."
+        )
     # Faulty files borrow nothing. Validation will report their faults.
     if vocabulary is None or vocabulary == "train" or not spec.is_readable:
         return spec
+    if not options.path:  # a preset has a fixed size, which its last id may imply
+        vocab_size = assign_ids(spec, vocab_size).size
     return borrow(spec, Spec.merge(read_files(vocabulary)), vocab_size)
 
 

@@ -1,41 +1,43 @@
-"""Train a vocabulary once, and keep it in the output for every later run.
+"""Train or extend a vocabulary once, and keep it in the output for every later run.
 
 A vocabulary that was trained again on a grown corpus would give other ids, and so change every row. So it is stored
 under a hash of its training settings, in `vocabularies/`, and the corpus is not among those settings. A run takes it
 from the published snapshot or from that file, and trains only if neither has it:
 
-1. Draw a sample of the corpus, without the takedowns and with personal data masked.
-2. Train on it in a process of its own.
+1. Plan a sample of the corpus, without the takedowns and with personal data masked.
+2. Stream the sample into one of the methods of `learning.py`, in a process of its own.
 3. Store the result, unless another process has stored one meanwhile. Then use what is stored.
 """
 
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import msgspec
 
+from pipeline.build.learning import OWN_SPLIT, Learned, Method, choose_method
 from pipeline.build.takedowns import Takedowns
 from pipeline.build.tokenizer import ValidTokenizer, require_valid
-from pipeline.config import Config
+from pipeline.config import Config, CorpusConfig
 from pipeline.encode import choose_encoder
 from pipeline.errors import DamagedError
 from pipeline.execution.pool import Call, Pool
 from pipeline.execution.scan import Scanner
+from pipeline.output import legacy
 from pipeline.output.recipe import Setting, differences, digest, recipe_refusal
 from pipeline.output.snapshot import Snapshot
-from pipeline.progress import Progress, log, size
+from pipeline.progress import Progress, advance, log, size
 from pipeline.read.batch import Batch
 from pipeline.read.listing.files import Listing
 from pipeline.read.masking import Masker
-from pipeline.read.training_sample import plan_sample
+from pipeline.read.training_sample import Sample, plan_sample
 from pipeline.read.units import divide
 from pipeline.storage.sealed import decode_or_none, seal
 from pipeline.storage.storage import Storage
 from pipeline.tokenizer.files import TOKENIZER, Json
-from pipeline.tokenizer.layout import assign_ids, with_vocabulary
-from pipeline.tokenizer.spec import COMPONENTS
-from pipeline.tokenizer.training import DEFAULT_SIZE, learn
+from pipeline.tokenizer.library import try_encode
+from pipeline.tokenizer.spec import Spec
 from pipeline.validation import Subject
 from pipeline.version import FORMAT_VERSION
 
@@ -48,29 +50,35 @@ class _VocabularyFile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     tokenizer: dict[str, Any]
 
 
-class Vocabulary:
-    """The vocabulary that a config asks for. `skeleton` is the tokenizer that awaits it."""
+class HeldOutTokens(msgspec.Struct, frozen=True):
+    """What an extension does to text of the corpus that it was not learned from."""
 
-    def __init__(self, skeleton: Subject, config: Config, storage: Storage, published: Snapshot | None) -> None:
-        self._skeleton = skeleton
+    text_bytes: int
+    tokens_before: int
+    tokens_after: int
+
+    def __str__(self) -> str:
+        share = self.tokens_after / max(1, self.tokens_before)
+        return (
+            f"{size(self.text_bytes)} of held-out text took {self.tokens_before:,} tokens before, "
+            f"and takes {self.tokens_after:,} after ({share:.1%})"
+        )
+
+
+class Vocabulary:
+    """The vocabulary that a config asks for. `subject` is the skeleton that awaits it, or the tokenizer to extend."""
+
+    def __init__(self, subject: Subject, config: Config, storage: Storage, published: Snapshot | None) -> None:
+        self._subject = subject
         self._config = config
         self._storage = storage
         self._published = published
-        options = config.train
-        spec = skeleton.spec
-        self._layout = assign_ids(spec, options.vocab_size)
-        self._size = self._layout.size or DEFAULT_SIZE
-        added_tokens = list(self._layout.added.values())
-        components = [spec.stored.get(name) for name in COMPONENTS]
-        self.settings: dict[str, Setting] = {
-            "tokenizer config": digest([added_tokens, components]),
-            "train.vocab_size": self._size,
-            "train.sample_mb": float(options.sample_mb),
-            "train.seed": options.seed,
-        }
-        if config.corpus.mask:
-            self.settings["corpus.mask"] = sorted(config.corpus.mask)
-        self.path = f"{VOCABULARIES}/{digest(self.settings)}.json"
+        self._method = choose_method(subject.spec, config)
+        self._sample_mb = float(config.train.sample_mb or self._method.default_sample_mb)
+        self.settings = self._choose_settings()
+        self.path = _path_of(self.settings)
+        # Set by `load_or_train`, if it learns an extension.
+        self.held_out: HeldOutTokens | None = None
 
     def load_or_train(self, listing: Listing, takedowns: Takedowns) -> ValidTokenizer:
         """Return the validated tokenizer with this vocabulary, which is trained if the output does not have it."""
@@ -79,17 +87,19 @@ class Vocabulary:
         subject = self.stored()
         if subject is None:
             self.refuse_retraining()
-            tokenizer = self._train(self._draw_sample(listing, takedowns))
+            learned = self._learn(self._plan_sample(listing, takedowns))
+            subject = self._with_vocabulary(learned.tokenizer)
             # Shares that start together may each train. The first to store its result decides for all.
-            content = seal(_VocabularyFile(settings=self.settings, tokenizer=tokenizer), indented=False)
-            self._storage.swap(self.path, content, version)
-            subject = self.stored() or self._with_vocabulary(tokenizer)
+            content = seal(_VocabularyFile(settings=self.settings, tokenizer=learned.tokenizer), indented=False)
+            if not self._storage.swap(self.path, content, version):
+                subject = self.stored() or subject
+            self._report(subject.spec, learned.held_out)
         return ValidTokenizer(subject.spec, require_valid(subject, self._config.validate), self.settings)
 
     def stored(self) -> Subject | None:
         """Return the trained tokenizer if the output has it: in the published snapshot, or else in its own file."""
         published = self._published
-        is_in_use = published is not None and published.manifest.tokenizer.training == self.settings
+        is_in_use = self._is_published(self.settings)
         if published and is_in_use and published.has(f"tokenizer/{TOKENIZER}"):
             return self._with_vocabulary(published.read_json(f"tokenizer/{TOKENIZER}", Json))
         data = self._storage.read(self.path)
@@ -106,7 +116,7 @@ class Vocabulary:
 
     def refuse_retraining(self) -> None:
         """Raise if training would replace a tokenizer that somebody may be using, unless `output.rebuild` is set."""
-        origin = self._skeleton.spec.files.origin
+        origin = self._subject.spec.files.origin
         if self._published:
             info = self._published.manifest.tokenizer
             saved = (info.training or {}) | {"tokenizer": info.origin}
@@ -119,32 +129,79 @@ class Vocabulary:
         if not self._config.output.rebuild:
             raise recipe_refusal(self._storage.root, differences(saved, self.settings | {"tokenizer": origin}))
 
-    def _with_vocabulary(self, tokenizer: Json) -> Subject:
-        spec = with_vocabulary(self._skeleton.spec, tokenizer, self._skeleton.vocab_size)
-        return replace(self._skeleton, spec=spec, awaits_vocabulary=False)
-
-    def _draw_sample(self, listing: Listing, takedowns: Takedowns) -> list[bytes]:
-        corpus = self._config.corpus
-        encoder = choose_encoder(corpus)
-        fields = encoder.fields(corpus)
-        masker = Masker.of(fields, self._skeleton.spec.special_texts, as_text=True)
-
-        def prepare(batch: Batch) -> Batch:
-            return masker.without_markers(masker(takedowns.drop_from(batch)))
-
-        units = divide(listing.require_shards().shards, corpus)
+    def _choose_settings(self) -> dict[str, Setting]:
+        """Return the settings to store, or those of an earlier release if the output has that release's vocabulary."""
         train = self._config.train
-        sample = plan_sample(units, fields, megabytes=train.sample_mb, seed=train.seed, prepare=prepare)
-        return [text.encode() for batch in sample.batches() for text in encoder.training_texts(batch, corpus)]
+        settings = self._method.settings | {"train.sample_mb": self._sample_mb, "train.seed": train.seed}
+        if self._config.corpus.mask:
+            settings["corpus.mask"] = sorted(self._config.corpus.mask)
+        if train.balance_by:
+            settings["train.balance_by"] = train.balance_by
 
-    def _train(self, sample: list[bytes]) -> Json:
-        """Train in a process of its own, which can be stopped at once and gives its memory back."""
-        log.info("training %s entries on a sample of %s", f"{self._size:,}", size(sum(map(len, sample))))
-        train = partial(learn, self._skeleton.spec, self._layout, self._size, sample)
+        asks_for_new_split = train.split is not None and settings.get("train.split") not in ("gpt2", OWN_SPLIT)
+        if train.extend or asks_for_new_split or self._is_published(settings):
+            return settings
+        earlier = legacy.training_settings(settings, train.sample_mb)
+        is_stored = _path_of(earlier) in self._storage.files(VOCABULARIES)
+        return earlier if is_stored or self._is_published(earlier) else settings
+
+    def _is_published(self, settings: dict[str, Setting]) -> bool:
+        return self._published is not None and self._published.manifest.tokenizer.training == settings
+
+    def _with_vocabulary(self, tokenizer: Json) -> Subject:
+        return replace(self._subject, spec=self._method.spec_of(tokenizer), awaits_vocabulary=False)
+
+    def _plan_sample(self, listing: Listing, takedowns: Takedowns) -> Sample:
+        corpus = self._config.corpus
+        fields = choose_encoder(corpus).fields(corpus)
+        masker = Masker.of(fields, self._subject.spec.special_texts, as_text=True)
+        return plan_sample(
+            divide(listing.require_shards().shards, corpus),
+            fields,
+            megabytes=self._sample_mb,
+            seed=self._config.train.seed,
+            balance_by=self._config.train.balance_by,
+            prepare=partial(_drop_and_mask, takedowns, masker),
+        )
+
+    def _learn(self, sample: Sample) -> Learned:
+        """Learn in a process of its own, which can be stopped at once and gives its memory back."""
+        sizes = (size(sample.text_bytes), size(sample.corpus_bytes))
+        log.info("training %s on a sample of %s, from %s of text", self._method.task, *sizes)
+        learn = partial(_learn_from, sample, self._method, self._config.corpus)
+        call = Call("the vocabulary", (), cost=sample.stored_bytes)
         fork = Scanner.of(self._storage, self._config).fork
-        with Pool() as pool, Progress("training", None) as progress:
-            ((_, outcome),) = pool.run(train, [Call("the vocabulary", ())], progress, size=1, fork=fork)
+        with Pool() as pool, Progress("training", call.cost) as progress:
+            ((_, outcome),) = pool.run(learn, [call], progress, size=1, fork=fork)
         if isinstance(outcome, BaseException):
             raise outcome
-        tokenizer: Json = outcome
-        return tokenizer
+        learned: Learned = outcome
+        return learned
+
+    def _report(self, learned: Spec, held_out: list[str]) -> None:
+        self._method.warn(learned)
+        if held_out:
+            self.held_out = HeldOutTokens(
+                text_bytes=sum(len(text.encode()) for text in held_out),
+                tokens_before=_count_tokens(self._subject.spec, held_out),
+                tokens_after=_count_tokens(learned, held_out),
+            )
+            log.info("%s", self.held_out)
+
+
+def _path_of(settings: dict[str, Setting]) -> str:
+    return f"{VOCABULARIES}/{digest(settings)}.json"
+
+
+def _drop_and_mask(takedowns: Takedowns, masker: Masker, batch: Batch) -> Batch:
+    return masker.without_markers(masker(takedowns.drop_from(batch)))
+
+
+def _learn_from(sample: Sample, method: Method, corpus: CorpusConfig) -> Learned:
+    encoder = choose_encoder(corpus)
+    texts = chain.from_iterable(encoder.training_texts(batch, corpus) for batch in sample.batches(advance))
+    return method.learn(texts, sample.text_bytes)
+
+
+def _count_tokens(spec: Spec, texts: list[str]) -> int:
+    return sum(len(try_encode(spec.compiled, text, as_text=True)) for text in texts)

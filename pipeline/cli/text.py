@@ -120,8 +120,18 @@ def _validation(result: Validation) -> list[str]:
 
 
 def _train(result: TrainResult) -> list[str]:
-    verb = "Trained" if result.trained else "Already trained:"
-    return [f"{verb} {result.entries:,} entries, in {result.tokenizer}."]
+    if not result.new_tokens:
+        verb = "Trained" if result.trained else "Already trained:"
+        return [f"{verb} {result.entries:,} entries, in {result.tokenizer}."]
+    verb = "Added" if result.trained else "Already added:"
+    lines = [f"{verb} {plural(result.new_tokens, 'token')}, for {result.entries:,} entries, in {result.tokenizer}."]
+    if result.tokens_before and result.tokens_after:
+        lines.append(
+            f"Held-out text of {result.held_out_bytes:,} bytes: {result.tokens_before:,} tokens before, "
+            f"{result.tokens_after:,} after ({result.tokens_after / result.tokens_before:.1%})."
+        )
+    lines.append("The model needs an embedding for each new token. new_tokens.json gives the old ids to start from.")
+    return lines
 
 
 def _run(result: RunResult) -> list[str]:

@@ -34,6 +34,7 @@ from pipeline.selection.job import DerivedJob, DerivedResult, Request
 from pipeline.selection.removed import SelectJob
 from pipeline.selection.sources import Sources
 from pipeline.storage.storage import Scratch
+from pipeline.tokenizer.export import NEW_TOKENS
 from pipeline.write.export import ExportFigures, ExportJob
 from pipeline.write.pack import PackFigures, PackJob
 
@@ -151,4 +152,6 @@ def _is_other_tokenizer(snapshot: Snapshot, config: Config) -> bool:
     # It may be the same one under another path. Only the vocabularies are compared, because other keys of the run may
     # have changed the special tokens.
     spec = load_tokenizer(config, for_run=False).spec
+    if snapshot.has(f"tokenizer/{NEW_TOKENS}"):  # the run has appended tokens to it
+        return not spec.model_vocab.items() <= snapshot.spec().model_vocab.items()
     return spec.has_vocabulary and spec.model_vocab != snapshot.spec().model_vocab

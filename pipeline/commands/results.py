@@ -29,6 +29,11 @@ class TrainResult(_Result, frozen=True, kw_only=True):
     tokenizer: str  # its folder
     entries: int  # the size of its vocabulary
     trained: bool  # False if an earlier command had already trained it
+    new_tokens: int = 0  # how many of the entries were appended to a pretrained tokenizer
+    # For an extension that this command has learned: the size of the held-out text, and its tokens without and with it.
+    held_out_bytes: int | None = None
+    tokens_before: int | None = None
+    tokens_after: int | None = None
 
 
 class SelectResult(_Result, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""The commands that start from a tokenizer and a corpus: `run`, `tokenize`, `plan`, `train` and `validate`.
+"""The commands that start from a tokenizer and a corpus: `run`, `tokenize`, `plan` and `validate`.
 
 Each checks its config, calls into `pipeline.build`, and returns a result for the command line to print. `purge` is
 a run with more to drop, so it shares `tokenize_into` and `plan_for`.
@@ -8,26 +8,21 @@ import msgspec
 
 from pipeline.build.changes import compare_sources
 from pipeline.build.digests import FileDigests
-from pipeline.build.job import RunResult, TokenizeJob, read_published
+from pipeline.build.job import RunResult, TokenizeJob
 from pipeline.build.part_search import PartSearch
-from pipeline.build.pending_ledger import PendingLedger, TakedownRequest
+from pipeline.build.pending_ledger import TakedownRequest
 from pipeline.build.plan import Planner
-from pipeline.build.tokenizer import load_tokenizer, require_valid, run_validation
-from pipeline.build.vocabulary import Vocabulary
-from pipeline.commands.results import PlanResult, TrainResult
+from pipeline.build.tokenizer import learns_from_corpus, load_tokenizer, run_validation
+from pipeline.commands.results import PlanResult
 from pipeline.config import Config
 from pipeline.config.checks import check
-from pipeline.errors import ConfigError
 from pipeline.execution.executors import choose_executor
 from pipeline.execution.runner import run_job
 from pipeline.execution.scan import Scanner
 from pipeline.output.output import Output
 from pipeline.output.snapshot import STATS, Snapshot
-from pipeline.progress import log
 from pipeline.read.listing.files import list_corpus
 from pipeline.read.units import divide
-from pipeline.storage.storage import write
-from pipeline.tokenizer.export import export_tokenizer
 from pipeline.validation import Validation
 
 
@@ -106,42 +101,12 @@ def plan_for(output: Output, search: PartSearch, request: TakedownRequest, confi
         units_to_do=len(to_do),
         units_reused=len(units) - len(to_do),
         bytes_to_do=sum(unit.size for unit in to_do),
-        trains=job is None and planner.subject.awaits_vocabulary,
+        trains=job is None and learns_from_corpus(planner.subject, config),
         passed_over=passed_over,
         refused=str(planned.refusal) if planned.refusal else None,
         publishes=reason is not None,
         reason=reason,
     )
-
-
-def train(config: Config) -> TrainResult:
-    """Train a vocabulary into `output.dir/tokenizer`, unless the output has that vocabulary already."""
-    check(config)
-    skeleton = load_tokenizer(config, for_run=True)
-    if not skeleton.awaits_vocabulary:
-        raise ConfigError(
-            "There is nothing to train.",
-            "Choose a preset, or give a config without a vocabulary and tokenizer.vocabulary=train.",
-        )
-    require_valid(skeleton, config.validate)
-    output = Output(config.output.dir)
-    listing = list_corpus(config.corpus).require_shards()
-    request = TakedownRequest.of(config)
-    output.claim()
-    with output.storage.exclusive(), output.storage.working():
-        _, published = read_published(output, rebuild=False)
-        ledger = PendingLedger(output, request, published.manifest if published else None)
-        vocabulary = Vocabulary(skeleton, config, output.storage, published)
-        is_new = vocabulary.stored() is None
-        spec = vocabulary.load_or_train(listing, ledger.takedowns).spec
-        path = "tokenizer"
-        if published is None:
-            for name, content in export_tokenizer(spec).items():
-                write(output.storage, f"tokenizer/{name}", content)
-        elif published.manifest.tokenizer.training != vocabulary.settings:
-            path = vocabulary.path
-            log.warning("tokenizer/ stays that of the published rows until a run with output.rebuild=true")
-    return TrainResult(tokenizer=f"{output.root}/{path}", entries=len(spec.vocab), trained=is_new)
 
 
 def validate(config: Config) -> Validation:

@@ -67,8 +67,9 @@ COMMANDS = {
         groups=[Group.LOADS_TOKENIZER],
     ),
     "train": Command(
-        "Learn a vocabulary from the corpus, and save the tokenizer in the output folder.",
-        function="pipeline.commands.tokenize.train",
+        "Learn a vocabulary from the corpus or add tokens to a pretrained one, and save the tokenizer in the output "
+        "folder.",
+        function="pipeline.commands.train.train",
         example="tokenizer=byte-bpe train.vocab_size=16000 corpus.path=data/ output.dir=out",
         groups=[Group.LOADS_TOKENIZER, Group.READS_CORPUS],
         writes="output.dir",

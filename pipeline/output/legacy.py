@@ -1,11 +1,12 @@
 """All that is known about the stored formats of earlier releases.
 
 What a release has stored must open in every later one. The rest of the package knows only today's format, and calls
-these functions to bring an old file to that form as it is read. There are three sections:
+these functions to bring an old file to that form as it is read. There are four sections:
 
 1. Outputs of earlier releases. The first one's JSON files have no seal.
 2. Packs, exports and selections of formats 1 and 2, which have no `snapshots/`.
 3. The records of takedowns in formats 1 and 2.
+4. The settings of a vocabulary that formats 1 and 2 trained.
 """
 
 import re
@@ -16,7 +17,7 @@ import msgspec
 
 from pipeline.config import MARKER
 from pipeline.errors import DamagedError
-from pipeline.output.recipe import Recipe
+from pipeline.output.recipe import Recipe, Setting
 from pipeline.storage.sealed import decode, decode_or_none
 from pipeline.storage.storage import PRIVATE, Storage
 
@@ -248,3 +249,15 @@ def delete_blocked_checksums(storage: Storage) -> None:
     if paths:
         storage.delete(paths)
         storage.remove_folder(_BLOCKED_CHECKSUMS)
+
+
+# The settings of a trained vocabulary.
+
+
+def training_settings(settings: dict[str, Setting], sample_mb: float | None) -> dict[str, Setting]:
+    """Return the settings that formats 1 and 2 stored for the same command. `sample_mb` is None if it is not given.
+
+    Those releases always trained with GPT-2's split, and so did not record it. Their default sample was 64 MB.
+    """
+    earlier = {name: value for name, value in settings.items() if name != "train.split"}
+    return earlier | {"train.sample_mb": float(sample_mb or 64)}

@@ -28,10 +28,11 @@ Read `spec.py` first. The other files, in the order of the data:
 - Reading: `files.py` finds and parses the files, and `schema.py` checks the types of their fields.
 - Merging: `declarations.py` collects the added tokens, `roles.py` assigns the roles, `template.py` reads the steps and
   the template, and `merges.py` holds a BPE's merges. `chosen_tokens.py` applies the user's choice of BOS and EOS.
-- Giving a skeleton a vocabulary: `training.py` learns one, `borrowing.py` takes another tokenizer's, and `layout.py`
-  assigns the ids for both.
+- Changing the vocabulary: `vocabulary/` trains or borrows one for a skeleton, and extends a pretrained one.
 - Encoding: `engines/`, then `framing.py`. `library.py` wraps `tokenizers`, and `probes.py` has the probes.
 - Describing tokens: `token_text.py` says what text a token stands for, with the help of `byte_alphabet.py`, and
   `token_names.py` says what a token's name suggests.
+- Auditing: `reachability.py` finds the entries that no text can give, and `rebuilt.py` imitates the tokenizer that a
+  model's class in `transformers` builds.
 - Writing: `export.py` gives the files of a spec, for `transformers` to load.
 """

@@ -14,6 +14,8 @@ from pipeline.tokenizer.files import CONFIG, TOKENIZER, Json
 from pipeline.tokenizer.spec import Spec
 from pipeline.version import FORMAT_VERSION
 
+# The list of the tokens that were appended to a pretrained tokenizer, from which the user initializes their embeddings.
+NEW_TOKENS = "new_tokens.json"
 # The settings of the user's tokenizer_config.json that are carried over. Others, such as remote code, are left out.
 _KEPT_SETTINGS = (
     "chat_template",
@@ -34,6 +36,9 @@ def export_tokenizer(spec: Spec) -> dict[str, bytes]:
     }
     for path, chat_template in spec.files.templates.items():
         files[path] = chat_template.encode()
+    if spec.files.new_tokens:
+        lines = [msgspec.json.encode(token._asdict()) for token in spec.files.new_tokens]
+        files[NEW_TOKENS] = b"[\n%s\n]\n" % b",\n".join(lines)
     return files
 
 

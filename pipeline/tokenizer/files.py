@@ -12,7 +12,7 @@ import json
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -67,6 +67,14 @@ class File:
     title: str | None = None  # a line of text above the JSON, which was skipped
 
 
+class NewToken(NamedTuple):
+    """A token that we have appended to a pretrained tokenizer."""
+
+    id: int
+    token: str
+    pieces: list[int]  # the ids that the pretrained tokenizer gives the same text
+
+
 @dataclass(frozen=True)
 class Files:
     """Everything that a spec is built from."""
@@ -79,6 +87,8 @@ class Files:
     templates: dict[str, str] = field(default_factory=dict)
     # The tokens that the user's settings assign to roles, by role. They override the files.
     chosen_roles: dict[str, str] = field(default_factory=dict)
+    # The tokens that we have appended to the tokenizer.json, in order of id.
+    new_tokens: list[NewToken] = field(default_factory=list)
 
     def data(self, kind: str) -> Json:
         """Return the content of the file of this kind, which is empty if the file is absent or unreadable."""

@@ -6,6 +6,7 @@ an engine, and hashes them. So they stay raw JSON, and are parsed a chunk at a t
 tokenizer.json writes a merge as ["t", "h"] or, in older files, as the one string "t h". Both forms are accepted.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
@@ -33,10 +34,11 @@ class Merges:
 
     def pairs(self) -> list[tuple[str, ...]]:
         """Return the two halves of every merge. This does build all the objects."""
-        pairs = []
-        for merge in chain.from_iterable(self._chunks()):
-            pairs.append(tuple(merge.split(" ")) if isinstance(merge, str) else merge)
-        return pairs
+        return list(map(_halves, chain.from_iterable(self._chunks())))
+
+    def last(self, count: int) -> list[tuple[str, ...]]:
+        """Return the two halves of each of the last `count` merges."""
+        return list(map(_halves, deque(chain.from_iterable(self._chunks()), count)))
 
     def ranks(self) -> dict[str, int]:
         """Return the rank of each merge, by its two halves with a space between them."""
@@ -71,3 +73,7 @@ class Merges:
         for start in range(0, len(raw_merges), _MERGES_PER_CHUNK):
             chunk = b"[%s]" % b",".join(raw_merges[start : start + _MERGES_PER_CHUNK])
             yield msgspec.json.decode(chunk, type=list[str | tuple[str, str]])
+
+
+def _halves(merge: str | tuple[str, str]) -> tuple[str, ...]:
+    return tuple(merge.split(" ")) if isinstance(merge, str) else merge

@@ -42,6 +42,18 @@ def auto(folders, texts):
     return answers
 
 
+def train(pattern, size, texts, held_out):
+    """The tokens of `held_out`, with a byte-level BPE that the library's own trainer has learned from `texts`."""
+    from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), byte_level])
+    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=byte_level.alphabet(), show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
+    return sum(map(len, tokenizer.encode_batch(held_out)))
+
+
 def quality(texts):
     """Whether each of datatrove's three filters keeps each text."""
     from datatrove.data import Document

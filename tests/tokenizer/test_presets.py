@@ -162,13 +162,6 @@ def test_a_size_that_contradicts_the_declared_ids_is_refused(mill):
         mill.run(**SMALL | {"tokenizer__preset": "whitespace-32k"})
 
 
-def test_a_skeleton_that_we_cannot_train_is_refused(mill, tmp_path):
-    mill.write("a.jsonl", ["text"])
-    skeleton = {"tokenizer.json": declared("byte-bpe") | {"normalizer": {"type": "Lowercase"}}}
-    with pytest.raises(TokenizerError, match=r"(?s)the normalizer Lowercase.*tokenizer.vocabulary=PATH"):
-        mill.run(tokenizer__path=tiny.save(tmp_path / "skeleton", skeleton), tokenizer__vocabulary="train")
-
-
 def test_a_config_alone_does_not_train_unasked(mill):
     mill.write("a.jsonl", ["text"])
     with pytest.raises(TokenizerError, match="tokenizer.vocabulary=train"):

@@ -1,4 +1,4 @@
-"""The keys for learning a vocabulary."""
+"""The keys for learning a vocabulary, and for adding to one."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,18 +10,23 @@ if TYPE_CHECKING:
     from pipeline.config.root import Config
 
 
-def _trains_nothing(config: "Config") -> bool:
+def _trains_no_new_vocabulary(config: "Config") -> bool:
     tokenizer = config.tokenizer
     is_plain_preset = not tokenizer.path and not tokenizer.vocabulary
     return not is_plain_preset and tokenizer.vocabulary != "train"
 
 
-_WITHOUT_TRAINING = NoEffect(_trains_nothing, "without a preset or tokenizer.vocabulary=train")
+def _learns_nothing(config: "Config") -> bool:
+    return _trains_no_new_vocabulary(config) and not config.train.extend
+
+
+_WITHOUT_NEW_VOCABULARY = NoEffect(_trains_no_new_vocabulary, "without a preset or tokenizer.vocabulary=train")
+_WITHOUT_TRAINING = NoEffect(_learns_nothing, "without a preset, tokenizer.vocabulary=train or train.extend")
 
 
 @dataclass(kw_only=True)
 class TrainConfig(Section):
-    """How a vocabulary is learned from the corpus, for a tokenizer that has none."""
+    """How a vocabulary is learned from the corpus, and how tokens are added to a pretrained one."""
 
     READ_BY = (Group.READS_CORPUS,)
 
@@ -33,10 +38,44 @@ class TrainConfig(Section):
         read_by=[Group.LOADS_TOKENIZER],
         recipe=InRecipe.BY_EFFECT,
     )
-    sample_mb: float = key(
-        64,
+    # `split` and `sample_mb` default to None, so that an output can keep a vocabulary of an earlier release's defaults.
+    split: str | None = key(
+        None,
+        "How a new vocabulary splits text into words, unless its tokenizer.json has a pre-tokenizer.",
+        manual="tokenizers.md#training-a-vocabulary",
+        default_text="`o200k`",
+        choices=("o200k", "qwen", "llama3", "gpt2"),
+        recipe=InRecipe.BY_EFFECT,
+        no_effect=[_WITHOUT_NEW_VOCABULARY],
+    )
+    add_tokens: list[str] = key(
+        [],
+        "Special tokens to append to the tokenizer. No old id moves, and no corpus is needed.",
+        manual="tokenizers.md#extending-a-pretrained-tokenizer",
+        read_by=[Group.LOADS_TOKENIZER],
+        recipe=InRecipe.BY_EFFECT,
+    )
+    extend: int | None = key(
+        None,
+        "The number of tokens to learn from the corpus and append to a pretrained BPE. No old id moves.",
+        manual="tokenizers.md#extending-a-pretrained-tokenizer",
+        limits=Between(1, 2**23),
+        recipe=InRecipe.BY_EFFECT,
+    )
+    sample_mb: float | None = key(
+        None,
         "The most text to learn from, in megabytes. Of a larger corpus, a sample is taken.",
+        manual="tokenizers.md#the-sample",
+        default_text="1,000, or 100 for `train.extend`",
         limits=Between(0.001),
+        recipe=InRecipe.BY_EFFECT,
+        no_effect=[_WITHOUT_TRAINING],
+    )
+    balance_by: str | None = key(
+        None,
+        "Give `folder`, or a field of the records such as the language. Each group then gets a share of the sample "
+        "that goes by the square root of its size, so that a small one is not drowned.",
+        manual="tokenizers.md#the-sample",
         recipe=InRecipe.BY_EFFECT,
         no_effect=[_WITHOUT_TRAINING],
     )

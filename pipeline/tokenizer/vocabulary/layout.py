@@ -1,7 +1,7 @@
 """Lay out a byte-level BPE vocabulary around the tokens that a skeleton declares.
 
 A skeleton is a spec with added tokens and no vocabulary. The ids that it declares must hold, since a model's code may
-rely on them. `training.py` and `borrowing.py` each supply a list of merges, and then share these steps:
+rely on them. `training.py` supplies a list of merges, and takes these steps:
 
 1. `assign_ids` gives every added token an id, and settles the size of the vocabulary.
 2. `select_merges` takes as many merges as there is room for.
@@ -22,13 +22,12 @@ from pipeline.errors import TokenizerError, some
 from pipeline.tokenizer.byte_alphabet import BYTE_ALPHABET, to_alphabet
 from pipeline.tokenizer.files import CONFIG, MODEL, TOKENIZER, File, Json
 from pipeline.tokenizer.spec import Spec, in_order_of_id
+from pipeline.tokenizer.vocabulary.splits import GPT2_STEP
 
 # The two entries that a merge joins.
 Merge = tuple[str, str]
 # Every byte-level vocabulary has an entry for each byte.
 BYTE_COUNT = len(BYTE_ALPHABET)
-# GPT-2's ByteLevel step, which is our decoder, and our pre-tokenizer unless another is given.
-_BYTE_LEVEL_STEP = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Layout:
     added: dict[str, Json]  # the added tokens with their final ids, by their string and in order of id
     size: int | None  # the number of entries that is asked for, if any
 
-    def merges_needed(self, size: int) -> int:
+    def merged_entries_needed(self, size: int) -> int:
         """Return how many entries the merges must make, for the vocabulary to have this size."""
         return size - len(self.added) - BYTE_COUNT
 
@@ -63,11 +62,14 @@ def assign_ids(skeleton: Spec, vocab_size: int | None) -> Layout:
 
     highest_id = max((token["id"] for token in added.values()), default=-1)
     size_without_merges = len(added) + BYTE_COUNT
-    size = vocab_size or None
-    if size is None and (declared_size := skeleton.declared_size()):
+    if vocab_size:
+        size = vocab_size
+    elif declared_size := skeleton.declared_size():
         size = declared_size.size
-    if size is None and highest_id >= size_without_merges:
+    elif highest_id >= size_without_merges:
         size = highest_id + 1  # a token with so high an id is taken to be the last entry
+    else:
+        size = None
 
     smallest_size = max(size_without_merges, highest_id + 1)
     if size is not None and size < smallest_size:
@@ -84,7 +86,7 @@ def assign_ids(skeleton: Spec, vocab_size: int | None) -> Layout:
     return Layout(in_order_of_id(added), size)
 
 
-def select_merges(layout: Layout, merges: Iterable[Sequence[str]], size: int | None) -> list[Merge]:
+def select_merges(layout: Layout, merges: Iterable[Sequence[str]], size: int) -> list[Merge]:
     """Return the first merges that fit into a vocabulary of this size, without those that would waste an entry.
 
     An entry is wasted if it contains an added token that always matches. With an added token of four spaces, for
@@ -100,19 +102,15 @@ def select_merges(layout: Layout, merges: Iterable[Sequence[str]], size: int | N
         if merged in layout.added or any(token in merged for token in always_matched):
             continue
         is_full = len(entries) + len(layout.added) == size
-        if is_full and merged not in entries:
+        if is_full and merged not in entries:  # a second merge for the same entry takes no room
             break
         entries.add(merged)
         selected.append((left, right))
     return selected
 
 
-def assemble(skeleton: Spec, layout: Layout, merges: list[Merge], donor: Json | None = None) -> Json:
-    """Return the tokenizer.json, in format 1.0, that has this layout and these merges.
-
-    `donor` is the tokenizer.json from which the merges are borrowed. It supplies the normalizer and the pre-tokenizer
-    that they were learned with, unless the skeleton has its own.
-    """
+def assemble(skeleton: Spec, layout: Layout, merges: list[Merge], pre_tokenizer: Json) -> Json:
+    """Return the tokenizer.json, in format 1.0, that has this layout, these merges and this pre-tokenizer."""
     added_ids = {token["id"] for token in layout.added.values()}
     free_ids = (id for id in count() if id not in added_ids)
     byte_entries = [BYTE_ALPHABET[byte] for byte in range(BYTE_COUNT)]
@@ -125,14 +123,13 @@ def assemble(skeleton: Spec, layout: Layout, merges: list[Merge], donor: Json | 
         if token["id"] < last_model_id:
             vocab[content] = token["id"]
 
-    donor = donor or {}
     return {
         "version": "1.0",
         "added_tokens": list(layout.added.values()),
-        "normalizer": skeleton.stored.get("normalizer") or donor.get("normalizer"),
-        "pre_tokenizer": skeleton.stored.get("pre_tokenizer") or donor.get("pre_tokenizer") or _BYTE_LEVEL_STEP,
+        "normalizer": skeleton.stored.get("normalizer"),
+        "pre_tokenizer": pre_tokenizer,
         "post_processor": skeleton.stored.get("post_processor"),
-        "decoder": _BYTE_LEVEL_STEP,
+        "decoder": GPT2_STEP,
         "model": {
             "type": "BPE",
             "vocab": {token: vocab[token] for token in sorted(vocab, key=vocab.__getitem__)},
