@@ -51,6 +51,7 @@ LISTS = {
     "fineweb.tar.gz": tar_gz({"urls": b"good.org/one-page\n", "domains": b"bad.com\n"}),
     "ut1.tgz": tar_gz({"adult/domains": b"bad.com\n", "adult/usage": b"org\n", "README": b"Read this."}),
     "sheet.csv": b'"bad.com",,\r\n,,\r\n',
+    "table.csv": b"Blocked sites\n\nrank;domain;score\n1;bad.com;0.5\n",
     "hosts": b"# caf\xe9\n0.0.0.0 bad.com\n",
 }
 
@@ -78,10 +79,11 @@ def test_several_lists_a_folder_or_a_pattern_and_a_change_in_any_is_noticed(page
     [
         ("cut.gz", gzip.compress(b"bad.com\n" * 99)[:-9], "select.blocked_domains: cut.gz is truncated"),
         ("wide.txt", "bad.com".encode("utf-16"), "it is UTF-16, not UTF-8.\n"),
+        ("two.csv", b"domain,seen on\nbad.com,good.org\n", "Line 2 of two.csv"),
         ("empty.txt", b"# nothing\n", "empty.txt lists no domain"),
         ("odd.tar.gz", tar_gz({"domains": b"a.com\nb.com/page\n"}), "Line 2 of odd.tar.gz/domains"),
     ],
-    ids=["cut", "UTF-16", "empty", "not a domain"],
+    ids=["cut", "UTF-16", "two domains in a row", "empty", "not a domain"],
 )
 def test_a_list_that_cannot_be_read_is_named(pages, tmp_path, name, content, message):
     (tmp_path / "good.txt").write_text("bad.com")

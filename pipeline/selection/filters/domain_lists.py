@@ -1,7 +1,8 @@
 """Read the lists of `select.blocked_domains`.
 
 The lists are found and opened as a corpus is, so each may be a file, a folder, a pattern or a URL, compressed or in an
-archive. Whatever its name, each file is text: a domain on each line, or a hosts file.
+archive. Whatever its name, each file is text: a domain on each line, or a hosts file. A `.csv` or `.tsv` file may
+also have a title, a header and further columns, as long as only one cell of a row is a domain.
 
 A line that is not a domain is an error, because a misread list would block nothing without a sign.
 """
@@ -34,6 +35,9 @@ _LOCAL_NAMES = re.compile(r"local(host(\.localdomain)?)?|broadcasthost|ip6-.*|0\
 # The files that lie beside `domains` in the layout of squidGuard, which the lists of UT1 and FineWeb have. `urls` lists
 # single pages, whose whole sites must not be blocked.
 _NOT_DOMAINS = re.compile(r"urls|(\w+_)?usage|(\w+_)?expressions?|(licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
+_TABLE_NAME = re.compile(r".*\.[ct]sv(\.\w+)?", re.IGNORECASE)
+# In a table, a cell such as `ads` or `0.5` is not taken for a domain.
+_DOMAIN_CELL = re.compile(r"[*.]*([\w-]+\.)+[^\W\d][\w-]+\.?|\d+(\.\d+){3}")
 _REMEDY = (
     "Give UTF-8 text files with one domain on each line, or hosts files. They may be compressed, or in an archive."
 )
@@ -81,11 +85,16 @@ def _domains_in(file: Shard, stream: IO[bytes]) -> Iterator[str]:
     with explain_read_errors(file):
         # The comments of a hosts file are often in another encoding.
         lines = io.TextIOWrapper(chunks_as_file(text_chunks(stream, "utf-8")), "utf-8", "replace")
+        is_table = bool(_TABLE_NAME.fullmatch(file.source))
+        may_be_heading = is_table
         for line_number, line in enumerate(lines, 1):
+            may_be_heading = may_be_heading and not _DOMAIN_CELL.search(line)
             if _NORMAL_LINE.fullmatch(line):
                 yield line[:-1]
                 continue
-            for entry in _entries(line):
+            if may_be_heading:
+                continue
+            for entry in _entries(_domain_cell(line) if is_table else line):
                 # Other tools write *.a.org or .a.org.
                 domain = normalize_host(entry.lstrip("*."))
                 if not _DOMAIN.fullmatch(domain):
@@ -95,6 +104,13 @@ def _domains_in(file: Shard, stream: IO[bytes]) -> Iterator[str]:
                         _REMEDY,
                     )
                 yield domain
+
+
+def _domain_cell(row: str) -> str:
+    """Return the only cell of a table's row that is a domain or, if there is no such cell, the whole row."""
+    cells = [cell.strip('" \n') for cell in re.split(r"[,;\t]", row.partition("#")[0])]
+    domains = list(filter(_DOMAIN_CELL.fullmatch, cells))
+    return domains[0] if len(domains) == 1 else row
 
 
 def _entries(line: str) -> list[str]:
