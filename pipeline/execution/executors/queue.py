@@ -29,6 +29,8 @@ from pipeline.version import FORMAT_VERSION
 _LAST_SUBMISSION = f"{PRIVATE}/submission.json"
 _DEFAULT_MAX_ARRAY_SIZE = 1001
 _DEFAULT_CPUS = 4
+# submitit refuses to start without srun, although our jobs do not use it.
+_PROGRAMS = ("sbatch", "srun", "scontrol", "squeue", "scancel")
 # These environment variables would rename our jobs, hide them from squeue, or give them an outer job's identity.
 _MISLEADING_VARIABLES = re.compile(
     r"SQUEUE_|SCANCEL_|SUBMITIT_|SLURM_(?!CONF|JWT|CLUSTERS)|SBATCH_(JOB_NAME|ARRAY_INX|OUTPUT|ERROR|WAIT$)"
@@ -66,6 +68,7 @@ def submit(
     # A dependency that the user gives holds back only the first array. Later on, Slurm may have forgotten that job.
     all_options = _sbatch_options(options)
     later_options = {key: value for key, value in all_options.items() if key not in _DEPENDENCY_OPTIONS}
+    array_id = None
     try:
         with _clean_environment(also_hide=_overridden_variables(options)):
             array_submitter = _submitter(folder, options, workers, all_options if is_first else later_options)
@@ -78,8 +81,11 @@ def submit(
             follower_submitter.update_parameters(dependency=f"afterany:{array_id}")
             follower_id = follower_submitter.submit(follower, array).job_id
     except BaseException as error:
-        if is_first:  # Leave no array without a follower. A later submitter has this name too, and would cancel itself.
+        # Leave no array without a follower. A later submitter has this name too, so it must cancel by the array's id.
+        if is_first:
             _run_command("scancel", f"--name={name}")
+        elif array_id:
+            _run_command("scancel", array_id)
         if isinstance(error, submitit.core.utils.FailedJobError | submitit.core.utils.FailedSubmissionError):
             raise ConfigError(f"Slurm refused the job: {str(error).strip()}", "Check the executor.* keys.") from None
         raise
@@ -100,6 +106,7 @@ def _submitter(folder: Path, options: ExecutorConfig, workers: int | None, sbatc
         stderr_to_stdout=True,
         use_srun=False,
         signal_delay_s=1,
+        wckey=None,  # submitit's default is its own name, which sites that enforce workload keys refuse.
         additional_parameters=sbatch_options,
     )
     return submitter
@@ -164,10 +171,11 @@ def check_submittable(options: ExecutorConfig) -> None:
         import submitit  # noqa: F401
     except ImportError:
         raise ConfigError("executor=slurm needs submitit.", "Run `pip install '.[slurm]'` in the checkout.") from None
-    if not shutil.which("sbatch"):
-        raise ConfigError(
-            "executor=slurm needs sbatch, which is not on PATH.", "Run this on a login node of the cluster."
-        )
+    for program in _PROGRAMS:
+        if not shutil.which(program):
+            raise ConfigError(
+                f"executor=slurm needs {program}, which is not on PATH.", "Run this on a login node of the cluster."
+            )
     sbatch_options = _sbatch_options(options)
     for key in sbatch_options:
         if key in _RESERVED_OPTIONS:
@@ -196,7 +204,7 @@ def _run_command(*command: str) -> str:
     try:
         with _clean_environment():
             return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    except subprocess.SubprocessError as error:
+    except (subprocess.SubprocessError, OSError) as error:
         reason = str(getattr(error, "stderr", None) or error).strip()
         raise WorkerError(f"`{' '.join(command)}` failed: {reason}", "Check that Slurm is up, and run again.") from None
 

@@ -6,7 +6,8 @@
 2. The follower loads the plan, and replays the job from the top. The phases that are complete return at once.
 3. At the phase of the array, it checks the receipts, since Slurm cannot say whether tasks did their work. If some are
    missing only because an element was preempted or timed out, it submits those again. Otherwise it fails.
-4. At the next phase that is worth a wait in the queue, it does as in step 1. It runs smaller phases itself.
+4. At the next phase that is worth a wait in the queue, it does as in step 1. It runs smaller phases itself. Many
+   sites let no compute node submit jobs. There, the follower runs all that is left itself.
 5. The last follower commits, and leaves the result in a file. The command reads that file, if it has waited.
 
 Errors travel in files too: an element leaves its error for the follower, and a follower for the command.
@@ -26,7 +27,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.config import ExecutorConfig
-from pipeline.errors import BusyError, TokenmillError, WorkerError, from_os_error, plural, some
+from pipeline.errors import BusyError, ConfigError, TokenmillError, WorkerError, from_os_error, plural, some
 from pipeline.execution.executors import queue
 from pipeline.execution.executors.local import Local
 from pipeline.execution.phase import TRIVIAL_COST, Phase, Task, cut_shares, total_cost
@@ -66,9 +67,12 @@ class Slurm(Local):
 
     def __init__(self, options: ExecutorConfig, workers: int | None) -> None:
         super().__init__(options, workers)
-        queue.check_submittable(options)
+        self._check_submittable()
         self._submitted: list[str] = []
         self._submission: Submission | None = None
+
+    def _check_submittable(self) -> None:
+        queue.check_submittable(self.options)
 
     def run(self, phase: Phase[Any]) -> None:
         if missing := phase.missing():
@@ -95,9 +99,13 @@ class Slurm(Local):
 
         elements = [partial(_run_element, plan_file, index) for index in range(len(shares))]
         follower = partial(_run_follower, plan_file)
-        self._submission = queue.submit(
-            self.job.storage, folder, self.options, self.workers, elements, follower, is_first=not self._submitted
-        )
+        try:
+            self._submission = queue.submit(
+                self.job.storage, folder, self.options, self.workers, elements, follower, is_first=not self._submitted
+            )
+        except ConfigError:
+            plan_file.unlink()
+            raise
         log.info(
             "%s: submitted %s as job %s, and job %s to %s; logs are in %s",
             phase.title,
@@ -230,7 +238,11 @@ class _Follower(Slurm):
         self._array = array
         self._submitted = plan.submitted
         self._has_checked_array = False
+        self._may_submit = True
         self.tasks_run = plan.tasks_run
+
+    def _check_submittable(self) -> None:
+        """A follower needs none of Slurm's commands unless it submits, so it checks for them only then."""
 
     def lock(self, storage: Storage) -> AbstractContextManager[None]:
         """Wait for the lock. The submitter may still hold it, or a run that is about to be turned away."""
@@ -254,9 +266,21 @@ class _Follower(Slurm):
             # If a phase has had its array and still lacks tasks, an input has changed or a file was damaged. Those
             # few tasks run here, so that a fault which keeps coming back cannot submit arrays for ever.
             needs_array = phase.title not in self._submitted and _is_worth_an_array(phase, missing)
-        if needs_array:
-            raise self._submit(phase, missing, self._plan_file.parent)
+        if needs_array and self._may_submit:
+            deferred = self._try_to_submit(phase, missing)
+            if deferred:
+                raise deferred
         self.run_here(phase, missing)
+
+    def _try_to_submit(self, phase: Phase[Any], tasks: list[Task]) -> Deferred | None:
+        """Submit as the command does. Return None if this node cannot, so that the finished work is still published."""
+        try:
+            queue.check_submittable(self.options)
+            return self._submit(phase, tasks, self._plan_file.parent)
+        except TokenmillError as error:
+            log.warning("This job cannot submit others, so it does the rest of the work itself. %s", error.message)
+            self._may_submit = False
+            return None
 
     def _check_array(self, phase: Phase[Any], missing: list[Task]) -> bool:
         """Count the tasks that the array has done, and return whether the rest should be submitted again.

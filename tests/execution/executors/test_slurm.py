@@ -16,6 +16,7 @@ from pipeline.execution import phase, scan
 from pipeline.selection import documents
 from tests.support import texts
 from tests.support.mill import cli, data, until
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -46,6 +47,9 @@ def test_it_waits_and_publishes_the_rows_of_a_local_run(batch):
     assert "submitted 3 tasks" in done.stderr
     assert json.loads(done.stdout)["made"] == 6
     assert batch.result() == batch.from_scratch()
+    scripts = [script.read_text() for script in batch.out.glob("slurm/*/*_submission.sh")]
+    assert len(scripts) == 2
+    assert not any("wckey" in script for script in scripts)
     assert "Comment=two words" in slurm("scontrol", "show", "job", re.search(r"as job (\d+)", done.stderr)[1])
     assert json.loads(submit(batch).stdout)["status"] == "unchanged"
 
@@ -230,6 +234,42 @@ def test_a_pack_queues_only_for_phases_that_are_worth_it(batch, monkeypatch, tri
     logs = "".join(log.read_text() for log in batch.folder.glob("spread/slurm/*/*.out"))
     assert 1 + logs.count(": submitted") == arrays
     assert data(batch.folder / "spread") == data(batch.folder / "local")
+
+
+# What a compute node does to PATH as Python starts, at a site where it has no Slurm commands, or may not submit.
+RESTRICTED_NODE = """
+import os
+if "SLURM_JOB_ID" in os.environ:
+    os.environ["PATH"] = {path!r}
+    from pipeline.execution.executors import slurm
+    from pipeline.selection import documents
+    slurm.TRIVIAL_COST = 0
+    documents.WINDOW = 20_000
+"""
+
+
+@pytest.mark.parametrize("sbatch", sweep(["missing", "refuses", "refuses the follower"], quick=["refuses"]))
+def test_a_job_that_cannot_submit_does_the_rest_itself(batch, monkeypatch, sbatch):
+    programs = batch.folder / "programs"
+    programs.mkdir()
+    path = str(programs)
+    if sbatch != "missing":
+        allowed = f'grep -q -- --dependency "$1" || exec {shutil.which("sbatch")} "$@"'
+        refusal = "echo 'Access/permission denied' >&2; exit 1"
+        (programs / "sbatch").write_text(f"#!/bin/sh\n{allowed if 'follower' in sbatch else ''}\n{refusal}\n")
+        (programs / "sbatch").chmod(0o755)
+        path += os.pathsep + os.environ["PATH"]
+    (batch.folder / "sitecustomize.py").write_text(RESTRICTED_NODE.format(path=path))
+    monkeypatch.setenv("PYTHONPATH", str(batch.folder), prepend=os.pathsep)
+    monkeypatch.setattr(documents, "WINDOW", 20_000)
+    batch.run()
+    batch.keys |= {"select__validation_fraction": 0.3, "executor__tasks": 1}
+    batch.pack(pack__dir=batch.folder / "local")
+    assert batch.pack(pack__dir=batch.folder / "spread", executor__name="slurm").status == "published"
+    logs = "".join(log.read_text() for log in batch.folder.glob("spread/slurm/*/*.out"))
+    assert logs.count("does the rest of the work itself") == 1
+    assert data(batch.folder / "spread") == data(batch.folder / "local")
+    assert queue() == []
 
 
 def test_another_cluster_is_refused_since_squeue_would_not_see_its_jobs(batch):
