@@ -11,6 +11,7 @@ For each phase that has missing tasks:
 Tasks read and write the shared folder themselves, so no token passes through Ray.
 """
 
+import math
 import os
 import pickle
 import re
@@ -35,8 +36,10 @@ from pipeline.progress import Progress, log
 from pipeline.storage.places import open_storage
 from pipeline.storage.storage import PRIVATE, Storage, location_of, write
 
-# Each CPU gets several short shares, so that few CPUs are idle while the last ones end.
-_SHARES_A_CPU = 8
+# A share gathers small tasks until they cost this much, so that Ray's overhead for each share stays small.
+_SHARE_COST = 1 << 20
+# A task's cost only estimates its time, so a phase that seems small is still cut into this many shares.
+_FEWEST_SHARES = 64
 # How long to wait for a node that can run a task. A cluster that scales itself may be starting one.
 _PATIENCE_SECONDS = 600
 _MEMORY_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -82,8 +85,7 @@ class Ray(Local):
     def _run_on_cluster(self, marker: _Marker, phase: Phase[Any], tasks: Sequence[Task]) -> None:
         cpus = max(1, self._check_nodes(marker))
         log.info("%s: %s on Ray, with %s", phase.title, plural(len(tasks), "task"), plural(cpus, "CPU"))
-        share_count = min(len(tasks), _SHARES_A_CPU * cpus)
-        waiting = deque(_Share(share) for share in cut_shares(tasks, share_count) if share)
+        waiting = deque(_Share(share) for share in shares_by_work(tasks))
         start_share = self._share_starter(marker, phase)
         running: dict[Any, _Share] = {}
         deaths: Counter[_Share] = Counter()
@@ -150,6 +152,16 @@ class Ray(Local):
     def _has_room(self) -> bool:
         needed = self._task_memory or 0
         return any(node["Resources"].get("memory", 0) >= needed for node in self._nodes_with_cpus())
+
+
+def shares_by_work(tasks: Sequence[Task]) -> list[list[Task]]:
+    """Cut the tasks into shares by the amount of work alone.
+
+    The cluster's present size must not count. One that scales itself may have no CPU yet, and grows only while there
+    are shares that wait for one.
+    """
+    wanted = max(_FEWEST_SHARES, math.ceil(total_cost(tasks) / _SHARE_COST))
+    return [share for share in cut_shares(tasks, min(len(tasks), wanted)) if share]
 
 
 @contextmanager

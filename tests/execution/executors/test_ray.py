@@ -11,6 +11,8 @@ import sys
 
 import pytest
 
+from pipeline.execution.executors.ray import shares_by_work
+from pipeline.execution.work import Range
 from tests.support import needs, texts
 from tests.support.mill import data, until
 
@@ -37,6 +39,15 @@ def namespace():
 
 
 if not IS_INSIDE:
+
+    @pytest.mark.parametrize(
+        ("count", "cost", "shares"), [(5000, 24_000_000, 5000), (4096, 1 << 17, 512), (5000, 10, 64), (3, 10, 3)]
+    )
+    def test_shares_follow_the_amount_of_work_and_not_the_size_of_the_cluster(count, cost, shares):
+        tasks = [Range(str(number), cost) for number in range(count)]
+        cut = shares_by_work(tasks)
+        assert len(cut) == shares
+        assert [task for share in cut for task in share] == tasks
 
     @pytest.mark.slow
     def test_ray_in_a_namespace(tmp_path):
