@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pipeline.errors import plural, some
 from pipeline.stats.model import Attention, Damage, Delivery, Deviation, Difference
 
+# The topics of these findings. "change" is the one that earlier releases had in their place.
+DELIVERY_TOPICS = ("loss", "damage", "difference", "change")
 # So many files get a finding of their own, of each kind. One more finding names the rest.
 _MAX_FINDINGS = 3
 _MAX_DEVIATIONS = 4

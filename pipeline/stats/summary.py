@@ -15,6 +15,7 @@ from pipeline import arrays
 from pipeline.stats import model
 from pipeline.stats.attention import attention
 from pipeline.stats.chat import summarize_chat
+from pipeline.stats.delivery_findings import DELIVERY_TOPICS
 from pipeline.stats.model import Stats
 from pipeline.stats.outliers import breakdown
 from pipeline.stats.sources import by_folder, ratio, to_parquet
@@ -72,6 +73,17 @@ def summarize(
     missing_id_field = id_field if no_document_has_an_id and id_field != "id" else None
     stats.attention = attention(stats, missing_id_field, previous)
     return stats
+
+
+def without_news(stats: Stats, previous: Stats | None) -> Stats:
+    """Return a snapshot's statistics for a later run that has the same rows, and so no delivery and no new finding."""
+    standing = [finding for finding in stats.attention if finding.topic not in DELIVERY_TOPICS]
+    return msgspec.structs.replace(
+        stats,
+        delivery=None,
+        change=_changes(previous.headline(), stats.headline()) if previous else None,
+        attention=[msgspec.structs.replace(finding, new=False) for finding in standing],
+    )
 
 
 def histogram_parquet(tally: Tally, spec: Spec) -> bytes:
