@@ -1,5 +1,6 @@
-# Needs Python 3.11 to 3.13 and make. Everything else is installed into .venv and .venvs on first use.
+# Needs Python 3.11 to 3.14 and make. Everything else is installed into .venv and .venvs on first use.
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.14
 VENV ?= .venv
 OUT ?= out
 PACKED ?= packed
@@ -8,6 +9,7 @@ BIN := $(VENV)/bin
 ORACLE := .venvs/oracle
 ORACLE4 := .venvs/oracle4
 LOWEST := .venvs/lowest
+NEWEST := .venvs/newest
 HEAVY := .venvs/heavy
 
 # A path is text. Make never expands these, and the shell reads them from the environment.
@@ -32,7 +34,7 @@ READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(BLOCKLIST) $(OUT)
 
 .DEFAULT_GOAL := help
 .PHONY: help run refresh validate train tokenize stats plan verify gc pin unpin purge show compare submit ray \
-	select pack export test test-quick test-beside test-slow test-lowest test-heavy lint bench docs clean
+	select pack export test test-quick test-beside test-slow test-lowest test-newest test-heavy lint bench docs clean
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -116,6 +118,10 @@ test-slow: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the lo
 test-lowest: $(VENV)/.dev $(LOWEST)/.installed ## Run the commands with the oldest versions that we allow
 	$(BIN)/pytest -m lowest $(ARGS)
 
+test-newest: $(NEWEST)/.installed ## Run the quick tests, and those of the command line, on Python 3.14
+	TOKENMILL_QUICK_TESTS=1 $(NEWEST)/bin/pytest -n auto --dist loadgroup -r fE --ignore tests/cli $(ARGS)
+	$(NEWEST)/bin/pytest -n auto --dist loadgroup tests/cli $(ARGS)
+
 test-heavy: $(VENV)/.dev $(HEAVY)/.installed ## Check against Megatron, PyTorch and TRL (a large download)
 	$(BIN)/pytest -m heavy $(ARGS)
 
@@ -169,6 +175,11 @@ $(LOWEST)/.installed: $(VENV)/.dev
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(BIN)/python scripts/lowest_versions.py > $(LOWEST)/constraints.txt
 	$(LOWEST)/bin/python $(PIP) --constraint $(LOWEST)/constraints.txt --editable '.[s3,slurm]'
+	@touch $@
+
+$(NEWEST)/.installed: pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python $(PIP) --editable '.[dev,s3]'
 	@touch $@
 
 $(HEAVY)/.installed: pyproject.toml

@@ -7,6 +7,7 @@ nothing of Hydra, and a sweep can be checked as a whole before its first job sta
 This changes `sys.argv`, the environment and PyYAML's loader, so `app.py` calls it in a process of its own.
 """
 
+import argparse
 import os
 import sys
 import sysconfig
@@ -66,8 +67,18 @@ def _compose_as_application(arguments: Arguments) -> list[Config]:
         defaults = [override for override in defaults if override.partition("=")[0] not in given_keys]
         sys.argv = ["tokenmill", *arguments.flags, *defaults, *arguments.overrides]
         os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them and exit.
+        _allow_lazy_help_texts()
         collect()
     return configs
+
+
+def _allow_lazy_help_texts() -> None:
+    """Let Hydra 1.3 build its argument parser on Python 3.14.
+
+    From that version on, argparse checks each help text as it is added. Hydra's for `--shell-completion` is an object
+    and no string, so any flag would fail with "badly formed help string".
+    """
+    argparse.ArgumentParser._check_help = lambda parser, action: None  # type: ignore[attr-defined]
 
 
 def _to_config(composed: DictConfig) -> Config:

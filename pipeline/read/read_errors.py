@@ -17,11 +17,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
-from backports import zstd
 from isal import isal_zlib
 
 from pipeline.errors import CorpusError
 from pipeline.read.shard import Shard
+from pipeline.zstd import zstd
 
 # What the decompressors and parsers raise for a damaged file.
 _CORRUPTION_ERRORS: tuple[Any, ...] = (

@@ -23,12 +23,12 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import IO, Any
 
-from backports import zstd
 from isal import igzip
 
 from pipeline.read.read_errors import NotTextError
 from pipeline.read.shard import Shard
 from pipeline.remote import RemoteFile, is_url
+from pipeline.zstd import zstd
 
 # The size of a chunk, and so about that of a block, since most readers make one block of records from each chunk.
 # Stored segments end where blocks do, so this number is hashed into their ids.

@@ -13,7 +13,6 @@ from collections.abc import Iterable
 
 import numpy as np
 import numpy.typing as npt
-from backports import zstd
 
 from pipeline.read.batch import Reject
 from pipeline.stats.counts import (
@@ -29,6 +28,7 @@ from pipeline.stats.counts import (
     total_of,
 )
 from pipeline.stats.examples import ChatExample, Loss
+from pipeline.zstd import zstd
 
 Histogram = npt.NDArray[np.int64]
 # How many rejects an error message lists.

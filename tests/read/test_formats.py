@@ -8,9 +8,9 @@ import lzma
 
 import pyarrow as pa
 import pytest
-from backports import zstd
 
 from pipeline.errors import CorpusError
+from pipeline.zstd import zstd
 from tests.support import formats
 
 TEXTS = ["one, two; three", 'a "quote"\nand\r\na\ttab ', "é\u2028\x00\\ [{😀"]

@@ -11,10 +11,10 @@ from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from backports import zstd
 
 from pipeline.read.formats import delimited as delimited_reader
 from pipeline.read.formats.json_records import JsonBlock
+from pipeline.zstd import zstd
 
 COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".zst": zstd.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 

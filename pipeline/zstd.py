@@ -1,0 +1,10 @@
+"""The Zstandard module: the standard library's from Python 3.14 on, and its backport before that."""
+
+import sys
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+__all__ = ["zstd"]
