@@ -2,11 +2,11 @@
 
 There is an encoder for each kind of training data:
 
-    name         module          one row holds                                  its reader
-    text         text.py         a text                                         RowReader
-    pair         text.py         two texts, for a model such as BERT            PairReader
-    chat         chat.py         a conversation, with a loss mask               ChatReader
-    preference   preference.py   a prompt, a chosen and a rejected answer       PreferenceReader
+    name         module            one row holds                                  its reader
+    text         text.py           a text                                         RowReader
+    pair         text.py           two texts, for a model such as BERT            PairReader
+    chat         conversation.py   a conversation, with a loss mask               ChatReader
+    preference   preference.py     a prompt, a chosen and a rejected answer       PreferenceReader
 
 `tokenmill run` picks an encoder from the corpus's keys with `choose_encoder`, and records its name in the snapshot's
 manifest. Every later command gets the matching reader from `reader_of`, and so needs no case for each kind of row.

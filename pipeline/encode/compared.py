@@ -38,18 +38,18 @@ class Compared:
     context: int
 
     @classmethod
-    def of(cls, talk: Conversation, pieces: dict[Piece, Any]) -> Self:
+    def of(cls, conversation: Conversation, pieces: dict[Piece, Any]) -> Self:
         """Describe a conversation. `pieces` has all that its messages say: contents, reasoning, tool calls."""
-        words = compared_text(talk, pieces)
-        roles = [message["role"] for message in talk.messages]
-        everything = (roles, talk.trained, list(pieces.items()), talk.tools, talk.variables)
-        user_messages = (message["content"] for message in talk.messages if message["role"] == "user")
+        words = compared_text(conversation, pieces)
+        roles = [message["role"] for message in conversation.messages]
+        everything = (roles, conversation.trained, list(pieces.items()), conversation.tools, conversation.variables)
+        user_messages = (message["content"] for message in conversation.messages if message["role"] == "user")
         question = next(user_messages, words)
         return cls(
             words=words,
             digest=xxhash.xxh3_128_digest(msgspec.json.encode(everything, order="sorted")),
             question=xxhash.xxh3_64_digest(question.strip().encode()),
-            context=_context_hash(talk, words),
+            context=_context_hash(conversation, words),
         )
 
     def for_continuation(self) -> Self:
@@ -57,16 +57,18 @@ class Compared:
         return replace(self, words=None)
 
 
-def _context_hash(talk: Conversation, words: str) -> int:
+def _context_hash(conversation: Conversation, words: str) -> int:
     """Return a hash of the system messages and documents if they carry the conversation's substance, or else 0.
+
+    They do if the conversation's own words are few, and it has documents or a system text that is longer than those.
 
     Some data sets put a product review in the system message, ask "Is it positive?" and answer "Yes". By their words
     alone, all those records would be copies of each other.
     """
     if len(words) >= _DISTINCTIVE_CHARACTERS:
         return 0
-    system_texts = [message["content"] for message in talk.messages if message["role"] in SYSTEM_ROLES]
-    documents = talk.variables.get("documents")
+    system_texts = [message["content"] for message in conversation.messages if message["role"] in SYSTEM_ROLES]
+    documents = conversation.variables.get("documents")
     if not documents and sum(map(len, system_texts)) <= len(words):
         return 0
     return xxhash.xxh3_64_intdigest(msgspec.json.encode((system_texts, documents)))

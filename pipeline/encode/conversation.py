@@ -51,7 +51,7 @@ class ChatEncoder:
     """Makes one row, or a few, of each conversation. `encoder.Encoder` says what each member is for."""
 
     name: ClassVar[str] = "chat"
-    revision: ClassVar[int] = 2
+    revision: ClassVar[int] = 3
 
     def __init__(self, spec: Spec, options: EncoderOptions) -> None:
         self._spec = spec
@@ -149,6 +149,7 @@ class ChatEncoder:
         framed = self._frame(ids, mask, dtype)
         for label, role in enumerate(ROLES):
             events[f"tokens.{role}"] += int((ends - starts)[labels == label].sum())
+        events["added_by_rows"] += _tokens_before_last_rows(ids, rows_per_document)
 
         # Repeat each document's source, id and kept fields for each of its rows.
         accepted = replace(batch.reject(rejects), texts=[])
@@ -176,11 +177,15 @@ class ChatEncoder:
 
     def _extend_mask(self, mask: Ints, framed: Framed) -> Ints:
         """Add a 0 for each framing token before a text, such as BOS, and a 1 for each one after it, such as EOS."""
-        # For `BOS text EOS` the values are [0, 2, 1]. The 2 is a placeholder for the text's own mask.
         is_text = np.array([piece.text is not None for piece in self.framing.pieces])
-        value_of_piece = np.cumsum(is_text) + is_text
-        extended = np.repeat(np.tile(value_of_piece, len(framed.ids)), framed.lengths.ravel()).astype(np.uint8)
-        extended[extended == 2] = mask
+        is_after_text = (np.cumsum(is_text) - is_text).astype(np.uint8)
+
+        def for_each_token(value_of_piece: Ints) -> Ints:
+            # `framed.lengths` has the number of tokens in each piece of each row's framing.
+            return np.repeat(np.tile(value_of_piece, len(framed.ids)), framed.lengths.ravel())
+
+        extended = for_each_token(is_after_text)
+        extended[for_each_token(is_text)] = mask
         return extended
 
     def _finish(self, framed: Framed, mask: Ints, rows: list[RenderedRow], events: Counter[str]) -> Framed:
@@ -195,6 +200,12 @@ class ChatEncoder:
         framed.row_columns[COMPARED] = compared_column([row.compared for row in rows])
         record_texts = arrays.strings([row.record_text for row in rows])
         return replace(framed, chat=ChatCounts(events, mask, record_texts))
+
+
+def _tokens_before_last_rows(ids: Ragged, rows_per_document: list[int]) -> int:
+    """Count the tokens that giving answers their own rows has added: those of all rows but each document's last."""
+    last_rows = np.cumsum(rows_per_document, dtype=np.int64) - 1
+    return len(ids.values) - int(ids.lengths[last_rows].sum())
 
 
 def _records(batch: Batch, corpus: CorpusConfig) -> Iterator[Record]:

@@ -53,16 +53,12 @@ class PreferenceEncoder(ChatEncoder):
     """Makes one row of each preference pair. `encoder.Encoder` says what each member is for."""
 
     name: ClassVar[str] = "preference"
+    revision: ClassVar[int] = ChatEncoder.revision  # both render alike, so a correction to one changes the other's rows
 
     @staticmethod
     def fields(corpus: CorpusConfig) -> Fields:
-        # The prompt is optional, so one in a field that we do not read would be lost without an error. Unless the
-        # user names its field, look under the usual name `prompt` as well.
-        prompt_keys = corpus
-        if corpus.text_field == "text" and corpus.text_template is None:
-            prompt_keys = replace(corpus, text_field=["prompt", "text"])
         wanted = (
-            *prompt_fields(prompt_keys, is_optional=True),
+            *_prompt_fields(corpus),
             Field("corpus.chosen_field", (str(corpus.chosen_field),), as_json=True),
             Field("corpus.rejected_field", (str(corpus.rejected_field),), as_json=True),
             *context_fields(corpus),
@@ -118,8 +114,8 @@ class PreferenceEncoder(ChatEncoder):
         prompt, chosen, rejected, *context = values
         if self.chat and is_plain_text(prompt, chosen, rejected):
             raise BadConversationError(
-                "it has no prompt (see corpus.text_field) to make a question of; to take its two strings as they are, "
-                "set chat.template=none"
+                "it has no prompt (see corpus.text_field and corpus.messages_field) to make a question of; to take its "
+                "two strings as they are, set chat.template=none"
             )
         chosen_record, rejected_record = split_pair(prompt, chosen, rejected, context)
         # The messages of the chosen side are counted, and one more for the rejected answer.
@@ -150,6 +146,16 @@ class PreferenceEncoder(ChatEncoder):
             columns={PAIR_PARTS.name: part_of_token},
             row_columns=part_columns,
         )
+
+
+def _prompt_fields(corpus: CorpusConfig) -> list[Field]:
+    if corpus.messages_field is not None:
+        return [Field("corpus.messages_field", (corpus.messages_field,), as_json=True)]
+    # The prompt is optional, so one in a field that we do not read would be lost without an error. Unless the user
+    # names its field, look under the usual name `prompt` as well.
+    if corpus.text_field == "text" and corpus.text_template is None:
+        corpus = replace(corpus, text_field=["prompt", "text"])
+    return prompt_fields(corpus, is_optional=True)
 
 
 def _split_off_prompts(ids: Ragged, lengths_without_eos: Ints) -> Ragged:

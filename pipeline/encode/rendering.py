@@ -26,12 +26,14 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.encode.chat.conversations import Conversation, Record, map_strings, read_conversation
+from pipeline.encode.chat.conversations import Conversation, Record, first_messages, map_strings, read_conversation
 from pipeline.encode.chat.literals import LiteralGuard, check_restorable
 from pipeline.encode.chat.masks import ByteOffsets, overlapping_tokens, utf8_offsets
-from pipeline.encode.chat.messages import BadConversationError
-from pipeline.encode.chat.pieces import IN_CONTENT, Piece, pieces_of
-from pipeline.encode.chat.rows import RowMaker
+from pipeline.encode.chat.messages import THINK_END, BadConversationError
+from pipeline.encode.chat.pieces import pieces_of
+from pipeline.encode.chat.reasoning import require_closed_reasoning, with_reasoning_apart
+from pipeline.encode.chat.rows import Row, RowMaker
+from pipeline.encode.chat.templated import opening_markers
 from pipeline.encode.chat.templates import ChatFormat
 from pipeline.encode.compared import Compared
 from pipeline.encode.encoder import EncoderOptions
@@ -83,7 +85,7 @@ class Renderer:
         self._options = options
         self._chat = chat
         self._masker = masker
-        self._row_maker = RowMaker(options.chat)
+        self._row_maker = RowMaker(options.chat, as_served=options.corpus.chosen_field is None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the arguments. Each process builds its own caches."""
@@ -92,23 +94,27 @@ class Renderer:
     def render(self, record: Record, events: Counter[str], *, with_prompt: bool = False) -> list[RenderedRow]:
         """Return the rows of one record, and count its messages in `events`.
 
-        A record has several rows if the template would drop part of an earlier answer, such as its reasoning.
+        A record has several rows if later turns change how the template writes an earlier answer.
         `with_prompt` adds a first row with only the prompt, as a served model would be given it.
         Raises `BadConversationError` if the record must be rejected.
         """
-        talk = read_conversation(record)
-        for kind, description in talk.left_out.items():
+        conversation = read_conversation(record)
+        for kind, description in conversation.left_out.items():
             self._require_consent(kind, f"it has {description}, which would be left out")
-        try:
-            as_json = msgspec.json.encode((talk.messages, talk.tools, talk.variables))
-        except UnicodeEncodeError:
-            raise BadConversationError("it holds a lone surrogate, which is not Unicode text") from None
+        as_json = _as_json(conversation)
 
         if self._chat:
-            rows = self._render_with_template(self._chat, talk, as_json, with_prompt)
+            if b"think>" in as_json:  # both tags end like this
+                conversation = with_reasoning_apart(conversation)
+                require_closed_reasoning(conversation)
+                as_json = _as_json(conversation)
+            rows = self._render_with_template(self._chat, conversation, as_json, with_prompt)
+            if isinstance(record.turns, str) and record.turns.lstrip().startswith(self._opening_markers):
+                events["prompts.templated"] += 1
         else:
-            rows = self._join_without_template(talk, record, with_prompt)
-        for message in talk.messages:
+            rows = self._join_without_template(conversation, record, with_prompt)
+        events["prompts.all"] += 1
+        for message in conversation.messages:
             label = _LABEL_OF_ROLE.get(message["role"], _OTHER_ROLE)
             events[_TURN_EVENTS[label]] += 1
         return rows
@@ -168,38 +174,31 @@ class Renderer:
         )
 
     def _render_with_template(
-        self, chat: ChatFormat, talk: Conversation, as_json: bytes, with_prompt: bool
+        self, chat: ChatFormat, conversation: Conversation, as_json: bytes, with_prompt: bool
     ) -> list[RenderedRow]:
-        """Render a conversation's rows. `as_json` has all of it in one string, which is quick to search."""
-        original = talk
-        pieces = pieces_of(talk)
-        compared = Compared.of(talk, pieces)
+        """Render a conversation's rows. `as_json` is what `_as_json` returns for it."""
+        pieces = pieces_of(conversation)
+        compared = Compared.of(conversation, pieces)
+        has_literal = self._literals.found_in(as_json)
+        record_text = as_json.decode() if has_literal else ""
 
         # Disguise special tokens' strings first. Then write those that masking put in place of personal data, which
         # are meant to become tokens.
-        record_text = as_json.decode() if self._literals.found_in(as_json) else ""
         stand_ins = None
-        if record_text and self._options.encode.special_tokens == "text":
-            talk, stand_ins = self._literals.hide(talk, record_text)
+        if has_literal and self._options.encode.special_tokens == "text":
+            conversation, stand_ins = self._literals.hide(conversation, record_text)
+            pieces = pieces_of(conversation)
         if any(marker.encode() in as_json for marker in self._masker.markers):
-            talk = self._with_mask_tokens(talk)
-        if talk is not original:
-            pieces = pieces_of(talk)
+            conversation = self._with_mask_tokens(conversation)
+            pieces = pieces_of(conversation)
 
-        role_labels = [_LABEL_OF_ROLE.get(message["role"], _OTHER_ROLE) for message in talk.messages]
-        finder = chat.finder_for(talk)
+        finder = chat.finder_for(conversation)
+        role_labels = [_LABEL_OF_ROLE.get(message["role"], _OTHER_ROLE) for message in conversation.messages]
         rows: list[RenderedRow] = []
-        for row in self._row_maker.rows(finder, talk, pieces):
+        for row in self._row_maker.rows(finder, conversation, pieces):
             if stand_ins:
                 check_restorable(row.rendered.text, stand_ins)
-            edges: list[int] = []
-            labels = []
-            for message_index, start, end in row.rendered.message_spans:
-                edges += (start, end)
-                labels.append(role_labels[message_index])
-            for span in row.trained:
-                edges += span
-                labels.append(TRAINED)
+            edges, labels = _labelled_spans(row, role_labels)
             if rows:
                 # Only a conversation's first row carries its text, so that it is compared and counted once.
                 rows.append(RenderedRow(row.rendered.text, compared.for_continuation(), edges, labels, "", stand_ins))
@@ -207,40 +206,44 @@ class Renderer:
                 rows.append(RenderedRow(row.rendered.text, compared, edges, labels, record_text, stand_ins))
 
         if with_prompt:
-            variables = talk.variables | {"add_generation_prompt": True}
-            prompt = finder.render(replace(talk, messages=talk.messages[: talk.prompt_end], variables=variables))
-            rows.insert(0, RenderedRow(prompt.text, compared, stand_ins=stand_ins))
+            prompt = finder.writer.prompt_text(first_messages(conversation, conversation.prompt_end))
+            rows.insert(0, RenderedRow(prompt, compared, stand_ins=stand_ins))
         return rows
 
-    def _with_mask_tokens(self, talk: Conversation) -> Conversation:
+    def _with_mask_tokens(self, conversation: Conversation) -> Conversation:
         """Replace the placeholders that masking left in a conversation with their special tokens' strings."""
-        messages, tools, variables = map_strings([talk.messages, talk.tools, talk.variables], self._masker.with_tokens)
-        return replace(talk, messages=messages, tools=tools, variables=variables)
+        messages, tools, variables = map_strings(
+            [conversation.messages, conversation.tools, conversation.variables], self._masker.with_tokens
+        )
+        return replace(conversation, messages=messages, tools=tools, variables=variables)
 
-    def _join_without_template(self, talk: Conversation, record: Record, with_prompt: bool) -> list[RenderedRow]:
+    def _join_without_template(
+        self, conversation: Conversation, record: Record, with_prompt: bool
+    ) -> list[RenderedRow]:
         """Make one row of a prompt followed by its completion. Anything richer needs a template."""
-        if len(talk.messages) != 2 or talk.tools or isinstance(record.turns, list):
+        if len(conversation.messages) != 2 or conversation.tools or isinstance(record.turns, list):
             raise self.missing_template_error()
-        prompt, completion = (message["content"] for message in talk.messages)
+        prompt, completion = (message["content"] for message in conversation.messages)
         completion_index = 1
         if not completion:
             raise BadConversationError("it has nothing to train on: the completion is empty")
-        if completion_index not in talk.trained and self._options.chat.train_on != "all":
+        if completion_index not in conversation.trained and self._options.chat.train_on != "all":
             raise BadConversationError("it has nothing to train on: the completion is marked as not to be learned")
 
-        pieces = pieces_of(talk)
-        # Reasoning that is written inside the completion is part of its text, and so is not lost.
-        inline_reasoning = Piece("reasoning", completion_index, IN_CONTENT)
+        # Reasoning that is written inside the completion is part of its text here, and so is not lost.
+        pieces = pieces_of(conversation)
         for piece in pieces:
-            if piece.kind != "messages" and piece != inline_reasoning:
-                self._require_consent(piece.kind, f"only a chat template could write {piece.describe(talk)}")
+            if piece.kind != "messages":
+                self._require_consent(piece.kind, f"only a chat template could write {piece.describe(conversation)}")
 
         text = prompt + completion
         prompt_span = (0, len(prompt))
         completion_span = (len(prompt), len(text))
+        if THINK_END in completion:  # compare it with other conversations as if it had a template
+            pieces = pieces_of(with_reasoning_apart(conversation))
         row = RenderedRow(
             text,
-            Compared.of(talk, pieces),
+            Compared.of(conversation, pieces),
             span_edges=[*prompt_span, *completion_span, *completion_span],
             span_labels=[_LABEL_OF_ROLE["user"], _LABEL_OF_ROLE["assistant"], TRAINED],
             record_text=text,
@@ -266,3 +269,29 @@ class Renderer:
     def _literals(self) -> LiteralGuard:
         assert self._chat is not None
         return LiteralGuard(self._spec, self._chat)
+
+    @cached_property
+    def _opening_markers(self) -> tuple[str, ...]:
+        assert self._chat is not None
+        return opening_markers(self._chat.finders[0].writer)
+
+
+def _as_json(conversation: Conversation) -> bytes:
+    """Return all of a conversation as one string, which is quick to search."""
+    try:
+        return msgspec.json.encode((conversation.messages, conversation.tools, conversation.variables))
+    except UnicodeEncodeError:
+        raise BadConversationError("it holds a lone surrogate, which is not Unicode text") from None
+
+
+def _labelled_spans(row: Row, role_labels: list[int]) -> tuple[list[int], list[int]]:
+    """Return a row's `span_edges` and `span_labels`, given the label of each message."""
+    edges: list[int] = []
+    labels = []
+    for message_index, start, end in row.rendered.message_spans:
+        edges += (start, end)
+        labels.append(role_labels[message_index])
+    for span in row.trained:
+        edges += span
+        labels.append(TRAINED)
+    return edges, labels

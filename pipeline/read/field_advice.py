@@ -53,18 +53,35 @@ def _advice_for_wrapped_records(field: Field, record: Mapping[str, Any]) -> str 
 
 
 def _advice_for_chat_data(record: Mapping[str, Any]) -> str | None:
+    if "chosen" in record and "rejected" in record:
+        settings = [_prompt_setting(record), "corpus.chosen_field=chosen", "corpus.rejected_field=rejected"]
+        return f"for preference pairs, set {' '.join(filter(None, settings))}"
     for name in _USUAL_CONVERSATION_NAMES:
         if name in record:
             return f"for conversations, set corpus.messages_field={name}"
     if "prompt" in record and "completion" in record:
         return "for chat data, set corpus.text_field=prompt corpus.completion_field=completion"
     if "instruction" in record and "output" in record:
-        if "input" in record:
-            prompt_setting = r"corpus.text_template='{instruction}\n\n{input}'"
-        else:
-            prompt_setting = "corpus.text_field=instruction"
-        return f"for instruction data, set {prompt_setting} corpus.completion_field=output"
+        return f"for instruction data, set {_instruction_setting(record)} corpus.completion_field=output"
     return None
+
+
+def _prompt_setting(pair: Mapping[str, Any]) -> str | None:
+    """Return the setting for a preference pair's prompt, or None if it seems to have no field of its own."""
+    if "prompt" in pair:  # this comes first, since `messages` beside it is usually a copy of the chosen side
+        return "corpus.text_field=prompt"
+    for name in _USUAL_CONVERSATION_NAMES:
+        if name in pair:
+            return f"corpus.messages_field={name}"
+    if "instruction" in pair:
+        return _instruction_setting(pair)
+    return next((f"corpus.text_field={name}" for name in ("question", "input") if name in pair), None)
+
+
+def _instruction_setting(record: Mapping[str, Any]) -> str:
+    if "input" in record:
+        return r"corpus.text_template='{instruction}\n\n{input}'"
+    return "corpus.text_field=instruction"
 
 
 def _advice_for_list(record: Mapping[str, Any]) -> str | None:

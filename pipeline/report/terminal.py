@@ -88,6 +88,9 @@ def _optional_topics(stats: Stats) -> list[str]:
     if chat := stats.chat:
         turns = ", ".join(f"{role.turns:,} {name}" for name, role in chat.roles.items())
         lines.append(_line("Chat", f"{percent(chat.trained_share)} of tokens trained on; turns: {turns}"))
+        if chat.added_tokens:
+            reason = "answers that later turns would change; chat.turns=one gives one row"
+            lines.append(_line("Added", f"{chat.added_tokens:,} tokens in separate rows for {reason}"))
     return lines
 
 

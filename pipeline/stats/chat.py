@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from pipeline.arrays import Ints
+from pipeline.errors import CorpusError
 from pipeline.read.batch import Batch
 from pipeline.stats.examples import ChatChunk, ChatExample, with_command
 from pipeline.stats.model import Chat, Role
@@ -47,7 +48,20 @@ def summarize_chat(tally: Tally, total_tokens: int) -> Chat | None:
         trained_share=ratio(tally.events["trained"], total_tokens),
         rows=int(tally.lengths.sum()) + tally.long_lengths.total(),
         example=with_command(tally.example),
+        added_tokens=tally.events["added_by_rows"],
     )
+
+
+def refuse_templated_prompts(tally: Tally) -> None:
+    """Stop the run if most prompts had been rendered with the chat template before, and so were wrapped twice."""
+    templated = tally.events["prompts.templated"]
+    prompts = tally.events["prompts.all"]
+    if 2 * templated > prompts:
+        raise CorpusError(
+            f"{templated:,} of {prompts:,} prompts start with a marker of the chat template, so they seem to be "
+            "rendered already, and the template would wrap them again.",
+            "To take them as they are, set chat.template=none and encode.special_tokens=match.",
+        )
 
 
 def _chunks(ids: Ints, mask: Ints, spec: Spec) -> list[ChatChunk]:

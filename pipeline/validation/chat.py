@@ -9,11 +9,10 @@ from collections.abc import Iterator
 
 from pipeline.encode.chat.answers import AnswerFinder
 from pipeline.encode.chat.certainty import UNCERTAIN_REMEDY
-from pipeline.encode.chat.conversations import Conversation
 from pipeline.encode.chat.markers import MARKER
 from pipeline.encode.chat.messages import BadConversationError
+from pipeline.encode.chat.planning import KEEP_REASONING
 from pipeline.encode.chat.probes import THOUGHT, WITH_REASONING
-from pipeline.encode.chat.rows import KEEP_REASONING
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.files import CHAT_TEMPLATE, GENERATION, MODEL
 from pipeline.tokenizer.library import try_encode
@@ -101,11 +100,10 @@ def chat_strips_reasoning(subject: Subject) -> Iterator[Problem]:
     """The chat template removes the reasoning even from the last answer, so every record with reasoning is rejected."""
     for finder in _finders(subject):
         try:
-            # Each of these conversations has the same reasoning, THOUGHT, in another of the usual forms.
-            texts = [finder.render(Conversation(messages, finder.tools)).text for messages in WITH_REASONING]
+            text = finder.writer.text(finder.writer.probe(WITH_REASONING))
         except BadConversationError:
             continue
-        if not any(THOUGHT in text for text in texts):
+        if THOUGHT not in text:
             yield _template_problem(f"The template {finder.template.name} strips all reasoning.")
 
 

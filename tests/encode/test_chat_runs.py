@@ -102,6 +102,8 @@ def test_a_record_that_cannot_be_trained_on_is_a_reject_with_its_reason(chat):
     [
         ("{{ messages.__class__.__mro__ }}", "leaves its sandbox"),
         ("{{ lipsum.__globals__ }}", "leaves its sandbox"),
+        ("{{ namespace(__html__=1) }}", "leaves its sandbox"),
+        ("{% set n = namespace() %}{% set n.__html__ = 1 %}", "leaves its sandbox"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "did not end"),
         ("{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}", "did not end"),
         ("{{ 9 ** (9 ** 9) }}", "too large"),

@@ -10,7 +10,7 @@ from pipeline.encode.chat.conversations import Record, read_conversation
 from pipeline.errors import TokenizerError
 from tests.support import needs
 from tests.support.sweeps import sweep
-from tests.support.talks import Encoders, bracketed, talk
+from tests.support.talks import Encoders, answer, bracketed, talk
 
 WEATHER = {"name": "weather", "description": "Sky", "parameters": {"type": "object", "properties": {}}}
 IN_ANOTHER_SPELLING = {"name": "weather", "description": "Sky", "input_schema": {"properties": {"city": {}}}}
@@ -21,10 +21,6 @@ COMPLETION = (("text_field", "prompt"), ("completion_field", "completion"))
 @pytest.fixture(scope="module")
 def minimind():
     return Encoders(needs.tokenizer("minimind"), "text")
-
-
-def answer(content="", **keys):
-    return {"role": "assistant", "content": content, **keys}
 
 
 def calls(*cities):
@@ -47,7 +43,7 @@ def trained(rows):
     ("name", "record", "kind"),
     [
         ("deepseek-r1-distill", talk("Q", "<think>\nCount.\n</think>\n\n4"), "reasoning"),
-        ("qwq", [*talk("Q"), answer("4", reasoning_content="a")], "reasoning"),
+        ("deepseek-r1-distill", [*talk("Q"), answer("4", reasoning_content="a")], "reasoning"),
         ("gpt-oss", with_tools(answer(tool_calls=calls("Oslo", "Oslo"))), "calls"),
         ("llama-3.1", with_tools(answer("a", tool_calls=calls("Oslo"))), "messages"),
         ("smollm3", with_tools(answer(tool_calls=calls("Oslo"))) | {"tools": None}, "calls"),
@@ -60,7 +56,7 @@ def trained(rows):
         ("qwen2.5", {"messages": talk("Q", "A"), "label": False}, "label"),
         ("qwen2.5", {"messages": talk("Q", "A"), "history": [["R", "B"]]}, "messages"),
         ("qwen2.5", {"system": "a", "messages": [{"role": "system", "content": "b"}, *talk("Q", "A")]}, "messages"),
-        ("qwen3", talk("Greet Ann", "<think>x</think>Greet Ann</think>Done"), "messages"),
+        ("qwen3", talk("Greet Ann", "Greet Ann </think>Done"), "messages"),
         ("gpt-oss", {"messages": talk("Q", "A"), "tools": [WEATHER | {"parameters": {"city": "str"}}]}, "tools"),
         ("gpt-oss", {"messages": talk("Q", "A"), "tools": [IN_ANOTHER_SPELLING]}, "tools"),
     ],
@@ -88,6 +84,30 @@ def test_a_call_is_trained_on_and_its_result_is_not(minimind, name):
     assert "<｜Assistant｜><｜end" not in rows[0].replace("[", "")
 
 
+def test_a_result_whose_closing_bracket_starts_the_next_answer_is_not_trained_on(minimind):
+    record = with_tools(answer(tool_calls=calls("Oslo")))
+    record["messages"][2]["content"] = "OK"  # with its brackets, this looks like a marker
+    (((ids, mask),),) = minimind.encode(needs.shared("chat-templates/apertus.jinja"), [record])
+    learned = minimind.spec.compiled.decode([id for id, on in zip(ids, mask, strict=True) if on])
+    assert learned == '<|tools_prefix|>[{"weather": {"city": "Oslo"}}]<|tools_suffix|>Wet.<|assistant_end|>'
+
+
+@pytest.mark.parametrize("ids", [(None, None), ("call_1", "call_2"), ("a1b2c3d4e", "call_2")])
+def test_calls_get_the_ids_that_a_template_insists_on(minimind, ids):
+    both = [call | {"id": id} for call, id in zip(calls("Oslo", "Rome"), ids, strict=True)]
+    results = [{"role": "tool", "tool_call_id": id, "content": "Sleet"} for id in ids]
+    record = {"messages": [*talk("Sky?"), answer(tool_calls=both), *results, answer("Wet.")], "tools": [WEATHER]}
+    (row,) = minimind.shown("mistral-small-3.2", record)
+    of_calls = re.findall(r"\[CALL_ID\](\w{9})\[", row)
+    assert len(set(of_calls)) == 2
+    assert re.findall(r"\[TOOL_RESULTS\](\w+)", row) == of_calls
+    assert ("a1b2c3d4e" in of_calls) == ("a1b2c3d4e" in ids)
+
+
+def test_a_template_for_tools_takes_a_conversation_without_any(minimind):
+    assert minimind.shown("hermes-3-tool-use", talk("Q", "A"))[0].endswith("assistant\n[A<|im_end|>]\n")
+
+
 def test_the_last_turn_has_its_calls(minimind):
     record = with_tools(answer(tool_calls=[{"name": "weather", "parameters": {"city": "Oslo"}}]))
     record["messages"][:0] = talk("Hi", "Hello")
@@ -95,7 +115,16 @@ def test_the_last_turn_has_its_calls(minimind):
 
 
 @pytest.mark.parametrize(
-    "flag", [{"train": False}, {"training": "False"}, {"masked": True}, {"loss_mask": 0}, {"weight": -1}]
+    "flag",
+    [
+        {"train": False},
+        {"training": "False"},
+        {"masked": True},
+        {"loss_mask": 0},
+        {"weight": -1},
+        {"loss": False},
+        {"loss_scale": 0},
+    ],
 )
 @pytest.mark.parametrize("name", ["qwen2.5", "qwen2.5-tagged"])
 def test_a_marked_answer_is_not_learned(minimind, name, flag):

@@ -57,7 +57,8 @@ def test_copies_are_found_across_dates_and_not_across_masks_or_templates(mill, t
         write(own, *weighted)
         own.run(chat__date=date)
     keys = {"mix__sources": {"a": MixSource(dir=mill.out), "b": MixSource(dir=other.out)}, "select__dedup": "exact"}
-    assert [(row["name"], row["row"]) for row in mill.removed(**keys)] == [("b", 0), ("b", 1)]
+    # The second conversation has two answers to train on, and gpt-oss needs a row for each.
+    assert [(row["name"], row["row"]) for row in mill.removed(**keys)] == [("b", 0), ("b", 1), ("b", 1)]
     using(other, "qwen3").run(output__rebuild=True)
     with pytest.raises(RefusedError, match="gpt-oss.jinja.*qwen3.jinja"):
         mill.pack(**keys, pack__dir=mill.folder / "p")

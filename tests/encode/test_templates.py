@@ -7,6 +7,7 @@ import pytest
 
 from pipeline.encode.chat.conversations import Record, read_conversation
 from pipeline.encode.chat.messages import BadConversationError
+from pipeline.encode.chat.reasoning import with_reasoning_apart
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.export import export_tokenizer
 from tests.support import needs, oracle, tiny
@@ -23,12 +24,14 @@ AWKWARD = [
     ],
     [("user", "Hi"), ("assistant", "<think>\nso\n</think>\n\nHello")],
 ]
-# They write the end of a tool's result where the assistant's turn is, or they end no call.
-UNCERTAIN_WITH_TOOLS = {"apertus", "command-r-plus-tool-use"}
+# It ends no call.
+UNCERTAIN_WITH_TOOLS = {"command-r-plus-tool-use"}
 # They leave the last answer without an end, which is added.
 OPEN_ENDED = {"apertus", "glm-4.5"}
-# They need a call's arguments as a string, or its content as null, and `transformers` is given neither.
-OTHER_CALLS = {"deepseek-v3", "deepseek-r1-distill", "functionary-3.2"}
+# They need a call's arguments as a string, its content as null or another id. `transformers` is given none of those.
+OTHER_CALLS = {"deepseek-v3", "deepseek-r1-distill", "functionary-3.2", "mistral-nemo", "mistral-small-3.2"}
+# They read reasoning from a field, or remove it. For the others, `transformers` is given it in the text.
+READS_THE_FIELD = ("deepseek", "glm", "gpt-oss", "nemotron", "qwen3.", "qwen3-tagged", "seed-oss")
 AS_TRANSFORMERS = {"turns": "one", "allow_loss": ALL_LOSSES}
 
 
@@ -43,17 +46,28 @@ def records():
     return found
 
 
+def with_reasoning_in_text(message):
+    if "reasoning_content" not in message:
+        return message
+    content = f"<think>\n{message['reasoning_content'].strip()}\n</think>"
+    if message["content"]:
+        content += f"\n\n{message['content']}"
+    return {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": content}
+
+
 @pytest.mark.parametrize("name", sweep(["smollm2", "tinyllama-v1.1", "pythia"], quick=["smollm2"]))
 def test_ids_equal_apply_chat_template_and_masks_equal_its_masks(tmp_path, name):
     encoders, given = Encoders(needs.tokenizer(name)), records()
     folder = tiny.save(tmp_path, {path: content.decode() for path, content in export_tokenizer(encoders.spec).items()})
     templates = sorted(needs.shared("chat-templates").glob("*tagged.jinja" if name == "pythia" else "*.jinja"))
     talks = [read_conversation(Record(record["messages"], tools=record.get("tools"))) for record in given]
-    answers = oracle.ask(
-        "chat", folder=folder, templates=templates, talks=[(talk.messages, talk.tools) for talk in talks]
-    )
+    talks = list(map(with_reasoning_apart, talks))
+    in_field = [(talk.messages, talk.tools) for talk in talks]
+    in_text = [(list(map(with_reasoning_in_text, talk.messages)), talk.tools) for talk in talks]
+    answers = oracle.ask("chat", folder=folder, templates=templates, talks=in_field + in_text)
     uncertain, compared = set(), 0
-    for path, expected in zip(templates, answers, strict=True):
+    for path, both in zip(templates, answers, strict=True):
+        expected = both[: len(talks)] if path.name.startswith(READS_THE_FIELD) else both[len(talks) :]
         for record, talk, theirs in zip(given, talks, expected, strict=True):
             try:
                 (rows,) = encoders.encode(path, [record], **AS_TRANSFORMERS)
@@ -62,6 +76,10 @@ def test_ids_equal_apply_chat_template_and_masks_equal_its_masks(tmp_path, name)
                 (rows,) = encoders.encode(path, [record], **AS_TRANSFORMERS, train_on="all")
             if "leaves out every answer" in rows or (path.stem in OTHER_CALLS and "tool_calls" in str(talk.messages)):
                 continue
+            if "tool-use" in path.name and not talk.tools:
+                continue  # `transformers` gives it None for the tools, and it raises an error
+            if path.stem == "gemma-4" and "reasoning_content" in str(talk.messages):
+                continue  # it writes its spelling only before calls, so `transformers` cannot give this row
             ours = None if isinstance(rows, str) else rows[0]
             if ours and theirs and path.stem in OPEN_ENDED:
                 ours[0][len(theirs[0]) - 1 :] = theirs[0][-1:]
@@ -85,7 +103,7 @@ def test_without_tags_the_mask_has_each_answer_and_its_end_and_nothing_of_the_us
             if "tool-use" in path.name
             else {}
         )
-        (((ids, mask),),) = encoders.encode(path, [given], allow_loss=("tools",))
+        (((ids, mask),),) = encoders.encode(path, [given], allow_loss=("tools",), turns="one")
         found[path.stem] = encoders.spec.compiled.decode(
             [id for id, on in zip(ids, mask, strict=True) if on], skip_special_tokens=False
         )

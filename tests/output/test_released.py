@@ -167,14 +167,26 @@ def test_a_pack_of_the_first_release_is_replaced(released):
     assert len(datasets.load_from_disk("pack")["train"][0]["input_ids"]) > 64
 
 
-@pytest.mark.parametrize("name", ["purged chat", "pairs", "preferences"])
-def test_an_unchanged_output_of_format_2_refreshes_without_new_work(released, name):
-    mill = released(name)
+def test_an_unchanged_output_of_format_2_refreshes_without_new_work(released):
+    mill = released("pairs")
     rows = mill.rows()
     result = mill.run()
     assert (result.status, result.made) == ("unchanged", 0)
     assert mill.rows() == rows
     assert mill.verify().ok
+
+
+@pytest.mark.parametrize("name", ["purged chat", "preferences"])
+def test_a_refresh_makes_the_conversations_of_format_2_again_without_a_rebuild(released, name):
+    mill = released(name)
+    rows = mill.rows()
+    manifest = mill.json("manifest")
+    result = mill.run()
+    assert (result.status, result.made) == ("published", len(manifest["units"]))
+    assert mill.rows() == rows  # none of the corrections applies to these records
+    assert mill.verify().ok
+    assert mill.verify(snapshot=manifest["snapshot"]).ok
+    assert mill.run().status == "unchanged"
 
 
 def test_a_masked_output_of_format_2_is_made_again_once_without_a_rebuild(released):

@@ -27,6 +27,10 @@ def talk(*texts):
     return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
 
 
+def answer(content="", **keys):
+    return {"role": "assistant", "content": content, **keys}
+
+
 def write(mill, *talks):
     mill.write("a.jsonl", formats.lines(one if isinstance(one, dict) else {"messages": one} for one in talks))
 
@@ -78,5 +82,7 @@ class Encoders:
         return found
 
     def shown(self, name, record, **keys):
-        (rows,) = self.encode(template(name), [record if isinstance(record, dict) else {"messages": record}], **keys)
+        """The rows of one record as text, or its reason. `name` is that of a shared template, or the path of any."""
+        path = template(name) if isinstance(name, str) else name
+        (rows,) = self.encode(path, [record if isinstance(record, dict) else {"messages": record}], **keys)
         return rows if isinstance(rows, str) else [bracketed(self.spec, *row) for row in rows]

@@ -56,10 +56,10 @@ class ChatConfig(Section):
     )
     turns: str = key(
         "auto",
-        "Some templates drop an answer's reasoning once a later turn follows. With `auto`, such an answer gets a row "
-        "of its own, which keeps the reasoning. With `one`, a conversation is always one row, and that reasoning is "
-        "lost.",
-        manual="chat.md#nothing-is-lost",
+        "Some templates write an answer differently once a later turn follows, for example without its reasoning. With "
+        "`auto`, such an answer gets a row of its own, as the served model would write it. With `one`, a conversation "
+        "is always one row, and what the template drops from earlier answers is lost.",
+        manual="chat.md#an-answer-is-learned-as-it-is-served",
         choices=["auto", "one"],
         recipe=InRecipe.BY_EFFECT,
     )

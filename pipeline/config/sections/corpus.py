@@ -124,7 +124,8 @@ class CorpusConfig(Section):
     )
     messages_field: str | None = key(
         None,
-        "For chat data, the field that holds a conversation as a list of messages.",
+        "For chat data, the field that holds a conversation as a list of messages. For a preference pair, it holds "
+        "the prompt.",
         manual="chat.md",
         overview="corpus.messages_field=NAME",
         read_by=[Group.LOADS_TOKENIZER],
@@ -315,5 +316,6 @@ class CorpusConfig(Section):
         # Each of these keys gives the records another shape, so at most one may be set.
         shape_keys = ("pair_field", "messages_field", "completion_field", "chosen_field")
         given = [name for name in shape_keys if getattr(self, name)]
-        if len(given) > 1:
+        is_pair_with_messages = given == ["messages_field", "chosen_field"]  # the messages are then the pair's prompt
+        if len(given) > 1 and not is_pair_with_messages:
             raise ConfigError(f"Both corpus.{given[0]} and corpus.{given[1]} are set.", "Give one of them.")

@@ -2,20 +2,23 @@
 
 A *chat template* is the Jinja program that comes with a model and writes its markers around each message. Templates
 differ widely and many drop parts of a conversation, so this package observes what a template does. No code here knows
-a template by name. `pipeline/encode/` calls these steps, in this order:
+a template by name. `encode/rendering.py` and the two encoders that use it take these steps:
 
 1. Read a record. `records.py` takes its values out of a batch. `conversations.py` and `messages.py` bring them to one
-   form, whatever dataset convention they follow, and `pairs.py` does so for preference pairs.
+   form, whatever dataset convention they follow, and `pairs.py` does so for preference pairs. `reasoning.py` takes
+   reasoning out of the text, and `templated.py` notices a prompt that a template has rendered already.
 2. Choose the template: `templates.py`.
 3. Protect marker strings that occur in the content, so that a message cannot forge a turn: `literals.py`.
-4. Plan the rows, so that the template drops no part of the conversation: `rows.py`, with `pieces.py`.
-5. Render each row, and note which text belongs to which message: `tracing.py`, in the Jinja environment of
-   `sandbox.py`.
-6. Find the answers in that text: `answers.py`, which learns the template's layout from `probes.py`. `call_format.py`
-   learns how the template wants tool calls, and `certainty.py` checks that the answers are found correctly.
+4. Plan the rows, so that each answer is written as it is served and no piece is dropped: `rows.py`, with `planning.py`
+   and `pieces.py`.
+5. Render each row: `writer.py`. It hands the template the forms that `call_format.py`, `call_ids.py` and
+   `reasoning_format.py` describe. `tracing.py` runs the template in the Jinja environment of `sandbox.py`, and notes
+   which text belongs to which message. Where it cannot, `marking.py` does.
+6. Find the answers in that text: `answers.py`, which learns the template's layout from `probes.py`. `certainty.py`
+   checks that the answers are found correctly.
 7. Turn the answers' character spans into a mask over tokens: `masks.py`.
 
-Read `conversations.py` first for the data, then `rows.py` and `answers.py`.
+Read `conversations.py` first for the data, then `planning.py`, `writer.py` and `answers.py`.
 
 Terms:
 

@@ -5,15 +5,15 @@ model is given and never writes.
 
 If the template has `{% generation %}` tags, they say where the answers are. Most templates have none, and then:
 
-1. `tracing.py` tells what the template wrote for each message:   <|im_start|>assistant\nHello<|im_end|>\n
-2. The header is learned once, from a probe. It is what the probe's answers and the generation prompt all start
-   with:                                                          <|im_start|>assistant\n
+1. `writer.py` tells what the template wrote for each message:    <|im_start|>assistant\nHello<|im_end|>\n
+2. The header is as much of the generation prompt as that turn
+   starts with:                                                   <|im_start|>assistant\n
 3. The answer is the rest, without trailing whitespace:                                  Hello<|im_end|>
 
 The probes also reveal three quirks, each of which has a correction here:
 
 - *Open-ended answers* (GLM): nothing follows the content, and the next turn's marker is what ends the answer.
-- *A late end of results* (DeepSeek V3): the marker that closes the tools' results is written as the start of the next
+- *A late end of results* (DeepSeek V3, Apertus): what closes the tools' results is written as the start of the next
   answer's turn. It is no part of that answer, so it is skipped.
 - *Inline results* (Gemma 4): a tool's result is written with the call, between two markers.
 
@@ -30,12 +30,17 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from pipeline.encode.chat import probes
-from pipeline.encode.chat.call_format import probe_call_format
-from pipeline.encode.chat.certainty import UNCERTAIN_REMEDY, doubt_about_plain_answers, doubt_about_tool_answers
+from pipeline.encode.chat.certainty import (
+    UNCERTAIN_REMEDY,
+    doubt_about_marked_answers,
+    doubt_about_plain_answers,
+    doubt_about_tool_answers,
+)
 from pipeline.encode.chat.conversations import Conversation
 from pipeline.encode.chat.markers import MARKER, NEXT_MARKER, are_a_pair, common_prefix
-from pipeline.encode.chat.messages import ASSISTANT, BadConversationError, Message
-from pipeline.encode.chat.tracing import Rendered, Template, TextSpan
+from pipeline.encode.chat.messages import ASSISTANT, REASONING, BadConversationError, Message
+from pipeline.encode.chat.tracing import MessageSpan, Rendered, Template, TextSpan
+from pipeline.encode.chat.writer import Writer
 from pipeline.errors import TokenizerError
 
 
@@ -44,54 +49,47 @@ class _MarkerPair(NamedTuple):
     closer: str
 
 
-class _PlainProbe(NamedTuple):
-    rendered: Rendered
-    tools: list[Any] | None  # the tools that the template needed to render it, if any
-
-
 class AnswerFinder:
-    """Renders conversations with one template, and finds their answers. It probes the template when it is built."""
+    """Finds the answers in what one template writes. It probes the template when it is built."""
 
-    def __init__(self, template: Template, variables: dict[str, Any]) -> None:
-        """Probe the template. `variables` are a record's boolean template variables, such as `enable_thinking`."""
+    def __init__(self, template: Template, switches: dict[str, Any]) -> None:
+        """Probe the template. `switches` are a record's variables that choose among its modes."""
         self.template = template
-        self._variables = variables
-        # `probes.PLAIN` as this template renders it, and the tools that it needed for that, if any.
-        self.probe, self.tools = _render_plain_probe(template, variables)
-        answer_turns = [
-            self.probe.text[span.start : span.end]
-            for span in self.probe.message_spans
-            if span.message_index in probes.ANSWER_INDICES
-        ]
-        self._header = common_prefix([self._generation_prompt(), *answer_turns])
-        # Answers are open-ended if the template writes no marker after their content.
-        self._is_open_ended = bool(answer_turns) and answer_turns[0].rstrip().endswith(probes.FIRST_ANSWER)
-        self._call_format, self._call_probe = probe_call_format(template, variables)
+        self.writer = Writer(template, switches)
+        # `probes.PLAIN` and `probes.WITH_CALL`, as this template renders them. The latter is None on an error.
+        self.probe = self._render_plain_probe()
+        self._call_probe = self._render_call_probe()
+        self._generation_prompt = self._find_generation_prompt()
+        # The three quirks that the module's docstring describes.
+        self._end_of_open_answer, self._end_of_open_call = self._find_ends_of_open_answers()
         self._late_end_of_results = self._find_late_end_of_results()
         self._inline_result_markers = self._find_inline_result_markers()
 
     def render(self, conversation: Conversation) -> Rendered:
-        """Render a conversation as `transformers` does, with one exception.
+        """Render a conversation for training.
 
         An open-ended answer is ended by the next turn's marker, and the last answer has no next turn. So that marker
         is appended, or the model would not learn to stop there.
         """
-        messages = list(map(self._call_format.apply, conversation.messages))
-        rendered = self.template.render(messages, conversation.tools, conversation.variables)
+        rendered = self.writer.render(conversation)
         last = conversation.messages[-1]
-        if self._is_open_ended and last["role"] == ASSISTANT and not self.template.has_generation_tags:
-            return self._with_last_answer_ended(rendered, is_call="tool_calls" in last)
+        end = self._end_of_open_call if "tool_calls" in last else self._end_of_open_answer
+        if end and last["role"] == ASSISTANT and not _text_after_last_turn(rendered).strip():
+            return replace(rendered, text=rendered.text + end)
         return rendered
 
     def spans(self, rendered: Rendered, messages: list[Message], answers: Collection[int]) -> list[TextSpan]:
         """Return the spans to train on for the messages whose indices are in `answers`."""
         if self.template.has_generation_tags:
-            return _generation_blocks_of(rendered, messages, answers)
+            blocks = _generation_blocks_of(rendered, messages, answers)
+            if any(REASONING in messages[index] for index in answers):
+                return sorted(blocks + self._untagged_reasoning(rendered, messages, answers))
+            return blocks
         spans = []
         for index, start, end in rendered.message_spans:
             if index not in answers:
                 continue
-            span = self._answer_within(rendered.text, start, end)
+            span = self._answer_within(rendered.text, start, end, is_call="tool_calls" in messages[index])
             if self._inline_result_markers:
                 spans += _without_inline_results(rendered.text, span, self._inline_result_markers)
             else:
@@ -127,6 +125,10 @@ class AnswerFinder:
     @cached_property
     def doubt(self) -> str | None:
         """Why the answers of a plain conversation cannot be found with certainty, or None if they can."""
+        if self.writer.uses_marks and not self._generation_prompt:
+            first_question_turn = "".join(self.probe.texts_of(0))
+            if doubt := doubt_about_marked_answers(self.probe.text, first_question_turn):
+                return doubt
         return doubt_about_plain_answers(self.probe.text, self.probe_answers, self.template.has_generation_tags)
 
     @cached_property
@@ -145,51 +147,90 @@ class AnswerFinder:
     def _answer_texts(self, rendered: Rendered, messages: list[Message]) -> list[str]:
         return [rendered.text[start:end] for start, end in self.spans(rendered, messages, probes.ANSWER_INDICES)]
 
-    def _answer_within(self, text: str, start: int, end: int) -> TextSpan:
+    def _answer_within(self, text: str, start: int, end: int, *, is_call: bool) -> TextSpan:
         """Return the answer in `text[start:end]`, which is all that the template wrote for an assistant's message."""
         if self._late_end_of_results and text.startswith(self._late_end_of_results, start):
             start += len(self._late_end_of_results)
         turn = text[start:end]
-        header = self._header
-        if not turn.startswith(header):  # a tool call, for example, may have only the first part of the header
-            header = common_prefix([header, turn])
-        if self._is_open_ended and (next_marker := NEXT_MARKER.match(text, end)):
+        header = self._generation_prompt
+        if not turn.startswith(header):  # the prompt may go on with `<think>`, for example, and this turn may not
+            header = common_prefix([header, turn[: len(header)]])
+        is_open_ended = self._end_of_open_call if is_call else self._end_of_open_answer
+        if is_open_ended and (next_marker := NEXT_MARKER.match(text, end)):
             return TextSpan(start + len(header), next_marker.end())
         return TextSpan(start + len(header), start + len(turn.rstrip()))
 
-    def _with_last_answer_ended(self, rendered: Rendered, *, is_call: bool) -> Rendered:
-        """Append the marker that follows the first answer of a probe, unless something follows the last message."""
-        if not rendered.message_spans or rendered.text[rendered.message_spans[-1].end :].strip():
-            return rendered
-        probe = self._call_probe if is_call and self._call_probe else self.probe
-        for span in probe.message_spans:
-            if span.message_index == probes.FIRST_ANSWER_INDEX:
-                marker = NEXT_MARKER.match(probe.text, span.end)
-                return replace(rendered, text=rendered.text + marker[0]) if marker else rendered
-        return rendered
+    def _untagged_reasoning(
+        self, rendered: Rendered, messages: list[Message], answers: Collection[int]
+    ) -> list[TextSpan]:
+        """Return the reasonings that lie before their answers' generation blocks.
 
-    def _generation_prompt(self) -> str:
-        """Return what the template appends to ask a served model for an answer."""
-        messages = probes.PLAIN[: probes.LAST_ANSWER_INDEX]
+        A template that is meant for serving without reasoning tags only the final answer. If a record has reasoning all
+        the same, the model must learn to write it.
+        """
+        spans = []
+        block_starts = [block.start for block in rendered.generation_blocks if block.end > block.start]
+        for index, start, end in rendered.message_spans:
+            reasoning = messages[index].get(REASONING, "").strip()
+            first_block = next((position for position in block_starts if start <= position < end), None)
+            if index in answers and reasoning and first_block is not None:
+                after_header = self._answer_within(rendered.text, start, end, is_call=False).start
+                if reasoning in rendered.text[after_header:first_block]:
+                    spans.append(TextSpan(after_header, first_block))
+        return spans
+
+    def _render_plain_probe(self) -> Rendered:
+        probe = self.writer.probe(probes.PLAIN)
         try:
-            bare = self.template.render(messages, self.tools, self._variables | {"add_generation_prompt": False})
-            prompted = self.template.render(messages, self.tools, self._variables | {"add_generation_prompt": True})
+            return self.writer.render(probe)
+        except BadConversationError:  # its turns cannot be found, which `doubt` then reports
+            return Rendered(self.writer.text(probe), [], [])
+
+    def _render_call_probe(self) -> Rendered | None:
+        try:
+            return self.writer.render(self.writer.probe(probes.WITH_CALL, with_tools=True))
+        except BadConversationError:
+            return None
+
+    def _find_generation_prompt(self) -> str:
+        """Return what the template appends to ask a served model for an answer."""
+        unanswered = self.writer.probe(probes.PLAIN[: probes.LAST_ANSWER_INDEX])
+        not_prompted = replace(unanswered, variables=unanswered.variables | {"add_generation_prompt": False})
+        try:
+            bare = self.writer.render(not_prompted)
+            prompted = self.writer.prompt_text(unanswered)
         except BadConversationError:
             return ""
-        return prompted.text.removeprefix(common_prefix([bare.text, prompted.text]))
+        if prompted == bare.text:  # the template has no such prompt, or always appends it
+            return _text_after_last_turn(bare)
+        return prompted.removeprefix(common_prefix([bare.text, prompted]))
+
+    def _find_ends_of_open_answers(self) -> tuple[str, str]:
+        """Return the next turn's marker that ends an answer, and the one that ends a call. "" means that none does."""
+        first_turn = "".join(self.probe.texts_of(probes.FIRST_ANSWER_INDEX))
+        if self.template.has_generation_tags or not first_turn.rstrip().endswith(probes.FIRST_ANSWER):
+            return "", ""
+        return _marker_after_first_answer(self.probe), _marker_after_first_answer(self._call_probe or self.probe)
 
     def _call_probe_turn(self, message_index: int) -> str:
         return "".join(self._call_probe.texts_of(message_index)) if self._call_probe else ""
 
     def _find_late_end_of_results(self) -> str:
-        """Return the marker that closes the tools' results, if the template writes it in the next answer's turn.
+        """Return the text that closes the tools' results, if the template writes it in the next answer's turn.
 
-        It is recognized as a marker that starts that turn, and that the plain probe lacks. If there is none, return "".
+        It is recognized as a marker that starts that turn, and that the plain probe lacks. Or else it is what the turn
+        starts with, and the template also appends if a conversation stops after a result. If there is none, return "".
         """
-        opening = NEXT_MARKER.match(self._call_probe_turn(probes.LAST_ANSWER_INDEX))
+        turn = self._call_probe_turn(probes.LAST_ANSWER_INDEX)
+        opening = NEXT_MARKER.match(turn)
         if opening and opening[0].strip() not in self.probe.text:
             return opening[0]
-        return ""
+        unanswered = self.writer.probe(probes.WITH_CALL[: probes.LAST_ANSWER_INDEX], with_tools=True)
+        try:
+            appended = _text_after_last_turn(self.writer.render(unanswered))
+        except BadConversationError:
+            return ""
+        return appended if turn.startswith(appended) and appended != self._generation_prompt else ""
 
     def _find_inline_result_markers(self) -> _MarkerPair | None:
         """Return the markers around a tool's result, if the template writes the result with the call."""
@@ -203,23 +244,15 @@ class AnswerFinder:
         return None
 
 
-def _render_plain_probe(template: Template, variables: dict[str, Any]) -> _PlainProbe:
-    """Render the plain probe in the simplest way that works, and leave `template.needs_content_parts` set for it.
+def _text_after_last_turn(rendered: Rendered) -> str:
+    return rendered.text[rendered.message_spans[-1].end :] if rendered.message_spans else ""
 
-    Some templates raise without tools, and some read content only as a list of parts.
-    """
-    errors = []
-    for needs_content_parts in (False, True):
-        template.needs_content_parts = needs_content_parts
-        for tools in (None, probes.TOOLS):
-            try:
-                return _PlainProbe(template.render(probes.PLAIN, tools, variables), tools)
-            except BadConversationError as error:
-                errors.append(error)
-    raise TokenizerError(
-        f"The chat template {template.name} cannot render a plain conversation: {errors[0]}.",
-        "Give what it needs as chat.variables.NAME, or give another template as chat.template=FILE.",
-    )
+
+def _marker_after_first_answer(probe: Rendered) -> str:
+    for span in probe.message_spans:
+        if span.message_index == probes.FIRST_ANSWER_INDEX and (marker := NEXT_MARKER.match(probe.text, span.end)):
+            return marker[0]
+    return ""
 
 
 def _generation_blocks_of(rendered: Rendered, messages: list[Message], answers: Collection[int]) -> list[TextSpan]:
@@ -230,16 +263,19 @@ def _generation_blocks_of(rendered: Rendered, messages: list[Message], answers: 
     if not untrained:
         return list(blocks)
     if rendered.message_spans:
-        # A block belongs to the last message that starts at or before it, or to none (-1).
-        starts = [span.start for span in rendered.message_spans]
-        indices = [-1] + [span.message_index for span in rendered.message_spans]
-        block_messages = [indices[bisect_right(starts, block.start)] for block in blocks]
+        block_messages = [_message_at(block.start, rendered.message_spans) for block in blocks]
     elif len(blocks) == len(assistant_indices):
         # The loop could not be traced, but there is one block for each answer.
         block_messages = assistant_indices
     else:
         raise BadConversationError("only some answers are trained on, and the template does not tell them apart")
     return [block for block, index in zip(blocks, block_messages, strict=True) if index not in untrained]
+
+
+def _message_at(position: int, spans: list[MessageSpan]) -> int:
+    """Return the index of the last message that starts at or before a position, or -1 if none does."""
+    started = bisect_right(spans, position, key=lambda span: span.start)
+    return spans[started - 1].message_index if started else -1
 
 
 def _without_inline_results(text: str, span: TextSpan, markers: _MarkerPair) -> list[TextSpan]:

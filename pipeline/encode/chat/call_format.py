@@ -6,14 +6,13 @@ raises an error: it gives text that is subtly wrong. So a probe is rendered in a
 """
 
 import json
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeline.encode.chat import probes
 from pipeline.encode.chat.markers import MARKER
-from pipeline.encode.chat.messages import BadConversationError, Message, ParsedArguments
-from pipeline.encode.chat.tracing import Rendered, Template
+from pipeline.encode.chat.messages import Message, ParsedArguments
 
 
 @dataclass(frozen=True)
@@ -32,13 +31,6 @@ class CallFormat:
         return message | {"content": message["content"] or self.empty_content, "tool_calls": calls}
 
 
-class CallProbe(NamedTuple):
-    """The best format, and `probes.WITH_CALL` rendered in it. `rendered` is None if every format raises an error."""
-
-    call_format: CallFormat
-    rendered: Rendered | None
-
-
 class _Defects(NamedTuple):
     """What is wrong with a rendered probe, the gravest first, so that the least tuple is the best."""
 
@@ -50,19 +42,18 @@ class _Defects(NamedTuple):
     marker_count: int
 
 
-def probe_call_format(template: Template, variables: dict[str, Any]) -> CallProbe:
-    """Render the probe in each format, and return the best. Of equals, the first wins."""
-    renderings = {}
+def probe_call_format(render: Callable[[list[Message]], str]) -> CallFormat:
+    """Render the probe in each format, and return the best. Of equals, the first wins.
+
+    `render` returns the text of some messages, or "" if the template raises an error.
+    """
+    texts = {}
     for arguments_as_string in (False, True):
         for empty_content in ("", None):
             call_format = CallFormat(arguments_as_string, empty_content)
-            messages = list(map(call_format.apply, probes.WITH_CALL))
-            with suppress(BadConversationError):
-                renderings[call_format] = template.render(messages, probes.TOOLS, variables)
-    if not renderings:
-        return CallProbe(CallFormat(), None)
-    best = min(renderings, key=lambda candidate: _defects(candidate, renderings[candidate].text))
-    return CallProbe(best, renderings[best])
+            if text := render(list(map(call_format.apply, probes.WITH_CALL))):
+                texts[call_format] = text
+    return min(texts, key=lambda candidate: _defects(candidate, texts[candidate]), default=CallFormat())
 
 
 def _defects(call_format: CallFormat, text: str) -> _Defects:

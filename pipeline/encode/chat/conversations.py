@@ -13,7 +13,7 @@ the user has accepted that kind of loss.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.encode.chat.messages import (
@@ -59,7 +59,7 @@ class Conversation:
     tools: list[Any] | None = None
     trained: tuple[int, ...] = ()  # the indices in `messages` of the answers to train on
     variables: dict[str, Any] = field(default_factory=dict)  # this record's variables for the template
-    prompt_end: int = 0  # the index of the completion's first message, if the record has a completion
+    prompt_end: int = 0  # the index of the completion's first message; it has no meaning without a completion
     # The parts of the record that fit nowhere above. Each key is a kind of loss, as `chat.allow_loss` names it, and
     # its value describes the part for the user.
     left_out: dict[str, str] = field(default_factory=dict)
@@ -107,6 +107,13 @@ def read_conversation(record: Record) -> Conversation:
             left_out["documents"] = '"documents" that are not a list'
     tools = _read_tools(variables.pop("tools", None) or record.tools)
     return Conversation(messages, tools, trained, variables, prompt_indices.stop, left_out)
+
+
+def first_messages(conversation: Conversation, count: int) -> Conversation:
+    """Return the conversation as it was after this many messages."""
+    if count == len(conversation.messages):
+        return conversation
+    return replace(conversation, messages=conversation.messages[:count])
 
 
 def as_messages(value: Any, role: str) -> list[Message]:

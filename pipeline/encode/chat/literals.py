@@ -141,7 +141,8 @@ def _allowed_in_answers(added_markers: set[str], chat: ChatFormat) -> set[str]:
     allowed = set()
     for marker in added_markers:
         marks_a_call = marker in call_text and marker not in plain_text
-        if marks_a_call or "think" in marker:
+        marks_reasoning = "think" in marker  # `<think>` and `</think>`, or a model's variant of them
+        if marks_a_call or marks_reasoning:
             allowed.add(marker)
     return allowed
 

@@ -1,4 +1,4 @@
-"""Recognize a template's markers, such as `<|im_end|>` or `[/INST]`, in the text that it writes.
+"""Recognize a template's markers, such as `<|im_end|>`, `[/INST]` or `[|user|]`, in the text that it writes.
 
 They are recognized by their shape and not from the vocabulary, since a marker need not be a token.
 """
@@ -6,7 +6,7 @@ They are recognized by their shape and not from the vocabulary, since a marker n
 import os
 import re
 
-MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|\[\|[^\[\]\s]+\|\]")
 # A marker with any whitespace before it, for matching at a given position.
 NEXT_MARKER = re.compile(rf"\s*(?:{MARKER.pattern})")
 # A bracket that is still open at the end of a text, with what follows it.

@@ -6,7 +6,7 @@ That form is OpenAI's. For example, ShareGPT's `{"from": "gpt", "value": "Hi"}` 
 - `role` has its standard name, if we know the spelling. An unknown role is left for the template to judge.
 - `content` is a string. A list of parts has been joined.
 - `tool_calls` is absent or not empty, and each call has a `function` with a `name` and parsed `arguments`.
-- Any reasoning is under both `reasoning_content` and `thinking`, since templates read one or the other.
+- Reasoning from a field or a part is under `reasoning_content`. `reasoning.py` moves reasoning in the text there too.
 - Keys whose value is null are gone, as in `transformers`. All other keys stay, since a template may read them.
 
 What cannot be expressed in this form, such as an image, rejects the record rather than being dropped silently.
@@ -20,8 +20,15 @@ from pipeline.read.values import type_name
 
 Message = dict[str, Any]
 ASSISTANT = "assistant"
-# The keys under which datasets give an answer's reasoning.
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# The key of a message's reasoning, and all the keys under which datasets give it and templates read it.
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "thinking", "reasoning")
+# The tags around a reasoning that is written in the text.
+THINK_START = "<think>"
+THINK_END = "</think>"
+# This key is set in a message that is no answer and yet had parts of reasoning, as a system prompt may that shows the
+# model how to reason. Those parts stay at their places in the content, between the tags.
+HAS_REASONING_PARTS = "has_reasoning_parts"
 # The reason for rejecting a record with an image.
 HAS_IMAGE = "it has an image, and only text can be tokenized"
 
@@ -35,10 +42,20 @@ _STANDARD_ROLES = {
 }
 # The keys under which datasets give a message's content, a part's text and a call's arguments, best first.
 _CONTENT_KEYS = ("content", "value", "text")
-_PART_TEXT_KEYS = ("text", "value", "thinking")
+_PART_TEXT_KEYS = ("text", "value", "thinking", "reasoning")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 # The keys by which datasets say whether to train on an answer. `masked` is the only one for which true means no.
-_TRAINING_FLAGS = ("weight", "loss_weight", "loss_mask", "train", "training", "masked")
+_TRAINING_FLAGS = (
+    "weight",
+    "loss",
+    "loss_weight",
+    "loss_scale",
+    "loss_mask",
+    "train",
+    "training",
+    "trainable",
+    "masked",
+)
 # The values of a part's `type`.
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url")
@@ -93,10 +110,17 @@ def read_message(turn: Any) -> Message:
     _standardize_tool_calls(message)
     _standardize_reasoning(message)
     has_content_key = content_key in turn
-    if not has_content_key and "tool_calls" not in message and not message.get("reasoning_content"):
+    if message["role"] == "user" and not content and any(turn.get(key, "") is None for key in _CONTENT_KEYS):
+        raise BadConversationError("a question's content is null")
+    if not has_content_key and "tool_calls" not in message and REASONING not in message:
         keys = ", ".join(map(str, turn))
         raise BadConversationError(f"a message has no `content`; its keys are: {keys:.80}")
     return message
+
+
+def is_plain(message: Message) -> bool:
+    """Return whether a message in the standard form has only its role and its content, as most have."""
+    return len(message) == 2
 
 
 def is_trained_on(message: Message) -> bool:
@@ -203,6 +227,7 @@ def _join_parts(message: Message) -> None:
     """Distribute a content that is a list of parts over the message's content, reasoning and tool calls."""
     parts = message["content"]
     message["content"] = ""
+    reasoning = ""
     for part in parts:
         part_type = "text"
         text = part
@@ -211,18 +236,35 @@ def _join_parts(message: Message) -> None:
             if message["role"] == ASSISTANT and not is_trained_on(fields):
                 raise BadConversationError(_PARTLY_TRAINED)
             part_type = fields.get("type") or "text"
-            text = next((fields[key] for key in _PART_TEXT_KEYS if key in fields), None)
+            text = _text_of_part(fields)
 
         if part_type in _TEXT_PARTS and isinstance(text, str):
             message["content"] += text
+        elif part_type in _REASONING_PARTS and isinstance(text, str) and message["role"] == ASSISTANT:
+            reasoning += text
         elif part_type in _REASONING_PARTS and isinstance(text, str):
-            message["reasoning_content"] = message.get("reasoning_content", "") + text
+            message["content"] += THINK_START + text + THINK_END
+            message[HAS_REASONING_PARTS] = True
         elif part_type == "tool_call":
             message["tool_calls"] = [*message.get("tool_calls", ()), decode_json(text, "a tool call")]
         else:
             raise BadConversationError(
                 f"a message has a part of type {str(part_type)[:40]!r}, and only text can be tokenized"
             )
+    if reasoning:
+        if message.get(REASONING, "").strip() not in ("", reasoning.strip()):
+            raise BadConversationError("a message has two different reasonings, one in a part and one in a field")
+        message[REASONING] = reasoning
+
+
+def _text_of_part(part: dict[str, Any]) -> Any:
+    """Return what a part holds. Mistral's API gives the text of a reasoning as a list of text parts of its own."""
+    value = next((part[key] for key in _PART_TEXT_KEYS if key in part), None)
+    if part.get("type") in _REASONING_PARTS and isinstance(value, list):
+        texts: list[Any] = [inner.get("text") if isinstance(inner, dict) else inner for inner in value]
+        if all(isinstance(text, str) for text in texts):
+            return "".join(texts)
+    return value
 
 
 def _standardize_tool_calls(message: Message) -> None:
@@ -256,11 +298,11 @@ def _read_tool_call(call: Any) -> Message:
 
 
 def _standardize_reasoning(message: Message) -> None:
-    reasonings = [message[key] for key in REASONING_KEYS if message.get(key)]
+    given = [message.pop(key) for key in REASONING_KEYS if key in message]
+    reasonings = [text for text in given if text.strip()]
     if not reasonings:
         return
     reasoning = reasonings[0]
-    if any(other != reasoning for other in reasonings):
+    if any(other.strip() != reasoning.strip() for other in reasonings):
         raise BadConversationError(f"a message has two different reasonings, among: {', '.join(REASONING_KEYS)}")
-    message["thinking"] = reasoning
-    message["reasoning_content"] = reasoning
+    message[REASONING] = reasoning

@@ -67,10 +67,12 @@ def _shared_prompt_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int
     length = 0
     while length < max_length and chosen[length] == rejected[length]:
         length += 1
-    if length and chosen[length - 1] == " ":  # tokenizers attach a space to the word after it
+    if length and chosen[length - 1] == " ":  # in plain text, tokenizers attach a space to the word after it
         length -= 1
     if not length:
-        raise BadConversationError("it has no prompt (see corpus.text_field), and its two sides start differently")
+        raise BadConversationError(
+            "it has no prompt (see corpus.text_field and corpus.messages_field), and its two sides start differently"
+        )
     return length
 
 

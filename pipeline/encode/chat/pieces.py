@@ -1,14 +1,14 @@
 """Split a conversation into pieces (contents, reasonings, calls and so on), and find out which a template writes.
 
 Templates are made for serving, and many silently drop reasoning, a second tool call or an unknown role. There are two
-tests for that, and `rows.py` uses both.
+tests for that, which `planning.py` and `rows.py` use.
 
 The *skeleton* is the conversation with a unique placeholder for each piece:
 
     user: What is 2+2?                       user: zqmessages1n0z
-    assistant: <think>Add.</think>4          assistant: <think>zqreasoning2n1z</think>zqmessages2n0z
+    assistant: 4 (reasoning: Add.)           assistant: zqmessages2n0z (reasoning: zqreasoning2n0z)
 
-If the rendered skeleton lacks `zqreasoning2n1z`, the template drops that reasoning. The real text could not show this
+If the rendered skeleton lacks `zqreasoning2n0z`, the template drops that reasoning. The real text could not show this
 for certain, since a piece such as `4` may occur anywhere.
 
 `appears_in` then looks for the real piece in the real text. That catches losses which depend on the content, as when a
@@ -23,16 +23,12 @@ from typing import Any, NamedTuple
 
 from pipeline.encode.chat import probes
 from pipeline.encode.chat.conversations import Conversation
-from pipeline.encode.chat.messages import ASSISTANT, REASONING_KEYS, Message
+from pipeline.encode.chat.messages import HAS_REASONING_PARTS, REASONING, THINK_END, THINK_START, Message, is_plain
 
 SYSTEM_ROLES = ("system", "developer")
 # The `message` of a piece that belongs to the whole conversation: the tools, or the documents.
 NO_MESSAGE = -1
-# The `number` of a reasoning that is in the content, as `<think>...</think>`. One in a field has the number 0.
-IN_CONTENT = 1
 
-_THINK_START = "<think>"
-_THINK_END = "</think>"
 _WORD = re.compile(r"\w+")
 # A piece is first looked for by this many characters, which is much quicker than searching for all of it.
 _SEARCH_PREFIX = 24
@@ -48,7 +44,7 @@ class Piece(NamedTuple):
 
     kind: str  # as in `chat.allow_loss`: "messages" (a message's content), "reasoning", "calls", "tools" or "documents"
     message: int  # the index of its message, or NO_MESSAGE
-    number: int = 0  # tells apart the pieces of one kind in a message
+    number: int = 0  # tells apart the calls of one message
 
     @property
     def placeholder(self) -> str:
@@ -73,12 +69,10 @@ def pieces_of(conversation: Conversation) -> dict[Piece, Any]:
     pieces: dict[Piece, Any] = {}
     for index, message in enumerate(conversation.messages):
         content = message["content"]
-        if message["role"] == ASSISTANT and _THINK_END in content:
-            thought, _, content = content.partition(_THINK_END)
-            if thought := thought.strip().removeprefix(_THINK_START).strip():
-                pieces[Piece("reasoning", index, IN_CONTENT)] = thought
-        if len(message) > 2:  # most messages have only a role and a content
-            if reasoning := message.get("reasoning_content", "").strip():
+        if not is_plain(message):
+            if HAS_REASONING_PARTS in message:  # the template may write other markers in place of the tags
+                content = content.replace(THINK_START, " ").replace(THINK_END, " ")
+            if reasoning := message.get(REASONING, "").strip():
                 pieces[Piece("reasoning", index)] = reasoning
             for number, call in enumerate(message.get("tool_calls", ())):
                 pieces[Piece("calls", index, number)] = [call["function"]["name"], call["function"]["arguments"]]
@@ -110,12 +104,13 @@ def appears_in(value: Any, text: str) -> bool:
     """
     if not isinstance(value, str):
         return all(appears_in(string, text) for string in _strings_in(value))
+    # Comparing at one position is quick. The search for the whole string is needed only if that guess is wrong.
     likely_start = max(0, text.find(value[:_SEARCH_PREFIX]))
     if text.startswith(value, likely_start) or value in text:
         return True
     # Templates drop the text before a message's last `</think>`. The dropped words may well occur elsewhere in the
     # rendering, so the test by words would miss that loss.
-    if _THINK_END in value:
+    if THINK_END in value:
         return False
     return all(word in text or json.dumps(word)[1:-1] in text or word.upper() in text for word in _WORD.findall(value))
 
@@ -139,13 +134,9 @@ def _placeholder(piece: Piece, pieces: dict[Piece, Any]) -> str:
 
 
 def _skeleton_message(message: Message, index: int, pieces: dict[Piece, Any]) -> Message:
-    content = _placeholder(Piece("messages", index), pieces)
-    if thought := _placeholder(Piece("reasoning", index, IN_CONTENT), pieces):
-        content = f"{_THINK_START}\n{thought}\n{_THINK_END}\n\n{content}"
-    replaced: Message = message | {"content": content}
-    for key in REASONING_KEYS:
-        if key in message:
-            replaced[key] = _placeholder(Piece("reasoning", index), pieces)
+    replaced: Message = message | {"content": _placeholder(Piece("messages", index), pieces)}
+    if REASONING in message:
+        replaced[REASONING] = _placeholder(Piece("reasoning", index), pieces)
     if "tool_calls" in message:
         replaced["tool_calls"] = []
         for number, call in enumerate(message["tool_calls"]):

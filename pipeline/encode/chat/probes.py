@@ -4,14 +4,15 @@ Their words are names of fruits and nuts, which no template contains. So whereve
 text, the template took it from that message.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from pipeline.encode.chat.messages import ASSISTANT, Message
+from pipeline.encode.chat.messages import ASSISTANT, REASONING, Message
 
 FIRST_QUESTION = "Quince"
 FIRST_ANSWER = "Apricot"
 LAST_QUESTION = "Walnut"
 LAST_ANSWER = "Damson"
+INSTRUCTION = "Hazel"  # a system message
 THOUGHT = "Sloe"  # an answer's reasoning
 PARAMETER = "cultivar"  # the name of the tool's one parameter
 ARGUMENT = "Medlar"  # the value that the call gives that parameter
@@ -19,6 +20,7 @@ RESULT = "Raisin"  # what the tool returns
 _TOOL_NAME = "pluck"
 # Mistral's templates insist on an id of exactly nine letters or digits.
 _CALL_ID = "a1b2c3d4e"
+LONG_CALL_ID = "call_a1b2c3d4e"
 
 # Where the two answers are, in both `PLAIN` and `WITH_CALL`.
 FIRST_ANSWER_INDEX = 1
@@ -52,8 +54,26 @@ WITH_CALL: list[Message] = [
     {"role": ASSISTANT, "content": LAST_ANSWER},
 ]
 
-# One probe for each way to give reasoning: in the content, and in a field.
-WITH_REASONING: list[list[Message]] = [
-    [PLAIN[0], {"role": ASSISTANT, "content": f"<think>\n{THOUGHT}\n</think>\n\n{FIRST_ANSWER}"}],
-    [PLAIN[0], {"role": ASSISTANT, "content": FIRST_ANSWER, "reasoning_content": THOUGHT, "thinking": THOUGHT}],
-]
+SYSTEM: Message = {"role": "system", "content": INSTRUCTION}
+WITH_REASONING: list[Message] = [PLAIN[0], PLAIN[FIRST_ANSWER_INDEX] | {REASONING: THOUGHT}]
+
+
+class Features(NamedTuple):
+    """What a conversation has besides plain questions and answers."""
+
+    has_system: bool
+    has_tools: bool
+    has_calls: bool
+    has_reasoning: bool
+
+
+def long_conversation(features: Features) -> list[Message]:
+    """Return three exchanges with these features. If there is reasoning, the second one still lacks it."""
+    question, call, result, answer = WITH_CALL
+    exchange = [question, call, result, call, result, answer] if features.has_calls else [question, answer]
+    messages = [SYSTEM] if features.has_system else []
+    for has_reasoning in (features.has_reasoning, False, features.has_reasoning):
+        for message in exchange:
+            reasons = has_reasoning and message["role"] == ASSISTANT
+            messages.append(message | {REASONING: THOUGHT} if reasons else message)
+    return messages

@@ -7,7 +7,6 @@ to reach Python's internals is an error at once, and arithmetic may not build hu
 """
 
 import json
-from collections.abc import Callable
 from datetime import date
 from typing import Any, NoReturn
 
@@ -41,8 +40,8 @@ def make_environment(today: date) -> jinja2.Environment:
     environment.globals.update(
         raise_exception=_raise_exception,
         strftime_now=today.strftime,
-        dict=_without_underscore_names(dict),
-        namespace=_without_underscore_names(jinja2.utils.Namespace),
+        dict=_DictMaker(),
+        namespace=_Namespace,
     )
     return environment
 
@@ -103,12 +102,27 @@ def _tojson(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _without_underscore_names(constructor: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `dict` or `namespace` to refuse names such as `__class__`, as `transformers` does."""
+class _DictMaker:
+    """Stands for `dict`. With the class itself, `dict.clear(message)` would change what the sandbox keeps immutable.
 
-    def construct(*arguments: Any, **keywords: Any) -> Any:
-        if any(str(name).startswith("_") for name in dict(*arguments, **keywords)):
-            raise UnsafeTemplateError("leaves its sandbox: it makes a name that starts with an underscore")
-        return constructor(*arguments, **keywords)
+    Any key is allowed, since a key of a dict never becomes one of its attributes.
+    """
 
-    return construct
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> dict[Any, Any]:
+        return dict(*arguments, **keywords)
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """A namespace without names such as `__html__`. Its names are attributes, which Python and Jinja would act on."""
+
+    def __init__(self, /, *arguments: Any, **keywords: Any) -> None:
+        super().__init__()
+        for name, value in dict(*arguments, **keywords).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise UnsafeTemplateError(f"leaves its sandbox: it gives a namespace the attribute {name!r}")
+        super().__setitem__(name, value)

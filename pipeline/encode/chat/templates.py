@@ -46,7 +46,7 @@ class ChatFormat:
     sources: tuple[TemplateSource, ...]
     variables: dict[str, Any]  # the special tokens, such as `bos_token`, and `chat.variables`
     today: str  # the date that a template prints, as YYYY-MM-DD
-    train_on: str
+    train_on: str  # `chat.train_on`, for validation: with "all", a template need not show where its answers are
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the cached finders, since compiled templates cannot be pickled."""
@@ -66,11 +66,16 @@ class ChatFormat:
     def finder_for(self, conversation: Conversation) -> AnswerFinder:
         """Return the finder for a conversation.
 
-        A record's boolean variables, such as `enable_thinking`, can change an answer's header. So the template is
-        probed again for each combination of such switches.
+        A record's *switches* are its variables that choose among the template's modes: a boolean such as
+        `enable_thinking`, or a string that the template's code spells out. They can change how an answer is written,
+        so the template is probed again for each combination of them.
         """
-        finder = self.finders[-1] if conversation.tools else self.finders[0]
-        switches = {name: value for name, value in conversation.variables.items() if isinstance(value, bool)}
+        finder_for_tools = self.finders[-1]  # with one template, this is also the first
+        finder = finder_for_tools if conversation.tools else self.finders[0]
+        switches = {}
+        for name, value in conversation.variables.items():
+            if isinstance(value, bool) or (isinstance(value, str) and value in finder.template.constants):
+                switches[name] = value
         if not switches:
             return finder
         key = (finder, *switches.items())

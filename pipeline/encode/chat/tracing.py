@@ -15,6 +15,8 @@ reports its progress:
 3. A checkpoint whose item is one of the messages (the very object) opens that message's span. The same loop's next
    checkpoint closes it. Loops inside an open span are ignored, so the outermost loop over the messages decides.
 
+A template without such a loop leaves no spans, and `marking.py` then finds them.
+
 The text of `{% generation %}` blocks is traced too. Checkpoints also enforce the time limit, which is why every macro
 gets one: a template can only run for long by looping or by recursion.
 """
@@ -71,6 +73,20 @@ class Rendered:
     def texts_of(self, message_index: int) -> list[str]:
         return [self.text[span.start : span.end] for span in self.message_spans if span.message_index == message_index]
 
+    def with_replaced(self, start: int, end: int, replacement: str) -> "Rendered":
+        """Replace `text[start:end]`, and move the spans with their text."""
+
+        def moved(position: int) -> int:
+            if position >= end:
+                return position + len(replacement) - (end - start)
+            return min(position, start)
+
+        return Rendered(
+            self.text[:start] + replacement + self.text[end:],
+            [MessageSpan(span.message_index, moved(span.start), moved(span.end)) for span in self.message_spans],
+            [TextSpan(moved(block.start), moved(block.end)) for block in self.generation_blocks],
+        )
+
 
 class Template:
     """A compiled chat template. It keeps the trace of the rendering in progress, so it is not thread-safe."""
@@ -78,8 +94,6 @@ class Template:
     def __init__(self, name: str, source: str, variables: dict[str, Any], today: date) -> None:
         """Compile the template. `name` is what errors call it, and `variables` are given to every rendering."""
         self.name = name
-        # Whether the template reads content only as a list of parts, as LLaVA's does. `AnswerFinder` finds that out.
-        self.needs_content_parts = False
         self._variables = variables
         self._trace = _Trace()
         environment = make_environment(today)
@@ -89,6 +103,8 @@ class Template:
         try:
             tree = environment.parse(source)
             self.has_generation_tags = any(node.name == GENERATION_FILTER for node in tree.find_all(nodes.Filter))
+            # The strings that the template's code spells out, such as the names of its modes.
+            self.constants = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
             tree = _CheckpointInserter().visit(tree)
             self._compiled = environment.from_string(tree.set_environment(environment))
         except jinja2.TemplateSyntaxError as error:
@@ -102,8 +118,6 @@ class Template:
 
         An error that the template raises rejects the record. An unsafe template stops the run.
         """
-        if self.needs_content_parts:
-            messages = list(map(_with_content_parts, messages))
         defaults = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": False}
         trace = self._trace
         trace.restart(messages)
@@ -118,6 +132,8 @@ class Template:
             raise self._error(str(error) or "runs out of memory") from None
         except Exception as error:  # a template is a program, and can raise anything
             reason = " ".join(str(error).split())[:_MAX_ERROR_CHARACTERS]
+            if isinstance(error, jinja2.exceptions.SecurityError):
+                reason += " It fails in transformers too; give a corrected template as chat.template"
             raise BadConversationError(f"the chat template raised: {reason}") from None
 
         chunk_offsets = [0, *accumulate(map(len, trace.chunks))]
@@ -129,10 +145,6 @@ class Template:
         return TokenizerError(
             f"The chat template {self.name} {problem}.", "Correct the template, or give another as chat.template=FILE."
         )
-
-
-def _with_content_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
 
 
 class _Trace:

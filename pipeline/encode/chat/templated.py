@@ -1,0 +1,28 @@
+"""Recognize a prompt that a chat template has rendered already, such as `<|im_start|>user ...`.
+
+Such a prompt would be wrapped in a second turn, and its markers would be spelled in letters. One of them may be a
+question about templates, so they are only counted here. `stats/chat.py` stops the run if most prompts are like that.
+"""
+
+from contextlib import suppress
+
+from pipeline.encode.chat import probes
+from pipeline.encode.chat.markers import MARKER
+from pipeline.encode.chat.messages import BadConversationError
+from pipeline.encode.chat.writer import Writer
+
+
+def opening_markers(writer: Writer) -> tuple[str, ...]:
+    """Return the markers with which a rendered prompt may start.
+
+    Those are the first two that the template writes, since a dataset may have left out BOS, and the last two before the
+    first question, since it may have left out the system prompt.
+    """
+    markers = []
+    question = probes.PLAIN[0]
+    for messages in ([question], [probes.SYSTEM, question]):
+        with suppress(BadConversationError):
+            before_question, _, _ = writer.prompt_text(writer.probe(messages)).partition(probes.FIRST_QUESTION)
+            found = MARKER.findall(before_question)
+            markers += found[:2] + found[-2:]
+    return tuple(dict.fromkeys(markers))

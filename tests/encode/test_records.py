@@ -1,0 +1,56 @@
+"""Records that look right and would be trained on wrongly."""
+
+import pytest
+
+from pipeline.errors import CorpusError
+from tests.support.talks import TEMPLATE, answer, shown, talk, write
+
+PAIR = {
+    "conversations": [{"from": "human", "value": "Q"}],
+    "chosen": {"from": "gpt", "value": "Yes"},
+    "rejected": {"from": "gpt", "value": "No"},
+}
+
+
+@pytest.fixture
+def chat(mill):
+    (mill.folder / "t.jinja").write_text(TEMPLATE)
+    mill.keys |= {"chat__template": mill.folder / "t.jinja"}
+    return mill
+
+
+def test_the_advice_for_llama_factorys_pairs_works(chat):
+    write(chat, PAIR)
+    advice = "corpus.messages_field=conversations corpus.chosen_field=chosen corpus.rejected_field=rejected"
+    with pytest.raises(CorpusError, match=advice):
+        chat.run()
+    keys = dict(setting.replace(".", "__").split("=") for setting in advice.split())
+    chat.run(**keys)
+    (row,) = chat.rows()
+    parts = [chat.decode(row[f"{part}_ids"], skip_special_tokens=False) for part in ("prompt", "chosen", "rejected")]
+    assert parts == ["<s><|user|>Q<|/user|>Bot: ", "Yes</s>", "No</s>"]
+
+
+def test_a_pairs_prompt_is_advised_before_a_copy_of_its_chosen_side(chat):
+    write(chat, {"prompt": "Q", "chosen": "Yes", "rejected": "No", "messages": talk("Q", "Yes")})
+    with pytest.raises(CorpusError, match="corpus.text_field=prompt corpus.chosen_field=chosen"):
+        chat.run()
+
+
+def test_an_answer_needs_a_question(chat):
+    task = {"role": "system", "content": "Greet."}
+    write(
+        chat,
+        talk(None, "A"),
+        [{"from": "human", "value": None}, {"from": "gpt", "value": "A"}],
+        [task, *talk(None, "A")],
+        talk("Q", "A", " ", "B"),
+        talk([], "A"),
+        [task, *talk("", "A")],
+        [*talk("Q"), answer("Wrong", loss=False), *talk("R"), answer("Right", loss=True)],
+    )
+    chat.run(corpus__messages_field="messages", corpus__max_bad_fraction=1)
+    reasons = [reject["reason"] for reject in chat.rejects()]
+    assert reasons[:3] == ["a question's content is null"] * 3
+    assert ["empty question" in reason for reason in reasons[3:]] == [True, True]
+    assert shown(chat)[1] == "<s><|user|>Q<|/user|>Bot: Wrong</s><|user|>R<|/user|>Bot: [Right</s>]"
