@@ -26,6 +26,7 @@ import growth
 import packing
 import selecting
 import tokenizing
+import vocabularies
 from harness import REPOSITORY, Bench, print_table_header
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -66,6 +67,8 @@ _ON_PROSE = [
     deliveries.deliveries,
     deliveries.delivery_cost,
     growth.growth,
+    vocabularies.training,
+    vocabularies.extension,
 ]
 # `--only` chooses a measurement by the name of its function.
 MEASUREMENTS = {run.__name__: Measurement(run, "corpus") for run in _ON_CORPUS}

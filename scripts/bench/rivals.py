@@ -237,6 +237,28 @@ def without_statistics(tokenizer: str, out: Path, shards: list[str]) -> None:
     run_tokenmill()
 
 
+def train_with_tokenizers(tokenizer: str, out: Path, shards: list[str]) -> None:
+    """Train a BPE with the trainer of `tokenizers` 0.23. It gets the given tokenizer's split, size and added tokens."""
+    import json
+
+    import tokenizers
+
+    library: Any = tokenizers  # the types are those of version 1, which has no trainer
+    ours = library.Tokenizer.from_file(tokenizer)
+    theirs = library.Tokenizer(library.models.BPE())
+    theirs.pre_tokenizer = ours.pre_tokenizer
+    trainer = library.trainers.BpeTrainer(
+        vocab_size=ours.get_vocab_size(),
+        special_tokens=list(ours.get_added_tokens_decoder().values()),
+        initial_alphabet=library.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    (shard,) = shards
+    with open(shard, "rb") as file:
+        theirs.train_from_iterator((json.loads(line)["text"] for line in file), trainer)
+    theirs.save(str(out / "tokenizer.json"))
+
+
 RIVALS = [
     bare_gigatoken,
     bare_tokenizers,
@@ -247,6 +269,7 @@ RIVALS = [
     with_datasets,
     with_transformers,
     without_statistics,
+    train_with_tokenizers,
 ]
 
 if __name__ == "__main__":
