@@ -15,7 +15,7 @@ HEAVY := .venvs/heavy
 # A path is text. Make never expands these, and the shell reads them from the environment.
 OUT_IS_DEFAULT := $(filter file,$(origin OUT))
 PACKED_IS_GIVEN := $(filter-out file,$(origin PACKED))
-PATHS := TOKENIZER CORPUS BLOCKLIST OUT PACKED MEGATRON MIX SELECTION PROSE
+PATHS := TOKENIZER TOKENIZERS CORPUS BLOCKLIST OUT PACKED MEGATRON MIX SELECTION PROSE
 $(foreach name,$(PATHS),$(eval override $(name) := $$(value $(name))))
 export $(PATHS)
 PRESETS := $(basename $(notdir $(wildcard conf/tokenizer/*.yaml)))
@@ -24,7 +24,11 @@ TOKENIZER_KEY = $(if $(TOKENIZER),$(if $(filter-out $(PRESETS),$(TOKENIZER)),"to
 OWN_CONFIG = $(findstring --config-,$(ARGS))
 CORPUS_KEY = $(if $(filter-out sample,$(CORPUS)),"corpus.path=$$CORPUS",$(if $(findstring corpus.path=,$(ARGS))$(findstring corpus.dataset=,$(ARGS))$(OWN_CONFIG),,corpus=sample))
 OUT_KEY = $(if $(and $(OWN_CONFIG),$(OUT_IS_DEFAULT)),,"output.dir=$$OUT")
-KEYS = $(TOKENIZER_KEY) $(CORPUS_KEY) $(if $(BLOCKLIST),"corpus.blocklist=$$BLOCKLIST") $(OUT_KEY) $(ARGS)
+CORPUS_KEYS = $(CORPUS_KEY) $(if $(BLOCKLIST),"corpus.blocklist=$$BLOCKLIST")
+KEYS = $(TOKENIZER_KEY) $(CORPUS_KEYS) $(OUT_KEY) $(ARGS)
+# `compare` reads the corpus if it has candidates, and outputs if not.
+HAS_CANDIDATES = $(TOKENIZERS)$(findstring compare.tokenizers=,$(ARGS))
+COMPARE_KEYS = $(if $(TOKENIZERS),"compare.tokenizers=[$$TOKENIZERS]") $(if $(HAS_CANDIDATES),$(CORPUS_KEYS),$(OUT_KEY))
 # The commands that look after snapshots work on OUT, or on a pack if only that is given.
 PACK_KEY = $(if $(PACKED_IS_GIVEN),"pack.dir=$$PACKED")
 FOLDER_KEYS = $(if $(and $(OUT_IS_DEFAULT),$(PACKED_IS_GIVEN)$(findstring pack.dir=,$(ARGS))),,$(OUT_KEY)) $(PACK_KEY)
@@ -40,6 +44,7 @@ help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 	@printf '\n  %s\n' 'TOKENIZER=  a preset, folder, file or Hub id (default: whitespace-32k)'
 	@printf '  %s\n' 'CORPUS=     a file, folder, glob or URL (default: the sample)' \
+		'TOKENIZERS= the candidates for compare, with commas between them' \
 		'BLOCKLIST=  a file with the ids of records to leave out' \
 		'OUT=        the output folder (default: out)' \
 		'PACKED=     the folder of a pack, which verify, gc, pin, unpin and show then work on' \
@@ -84,8 +89,8 @@ purge: $(READY) ## Remove from OUT, for good, the documents whose ids are in the
 show: $(READY) ## Print documents of OUT token by token; choose them in ARGS, as in ARGS=show.id=ID
 	@$(BIN)/tokenmill show $(FOLDER_KEYS) $(ARGS)
 
-compare: $(READY) ## Set the outputs in the folder OUT side by side
-	@$(BIN)/tokenmill compare $(OUT_KEY) $(ARGS)
+compare: $(READY) ## Compare TOKENIZERS on a sample of CORPUS or, without those, the outputs in the folder OUT
+	@$(BIN)/tokenmill compare $(COMPARE_KEYS) $(ARGS)
 
 submit: $(READY) $(VENV)/.slurm ## Run as a Slurm job array
 	@$(BIN)/tokenmill run executor=slurm $(KEYS)

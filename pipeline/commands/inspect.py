@@ -2,6 +2,8 @@
 
 They need neither the corpus nor the original tokenizer, since a snapshot has its own copy of the tokenizer and its
 statistics. They change no data. The only files that they write are HTML reports.
+
+The exception is `compare` with `compare.tokenizers`, which reads a sample of a corpus. `comparing/` does that.
 """
 
 import os
@@ -11,6 +13,8 @@ from typing import Any
 
 import msgspec
 
+from pipeline.commands.comparing.candidates import compare_candidates
+from pipeline.commands.comparing.sample import BY_SCRIPT
 from pipeline.commands.results import Comparison
 from pipeline.commands.showing.packed import Pack
 from pipeline.commands.showing.search import Search
@@ -24,7 +28,7 @@ from pipeline.output.receipts import PARTS
 from pipeline.output.snapshot import REPORT, STATS, VALIDATION, Snapshot
 from pipeline.progress import log
 from pipeline.remote import is_url
-from pipeline.report.compared import Compared, groups_of
+from pipeline.report.compared import Compared, groups_of, rank
 from pipeline.report.comparison import render_comparison
 from pipeline.report.html import render_report
 from pipeline.stats.model import Stats
@@ -99,24 +103,41 @@ def _update_report(output: Output, snapshot: Snapshot) -> None:
 
 
 def compare(config: Config) -> Comparison:
-    """Collect the main figures of several outputs. A local folder of outputs, as from a sweep, stands for all."""
+    """Compare the candidates of `compare.tokenizers` on a sample of the corpus, or else the figures of outputs."""
     check(config)
+    options = config.compare
+    # The page's name is checked first, since measuring candidates takes a while.
+    page_path = _page_path(options.report) if options.report else None
+    if options.tokenizers:
+        columns = compare_candidates(config)
+        by: str | None = options.by or BY_SCRIPT
+    else:
+        columns = _compare_outputs(config)
+        by = options.by
+    rank(columns)
+    if page_path:
+        page_path.parent.mkdir(parents=True, exist_ok=True)
+        page_path.write_bytes(render_comparison(columns, by))
+    return Comparison(outputs=msgspec.to_builtins(columns), by=by, report=options.report)
+
+
+def _compare_outputs(config: Config) -> list[Compared]:
+    """Collect the main figures of several outputs. A local folder of outputs, as from a sweep, stands for all."""
     given = config.compare.dirs
     if not given and config.output.dir:
         given = [config.output.dir]
     if not given:
-        raise ConfigError("There is nothing to compare.", "Name the outputs: tokenmill compare OUT1 OUT2")
-
-    group_by = config.compare.by
+        raise ConfigError(
+            "There is nothing to compare.",
+            "Give 'compare.tokenizers=[A,B]' and corpus.path, or name outputs: tokenmill compare OUT1 OUT2",
+        )
     outputs = []
     for location in given:
         for root in _outputs_in(location):
-            outputs.append(_main_figures(Output(root, "compare.dirs").snapshot(), group_by))
+            outputs.append(_main_figures(Output(root, "compare.dirs").snapshot(), config.compare.by))
     if len({output.text_bytes for output in outputs}) > 1:
         log.warning("These outputs hold different text, so their token counts are not comparable.")
-    if config.compare.report:
-        _write_page(config.compare.report, render_comparison(outputs, group_by))
-    return Comparison(outputs=msgspec.to_builtins(outputs), by=group_by, report=config.compare.report)
+    return outputs
 
 
 def _outputs_in(location: str) -> list[str]:
@@ -134,21 +155,15 @@ def _outputs_in(location: str) -> list[str]:
 
 def _main_figures(snapshot: Snapshot, group_by: str | None) -> Compared:
     stats = snapshot.read_json(STATS, Stats)
-    return Compared(
-        dir=snapshot.storage.root,
-        snapshot=snapshot.number,
-        tokenizer=snapshot.manifest.tokenizer.origin,
-        vocabulary=stats.vocabulary.size,
-        coverage=stats.vocabulary.coverage,
-        documents_losing_text=stats.estimates.other_loss.share,
-        groups=groups_of(snapshot, group_by) if group_by else [],
-        **msgspec.structs.asdict(stats.headline()),
-    )
+    origin = snapshot.manifest.tokenizer.origin
+    compared = Compared.of(stats, dir=snapshot.storage.root, snapshot=snapshot.number, tokenizer=origin)
+    if group_by:
+        compared.groups = groups_of(snapshot, group_by)
+    return compared
 
 
-def _write_page(name: str, page: bytes) -> None:
+def _page_path(name: str) -> Path:
     path = Path(name).expanduser()
     if is_url(name) or path.suffix.lower() != ".html" or path.is_dir():
         raise ConfigError(f"compare.report={name} is not the name of a page.", "Give a local file that ends in .html.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(page)
+    return path

@@ -117,9 +117,9 @@ COMMANDS = {
         groups=[Group.READS_SNAPSHOT],
     ),
     "compare": Command(
-        "Show the statistics of several outputs side by side.",
+        "Compare tokenizers on a sample of a corpus, or show the statistics of several outputs side by side.",
         function="pipeline.commands.inspect.compare",
-        example="out-gpt2 out-qwen compare.by=folder",
+        example="'compare.tokenizers=[openai-community/gpt2,my-tokenizer]' corpus.path=data/ compare.report=r.html",
     ),
     "show": Command(
         "Print documents or a packed row, token by token.",

@@ -50,7 +50,7 @@ class Config(Section):
         default_text="the usable CPUs",
         overview="workers=N",
         limits=Between(1),
-        read_by=[Group.RUNS_TASKS],
+        read_by=[Group.RUNS_TASKS, "compare"],
         changes_result=False,
         known_as=["num_proc", "num_workers", "jobs", "threads"],
     )

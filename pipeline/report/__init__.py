@@ -4,7 +4,7 @@ The figures come from `pipeline/stats/`, and this package only lays them out. It
 
 - One *snapshot*, which is a published state of an output folder. `terminal.py` has its summary. `html.py` renders its
   report.html from `report.html.jinja`, with the bars of `charts.py`.
-- A *comparison* of several outputs, usually of one corpus with different tokenizers. `compared.py` has its data, and
+- A *comparison* of tokenizers, on a sample of a corpus or by their outputs. `compared.py` has its data, and
   `comparison.py` shows it, as a page with `comparison.html.jinja`.
 
 The template `selection.html.jinja` is here too, and `pipeline/selection/report.py` fills it in.

@@ -1,4 +1,7 @@
-"""The figures by which `tokenmill compare` sets outputs side by side. The field names are those of its JSON.
+"""The figures by which `tokenmill compare` sets tokenizers side by side. The field names are those of its JSON.
+
+A column of the comparison is an output, or a candidate that `commands/comparing/` has measured on a sample. The rest of
+this module reads the figures of outputs.
 
 With `compare.by`, each output is also broken down into *groups*: by top-level folder, by source file, or by the values
 of a kept field such as the language. No text or token is read for that. The groups were counted during tokenizing, and
@@ -7,6 +10,7 @@ have most of their figures in sources.parquet.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import msgspec
 import pyarrow as pa
@@ -17,7 +21,7 @@ from pipeline.output.receipts import read_receipts, receipt_path
 from pipeline.output.snapshot import SOURCES, Snapshot
 from pipeline.stats.counts import GroupCounts, Groupings
 from pipeline.stats.groups import MAX_GROUPS
-from pipeline.stats.model import Headline
+from pipeline.stats.model import Headline, Stats
 from pipeline.stats.sources import by_folder, ratio, read_sources
 
 
@@ -31,18 +35,91 @@ class Group(msgspec.Struct, kw_only=True):
     bytes_per_token: float
     unk_rate: float  # the share of its tokens that stand for text which the tokenizer cannot spell
     text_lost: float | None  # the share of `text_bytes` that the tokens do not give back; None if it was not counted
+    # These two are counted only on a sample, and are None for an output.
+    tokens_per_word: float | None = None  # a word is a run of characters without whitespace
+    whitespace_share: float | None = None  # the share of its tokens that are whitespace alone
+    over_best: float = 0.0  # how many more tokens it has than in the best column, where 0.25 means 25%
+
+    @classmethod
+    def of(cls, name: str, counts: GroupCounts) -> "Group":
+        return cls(
+            name=name,
+            documents=counts.documents,
+            tokens=counts.tokens,
+            text_bytes=counts.text_bytes,
+            bytes_per_token=ratio(counts.text_bytes, counts.tokens),
+            unk_rate=ratio(counts.unk_tokens, counts.tokens),
+            # Bytes are lost from the normalized text, which can be longer than the original.
+            text_lost=min(ratio(counts.lost_bytes, counts.text_bytes), 1.0),
+        )
+
+
+class Piece(msgspec.Struct):
+    """The text of one token, or of several that share the bytes of a character."""
+
+    text: str
+    tokens: int
+
+
+class Example(msgspec.Struct):
+    """A line of text, and how one tokenizer cuts it."""
+
+    title: str  # "Code", "Numbers" or the name of a script
+    text: str
+    pieces: list[Piece]
 
 
 class Compared(Headline, kw_only=True):
-    """One output's column in a comparison: its headline figures, and these."""
+    """One column of a comparison: its headline figures, and these."""
 
-    dir: str  # the output's folder
-    snapshot: int
+    dir: str  # the output's folder, or the candidate as the user named it
+    snapshot: int | None  # None for a candidate
     tokenizer: str  # where the tokenizer came from
     vocabulary: int  # its number of entries
     coverage: float  # the share of those that occur
-    documents_losing_text: float  # the share of sampled documents whose text changes in encoding and decoding
+    # The shares of the spot-checked documents whose text, or whose whitespace, changes in encoding and decoding.
+    documents_losing_text: float
+    documents_losing_whitespace: float
+    over_best: float = 0.0  # as in `Group`, for all documents
     groups: list[Group] = msgspec.field(default_factory=list)
+    # Only a candidate has these: the text in the sample and in the entire corpus, and the example lines.
+    sample_bytes: int | None = None
+    corpus_bytes: int | None = None
+    examples: list[Example] = msgspec.field(default_factory=list)
+
+    @classmethod
+    def of(cls, stats: Stats, *, dir: str, snapshot: int | None, tokenizer: str) -> "Compared":
+        return cls(
+            dir=dir,
+            snapshot=snapshot,
+            tokenizer=tokenizer,
+            vocabulary=stats.vocabulary.size,
+            coverage=stats.vocabulary.coverage,
+            documents_losing_text=stats.estimates.other_loss.share,
+            documents_losing_whitespace=stats.estimates.whitespace_loss.share,
+            **msgspec.structs.asdict(stats.headline()),
+        )
+
+    @property
+    def loses_text(self) -> bool:
+        return bool(self.documents_losing_text) or any(group.text_lost for group in self.groups)
+
+
+def rank(columns: list[Compared]) -> None:
+    """Fill in `over_best`, for the columns and for each of their groups. The best is the one with the fewest tokens."""
+    _set_over_best(columns)
+    groups_by_name = defaultdict(list)
+    for column in columns:
+        for group in column.groups:
+            groups_by_name[group.name].append(group)
+    for groups in groups_by_name.values():
+        _set_over_best(groups)
+
+
+def _set_over_best(rivals: Sequence[Compared | Group]) -> None:
+    fewest = min(rival.tokens for rival in rivals)
+    for rival in rivals:
+        rival.over_best = (rival.tokens - fewest) / max(fewest, 1)
 
 
 class _GroupsOfUnit(msgspec.Struct):
@@ -63,10 +140,7 @@ def groups_of(snapshot: Snapshot, by: str) -> list[Group]:
         )
     counts_by_name = _counts_from_receipts(snapshot, by)
     if counts_by_name is not None:
-        return [
-            _group(name, counts, text_lost=ratio(counts.lost_bytes, counts.text_bytes))
-            for name, counts in sorted(counts_by_name.items())
-        ]
+        return [Group.of(name, counts) for name, counts in sorted(counts_by_name.items())]
     if by in kept_fields:
         raise ConfigError(
             f"{root} has no counts by {by}. Either that field has long values or more than {MAX_GROUPS} different "
@@ -110,17 +184,5 @@ def _groups_from_sources(snapshot: Snapshot, by: str) -> list[Group]:
     for source in sources:
         if source.documents:
             counts = GroupCounts(source.documents, source.tokens, source.text_bytes, source.unk_tokens)
-            groups.append(_group(source.source, counts, text_lost=None))
+            groups.append(msgspec.structs.replace(Group.of(source.source, counts), text_lost=None))
     return groups
-
-
-def _group(name: str, counts: GroupCounts, text_lost: float | None) -> Group:
-    return Group(
-        name=name,
-        documents=counts.documents,
-        tokens=counts.tokens,
-        text_bytes=counts.text_bytes,
-        bytes_per_token=ratio(counts.text_bytes, counts.tokens),
-        unk_rate=ratio(counts.unk_tokens, counts.tokens),
-        text_lost=text_lost,
-    )

@@ -33,7 +33,7 @@ MAX_GROUPS = 500
 # A field with longer values than this is taken for text and not for a label, and is given up too.
 _MAX_LABEL_CHARACTERS = 64
 # The group of documents that lack the field.
-_NO_VALUE = "(none)"
+NO_VALUE = "(none)"
 _BYTE_VALUES = 256
 # These bytes never count as lost, since many tokenizers change spacing by design.
 _ASCII_WHITESPACE = list(b" \t\n\r\x0b\x0c")
@@ -136,7 +136,7 @@ def _labels_of_field(column: pa.Array) -> _Labels:
     encoded = column.dictionary_encode(null_encoding="encode")
     # Two more than the limit, since a null and a real "(none)" become one group.
     values = encoded.dictionary[: MAX_GROUPS + 2].to_pylist()
-    names = [_NO_VALUE if value is None else value for value in values]
+    names = [NO_VALUE if value is None else value for value in values]
     return _Labels(names, arrays.view(encoded.indices))
 
 

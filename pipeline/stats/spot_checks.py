@@ -15,7 +15,8 @@ hashes, up to 50, and stores a result for each. If the corpus turns out small, `
 
 import os
 import re
-from dataclasses import dataclass
+import unicodedata
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -117,6 +118,9 @@ class SpotChecker:
     def _check_document(self, tally: Tally, document: SampledText, ids: list[int]) -> None:
         text = document.text
         decoded = self._spec.compiled.decode(ids, skip_special_tokens=False)
+        if decoded != text:
+            # Canonically equivalent texts are the same text, so an "é" that comes back in its other form is no loss.
+            text, decoded = unicodedata.normalize("NFC", text), unicodedata.normalize("NFC", decoded)
         differs = decoded != text
         loses_text = differs and _without_whitespace(decoded) != _without_whitespace(text)
         # Texts that differ, and agree in all other characters, differ in whitespace, if only in where it stands.
@@ -124,7 +128,7 @@ class SpotChecker:
         loses_whitespace = whitespace_only or (loses_text and _whitespace_of(decoded) != _whitespace_of(text))
         tokens_saved = 0
         if self._count_without_added_whitespace:
-            tokens_saved = self._count_without_added_whitespace(text) - len(ids)
+            tokens_saved = self._count_without_added_whitespace(document.text) - len(ids)
         counts = SampleCounts(
             documents=1,
             tokens=len(ids),
@@ -138,7 +142,7 @@ class SpotChecker:
         if tally.has_too_few_sampled:
             tally.lowest.append(HashedCounts(document.text_hash, counts))
         if differs and tally.would_keep_loss(document.text_hash, whitespace_only=whitespace_only):
-            loss = _example_of_loss(document, decoded, whitespace_only=whitespace_only)
+            loss = _example_of_loss(replace(document, text=text), decoded, whitespace_only=whitespace_only)
             tally.add_losses([HashedLoss(document.text_hash, loss)])
 
 

@@ -33,7 +33,12 @@ _TOP_TOKENS = 30
 
 
 def summarize(
-    tally: Tally, spec: Spec, special_tokens_mode: str, id_field: str, previous: Stats | None, delivery: model.Delivery
+    tally: Tally,
+    spec: Spec,
+    special_tokens_mode: str,
+    id_field: str,
+    previous: Stats | None,
+    delivery: model.Delivery | None,
 ) -> Stats:
     """Return the content of stats.json.
 

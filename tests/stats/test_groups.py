@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import unicodedata
 from collections import Counter
 
 import numpy as np
@@ -33,6 +34,11 @@ def ink(text):
     return Counter("".join(text.split()).encode())
 
 
+def as_normalized(text, name):
+    """BERT decomposes accented letters, and that alone is no loss."""
+    return unicodedata.normalize("NFD", text) if name == "bert" else text
+
+
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "tinyllama-v1.1"])
 def test_the_figures_of_each_group(new_mill, name):
     mill = new_mill(needs.tokenizer(name))
@@ -52,7 +58,7 @@ def test_the_figures_of_each_group(new_mill, name):
         for label, group in found.items():
             rows = [row for row in mill.rows() if name_of(row) == label]
             text, ids = "".join(row["text"] for row in rows), [id for row in rows for id in row["input_ids"]]
-            lost, size = ink(text) - ink(decode(ids, skip_special_tokens=True)), len(text.encode())
+            lost, size = ink(as_normalized(text, name)) - ink(decode(ids, skip_special_tokens=True)), len(text.encode())
             figures = [group[key] for key in ("documents", "bytes_per_token", "unk_rate", "text_lost")]
             assert figures == [len(rows), size / len(ids), ids.count(unk) / len(ids), lost.total() / size]
         if by == "lang":
@@ -60,19 +66,19 @@ def test_the_figures_of_each_group(new_mill, name):
 
 
 @pytest.mark.parametrize("width", [1280, 360])
-def test_the_chart_has_a_bar_for_each_group_and_output(mill, width):
+def test_the_table_has_a_cell_for_each_group_and_output(mill, width):
     write_corpus(mill)
     outputs, page = [mill.out, mill.folder / "gpt2"], mill.folder / "new/compared.html"
     mill.run(), mill.run(output__dir=outputs[1], tokenizer__path=needs.tokenizer("gpt2"))
     printed = cli("compare", *outputs, "compare.by=lang", f"compare.report={page}").stdout
-    bars = [line.count("█") for line in printed.splitlines() if "█" in line]
-    assert len(bars) == 10
-    assert max(bars) == 24
-    assert bars[0] < bars[1]
+    tiny, gpt2 = [sum(len(row["input_ids"]) for row in mill.rows(output) if row["lang"] == "en") for output in outputs]
+    over_best = f"+{tiny / gpt2 - 1:.1%}"
+    (line,) = [line for line in printed.splitlines() if line.startswith("en ")]
+    assert line.split()[3:] == [over_best, "*", "best"]
     assert "\x1b" not in printed
     with opened(page, width) as shown:
-        widths = [bar.bounding_box()["width"] for bar in shown.locator(".chart i").all()]
-        assert [24 * width / max(widths) for width in widths] == pytest.approx(bars, abs=0.6)
+        assert shown.locator("#groups td.best, #groups td.behind").count() == 2 * (1 + len(LANGUAGES))
+        assert shown.locator("#groups tr:has(b:text-is('en')) td + td b").all_inner_texts() == [over_best, "best"]
         assert SCRIPT in shown.inner_text("#groups")
 
 

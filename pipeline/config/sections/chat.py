@@ -5,6 +5,7 @@ from typing import Any
 
 from pipeline.config.commands import Group
 from pipeline.config.key import InRecipe, Section, key
+from pipeline.config.sections.compare import WITHOUT_CANDIDATES
 from pipeline.config.sections.corpus import WITHOUT_CONVERSATIONS
 from pipeline.errors import ConfigError
 
@@ -23,8 +24,8 @@ def _check_date(name: str, text: str) -> None:
 class ChatConfig(Section):
     """How a conversation is written out as text, and which of its tokens the model is trained on."""
 
-    READ_BY = (Group.LOADS_TOKENIZER,)
-    NO_EFFECT = (WITHOUT_CONVERSATIONS,)
+    READ_BY = (Group.LOADS_TOKENIZER, "compare")
+    NO_EFFECT = (WITHOUT_CANDIDATES, WITHOUT_CONVERSATIONS)
 
     template: str | None = key(
         None,

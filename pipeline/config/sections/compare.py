@@ -2,21 +2,51 @@
 
 from dataclasses import dataclass
 
-from pipeline.config.key import Section, key
+from pipeline.config.key import SEED, Between, NoEffect, Section, key
+from pipeline.errors import ConfigError
+
+# Outputs are compared by their stored statistics, so the keys for reading and encoding a corpus do not apply to them.
+WITHOUT_CANDIDATES = NoEffect(
+    lambda config: not config.compare.tokenizers, "without compare.tokenizers", commands=["compare"]
+)
 
 
 @dataclass(kw_only=True)
 class CompareConfig(Section):
-    """Which outputs are set [side by side](statistics.md#comparing-tokenizers), and how."""
+    """Which tokenizers or outputs are set [side by side](comparing.md), and how."""
 
     READ_BY = ("compare",)
 
+    tokenizers: list[str] = key(
+        [],
+        "The candidates to compare on a sample of the corpus. Each is a folder, a JSON file, or the id of a model on "
+        "the Hugging Face Hub.",
+    )
+    sample_mb: float = key(
+        16,
+        "The most text to compare the candidates on, in megabytes. The sample is held in memory.",
+        limits=Between(0.001),
+        no_effect=[WITHOUT_CANDIDATES],
+    )
+    seed: int = key(0, "The random seed that chooses the sample.", limits=SEED, no_effect=[WITHOUT_CANDIDATES])
     dirs: list[str] = key(
-        [], "The outputs to compare. You can also give them as plain words, as in `tokenmill compare out-a out-b`."
+        [],
+        "The outputs to compare, in place of candidates. You can also give them as plain words, as in "
+        "`tokenmill compare out-a out-b`.",
     )
     by: str | None = key(
         None,
-        "Compares groups of documents as well as the totals. Give `folder` or `source` to group by the corpus's "
-        "folders or files, or name one of `corpus.keep_fields`.",
+        "How documents are grouped. For candidates, name any field of the records, or give `script`, `folder` or "
+        "`source` (the file). For outputs, give `folder`, `source` or one of `corpus.keep_fields`.",
+        default_text="`script` for candidates",
     )
     report: str | None = key(None, "An `.html` file to write the comparison to.")
+
+    def check(self) -> None:
+        if self.tokenizers and self.dirs:
+            raise ConfigError(
+                f"Both compare.tokenizers and outputs to compare ({self.dirs[0]}) are given.",
+                "Give one of them. Write the candidates without spaces, as in 'compare.tokenizers=[a,b]'.",
+            )
+        if "" in self.tokenizers:
+            raise ConfigError("compare.tokenizers has an empty name.", "Give a folder, a file or a Hub id for each.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.config.commands import Group
 from pipeline.config.key import FRACTION, Between, InRecipe, NoEffect, Section, key
+from pipeline.config.sections.compare import WITHOUT_CANDIDATES
 from pipeline.errors import ConfigError
 
 BESIDE_MESSAGES_FIELD = NoEffect(
@@ -42,7 +43,8 @@ def _check_field_names(name: str, value: object) -> None:
 class CorpusConfig(Section):
     """The text to tokenize. A *record* is one entry of a file, such as a line of JSON or a row of a table."""
 
-    READ_BY = (Group.READS_CORPUS,)
+    READ_BY = (Group.READS_CORPUS, "compare")
+    NO_EFFECT = (WITHOUT_CANDIDATES,)
 
     # Which files are read.
     path: Any = key(
@@ -119,7 +121,7 @@ class CorpusConfig(Section):
     pair_field: str | None = key(
         None,
         "The field that holds a second text. The two texts are joined by the tokenizer's template for pairs.",
-        read_by=[Group.LOADS_TOKENIZER],
+        read_by=[Group.LOADS_TOKENIZER, "compare"],
         recipe=InRecipe.BY_EFFECT,
     )
     messages_field: str | None = key(
@@ -128,27 +130,27 @@ class CorpusConfig(Section):
         "the prompt.",
         manual="chat.md",
         overview="corpus.messages_field=NAME",
-        read_by=[Group.LOADS_TOKENIZER],
+        read_by=[Group.LOADS_TOKENIZER, "compare"],
         recipe=InRecipe.BY_EFFECT,
     )
     completion_field: str | None = key(
         None,
         "The field that holds the answer to train on. The record's text is then the prompt for that answer.",
         manual="chat.md#the-shapes-of-records",
-        read_by=[Group.LOADS_TOKENIZER],
+        read_by=[Group.LOADS_TOKENIZER, "compare"],
         recipe=InRecipe.BY_EFFECT,
     )
     chosen_field: str | None = key(
         None,
         "The field that holds the better answer of a preference pair.",
         manual="chat.md#preference-pairs",
-        read_by=[Group.LOADS_TOKENIZER],
+        read_by=[Group.LOADS_TOKENIZER, "compare"],
         recipe=InRecipe.BY_EFFECT,
     )
     rejected_field: str | None = key(
         None,
         "The field that holds the worse answer of a preference pair.",
-        read_by=[Group.LOADS_TOKENIZER],
+        read_by=[Group.LOADS_TOKENIZER, "compare"],
         recipe=InRecipe.BY_EFFECT,
     )
     tools_field: str = key(
@@ -173,7 +175,7 @@ class CorpusConfig(Section):
         None,
         "A file that lists the ids of records to leave out, one on each line. Later runs leave them out too.",
         manual="purge.md#the-blocklist",
-        read_by=[Group.READS_CORPUS, Group.SELECTS],
+        read_by=[Group.READS_CORPUS, Group.SELECTS, "compare"],
         if_repeated="Join the files.",
     )
     restore_purged: bool = key(

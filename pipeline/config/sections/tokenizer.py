@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pipeline.config.commands import Group
 from pipeline.config.key import InRecipe, NoEffect, Section, key
+from pipeline.config.sections.compare import WITHOUT_CANDIDATES
 from pipeline.config.sections.corpus import BESIDE_MESSAGES_FIELD
 from pipeline.errors import ConfigError
 
@@ -81,7 +82,8 @@ def _check_framing_choice(name: str, value: object) -> None:
 class EncodeConfig(Section):
     """How a document's text becomes token ids, and which special tokens are put around it."""
 
-    READ_BY = (Group.LOADS_TOKENIZER,)
+    READ_BY = (Group.LOADS_TOKENIZER, "compare")
+    NO_EFFECT = (WITHOUT_CANDIDATES,)
 
     bos: bool | str = key(
         "auto",
@@ -126,6 +128,6 @@ class EncodeConfig(Section):
         "The library that does the encoding. It changes the speed, and never the ids.",
         manual="tokenizers.md#engines",
         choices=["auto", "tokenizers", "gigatoken"],
-        read_by=[Group.TOKENIZES, "plan"],
+        read_by=[Group.TOKENIZES, "plan", "compare"],
         changes_result=False,
     )
