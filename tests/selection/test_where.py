@@ -159,6 +159,19 @@ def test_a_cell_that_cannot_be_compared_is_no_verdict(cell, condition, reason):
     assert reason in raised.value.reason
 
 
+@pytest.mark.parametrize("operator", ["<", "<=", ">", ">=", "==", "not in"])
+def test_the_cells_that_are_judged_at_once_get_the_verdicts_that_they_get_one_by_one(operator):
+    numbers = ["0.9", "0.8999999761581421", "0.9000001", "0.89", "-3", "12", "1e-05", "0", "-0.0"]
+    dates = [f"2024-03-{day:02}{time}" for day in range(1, 10) for time in ("", "T00:10+14:00", " 23:50:00-12:00")]
+    for cells, value in ((numbers, "0.9"), (numbers, "0"), (dates, "2024-03-05"), (dates, "2024-03-05T12:00")):
+        comparison = Condition.parse(f"field {operator} {value}", "select.where").comparison
+        *verdicts, of_null = comparison.clear_verdicts(pa.array([*cells, None]))
+        judged = {cell: verdict for cell, verdict in zip(cells, verdicts, strict=True) if verdict >= 0}
+        assert len(judged) > 5
+        assert judged == {cell: comparison.is_met_by(cell) for cell in judged}
+        assert of_null == -1
+
+
 def test_an_ambiguous_date_in_the_condition_is_refused():
     with pytest.raises(ConfigError, match="YYYY-MM-DD"):
         meets("2024-01-01", ">= 01/02/2024")

@@ -11,6 +11,7 @@ changes or loses is then the same on both sides.
 """
 
 import re
+from functools import lru_cache
 
 import numpy as np
 
@@ -112,7 +113,8 @@ class ItemCollector:
         """Add more phrases for a string in which the tokenizer turns words into the unknown token.
 
         Such a word vanishes, so a quotation of 13 words may have only 12 in its ids. To find it, each run of 13 words
-        is added as a string of its own. A word may be unknown only in one letter case, so all usual cases are tried.
+        is added as a string of its own. A word may be unknown in only one letter case, as with
+        "É" in a vocabulary that has "é". A document may quote the string in any case, so all usual ones are tried.
         """
         text = " ".join(_cut_at_addresses(text)[::2])  # A run that starts inside an address would not show that.
         variants = list({text, text.lower(), text.upper(), text.title()})
@@ -156,8 +158,8 @@ def _cut_at_addresses(text: str) -> list[str]:
 
 def _short_questions_and_answers(item: Item) -> tuple[list[str], list[str]]:
     """Return the strings of an item that may be short questions, and those that would count together with one."""
-    keyed = [(key, text) for key, text in zip(item.keys, item.strings, strict=True) if not _LABEL_KEY.fullmatch(key)]
-    questions = [text for key, text in keyed if _QUESTION_KEY.fullmatch(key) or text.rstrip().endswith(("?", "？"))]
+    keyed = [(key, text) for key, text in zip(item.keys, item.strings, strict=True) if not _is_label_key(key)]
+    questions = [text for key, text in keyed if _is_question_key(key) or text.rstrip().endswith(("?", "？"))]
     if not questions:
         # Any sentence may be the question. But after a long first one, the short ones are only its options.
         sentences = [text for _, text in keyed if _has_words(text, QUESTION_WORDS)]
@@ -171,6 +173,16 @@ def _short_questions_and_answers(item: Item) -> tuple[list[str], list[str]]:
     return questions, [answer for answer in answers if len(answer) <= _MAX_SHORT_CHARACTERS]
 
 
+@lru_cache(maxsize=256)
+def _is_question_key(key: str) -> bool:
+    return bool(_QUESTION_KEY.fullmatch(key))
+
+
+@lru_cache(maxsize=256)
+def _is_label_key(key: str) -> bool:
+    return bool(_LABEL_KEY.fullmatch(key))
+
+
 def _has_words(text: str, count: int) -> bool:
     """Return whether a text has at least about this many words, without its addresses."""
     start = " ".join(_cut_at_addresses(text[: 2 * _MAX_SHORT_CHARACTERS])[::2])
@@ -179,4 +191,4 @@ def _has_words(text: str, count: int) -> bool:
 
 def _is_long_prose(text: str) -> bool:
     """Return whether a text surely gives a phrase. This quick test spares most items a second tokenizing."""
-    return len({word for word in text.lower().split() if word.isascii() and word.isalpha()}) >= MIN_WORDS
+    return text.isascii() and len(set(filter(str.isalpha, text.lower().split()))) >= MIN_WORDS

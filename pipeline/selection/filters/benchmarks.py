@@ -74,7 +74,7 @@ class BenchmarkFilter(Filter):
             return None
         for source in sources.inputs:
             source.reader.require_words()
-        paths = CorpusConfig(path=options.benchmarks).paths()
+        paths = CorpusConfig(path=options.benchmarks).paths()  # From Python, one path may be given without a list.
         return cls(paths, {shard: identify(shard) for shard in list_benchmarks(paths)}, options)
 
     def settings(self) -> dict[str, Any]:
@@ -163,7 +163,7 @@ def _size_of(item: Item) -> int:
 
 
 class _IndexFiles(TaskReceipt, frozen=True, kw_only=True):
-    # These three are the fields of a `Phrases`.
+    # These three are the fields of a `Phrases`, which words/phrases.py explains.
     phrases: Part
     openings: Part
     other_sizes: list[int]

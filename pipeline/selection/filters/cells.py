@@ -26,12 +26,16 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from pipeline import arrays
+from pipeline.arrays import Ints
 from pipeline.read.identity import masked_id
 from pipeline.read.kept import hash_in
 from pipeline.selection.filters.dates import Period, read_date
 
 ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_RELATIONS = ORDERINGS | {"==": operator.eq, "in": operator.eq, "!=": operator.ne, "not in": operator.ne}
 
 _NUMBER = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|inf(inity)?)\s*", re.ASCII | re.IGNORECASE)
 # These two words are truth values wherever they stand. The others are only if the other side is one of these two.
@@ -45,6 +49,9 @@ _PRINTED_STRING = r"""'([^']*)'|"([^"]*)\""""
 _PRINTED_LIST = re.compile(rf"\[(?:(?:{_PRINTED_STRING}),?\s*)+\]")
 # Crawls are named by year and week, as in 2023-14, which looks like a month. As text, both sort rightly.
 _YEAR_AND_PART = re.compile(r"\d{4}-\d\d")
+# For RE2: a number that Arrow can convert, and a day or a moment in ISO's form.
+_PLAIN_NUMBER = r"^-?\d{1,30}(\.\d+)?(e-\d\d?)?$"
+_ISO_DATE = r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?)?$"
 # Numbers stay as they are written, so that a member of a list is read just as a cell is.
 _JSON = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
 
@@ -100,6 +107,22 @@ class Comparison:
     operator: str
     values: tuple[Value, ...]
     of_names: bool
+
+    def clear_verdicts(self, cells: pa.Array) -> Ints:
+        """Return 1 for each cell that clearly meets the comparison, 0 for each that clearly does not, and else -1.
+
+        Scores and timestamps differ in every row, and `is_met_by` is too slow for that many. But most are so far from
+        the value that neither their precision nor their time zone matters, and those are judged all at once.
+        """
+        sides = np.zeros(len(cells), np.int64)
+        value = self.values[0]
+        if len(self.values) > 1:
+            return sides - 1
+        if value.number is not None:
+            sides = _clear_sides_of_numbers(cells, float(value.number))
+        elif len(value.dates) == 1:
+            sides = _clear_sides_of_dates(cells, value.dates[0])
+        return np.where(sides == 0, -1, _RELATIONS[self.operator](sides, 0))
 
     def is_met_by(self, cell: str | None) -> bool:
         if not cell or (not self._has_text and cell.strip().lower() in _MISSING_WORDS):
@@ -169,6 +192,38 @@ class Comparison:
     @cached_property
     def _has_only_numbers_and_text(self) -> bool:
         return all(value.number is not None for value in self._values_beyond_text)
+
+
+def _clear_sides_of_numbers(cells: pa.Array, bound: float) -> Ints:
+    """Return -1 for each number that is well below the bound, 1 for each that is well above, and 0 for other cells."""
+    plain = _indices_matching(cells, _PLAIN_NUMBER)
+    numbers = arrays.view(arrays.take(cells, plain).cast(pa.float64()))
+    margin = 1e-6 * abs(bound) + 1e-30  # This is more than a 32-bit float's rounding.
+    sides = np.zeros(len(cells), np.int64)
+    sides[plain[numbers < bound - margin]] = -1
+    sides[plain[numbers > bound + margin]] = 1
+    return sides
+
+
+def _clear_sides_of_dates(cells: pa.Array, bound: Period) -> Ints:
+    """Return -1 for each ISO date that is well before the period, 1 for each well after, and 0 for other cells."""
+    import pyarrow.compute as pc
+
+    sides = np.zeros(len(cells), np.int64)
+    with suppress(OverflowError):  # The bound is at an end of the calendar.
+        margin = timedelta(days=2)  # This is more than any time zone's offset.
+        before, after = arrays.strings([str(bound.first - margin), str(bound.last + margin)])
+        iso = _indices_matching(cells, _ISO_DATE)
+        dates = arrays.take(cells, iso)  # As text, these sort by their days.
+        sides[iso[arrays.view(pc.indices_nonzero(pc.less(dates, before)))]] = -1
+        sides[iso[arrays.view(pc.indices_nonzero(pc.greater(dates, after)))]] = 1
+    return sides
+
+
+def _indices_matching(cells: pa.Array, pattern: str) -> Ints:
+    import pyarrow.compute as pc  # It is slow to import, and few commands need it.
+
+    return arrays.view(pc.indices_nonzero(pc.match_substring_regex(cells, pattern)))
 
 
 def _members_of(cell: str) -> list[str]:

@@ -139,16 +139,19 @@ class Condition:
         placeholders = (
             [] if self.comparison.of_names else placeholders_in_kept_fields(manifest.recipe, manifest.software)
         )
+        verdicts = self.comparison.clear_verdicts(cells.dictionary)
+        unclear = np.flatnonzero(verdicts < 0)
         is_met: list[bool] = []
-        for cell in cells.dictionary.to_pylist():
+        for cell in arrays.take(cells.dictionary, unclear).to_pylist():
             try:
                 if placeholders and cell and any(placeholder in cell for placeholder in placeholders):
                     raise IncomparableError("an earlier release has masked", "Refresh the output with `tokenmill run`.")
                 is_met.append(self.comparison.is_met_by(cell))
             except IncomparableError as error:
-                row = int(chosen[np.argmax(distinct_of_row == len(is_met))])
+                row = int(chosen[np.argmax(distinct_of_row == unclear[len(is_met)])])
                 raise self._stop(error, cell, f"{name_of_row(rows, row)} in {source.snapshot.storage.root}") from None
-        return np.array(is_met, bool)[distinct_of_row]
+        verdicts[unclear] = is_met
+        return verdicts[distinct_of_row] > 0
 
     def _stop(self, error: IncomparableError, cell: str, document: str) -> ConfigError:
         shown = repr(cell[:_MAX_QUOTED_CHARACTERS])
