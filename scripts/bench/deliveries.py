@@ -8,6 +8,7 @@ import gzip
 import html
 import json
 import logging
+import os
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -97,32 +98,40 @@ def _verdict(config: pipeline.Config) -> str | None:
 def delivery_cost(bench: Bench) -> None:
     """Report the share of a run's CPU time that goes to profiles and to judging.
 
-    Two whole runs differ by more than this share by chance. So the run has one process, whose steps are timed inside.
+    Two whole runs differ by more than this share by chance, so the steps are timed inside one run.
     """
+    steps = [(counter, "count_profiles"), (evidence.Evidence, "delivery"), (commit, "write_profiles")]
     for name, corpus in (("prose", bench.long_prose), ("short", bench.short_prose)):
         bench.clear_output()
-        seconds: list[float] = []
+        log = bench.work / f"{name}.seconds"
         with ExitStack() as stack:
-            for owner, step in (
-                (counter, "count_profiles"),
-                (evidence.Evidence, "delivery"),
-                (commit, "write_profiles"),
-            ):
-                stack.enter_context(mock.patch.object(owner, step, _timed(getattr(owner, step), seconds)))
-            start = time.process_time()
+            for owner, step in steps:
+                stack.enter_context(mock.patch.object(owner, step, _timed(getattr(owner, step), log)))
+            start = _cpu_seconds()
             pipeline.run(_config(bench, corpus, bench.out))
-            total = time.process_time() - start
-        report(f"{name}: percent of a run spent on judging", 100 * sum(seconds) / total, "<= 3", f"{total:.1f} CPU s")
+            total = _cpu_seconds() - start
+        judging = sum(map(float, log.read_text().split()))
+        report(f"{name}: percent of a run spent on judging", 100 * judging / total, "<= 3", f"{total:.1f} CPU s")
 
 
-def _timed(step: Callable[..., object], seconds: list[float]) -> Callable[..., object]:
+def _timed(step: Callable[..., object], log: Path) -> Callable[..., object]:
+    """Return the step so that each call appends its CPU time to a file, which forked workers can do too."""
+
     def timed_step(*arguments: object) -> object:
         start = time.thread_time()
         result = step(*arguments)
-        seconds.append(time.thread_time() - start)
+        seconds = time.thread_time() - start
+        with log.open("a") as file:
+            print(seconds, file=file)
         return result
 
     return timed_step
+
+
+def _cpu_seconds() -> float:
+    """Return the CPU time of this process, and of its workers that have ended."""
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
 
 
 def _config(bench: Bench, corpus: Path, out: Path) -> pipeline.Config:
