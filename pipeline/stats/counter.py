@@ -117,6 +117,8 @@ def _count_documents(tally: Tally, batch: Batch, ids: Ragged) -> None:
         source.documents += end_row - first_row - continuation_rows
         source.tokens += int(ids.offsets[end_row] - ids.offsets[first_row])
         source.text_bytes += int(batch.sizes[first_row:end_row].sum())
+    for name, count in batch.dropped_lines.items():
+        tally.events[f"dropped_lines.{name}"] += count
     for kind, count in batch.masked.items():
         tally.events[f"masked.{kind}"] += count
 

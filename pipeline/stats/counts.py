@@ -195,6 +195,7 @@ class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     `events` has these keys:
 
     - `without_id`: documents that have no id field.
+    - `dropped_lines.NAME`: what `corpus.drop_lines` took, as `Batch.dropped_lines` counts it.
     - `masked.KIND`: strings of personal data of that kind that were masked.
     - `doubled_bos`, `doubled_eos`: rows whose text has that token right beside the inserted one.
     - `split_runs`, `split_run_tokens`: runs of two or more whitespace tokens, and the tokens in them.

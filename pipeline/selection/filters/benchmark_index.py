@@ -113,8 +113,8 @@ class ItemCollector:
         """Add more phrases for a string in which the tokenizer turns words into the unknown token.
 
         Such a word vanishes, so a quotation of 13 words may have only 12 in its ids. To find it, each run of 13 words
-        is added as a string of its own. A word may be unknown in only one letter case, as with
-        "É" in a vocabulary that has "é". A document may quote the string in any case, so all usual ones are tried.
+        is added as a string of its own. A word may be unknown in only one letter case, as with "É" in a vocabulary that
+        has "é". A document may quote the string in any case, so all usual ones are tried.
         """
         text = " ".join(_cut_at_addresses(text)[::2])  # A run that starts inside an address would not show that.
         variants = list({text, text.lower(), text.upper(), text.title()})

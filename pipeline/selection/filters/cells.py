@@ -114,7 +114,7 @@ class Comparison:
         Scores and timestamps differ in every row, and `is_met_by` is too slow for that many. But most are so far from
         the value that neither their precision nor their time zone matters, and those are judged all at once.
         """
-        sides = np.zeros(len(cells), np.int64)
+        sides: Ints = np.zeros(len(cells), np.int64)
         value = self.values[0]
         if len(self.values) > 1:
             return sides - 1
