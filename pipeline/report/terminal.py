@@ -67,6 +67,8 @@ def _lengths_and_vocabulary(stats: Stats) -> list[str]:
     lengths = f"median {percentiles['p50']:,}, p99 {percentiles['p99']:,}, longest {stats.lengths.max:,}"
     vocabulary = stats.vocabulary
     usage = f"{vocabulary.used:,} of {vocabulary.size:,} entries used ({percent(vocabulary.coverage)})"
+    if undertrained := vocabulary.undertrained:
+        usage += f", {undertrained.rare:,} of them very rarely"
     if stats.unk:
         usage += f"; unk {stats.unk.rate:.3%}"
     return [_line("Lengths", lengths), _line("Vocabulary", usage)]

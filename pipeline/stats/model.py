@@ -151,6 +151,24 @@ class FrequentToken(msgspec.Struct):
     share: float
 
 
+class RareToken(msgspec.Struct):
+    """An entry that is unused or very rare."""
+
+    id: int
+    text: str
+    count: int  # how often it occurs
+
+
+class Undertrained(msgspec.Struct):
+    """The entries that a model would hardly see in this corpus. Their embeddings stay near their random start, so they
+    become its glitch tokens."""
+
+    unused: int  # the entries that never occur
+    rare: int  # those that do, but fewer than `rare_below` times
+    rare_below: int
+    longest: list[RareToken]  # of both kinds, without special tokens
+
+
 class Vocabulary(msgspec.Struct):
     """How much of the vocabulary the corpus uses."""
 
@@ -158,6 +176,7 @@ class Vocabulary(msgspec.Struct):
     used: int  # those that occur
     coverage: float  # `used` as a fraction of `size`
     top: list[FrequentToken]
+    undertrained: Undertrained | None = None  # None in an earlier release's file
 
 
 class SourceRow(SourceCounts):

@@ -30,6 +30,10 @@ from pipeline.tokenizer.token_text import TokenText
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
 # How many of the most frequent tokens it lists. tokens.parquet has all.
 _TOP_TOKENS = 30
+# An entry is very rare if it occurs fewer than ten times or, in a large corpus, less than once in ten million tokens.
+_MIN_RARE_BELOW = 10
+_TOKENS_PER_RARE_OCCURRENCE = 10_000_000
+_LONGEST_RARE_TOKENS = 50
 
 
 def summarize(
@@ -149,7 +153,30 @@ def _summarize_vocabulary(tally: Tally, spec: Spec, token_text: TokenText, total
         text = token_text.of(spec.compiled.id_to_token(token_id) or "")
         count = int(tally.tokens[token_id])
         top.append(model.FrequentToken(id=token_id, text=text, count=count, share=count / total_tokens))
-    return model.Vocabulary(size=len(spec.vocab), used=used, coverage=used / len(spec.vocab), top=top)
+    undertrained = _summarize_undertrained(tally, spec, token_text, total_tokens)
+    return model.Vocabulary(
+        size=len(spec.vocab), used=used, coverage=used / len(spec.vocab), top=top, undertrained=undertrained
+    )
+
+
+def _summarize_undertrained(tally: Tally, spec: Spec, token_text: TokenText, total_tokens: int) -> model.Undertrained:
+    """Count the unused and the very rare entries, and list the longest, which are often junk such as user names."""
+    rare_below = max(_MIN_RARE_BELOW, total_tokens // _TOKENS_PER_RARE_OCCURRENCE)
+    entries = list(spec.vocab)
+    ids = np.fromiter(spec.vocab.values(), np.int64, len(entries))
+    counts = tally.tokens[ids]
+    unused = int(np.count_nonzero(counts == 0))
+    is_undertrained = counts < rare_below
+
+    # Special tokens have a section of their own, and hundreds of spare ones would fill the list.
+    listable = np.flatnonzero(is_undertrained & ~np.isin(ids, list(spec.special.values())))
+    lengths = np.fromiter(map(len, entries), np.int64, len(entries))
+    longest_first = listable[np.lexsort((ids[listable], -lengths[listable]))]
+    longest = []
+    for index in longest_first[:_LONGEST_RARE_TOKENS].tolist():
+        longest.append(model.RareToken(int(ids[index]), token_text.of(entries[index]), int(counts[index])))
+    rare = int(np.count_nonzero(is_undertrained)) - unused
+    return model.Undertrained(unused=unused, rare=rare, rare_below=rare_below, longest=longest)
 
 
 def _changes(before: model.Headline, now: model.Headline) -> dict[str, model.Change]:
