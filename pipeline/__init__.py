@@ -21,6 +21,7 @@ from pipeline.config import (
     ExportConfig,
     GatesConfig,
     GcConfig,
+    MetricsConfig,
     MixConfig,
     MixSource,
     MixStage,
@@ -39,6 +40,7 @@ from pipeline.version import __version__
 
 if TYPE_CHECKING:
     from pipeline.commands.derive import export, pack, select
+    from pipeline.commands.history import history, rollback
     from pipeline.commands.inspect import compare, show, statistics
     from pipeline.commands.load import load
     from pipeline.commands.maintain import gc, pin, unpin, verify
@@ -56,6 +58,7 @@ __all__ = [
     "ExportConfig",
     "GatesConfig",
     "GcConfig",
+    "MetricsConfig",
     "MixConfig",
     "MixSource",
     "MixStage",
@@ -73,11 +76,13 @@ __all__ = [
     "compare",
     "export",
     "gc",
+    "history",
     "load",
     "pack",
     "pin",
     "plan",
     "purge",
+    "rollback",
     "run",
     "select",
     "show",

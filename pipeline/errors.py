@@ -8,9 +8,11 @@ Messages quote users' paths and text, so `redact` keeps secrets out of them, and
 """
 
 import re
+import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
+from typing import NoReturn
 
 # The `user:password@` or `token@` at the start of a URL.
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@:]*:[^\s@]*@|(?<=://)[^/\s@]+@")
@@ -103,6 +105,8 @@ class GateError(TokenmillError):
     """The statistics are beyond the limit of a gate. `gates` is empty only if a gate could not be checked."""
 
     exit_code = 6
+    # The path or URL of the stopped run's report, once that is written.
+    report: str | None = None
 
     def __init__(self, message: str, remedy: str = "", gates: Iterable[FailedGate] = ()) -> None:
         super().__init__(message, remedy)
@@ -140,6 +144,30 @@ def from_os_error(error: OSError) -> StorageError:
         f"A file operation failed{location}: {error.strerror or error}.",
         "Check free space and permissions, then run again. The published snapshot and finished parts are kept.",
     )
+
+
+class SigtermHandler:
+    """Makes SIGTERM act as Ctrl-C does, and remembers that it came, for the exit code.
+
+    It has no exception of its own, because native code such as Ray's passes on only `KeyboardInterrupt` from a signal.
+    """
+
+    was_received = False
+
+    def __call__(self, *_: object) -> NoReturn:
+        self.was_received = True
+        raise KeyboardInterrupt
+
+
+def exit_code_of(error: BaseException) -> int:
+    """Return the exit code of a command that ends with this exception. A signal gives 128 plus its number."""
+    if isinstance(error, KeyboardInterrupt):
+        handler = signal.getsignal(signal.SIGTERM)
+        is_terminated = isinstance(handler, SigtermHandler) and handler.was_received
+        return 128 + (signal.SIGTERM if is_terminated else signal.SIGINT)
+    if isinstance(error, OSError):
+        return StorageError.exit_code
+    return error.exit_code if isinstance(error, TokenmillError) else 1
 
 
 class OutdatedPlanError(TokenmillError):

@@ -14,6 +14,10 @@ In the order of a run:
       inventory.py        finds the units that the output has; digests.py caches the hashes of the corpus files
       worker.py           tokenizes one unit; writer.py stores it
     commit.py           checks the totals, and publishes the snapshot; gather.py adds up the receipts
+      history.py          records the run in history.jsonl
+    metrics.py          tells a monitoring system how the run has ended
+
+`rollback.py` publishes an earlier snapshot again, without any of those steps.
 
 Three files keep out the documents that were taken down, which the output's *ledger* lists:
 

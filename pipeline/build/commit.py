@@ -3,34 +3,39 @@
 1. If the current snapshot already has these units, and is valid, there is nothing to publish.
 2. Add up the units' receipts (`gather.py`).
 3. Refuse a result that has too many bad records or has lost too many documents. Judge the new and changed files
-   (`evidence.py`), work out the statistics, and refuse a result that fails a gate.
+   (`evidence.py`), work out the statistics, and refuse a result that fails a gate. Such a run still gets a line in
+   the history, and a report.
 4. Write the statistics, the rejects, the tokenizer and the report to scratch files, and build the manifest.
 5. Store the ledger of takedowns, and the caches that speed up the next run.
 6. Hand everything to `output/publish.py`, which writes the snapshot's folder and then replaces `state.json`.
+7. Add the run to the history (`history.py`).
 
-Readers see no change until that last write. After a crash or a refusal, the next run finds all units, and starts here.
+Readers see no change until `state.json` is replaced. After a crash or a refusal, the next run finds all units, and
+starts here.
 """
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
 import pyarrow as pa
 
 from pipeline.build.changes import compare_sources, refuse_emptied
 from pipeline.build.evidence import Evidence
 from pipeline.build.gather import Totals, gather
+from pipeline.build.history import STOPPED_REPORT, History, published_run, utc_now
 from pipeline.build.pending_ledger import PendingLedger
 from pipeline.build.phase import UnitTracker
 from pipeline.build.tokenizer import ValidTokenizer
 from pipeline.config import GatesConfig
 from pipeline.encode.encoder import to_rows
-from pipeline.errors import BusyError, DamagedError, DamagedWorkError, GateError, plural
+from pipeline.errors import BusyError, DamagedError, DamagedWorkError, GateError, StorageError, plural, redact
 from pipeline.output.manifest import (
     BlocklistInfo,
+    Changes,
     EncoderInfo,
     EngineInfo,
     Manifest,
@@ -49,12 +54,14 @@ from pipeline.read.batch import BatchBuilder
 from pipeline.read.listing.files import Listing
 from pipeline.read.listing.names import format_of
 from pipeline.report.html import is_whole_report, render_report
+from pipeline.stats.chat import refuse_templated_prompts
 from pipeline.stats.counts import SourceCounts
 from pipeline.stats.gates import JudgedDelivery, check_gates, check_records
+from pipeline.stats.history import Run
 from pipeline.stats.model import Delivery, Stats
 from pipeline.stats.profiles import write_profiles
 from pipeline.stats.sources import ratio, read_sources, write_sources
-from pipeline.stats.summary import histogram_parquet, summarize
+from pipeline.stats.summary import histogram_parquet, summarize, without_news
 from pipeline.storage.parts import Part, checked_blocks, empty_part
 from pipeline.storage.sealed import checksum_of, to_json
 from pipeline.storage.storage import stage, this_process, write
@@ -144,8 +151,41 @@ class Commit:
         self.ledger.save(self._ids)
         repair_copies(self.output)
         self.tracker.digests.save_if_costly(self.listing.shards)
-        if self.gates != GatesConfig():  # The default gate is about a delivery, so it need not read the counts.
+        self._history.save()
+        if self.gates == GatesConfig():  # The default gate is about a delivery, so it need not read the counts.
+            return
+        try:
             check_gates(read_sources(snapshot.read(SOURCES)), None, self.gates)
+        except GateError as error:
+            draft = msgspec.structs.replace(
+                snapshot.manifest,
+                previous=snapshot.number,
+                restores=msgspec.UNSET,
+                created=utc_now(),
+                changes=Changes(added=0, changed=0, removed=0, unchanged=len(snapshot.manifest.sources)),
+            )
+            raise self._recorded(error, without_news(snapshot.read_json(STATS, Stats), None), draft) from None
+
+    @cached_property
+    def _history(self) -> History:
+        return History(self.output.storage, self.head)
+
+    def _recorded(self, error: GateError, stats: Stats, draft: Manifest) -> GateError:
+        """Add a stopped run to the history and write its report. Return the error, which then names that report."""
+        storage = self.output.storage
+        run = Run.of(stats, time=draft.created, snapshot=None, previous=draft.previous, failed_gates=error.gates)
+        page = render_report(stats, draft, self.tokenizer.validation, storage, self._history.ending_with(run), error)
+        try:
+            # The line comes first, because it is what tells the next run that there is a report to delete.
+            self._history.save(run)
+            write(storage, STOPPED_REPORT, page)
+        except (OSError, StorageError) as cause:  # The failed gate is the more important news.
+            log.warning("the report of the stopped run was not written: %s", cause)
+            return error
+        report = f"{self.output.root.rstrip('/')}/{STOPPED_REPORT}"
+        recorded = GateError(error.message, f"{error.remedy}\nReport: {report}", error.gates)
+        recorded.report = redact(report)
+        return recorded
 
     def _publish(self, totals: Totals) -> Manifest:
         storage = self.output.storage
@@ -155,24 +195,31 @@ class Commit:
         delivery = evidence.delivery()
         stats = self._summarize(totals, delivery)
         judged = JudgedDelivery(evidence.comparison, delivery.damage, self.output.root)
-        check_gates(sources, self._sources_to_drift_from(), self.gates, judged)
+        try:
+            check_gates(sources, self._sources_to_drift_from(), self.gates, judged)
+        except GateError as error:
+            raise self._recorded(error, stats, self._manifest(0, totals, stats, staged={})) from None
         number, replaces = self.output.next_number(self.head)
         staged = self._stage_files(number, totals, stats, sources)
         manifest = self._manifest(number, totals, stats, staged)
         # The report shows the manifest, so it cannot be among the files that the manifest lists.
-        staged[REPORT] = stage(storage, render_report(stats, manifest, self.tokenizer.validation, storage))
+        run = published_run(stats, manifest)
+        page = render_report(stats, manifest, self.tokenizer.validation, storage, self._history.ending_with(run))
+        staged[REPORT] = stage(storage, page)
 
         self.ledger.save(self._ids)
         self.tracker.digests.save(self.listing.shards)
         totals.save_sums(storage)
         if self.tokenizer.checked:
             self.tokenizer.checked.save(storage)
+        self._history.delete_stopped_report()
         try:
             publish(self.output, self.head, manifest, replaces, staged)
         except FileNotFoundError:
             if self.head.allows(self.output.head()):
                 raise
             raise BusyError(f"A gc removed the unfinished snapshot of {self.output.root}.", "Run again.") from None
+        self._history.save(run)
         if len(manifest.parts) > _MOST_MAPPED_FILES:
             log.warning(
                 "the output has %s parts. To load them all, raise the kernel's limit vm.max_map_count",
@@ -189,6 +236,7 @@ class Commit:
                 if counts.rejected and format_of(counts.source, corpus)[0] in (None, "", "text"):
                     text_files.add(counts.source)
             check_records(sources, totals.tally.rejects, text_files, corpus)
+        refuse_templated_prompts(totals.tally)
         if self.previous and self.previous.has(SOURCES):
             refuse_emptied(self.previous, self.listing, sources, corpus.max_removed_fraction)
 
@@ -250,7 +298,7 @@ class Commit:
         return Manifest(
             snapshot=number,
             previous=self.head.current,
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            created=utc_now(),
             writer=this_process(),
             fingerprint=fingerprint_of(totals.parts),
             documents=stats.documents,

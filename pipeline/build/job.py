@@ -8,6 +8,7 @@
 The job can be pickled between these steps, so that a cluster can take it over.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
@@ -16,6 +17,7 @@ import msgspec
 from pipeline.build.changes import refuse_losses
 from pipeline.build.commit import Commit
 from pipeline.build.digests import FileDigests
+from pipeline.build.metrics import monitored
 from pipeline.build.part_search import PartSearch
 from pipeline.build.pending_ledger import PendingLedger
 from pipeline.build.phase import UnitTracker, tokenize_units
@@ -133,6 +135,10 @@ class TokenizeJob:
         self._ledger = PendingLedger(self._output, self._ledger.request, self._manifest)
         self._ledger.refuse_other_id_field()
         self.tracker = self._track_units()
+
+    def monitored(self, run: Callable[[], RunResult]) -> RunResult:
+        """Call `run`, and report its end. This is for a cluster's last job, if the command has not waited for it."""
+        return monitored(self._config, run)
 
     def pending_commit(self) -> Commit:
         return Commit(

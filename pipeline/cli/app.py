@@ -14,14 +14,23 @@ import logging
 import os
 import signal
 import sys
+from dataclasses import asdict
 from functools import partial
 from importlib import import_module
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import pipeline
 from pipeline.cli.forked import run_in_subprocess
 from pipeline.config import COMMANDS, Config
-from pipeline.errors import ConfigError, TokenmillError, from_os_error, printable
+from pipeline.errors import (
+    ConfigError,
+    GateError,
+    SigtermHandler,
+    TokenmillError,
+    exit_code_of,
+    from_os_error,
+    printable,
+)
 from pipeline.progress import log, log_to_stderr
 from pipeline.version import FORMAT_VERSION
 
@@ -43,8 +52,7 @@ def run_command_line(words: list[str]) -> int:
         print(f"tokenmill {pipeline.__version__}")
         return 0
 
-    sigterm = _SigtermHandler()
-    signal.signal(signal.SIGTERM, sigterm)
+    signal.signal(signal.SIGTERM, SigtermHandler())
     sys.unraisablehook = _repeat_lost_interrupt
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log_to_stderr()
@@ -56,16 +64,26 @@ def run_command_line(words: list[str]) -> int:
         # There may be no `Config` to ask for the format.
         if "format=json" in words:
             print(json.dumps(_error_as_result(error), indent=1))
+        _tell_monitoring(words, error)
         return _report(error)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("\nStopped. Finished parts are kept: run the same command to go on.", file=sys.stderr)
-        return 128 + (signal.SIGTERM if sigterm.was_received else signal.SIGINT)
+        return exit_code_of(interrupt)
     except BrokenPipeError:
         # The reader has left, as `| head` does. What is still buffered goes nowhere, so that flushing cannot fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
         return _report(from_os_error(error))
+
+
+def _tell_monitoring(words: list[str], error: TokenmillError) -> None:
+    """Write `metrics.file` for a command line that could not be read, if it plainly names that file."""
+    values = dict(word.split("=", 1) for word in words if "=" in word)
+    if values.get("metrics.file", "null") != "null":
+        from pipeline.build.metrics import report_failure
+
+        report_failure(values["metrics.file"], values.get("output.dir"), error)
 
 
 def _print_help(words: list[str]) -> None:
@@ -140,25 +158,15 @@ def _report(error: TokenmillError) -> int:
 
 def _error_as_result(error: TokenmillError) -> dict[str, object]:
     """Return what `format=json` prints in place of a result."""
-    return {
+    result: dict[str, object] = {
         "format_version": FORMAT_VERSION,
         "error": error.message,
         "remedy": error.remedy,
         "exit_code": error.exit_code,
     }
-
-
-class _SigtermHandler:
-    """Makes SIGTERM act as Ctrl-C does, and remembers that it came, for the exit code.
-
-    It has no exception of its own, because native code such as Ray's passes on only `KeyboardInterrupt` from a signal.
-    """
-
-    was_received = False
-
-    def __call__(self, *_: object) -> NoReturn:
-        self.was_received = True
-        raise KeyboardInterrupt
+    if isinstance(error, GateError):
+        result |= {"gates": [asdict(gate) for gate in error.gates], "report": error.report}
+    return result
 
 
 def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:

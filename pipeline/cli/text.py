@@ -14,7 +14,10 @@ from typing import Any
 import msgspec
 
 from pipeline.build.job import RunResult
+from pipeline.build.rollback import RollbackResult
 from pipeline.cli.text_derived import export_lines, pack_lines, select_lines
+from pipeline.cli.text_history import history_lines, rollback_lines
+from pipeline.commands.history import HistoryResult
 from pipeline.commands.results import (
     Comparison,
     GcResult,
@@ -63,6 +66,10 @@ def as_text(command: str, result: Any, config: Config) -> str:
             lines = _gc(result)
         case PurgeResult():
             lines = _purge(result)
+        case HistoryResult():
+            lines = history_lines(result)
+        case RollbackResult():
+            lines = rollback_lines(result)
         case PinResult():
             state = f"pinned, at {result.path}" if result.pinned else "not pinned"
             lines = [f"Snapshot {result.snapshot} of {result.output} is {state}."]

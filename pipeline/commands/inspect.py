@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from pipeline.build.history import History, published_run
 from pipeline.commands.comparing.candidates import compare_candidates
 from pipeline.commands.comparing.sample import BY_SCRIPT
 from pipeline.commands.results import Comparison
@@ -26,13 +27,14 @@ from pipeline.execution.scan import Scanner
 from pipeline.output.output import Output
 from pipeline.output.receipts import PARTS
 from pipeline.output.snapshot import REPORT, STATS, VALIDATION, Snapshot
+from pipeline.output.store import split_snapshot_folder
 from pipeline.progress import log
 from pipeline.remote import is_url
 from pipeline.report.compared import Compared, groups_of, rank
 from pipeline.report.comparison import render_comparison
 from pipeline.report.html import render_report
 from pipeline.stats.model import Stats
-from pipeline.storage.storage import write
+from pipeline.storage.storage import location_of, write
 from pipeline.validation import Validation
 
 
@@ -83,7 +85,8 @@ def _update_report(output: Output, snapshot: Snapshot) -> None:
     storage = output.storage
     stats = snapshot.read_json(STATS, Stats)
     validation = snapshot.read_json(VALIDATION, Validation)
-    page = render_report(stats, snapshot.manifest, validation, storage)
+    history = History(storage, output.head()).ending_with(published_run(stats, snapshot.manifest))
+    page = render_report(stats, snapshot.manifest, validation, storage, history)
 
     def outdated_paths() -> list[str]:
         paths = [f"{snapshot.folder}/{REPORT}"]
@@ -131,13 +134,23 @@ def _compare_outputs(config: Config) -> list[Compared]:
             "There is nothing to compare.",
             "Give 'compare.tokenizers=[A,B]' and corpus.path, or name outputs: tokenmill compare OUT1 OUT2",
         )
-    outputs = []
-    for location in given:
-        for root in _outputs_in(location):
-            outputs.append(_main_figures(Output(root, "compare.dirs").snapshot(), config.compare.by))
-    if len({output.text_bytes for output in outputs}) > 1:
+    snapshots = [snapshot for location in given for snapshot in _snapshots_at(location, config.compare.snapshots)]
+    outputs = [_main_figures(snapshot, config.compare.by) for snapshot in snapshots]
+    # The snapshots of one output are expected to differ in their text.
+    is_one_output = len({location_of(snapshot.storage) for snapshot in snapshots}) == 1
+    if not is_one_output and len({output.text_bytes for output in outputs}) > 1:
         log.warning("These outputs hold different text, so their token counts are not comparable.")
     return outputs
+
+
+def _snapshots_at(location: str, numbers: list[int]) -> list[Snapshot]:
+    """Open the snapshot whose folder this is, or else these snapshots of each output there, by default the current."""
+    if inside := split_snapshot_folder(location):
+        root, number = inside
+        return [Output(root, "compare.dirs").snapshot(number)]
+    outputs = [Output(root, "compare.dirs") for root in _outputs_in(location)]
+    wanted: list[int | None] = [*numbers] or [None]
+    return [output.snapshot(number) for output in outputs for number in wanted]
 
 
 def _outputs_in(location: str) -> list[str]:

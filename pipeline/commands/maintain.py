@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from pipeline.build.history import History
 from pipeline.commands.folders import Folder, open_folders
 from pipeline.commands.maintenance.gc import delete_others, find_garbage
 from pipeline.commands.maintenance.verify import Fault, faults_of_derived, faults_of_output, purged_documents
@@ -51,6 +52,8 @@ def _collect(folder: Folder, keep: int, *, dry_run: bool) -> GcResult:
             garbage = find_garbage(folder, head, keep)
         logs = old_logs(storage, keep)
         if not dry_run:
+            if isinstance(folder, Output) and garbage.dropped:
+                History(storage, head).save()  # A snapshot without a line would leave no trace.
             folder.delete(head, garbage)
             delete_others(storage, logs)
     files = garbage.files | logs

@@ -9,6 +9,7 @@ import msgspec
 from pipeline.build.changes import compare_sources
 from pipeline.build.digests import FileDigests
 from pipeline.build.job import RunResult, TokenizeJob
+from pipeline.build.metrics import monitored
 from pipeline.build.part_search import PartSearch
 from pipeline.build.pending_ledger import TakedownRequest
 from pipeline.build.plan import Planner
@@ -28,7 +29,10 @@ from pipeline.validation import Validation
 
 def run(config: Config) -> RunResult:
     """Build, resume or refresh `output.dir`. The result has the statistics of its current snapshot."""
-    result = tokenize(config)
+    return monitored(config, lambda: _with_statistics(_tokenize(config), config))
+
+
+def _with_statistics(result: RunResult, config: Config) -> RunResult:
     if result.snapshot is None:
         return result
     snapshot = Snapshot.open(Output(config.output.dir).storage, result.snapshot)
@@ -37,6 +41,10 @@ def run(config: Config) -> RunResult:
 
 def tokenize(config: Config) -> RunResult:
     """Do the same as `run`, but leave the statistics out of the result."""
+    return monitored(config, lambda: _tokenize(config))
+
+
+def _tokenize(config: Config) -> RunResult:
     check(config)
     output = Output(config.output.dir)
     search = PartSearch(Scanner.of(output.storage, config))

@@ -28,6 +28,7 @@ from pipeline.config.sections.corpus import CorpusConfig
 from pipeline.config.sections.executor import ExecutorConfig, TaskConfig
 from pipeline.config.sections.export import ExportConfig
 from pipeline.config.sections.gates import GatesConfig
+from pipeline.config.sections.metrics import MetricsConfig
 from pipeline.config.sections.mix import MixConfig, MixSource, MixStage
 from pipeline.config.sections.output import GcConfig, OutputConfig, PurgeConfig
 from pipeline.config.sections.pack import PackConfig
@@ -50,6 +51,7 @@ __all__ = [
     "ExportConfig",
     "GatesConfig",
     "GcConfig",
+    "MetricsConfig",
     "MixConfig",
     "MixSource",
     "MixStage",

@@ -93,6 +93,18 @@ COMMANDS = {
         example=_RUN_EXAMPLE,
         groups=[Group.LOADS_TOKENIZER, Group.READS_CORPUS],
     ),
+    "history": Command(
+        "Print the figures of every run that published to an output, or that a gate stopped.",
+        function="pipeline.commands.history.history",
+        example="output.dir=out",
+    ),
+    "rollback": Command(
+        "Publish the rows of an earlier snapshot again, as a new snapshot. This tokenizes nothing.",
+        function="pipeline.commands.history.rollback",
+        example="output.dir=out snapshot=5",
+        groups=[Group.READS_SNAPSHOT],
+        writes="output.dir",
+    ),
     "verify": Command(
         "Check an output, a pack or an export for damage, and for purged documents.",
         function="pipeline.commands.maintain.verify",

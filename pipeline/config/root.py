@@ -10,6 +10,7 @@ from pipeline.config.sections.corpus import CorpusConfig
 from pipeline.config.sections.executor import ExecutorConfig, TaskConfig
 from pipeline.config.sections.export import ExportConfig
 from pipeline.config.sections.gates import GatesConfig
+from pipeline.config.sections.metrics import MetricsConfig
 from pipeline.config.sections.mix import MixConfig
 from pipeline.config.sections.output import BESIDE_MIX_SOURCES, GcConfig, OutputConfig, PurgeConfig
 from pipeline.config.sections.pack import PackConfig
@@ -32,6 +33,7 @@ class Config(Section):
     chat: ChatConfig = field(default_factory=ChatConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
     gates: GatesConfig = field(default_factory=GatesConfig)
+    metrics: MetricsConfig = field(default_factory=MetricsConfig)
     executor: ExecutorConfig = field(default_factory=ExecutorConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
     gc: GcConfig = field(default_factory=GcConfig)
@@ -50,7 +52,7 @@ class Config(Section):
         default_text="the usable CPUs",
         overview="workers=N",
         limits=Between(1),
-        read_by=[Group.RUNS_TASKS, "compare"],
+        read_by=["rollback", Group.RUNS_TASKS, "compare"],
         changes_result=False,
         known_as=["num_proc", "num_workers", "jobs", "threads"],
     )

@@ -92,6 +92,8 @@ class Manifest(_Strict, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     snapshot: int
     previous: int | None
+    # Only after a rollback: the snapshot whose rows this one has.
+    restores: int | msgspec.UnsetType = msgspec.UNSET
     created: str
     # The process that wrote this file. If it died before its commit, the next run may take over the number.
     writer: str
@@ -128,6 +130,8 @@ class Manifest(_Strict, frozen=True, kw_only=True):
     @property
     def required_format(self) -> int:
         """The earliest format whose readers know all the fields that this manifest stores."""
+        if self.restores:
+            return 3
         has_later_fields = self.encoder.revision > 1 or any(source.scale > 1 for source in self.sources)
         return 2 if has_later_fields else 1
 

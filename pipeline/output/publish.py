@@ -18,7 +18,7 @@ from pipeline.output import legacy
 from pipeline.output.manifest import Manifest, StoredFile
 from pipeline.output.output import Output
 from pipeline.output.padding import seal_padded
-from pipeline.output.snapshot import NO_ROWS, REJECTS, REPORT, Snapshot
+from pipeline.output.snapshot import NO_ROWS, PROFILES, REJECTS, REPORT, Snapshot
 from pipeline.output.state import INFO, STATE, DatasetState, Head
 from pipeline.output.store import MANIFEST, damage_mark
 from pipeline.storage.parts import stored_checksum
@@ -82,7 +82,7 @@ def repair_copies(output: Output) -> None:
 
 def _copy_to_top(snapshot: Snapshot) -> None:
     storage = snapshot.storage
-    # The rejects can be huge, so they are not compared. They are copied whenever the manifest is.
+    # The rejects can be huge, so they are not compared. They are copied if they are missing, or the manifest differs.
     names = differing_copies(snapshot, compare_rejects=False)
     if MANIFEST in names and REJECTS not in names:
         names.insert(0, REJECTS)
@@ -90,6 +90,9 @@ def _copy_to_top(snapshot: Snapshot) -> None:
     for path in storage.files("tokenizer"):
         if path not in snapshot.manifest.files and re.fullmatch(_TOKENIZER_FILE, path):
             storage.delete([path])
+    # Nor must a file that this snapshot lacks, as after a rollback to one of an earlier release.
+    if PROFILES not in snapshot.manifest.files and PROFILES in storage.children():
+        storage.delete([PROFILES])
     for name in names:
         write(storage, name, stream(storage, f"{snapshot.folder}/{name}"))
 

@@ -49,6 +49,12 @@ def snapshot_folder(number: int) -> str:
     return f"{SNAPSHOTS}/{number:06}"
 
 
+def split_snapshot_folder(location: str) -> tuple[str, int] | None:
+    """Turn `out/snapshots/000003` into `("out", 3)`. Return None for a path of any other form."""
+    found = re.fullmatch(rf"(.*)/{SNAPSHOTS}/(\d+)/?", location)
+    return (found[1], int(found[2])) if found else None
+
+
 def manifest_path(number: int) -> str:
     return f"{snapshot_folder(number)}/{MANIFEST}"
 
@@ -131,14 +137,14 @@ class SnapshotStore(ABC):
 
     def refuse_snapshot_folder(self, *, can_choose: bool) -> None:
         """Raise if the user gave the path of one snapshot. `can_choose` says that the command reads one snapshot."""
-        inside = re.fullmatch(rf"(.*)/{SNAPSHOTS}/(\d+)/?", self.root)
+        inside = split_snapshot_folder(self.root)
         if not inside or self.storage.read(MARKER) is not None:
             return
-        folder, number = inside[1], int(inside[2])
+        folder, number = inside
         remedy = f"Give {folder} in its place"
         if can_choose and self.key.startswith("mix.sources."):
             remedy += f", and add {self.key.removesuffix('dir')}snapshot={number}"
-        elif can_choose and self.key.endswith(".dir"):  # `compare.dirs` has no key that chooses a snapshot.
+        elif can_choose and self.key.endswith(".dir"):
             remedy += f", and add snapshot={number}"
         raise ConfigError(f"{self.root} is one snapshot of {folder}, and the whole folder is needed.", f"{remedy}.")
 

@@ -11,6 +11,7 @@ Text that a tokenizer drops costs no tokens, and can make it the best. So a `!` 
 table come some lines as each tokenizer cuts them, if the tokenizers were compared on a sample, and then the totals.
 """
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -91,6 +92,8 @@ def _subject(outputs: list[Compared]) -> str:
 
 def _labels(outputs: list[Compared]) -> list[str]:
     """Return a short name for each column: as few of the last parts of its path as tell all the columns apart."""
+    if _are_snapshots_of_one_output(outputs):
+        return [f"snapshot {output.snapshot}" for output in outputs]
     paths = []
     for output in outputs:
         parts = output.dir.split("/")
@@ -101,7 +104,12 @@ def _labels(outputs: list[Compared]) -> list[str]:
         labels = [_shortened("/".join(parts[-count:])) for parts in paths]
         if len(set(labels)) == len(labels):
             return labels
-    return [one_line(output.dir) for output in outputs]
+    return [one_line(output.dir) + (f", snapshot {output.snapshot}" if output.snapshot else "") for output in outputs]
+
+
+def _are_snapshots_of_one_output(outputs: list[Compared]) -> bool:
+    folders = {os.path.normpath(output.dir) for output in outputs}
+    return len(folders) == 1 and len({output.snapshot for output in outputs}) > 1
 
 
 def _shortened(name: str) -> str:

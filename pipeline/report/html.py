@@ -11,12 +11,16 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipeline.errors import GateError
 from pipeline.output import legacy
 from pipeline.output.manifest import Manifest
 from pipeline.progress import size
 from pipeline.report.charts import charts_of
 from pipeline.report.formatting import compact, one_line, percent, visible
+from pipeline.report.nights import nights_of
+from pipeline.stats.delivery_findings import DELIVERY_TOPICS
 from pipeline.stats.examples import show_command
+from pipeline.stats.history import Run
 from pipeline.stats.model import Stats
 from pipeline.storage.sealed import checksum_of
 from pipeline.storage.storage import Storage, location_of
@@ -37,12 +41,26 @@ _FILTERS = {
 }
 
 
-def render_report(stats: Stats, manifest: Manifest, validation: Validation, storage: Storage) -> bytes:
-    """Return a snapshot's report.html, sealed."""
+def render_report(
+    stats: Stats,
+    manifest: Manifest,
+    validation: Validation,
+    storage: Storage,
+    history: list[Run],
+    stop: GateError | None = None,
+) -> bytes:
+    """Return a snapshot's report.html, sealed. `history` has the output's runs up to this one.
+
+    With `stop`, it is the report of a run that this error has stopped. The manifest is then only a draft.
+    """
     page = render(
         _REPORT_TEMPLATE,
         stats=stats,
         charts=charts_of(stats),
+        nights=nights_of(history),
+        news=[finding for finding in stats.attention if finding.topic in DELIVERY_TOPICS],
+        findings=[finding for finding in stats.attention if finding.topic not in DELIVERY_TOPICS],
+        stop=stop,
         manifest=manifest,
         validation=validation,
         show_command=partial(show_command, location_of(storage), snapshot=manifest.snapshot),

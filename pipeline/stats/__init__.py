@@ -9,7 +9,7 @@ only a few new units, the statistics of the whole corpus are still exact, and no
 1. `counter.py` counts each batch in the worker, into a `Tally` (`tally.py`), which is stored as `Counts` (`counts.py`).
 2. `delivery.py` judges the files that are new or changed, by what `usual.py` and `damage.py` say of their *profiles*.
 3. `summary.py` turns the sum of all units into `Stats` (`model.py`), and `attention.py` picks out what to act on.
-4. `gates.py` may refuse to publish the result.
+4. `gates.py` may refuse to publish the result. Either way, `history.py` has the figures that are kept of the run.
 
 Those steps call on one module for each topic: `special_tokens.py`, `whitespace.py`, `chat.py`, `groups.py`,
 `spot_checks.py`, `sources.py`, `profiles.py`, `mojibake.py` and `outliers.py`. `examples.py` has the excerpts that

@@ -28,7 +28,7 @@ def hostile(mill, tmp_path):
 def test_the_report_is_self_contained_fits_and_keeps_text_as_text(hostile, width):
     stats = hostile.run().stats
     with opened(hostile.out / "report.html", width) as page:
-        assert page.locator("section").first.inner_text().startswith("Needs attention")
+        assert page.locator("section h2").all_inner_texts()[:2] == ["Tonight's delivery", "Needs attention"]
         assert SCRIPT in page.inner_text("#attention")
         assert f"{SCRIPT}\\x1b[31m[bold].jsonl" in page.inner_text("#sources")
         assert f"{stats['tokens']:,}" in page.inner_text(".tiles")

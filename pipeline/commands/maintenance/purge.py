@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from pipeline.build.history import HISTORY, STOPPED_REPORT
 from pipeline.build.part_search import PartMatches, PartSearch
 from pipeline.build.pending_ledger import PendingLedger, TakedownRequest
 from pipeline.build.takedowns import Takedowns
@@ -179,12 +180,19 @@ def find_garbage(output: Output, findings: Findings, search: PartSearch, keep_co
 
 
 def leftovers_among(files: dict[str, Entry]) -> dict[str, Entry]:
-    """Return the caches and scratch files. Nothing says which snapshot's rows they hold, so a purge deletes all."""
-    return {path: entry for path, entry in files.items() if CACHE.fullmatch(path) or _UNFINISHED.fullmatch(path)}
+    """Return the caches, the scratch files and the report of a stopped run.
+
+    Nothing says which documents they hold or quote, so a purge deletes all.
+    """
+    return {
+        path: entry
+        for path, entry in files.items()
+        if path == STOPPED_REPORT or CACHE.fullmatch(path) or _UNFINISHED.fullmatch(path)
+    }
 
 
 def is_ours(path: str) -> bool:
     """Whether tokenmill wrote this file of an output. A purge names all others, and leaves them alone."""
     if owner_of(path) or signed_part(path) or snapshot_of(path) or SNAPSHOT_FILE.fullmatch(path):
         return True
-    return path.partition("/")[0] in (MARKER, LEDGER, VOCABULARIES, *HARMLESS)
+    return path.partition("/")[0] in (MARKER, LEDGER, HISTORY, VOCABULARIES, *HARMLESS)

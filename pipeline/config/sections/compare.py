@@ -34,6 +34,13 @@ class CompareConfig(Section):
         "The outputs to compare, in place of candidates. You can also give them as plain words, as in "
         "`tokenmill compare out-a out-b`.",
     )
+    snapshots: list[int] = key(
+        [],
+        "The numbers of the snapshots to compare, as in `tokenmill compare out 'compare.snapshots=[4,5]'`. You can "
+        "also give a snapshot's folder in place of an output.",
+        default_text="the current one",
+        no_effect=[NoEffect(lambda config: config.compare.tokenizers, "beside compare.tokenizers")],
+    )
     by: str | None = key(
         None,
         "How documents are grouped. For candidates, name any field of the records, or give `script`, `folder` or "

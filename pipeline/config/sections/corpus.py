@@ -175,7 +175,7 @@ class CorpusConfig(Section):
         None,
         "A file that lists the ids of records to leave out, one on each line. Later runs leave them out too.",
         manual="purge.md#the-blocklist",
-        read_by=[Group.READS_CORPUS, Group.SELECTS, "compare"],
+        read_by=["rollback", Group.READS_CORPUS, Group.SELECTS, "compare"],
         if_repeated="Join the files.",
     )
     restore_purged: bool = key(

@@ -25,7 +25,7 @@ class OutputConfig(Section):
         "output.",
         manual="output.md",
         overview="output.dir=FOLDER",
-        read_by=[Group.READS_CORPUS, Group.READS_SNAPSHOT, "gc", "compare"],
+        read_by=[Group.READS_CORPUS, Group.READS_SNAPSHOT, "gc", "compare", "history"],
         no_effect=[BESIDE_MIX_SOURCES],
         known_as=["out", "output", "output_dir", "out_dir", "output.path", "output.folder"],
     )
@@ -97,5 +97,5 @@ class PurgeConfig(Section):
         "If true, a document may stay although it has exactly the text of a purged one, under another id. Otherwise "
         "every run drops it.",
         manual="purge.md#the-ledger",
-        read_by=[Group.READS_CORPUS],
+        read_by=[Group.READS_CORPUS, "rollback"],
     )

@@ -18,13 +18,13 @@ import pickle
 import signal
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from pipeline.config import ExecutorConfig
 from pipeline.errors import BusyError, ConfigError, TokenmillError, WorkerError, from_os_error, plural, some
@@ -200,9 +200,20 @@ def _run_element(plan_file: Path, index: int) -> None:
         Local(plan.options, plan.workers).run_share(plan.phase, plan.shares[index])
 
 
+@runtime_checkable
+class _MonitoredJob(Protocol):
+    """A job whose end is reported to a monitoring system. If the command has not waited, only a follower can do so."""
+
+    def monitored(self, run: Callable[[], Any]) -> Any: ...
+
+
 def _run_follower(plan_file: Path, array: Submission) -> None:
     with _on_node(plan_file, plan_file.with_name(_RESULT)) as plan:
-        run_job(plan.job.storage, lambda: plan.job, _Follower(plan_file, plan, array))
+        run = partial(run_job, plan.job.storage, lambda: plan.job, _Follower(plan_file, plan, array))
+        if isinstance(plan.job, _MonitoredJob) and not plan.options.wait:
+            plan.job.monitored(run)
+        else:
+            run()
         plan_file.unlink()  # It is large: it holds the tokenizer and the listing of the corpus.
 
 

@@ -1,0 +1,27 @@
+"""The key with which a run reports to a monitoring system."""
+
+import os
+from dataclasses import dataclass
+
+from pipeline.config.key import Section, key
+from pipeline.errors import ConfigError
+
+
+def _check_local_file(name: str, value: str) -> None:
+    if "://" in value or not os.path.basename(value) or os.path.isdir(os.path.expanduser(value)):
+        raise ConfigError(f"{name}={value} is not a local file.", "Give a path such as metrics/tokenmill.prom.")
+
+
+@dataclass(kw_only=True)
+class MetricsConfig(Section):
+    """What a run tells your [monitoring](unattended.md#monitoring)."""
+
+    READ_BY = ("run", "tokenize")
+
+    file: str | None = key(
+        None,
+        "A local file that is replaced at the end of every run, also of one that fails. It has the exit code, the "
+        "time and the main figures, in Prometheus's text format.",
+        check=_check_local_file,
+        changes_result=False,
+    )
