@@ -37,8 +37,8 @@ SOURCE_KEYS = $(if $(MIX),--config-dir "$$(dirname -- "$$MIX")" --config-name "$
 READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(BLOCKLIST) $(OUT) $(PACKED) $(MEGATRON) $(SELECTION) $(ARGS)),$(VENV)/.s3)
 
 .DEFAULT_GOAL := help
-.PHONY: help run refresh validate train tokenize stats plan verify gc pin unpin purge show compare submit ray \
-	select pack export test test-quick test-beside test-slow test-lowest test-newest test-heavy lint bench docs clean
+.PHONY: help run refresh validate train tokenize stats plan history rollback verify gc pin unpin purge show compare \
+	submit ray select pack export test test-quick test-beside test-slow test-lowest test-newest test-heavy lint bench docs clean
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -70,6 +70,12 @@ plan: $(READY) ## Say what a run would do
 
 stats: $(READY) ## Print the summary of OUT and write its report
 	@$(BIN)/tokenmill stats $(OUT_KEY) $(ARGS)
+
+history: $(READY) ## Print the figures of every run into OUT
+	@$(BIN)/tokenmill history $(OUT_KEY) $(ARGS)
+
+rollback: $(READY) ## Publish an earlier snapshot of OUT again, as in ARGS=snapshot=5
+	@$(BIN)/tokenmill rollback $(OUT_KEY) $(if $(BLOCKLIST),"corpus.blocklist=$$BLOCKLIST") $(ARGS)
 
 verify: $(READY) ## Check OUT or PACKED against its manifest
 	@$(BIN)/tokenmill verify $(FOLDER_KEYS) $(ARGS)

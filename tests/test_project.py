@@ -57,6 +57,7 @@ def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout
         "tokenize",
         "refresh",
         "stats",
+        "history",
         "verify",
         "gc",
         "show",
@@ -74,6 +75,16 @@ def test_make_targets_pass_on_awkward_paths_and_clean_spares_data(mill, checkout
     assert "match nothing: some id" in shown
     assert set(os.listdir(checkout)) == {*SOURCES, "out", "packed", "megatron"}
     assert len(pipeline.load(checkout / "out")) == 1
+
+
+def test_make_rolls_back_and_prints_the_history(mill, checkout, installed):
+    for text in ("first", "second"):
+        mill.write("a.jsonl", [text])
+        mill.run()
+    make = [needs.program("make"), f"OUT={mill.out}"]
+    run(*make, "rollback", "ARGS=snapshot=1", cwd=checkout, env=outside_make())
+    assert mill.texts() == ["first"]
+    assert "rollback to 1" in run(*make, "history", cwd=checkout, env=outside_make())
 
 
 def test_make_targets_reach_a_pack(mill, checkout, installed):
@@ -109,7 +120,7 @@ def localized(name, mill):
 
 
 def test_the_cron_line_is_silent_unless_the_refresh_fails(mill):
-    _, setting, job = localized("tokenmill.cron", mill).splitlines()
+    *_, setting, job = localized("tokenmill.cron", mill).splitlines()
     command = ["env", "-i", "PATH=/usr/bin:/bin", setting, "sh", "-c", job.split(maxsplit=5)[5]]
     assert "exited with 4" in run(*command)
     mill.write("a.jsonl", ["text"])

@@ -56,7 +56,9 @@ class History:
         self._unrecorded = _runs_of_snapshots(storage, sorted(set(head.history) - head.dropped - recorded))
 
     def _read(self) -> None:
-        self._data, self._version = self._storage.read_versioned(HISTORY) or (b"", None)
+        stored = self._storage.read_versioned(HISTORY)
+        self._data = stored[0] if stored else b""
+        self._version = stored[1] if stored else None
         lines = [decode_or_none(line, Run) for line in self._data.splitlines() if line.strip()]
         self._stored = [run for run in lines if run]
         self._damaged_lines = len(lines) - len(self._stored)

@@ -198,7 +198,7 @@ class Rollback:
         if refreshed and (added := FileChanges.between(self.target.manifest, refreshed).added):
             remedy += f" corpus.exclude can leave out the files that came since: {some(added, 10)}."
         return RefusedError(
-            f"Documents of {self.output.root} have been blocked or purged, and snapshot {self.target.number} {problem}.",
+            f"{self.output.root} has blocked or purged documents, and snapshot {self.target.number} {problem}.",
             f"{remedy} Nothing was published.",
         )
 
