@@ -217,9 +217,9 @@ def test_a_snapshot_of_an_earlier_release_can_be_restored(released, name):
 def test_what_an_earlier_release_blocked_does_not_come_back(released):
     mill = released("masked")
     del mill.keys["corpus__blocklist"]
-    assert "a-3" in [row["id"] for row in rows_of(mill, 3)]
+    assert "a-3" in [row["id"] for row in rows_of(mill, 2)]
     with pytest.raises(RefusedError, match="holds 1 document"):
-        mill.rollback(snapshot=3)
+        mill.rollback(snapshot=2)
 
 
 def test_compare_takes_two_snapshots_of_one_output(mill):
