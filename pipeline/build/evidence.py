@@ -210,16 +210,25 @@ class Evidence:
         delivered = {file.counts.source for file in self.comparison.delivered}
         shards = set(map(self._shard_of, names)) - set(map(self._shard_of, delivered))
         units = [unit for unit in self._units_of(names) if all(shard.source in shards for shard in unit.shards)]
+        if not units:
+            return self._tokens_of_previous_snapshot()
         tally = Tally(self.tracker.worker.spec.size)
         spread_out = units[:: max(1, len(units) // _ENOUGH_EARLIER_UNITS)]
         for receipt in islice(self._receipts(spread_out), _ENOUGH_EARLIER_UNITS):
             tally.add(msgspec.json.decode(receipt.counts, type=Counts))
-        if not units and self.previous and self._has_same_recipe:
-            import pyarrow.parquet as pq
-
-            table = pq.ParquetFile(pa.BufferReader(self.previous.read(TOKENS))).read(["id", "count"], use_threads=False)
-            tally.tokens[arrays.view(table["id"].combine_chunks())] = arrays.view(table["count"].combine_chunks())
         return tally.tokens
+
+    def _tokens_of_previous_snapshot(self) -> Histogram:
+        """Return the counts of its tokens.parquet, or zeros if other settings make them useless for a comparison."""
+        import pyarrow.parquet as pq  # imported late, to keep start-up quick
+
+        histogram = np.zeros(self.tracker.worker.spec.size, np.int64)
+        if self.previous and self._has_same_recipe:
+            file = pq.ParquetFile(pa.BufferReader(self.previous.read(TOKENS)))
+            table = file.read(["id", "count"], use_threads=False)
+            ids = arrays.view(table["id"].combine_chunks())
+            histogram[ids] = arrays.view(table["count"].combine_chunks())
+        return histogram
 
     # From a file's name to its units
 

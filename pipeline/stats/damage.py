@@ -18,7 +18,7 @@ _MIN_DAMAGED = {"mojibake": 5, "copies": 8}
 _MIN_DEVIATIONS = 3
 # A short line such as "Thanks!" repeats by nature among other short lines, unless the file has hardly anything else.
 _SHORT_TEXT_BYTES = 40
-_SHORT_LINES_MEAN_BYTES = 200
+_SHORT_LINES_MEAN_BYTES = 200  # the other documents are short lines if their mean is below this
 _MAX_NATURAL_SHARE = 0.9
 
 
@@ -43,7 +43,9 @@ def measure_damage(files: FileSet, references: Iterable[Sequence[FileSet]]) -> H
     usual_shares = dict.fromkeys(suspect, 0.0)
     for reference in references:
         known = [(_damaged(earlier), earlier.counts.documents) for earlier in reference if earlier.profile]
-        for kind in usual_shares if known else ():
+        if not known:
+            continue
+        for kind in usual_shares:
             _, high = usual_range([ratio(damaged[kind], documents) for damaged, documents in known])
             usual_shares[kind] = max(usual_shares[kind], high)
 
@@ -78,10 +80,13 @@ def _damaged(files: FileSet) -> dict[str, int]:
 
 
 def _is_natural(text: CommonText, files: FileSet) -> bool:
+    """Whether a text occurs only once, or is a short line that repeats among other short lines."""
     counts = files.counts
     if text.documents == 1:
         return True
-    if text.text_bytes >= _SHORT_TEXT_BYTES or text.documents >= _MAX_NATURAL_SHARE * counts.documents:
+    is_short = text.text_bytes < _SHORT_TEXT_BYTES
+    fills_the_file = text.documents >= _MAX_NATURAL_SHARE * counts.documents
+    if not is_short or fills_the_file:
         return False
     bytes_of_others = counts.text_bytes - text.documents * text.text_bytes
     return bytes_of_others < _SHORT_LINES_MEAN_BYTES * (counts.documents - text.documents)

@@ -14,6 +14,7 @@ files of a young folder. What is usual there is no news.
 Nothing here reads the output. `build/evidence.py` supplies the previous snapshot's figures, and adds examples.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -39,6 +40,11 @@ _AMPLE_DOCUMENTS = 30
 _MAX_EARLIER_SETS = 200
 # A changed file counts as a loss if it has shrunk by more than this share of its documents.
 _MAX_UNREMARKED_SHRINKING = 0.1
+# A file is much like its earlier version if its documents and its bytes per token have changed by at most these shares.
+_MAX_CHANGE_OF_DOCUMENTS = 0.25
+_MAX_CHANGE_OF_RATE = 0.01
+# The files that lie directly in the corpus's folder are a folder of their own. The whole corpus has the subfolders too.
+_TOP_FOLDER = "."
 _WHOLE_CORPUS = ""
 
 
@@ -90,7 +96,9 @@ class Comparison:
             elif name in self.listed:
                 is_delivered = name in self.changed
             else:
-                is_delivered = file.counts != before[name].counts and file.counts.blocked == before[name].counts.blocked
+                # A takedown changes the counts of an archive's member too, although nothing was delivered.
+                has_new_takedowns = file.counts.blocked != before[name].counts.blocked
+                is_delivered = file.counts != before[name].counts and not has_new_takedowns
             if is_delivered:
                 delivered.append(file)
         return delivered
@@ -123,11 +131,13 @@ class Comparison:
         def without_name(file: FileSet) -> tuple[int, ...]:
             return msgspec.structs.astuple(file.counts)[1:]
 
+        if not self.before or not self._gone:
+            return {}
         gone_by_counts = defaultdict(list)
         for file in self._gone:
             gone_by_counts[without_name(file)].append(file.counts.source)
         renames = {}
-        for name in sorted(self.now.keys() - self.before.keys()) if self.before and self._gone else ():
+        for name in sorted(self.now.keys() - self.before.keys()):
             if candidates := gone_by_counts.get(without_name(self.now[name])):
                 renames[name] = candidates.pop()
         return renames
@@ -140,7 +150,7 @@ class Comparison:
         # A file may have been renamed and changed at once. Its earlier version is then among those that are gone.
         gone = [_joined_if_small(self._gone)] if self._gone else []
         found = []
-        for folder, files in self._sets:
+        for folder, files in self._delivered_sets:
             references = [usual.sets for usual in self._references(folder, files)]
             harm = measure_damage(files, [*references, *gone])
             if harm and not self._is_much_like_its_unprofiled_version(files):
@@ -150,8 +160,10 @@ class Comparison:
     @cached_property
     def different(self) -> list[DifferentFiles]:
         """The files that deviate from the earlier ones, the largest first."""
+        if not self._earlier_by_folder:
+            return []
         found = []
-        for folder, delivered in self._by_folder.items() if self._earlier_by_folder else ():
+        for folder, delivered in self._by_folder.items():
             small = []
             for file in delivered:
                 documents = file.counts.documents
@@ -165,7 +177,9 @@ class Comparison:
 
     def drifts(self, limit: float) -> Iterator[tuple[FileSet, Deviation]]:
         """Yield each rate that is further from its usual value than this fraction of it, and not by chance."""
-        for folder, files in self._sets if self._earlier_by_folder else ():
+        if not self._earlier_by_folder:
+            return
+        for folder, files in self._delivered_sets:
             references = self._references(folder, files)
             for figure in (BYTES_PER_TOKEN, WHITESPACE_SHARE):
                 deviations = [usual.beyond_chance(files, figure) for usual in references]
@@ -176,7 +190,9 @@ class Comparison:
     def _difference(self, folder: str, files: FileSet) -> DifferentFiles | None:
         usual, *others = self._references(folder, files)
         deviations = usual.deviations(files)
-        for other in others if deviations else ():
+        if not deviations:
+            return None
+        for other in others:
             also_there = {deviation.figure for deviation in other.deviations(files)}
             deviations = [deviation for deviation in deviations if deviation.figure in also_there]
         if not deviations:
@@ -188,9 +204,11 @@ class Comparison:
         earlier = (self.before or {}).get(files.counts.source)
         if earlier is None or earlier.profile:
             return False
-        has_same_size = abs(files.counts.documents - earlier.counts.documents) <= 0.25 * earlier.counts.documents
+        had = earlier.counts.documents
+        has_same_size = abs(files.counts.documents - had) <= _MAX_CHANGE_OF_DOCUMENTS * had
         rate_before = rates(earlier.counts)["bytes_per_token"]
-        return has_same_size and abs(files.values["bytes_per_token"] - rate_before) <= 0.01 * rate_before
+        has_same_rate = abs(files.values["bytes_per_token"] - rate_before) <= _MAX_CHANGE_OF_RATE * rate_before
+        return has_same_size and has_same_rate
 
     def _example(self, files: FileSet, kind: str) -> tuple[str, int]:
         """Return the file and row of a document with this kind of damage."""
@@ -210,8 +228,9 @@ class Comparison:
         """The earlier files that have tokens, under each folder that they are in, however deep."""
         folders = defaultdict(list)
         for name, file in (self.before or {}).items():
-            for folder in _folders_of(name) if file.counts.tokens else ():
-                folders[folder].append(file)
+            if file.counts.tokens:
+                for folder in _folders_of(name):
+                    folders[folder].append(file)
         return dict(folders)
 
     @cached_property
@@ -228,7 +247,7 @@ class Comparison:
         return len(self._earlier_by_folder.get(folder, ())) >= _MIN_EARLIER_FILES
 
     @cached_property
-    def _sets(self) -> list[tuple[str, FileSet]]:
+    def _delivered_sets(self) -> list[tuple[str, FileSet]]:
         """Each delivered file that is large enough, and each folder's small ones joined, with that folder."""
         sets = []
         for folder, delivered in self._by_folder.items():
@@ -251,7 +270,8 @@ class Comparison:
         versions = [
             self.before[name] for name in files.names if name in self.before and self.before[name].counts.tokens
         ]
-        if 2 * len(versions) > len(files.names):
+        # Joined files are compared with their earlier versions only if most of them have one.
+        if len(versions) > len(files.names) / 2:
             references.append(Usual([FileSet.joined(versions)]))
         return references
 
@@ -265,7 +285,7 @@ def _folders_of(source: str) -> list[str]:
     """Return a file's folders from the inside out: "a/b/c.txt" gives "a/b", "a" and the whole corpus."""
     *parents, _ = source.split("/")
     folders = ["/".join(parents[:depth]) for depth in range(len(parents), 0, -1)]
-    return [*(folders or ["."]), _WHOLE_CORPUS]
+    return [*(folders or [_TOP_FOLDER]), _WHOLE_CORPUS]
 
 
 def _joined_if_small(files: Sequence[FileSet]) -> list[FileSet]:
@@ -273,5 +293,5 @@ def _joined_if_small(files: Sequence[FileSet]) -> list[FileSet]:
     groups = [[file] for file in files if file.counts.documents >= _MIN_DOCUMENTS]
     small = [file for file in files if file.counts.documents < _MIN_DOCUMENTS]
     groups += in_groups(small, lambda file: file.counts.documents, _AMPLE_DOCUMENTS)
-    step = -(-len(groups) // _MAX_EARLIER_SETS)
+    step = math.ceil(len(groups) / _MAX_EARLIER_SETS)
     return [FileSet.joined(group) for group in groups[::step]]

@@ -102,7 +102,7 @@ def _has_markup(texts: Ragged) -> Mask:
     """Mark the texts that have the start of a tag: `<`, and then a letter or a slash."""
     brackets = np.flatnonzero(texts.values[:-1] == ord("<"))
     following = texts.values[brackets + 1]
-    in_lower_case = following | 0x20
+    in_lower_case = following | 0x20  # In ASCII, this bit is all that tells `a` from `A`.
     starts_tag = (following == ord("/")) | ((in_lower_case >= ord("a")) & (in_lower_case <= ord("z")))
     return np.bincount(texts.owners(brackets[starts_tag]), minlength=len(texts)) > 0
 
@@ -115,7 +115,11 @@ def _has_doubled_spaces(texts: Ragged) -> Mask:
 
 
 def _mixes(ids: Ragged, sample: Ragged) -> Ints:
-    """Return for each file how many of its sampled tokens fall into each bucket."""
+    """Return for each file how many of its sampled tokens fall into each bucket.
+
+    The *mix* is a coarse histogram of a file's tokens, small enough to store for every file. A token's bucket is its id
+    modulo `MIX_BUCKETS`.
+    """
     starts = ids.offsets[sample.values]
     lengths = ids.offsets[sample.values + 1] - starts
     has_tokens = lengths > 0

@@ -7,8 +7,8 @@ figure *deviates* only if it passes three tests:
 1. It is more than five standard deviations from the median of the other files. The deviation is estimated from their
    median distance to the median, so that a few bad files do not inflate it. A file with fewer documents than the others
    strays further by chance, and a few files say little about what is usual. An allowance is added for both.
-2. It is not in the range of the others, leaving aside the most extreme tenth. A folder may hold two kinds of files, and
-   then another one of the rarer kind is no news.
+2. It is not in or near the range of the others, leaving aside the most extreme tenth. A folder may hold two kinds of
+   files, and then another one of the rarer kind is no news.
 3. The distance matters. Where files are very alike, the first two tests would flag any difference.
 """
 
@@ -33,6 +33,8 @@ _DEVIATION_PER_MEDIAN_DISTANCE = 1.4826
 # At each end of the range, this share of the files is left aside, and at least so many.
 _EXTREME_SHARE = 0.1
 _MIN_EXTREME_FILES = 2
+# A value is near the range if at most this share of its distance from the median lies outside the range.
+_NEAR_THE_RANGE = 0.25
 # A shorter document says less about the mix of tokens, and counts as a fraction of one.
 _TOKENS_OF_A_FULL_DOCUMENT = 20
 
@@ -95,7 +97,7 @@ class Figure(NamedTuple):
     name: str
     # The standard deviation to allow for a single document. For n documents it is smaller by the root of n.
     noise: float
-    # The least distance that matters is this, plus `min_fraction` of the usual value.
+    # The least distance that matters is this, plus `min_fraction` of the usual value after `scale`.
     min_distance: float
     min_fraction: float = 0
     scale: Callable[[float], float] = float
@@ -132,6 +134,17 @@ class _Norm(NamedTuple):
     files: int
     documents: float  # of a typical file
 
+    def standard_deviation(self, noise: float, documents: float) -> float:
+        """Return how far a healthy file of so many documents strays by chance. `noise` is that of one document.
+
+        The mean of n documents has the variance noise² / n. The spread already holds that for a typical file, so only
+        the larger of two allowances is added.
+        """
+        for_a_smaller_file = 1 / documents - 1 / self.documents
+        # The median is itself uncertain, like a mean over the documents of all the usual files.
+        for_few_files = 1 / (min(documents, self.documents) * self.files)
+        return math.sqrt(self.spread**2 + noise**2 * max(for_a_smaller_file, for_few_files))
+
 
 class Usual:
     """What is usual among these files, of which there must be at least one."""
@@ -159,14 +172,11 @@ class Usual:
         norm = self._norm(figure)
         scaled = figure.scale(value)
         distance = scaled - norm.center
-        documents = files.documents_behind(figure)
-        # The spread already has the chance variation of files of the typical size, if there are enough of them.
-        allowance = figure.noise**2 * max(
-            1 / documents - 1 / norm.documents, 1 / min(documents, norm.documents) / norm.files
-        )
-        if distance * figure.direction < 0 or abs(distance) <= _MIN_DEVIATIONS * math.sqrt(norm.spread**2 + allowance):
+        is_in_harmless_direction = distance * figure.direction < 0
+        by_chance = norm.standard_deviation(figure.noise, files.documents_behind(figure))
+        if is_in_harmless_direction or abs(distance) <= _MIN_DEVIATIONS * by_chance:
             return None
-        margin = abs(distance) / 4
+        margin = _NEAR_THE_RANGE * abs(distance)
         if norm.low - margin <= scaled <= norm.high + margin:
             return None
         return Deviation(figure.name, value, norm.usual)

@@ -36,6 +36,8 @@ from pipeline.selection.filters.dates import Period, read_date
 
 ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _RELATIONS = ORDERINGS | {"==": operator.eq, "in": operator.eq, "!=": operator.ne, "not in": operator.ne}
+# The verdict on a cell that `clear_verdicts` leaves to `is_met_by`.
+UNCLEAR = -1
 
 _NUMBER = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|inf(inity)?)\s*", re.ASCII | re.IGNORECASE)
 # These two words are truth values wherever they stand. The others are only if the other side is one of these two.
@@ -109,20 +111,21 @@ class Comparison:
     of_names: bool
 
     def clear_verdicts(self, cells: pa.Array) -> Ints:
-        """Return 1 for each cell that clearly meets the comparison, 0 for each that clearly does not, and else -1.
+        """Return 1 for each cell that clearly meets the comparison, 0 for each that clearly does not, or `UNCLEAR`.
 
         Scores and timestamps differ in every row, and `is_met_by` is too slow for that many. But most are so far from
         the value that neither their precision nor their time zone matters, and those are judged all at once.
         """
-        sides: Ints = np.zeros(len(cells), np.int64)
         value = self.values[0]
-        if len(self.values) > 1:
-            return sides - 1
-        if value.number is not None:
+        has_one_value = len(self.values) == 1
+        if has_one_value and value.number is not None:
             sides = _clear_sides_of_numbers(cells, float(value.number))
-        elif len(value.dates) == 1:
+        elif has_one_value and len(value.dates) == 1:
             sides = _clear_sides_of_dates(cells, value.dates[0])
-        return np.where(sides == 0, -1, _RELATIONS[self.operator](sides, 0))
+        else:
+            return np.full(len(cells), UNCLEAR)
+        # A cell is to the value as its side, -1 or 1, is to 0.
+        return np.where(sides == 0, UNCLEAR, _RELATIONS[self.operator](sides, 0))
 
     def is_met_by(self, cell: str | None) -> bool:
         if not cell or (not self._has_text and cell.strip().lower() in _MISSING_WORDS):

@@ -23,7 +23,7 @@ from pipeline.config import SelectConfig
 from pipeline.errors import ConfigError
 from pipeline.output.legacy import placeholders_in_kept_fields
 from pipeline.read.items import name_of_row
-from pipeline.selection.filters.cells import ORDERINGS, Comparison, IncomparableError, Value
+from pipeline.selection.filters.cells import ORDERINGS, UNCLEAR, Comparison, IncomparableError, Value
 from pipeline.selection.filters.filter import NO_MATCH, Filter, Reason
 from pipeline.selection.sources import MixInput, Sources
 
@@ -73,6 +73,7 @@ class WhereFilter(Filter):
         return cls(list(index_of), conditions_of_source) if index_of else None
 
     def settings(self) -> dict[str, Any]:
+        # Raise this when a cell is compared in another way, so that folders which used conditions are made anew.
         return {"where_revision": 2}
 
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
@@ -140,15 +141,15 @@ class Condition:
             [] if self.comparison.of_names else placeholders_in_kept_fields(manifest.recipe, manifest.software)
         )
         verdicts = self.comparison.clear_verdicts(cells.dictionary)
-        unclear = np.flatnonzero(verdicts < 0)
+        unclear = np.flatnonzero(verdicts == UNCLEAR)
         is_met: list[bool] = []
-        for cell in arrays.take(cells.dictionary, unclear).to_pylist():
+        for index, cell in zip(unclear.tolist(), arrays.take(cells.dictionary, unclear).to_pylist(), strict=True):
             try:
                 if placeholders and cell and any(placeholder in cell for placeholder in placeholders):
                     raise IncomparableError("an earlier release has masked", "Refresh the output with `tokenmill run`.")
                 is_met.append(self.comparison.is_met_by(cell))
             except IncomparableError as error:
-                row = int(chosen[np.argmax(distinct_of_row == unclear[len(is_met)])])
+                row = int(chosen[np.argmax(distinct_of_row == index)])
                 raise self._stop(error, cell, f"{name_of_row(rows, row)} in {source.snapshot.storage.root}") from None
         verdicts[unclear] = is_met
         return verdicts[distinct_of_row] > 0
