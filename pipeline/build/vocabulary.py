@@ -4,7 +4,7 @@ A vocabulary that was trained again on a grown corpus would give other ids, and 
 under a hash of its training settings, in `vocabularies/`, and the corpus is not among those settings. A run takes it
 from the published snapshot or from that file, and trains only if neither has it:
 
-1. Plan a sample of the corpus, without the takedowns and with personal data masked.
+1. Plan a sample of the corpus, without the takedowns and any menus, and with personal data masked.
 2. Stream the sample into one of the methods of `learning.py`, in a process of its own.
 3. Store the result, unless another process has stored one meanwhile. Then use what is stored.
 """
@@ -31,6 +31,7 @@ from pipeline.progress import Progress, advance, log, size
 from pipeline.read.batch import Batch
 from pipeline.read.listing.files import Listing
 from pipeline.read.masking import Masker
+from pipeline.read.menus import drop_lines
 from pipeline.read.training_sample import Sample, plan_sample
 from pipeline.read.units import divide
 from pipeline.storage.sealed import decode_or_none, seal
@@ -135,6 +136,8 @@ class Vocabulary:
         settings = self._method.settings | {"train.sample_mb": self._sample_mb, "train.seed": train.seed}
         if self._config.corpus.mask:
             settings["corpus.mask"] = sorted(self._config.corpus.mask)
+        if self._config.corpus.drop_lines:
+            settings["corpus.drop_lines"] = self._config.corpus.drop_lines
         if train.balance_by:
             settings["train.balance_by"] = train.balance_by
 
@@ -194,7 +197,8 @@ def _path_of(settings: dict[str, Setting]) -> str:
 
 
 def _drop_and_mask(takedowns: Takedowns, masker: Masker, batch: Batch) -> Batch:
-    return masker.without_markers(masker(takedowns.drop_from(batch)))
+    batch = drop_lines(takedowns.drop_from(batch), masker.fields.corpus)
+    return masker.without_markers(masker(batch))
 
 
 def _learn_from(sample: Sample, method: Method, corpus: CorpusConfig) -> Learned:

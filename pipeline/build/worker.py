@@ -1,7 +1,7 @@
 """Tokenize one unit of the corpus, in a worker process. It is the same for every executor.
 
 1. Hash the unit's files. The hashes become part of the unit's id.
-2. For each batch: drop the takedowns, mask personal data, encode, append the rows to a part, and update the counts.
+2. For each batch: drop the takedowns and any menus, mask personal data, encode, append the rows to a part, and count.
 3. Check that the files have not changed meanwhile, and write the receipt. A unit without one is tokenized again.
 4. Check that no purge has started meanwhile. If one has, and the unit holds its documents, delete the unit's files.
 
@@ -44,6 +44,7 @@ from pipeline.read.batch import Batch
 from pipeline.read.fields import Fields
 from pipeline.read.listing.archives import is_archive
 from pipeline.read.masking import Masker
+from pipeline.read.menus import drop_lines
 from pipeline.read.reader import in_batches, read_unit, spans_of
 from pipeline.read.records import FileBlock
 from pipeline.read.segments import Segment, in_segments
@@ -198,7 +199,8 @@ class Worker:
         return next(id for id in ids if id not in self.pending_delete)
 
     def _mask_and_encode(self, engine: Engine, batch: Batch) -> tuple[Batch, Framed]:
-        batch = self.masker(batch)
+        # Lines are dropped only here, because takedowns know a document by its whole text as the corpus has it.
+        batch = self.masker(drop_lines(batch, self.fields.corpus))
         if not self.masker.markers or self.encoder.encodes_mask_markers:
             return self.encoder.encode(batch, engine, self.recipe.dtype)
         # Masking has put special tokens, such as <EMAIL>, into the text, each written as a private character.

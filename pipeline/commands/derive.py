@@ -126,13 +126,15 @@ def _refuse_blocked(sources: Sources, config: Config) -> None:
 
 
 def _refuse_unapplied(snapshot: Snapshot, config: Config) -> None:
-    """Refuse a snapshot that was not made with the given `corpus.mask`, `corpus.exclude` or `tokenizer.path`."""
+    """Refuse a snapshot that was not made with the given masking, dropping of lines, exclusions or tokenizer."""
     manifest = snapshot.manifest
     corpus = config.corpus
     unmasked = [kind for kind in corpus.mask if f"corpus.mask_with.{kind}" not in manifest.recipe.entries]
     excluded = [file.path for file in manifest.sources if matches_within(corpus.exclude, file.path)]
     if unmasked:
         fault = f"was made without corpus.mask={some(unmasked)}"
+    elif corpus.drop_lines not in (None, manifest.recipe.entries.get("corpus.drop_lines")):
+        fault = f"was made without corpus.drop_lines={corpus.drop_lines}"
     elif excluded:
         fault = f"holds files that corpus.exclude leaves out: {some(excluded, 3)}"
     elif _is_other_tokenizer(snapshot, config):

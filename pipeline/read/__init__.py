@@ -30,8 +30,8 @@ The way of the data:
 3. `streams.py` opens and decompresses a shard, and a reader in `formats/` finds its blocks.
 4. A block parses into columns (`records.py`, `values.py`) of the fields that the settings name (`fields.py`).
 5. `batch.py` joins parsed blocks into batches, and sets rejects and empty texts apart.
-6. `blocklist.py` drops listed documents. `masking.py` replaces the personal data that `personal.py` finds, and
-   `kept.py` says how that is done in a kept field.
+6. `blocklist.py` drops listed documents, and `menus.py` the lines that are not prose. `masking.py` replaces the
+   personal data that `personal.py` finds, and `kept.py` says how that is done in a kept field.
 
 Two other users read through the same code: `items.py` reads test sets, and `training_sample.py` samples text to train
 a vocabulary on. `read_errors.py` and `field_advice.py` word what goes wrong. `identity.py` defines the names and

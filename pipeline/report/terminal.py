@@ -75,7 +75,7 @@ def _lengths_and_vocabulary(stats: Stats) -> list[str]:
 
 
 def _optional_topics(stats: Stats) -> list[str]:
-    """Return the lines that only some snapshots have: on the change, the delivery, masked data and conversations."""
+    """Return the lines that only some snapshots have: on the change, the delivery, cleaning and conversations."""
     lines = []
     if change := stats.change:
         documents = change["documents"].now - change["documents"].before
@@ -85,6 +85,9 @@ def _optional_topics(stats: Stats) -> list[str]:
         rates = f"{delivery.bytes_per_token:.2f} bytes a token, {percent(delivery.whitespace_share)} whitespace"
         amount = f"{plural(delivery.files, 'file')}, {plural(delivery.documents, 'document')}"
         lines.append(_line("Delivery", f"{amount}, {rates}"))
+    if dropped := stats.dropped_lines:
+        amount = f"{plural(dropped['lines'], 'line')} with {size(dropped['bytes'])} of text"
+        lines.append(_line("Dropped", f"{amount}; documents left empty: {dropped['emptied']:,}"))
     if stats.masked:
         lines.append(_line("Masked", ", ".join(f"{count:,} {kind}" for kind, count in stats.masked.items())))
     if chat := stats.chat:

@@ -333,6 +333,7 @@ class Stats(msgspec.Struct, kw_only=True):
     vocabulary: Vocabulary
     sources: Breakdown
     folders: Breakdown
+    dropped_lines: dict[str, int] = {}  # `lines`, `bytes` and `emptied` documents; empty without `corpus.drop_lines`
     masked: dict[str, int] = {}  # how many strings of each kind of personal data were masked
     chat: Chat | None = None  # None unless the documents are conversations
     change: dict[str, Change] | None = None  # for each field of `Headline`; None in the first snapshot

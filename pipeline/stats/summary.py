@@ -70,6 +70,7 @@ def summarize(
         vocabulary=_summarize_vocabulary(tally, spec, token_text, total.tokens),
         sources=breakdown(sources),
         folders=breakdown(by_folder(sources)),
+        dropped_lines=tally.events_under("dropped_lines."),
         masked=tally.events_under("masked."),
         chat=summarize_chat(tally, total.tokens),
         delivery=delivery,

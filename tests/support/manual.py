@@ -44,9 +44,10 @@ def lay_out_inputs(folder):
     words = texts.prose()
     plain = sorted({word.lower() for word in words if word.isalpha() and 3 < len(word) < 10})
     pages = [" ".join(random.Random(seed).sample(plain, 60)) + "." for seed in (0, *range(60))]
-    pages[5:7] = ["Buy now!", f"Write to ann@example.org about {pages[6]}"]
+    pages[5:7] = ["Buy now, and pay nothing until May!", f"Write to ann@example.org about {pages[6]}"]
+    menu = "Home\nNews\nSport\nWeather\nAbout us\nContact\n"
     crawl = [
-        wet_record(n, text, "deu" if n == 3 else "eng", "spam.example" if n == 4 else "good.example")
+        wet_record(n, f"{menu}{text}\n{menu}", "deu" if n == 3 else "eng", "spam.example" if n == 4 else "good.example")
         for n, text in enumerate(pages)
     ]
     turns = [[{"from": "human", "value": "Question? " * 5}, {"from": "gpt", "value": answer}] for answer in ANSWERS]

@@ -1,7 +1,8 @@
 """Draw the one sample on which all candidates are measured, and label each of its documents with a group.
 
 The sample is drawn as for training (`read/training_sample.py`), so every passage of the corpus has the same chance,
-wherever it stands. It is then held in memory, where the workers share it. The blocklist and masking apply as in a run.
+wherever it stands. It is then held in memory, where the workers share it. The blocklist, `corpus.drop_lines` and
+masking apply as in a run.
 """
 
 from collections import Counter
@@ -24,6 +25,7 @@ from pipeline.read.blocklist import BLOCKED, Blocklist
 from pipeline.read.fields import Fields
 from pipeline.read.listing.files import list_corpus
 from pipeline.read.masking import Masker
+from pipeline.read.menus import drop_lines
 from pipeline.read.training_sample import Sample, plan_sample
 from pipeline.read.units import divide
 from pipeline.stats.groups import MAX_GROUPS, NO_VALUE
@@ -89,11 +91,17 @@ def _plan(config: Config, fields: Fields) -> Sample:
     options = config.compare
     takedowns = Takedowns(Blocklist.read(config.corpus.blocklist))
     units = divide(list_corpus(config.corpus).require_shards().shards, config.corpus)
-    prepare = takedowns.drop_from if config.corpus.blocklist else None
+    prepare = partial(_drop_as_in_a_run, takedowns, fields)
     plan = partial(plan_sample, units, fields, megabytes=options.sample_mb, seed=options.seed, prepare=prepare)
     of_passages = plan()
     # If all of the corpus fits, its long documents are left whole, so that the counts are exactly those of a run.
     return plan(whole_documents=True) if of_passages.text_bytes == of_passages.corpus_bytes else of_passages
+
+
+def _drop_as_in_a_run(takedowns: Takedowns, fields: Fields, batch: Batch) -> Batch:
+    if fields.corpus.blocklist:
+        batch = takedowns.drop_from(batch)
+    return drop_lines(batch, fields.corpus)
 
 
 def _read_batches(plan: Sample, fields: Fields) -> list[Batch]:

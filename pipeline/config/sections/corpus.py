@@ -185,6 +185,14 @@ class CorpusConfig(Section):
         manual="purge.md#the-ledger",
         read_by=[Group.READS_CORPUS],
     )
+    drop_lines: str | None = key(
+        None,
+        "With `menus`, the lines of a text that have no end mark or fewer than five words are dropped before it is "
+        "tokenized. That takes the menus and footers out of crawled pages.",
+        manual="corpus.md#dropping-menus",
+        choices=["menus"],
+        recipe=InRecipe.UNLESS_DEFAULT,
+    )
     mask: list[str] = key(
         [],
         "The kinds of personal data to replace with harmless examples before the text is tokenized.",
@@ -321,3 +329,8 @@ class CorpusConfig(Section):
         is_pair_with_messages = given == ["messages_field", "chosen_field"]  # the messages are then the pair's prompt
         if len(given) > 1 and not is_pair_with_messages:
             raise ConfigError(f"Both corpus.{given[0]} and corpus.{given[1]} are set.", "Give one of them.")
+        if given and self.drop_lines:
+            raise ConfigError(
+                f"corpus.drop_lines is for web pages, and would cut lines out of the records of corpus.{given[0]}.",
+                "Give one of the two.",
+            )
