@@ -44,6 +44,7 @@ class ChatReader(RowReader):
     pack_strategy: ClassVar[str] = "best_fit"
     # Another template, or another date in the same one, gives other ids.
     has_unstable_ids: ClassVar[bool] = True
+    is_split_by_id: ClassVar[bool] = False
     # The column that is above 0 for the tokens that have a loss.
     _loss_column: ClassVar[str] = MASKS
 
@@ -122,6 +123,7 @@ class FirstRevisionChatReader(ChatReader):
     compared_texts = RowReader.compared_texts
     contexts = RowReader.contexts
     split_values = RowReader.split_values
+    is_split_by_id: ClassVar[bool] = True
 
     def require_words(self) -> None:
         raise RefusedError(

@@ -52,6 +52,8 @@ class RowReader:
     # Whether a row's ids can change although its record and its tokenizer did not. A validation document is then also
     # remembered by its file and row number.
     has_unstable_ids: ClassVar[bool] = False
+    # Whether the validation split goes by a record's id where there is one. If not, it always goes by `split_values`.
+    is_split_by_id: ClassVar[bool] = True
 
     # Reading
 
@@ -124,7 +126,7 @@ class RowReader:
         return np.zeros(len(rows), np.uint64)
 
     def split_values(self, rows: pa.RecordBatch) -> pa.Array:
-        """Return the bytes whose hash decides between train and validation, unless `select.split_by` names a column.
+        """Return the bytes whose hash decides between train and validation, where no id or other column does.
 
         These must never change between releases, or the same keys would hold out other documents.
         """

@@ -4,6 +4,7 @@
 them into pieces then only adds offsets, and copies no token.
 
 A corpus does not fit in memory, so tasks work on windows: runs of documents whose weight stays near `WINDOW`.
+`seeded_keys` gives documents the random numbers by which they are sampled and shuffled.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -175,12 +175,13 @@ def _commonest_whitespace(stats: Stats, seen: Seen) -> dict[str, int]:
 def _read_documents(sources: Sources, numbers: set[int]) -> dict[int, Shown]:
     """Return the name and the text of each of these documents. Only the parts that hold one are read."""
     documents = {}
-    part_start = 0
-    for source in sources.inputs:
-        for part in source.snapshot.manifest.parts:
-            batch_start = part_start
-            part_start += part.rows
-            if not any(batch_start <= number < part_start for number in numbers):
+    part_end = 0
+    for group in sources.groups:
+        source = sources.inputs[group.source]
+        for part in group.parts:
+            batch_start = part_end
+            part_end += part.rows
+            if not any(batch_start <= number < part_end for number in numbers):
                 continue
             for rows in source.snapshot.batches(parts=[part]):
                 for number in numbers.intersection(range(batch_start, batch_start + len(rows))):

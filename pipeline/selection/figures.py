@@ -39,7 +39,8 @@ class SourceFigures(msgspec.Struct, frozen=True):
     # What is taken for training. A document that a mix repeats counts each time.
     tokens: int
     documents: int
-    # `tokens` divided by `available_tokens`.
+    # The mean passes over its documents: what it and all other views of its output take of them, divided by
+    # `available_tokens`.
     epochs: float
     # This source's share of the whole mix.
     share: float
@@ -71,6 +72,8 @@ class RuleFigures(msgspec.Struct, frozen=True):
 
 
 class SelectFigures(msgspec.Struct, frozen=True, kw_only=True):
+    """The whole selection. A document that several sources have counts for each of them."""
+
     sources: list[SourceFigures] = []
     removed: Removed = Removed()
     benchmarks: list[BenchmarkFigures] = []

@@ -1,21 +1,25 @@
 """Complete the validation split, so that no text in it is trained on: neither in this result, nor in a later one.
 
-The *hash split* (`split.py`) has chosen validation documents by looking at each one alone. That is not enough, and
-three more kinds of document are held out here:
+The hash split (`split.py`) has *drawn* validation documents by looking at each one alone. That is not enough, and three
+more kinds of document are held out here:
 
-1. **Exact copies** of a chosen document. They can land in train if `select.split_by` names a column, such as the URL.
+1. **Exact copies** of a drawn document. With another id, or another URL, they are not drawn themselves.
 2. **Documents that an earlier result held out.** The folder's `HoldoutLedger` has their keys.
 3. **Survivors of dedup.** If dedup drops a validation document, the copy that it keeps goes to validation instead.
 
-For example, the hash split chooses document 7. Document 9 has the same text under another URL, and document 2 is a
-near copy. Without dedup, 7 and 9 are held out. With near dedup, 7 and 9 are dropped in favour of 2, and 2 is held out.
+For example, the hash split draws document 7. Document 9 has the same text under another id, and document 2 is a near
+copy. Without dedup, 7 and 9 are held out. With near dedup, 7 and 9 are dropped in favour of 2, and 2 is held out.
 
-Then the new ledger is written. It has the old keys, and those of all held-out documents and their dropped copies. A
-document is recognised by any of its keys, which `read/identity.py` defines: one of its tokens (`content`), and some
-of its name (`id` alone, `place` with its file, and `member` with its source in a mix too).
+Then the new ledger is written. It has the old keys, and those of the *protected* documents, which are the held-out ones
+and their dropped copies: 2, 7 and 9. A later result knows a document by any of these keys (see `read/identity.py`):
 
-An `id` or `place` key that a training document has too is *ambiguous*. It stays out of the ledger, or a corpus whose
-ids are row numbers would lose "row 17" of every file to validation.
+    content    its tokens                          finds it when it has been renamed
+    id         its id                              finds it when it has been edited, even in another file
+    place      its id in its file                  does so where other files use the same ids
+    member     that place in its source of a mix   does so where other sources have the same files too
+
+The two in the middle are its *names*. A name that a training document has too is *ambiguous*. It stays out of the
+ledger, or a corpus whose ids are row numbers would lose "row 17" of every file to validation for the sake of one copy.
 
 Each task covers a span, which is a range of documents. Validation documents are few beside the corpus, so any list of
 their keys fits in memory: the spans' lists are merged into one file, and each task of the next phase reads all of it.
@@ -30,27 +34,23 @@ import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Mask
-from pipeline.config import SelectConfig
 from pipeline.errors import RefusedError
 from pipeline.execution.work import TaskReceipt, Work
 from pipeline.read.identity import NO_KEY
 from pipeline.selection.dedup.duplicates import Duplicates
 from pipeline.selection.holdout_ledger import HOW_TO_FORGET, HoldoutLedger, sorted_keys
 from pipeline.selection.sources import DocumentRange, Sources
-from pipeline.selection.statuses import Decisions, FilterCounts, Recount, Status, decisions_of
+from pipeline.selection.split import HashSplit
+from pipeline.selection.statuses import CountsByGroup, Decisions, Recount, Status, decisions_of
 from pipeline.storage.parts import Part
 
 # For each kind of key, an array with the key of each document of a span.
 KeysByKind = dict[str, Ints]
-# The kinds of key that can be ambiguous. Together they are called a document's names.
 _NAME_KINDS = ("id", "place")
 
 
 class SpanHoldout(TaskReceipt, frozen=True, kw_only=True):
-    """What the phase "holding out" has decided for one span.
-
-    The *protected* documents are those that the ledger must know: the held-out ones, and their dropped copies.
-    """
+    """What the phase "holding out" has decided for one span."""
 
     # The final decisions, and their counts.
     recount: Recount
@@ -75,23 +75,23 @@ class HeldOut:
 
     work: Work
     sources: Sources
-    options: SelectConfig
+    split: HashSplit
     ledger: HoldoutLedger
-    # For each group of parts: the decisions of the filters and of the hash split, and the documents' keys.
-    filtered: list[FilterCounts]
+    # For each original group: the decisions of the filters and of the hash split, and the documents' keys.
+    filtered: CountsByGroup
     duplicates: Duplicates | None
 
     def hold_out(self) -> list[SpanHoldout]:
         """Decide the final status of every document."""
         spans = self.sources.spans
-        chosen_lists = [counts.validation_contents for counts in self.filtered if counts.validation_contents]
-        chosen_contents = self._merge("merging held-out keys", chosen_lists)
+        drawn_lists = [counts.drawn_contents for counts in self.filtered.values() if counts.drawn_contents]
+        drawn_contents = self._merge("merging held-out keys", drawn_lists)
         survivors = None
         if self.duplicates:
-            list_survivors = partial(self._list_survivors, self.duplicates, chosen_contents)
+            list_survivors = partial(self._list_survivors, self.duplicates, drawn_contents)
             survivor_lists = self.work.map("finding held-out copies", spans, list_survivors, Part)
             survivors = self._merge("merging held-out copies", survivor_lists)
-        hold_out_span = partial(self._hold_out_span, chosen_contents, survivors)
+        hold_out_span = partial(self._hold_out_span, drawn_contents, survivors)
         holdouts = self.work.map("holding out", spans, hold_out_span, SpanHoldout)
         self._refuse_other_split(holdouts)
         return holdouts
@@ -106,19 +106,19 @@ class HeldOut:
 
     # The tasks of `hold_out`.
 
-    def _list_survivors(self, duplicates: Duplicates, chosen_contents: Part, span: DocumentRange, prefix: str) -> Part:
-        """List the dedup survivor of each validation document of the span. It may lie in any earlier span."""
+    def _list_survivors(self, duplicates: Duplicates, drawn_contents: Part, span: DocumentRange, prefix: str) -> Part:
+        """List the dedup survivor of each validation document of the span. It may lie in any span."""
         decisions = duplicates.decisions(span)
         survivors = np.where(decisions.are_copies, decisions.matches, np.arange(span.start, span.end))
-        was_validation = self._before_dedup(span, self._keys_of(span), chosen_contents).is_validation
-        # The numbers are stored plus 1, because 0 means NO_KEY.
+        was_validation = self._before_dedup(span, self._keys_of(span), drawn_contents).is_validation
+        # The numbers are stored plus 1, because a list drops 0, which means NO_KEY.
         return self._write_list(prefix, [(survivors[was_validation] + 1).astype(np.uint64)])
 
     def _hold_out_span(
-        self, chosen_contents: Part, survivor_list: Part | None, span: DocumentRange, prefix: str
+        self, drawn_contents: Part, survivor_list: Part | None, span: DocumentRange, prefix: str
     ) -> SpanHoldout:
         keys = self._keys_of(span)
-        before = self._before_dedup(span, keys, chosen_contents)
+        before = self._before_dedup(span, keys, drawn_contents)
         decisions = self.duplicates.decisions(span) if self.duplicates else self._filtered_decisions(span)
         decisions.statuses[decisions.stay & before.is_validation] = Status.VALIDATION
 
@@ -134,19 +134,19 @@ class HeldOut:
         is_protected = before.is_validation | (decisions.statuses == Status.VALIDATION) | is_dropped_copy
         protected_keys = {kind: column[is_protected] for kind, column in keys.items()}
         return SpanHoldout(
-            recount=Recount.write(self.work, prefix, span, decisions),
+            recount=Recount.write(self.work, prefix, span, decisions, self.filtered),
             remembered=before.remembered,
             is_protected=self.work.write_numbers(prefix, is_protected=is_protected.view(np.uint8)),
             protected_keys=self.work.write_numbers(prefix, **protected_keys),
             protected_names=self._write_list(prefix, [protected_keys[kind] for kind in _NAME_KINDS]),
         )
 
-    def _before_dedup(self, span: DocumentRange, keys: KeysByKind, chosen_contents: Part) -> _BeforeDedup:
-        """Find the span's validation documents if there were no dedup: the hash split's, and kinds 1 and 2 above."""
+    def _before_dedup(self, span: DocumentRange, keys: KeysByKind, drawn_contents: Part) -> _BeforeDedup:
+        """Find the span's validation documents if there were no dedup: the drawn, their copies and the ledger's."""
         decisions = self._filtered_decisions(span)
         statuses = decisions.statuses
-        is_copy_of_chosen = arrays.is_among(keys["content"], self._read_list(chosen_contents))
-        statuses[(statuses == Status.TRAIN) & is_copy_of_chosen] = Status.VALIDATION
+        is_copy_of_drawn = arrays.is_among(keys["content"], self._read_list(drawn_contents))
+        statuses[(statuses == Status.TRAIN) & is_copy_of_drawn] = Status.VALIDATION
 
         ledger_keys = self.ledger.read(self.work.storage).all
         is_in_ledger = np.any([arrays.is_among(column, ledger_keys) for column in keys.values()], axis=0)
@@ -155,13 +155,16 @@ class HeldOut:
         return _BeforeDedup(decisions.by_document().statuses == Status.VALIDATION, len(remembered))
 
     def _refuse_other_split(self, holdouts: list[SpanHoldout]) -> None:
-        """Refuse settings that ask for earlier validation documents to be trained on. Only the user can allow that."""
-        conflict = self.ledger.conflict_with(self.options)
+        """Refuse settings that ask for a split without earlier validation documents.
+
+        The ledger would keep those held out, but the split would then not be the one that the user has asked for.
+        """
+        conflict = self.ledger.conflict_with(self.split)
         has_remembered = any(holdout.remembered for holdout in holdouts)
         # A result without a ledger file may not know all its validation documents, so any conflict counts.
         if conflict and (has_remembered or not self.ledger.file):
             raise self._refusal(conflict)
-        if has_remembered and not self.options.validation_fraction:
+        if has_remembered and not self.split.fraction:
             raise self._refusal("select.validation_fraction is 0, so there is no validation split to keep them in")
 
     # The tasks of `write_ledger`.
@@ -185,6 +188,7 @@ class HeldOut:
         ambiguous = sorted_keys([self._read_list(file) for file in ambiguous_lists])
         all_keys = sorted_keys([old.all, contents, np.setdiff1d(names, ambiguous), keys["member"]])
         content_only = sorted_keys([keys["content"][keys["id"] == NO_KEY]])
+        # This marks `LedgerKeys.content_only` in the file.
         is_only_key = arrays.is_among(all_keys, content_only).astype(np.uint8)
         return self.work.write_numbers(prefix, key=all_keys, is_only_key=is_only_key)
 
@@ -193,7 +197,7 @@ class HeldOut:
         recipes = {source.origin.recipe for source in self.sources.inputs}
         if self.ledger.recipes <= recipes:
             return
-        has_split_without_file = self.ledger.options.validation_fraction and not self.ledger.file
+        has_split_without_file = self.ledger.split.fraction and not self.ledger.file
         if has_split_without_file or not arrays.is_among(old_content_only, contents).all():
             raise self._refusal(
                 "they have no ids, so they cannot be found again now that the tokenizer or its settings have changed"

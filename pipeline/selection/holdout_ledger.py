@@ -4,9 +4,13 @@ A model that is trained on today's pack may be compared with one that was valida
 was held out once must never reach train, even after it was edited, moved to another file or tokenized anew. Each result
 therefore includes a file, `held-out-*.keys`, with the keys (hashes) by which those documents can be recognised. The
 next result reads it, and writes it again with its own keys added. `held_out.py` has those steps.
+
+A document that the hash split draws by its id needs no record, since it is drawn again. The record is for the others:
+copies, documents without ids, and those that other settings drew. It has nothing to do with an output's ledger of
+takedowns.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +21,14 @@ from pipeline.arrays import Ints
 from pipeline.config import SelectConfig
 from pipeline.output.derived import DerivedManifest
 from pipeline.read.identity import NO_KEY, id_in_file_keys, position_keys
+from pipeline.selection.split import AUTO, TOKEN_IDS, HashSplit
 from pipeline.storage.parts import Part, read_part
 from pipeline.storage.storage import Storage
 
 HOW_TO_FORGET = "To train on them all the same, add select.forget_held_out=true, or use another folder."
 _FILE_PREFIX = "held-out-"
-_SPLIT_SETTINGS = ("validation_fraction", "split_seed", "split_by")
+# With these values of `select.split_by`, each document is drawn by itself. No groups need to be kept together.
+_BY_DOCUMENT = {AUTO, TOKEN_IDS, "id"}
 _NO_KEYS = np.zeros(0, np.uint64)
 
 
@@ -38,8 +44,7 @@ class LedgerKeys(NamedTuple):
 class HoldoutLedger:
     """What a folder's current result says about its validation split."""
 
-    # The split's settings. All other keys are at their defaults.
-    options: SelectConfig
+    split: HashSplit = field(default_factory=HashSplit)
     # The ids of the recipes that the sources were tokenized with.
     recipes: frozenset[str] = frozenset()
     file: Part | None = None
@@ -47,16 +52,14 @@ class HoldoutLedger:
     validation_index: tuple[Part, ...] = ()
 
     @classmethod
-    def empty(cls) -> "HoldoutLedger":
-        return cls(SelectConfig())
-
-    @classmethod
     def of(cls, result: DerivedManifest[Any] | None, options: SelectConfig) -> "HoldoutLedger":
         """Return the ledger of a folder's result. It is empty if there is none, or if the user wants to forget it."""
         if result is None or options.forget_held_out:
-            return cls.empty()
+            return cls()
         settings = result.settings | result.settings.get("select", {})  # The first release had them at the top.
-        split = SelectConfig(**{key: settings[key] for key in _SPLIT_SETTINGS if key in settings})
+        split = HashSplit(
+            settings.get("validation_fraction", 0.0), settings.get("split_seed", 0), settings.get("split_by", TOKEN_IDS)
+        )
         recipes = frozenset(origin.recipe for origin in result.sources if origin.recipe)
         for name in result.files:
             if name.startswith(_FILE_PREFIX):
@@ -66,7 +69,12 @@ class HoldoutLedger:
 
     @property
     def holds_anything_out(self) -> bool:
-        return bool(self.options.validation_fraction or self.file)
+        return bool(self.split.fraction or self.file)
+
+    @property
+    def unrecorded_split(self) -> HashSplit | None:
+        """The split of a result from before there were ledgers. It is drawn once more, to get into the first ledger."""
+        return self.split if self.split.fraction and not self.file and self.split.by == TOKEN_IDS else None
 
     def read(self, storage: Storage) -> LedgerKeys:
         remedy = f"Restore it: it says what the folder has held out. {HOW_TO_FORGET}"
@@ -80,18 +88,21 @@ class HoldoutLedger:
                 found += [id_in_file_keys(rows), position_keys(rows)]
         return LedgerKeys(sorted_keys(found), content_only=_NO_KEYS)
 
-    def conflict_with(self, new: SelectConfig) -> str | None:
-        """Name the old setting, if the new ones would not choose all documents that it chose.
+    def conflict_with(self, new: HashSplit) -> str | None:
+        """Name the old setting, if the new ones ask for a split without some of the documents that it drew.
 
-        A larger fraction with the same seed and column chooses a superset, and so is no conflict.
+        A larger fraction draws a superset, and so is no conflict. Nor is going from tokens to ids or back, which asks
+        for no other kind of split: the ledger's documents then stay held out beside the new ones.
         """
-        old = self.options
-        if not old.validation_fraction:
+        old = self.split
+        if not old.fraction:
             return None
-        if new.validation_fraction < old.validation_fraction:
-            return f"select.validation_fraction was {old.validation_fraction:g}"
-        if (new.split_seed, new.split_by) != (old.split_seed, old.split_by):
-            return f"select.split_seed was {old.split_seed}, and select.split_by was {old.split_by}"
+        if new.fraction < old.fraction:
+            return f"select.validation_fraction was {old.fraction:g}"
+        if new.seed != old.seed:
+            return f"select.split_seed was {old.seed}"
+        if new.by != old.by and not {new.by, old.by} <= _BY_DOCUMENT:
+            return f"select.split_by was {old.by}"
         return None
 
 

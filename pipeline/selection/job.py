@@ -35,11 +35,10 @@ from pipeline.selection import documents, signatures
 from pipeline.selection.figures import SelectFigures
 from pipeline.selection.holdout_ledger import HoldoutLedger, ledger_file_name
 from pipeline.selection.losses import refuse_empty, refuse_shrinking
-from pipeline.selection.overlap import Overlap
 from pipeline.selection.select import Selection
 from pipeline.selection.sources import Sources, open_sources
 from pipeline.selection.spec import SelectionSpec
-from pipeline.selection.split import warn_of_split
+from pipeline.selection.stage_snapshots import on_earlier_snapshots
 from pipeline.selection.too_long import RowLimit
 from pipeline.storage.parts import Part
 from pipeline.storage.sealed import to_json
@@ -48,10 +47,11 @@ from pipeline.version import FORMAT_VERSION, __version__
 
 F = TypeVar("F", bound=SelectFigures)
 # Raise this when the files or receipts of a phase change, so that a job does not resume from those of older code.
-_WORK_REVISION = 3
+_WORK_REVISION = 4
 
 
-Status = Literal["published", "unchanged", "share_done", "submitted"]
+# How a job has ended. With the last two, another process will commit.
+JobStatus = Literal["published", "unchanged", "share_done", "submitted"]
 
 
 class DerivedResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,10 +65,12 @@ class DerivedResult(msgspec.Struct, frozen=True, kw_only=True):
     number: int | None = None
     # The folder from which a trainer opens the result. For a pack, that is its snapshot, which later packs leave alone.
     path: str | None = None
+    # Whether the folder had this result already.
     up_to_date: bool
     # The same counts as in the folder's tokenmill.json.
     figures: dict[str, Any]
-    status: Status
+    status: JobStatus
+    # How many tasks were run.
     made: int = 0
     submission: Submission | None = None
 
@@ -114,7 +116,8 @@ class DerivedJob(ABC, Generic[F]):
 
     def _open_sources(self) -> None:
         request = self._request
-        sources = open_sources(request.mix, request.output, request.snapshot)
+        mix = on_earlier_snapshots(request.mix, self.before, self.storage.root) if self.trains else request.mix
+        sources = open_sources(mix, request.output, request.snapshot)
         if self.trains:
             sources.check_mix(request.mix)
         if request.pack and request.strategy(sources) == "best_fit" and sources.unsplittable:
@@ -142,7 +145,6 @@ class DerivedJob(ABC, Generic[F]):
         """Log a warning for anything in the figures that the user may not expect."""
         for each_filter in self.spec.filters:
             each_filter.warn(figures)
-        warn_of_split(figures, self.spec.options)
 
     def start(self) -> Self:
         """Prepare to run. This is called under the lock, and the folder may have changed since the constructor."""
@@ -192,16 +194,14 @@ class DerivedJob(ABC, Generic[F]):
         if self.trains:
             self._refuse_unfit_for_training(selection)
         figures, files = self.write(selection)
-        if selection.held_out:
-            files[ledger_file_name(selection.held_out)] = selection.held_out
+        if selection.new_ledger:
+            files[ledger_file_name(selection.new_ledger)] = selection.new_ledger
         parts = [file for file in files.values() if isinstance(file, Part)]
         replace(self.work, folder=self._check_folder).check(parts)
         self._result = figures, files
+        self.spec.split.warn_of_size(selection.drawn, selection.drawn + selection.undrawn)
 
     def _refuse_unfit_for_training(self, selection: Selection) -> None:
-        # Dedup leaves no overlap, and a token budget may repeat documents anyway.
-        if self.spec.options.dedup_mode == "off" and self.spec.mix.tokens is None:
-            Overlap(self.work, selection.sources, selection.counts).refuse()
         refuse_empty(selection)
         if self.before is None:
             return
@@ -279,7 +279,7 @@ class DerivedJob(ABC, Generic[F]):
             self._outcome(deferred.status, {}, deferred.made), submission=deferred.submission
         )
 
-    def _outcome(self, status: Status, figures: object, made: int) -> DerivedResult:
+    def _outcome(self, status: JobStatus, figures: object, made: int) -> DerivedResult:
         return DerivedResult(
             dir=self.storage.root,
             snapshot=self._origins[0].snapshot,

@@ -1,61 +1,72 @@
-"""Decide which documents each stage of a mix takes from each source, given the quotas of `quotas.py`.
+"""Decide which documents each stage of a mix takes from each source.
 
-Every document has a random but fixed *sampling key*. A source is gone through in the order of those keys, again and
-again. So whatever has been taken of it so far is a `Position`: some complete passes, and then all documents whose keys
-lie below a cut. A stage takes what lies between two positions, and so continues where the stage before it stopped.
+1. `quotas.py` turns the weights and budgets into the tokens that each stage wants of each source.
+2. `strata.py` serves those quotas from queues of documents, stage by stage. A queue goes on where it stopped, so a
+   stage gets the documents that earlier ones have not used.
+3. `cuts.py` finds the documents at which each such claim starts and ends.
 
-For example, a source has four documents of 100 tokens, with the keys 12, 40, 71 and 95. A quota of 650 tokens is one
-pass, and 250 tokens more. Two documents fit into those, so the position is "1 pass, cut at 71". The documents with the
-keys 12 and 40 are taken twice, and the others once.
-
-Finding a cut is like finding a median, among more documents than can be sorted in memory. It takes two phases:
-
-1. Add up the tokens in each of 65,536 *bins*, by the keys' first 16 bits. That shows which bin the cut is in.
-2. List the documents of that bin alone, sort them by key, and find the cut among them.
+The result is a `Mixture`. It is a few numbers for each claim, from which any task can tell how often a stage has a
+document. A document's place in its queue comes from a hash of its file and row. A purge or a new file changes no other
+document's hash, and all rows of one conversation have the same, so they are taken together.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 import xxhash
 
-from pipeline import arrays
-from pipeline.arrays import Ints, in_groups
+from pipeline.arrays import Ints
 from pipeline.config import MixConfig
 from pipeline.execution.work import Work
+from pipeline.selection.cuts import CutFinder, Point, Position, SampledDocuments
 from pipeline.selection.documents import seeded_keys
-from pipeline.selection.quotas import quotas
-from pipeline.selection.sources import MixInput, PartGroup, Sources
-from pipeline.selection.statuses import FilterCounts, Status
-from pipeline.storage.parts import Part
+from pipeline.selection.quotas import quotas, refuse_too_many_passes
+from pipeline.selection.sources import Sources
+from pipeline.selection.statuses import FIGURES, CountsByGroup
+from pipeline.selection.strata import Claim, Queue, Stratum, queues_for, serve
 
-# What is counted of the documents that are taken. `trained` is the number of their tokens that have a loss.
-FIGURES = ("documents", "tokens", "trained")
-_BIN_BITS = 16
-_BINS = 1 << _BIN_BITS
-# Each task writes a whole histogram, so tasks are large and few.
-_LEAST_TASK_DOCUMENTS = 1 << 22
-_MOST_TASKS = 256
+
+class Portion(NamedTuple):
+    """What one stage takes of one stratum, for one source: all that lies between two positions."""
+
+    stage: int
+    source: int
+    stratum: Stratum
+    start: Position
+    end: Position
+
+    def count(self, figure: str) -> int:
+        return int(getattr(self.end, figure) - getattr(self.start, figure))
 
 
 @dataclass(frozen=True)
-class Position:
-    """A point in a source: after so many complete `passes`, and after the documents whose keys are below `cut`.
+class Mixture:
+    """What each stage takes."""
 
-    The other fields are the `FIGURES` of all that lies before that point.
-    """
+    portions: list[Portion]
+    # The seed of each stratum's sampling keys.
+    seeds: dict[Stratum, int]
+    # For each stage, the tokens that it wants of each source. Whole documents make a portion a little less or more.
+    quotas: list[list[int]]
 
-    passes: int = 0
-    cut: int = 0
-    documents: int = 0
-    tokens: int = 0
-    trained: int = 0
+    @classmethod
+    def of_one_pass(cls, sources: Sources, pooled: CountsByGroup) -> Self:
+        """Return the mixture of a selection that has no mix: one stage takes each document of its only source once."""
+        portions = []
+        for stratum, figures in _totals(sources, pooled).items():
+            after_one_pass = Position(passes=1, **dict(zip(FIGURES, figures.tolist(), strict=True)))
+            portions.append(Portion(0, 0, stratum, Position(), after_one_pass))
+        return cls(portions, seeds={(0,): 0}, quotas=[[sum(portion.count("tokens") for portion in portions)]])
 
-    def copies(self, keys: Ints) -> Ints:
-        """Return how often the documents with these sampling keys have been taken up to here."""
-        return self.passes + (keys < self.cut)
+    def copies(self, source: int, stratum: Stratum, position_keys: Ints) -> Iterator[tuple[int, Ints]]:
+        """Yield each stage in which a source takes of a stratum, and how often that has each of these documents."""
+        portions = [portion for portion in self.portions if (portion.source, portion.stratum) == (source, stratum)]
+        if portions:
+            keys = seeded_keys(self.seeds[stratum], position_keys)
+            for portion in portions:
+                yield portion.stage, portion.end.copies(keys) - portion.start.copies(keys)
 
 
 def measure_of(mix: MixConfig) -> str:
@@ -63,145 +74,66 @@ def measure_of(mix: MixConfig) -> str:
     return "trained" if mix.by == "trained_tokens" else "tokens"
 
 
-def sampling_keys(source: MixInput, seed: int, position_keys: Ints) -> Ints:
-    """Return the documents' sampling keys, given the hashes of their files and rows.
+def find_mixture(work: Work, sources: Sources, pooled: CountsByGroup, mix: MixConfig) -> Mixture:
+    """Run the steps of the module's description."""
+    totals = _totals(sources, pooled)
+    measure = FIGURES.index(measure_of(mix))
+    sizes = {stratum: int(figures[measure]) for stratum, figures in totals.items()}
+    stage_quotas = quotas(sources.inputs, sizes, mix)
+    seeds = _seeds(sources, list(totals), stage_quotas, mix.seed)
+    finder = CutFinder(SampledDocuments(work, sources, pooled, seeds), totals, measure)
 
-    A purge or a new file changes no other document's file and row, so it hardly changes the sample. All rows of one
-    conversation get the same key, and so are taken together.
-    """
-    return seeded_keys(xxhash.xxh3_64_intdigest(source.name.encode(), seed), position_keys)
+    claims: list[tuple[int, Claim]] = []
+    queues: list[Queue] = []
+    used_sources: set[int] = set()
+    for stage, quota_of_source in enumerate(stage_quotas):
+        used_sources.update(source for source, quota in enumerate(quota_of_source) if quota)
+        earlier_queue_of = {stratum: queue for queue in queues for stratum in queue.strata}
+        queues = queues_for(used_sources, sizes)
+        for queue in queues:
+            earlier = earlier_queue_of.get(queue.strata[0])
+            if earlier and earlier.strata == queue.strata:
+                queue.taken = earlier.taken
+            elif earlier:
+                # A new view has divided the queue. Only the documents can say how much each half has given so far.
+                reached = Point(earlier.strata, earlier.taken)
+                finder.search([reached, *_points_of(claims)])
+                positions = [finder.position(reached, stratum) for stratum in queue.strata]
+                queue.taken = sum(getattr(position, measure_of(mix)) for position in positions)
+        claims += [(stage, claim) for claim in serve(queues, quota_of_source)]
+    refuse_too_many_passes(queues, sources.inputs, mix)
 
-
-@dataclass(frozen=True)
-class _Groups:
-    """A task: some groups of parts, all from one source."""
-
-    groups: list[PartGroup]
-
-    @property
-    def name(self) -> str:
-        return self.groups[0].name
-
-    @property
-    def cost(self) -> int:
-        return sum(group.rows for group in self.groups)
-
-    @property
-    def source(self) -> int:
-        return self.groups[0].source
-
-
-@dataclass(frozen=True)
-class PositionFinder:
-    """Finds the position at which each stage ends. Arrays of figures have a row for each of the `FIGURES`."""
-
-    work: Work
-    sources: Sources
-    counts: list[FilterCounts]
-    mix: MixConfig
-
-    def find(self, totals: list[list[int]]) -> list[list[Position]]:
-        """Return, for each source, where each stage ends. `totals` has the figures of one pass over each source."""
-        available = [total[self._measure] for total in totals]
-        source_quotas = quotas(self.sources.inputs, available, self.mix)
-
-        # What is left of a quota after its complete passes is its remainder. Only a remainder needs a cut.
-        remainders: dict[int, set[int]] = {}
-        for source, stage_quotas in enumerate(source_quotas):
-            if needed := {quota % (available[source] or 1) for quota in stage_quotas} - {0}:
-                remainders[source] = needed
-        cuts = self._find_cuts(remainders)
-
-        ends: list[list[Position]] = [[] for _ in totals]
-        for source, stage_quotas in enumerate(source_quotas):
-            for quota in stage_quotas:
-                passes, remainder = divmod(quota, available[source] or 1)
-                last_pass = cuts[source, remainder] if remainder else Position()
-                figures = passes * np.array(totals[source]) + [getattr(last_pass, name) for name in FIGURES]
-                ends[source].append(Position(passes, last_pass.cut, *figures.tolist()))
-        return ends
-
-    @property
-    def _measure(self) -> int:
-        """The row of the figure that quotas count."""
-        return FIGURES.index(measure_of(self.mix))
-
-    def _find_cuts(self, remainders: dict[int, set[int]]) -> dict[tuple[int, int], Position]:
-        """Return, for each source and remainder, the last position in a first pass that does not exceed it."""
-        tasks = [task for source in remainders for task in self._tasks_of(source)]
-
-        histograms = self.work.map("mixing", tasks, self._write_histogram, Part)
-        before_bin = {source: np.zeros((len(FIGURES), _BINS + 1), np.int64) for source in remainders}
-        for task, file in zip(tasks, histograms, strict=True):
-            before_bin[task.source][:, 1:] += np.cumsum(_stack(self.work.read_numbers(file)), axis=1)
-        bins: dict[int, dict[int, int]] = {}
-        for source, needed in remainders.items():
-            bins[source] = {remainder: self._last_within(before_bin[source], remainder) for remainder in needed}
-
-        listings = self.work.map("mixing exactly", tasks, partial(self._list_documents, bins), Part)
-        cuts = {}
-        for source in remainders:
-            files = [file for task, file in zip(tasks, listings, strict=True) if task.source == source]
-            listed = [self.work.read_numbers(file) for file in files]
-            keys = np.concatenate([columns["key"] for columns in listed])
-            figures = np.concatenate([_stack(columns) for columns in listed], axis=1)
-            for remainder, bin in bins[source].items():
-                is_in_bin = _bin_of(keys) == bin
-                before = before_bin[source][:, bin]
-                cuts[source, remainder] = self._cut_in_bin(keys[is_in_bin], figures[:, is_in_bin], before, remainder)
-        return cuts
-
-    def _cut_in_bin(self, keys: Ints, figures: Ints, before_bin: Ints, remainder: int) -> Position:
-        order = np.argsort(keys)
-        keys = keys[order]
-        before_document = before_bin[:, None] + np.stack([arrays.offsets_of(row[order]) for row in figures])
-        first_left_out = self._last_within(before_document, remainder)
-        # The rows of a conversation share a key. If one does not fit, all are left out.
-        first_left_out = int(np.searchsorted(keys, keys[first_left_out]))
-        return Position(0, int(keys[first_left_out]), *before_document[:, first_left_out].tolist())
-
-    def _last_within(self, running_totals: Ints, limit: int) -> int:
-        """Return the last column of these running totals of figures that does not exceed the limit."""
-        return int(np.searchsorted(running_totals[self._measure], limit, side="right")) - 1
-
-    def _tasks_of(self, source: int) -> Iterator[_Groups]:
-        groups = [group for group in self.sources.groups if group.source == source]
-        size = max(_LEAST_TASK_DOCUMENTS, sum(group.rows for group in groups) // _MOST_TASKS)
-        return map(_Groups, in_groups(groups, lambda group: group.rows, size))
-
-    def _write_histogram(self, task: _Groups, prefix: str) -> Part:
-        histogram = np.zeros((len(FIGURES), _BINS), np.int64)
-        for keys, figures in self._training_documents(task):
-            bins = _bin_of(keys)
-            for sums, values in zip(histogram, figures, strict=True):
-                np.add.at(sums, bins, values)
-        return self.work.write_numbers(prefix, **dict(zip(FIGURES, histogram, strict=True)))
-
-    def _list_documents(self, bins: dict[int, dict[int, int]], task: _Groups, prefix: str) -> Part:
-        """Write the key and the figures of each document in the bins that hold a cut."""
-        wanted_bins = list(bins[task.source].values())
-        listed_keys = []
-        listed_figures = []
-        for keys, figures in self._training_documents(task):
-            is_wanted = np.isin(_bin_of(keys), wanted_bins)
-            listed_keys.append(keys[is_wanted])
-            listed_figures.append(figures[:, is_wanted])
-        columns = dict(zip(FIGURES, np.concatenate(listed_figures, axis=1), strict=True))
-        return self.work.write_numbers(prefix, key=np.concatenate(listed_keys), **columns)
-
-    def _training_documents(self, task: _Groups) -> Iterator[tuple[Ints, Ints]]:
-        """Yield, a group at a time, the sampling keys and the figures of the documents that may be trained on."""
-        source = self.sources.inputs[task.source]
-        for group in task.groups:
-            decisions = self.counts[group.number].read(self.work)
-            indices = np.flatnonzero(decisions.statuses == Status.TRAIN)
-            keys = sampling_keys(source, self.mix.seed, decisions.position_keys[indices])
-            yield keys, np.stack([np.ones_like(indices), decisions.lengths[indices], decisions.trained[indices]])
+    finder.search(_points_of(claims))
+    portions = []
+    for stage, claim in claims:
+        for stratum in claim.strata:
+            start = finder.position(Point(claim.strata, claim.start), stratum)
+            end = finder.position(Point(claim.strata, claim.end), stratum)
+            portions.append(Portion(stage, claim.source, stratum, start, end))
+    return Mixture(portions, seeds, stage_quotas)
 
 
-def _bin_of(keys: Ints) -> Ints:
-    return (keys >> np.uint64(64 - _BIN_BITS)).astype(np.int64)
+def _totals(sources: Sources, pooled: CountsByGroup) -> dict[Stratum, Ints]:
+    """Return the `FIGURES` of one pass over each stratum."""
+    totals: dict[Stratum, Ints] = {}
+    for group in sources.original_groups:
+        for stratum, figures in pooled[group.number].by_stratum(group).items():
+            if any(figures):
+                totals[stratum] = totals.get(stratum, 0) + np.array(figures, np.int64)
+    return totals
 
 
-def _stack(columns: dict[str, Ints]) -> Ints:
-    return np.stack([columns[name] for name in FIGURES])
+def _seeds(sources: Sources, strata: list[Stratum], stage_quotas: list[list[int]], seed: int) -> dict[Stratum, int]:
+    """Seed each stratum by the name of the first source that takes of it, so that a later stage changes no order."""
+    in_order_of_use = [source for own in stage_quotas for source, quota in enumerate(own) if quota]
+    seeds = {}
+    for stratum in strata:
+        first = next((source for source in in_order_of_use if source in stratum), stratum[0])
+        seeds[stratum] = xxhash.xxh3_64_intdigest(sources.inputs[first].name.encode(), seed)
+    return seeds
+
+
+def _points_of(claims: list[tuple[int, Claim]]) -> Iterator[Point]:
+    for _, claim in claims:
+        yield Point(claim.strata, claim.start)
+        yield Point(claim.strata, claim.end)

@@ -4,71 +4,119 @@ For example, `web` has 900 tokens and the weight 3, `code` has 100 tokens and th
 Then `web` gives 600 tokens, and `code` gives 200, which is two passes over it. Without a budget, the mix would be as
 large as it can be without repeating anything: 300 and 100.
 
-All of this is computed in fractions, so that a weight of 0.1 is exactly a tenth, and no quota is off by one.
+`mix.max_epochs` limits the passes over a document, whichever sources they come from. So quotas are tried on the queues
+of `strata.py`, and the largest mix that fits is found by bisection.
+
+Shares are computed in fractions, so that a weight of 0.1 is exactly a tenth, and no quota is off by one.
 """
 
+from bisect import bisect_right
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from operator import attrgetter
 
-from pipeline.config import MixConfig
+from pipeline.config import MixConfig, MixStage
 from pipeline.config.checks import token_count
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.selection.sources import MixInput
+from pipeline.selection.strata import Queue, Stratum, queues_for, serve
 
 
-def quotas(sources: list[MixInput], available: list[int], mix: MixConfig) -> list[list[int]]:
-    """Return, for each source, how many tokens it has given in all by the end of each stage.
-
-    `available` has the tokens in one pass over each source.
-    """
+def quotas(sources: list[MixInput], sizes: dict[Stratum, int], mix: MixConfig) -> list[list[int]]:
+    """Return, for each stage, how many tokens it takes of each source. `sizes` has the tokens of each stratum."""
     if mix.stages:
-        return [_quotas_by_stage(source.name, tokens, mix) for source, tokens in zip(sources, available, strict=True)]
-    return [[quota] for quota in _quotas_without_stages(sources, available, mix)]
+        return [_quotas_of_stage(stage, sources) for stage in mix.stages.values()]
+    return [_quotas_without_stages(sources, sizes, mix)]
 
 
-def _quotas_by_stage(name: str, available: int, mix: MixConfig) -> list[int]:
-    running_totals = []
-    total = 0
-    for stage in mix.stages.values():
-        share = _exact(stage.weights.get(name, 0)) / sum(map(_exact, stage.weights.values()))
-        total += int(share * (token_count(stage.tokens) or 0))
-        running_totals.append(total)
-    if total > available * _exact(mix.max_epochs):
+def refuse_too_many_passes(queues: list[Queue], sources: list[MixInput], mix: MixConfig) -> None:
+    """Refuse a mix that has taken more than `mix.max_epochs` passes of one of its queues."""
+    busiest = max(queues, key=attrgetter("passes"), default=None)
+    if busiest is None or busiest.passes <= _exact(mix.max_epochs):
+        return
+    amounts = "stages" if mix.stages else "epochs"
+    names = " or ".join(sources[source].name for source in busiest.sources)
+    lower = f"their tokens or the weights of {names}" if mix.stages else f"the epochs of {names}"
+    raise RefusedError(
+        f"The {amounts} need {_passes_over(busiest, sources)} ({busiest.size:,} tokens), "
+        f"and mix.max_epochs is {mix.max_epochs:g}.",
+        f"Lower {lower}, or raise mix.max_epochs.",
+    )
+
+
+def _quotas_of_stage(stage: MixStage, sources: list[MixInput]) -> list[int]:
+    tokens_per_weight = (token_count(stage.tokens) or 0) / sum(map(_exact, stage.weights.values()), Fraction())
+    return [int(tokens_per_weight * _exact(stage.weights.get(source.name, 0))) for source in sources]
+
+
+@dataclass(frozen=True)
+class _Proportions:
+    """A mix without stages, whose size is still open. `weighted` is what the sources with weights give together."""
+
+    sizes: dict[Stratum, int]
+    # For each source: the tokens that its epochs come to, and its share of the weighted tokens. One of the two is 0.
+    fixed: list[int]
+    shares: list[Fraction]
+
+    def quotas(self, weighted: Fraction | int) -> list[int]:
+        return [fixed + int(weighted * share) for fixed, share in zip(self.fixed, self.shares, strict=True)]
+
+    def queues_after(self, weighted: Fraction | int) -> list[Queue]:
+        quota_of_source = self.quotas(weighted)
+        queues = queues_for({source for source, quota in enumerate(quota_of_source) if quota}, self.sizes)
+        serve(queues, quota_of_source)
+        return queues
+
+    def largest(self, ceiling: Fraction, most_passes: Fraction) -> Fraction:
+        """Return the most weighted tokens, up to the ceiling, with which no document gets more than so many passes."""
+
+        def passes(weighted: Fraction | int) -> Fraction:
+            return max((queue.passes for queue in self.queues_after(weighted)), default=Fraction())
+
+        if passes(ceiling) <= most_passes:
+            return ceiling
+        return Fraction(bisect_right(range(int(ceiling) + 1), most_passes, key=passes) - 1)
+
+
+def _quotas_without_stages(sources: list[MixInput], sizes: dict[Stratum, int], mix: MixConfig) -> list[int]:
+    """The sources without a weight give their epochs. The others share the rest of the budget by their weights."""
+    available = [sum(size for stratum, size in sizes.items() if index in stratum) for index in range(len(sources))]
+    fixed = [int(_epochs_of(source) * tokens) for source, tokens in zip(sources, available, strict=True)]
+    weights = [_exact(source.options.weight or 0) for source in sources]
+    _check_budget(mix, sum(fixed), has_weights=any(weights))
+    if not any(weights):
+        return fixed
+    proportions = _Proportions(sizes, fixed, [weight / sum(weights) for weight in weights])
+    refuse_too_many_passes(proportions.queues_after(0), sources, mix)
+
+    # With this many tokens, the scarcest source gives exactly one pass.
+    at_one_pass = min(tokens / share for tokens, share in zip(available, proportions.shares, strict=True) if share)
+    max_epochs = _exact(mix.max_epochs)
+    budget = token_count(mix.tokens)
+    if budget is None:
+        without_repeats = replace(proportions, fixed=[0] * len(sources)).largest(at_one_pass, Fraction(1))
+        return proportions.quotas(proportions.largest(min(without_repeats, at_one_pass * max_epochs), max_epochs))
+
+    wanted = Fraction(budget - sum(fixed))
+    most = proportions.largest(min(wanted, at_one_pass * max_epochs), max_epochs)
+    if most < wanted:
+        busiest = max(proportions.queues_after(wanted), key=attrgetter("passes"))
+        names = " or ".join(sources[source].name for source in busiest.sources if weights[source])
+        largest_budget = sum(fixed) + int(most)
         raise RefusedError(
-            f"The stages need {total / available:.2f} passes over {name}, which has {available:,} tokens, "
-            f"and mix.max_epochs is {mix.max_epochs:g}.",
-            f"Lower their tokens or the weights of {name}, or raise mix.max_epochs.",
+            f"mix.tokens={mix.tokens} needs {_passes_over(busiest, sources)}, and mix.max_epochs is "
+            f"{mix.max_epochs:g}. The largest budget that fits is {largest_budget:,} tokens.",
+            f"Set mix.tokens={largest_budget}, lower the weight of {names}, or raise mix.max_epochs.",
         )
-    return running_totals
+    return proportions.quotas(wanted)
 
 
-def _quotas_without_stages(sources: list[MixInput], available: list[int], mix: MixConfig) -> list[int]:
-    """Serve the sources that have no weight first. The others share the rest of the budget by their weights."""
-    taken = [0] * len(sources)
-    weights: dict[int, Fraction] = {}
-    for index, source in enumerate(sources):
-        if source.options.weight is None:
-            taken[index] = int(_epochs_of(source, mix) * available[index])
-        else:
-            weights[index] = _exact(source.options.weight)
-    fixed = sum(taken)
-    total_weight = sum(weights.values())
-    _check_budget(mix, fixed, has_weights=total_weight > 0)
-    if total_weight:
-        shares = {index: weight / total_weight for index, weight in weights.items() if weight}
-        weighted_tokens = _weighted_tokens(sources, available, shares, fixed, mix)
-        for index, share in shares.items():
-            taken[index] = int(weighted_tokens * share)
-    return taken
-
-
-def _epochs_of(source: MixInput, mix: MixConfig) -> Fraction:
-    epochs = _exact(1 if source.options.epochs is None else source.options.epochs)
-    if epochs > _exact(mix.max_epochs):
-        raise RefusedError(
-            f"{source.name} is to have {float(epochs):g} passes, and mix.max_epochs is {mix.max_epochs:g}.",
-            "Lower its epochs, or raise mix.max_epochs.",
-        )
-    return epochs
+def _epochs_of(source: MixInput) -> Fraction:
+    """A source with neither a weight nor epochs is taken once."""
+    options = source.options
+    if options.weight is not None:
+        return Fraction()
+    return _exact(1 if options.epochs is None else options.epochs)
 
 
 def _check_budget(mix: MixConfig, fixed: int, *, has_weights: bool) -> None:
@@ -82,26 +130,11 @@ def _check_budget(mix: MixConfig, fixed: int, *, has_weights: bool) -> None:
         )
 
 
-def _weighted_tokens(
-    sources: list[MixInput], available: list[int], shares: dict[int, Fraction], fixed: int, mix: MixConfig
-) -> Fraction:
-    """Return how many tokens the sources with weights give together. The scarcest of them limits that."""
-    # At this many tokens, the scarcest source has been through exactly one pass.
-    at_one_pass, scarcest = min((available[index] / share, index) for index, share in shares.items())
-    most = at_one_pass * _exact(mix.max_epochs)
-    budget = token_count(mix.tokens)
-    if budget is None:
-        return min(at_one_pass, most)
-    wanted = Fraction(budget - fixed)
-    if wanted > most:
-        name = sources[scarcest].name
-        largest_budget = fixed + int(most)
-        raise RefusedError(
-            f"mix.tokens={mix.tokens} needs {float(wanted / at_one_pass):.2f} passes over {name}, and mix.max_epochs "
-            f"is {mix.max_epochs:g}. The largest budget that fits is {largest_budget:,} tokens.",
-            f"Set mix.tokens={largest_budget}, lower the weight of {name}, or raise mix.max_epochs.",
-        )
-    return wanted
+def _passes_over(queue: Queue, sources: list[MixInput]) -> str:
+    """Return, for a message, "1.30 passes over web" or "1.30 passes over the documents that web and best share"."""
+    names = " and ".join(sources[source].name for source in queue.sources)
+    documents = f"the documents that {names} share" if len(queue.sources) > 1 else names
+    return f"{float(queue.passes):.2f} passes over {documents}"
 
 
 def _exact(number: float) -> Fraction:

@@ -1,6 +1,6 @@
 """The job of `tokenmill select`: write removed.parquet, which lists every document that is left out, and a report.
 
-The list names each removed copy's *original*, the document that stayed in its place. A selection knows the original
+The list names each removed copy's *original*: its match, which stayed in its place. A selection knows the original
 only by its number, and it may lie anywhere in a corpus that does not fit in memory. So the names are fetched through
 exchanges (buckets on disk), with one bucket for each span of documents:
 
@@ -50,7 +50,7 @@ _LIST_SCHEMA = pa.schema(_DOCUMENT_COLUMNS | {"reason": pa.string(), "match": pa
 
 
 class SelectJob(DerivedJob[SelectFigures]):
-    """Makes a selection for a person to inspect. Without `explains`, it only counts and writes no files."""
+    """Makes a selection for a person to inspect. `explains` is false without `select.dir`: it then only counts."""
 
     trains = False
 

@@ -54,7 +54,7 @@ def stage_tables(stages: list[StageFigures]) -> list[str]:
 
 
 def removal_tables(figures: SelectFigures) -> list[str]:
-    """Return the tables of what was left out: by source and reason, by rule, and by benchmark. None is empty."""
+    """Return the tables of what was left out: by source and reason, by rule, and by benchmark, if they have rows."""
     lines = []
     if figures.removed.total():
         lines += ["", *_reason_table(figures)]

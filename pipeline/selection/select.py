@@ -17,7 +17,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -36,9 +35,9 @@ from pipeline.selection.figures import Removed, RuleFigures, SelectFigures, Sour
 from pipeline.selection.filters import REASONS
 from pipeline.selection.filters.filter import Filter
 from pipeline.selection.filters.length import OUT_OF_RANGE, LengthFilter
-from pipeline.selection.mixing import Position, measure_of, sampling_keys
+from pipeline.selection.mixing import Mixture, measure_of
 from pipeline.selection.sources import MixInput, PartGroup, Sources
-from pipeline.selection.statuses import STATUS_OF, FilterCounts, Status
+from pipeline.selection.statuses import STATUS_OF, CountsByGroup, FilterCounts, Status
 from pipeline.stats.sources import ratio
 from pipeline.storage.parts import Part
 
@@ -54,7 +53,7 @@ class SelectedBatch:
 
     split: int
     documents: Documents
-    # The index of each document in its source's snapshot.
+    # The index of each document among its source's.
     positions: Ints
     copy: int
     # How often the split has each document in all.
@@ -71,13 +70,24 @@ class Selection:
     work: Work
     # The filters that are switched on, after `prepare`, by the name of their reason.
     filters: dict[str, Filter]
-    # For each group of parts: its final counts, and how many of its documents a filter could not fully judge.
-    counts: list[FilterCounts]
-    unspaced: list[int]
+    # The final counts of each original group of parts, which have those of its views.
+    pooled: CountsByGroup
+    # Of the documents that pass the filters: how many the hash split itself drew, and how many it did not.
+    drawn: int
+    undrawn: int
     # The file by which the folder will remember its validation documents.
-    held_out: Part | None
-    # For each source, how far into it each stage ends.
-    ends: list[list[Position]]
+    new_ledger: Part | None
+    mixture: Mixture
+
+    @cached_property
+    def counts(self) -> list[FilterCounts]:
+        """The final counts of each group of parts, as its own source sees it."""
+        counts = {}
+        for group in self.sources.original_groups:
+            pooled = self.pooled[group.number]
+            for view, own in zip(self.sources.views_of(group), pooled.views or [pooled], strict=True):
+                counts[view.number] = own
+        return [counts[group.number] for group in self.sources.groups]
 
     @property
     def stages(self) -> int:
@@ -103,17 +113,23 @@ class Selection:
         """
         source = self.sources.inputs[group.source]
         group_statuses = self.statuses(group)
-        stage_bounds = list(pairwise(self._stage_bounds(group.source)))
+        pooled = self.pooled[group.original]
+        strata = list(pooled.by_stratum(self.sources.groups[group.original]))
+        stratum_of_row = pooled.read(self.work).strata if pooled.views else np.zeros(group.rows, np.uint8)
         for batch, rows in self.sources.batches(group):
             statuses = group_statuses[batch]
             positions = np.arange(group.first + batch.start, group.first + batch.stop)
             documents = _to_documents(rows, source, self.sources, metadata)
             documents = documents.with_metadata("origin", np.full(len(rows), group.source, np.int16))
 
-            keys = sampling_keys(source, self.mix.seed, position_keys(rows))
-            for stage, (start, end) in enumerate(stage_bounds):
-                # A stage has a document as often as the source has passed it between the stage's start and its end.
-                copies = (statuses == Status.TRAIN) * (end.copies(keys) - start.copies(keys))
+            # How often each stage has each row.
+            copies_by_stage = np.zeros((self.stages, len(rows)), np.int64)
+            keys = position_keys(rows)
+            for index, stratum in enumerate(strata):
+                members = np.flatnonzero((statuses == Status.TRAIN) & (stratum_of_row[batch] == index))
+                for stage, copies in self.mixture.copies(group.source, stratum, keys[members]):
+                    copies_by_stage[stage, members] = copies
+            for stage, copies in enumerate(copies_by_stage):
                 for copy in range(int(copies.max(initial=0))):
                     taken = np.flatnonzero(copies > copy)
                     yield SelectedBatch(stage, documents.take(taken), positions[taken], copy, copies[taken])
@@ -147,7 +163,7 @@ class Selection:
     def too_long(self, source: int) -> Counter[int]:
         """Count a source's rows that do not fit a packed row, by their length."""
         lengths = self._matches(LengthFilter.reason.name, [source])
-        del lengths[OUT_OF_RANGE]
+        del lengths[OUT_OF_RANGE]  # Those are left out by the `select.*` keys. Every other match is a length.
         return lengths
 
     def why_empty(self, source: int) -> str:
@@ -190,29 +206,28 @@ class Selection:
         """Return the figures of each source, with what these stages take of it."""
         # Shares are in the figure by which the mix is weighted.
         amounts = [self._taken(measure_of(self.mix), source, stages) for source in self._all_sources]
-        unspaced: Counter[int] = Counter()
-        for group, count in zip(self.sources.groups, self.unspaced, strict=True):
-            unspaced[group.source] += count
+        portions = [portion for portion in self.mixture.portions if portion.stage in stages]
 
         figures = []
         for source in self._all_sources:
             available_tokens = self.count("tokens", source, Status.TRAIN)
-            tokens = self._taken("tokens", source, stages)
+            # Other views of the same output take of its documents too.
+            by_all_views = sum(portion.count("tokens") for portion in portions if source in portion.stratum)
             figures.append(
                 SourceFigures(
                     name=self.sources.inputs[source].name,
                     available_tokens=available_tokens,
-                    tokens=tokens,
+                    tokens=self._taken("tokens", source, stages),
                     trained_tokens=self._taken("trained", source, stages),
                     documents=self._taken("documents", source, stages),
-                    epochs=ratio(tokens, available_tokens),
+                    epochs=ratio(by_all_views, available_tokens),
                     share=ratio(amounts[source], sum(amounts)),
                     validation_documents=self.count("documents", source, Status.VALIDATION),
                     validation_tokens=self.count("tokens", source, Status.VALIDATION),
                     removed=self._removed([source]),
                     removed_tokens=sum(self.count("tokens", source, status) for status in STATUS_OF.values()),
                     considered=self.considered(source),
-                    unspaced=unspaced[source],
+                    unspaced=sum(counts.unspaced for counts in self._counts_by_source[source]),
                 )
             )
         return figures
@@ -233,12 +248,10 @@ class Selection:
 
     def _taken(self, figure: str, source: int, stages: range) -> int:
         """Add up a figure over what some consecutive stages take of a source."""
-        bounds = self._stage_bounds(source)
-        return int(getattr(bounds[stages.stop], figure) - getattr(bounds[stages.start], figure))
-
-    def _stage_bounds(self, source: int) -> list[Position]:
-        """Return where each stage starts in a source, and where the last one ends."""
-        return [Position(), *self.ends[source]]
+        portions = self.mixture.portions
+        return sum(
+            portion.count(figure) for portion in portions if portion.source == source and portion.stage in stages
+        )
 
     @property
     def _all_sources(self) -> range:

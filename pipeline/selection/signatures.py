@@ -3,7 +3,7 @@
 A signature is whatever selection needs of a document, and takes long to compute from its tokens:
 
     exact     a 128-bit hash, to find exact copies
-    near      a sketch of its runs of words, to find near copies
+    near      sketches of its runs of words, without punctuation or with it, to find near copies
     quality   the measures that the quality rules compare with their thresholds
 
 Each part of an output has a file of each kind in `signatures/`, with a row for each document. Parts never change, so
@@ -24,7 +24,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ragged, in_groups
+from pipeline.arrays import Ints, Ragged, in_groups
 from pipeline.errors import StorageError
 from pipeline.execution.work import Location, TaskReceipt, Work
 from pipeline.output.columns import IDS
@@ -34,15 +34,16 @@ from pipeline.progress import advance, log
 from pipeline.read.identity import content_hashes
 from pipeline.selection.sources import MixInput, PartGroup, Sources
 from pipeline.selection.words.quality import measure
-from pipeline.selection.words.sketches import sketch
+from pipeline.selection.words.sketches import MOST_BYTES_ONLY_MARKED, MOST_BYTES_WITH_MARKS, sketch
 from pipeline.storage.parts import Part, PartWriter
 from pipeline.storage.storage import write
 
 Kind = Literal["exact", "near", "quality"]
 # Raise a kind's revision with any change of the code that changes its values. Stored files are then not used.
-_REVISIONS = {"exact": 1, "near": 2, "quality": 1}
+REVISIONS = {"exact": 1, "near": 3, "quality": 1}
 # About how much longer a sketch or the measures take than a hash.
 _COST_OF_WORDS = 8
+# The quality rules measure texts of about this size together.
 _MEASURED_BYTES = 200_000
 
 
@@ -135,10 +136,10 @@ def _method_name(kind: Kind, source: MixInput) -> str:
     unicode = unicodedata.unidata_version  # Python's tables decide what a letter is.
     inputs = {
         "exact": source.reader.framing_ids,
-        "near": [unicode, []],
+        "near": [unicode],
         "quality": [unicode, source.reader.framing_ids],
     }[kind]
-    return f"{kind}-{digest([_REVISIONS[kind], inputs])[:8]}"
+    return f"{kind}-{digest([REVISIONS[kind], inputs])[:8]}"
 
 
 def _folder_for(source: MixInput, work: Work) -> Work:
@@ -173,8 +174,19 @@ def _hashes(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
 
 
 def _sketches(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:
-    sketches = [sketch(words) for words in source.words.of(rows, signs=True)]
-    return {"near": Ragged.joined(sketches).as_binary()}
+    """Return the two sketches that sketches.py describes. One that a document's size does not call for is empty."""
+    sizes = source.words.sizes(rows)
+    columns = {}
+    for name, is_needed in (("words", sizes > MOST_BYTES_ONLY_MARKED), ("marked", sizes <= MOST_BYTES_WITH_MARKS)):
+        lengths = np.zeros(len(rows), np.int64)
+        hashes: Ints = np.zeros(0, np.uint32)
+        if is_needed.any():
+            chosen = None if is_needed.all() else np.flatnonzero(is_needed)
+            sketches = Ragged.joined([sketch(words) for words in source.words.of(rows, chosen, marks=name == "marked")])
+            lengths[is_needed] = sketches.lengths
+            hashes = sketches.values
+        columns[name] = Ragged(hashes, arrays.offsets_of(lengths)).as_binary()
+    return columns
 
 
 def _measures(rows: pa.RecordBatch, source: MixInput) -> dict[str, pa.Array]:

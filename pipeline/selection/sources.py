@@ -15,13 +15,19 @@ Documents are numbered through all sources in order, so a single integer names a
     spans      0                       1
     documents  0 ...             399   400 ...      699
 
+A source is a *view* of an output, and several sources may have the same parts: by naming the same snapshot, or two
+snapshots of one output. They then have the same groups too. Of such groups, the first source's is the *original*, and
+stands for all wherever a document must count once: in dedup, in the validation split, and in the passes of a mix.
+
 Groups and spans depend only on the snapshots, so every process of a cluster job works out the same ones.
 """
 
+import os
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, groupby
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +40,7 @@ from pipeline.encode.reader import RowReader
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.output.columns import IDS, TokenColumn
 from pipeline.output.derived import Origin
+from pipeline.output.legacy import placeholders_in_kept_fields
 from pipeline.output.output import Output
 from pipeline.output.snapshot import Snapshot
 from pipeline.read.listing.names import matches_within
@@ -86,6 +93,12 @@ class MixInput:
     def words(self) -> RowWords:
         return RowWords(self.reader)
 
+    @cached_property
+    def output(self) -> str:
+        """The output's location, which is the same for all sources that name it, however they spell its path."""
+        storage = self.snapshot.storage
+        return os.path.realpath(storage.folder) if storage.folder else storage.root.rstrip("/")
+
     @property
     def origin(self) -> Origin:
         """What a pack or an export records about this source."""
@@ -105,26 +118,50 @@ class MixInput:
     def dedup_groups(self, rows: pa.RecordBatch, dedup_by: str | None) -> Ints:
         """Return a hash for each row. Two rows can be copies only if theirs are equal.
 
-        It covers the row's value of `select.dedup_by`, and whatever the reader says that copies must share.
+        It covers the row's value of `select.dedup_by` and its context, such as the system message of a short chat.
         """
         contexts = self.reader.contexts(rows)
         if dedup_by is None:
             return contexts
         # A kept field that is named "folder" comes first.
         by_folder = dedup_by == FOLDER and FOLDER not in rows.schema.names
+        if not by_folder:
+            self.require_distinct_values(rows, dedup_by, "select.dedup_by")
         values = rows["source" if by_folder else dedup_by].dictionary_encode(null_encoding="encode")
         distinct = values.dictionary.to_pylist()
         names = [folder_of(file) for file in distinct] if by_folder else [value or "" for value in distinct]
         hashes = arrays.row_hashes(arrays.strings(names), _GROUP_HASH_SEED)
         return hashes[arrays.view(values.indices)] + contexts
 
+    def cells(self, rows: pa.RecordBatch, field: str) -> pa.Array:
+        """Return the rows' values of a field, or their `length`, as strings. All are null if the field is missing."""
+        if field == "length":
+            return arrays.numbers(self.reader.document_lengths(rows)).cast(pa.string())
+        return rows[field] if field in self.text_columns else pa.nulls(len(rows), pa.string())
+
+    @property
+    def text_columns(self) -> list[str]:
+        return [field.name for field in self.snapshot.schema if pa.types.is_string(field.type)]
+
+    def require_distinct_values(self, rows: pa.RecordBatch, column: str, key: str) -> None:
+        """Refuse to group rows by a kept field whose different values an earlier release has masked alike."""
+        manifest = self.snapshot.manifest
+        if column in ("id", "source"):
+            return
+        for placeholder in placeholders_in_kept_fields(manifest.recipe, manifest.software):
+            if any(cell and placeholder in cell for cell in rows[column].to_pylist()):
+                raise ConfigError(
+                    f"{key}={column}, and an earlier release has masked different values of it in "
+                    f"{self.snapshot.storage.root} as {placeholder}.",
+                    "Refresh the output with `tokenmill run`.",
+                )
+
     def require_column(self, column: str, cause: str, also: tuple[str, ...] = ()) -> None:
         """Raise an error unless the rows have a text column of this name, or the name is one of `also`.
 
         `cause` is the start of the message, such as "select.dedup_by=year, and".
         """
-        text_columns = [field.name for field in self.snapshot.schema if pa.types.is_string(field.type)]
-        allowed = [*also, *text_columns]
+        allowed = [*also, *self.text_columns]
         if column not in allowed:
             raise ConfigError(
                 f"{cause} {column} names no column of {self.snapshot.storage.root}.",
@@ -142,8 +179,14 @@ class PartGroup:
     number: int
     source: int
     parts: tuple[Part, ...]
-    # The index of its first row in its source's snapshot.
+    # How many rows the earlier groups of its source have.
     first: int
+    # The number of the first group that has these parts. It is its own unless an earlier source has them too.
+    original: int
+
+    @property
+    def is_original(self) -> bool:
+        return self.original == self.number
 
     @property
     def cost(self) -> int:
@@ -181,6 +224,8 @@ class Sources:
     is_mix: bool
     # The length of a packed row, if the selection is for a pack that must keep some documents whole.
     limit: RowLimit | None = None
+    # Whether `spans` covers only the original groups. See `pooled`.
+    is_pooled: bool = False
 
     # What the rows hold
 
@@ -232,26 +277,73 @@ class Sources:
 
     @cached_property
     def groups(self) -> list[PartGroup]:
+        parts_by_first = self._grouped_parts()
+        originals: dict[tuple[str, Part], int] = {}
         groups: list[PartGroup] = []
         for source_index, source in enumerate(self.inputs):
             first_row = 0
-            for parts in in_groups(source.snapshot.manifest.parts, _weight_of_part, documents.WINDOW):
-                name = f"{source.name}, documents from {first_row:,}"
-                group = PartGroup(name, len(groups), source_index, tuple(parts), first_row)
-                groups.append(group)
-                first_row += group.rows
+            for part in source.snapshot.manifest.parts:
+                if parts := parts_by_first.get((source.output, part)):
+                    name = f"{source.name}, documents from {first_row:,}"
+                    original = originals.setdefault((source.output, part), len(groups))
+                    groups.append(PartGroup(name, len(groups), source_index, parts, first_row, original))
+                    first_row += groups[-1].rows
         return groups
+
+    def _grouped_parts(self) -> dict[tuple[str, Part], tuple[Part, ...]]:
+        """Return the parts of each group, by its output and its first part. A source has all of a group, or none."""
+        sources_with: dict[str, dict[Part, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for index, source in enumerate(self.inputs):
+            for part in source.snapshot.manifest.parts:
+                sources_with[source.output][part].append(index)
+        grouped = {}
+        for index, source in enumerate(self.inputs):
+            for holders, run in groupby(source.snapshot.manifest.parts, sources_with[source.output].__getitem__):
+                if holders[0] == index:
+                    for parts in in_groups(run, _weight_of_part, documents.WINDOW):
+                        grouped[source.output, parts[0]] = tuple(parts)
+        return grouped
+
+    @property
+    def original_groups(self) -> list[PartGroup]:
+        return [group for group in self.groups if group.is_original]
+
+    def views_of(self, original: PartGroup) -> list[PartGroup]:
+        """Return each source's group of these parts, beginning with the original."""
+        return [original, *self._later_views.get(original.number, [])]
+
+    @cached_property
+    def _later_views(self) -> dict[int, list[PartGroup]]:
+        views: dict[int, list[PartGroup]] = {}
+        for group in self.groups:
+            if not group.is_original:
+                views.setdefault(group.original, []).append(group)
+        return views
+
+    @property
+    def shares_parts(self) -> bool:
+        """Whether any two sources have a part in common."""
+        return bool(self._later_views)
+
+    def pooled(self) -> "Sources":
+        """Return the same sources, with spans that cover each stored row once. Documents keep their numbers."""
+        return replace(self, is_pooled=True) if self.shares_parts else self
 
     @cached_property
     def spans(self) -> list[DocumentRange]:
-        document_count = sum(group.rows for group in self.groups)
+        def is_covered(group: PartGroup) -> bool:
+            return group.is_original or not self.is_pooled
+
+        document_count = sum(group.rows for group in self.groups if is_covered(group))
         span_size = min(_SPAN_DOCUMENTS, document_count // _MIN_SPANS)
         spans: list[DocumentRange] = []
         start = 0
-        for groups in in_groups(self.groups, lambda group: group.rows, span_size):
-            end = start + sum(group.rows for group in groups)
-            spans.append(DocumentRange(f"documents from {start:,}", len(spans), tuple(groups), start, end))
-            start = end
+        for are_covered, run in groupby(self.groups, is_covered):
+            for groups in in_groups(run, lambda group: group.rows, span_size):
+                end = start + sum(group.rows for group in groups)
+                if are_covered:
+                    spans.append(DocumentRange(f"documents from {start:,}", len(spans), tuple(groups), start, end))
+                start = end
         return spans
 
     def spans_of(self, document_numbers: Ints) -> Ints:

@@ -1,17 +1,19 @@
 """What is to be selected, and the steps that select it. `select`, `pack` and `export` all start with these.
 
 1. **Filter.** Each document gets a status from its own content: train, validation (by the hash split), or the reason
-   to leave it out. See `statuses.py`.
+   to leave it out. See `filtering.py`.
 2. **Deduplicate.** Copies are found among the documents that are left. See `dedup/`.
 3. **Hold out.** Copies of validation documents, and those of earlier results, are kept out of train. See `held_out.py`.
 4. **Mix.** The weights and budgets decide how much of each source each stage takes. See `mixing.py`.
+
+Sources that are views of one output share the last three steps, which therefore meet each stored row once.
 
 A step that the settings do not ask for is skipped. None of them copies tokens: the result, a `Selection`, has a few
 numbers for each document, and says which rows of the sources to read.
 """
 
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from pipeline.config import MixConfig, MixSource, SelectConfig
@@ -19,14 +21,17 @@ from pipeline.config.checks import token_count
 from pipeline.errors import ConfigError, RefusedError, some
 from pipeline.execution.work import Work
 from pipeline.selection.dedup.duplicates import find_duplicates
+from pipeline.selection.filtering import Filtering
 from pipeline.selection.filters import configure_filters
 from pipeline.selection.filters.filter import Filter
 from pipeline.selection.held_out import HeldOut
 from pipeline.selection.holdout_ledger import HoldoutLedger
-from pipeline.selection.mixing import FIGURES, Position, PositionFinder
+from pipeline.selection.mixing import Mixture, find_mixture
 from pipeline.selection.select import Selection
+from pipeline.selection.signatures import REVISIONS
 from pipeline.selection.sources import FOLDER, Sources
-from pipeline.selection.statuses import STATUS_OF, FilterCounts, Status, apply_filters
+from pipeline.selection.split import AUTO, TOKEN_IDS, HashSplit
+from pipeline.selection.statuses import STATUS_OF, CountsByGroup, FilterCounts, Status
 from pipeline.storage.parts import Part
 
 
@@ -41,61 +46,72 @@ class SelectionSpec:
     def __post_init__(self) -> None:
         options = self.options
         for source in self.sources.inputs:
-            source.require_column(options.split_by, f"select.split_by={options.split_by}, and", also=("ids",))
+            source.require_column(options.split_by, f"select.split_by={options.split_by}, and", also=(AUTO, TOKEN_IDS))
             if options.dedup_by is not None:
                 source.require_column(options.dedup_by, f"select.dedup_by={options.dedup_by}, and", also=(FOLDER,))
             if options.dedup_mode == "near":
                 source.reader.require_words()
+        field = options.keep_best
+        # A source without the field is fine, as long as another has it: its copies rank lowest.
+        if field and options.ranks_copies and not any(field in source.text_columns for source in self.sources.inputs):
+            self.sources.inputs[0].require_column(field, f"select.keep_best={field}, and", also=("length",))
 
     def select(self, work: Work, ledger: HoldoutLedger | None) -> Selection:
         """Run the steps. `ledger` says what the folder has held out before. It is None if nobody trains on it."""
         sources = self.sources
         filters = [each_filter.prepare(work, sources) for each_filter in self.filters]
-        holds_out = bool(self.options.validation_fraction or (ledger and ledger.holds_anything_out))
+        holds_out = bool(self.split.fraction or (ledger and ledger.holds_anything_out))
+        # The manifests have all counts unless a key is set, or the rows are conversations, whose masks must be counted.
         if sources.groups and (filters or holds_out or self.settings() or sources.unsplittable):
-            filter_group = partial(apply_filters, work, sources, filters, self.options, keyed=holds_out)
-            filtered = work.map("selecting", sources.groups, filter_group, FilterCounts)
-            counts, new_ledger = self._deduplicate_and_hold_out(work, filtered, ledger, holds_out=holds_out)
-        else:  # Every document is trained on, so none has to be read.
-            counts = filtered = [FilterCounts.of_all(group) for group in sources.groups]
+            filtered = self._filter(work, filters, ledger, holds_out=holds_out)
+            pooled, new_ledger = self._deduplicate_and_hold_out(work, filtered, ledger, holds_out=holds_out)
+        else:
+            pooled = filtered = {group.number: FilterCounts.of_all(group) for group in sources.groups}
             new_ledger = None
+
+        # An emptied source is refused before the mix is tried, so the selection starts with a mixture of nothing.
         selection = Selection(
             sources=sources,
             options=self.options,
             mix=self.mix,
             work=work,
             filters={each_filter.reason.name: each_filter for each_filter in filters},
-            counts=counts,
-            unspaced=[counted.unspaced for counted in filtered],
-            held_out=new_ledger,
-            ends=[],
+            pooled=pooled,
+            drawn=sum(counts.documents[Status.VALIDATION] for counts in filtered.values()),
+            undrawn=sum(counts.documents[Status.TRAIN] for counts in filtered.values()),
+            new_ledger=new_ledger,
+            mixture=Mixture([], {}, []),
         )
         for number in range(len(sources.inputs)):
             self._refuse_if_emptied(selection, number)
-        return replace(selection, ends=self._stage_ends(selection))
+        if self.is_mixed:
+            return replace(selection, mixture=find_mixture(work, sources, pooled, self.mix))
+        return replace(selection, mixture=Mixture.of_one_pass(sources, pooled))
+
+    def _filter(
+        self, work: Work, filters: list[Filter], ledger: HoldoutLedger | None, *, holds_out: bool
+    ) -> CountsByGroup:
+        splits = [split for split in (self.split, ledger and ledger.unrecorded_split) if split and split.fraction]
+        filtering = Filtering(work, self.sources, self.options, filters, splits, holds_out, self.is_mixed)
+        return self._by_group(work.map("selecting", self.sources.original_groups, filtering.run, FilterCounts))
 
     def _deduplicate_and_hold_out(
-        self, work: Work, filtered: list[FilterCounts], ledger: HoldoutLedger | None, *, holds_out: bool
-    ) -> tuple[list[FilterCounts], Part | None]:
-        """Return the final counts of each group of parts, and the file of the folder's new ledger, if it needs one."""
+        self, work: Work, filtered: CountsByGroup, ledger: HoldoutLedger | None, *, holds_out: bool
+    ) -> tuple[CountsByGroup, Part | None]:
+        """Return the final pooled counts, and the file of the folder's new ledger, if it needs one."""
+        sources = self.sources.pooled()
         duplicates = None
         if self.options.dedup_mode != "off":
-            duplicates = find_duplicates(work, self.sources, filtered, self.options)
+            duplicates = find_duplicates(work, sources, filtered, self.options)
         if not holds_out:
-            return (duplicates.remove() if duplicates else filtered), None
-        held_out = HeldOut(work, self.sources, self.options, ledger or HoldoutLedger.empty(), filtered, duplicates)
+            return (self._by_group(duplicates.remove()) if duplicates else filtered), None
+        held_out = HeldOut(work, sources, self.split, ledger or HoldoutLedger(), filtered, duplicates)
         holdouts = held_out.hold_out()  # This also stores which documents are copies.
         counts = [counted for holdout in holdouts for counted in holdout.recount.counts]
-        return counts, (held_out.write_ledger(holdouts) if ledger else None)
+        return self._by_group(counts), (held_out.write_ledger(holdouts) if ledger else None)
 
-    def _stage_ends(self, selection: Selection) -> list[list[Position]]:
-        """Return, for each source, where each stage ends. Without a mix, the one stage is one pass over the source."""
-        totals = []
-        for number in range(len(self.sources.inputs)):
-            totals.append([selection.count(figure, number, Status.TRAIN) for figure in FIGURES])
-        if self.is_mixed:
-            return PositionFinder(selection.work, self.sources, selection.counts, self.mix).find(totals)
-        return [[Position(1, 0, *total)] for total in totals]
+    def _by_group(self, counts: list[FilterCounts]) -> CountsByGroup:
+        return {group.number: counted for group, counted in zip(self.sources.original_groups, counts, strict=True)}
 
     def _refuse_if_emptied(self, selection: Selection, number: int) -> None:
         """Refuse settings that leave nothing of the source with this number, and say which setting it is."""
@@ -130,6 +146,10 @@ class SelectionSpec:
         return configure_filters(self.sources, self.options)
 
     @property
+    def split(self) -> HashSplit:
+        return HashSplit.of(self.options)
+
+    @property
     def is_mixed(self) -> bool:
         """Whether there are named sources or a token budget. A budget makes a mix even of a single output."""
         return self.sources.is_mix or self.mix.tokens is not None
@@ -148,10 +168,17 @@ class SelectionSpec:
             settings |= asdict(self.sources.limit)
         if self.is_mixed:
             settings["mix"] = self._mix_settings()
+        # These two are not keys, but they decide the result too.
+        if self.sources.shares_parts:
+            outputs = [source.output for source in self.sources.inputs]
+            settings["views"] = [outputs.index(output) for output in outputs]
+        if self.options.dedup_mode == "near":
+            settings["near_revision"] = REVISIONS["near"]
         return settings
 
     def _select_settings(self) -> dict[str, Any]:
-        defaults = asdict(SelectConfig())
+        # In stored settings, a split without `split_by` is one by token ids, as all of the first releases were.
+        defaults = asdict(SelectConfig(split_by=TOKEN_IDS if self.split.fraction else AUTO))
         options = asdict(replace(self.options, dir=None, dedup=self.options.dedup_mode))
         del options["max_lost_fraction"]  # It decides whether a result is published, and not what is in it.
         settings = {key: value for key, value in options.items() if value != defaults[key]}

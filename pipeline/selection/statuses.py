@@ -4,35 +4,31 @@ A selection never copies tokens. It keeps a few numbers for each row, its `Decis
 of parts. Beside that file is a receipt, `FilterCounts`, with totals that add up over groups. So the driver can report
 on a corpus of any size without reading the files.
 
-`apply_filters` is the task that writes both for the first time, from each document's own content. Deduplication and the
-validation split then change some statuses, and write both again with `Recount`.
+`filtering.py` writes both for the first time, from each document's own content. Deduplication and the validation split
+then change some statuses, and write both again with `Recount`. Where several sources have a group, those steps change
+its pooled decisions, and `Recount` passes the changes on to each source's own.
 
 A conversation can have several rows. Statuses and counts are kept for each row, and `Decisions.by_document` makes the
 rows of one conversation agree.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from itertools import pairwise
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Mask
-from pipeline.config import SelectConfig
 from pipeline.execution.work import TaskReceipt, Work
-from pipeline.progress import advance
-from pipeline.read.identity import holdout_keys, position_keys
 from pipeline.selection.filters import COPY_REASONS, REASONS
-from pipeline.selection.filters.filter import NO_MATCH, Filter
+from pipeline.selection.filters.filter import NO_MATCH
 from pipeline.selection.filters.length import OUT_OF_RANGE, LengthFilter
-from pipeline.selection.holdout_ledger import sorted_keys
-from pipeline.selection.sources import DocumentRange, MixInput, PartGroup, Sources
-from pipeline.selection.split import hash_split
+from pipeline.selection.sources import DocumentRange, PartGroup
+from pipeline.selection.strata import Stratum
 from pipeline.storage.parts import Part
 
 
@@ -49,82 +45,8 @@ class Status(IntEnum):
 STATUS_OF = {reason.name: len(Status) + index for index, reason in enumerate(REASONS)}
 _STATUS_COUNT = len(Status) + len(REASONS)
 _COPY_STATUSES = [STATUS_OF[reason.name] for reason in COPY_REASONS]
-
-
-def apply_filters(
-    work: Work,
-    sources: Sources,
-    filters: list[Filter],
-    options: SelectConfig,
-    group: PartGroup,
-    prefix: str,
-    *,
-    keyed: bool,
-) -> "FilterCounts":
-    """Run the filters and the hash split on one group of parts, and write its decisions. This is a task.
-
-    With `keyed`, it also writes the keys by which a validation document is recognised again (see split.py).
-    """
-    source = sources.inputs[group.source]
-    batches: Iterator[pa.RecordBatch] = (rows for _, rows in sources.batches(group))
-    for each_filter in filters:
-        batches = each_filter.add_columns(group, batches)
-
-    decided = []
-    unspaced = 0
-    keys_writer = work.writer(prefix)
-    content_keys = []
-    for rows in batches:
-        decisions = _decide(rows, source, sources, filters, options)
-        decided.append(decisions)
-        is_included = decisions.statuses != Status.NOT_INCLUDED
-        unspaced += sum(each_filter.count_unspaced(rows, is_included) for each_filter in filters)
-        if keyed:
-            reader = source.reader
-            keys = holdout_keys(rows, reader.contents(rows), source.name, by_position=reader.has_unstable_ids)
-            keys_writer.add(keys)
-            content_keys.append(arrays.view(keys["content"]))
-        advance(int(decisions.lengths.sum()))
-
-    decisions = Decisions.joined(decided).by_document()
-    counts = msgspec.structs.replace(FilterCounts.write(work, prefix, decisions), unspaced=unspaced)
-    if not keyed:
-        return counts
-    (keys_file,) = keys_writer.finish()
-    validation_keys = sorted_keys([np.concatenate(content_keys)[decisions.statuses == Status.VALIDATION]])
-    validation_file = work.write_numbers(prefix, key=validation_keys)
-    return msgspec.structs.replace(counts, keys=keys_file, validation_contents=validation_file)
-
-
-def _decide(
-    rows: pa.RecordBatch, source: MixInput, sources: Sources, filters: list[Filter], options: SelectConfig
-) -> "Decisions":
-    """Return the decisions for one batch."""
-    statuses = np.where(source.includes(rows), Status.TRAIN, Status.NOT_INCLUDED).astype(np.uint8)
-    matches = np.full(len(rows), NO_MATCH)
-    for each_filter in filters:
-        candidates = np.flatnonzero(statuses == Status.TRAIN)
-        if len(candidates):
-            matches[candidates] = each_filter.find(rows, source, candidates)
-            failing = candidates[matches[candidates] != NO_MATCH]
-            statuses[failing] = STATUS_OF[each_filter.reason.name]
-    if options.validation_fraction:
-        statuses[hash_split(rows, source, statuses == Status.TRAIN, options)] = Status.VALIDATION
-
-    # These may be views of the batch. Copy them, or they would keep all its tokens in memory.
-    lengths = sources.taken_lengths(rows, source).copy()
-    dedup_groups = source.dedup_groups(rows, options.dedup_by).copy()
-    is_sampled = sources.is_mix or source.options.weight is not None
-    return Decisions(
-        statuses=statuses,
-        matches=matches,
-        lengths=lengths,
-        trained=source.reader.trained_tokens(rows, lengths),
-        cut=arrays.view(rows["length"]) - lengths,
-        is_continuation=source.reader.is_continuation(rows).view(np.uint8),
-        dedup_groups=dedup_groups,
-        position_keys=position_keys(rows) if is_sampled else np.zeros(len(rows), np.uint8),
-    )
+# What is counted of documents. `trained` is the number of their tokens that have a loss.
+FIGURES = ("documents", "tokens", "trained")
 
 
 @dataclass(frozen=True)
@@ -144,6 +66,8 @@ class Decisions:
     dedup_groups: Ints
     # A hash of the row's file and row number, by which a mix samples. It is 0 if there is no mix.
     position_keys: Ints
+    # In pooled decisions, the index of the row's stratum in `FilterCounts.strata`. Otherwise 0.
+    strata: Ints
 
     @classmethod
     def joined(cls, pieces: Sequence["Decisions"]) -> "Decisions":
@@ -171,7 +95,7 @@ class Decisions:
     @property
     def are_compared(self) -> Mask:
         """Which rows take part in deduplication: the first row of each document that is still there."""
-        return self.stay & (self.is_continuation < 1)
+        return self.stay & np.logical_not(self.is_continuation)
 
     def by_document(self) -> "Decisions":
         """Give the later rows of each conversation the status of its first, so that it is not split.
@@ -185,6 +109,11 @@ class Decisions:
         deciding_row = np.where(self.stay | self.are_copies, first_row_of_document, indices)
         return replace(self, statuses=self.statuses[deciding_row], matches=self.matches[deciding_row])
 
+    def following(self, pooled: "Decisions") -> "Decisions":
+        """Return one view's decisions, with the pooled status of each row that its own filters have let through."""
+        statuses = np.where(self.stay, pooled.statuses, self.statuses)
+        return replace(self, statuses=statuses, matches=np.where(self.stay, pooled.matches, self.matches))
+
     @property
     def beyond_limit(self) -> int:
         """The number of tokens that are lost because a pack's rows are too short."""
@@ -196,7 +125,7 @@ _FIELDS = [field.name for field in fields(Decisions)]
 
 
 class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
-    """The totals of one group's decisions, and its files."""
+    """The totals of one group's decisions, after the filters or after a later step, and the group's files."""
 
     # For each status: the count of rows, of their tokens, and of the tokens that have a loss.
     documents: list[int]
@@ -212,9 +141,15 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
     # The file of the group's `Decisions`. There is none if every document is trained on.
     decisions: Part | None = None
     # Where documents are held out: the file with the keys of each document, and the one with the sorted content keys
-    # of those that the hash split chose.
+    # of those that the hash split drew.
     keys: Part | None = None
-    validation_contents: Part | None = None
+    drawn_contents: Part | None = None
+    # With `select.keep_best`, the file with each row's value of that field.
+    values: Part | None = None
+    # Where several sources have the group, these counts are the pooled ones. They then have those of each view, in the
+    # order of `Sources.views_of`, and each stratum with the `FIGURES` of its rows in train.
+    views: "list[FilterCounts]" = msgspec.field(default_factory=list)
+    strata: list[tuple[Stratum, list[int]]] = msgspec.field(default_factory=list)
 
     @classmethod
     def of_all(cls, group: PartGroup) -> "FilterCounts":
@@ -224,12 +159,16 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
         return cls(documents=[group.rows, *other_statuses], tokens=tokens, trained=tokens, matches={})
 
     @classmethod
-    def write(cls, work: Work, prefix: str, decisions: Decisions) -> "FilterCounts":
-        """Write a group's decisions to a file, and count them."""
+    def write(cls, work: Work, prefix: str, decisions: Decisions, strata: Sequence[Stratum] = ()) -> "FilterCounts":
+        """Write a group's decisions to a file, and count them. Pooled ones come with the strata that they index."""
         decisions = decisions.by_document()
 
         def sum_by_status(values: Ints | None) -> list[int]:
             return list(np.bincount(decisions.statuses, values, _STATUS_COUNT).astype(np.int64).tolist())
+
+        def figures_of_stratum(index: int) -> list[int]:
+            is_counted = (decisions.strata == index) & (decisions.statuses == Status.TRAIN)
+            return [int(values[is_counted].sum()) for values in (is_counted, decisions.lengths, decisions.trained)]
 
         matches: dict[str, dict[int, int]] = {}
         for reason, status in STATUS_OF.items():
@@ -243,7 +182,18 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
             matches=matches,
             shortened=int(np.count_nonzero(decisions.cut[decisions.stay])),
             beyond_limit=decisions.beyond_limit,
+            strata=[(stratum, figures_of_stratum(index)) for index, stratum in enumerate(strata)],
         )
+
+    def rewritten(self, work: Work, prefix: str, decisions: Decisions) -> "FilterCounts":
+        """Write and count the decisions that a later step has made of this group's, and those of each view."""
+        counts = FilterCounts.write(work, prefix, decisions, [stratum for stratum, _ in self.strata])
+        views = [view.rewritten(work, prefix, view.read(work).following(decisions)) for view in self.views]
+        return msgspec.structs.replace(counts, unspaced=self.unspaced, views=views)
+
+    def by_stratum(self, group: PartGroup) -> dict[Stratum, list[int]]:
+        """Return the `FIGURES` in train of each stratum of an original group, in the order of `Decisions.strata`."""
+        return dict(self.strata) or {(group.source,): [getattr(self, figure)[Status.TRAIN] for figure in FIGURES]}
 
     def read(self, work: Work) -> Decisions:
         """Return the group's decisions, read-only. Without a file, only `statuses` and `matches` mean anything."""
@@ -255,18 +205,27 @@ class FilterCounts(TaskReceipt, frozen=True, kw_only=True):
         return replace(zeros, matches=np.full(row_count, NO_MATCH))
 
 
+# The counts of groups, by `PartGroup.number`. The pooled counts are those of the original groups alone.
+CountsByGroup = dict[int, FilterCounts]
+
+
 class Recount(TaskReceipt, frozen=True, kw_only=True):
     """The new counts of each group of a span, after a step has changed its decisions."""
 
     counts: list[FilterCounts]
 
     @classmethod
-    def write(cls, work: Work, prefix: str, span: DocumentRange, decisions: Decisions) -> "Recount":
+    def write(
+        cls, work: Work, prefix: str, span: DocumentRange, decisions: Decisions, filtered: CountsByGroup
+    ) -> "Recount":
+        decisions = decisions.by_document()
         group_offsets = arrays.offsets_of([group.rows for group in span.groups]).tolist()
-        counts = [FilterCounts.write(work, prefix, decisions.rows(*ends)) for ends in pairwise(group_offsets)]
+        counts = []
+        for group, (start, end) in zip(span.groups, pairwise(group_offsets), strict=True):
+            counts.append(filtered[group.number].rewritten(work, prefix, decisions.rows(start, end)))
         return cls(counts=counts)
 
 
-def decisions_of(span: DocumentRange, work: Work, counts: list[FilterCounts]) -> Decisions:
-    """Return a copy of a span's decisions, which the caller may change. `counts` has an entry for every group."""
+def decisions_of(span: DocumentRange, work: Work, counts: CountsByGroup | list[FilterCounts]) -> Decisions:
+    """Return a copy of a span's decisions, which the caller may change."""
     return Decisions.joined([counts[group.number].read(work) for group in span.groups])

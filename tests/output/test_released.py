@@ -59,7 +59,10 @@ OUTPUTS = {
         },
     ),
 }
-FORMAT_2_SPLIT = {"pack__length": 128, "select__validation_fraction": 0.2, "select__dedup": "near"}
+# Releases up to format 2 drew the validation split by token ids.
+OLD_DRAW = {"select__split_by": "ids"}
+FORMAT_2_KEYS = {"pack__length": 128, "select__validation_fraction": 0.2, "select__dedup": "near"}
+FORMAT_2_SPLIT = FORMAT_2_KEYS | OLD_DRAW
 
 
 @pytest.fixture
@@ -141,10 +144,10 @@ def test_a_later_file_gives_the_result_of_a_build_from_scratch(released, name):
 def test_the_same_keys_give_the_same_splits_and_rows(released, name, keys):
     mill = released(name)
     assert mill.verify(pack__dir="pack", export__dir="export").ok
-    mill.pack(pack__dir="again", **keys)
+    mill.pack(pack__dir="again", **keys, **OLD_DRAW)
     for split in ("train", "validation"):
         assert read_table(mill.folder / "again" / split) == read_table(mill.folder / "pack" / split)
-    mill.export(export__dir="anew", **(keys if name == "text" else {}))
+    mill.export(export__dir="anew", **(keys | OLD_DRAW if name == "text" else {}))
     for file in (mill.folder / "export").glob("corpus*"):
         assert (mill.folder / "anew" / file.name).read_bytes() == file.read_bytes()
 
@@ -232,9 +235,31 @@ def test_a_pack_of_format_2_shows_its_rows_and_remembers_what_it_held_out(releas
         mill.pack(pack__dir="pack", **FORMAT_2_SPLIT | {"select__validation_fraction": 0})
 
 
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("trained", {"select__validation_fraction": 0.2, "select__split_seed": 3}),
+        ("text", {"select__validation_fraction": 0.25}),
+        ("masked", {"select__validation_fraction": 0.2, "select__dedup": "near"}),
+    ],
+)
+def test_what_any_release_held_out_stays_held_out_under_the_default_draw(released, name, keys):
+    mill = released(name)
+    keys = keys | {"pack__strategy": "none"}
+    mill.pack(pack__dir="old-draw", **keys, **OLD_DRAW)
+    mill.pack(pack__dir="default-draw", **keys)
+    mill.pack(pack__dir="pack", **keys)
+    old, default, both = (
+        {tuple(row["input_ids"]) for row in split_rows(folder)["validation"]}
+        for folder in ("old-draw", "default-draw", "pack")
+    )
+    assert old
+    assert both == old | default
+
+
 def test_the_same_keys_give_the_export_and_the_selection_of_format_2(released):
     mill = released("masked")
-    mill.export(export__dir="anew", export__format="nanotron", select__validation_fraction=0.2)
+    mill.export(export__dir="anew", export__format="nanotron", select__validation_fraction=0.2, **OLD_DRAW)
     for name in ("train/corpus-00000.ds", "train/corpus-00000.ds.index", "validation/corpus-00000.ds"):
         assert (mill.folder / "anew" / name).read_bytes() == (mill.folder / "nanotron" / name).read_bytes()
     stored = pq.read_table(mill.folder / "selection/removed.parquet").to_pylist()

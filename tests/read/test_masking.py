@@ -120,10 +120,15 @@ def test_kept_values_that_an_earlier_release_masked_stop_a_selection_until_a_ref
         mill.run()
     (mill.folder / "list").write_text("93.184.216.34")
     selections = [{"select__where": ["by != ann@mail.org"]}, {"select__blocked_domains": mill.folder / "list"}]
-    for keys in selections:
+    groupings = [
+        {"select__validation_fraction": 0.5, "select__split_by": "by"},
+        {"select__dedup": "exact", "select__dedup_by": "by"},
+    ]
+    for keys in selections + groupings:
         with pytest.raises(ConfigError, match="Refresh the output"):
             mill.select(**keys)
     mill.run()
+    assert [mill.select(**keys).sources[0].considered for keys in groupings] == [2, 2]
     assert [[row["row"] for row in mill.removed(**keys)] for keys in selections] == [[0], [0]]
 
 

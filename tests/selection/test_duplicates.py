@@ -76,7 +76,7 @@ def test_short_wordless_and_unspaced_documents(mill):
     chinese = ["".join(chr(0x4E00 + rng.randrange(3000)) for _ in range(300)) for _ in range(2)]
     corpus = [
         *("!!!", "???", "🙂", "!!!"),
-        *("yes", "no", "Yes!", "no no", "red fish", "fish red"),
+        *("yes", "no", "Yes ", "no no", "red fish", "fish red"),
         *(chinese[0], chinese[1], f"{chinese[0][:150]}。\n改{chinese[0][151:]}", chinese[0][:100] + chinese[1][:200]),
         *(passage(1), passage(1).upper().replace(" ", "\r\n")),
         *(f"number {number}" for number in range(3000)),
@@ -121,7 +121,7 @@ def test_conversations_are_compared_by_their_content(new_mill):
     mill = new_mill(needs.tokenizer("qwen2"))
     mill.keys |= {"corpus__messages_field": "messages", "chat__template": needs.shared("chat-templates/qwen2.5.jinja")}
     mill.keys["encode__eos_token"] = "<|im_end|>"
-    talks = [("Hi", "Hello"), ("Hi", "Go"), ("Name a fruit.", "A quince."), ("name a fruit", "a QUINCE")]
+    talks = [("Hi", "Hello"), ("Hi", "Go"), ("Name a fruit.", "A quince."), ("name a fruit .", "a QUINCE.")]
     records = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in talks]
     mill.write("a.jsonl", formats.lines(records))
     mill.run()
@@ -247,10 +247,43 @@ def test_the_report_shows_clusters_and_pairs_as_text(mill, width):
         assert (left["y"] == right["y"]) == (width > 1000)
 
 
-def test_operators_and_vowel_signs_tell_documents_apart(mill):
-    mill.write(
-        "a.jsonl",
-        [*(f"Is 12 {sign} 7? Answer in one line." for sign in "<>=≠"), "कुल", "कल", "IS 12<7? Answer in one liné"],
-    )
+def test_every_visible_character_tells_short_documents_apart(mill):
+    distinct = [
+        *(f"Is 12 {sign} 7? Answer in one line." for sign in "<>=≠"),
+        *("कुल", "कल", "x + 12 = -5", "x + 12 = 5", "(a + b) * c", "a + (b * c)", "a & b", "a | b", "!a", "a!"),
+        *(
+            "3.14",
+            "3,14",
+            "3 14",
+            "a_b",
+            "a b",
+            "good 🙂",
+            "good 🙁",
+            "f[0]",
+            "f(0)",
+            "x = \u22125",
+            "x = 5",
+            "他来了。",
+            "他来了\uff1f",
+        ),
+    ]
+    mill.write("a.jsonl", [*distinct, "IS 12<7?\nAnswer in one liné.", "(A+B)*C"])
     mill.run()
-    assert [(row["row"], row["match_row"]) for row in mill.removed(select__dedup="near")] == [(6, 0)]
+    copies = {len(distinct): ("near", 0), len(distinct) + 1: ("near", 8)}
+    assert reasons(mill.removed(**NEAR)) == copies
+    assert reasons(mill.removed(**NEAR, select__similarity=1)) == copies
+
+
+def test_punctuation_does_not_count_in_long_documents(mill):
+    words = [f"word{number}" for number in range(200)]
+    mill.write("a.jsonl", [" ".join(words), ", ".join(words), " + ".join(words)])
+    mill.run()
+    assert reasons(mill.removed(**NEAR, select__similarity=1)) == {1: ("near", 0), 2: ("near", 0)}
+
+
+def test_a_slightly_longer_copy_is_found_at_every_length(mill):
+    originals = [", ".join(f"w{size:03}{number:03}" for number in range(size)) for size in range(35, 100)]
+    mill.write("a.jsonl", [*originals, *(f"{text} appended" for text in originals)])
+    mill.run()
+    count = len(originals)
+    assert reasons(mill.removed(**NEAR)) == {count + row: ("near", row) for row in range(count)}

@@ -171,6 +171,53 @@ def test_another_recipe_needs_consent_only_where_documents_cannot_be_known_again
         packed.pack()
 
 
+def test_nightly_edits_move_no_document_in_this_folder_or_a_new_one(packed):
+    first = splits(packed)
+    for night in range(3):
+        records = ({"id": str(n), "text": page(n) + f"\nNight {night}" * (n % 3 == night)} for n in range(60))
+        packed.write("web/b.jsonl", formats.lines(records))
+        packed.run()
+        assert splits(packed) == first
+    shutil.rmtree(packed.folder / "p")
+    assert splits(packed) == first
+    packed.run(encode__bos=True, output__rebuild=True)
+    shutil.rmtree(packed.folder / "p")
+    assert splits(packed) == first
+
+
+def test_a_document_is_drawn_by_its_id_if_it_has_one_and_else_by_its_tokens(packed):
+    _, by_id = splits(packed, select__split_by="id")
+    shutil.rmtree(packed.folder / "p")
+    _, by_tokens = splits(packed, select__split_by="ids")
+    shutil.rmtree(packed.folder / "p")
+    write(packed, "web/b.jsonl", range(60), id=lambda n: (str(n), None, "")[n % 3])
+    packed.run()
+    assert by_id != by_tokens
+    assert splits(packed)[1] == {n for n in range(60) if n in (by_tokens if n % 3 else by_id)}
+
+
+@pytest.mark.parametrize("dedup", ["off", "exact"])
+def test_copies_with_other_ids_share_a_split_in_a_new_folder(packed, dedup):
+    _, alone = splits(packed)
+    shutil.rmtree(packed.folder / "p")
+    write(packed, "web/a.jsonl", range(60), id="copy-{}".format)
+    packed.run()
+    train, held = splits(packed, select__dedup=dedup)
+    assert train
+    assert alone <= held
+    assert not train & held
+
+
+def test_a_folder_that_drew_by_tokens_keeps_those_documents_and_then_stops_growing(packed, caplog):
+    _, old = splits(packed, select__split_by="ids")
+    _, both = splits(packed)
+    assert old < both
+    write(packed, "web/b.jsonl", range(60), "\nedited")
+    packed.run()
+    assert splits(packed)[1] == both
+    assert "holds out" not in caplog.text
+
+
 def test_a_split_far_from_the_request_is_named(packed, caplog):
     packed.select(select__split_by="source", select__validation_fraction=0.05)
     assert "select.validation_fraction=0.05 with select.split_by=source holds out" in caplog.text

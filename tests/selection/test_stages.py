@@ -1,5 +1,6 @@
 """Mixes in stages, and the tokens that a model will see."""
 
+import shutil
 from collections import Counter
 from itertools import chain
 
@@ -77,6 +78,70 @@ def test_a_blocked_document_moves_few_others_into_a_later_stage(mill):
 def test_an_empty_stage_is_named(mix, tmp_path):
     with pytest.raises(RefusedError, match="mix.stages.tiny.tokens"):
         mix.pack(mix__stages={"tiny": MixStage(tokens=1, weights={"web": 1})} | STABLE, pack__dir=tmp_path)
+
+
+def test_a_budget_below_one_document_is_named_as_the_cause(mill):
+    mill.write("a.jsonl", [f"{number:03}" * 400 for number in range(5)])
+    length = mill.run().tokens // 5
+    mill.keys |= {"pack__dir": mill.folder / "p", "mix__sources": {"w": MixSource(dir=mill.out)}}
+    cause = f"would have no document.*room for 100 tokens of w, whose documents have {length:,} on average"
+    with pytest.raises(RefusedError, match=f"(?s)The stage a {cause}.*Raise mix.stages.a.tokens"):
+        mill.pack(mix__stages={"a": MixStage(tokens=100, weights={"w": 1})})
+    with pytest.raises(RefusedError, match=f"(?s)The mix {cause}.*Raise mix.tokens"):
+        mill.pack(mix__sources={"w": MixSource(dir=mill.out, weight=1)}, mix__tokens=100)
+
+
+FIRST = {"a": MixStage(tokens=1000, weights={"web": 1})}
+FIRST_AND_SECOND = FIRST | {"b": MixStage(tokens=1000, weights={"web": 1})}
+
+
+@pytest.fixture
+def refreshed(mill):
+    """An output with a second snapshot, and a pack of one stage from its first."""
+    mill.write("a.jsonl", [f"web {number}" for number in range(400)])
+    mill.keys |= {"mix__sources": {"web": MixSource(dir=mill.out)}, "mix__stages": FIRST}
+    mill.keys |= {"pack__dir": mill.folder / "p", "pack__strategy": "none", "export__dir": mill.folder / "e"}
+    mill.run()
+    mill.pack()
+    mill.export()
+    mill.write("b.jsonl", [f"web {number}" for number in range(400, 1000)])
+    mill.run()
+    return mill
+
+
+def test_a_folder_with_stages_stays_on_its_snapshots_until_others_are_named(refreshed, caplog):
+    mill = refreshed
+    trained = documents(mill, mill.folder / "p/train_a")
+    assert mill.pack().up_to_date
+    assert "stays on snapshot 1" in caplog.text
+    assert "mix.sources.web.snapshot=2" in caplog.text
+    assert mill.export().up_to_date
+    assert mill.pack(mix__stages=FIRST_AND_SECOND).snapshot == 1
+    assert documents(mill, mill.folder / "p/train_a") == trained
+    assert not set(trained) & set(documents(mill, mill.folder / "p/train_b"))
+    assert mill.pack(mix__sources={"web": MixSource(dir=mill.out, snapshot=2)}).snapshot == 2
+    assert mill.pack().snapshot == 2
+    assert mill.pack(pack__dir=mill.folder / "new").snapshot == 2
+
+
+def test_a_new_view_and_a_moved_output_stay_on_the_snapshot_too(refreshed):
+    moved = refreshed.out.rename(refreshed.folder / "moved")
+    sources = {"new": MixSource(dir=moved, where=["length>0"]), "web": MixSource(dir=moved)}
+    figures = refreshed.pack(mix__sources=sources).figures
+    assert [source["considered"] for source in figures["sources"]] == [400, 400]
+
+
+@pytest.mark.parametrize("is_made_anew", [False, True])
+def test_a_folder_with_stages_stops_if_its_snapshot_is_gone(refreshed, is_made_anew):
+    if is_made_anew:
+        shutil.rmtree(refreshed.out)
+        refreshed.run()
+    else:
+        refreshed.gc(gc__keep=1, pack__dir=None, export__dir=None)
+    number = 1 if is_made_anew else 2
+    with pytest.raises(RefusedError, match=f"(?s)snapshot 1 of .* is gone.*mix.sources.web.snapshot={number}"):
+        refreshed.pack()
+    assert refreshed.pack(mix__sources={"web": MixSource(dir=refreshed.out, snapshot=number)}).status == "published"
 
 
 def test_stages_on_a_command_line_and_their_mistakes(mix):

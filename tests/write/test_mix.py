@@ -136,18 +136,18 @@ def test_a_kept_field_is_never_taken_for_a_loss_mask(mill):
     assert masks[tuple(ids)] == [1] * len(ids)
 
 
-def test_sources_that_overlap_or_are_framed_otherwise_are_refused(mill):
+def test_sources_may_overlap_but_not_be_framed_otherwise(mill):
     mill.write("a.jsonl", ["one", "two"])
     mill.write("b.jsonl", ["three"])
     mill.run()
     mill.run(output__dir=mill.folder / "bos", encode__bos=True)
     mill.keys["export__dir"] = mill.folder / "e"
     whole = {"whole": MixSource(dir=mill.out, weight=70)}
-    with pytest.raises(RefusedError, match="whole and part would both take the same documents, such as a.jsonl:0"):
-        mill.export(mix__sources=whole | {"part": MixSource(dir=mill.out, include=["a.*"], weight=30)})
     part = {"part": MixSource(dir=mill.out, where=["source==b.jsonl"])}
-    with pytest.raises(RefusedError, match="such as b.jsonl:0"):
-        mill.export(mix__sources=part | {"rest": MixSource(dir=mill.out, where=["length>0"])})
+    overlapping = part | {"rest": MixSource(dir=mill.out, where=["length>0"])}
+    sources = mill.export(mix__sources=overlapping).figures["sources"]
+    assert [source["documents"] for source in sources] == [1, 3]
+    assert sources[0]["epochs"] == 2
     apart = part | {"rest": MixSource(dir=mill.out, where=["source!=b.jsonl"])}
     assert [source["documents"] for source in mill.export(mix__sources=apart).figures["sources"]] == [1, 2]
     framed = whole | {"bos": MixSource(dir=mill.folder / "bos", weight=70)}

@@ -22,10 +22,14 @@ _WEIGHT = Between(0)
 
 @dataclass(kw_only=True)
 class MixSource(Section):
-    """One output that a mix draws on."""
+    """A view of an output that a mix draws on. Several sources may name the same output."""
 
     dir: str | None = key(None, "The folder of the output that this source reads.")
-    snapshot: int | None = key(None, "The number of the snapshot to read.", default_text="the current one")
+    snapshot: int | None = key(
+        None,
+        "The number of the snapshot to read.",
+        default_text="the current one, or the one that the folder's stages were made from",
+    )
     include: list[str] = key(
         [], "Shell patterns. If any are given, only the documents of corpus files that match one are taken."
     )
@@ -88,7 +92,7 @@ class MixConfig(Section):
     )
     max_epochs: float = key(
         4,
-        "The most passes over any one source. A mix that would need more is refused.",
+        "The most passes over any document, from all sources that have it. A mix that would need more is refused.",
         limits=Between(0.000001, 10**6),
         no_effect=[_WITHOUT_MIX],
     )

@@ -14,6 +14,7 @@ _WITHOUT_VALIDATION = NoEffect(
     lambda config: not config.select.validation_fraction, "without select.validation_fraction"
 )
 _WITHOUT_BENCHMARKS = NoEffect(lambda config: not config.select.benchmarks, "without select.benchmarks")
+_WITHOUT_DEDUP = NoEffect(lambda config: config.select.dedup_mode == "off", "without select.dedup")
 
 
 def _false_as_off(mode: str) -> str:
@@ -70,9 +71,10 @@ class SelectConfig(Section):
         0, "The random seed that decides which documents are held out.", limits=SEED, no_effect=[_WITHOUT_VALIDATION]
     )
     split_by: str = key(
-        "ids",
-        "Documents that agree in this are on the same side of the split. Give `ids` for their token ids, `id` for "
-        "the record's id, `source` for their file, or one of `corpus.keep_fields`.",
+        "auto",
+        "Documents that agree in this are on the same side of the split. `auto` is a document's id or, without one, "
+        "its token ids. Or give `ids` for the token ids, `id` for the record's id, `source` for its file, or one of "
+        "`corpus.keep_fields`.",
         no_effect=[_WITHOUT_VALIDATION],
     )
     forget_held_out: bool = key(
@@ -119,7 +121,15 @@ class SelectConfig(Section):
         None,
         "Looks for copies only within groups of documents. Give `folder` to group by the corpus's folders, or name one "
         "of `corpus.keep_fields`.",
-        no_effect=[NoEffect(lambda config: config.select.dedup_mode == "off", "without select.dedup")],
+        no_effect=[_WITHOUT_DEDUP],
+    )
+    keep_best: str | None = key(
+        None,
+        "Of each set of copies, the one with the highest value of this field stays. Give one of `corpus.keep_fields`, "
+        "such as a score or a date, or `id`, `source` or `length`.",
+        default_text="the first stays",
+        manual="selection.md#duplicates",
+        no_effect=[_WITHOUT_DEDUP],
     )
     similarity: float = key(
         0.8,
@@ -141,6 +151,11 @@ class SelectConfig(Section):
     def dedup_mode(self) -> str:
         """The value of `dedup` as one of its three choices."""
         return _false_as_off(self.dedup)
+
+    @property
+    def ranks_copies(self) -> bool:
+        """Whether `keep_best` is in effect."""
+        return bool(self.keep_best) and self.dedup_mode != "off"
 
     def check(self) -> None:
         if (self.min_tokens or 0) > (self.max_tokens or math.inf):

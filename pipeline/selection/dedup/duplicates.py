@@ -11,11 +11,14 @@ quadratic time. So:
 1. Each sketch gives a few *band keys*, chosen so that similar documents very likely share one.
 2. Documents that share a key become candidate pairs (`pairs.py`).
 3. The sketch of each pair's earlier document is brought to the span of the later one.
-4. The two sketches are compared. Pairs below `select.similarity` are dropped.
+4. The two sketches are compared: with punctuation if both documents are short, and else without. Pairs
+   below `select.similarity` are dropped.
 5. One task goes through the remaining pairs in order, and decides who stays (`survivors.py`).
 
 For example, take documents 0 to 3, where 2 equals 1, and 1 is a light edit of 0. The exact step pairs 2 with 1. The
 near step compares only 0, 1 and 3, and removes 1 in favour of 0. In the end, both 1 and 2 name 0 as their match.
+
+With `select.keep_best`, `best.py` then chooses another document of each set to stay.
 
 No phase here rewrites the documents' statuses. `Duplicates.decisions` applies the findings whenever a later task
 reads a span, which saves a phase for each kind of copy.
@@ -24,6 +27,7 @@ reads a span, which saves a phase for each kind of copy.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -34,12 +38,14 @@ from pipeline.config import SelectConfig
 from pipeline.execution.exchange import Exchange, in_large_batches
 from pipeline.execution.work import TaskReceipt, Work
 from pipeline.progress import advance
+from pipeline.selection.dedup.best import BestCopies, apply_changes
 from pipeline.selection.dedup.pairs import Keys, Pairing, rows_at
 from pipeline.selection.dedup.survivors import Survivors
 from pipeline.selection.signatures import Signatures, sign
 from pipeline.selection.sources import DocumentRange, Sources
-from pipeline.selection.statuses import STATUS_OF, Decisions, FilterCounts, Recount, Status, decisions_of
+from pipeline.selection.statuses import STATUS_OF, CountsByGroup, Decisions, FilterCounts, Recount, Status, decisions_of
 from pipeline.selection.words import sketches
+from pipeline.selection.words.repeats import Floats
 from pipeline.storage.parts import Part
 
 # A document is paired with the first one that has its band key, and with so many just before it. The first alone is
@@ -47,22 +53,25 @@ from pipeline.storage.parts import Part
 _NEIGHBOURS = 2
 _PAIRS_AT_A_TIME = 512
 _HASHES_AT_A_TIME = 1 << 16
-_SKETCH_COLUMN = {"near": pa.large_binary()}
+_SKETCH_COLUMNS = dict.fromkeys(("words", "marked"), pa.large_binary())
 
 
-def find_duplicates(work: Work, sources: Sources, filtered: list[FilterCounts], options: SelectConfig) -> "Duplicates":
+def find_duplicates(work: Work, sources: Sources, filtered: CountsByGroup, options: SelectConfig) -> "Duplicates":
     """Find the copies among the documents that the filters have left, as `select.dedup` asks."""
     wants_near = options.dedup_mode == "near"
     signatures = sign(work, sources, ["near", "exact"] if wants_near else ["exact"], "signing")
-    documents = sum(counts.documents[Status.TRAIN] + counts.documents[Status.VALIDATION] for counts in filtered)
+    remaining = sum(own.documents[Status.TRAIN] + own.documents[Status.VALIDATION] for own in filtered.values())
     hashes_of = partial(_hashes, work, signatures, filtered)
-    exact_pairs = Pairing(work, sources).sharing_a_key("hashes", hashes_of, documents, neighbours=0, by="number")
-    exact = Duplicates(work, sources, filtered, exact_pairs)
-    if not wants_near:
-        return exact
-    documents -= int(exact_pairs.totals("rows").sum())
-    search = _NearSearch(exact, signatures, options.similarity, documents)
-    return replace(exact, near_copies=work.checkpoint("near copies", search.run, _NearCopies).by_span)
+    exact_pairs = Pairing(work, sources).sharing_a_key("hashes", hashes_of, remaining, neighbours=0, by="number")
+    found = exact = Duplicates(work, sources, filtered, exact_pairs)
+    if wants_near:
+        remaining -= int(exact_pairs.totals("rows").sum())
+        search = _NearSearch(exact, signatures, options.similarity, remaining)
+        found = replace(exact, near_copies=work.checkpoint("near copies", search.run, _NearCopies).by_span)
+    if options.keep_best:
+        best = BestCopies(work, sources, filtered, exact.decisions, found.decisions, options.keep_best)
+        found = replace(found, changes_for_best=best.choose())
+    return found
 
 
 @dataclass(frozen=True)
@@ -71,12 +80,14 @@ class Duplicates:
 
     work: Work
     sources: Sources
-    # The decisions of the filters, for each group of parts.
-    filtered: list[FilterCounts]
+    # The decisions of the filters, for each original group of parts.
+    filtered: CountsByGroup
     # Each exact copy with its match, in the bucket of the copy's span.
     exact_pairs: Exchange
     # For each span, the file that `_NearSearch._choose_survivors` wrote.
     near_copies: list[Part] | None = None
+    # What `BestCopies.choose` has returned.
+    changes_for_best: Exchange | None = None
 
     def decisions(self, span: DocumentRange) -> Decisions:
         """Return the span's decisions with all copies marked. The caller may change them."""
@@ -87,9 +98,12 @@ class Duplicates:
             decisions.matches[indices] = arrays.view(pairs["match"])
         if self.near_copies is not None:
             self._mark_near_copies(decisions, span, self.near_copies[span.number])
+        if self.changes_for_best is not None:
+            apply_changes(self.changes_for_best, span, decisions, self.filtered)
         return decisions.by_document()
 
     def _mark_near_copies(self, decisions: Decisions, span: DocumentRange, file: Part) -> None:
+        """The file has the span's near copies, and those of earlier spans that its exact copies name as their match."""
         columns = self.work.read_numbers(file)
         removed, survivors = columns["number"], columns["match"]
         removed_here = removed[removed >= span.start]
@@ -100,15 +114,15 @@ class Duplicates:
         decisions.matches[indices] = survivors[np.searchsorted(removed, decisions.matches[indices])]
 
     def remove(self) -> list[FilterCounts]:
-        """Store the decisions with the copies marked, and return the new counts of each group of parts."""
+        """Store the decisions with the copies marked, and return the new counts of each original group."""
         recounts = self.work.map("removing copies", self.sources.spans, self._recount, Recount)
         return [counts for recount in recounts for counts in recount.counts]
 
     def _recount(self, span: DocumentRange, prefix: str) -> Recount:
-        return Recount.write(self.work, prefix, span, self.decisions(span))
+        return Recount.write(self.work, prefix, span, self.decisions(span), self.filtered)
 
 
-def _hashes(work: Work, signatures: Signatures, filtered: list[FilterCounts], span: DocumentRange) -> Iterator[Keys]:
+def _hashes(work: Work, signatures: Signatures, filtered: CountsByGroup, span: DocumentRange) -> Iterator[Keys]:
     """Yield the hash of each document that is to be compared, as a key and a check of 64 bits each."""
     batches = signatures.read(span.groups, "exact")
     halves = np.concatenate([Ragged.of(batch["exact"], "<u8").values for batch in batches]).reshape(-1, 2)
@@ -133,16 +147,17 @@ class _NearCopies(TaskReceipt, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class _NearSearch:
-    """The search for near copies among the `documents` that `exact` has left."""
+    """The search for near copies among the documents that `exact` has left."""
 
     exact: Duplicates
     signatures: Signatures
     similarity: float
-    documents: int
+    document_count: int
 
     def run(self, work: Work) -> _NearCopies:
         sources = self.exact.sources
-        empty = Pairing(work, sources).exchange(_SKETCH_COLUMN, by="number")
+        # The checkpoint deletes the keys and the bare pairs, which are large, as soon as this exchange is filled.
+        empty = Pairing(work, sources).exchange(_SKETCH_COLUMNS, by="number")
         candidates = empty.checkpoint("candidates", self._find_candidates)
         compared = work.map("comparing", sources.spans, partial(self._compare, candidates), _Compared)
         choose = partial(self._choose_survivors, compared)
@@ -151,9 +166,9 @@ class _NearSearch:
     def _find_candidates(self, work: Work) -> Exchange:
         """Return the pairs that share a band key, each at the span of its later document, with the other's sketch."""
         pairing = Pairing(work, self.exact.sources)
-        most_keys = self.documents * sketches.BANDS
+        most_keys = self.document_count * sketches.BANDS
         pairs = pairing.sharing_a_key("bands", self._band_keys, most_keys, neighbours=_NEIGHBOURS, by="match")
-        return pairing.look_up("fetching sketches", pairs, self._sketches, _SKETCH_COLUMN)
+        return pairing.look_up("fetching sketches", pairs, self._sketches, _SKETCH_COLUMNS)
 
     def _band_keys(self, span: DocumentRange) -> Iterator[Keys]:
         band_size = sketches.band_size(self.similarity)
@@ -161,12 +176,15 @@ class _NearSearch:
         are_compared = decisions.are_compared
         start = 0
         for batch in self.signatures.read(span.groups, "near"):
-            for chunk in Ragged.of(batch["near"], "<u4").chunks(_HASHES_AT_A_TIME):
-                compared = np.flatnonzero(are_compared[start : start + len(chunk)])
-                owners, keys = sketches.band_keys(chunk.take(compared), band_size)
+            words, marked = (Ragged.of(batch[name], "<u4") for name in _SKETCH_COLUMNS)
+            # The borders of chunks that each have a bounded number of hashes.
+            borders = np.flatnonzero(arrays.changes((words.offsets + marked.offsets)[:-1] // _HASHES_AT_A_TIME))
+            for first, end in pairwise([*borders.tolist(), len(batch)]):
+                compared = first + np.flatnonzero(are_compared[start + first : start + end])
+                owners, keys = sketches.band_keys_of_both(words.take(compared), marked.take(compared), band_size)
                 indices = start + compared[owners]
                 yield Keys(span.start + indices, keys + decisions.dedup_groups[indices])
-                start += len(chunk)
+            start += len(batch)
 
     def _sketches(self, span: DocumentRange, indices: Ints) -> pa.RecordBatch:
         return rows_at(self.signatures.read(span.groups, "near"), indices)
@@ -188,12 +206,11 @@ class _NearSearch:
     def _similar_among(self, pairs: pa.RecordBatch, span: DocumentRange) -> Iterator[Ints]:
         """Yield the pairs that reach the threshold, as arrays of two rows: their numbers and their matches."""
         indices, sketch_of_pair = np.unique(arrays.view(pairs["number"]) - span.start, return_inverse=True)
-        span_sketches = self._sketches(span, indices)["near"]
+        span_sketches = self._sketches(span, indices)
         for start in range(0, len(pairs), _PAIRS_AT_A_TIME):
             chunk = slice(start, start + _PAIRS_AT_A_TIME)
-            later = Ragged.of(arrays.take(span_sketches, sketch_of_pair[chunk]), "<u4")
-            earlier = Ragged.of(pairs["near"][chunk], "<u4")
-            is_similar = sketches.similarities(later, earlier) >= self.similarity
+            later = arrays.take(span_sketches, sketch_of_pair[chunk])
+            is_similar = _similarities(later, pairs[chunk]) >= self.similarity
             numbers = arrays.view(pairs["number"][chunk])
             matches = arrays.view(pairs["match"][chunk])
             yield np.stack([numbers[is_similar], matches[is_similar]])
@@ -216,3 +233,16 @@ class _NearSearch:
             files.append(work.write_numbers(prefix, number=numbers[is_removed], match=matches[is_removed]))
             advance(1)
         return _NearCopies(by_span=files)
+
+
+def _similarities(later: pa.RecordBatch, earlier: pa.RecordBatch) -> Floats:
+    """Compare each pair of rows by their marked sketches if both have one, and else by those of their words."""
+    marked = [Ragged.of(side["marked"], "<u4") for side in (later, earlier)]
+    words = [Ragged.of(side["words"], "<u4") for side in (later, earlier)]
+    are_both_short = (marked[0].lengths > 0) & (marked[1].lengths > 0)
+    similarities = np.zeros(len(later))
+    for (ours, theirs), is_compared in ((marked, are_both_short), (words, ~are_both_short)):
+        pairs = np.flatnonzero(is_compared)
+        if len(pairs):
+            similarities[pairs] = sketches.similarities(ours.take(pairs), theirs.take(pairs))
+    return similarities

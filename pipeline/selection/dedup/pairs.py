@@ -75,7 +75,8 @@ class Pairing:
     ) -> Exchange:
         """Pair each document with the first that has its key, and with so many neighbours.
 
-        `most_keys` decides the number of buckets. Keys must have checks if there are no neighbours, and else not.
+        `most_keys` decides the number of buckets. Without neighbours, equal keys are taken to mean equal documents, so
+        they must have checks. With neighbours, the pairs are only candidates, and the keys have none.
         """
         buckets = 1 + most_keys * _BYTES_OF_A_KEY // exchange.PASS_BYTES
         schema = pa.schema(_KEY_COLUMNS if neighbours else _KEY_COLUMNS | {"check": pa.uint64()})
@@ -158,7 +159,7 @@ def _pairs_in_bucket(keys: Exchange, neighbours: int, task: Range) -> Iterator[t
         # Distance 0 stands for the first row of the run. The others are the neighbours, if they are not that row.
         for distance in range(neighbours + 1):
             positions = np.flatnonzero(is_new & (ranks > distance))
-            steps_back = distance or ranks[positions]
+            steps_back = ranks[positions] if distance == 0 else distance
             later = repeated[positions]
             earlier = repeated[positions - steps_back]
             is_same_key = short_keys[later] == short_keys[earlier]

@@ -7,7 +7,7 @@ but not A ~ C, then B is removed in favour of A, and C stays.
 **Not every similar pair is known,** since a key pairs a document with only three others. Suppose that D is a copy of C,
 but was paired only with B, which is removed. By the first rule alone, D would stay, and so would each further copy. So
 the document that stays although it is similar to a removed one becomes that one's *heir*: C is the heir of B. Later
-documents that are similar to B are removed in favour of C.
+documents that are similar to B are removed in favour of C. They resemble C by way of B, and may not do so directly.
 """
 
 import mmap

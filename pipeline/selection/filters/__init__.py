@@ -18,6 +18,8 @@ FILTERS: list[type[Filter]] = [
     quality.QualityFilter,
     benchmarks.BenchmarkFilter,
 ]
+# A source of a mix has keys of its own for these. The others judge a row once, however many sources have it.
+FILTERS_OF_A_SOURCE = (where.WhereFilter, quality.QualityFilter)
 
 # Deduplication is not a filter, since it judges a document by other documents. It runs after the filters.
 EXACT_COPY = Reason("exact", "exact copies", examples=2)

@@ -17,6 +17,6 @@ All of it handles many documents at once, end to end in one NumPy array, since a
 too slow. An array named `offsets` says where each document starts. One named `owners` has, for each word or line, the
 index of its document. Arithmetic on hashes wraps around modulo 2^64.
 
-Outputs store sketches and measures. With any change here that changes them, raise the method's version in
+Outputs store sketches and measures. With any change here that changes them, raise their kind's revision in
 `selection/signatures.py`.
 """

@@ -12,11 +12,13 @@ Folding has two steps:
 2. `Normalizer.fold` folds all other characters. It needs whole documents, since a character's bytes can be spread over
    several tokens.
 
-Both have the option `signs`. With it, an operator or a currency sign is kept as a word of its own, so that "2+3" and
-"2*3" stay different.
+Both have the option `marks`. With it, every other visible character is kept as a word of its own:
+
+    "Café-Crème, No. 2"  ->  "cafe - creme ,  no .  2"
 """
 
 import re
+import string
 import sys
 import unicodedata
 from collections.abc import Iterable
@@ -45,10 +47,12 @@ _ACCENT = re.compile(
 )
 _ZERO_WIDTH_SPACE = "\u200b"
 
-_ASCII_SIGNS = b"<=>+*/%^$"
-_ASCII_SIGN = re.compile(b"[%s]" % re.escape(_ASCII_SIGNS))
-# A table for `bytes.translate`. It lowers letters, keeps digits, signs and all that is not ASCII, and blanks the rest.
-_ASCII_TABLE = bytes(b if b > 0x7F or chr(b).isalnum() or b in _ASCII_SIGNS else 0x20 for b in range(256)).lower()
+_ASCII_MARKS = string.punctuation.encode()
+_ASCII_MARK = re.compile(b"([%s])" % re.escape(_ASCII_MARKS))
+# A table for `bytes.translate`. It lowers letters, keeps digits and all that is not ASCII, and blanks the rest.
+_ASCII_TABLE = bytes(b if b > 0x7F or chr(b).isalnum() else 0x20 for b in range(256)).lower()
+# The same, but it keeps the marks too.
+_ASCII_TABLE_WITH_MARKS = bytes(b if b in _ASCII_MARKS else _ASCII_TABLE[b] for b in range(256))
 
 # In UTF-8, every character outside ASCII starts with a byte of at least this value.
 _FIRST_LEAD_BYTE = 0xC2
@@ -57,10 +61,15 @@ _UNSEEN = 0
 _KEPT = -1
 
 
-def fold_ascii(texts: Iterable[bytes], *, signs: bool) -> Ragged:
+def fold_ascii(texts: Iterable[bytes], *, marks: bool) -> Ragged:
     """Fold the ASCII characters of each text, and leave all other bytes as they are."""
-    sign_replacement = rb" \g<0> " if signs else b" "
-    return Ragged.from_bytes([_ASCII_SIGN.sub(sign_replacement, text).translate(_ASCII_TABLE) for text in texts])
+    if marks:
+        return Ragged.from_bytes([_set_marks_apart(text).translate(_ASCII_TABLE_WITH_MARKS) for text in texts])
+    return Ragged.from_bytes([text.translate(_ASCII_TABLE) for text in texts])
+
+
+def _set_marks_apart(text: bytes) -> bytes:
+    return b" ".join(_ASCII_MARK.split(text))
 
 
 class Normalizer:
@@ -69,8 +78,8 @@ class Normalizer:
     It works out what to do with a character when it first meets it, since doing that for all of Unicode takes seconds.
     """
 
-    def __init__(self, *, signs: bool) -> None:
-        self._signs = signs
+    def __init__(self, *, marks: bool) -> None:
+        self._marks = marks
         # For each code point: _UNSEEN, _KEPT, or its row in `_replacements`. Invalid UTF-8 can decode to any 21 bits.
         self._actions = np.zeros(1 << 21, np.int32)
         # The UTF-8 of each replacement. Row 0 is unused, because 0 means _UNSEEN.
@@ -93,9 +102,9 @@ class Normalizer:
         new_replacements: list[bytes] = []
         for code_point in code_points:
             character = chr(min(code_point, sys.maxunicode))
-            # "Sm" are the mathematical symbols, and "Sc" the currency symbols.
-            is_sign = self._signs and unicodedata.category(character) in ("Sm", "Sc")
-            folded = f" {character} " if is_sign else _fold_character(character)
+            # The categories of punctuation and of symbols, which include operators and emoji.
+            is_mark = self._marks and unicodedata.category(character)[0] in "PS"
+            folded = f" {character} " if is_mark else _fold_character(character)
             if folded == character:
                 self._actions[code_point] = _KEPT
             else:

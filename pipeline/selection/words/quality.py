@@ -150,7 +150,7 @@ class _Documents:
 
 
 def _word_measures(documents: _Documents) -> dict[str, Floats]:
-    """Return the measures that depend on words. Punctuation marks count as words, except in the first two."""
+    """Return the measures that depend on words. Marks count as words, except in `words` and `word_length`."""
     starts, ends = documents.words
     characters = documents.characters
     lengths = ends - starts
@@ -244,7 +244,8 @@ def _line_measures(documents: _Documents) -> dict[str, Floats]:
 
 def _paragraph_measures(documents: _Documents, non_empty_lines: _Spans, stripped_lines: _Spans) -> dict[str, Floats]:
     """Return the measures of repeated paragraphs. The paragraphs of a text are `re.split(r"\\n{2,}", text.strip())`."""
-    # Strip each document: find its first and last visible character, and clip its lines to those.
+    # Strip each document: find its first and last visible character, and clip its lines to those. Each search
+    # starts from the document's other end, so that a blank document keeps no line.
     text_starts = documents.offsets[1:].copy()
     text_ends = documents.offsets[:-1].copy()
     stripped_owners = documents.owners(stripped_lines.starts)

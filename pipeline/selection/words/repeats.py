@@ -77,7 +77,8 @@ def repeated_runs(words: Ints, lengths: Ints, owners: Ints, document_count: int)
 
         if size in TOP_SIZES:
             # A run's score has its count in the upper 32 bits, and `len(words) - start` in the lower. So the highest
-            # score is the commonest run, and of those the earliest. Each document begins with its first run, once.
+            # score is the commonest run, and of those the earliest. A document without a repeated run
+            # keeps its initial score, which stands for its first run, counted once.
             first_starts = starts[order[is_first][is_repeated]]
             best = (1 << 32) + len(words) - document_offsets[:-1]
             np.maximum.at(best, owners[first_starts], (occurrences[is_repeated] << 32) + len(words) - first_starts)

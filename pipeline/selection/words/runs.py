@@ -76,11 +76,22 @@ class Words:
 class WordReader:
     """Finds the words in documents of one tokenizer. `token_bytes` has, for each id, what it adds to a text."""
 
-    def __init__(self, token_bytes: Iterable[bytes], *, signs: bool = False) -> None:
-        self._signs = signs
+    def __init__(self, token_bytes: Iterable[bytes], *, marks: bool = False) -> None:
+        self._marks = marks
         # The last row is END, under an id that no token has.
-        self._folded_tokens = fold_ascii([*token_bytes, END], signs=signs)
-        self._normalizer = Normalizer(signs=signs)
+        self._folded_tokens = fold_ascii([*token_bytes, END], marks=marks)
+        self._normalizer = Normalizer(marks=marks)
+
+    def sizes(self, ids: Ragged) -> Ints:
+        """Return about how many bytes the words of each tokenized document have, without finding the words."""
+        sizes = [np.zeros(0, np.int64)]
+        for chunk in ids.chunks(_CHUNK_TOKENS):
+            sizes.append(np.diff(arrays.offsets_of(self._token_sizes.take(chunk.values))[chunk.offsets]))
+        return np.concatenate(sizes)
+
+    @cached_property
+    def _token_sizes(self) -> Ints:
+        return sizes_of_folded(self._folded_tokens)
 
     def of_ids(self, ids: Ragged) -> Iterator[Words]:
         """Yield the words of tokenized documents, a few documents at a time."""
@@ -94,7 +105,7 @@ class WordReader:
         """Yield the words of documents that are given as bytes, a few documents at a time."""
         for chunk in texts.chunks(_CHUNK_BYTES):
             ended = (text + END for text in chunk.as_binary().to_pylist())
-            yield self._split(fold_ascii(ended, signs=self._signs))
+            yield self._split(fold_ascii(ended, marks=self._marks))
 
     def _split(self, texts: Ragged) -> Words:
         """Finish folding the texts, split them at spaces, and hash the words."""
@@ -109,6 +120,11 @@ class WordReader:
         sizes = edges[1::2] - starts
         hashes, heads = _hash_words(padded[1:], starts, sizes)
         return Words(Ragged(hashes, np.searchsorted(starts, texts.offsets)), heads)
+
+
+def sizes_of_folded(texts: Ragged) -> Ints:
+    """Count the bytes of each folded text that are not spaces."""
+    return texts.where(texts.values != _SPACE).lengths
 
 
 def _hash_words(utf8: Ints, starts: Ints, sizes: Ints) -> tuple[Ints, Ints]:

@@ -12,6 +12,18 @@ the runs that both have, divided by the runs that either has.
 This is the bottom-k form of MinHash. The classic form needs 128 hash functions, and this one needs one. Also, a short
 document's sketch holds all its runs, so it is small and its similarity to another short one is exact.
 
+In a long text, punctuation is noise: one copy has curly quotes, and another has lost its bullets. In a short one it can
+be the whole difference, as between `x + 12 = -5` and `x + 12 = 5`. So there are two kinds of sketch, and the bytes of a
+document's letters and digits decide which it gets:
+
+    bytes         `marked`: each other visible character is a word too    `words`: only letters and digits
+    up to 300     yes
+    301 to 600    yes                                                     yes
+    over 600                                                              yes
+
+Two documents are compared by `marked` if both have it. The middle row is there so that a copy which is a little longer
+than its original, and lies across a border, still has one kind in common with it.
+
 To sort many rows with one call, the code puts each 32-bit hash in the lower half of a 64-bit number and its row's index
 in the upper half. Such numbers are called `tagged` here.
 """
@@ -24,6 +36,9 @@ from pipeline.arrays import Ints, Ragged
 from pipeline.selection.words.runs import Words
 
 RUN_WORDS = 5
+# The borders in the table above.
+MOST_BYTES_ONLY_MARKED = 300
+MOST_BYTES_WITH_MARKS = 600
 # The most hashes in a sketch.
 SIZE = 128
 BANDS = 16
@@ -94,7 +109,8 @@ def band_keys(sketches: Ragged, size: int) -> tuple[Ints, Ints]:
     """
     hashes = sketches.values.astype(np.uint64)
     # The tag here is `row * BANDS + band`, so sorting puts each band of each sketch together.
-    tagged = _row_tags(sketches) * np.uint64(BANDS) | hashes % np.uint64(BANDS) << _HALF_BITS | hashes
+    bands = hashes % np.uint64(BANDS)
+    tagged = (_row_tags(sketches) * np.uint64(BANDS)) | (bands << _HALF_BITS) | hashes
     tagged.sort()
     band_starts = np.flatnonzero(arrays.changes(tagged >> _HALF_BITS))
     band_ends = np.append(band_starts[1:], len(tagged))
@@ -102,6 +118,17 @@ def band_keys(sketches: Ragged, size: int) -> tuple[Ints, Ints]:
     running_sums = np.append(np.uint64(0), np.cumsum(arrays.scramble(tagged & _LOWER_HALF)))
     rows = (tagged[band_starts] >> _HALF_BITS).astype(np.int64) // BANDS
     return rows, running_sums[key_ends] - running_sums[band_starts]
+
+
+def band_keys_of_both(words: Ragged, marked: Ragged, size: int) -> tuple[Ints, Ints]:
+    """Return the keys of both sketches of each document, as `band_keys` does, in the order of the documents."""
+    word_rows, word_keys = band_keys(words, size)
+    marked_rows, marked_keys = band_keys(marked, size)
+    rows = np.concatenate([word_rows, marked_rows])
+    # One kind is inverted. Without punctuation both would give the same keys, and pair a document with itself.
+    keys = np.concatenate([word_keys, ~marked_keys])
+    order = np.argsort(rows, kind="stable")
+    return rows[order], keys[order]
 
 
 def similarities(ours: Ragged, theirs: Ragged) -> npt.NDArray[np.float64]:

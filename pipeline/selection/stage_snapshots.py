@@ -1,0 +1,61 @@
+"""Keep a folder with stages on the snapshots that it was made from.
+
+A stage takes the documents that the stages before it have left. On a refreshed output the borders between stages would
+lie elsewhere, and a later stage would get documents that a model has already been trained on. So a source of such a
+folder moves to another snapshot only if the user names that snapshot, or another output.
+"""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from pipeline.config import MixConfig, MixSource
+from pipeline.errors import RefusedError
+from pipeline.output.derived import DerivedManifest, Origin
+from pipeline.output.output import Output
+from pipeline.progress import log
+from pipeline.storage.storage import location_of
+
+
+def on_earlier_snapshots(mix: MixConfig, result: DerivedManifest[Any] | None, folder: str) -> MixConfig:
+    """Return the mix with the snapshots of the folder's current result, for the sources that name none."""
+    if result is None or not mix.stages or "stages" not in result.settings.get("mix", {}):
+        return mix
+    sources = {}
+    for name, source in mix.sources.items():
+        if source.snapshot is None:
+            sources[name] = replace(source, snapshot=_earlier_snapshot(name, source, result.sources, folder))
+    return replace(mix, sources=mix.sources | sources)
+
+
+def _earlier_snapshot(name: str, source: MixSource, origins: list[Origin], folder: str) -> int | None:
+    """Return the number of the snapshot that a source stays on, or None if its output is new to the folder."""
+    output = Output(source.dir, f"mix.sources.{name}.dir")
+    current = output.snapshot().manifest
+    kept = output.snapshots(output.published_head())
+    # A source that is new, or renamed, follows the other views of its output.
+    for origin in sorted(origins, key=lambda origin: origin.name != name):
+        # The fingerprint also finds an output that has been moved, and tells one that was deleted and made anew.
+        if origin.snapshot in kept and output.snapshot(origin.snapshot).manifest.fingerprint == origin.fingerprint:
+            if current.fingerprint != origin.fingerprint:
+                log.warning(
+                    "%s has stages, so %s stays on snapshot %d of %s. To move it, set mix.sources.%s.snapshot=%d",
+                    *(folder, name, origin.snapshot, output.root, name, current.snapshot),
+                )
+            return origin.snapshot
+        if (current.fingerprint, current.recipe.id) == (origin.fingerprint, origin.recipe):
+            return current.snapshot  # It has the same rows.
+        if _is_same_folder(origin, output):
+            raise RefusedError(
+                f"The stages of {folder} were made from snapshot {origin.snapshot} of {output.root}, which is gone. "
+                "On another snapshot, a stage may get documents that an earlier stage has been trained on.",
+                f"To accept that, set mix.sources.{name}.snapshot={current.snapshot}. Nothing was replaced.",
+            )
+    return None
+
+
+def _is_same_folder(origin: Origin, output: Output) -> bool:
+    """Whether an origin names this output: by its absolute location, or by the path as the user wrote it."""
+    if origin.location and os.path.realpath(origin.location) == os.path.realpath(location_of(output.storage)):
+        return True
+    return os.path.normpath(origin.output) == os.path.normpath(output.root)
