@@ -9,7 +9,7 @@ _ALL_QUALITY_RULES = "select.quality=[gopher,repetition,fineweb]"
 
 
 def quality(bench: Bench) -> None:
-    """Compare all the quality rules with datatrove's, which get only a sample because they are slow.
+    """Compare all the quality rules with datatrove's, which get one round on a sample because they are slow.
 
     An output stores the measures of its documents, so a second `select` is timed as well.
     """
@@ -20,10 +20,13 @@ def quality(bench: Bench) -> None:
     contenders = [
         bench.cold_select(output, _ALL_QUALITY_RULES),
         bench.derived("select", f"output.dir={output}", _ALL_QUALITY_RULES),
+    ]
+    cold, warm = race(contenders, bench.rounds)
+    rivals = [
         bench.rival("filters_of_datatrove", sample, python=bench.oracle_python),
         bench.rival("filters_of_datatrove", None, python=bench.oracle_python),
     ]
-    cold, warm, theirs, their_start = race(contenders, bench.rounds)
+    theirs, their_start = race(rivals, rounds=1)
     our_rate = text_bytes_of(output) / cold.seconds
     their_rate = sample_bytes / (theirs.seconds - their_start.seconds)
     report("throughput of all quality rules / datatrove's", our_rate / their_rate, ">= 30", cold, theirs, their_start)

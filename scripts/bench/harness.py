@@ -3,7 +3,7 @@
 A measurement asks its `Bench` for contenders, races them, and reports a ratio:
 
     ours, bare = race([bench.ours(corpus), bench.rival("bare_gigatoken", corpus)], bench.rounds)
-    report("our time / bare gigatoken's", ours.seconds / bare.seconds, "<= 1.0", ours, bare)
+    report_ratio("our time / bare gigatoken's", ours, bare, "<= 1.0")
 """
 
 import compileall
@@ -12,13 +12,13 @@ import json
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from timing import Contender, time_once
+from timing import Contender, Timing, range_of, time_once
 
 HERE = Path(__file__).resolve().parent
 REPOSITORY = HERE.parents[1]
@@ -128,7 +128,7 @@ class Bench:
                 unpacked.mkdir(exist_ok=True)
                 (unpacked / "tokenizer.json").write_bytes(gzip.decompress((folder / "tokenizer.json.gz").read_bytes()))
                 return unpacked
-        raise SystemExit(f"No folder of --tokenizers has {name}.")
+        raise FileNotFoundError(f"No folder of --tokenizers has {name}.")
 
     def copy_corpus(self, name: str, shards: int | None = None) -> Path:
         """Copy `gzip_corpus`, or only its first `shards` files, into a new folder below `work`."""
@@ -174,17 +174,28 @@ def text_bytes_of(output: Path) -> int:
 
 
 def print_table_header() -> None:
-    print("| Measure | Figure | Target | | Medians |\n| --- | ---: | --- | --- | --- |")
+    print("| Measure | Figure | Target | | Medians and ranges |\n| --- | ---: | --- | --- | --- |")
 
 
-def report(what: str, figure: float, target: str, *details: object) -> None:
+def report(what: str, figure: float, target: str, *details: object, rounds: Sequence[float] = ()) -> None:
     """Print one row of the table.
 
     `target` is a bound such as "<= 1.2" or ">= 30", or is empty. `details` are what the figure was computed from.
+    `rounds` has the same figure for each single round, and their range is printed beside it.
     """
     verdict = ""
     if target:
         comparison, bound = target.split()
         is_met = figure <= float(bound) if comparison == "<=" else figure >= float(bound)
         verdict = "met" if is_met else "MISSED"
-    print(f"| {what} | {figure:.2f} | {target} | {verdict} | {'; '.join(map(str, details))} |", flush=True)
+    print_row(what, f"{figure:.2f}{range_of(rounds)}", target, verdict, "; ".join(map(str, details)))
+
+
+def report_ratio(what: str, numerator: Timing, denominator: Timing, target: str) -> None:
+    """Print the ratio of two median times from one race, with the range of that ratio over the rounds."""
+    rounds = [above / below for above, below in zip(numerator.rounds, denominator.rounds, strict=True)]
+    report(what, numerator.seconds / denominator.seconds, target, numerator, denominator, rounds=rounds)
+
+
+def print_row(what: str, figure: str = "", target: str = "", verdict: str = "", details: str = "") -> None:
+    print(f"| {what} | {figure} | {target} | {verdict} | {details} |", flush=True)

@@ -46,13 +46,14 @@ def _write_test_set(bench: Bench) -> Path:
 
 
 def dedup_peer(bench: Bench) -> None:
-    """Compare near deduplication with datatrove's MinHash, which gets only a sample because it is slow."""
+    """Compare near deduplication with datatrove's MinHash, which gets one round on a sample because it is slow."""
     sample, sample_bytes = bench.prose_sample(documents_per_shard=3000)
     # The rival clears `bench.out`, so our output has to lie elsewhere.
     output = bench.work / "tokens"
     bench.tokenize(bench.long_prose, f"output.dir={output}")
     datatrove = bench.rival("minhash_with_datatrove", sample, python=bench.oracle_python)
-    ours, theirs = race([bench.cold_select(output, _NEAR_DEDUP), datatrove], bench.rounds)
+    (ours,) = race([bench.cold_select(output, _NEAR_DEDUP)], bench.rounds)
+    (theirs,) = race([datatrove], rounds=1)
     our_rate = text_bytes_of(output) / ours.seconds
     their_rate = sample_bytes / theirs.seconds
     what = f"throughput / that of datatrove's MinHash on {sample_bytes / 1e6:.0f} MB"

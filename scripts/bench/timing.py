@@ -32,17 +32,31 @@ class Contender:
 
 @dataclass(frozen=True)
 class Timing:
-    """The wall time of a command, and the peak resident size of its largest process."""
+    """The wall time of a command in each round, and the peak resident size of its largest process in any."""
 
-    seconds: float
+    rounds: list[float]
     megabytes: float
 
+    @property
+    def seconds(self) -> float:
+        """The median time."""
+        return statistics.median(self.rounds)
+
+    def minus(self, other: "Timing") -> "Timing":
+        """Subtract in each round the time of another command, such as one that only starts up."""
+        return Timing([mine - theirs for mine, theirs in zip(self.rounds, other.rounds, strict=True)], self.megabytes)
+
     def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
+        return f"{self.seconds:.2f} s{range_of(self.rounds)}, {self.megabytes:.0f} MB"
+
+
+def range_of(values: Sequence[float]) -> str:
+    """Return the lowest and the highest value, to stand after a median. A single value has no range."""
+    return f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
 
 
 def race(contenders: list[Contender], rounds: int) -> list[Timing]:
-    """Run each contender `rounds` times, and return for each its median time and its largest size.
+    """Run each contender `rounds` times, and return for each its times and its largest size.
 
     They take turns, so that a drift in the machine's speed affects all alike. They run in the order of the list, so one
     may rely on the files that an earlier one has written.
@@ -57,17 +71,14 @@ def race(contenders: list[Contender], rounds: int) -> list[Timing]:
 
 
 def _summarize(timings: list[Timing]) -> Timing:
-    return Timing(
-        seconds=statistics.median(timing.seconds for timing in timings),
-        megabytes=max(timing.megabytes for timing in timings),
-    )
+    return Timing([timing.seconds for timing in timings], max(timing.megabytes for timing in timings))
 
 
 def time_once(command: Sequence[object]) -> Timing:
-    """Run a command, and end the benchmark if it fails."""
+    """Run a command, and raise RuntimeError if it fails."""
     words = [str(word) for word in command]
     done = subprocess.run([sys.executable, "-c", _LAUNCHER, *words], capture_output=True, text=True)
     if done.returncode:
-        raise SystemExit(f"The command {words!r} failed:\n{done.stderr[-2000:]}")
+        raise RuntimeError(f"The command {words!r} failed:\n{done.stderr[-2000:]}")
     seconds, kibibytes = map(float, done.stdout.split())
-    return Timing(seconds, kibibytes * 1024 / 1e6)
+    return Timing([seconds], kibibytes * 1024 / 1e6)

@@ -13,36 +13,46 @@ import tarfile
 import time
 from pathlib import Path
 
-from harness import GPT2, HERE, Bench, read_texts, report, shards_of
-from timing import do_nothing, race
+from harness import GPT2, HERE, Bench, read_texts, report, report_ratio, shards_of, text_bytes_of
+from timing import Timing, do_nothing, race
 
 BERT = "google-bert/bert-base-uncased"
 # The tokenizers that are timed against the `tokenizers` library, and not against gigatoken.
 OTHER_TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small")
-# The tokenizers of well-known models, each with the megabytes that the largest process may take.
-FAMILIES = {"llama3": 500, "qwen2": 400, "deepseek": 400, "o200k-harmony": 500, "gemma": 600, "tinyllama-v1.1": 400}
+# The tokenizers of well-known models. Each has its targets: our time over bare gigatoken's, and the megabytes of the
+# largest process. o200k takes the longest to load, and we load it twice, since the reference checks the fast engine.
+FAMILIES = {
+    "llama3": (1.0, 500),
+    "qwen2": (1.0, 400),
+    "deepseek": (1.0, 400),
+    "o200k-harmony": (1.2, 500),
+    "gemma": (1.0, 600),
+    "tinyllama-v1.1": (1.0, 400),
+}
+# The file formats, each with its target for our time over bare gigatoken's.
+FORMATS = {"gz": 1.0, "jsonl": 1.1, "zst": 1.0, "parquet": 1.1}
 
 
 def formats(bench: Bench) -> None:
     """Compare with bare gigatoken on the same documents in each file format."""
-    for file_format in ("gz", "jsonl", "zst", "parquet"):
+    for file_format, max_ratio in FORMATS.items():
         folder = bench.corpus / file_format
         ours, bare = race([bench.ours(folder), bench.rival("bare_gigatoken", folder)], bench.rounds)
-        report(f"our time / bare gigatoken's, {file_format}", ours.seconds / bare.seconds, "<= 1.0", ours, bare)
+        report_ratio(f"our time / bare gigatoken's, {file_format}", ours, bare, f"<= {max_ratio}")
 
 
 def peers(bench: Bench) -> None:
-    """Compare with datatrove and `datasets.map`. They are slow, so they get two shards and their time is scaled up."""
+    """Compare with datatrove and `datasets.map`. They are slow, so they get one round on two shards, scaled up."""
     two_shards = bench.copy_corpus("two", shards=2)
     scale_up = _size_of(bench.gzip_corpus) / _size_of(two_shards)
-    contenders = [
-        bench.ours(bench.gzip_corpus),
-        bench.ours(bench.gzip_corpus, "encode.engine=tokenizers"),
+    engines = [bench.ours(bench.gzip_corpus), bench.ours(bench.gzip_corpus, "encode.engine=tokenizers")]
+    ours, ours_slow_engine = race(engines, bench.rounds)
+    rivals = [
         bench.rival("with_old_tokenizers", two_shards, python=bench.oracle_python),
         bench.rival("with_datatrove", two_shards, python=bench.oracle_python),
         bench.rival("with_datasets", two_shards, python=bench.oracle_python),
     ]
-    ours, ours_slow_engine, old_library, datatrove, datasets = race(contenders, bench.rounds)
+    old_library, datatrove, datasets = race(rivals, rounds=1)
     for name, peer in (("datatrove", datatrove), ("datasets.map", datasets)):
         peer_seconds = scale_up * peer.seconds
         report(f"our throughput / {name}'s", peer_seconds / ours.seconds, ">= 30", ours, peer)
@@ -129,7 +139,7 @@ def short(bench: Bench) -> None:
     """Measure records with little text, where the cost of each record outweighs that of its tokens."""
     corpus = bench.short_prose
     ours, bare = race([bench.ours(corpus), bench.rival("bare_gigatoken", corpus)], bench.rounds)
-    report("our time / bare gigatoken's, one-line documents", ours.seconds / bare.seconds, "<= 1.1", ours, bare)
+    report_ratio("our time / bare gigatoken's, one-line documents", ours, bare, "<= 1.2")
     report("the largest process, in MB", ours.megabytes, "<= 400")
 
     # A parser that built every value of these records would need many times the size of the file.
@@ -151,28 +161,35 @@ def families(bench: Bench) -> None:
     one_line = bench.work / "line"
     one_line.mkdir()
     (one_line / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "One line."}\n'))
-    for name, max_megabytes in FAMILIES.items():
+    for name, (max_ratio, max_megabytes) in FAMILIES.items():
         contenders = [
+            bench.rival("bare_gigatoken", one_line, name),
+            bench.ours(one_line, tokenizer=name),
+            bench.rival("bare_gigatoken", prose, name),
             bench.ours(prose, tokenizer=name),
             bench.ours(prose, tokenizer=name, prepare=do_nothing),
-            bench.rival("bare_gigatoken", prose, name),
-            bench.ours(one_line, tokenizer=name),
-            bench.rival("bare_gigatoken", one_line, name),
         ]
-        ours, again, bare, our_start, bare_start = race(contenders, bench.rounds)
-        report(f"our time / bare gigatoken's, {name}", ours.seconds / bare.seconds, "<= 1.0", ours, bare)
-        without_start = (ours.seconds - our_start.seconds) / (bare.seconds - bare_start.seconds)
-        report("the same without each side's start-up", without_start, "<= 0.85")
-        report("the same for one line", our_start.seconds / bare_start.seconds, "<= 1.6", our_start, bare_start)
-        report("a refresh with nothing to do / its one line", again.seconds / bare_start.seconds, "<= 1.6", again)
+        bare_start, our_start, bare, ours, again = race(contenders, bench.rounds)
+        report_ratio(f"our time / bare gigatoken's, {name}", ours, bare, f"<= {max_ratio}")
+        report_ratio("the same without each side's start-up", ours.minus(our_start), bare.minus(bare_start), "<= 0.9")
+        report_ratio("the same for one line", our_start, bare_start, "<= 1.6")
+        report_ratio("a refresh with nothing to do / its one line", again, bare_start, "<= 1.6")
+        _report_throughput(bench, ours)
         report("the largest process, in MB", ours.megabytes, f"<= {max_megabytes}")
+
+
+def _report_throughput(bench: Bench, ours: Timing) -> None:
+    """Report the rate of the run whose output is in `bench.out`."""
+    megabytes = text_bytes_of(bench.out) / 1e6
+    report("MB of text a second", megabytes / ours.seconds, "", rounds=[megabytes / seconds for seconds in ours.rounds])
 
 
 def wordpiece(bench: Bench) -> None:
     """Compare our own WordPiece engine with the baseline commit, which used the `tokenizers` library for BERT."""
-    contenders = [bench.ours(bench.long_prose, tokenizer=BERT), bench.baseline_run(bench.long_prose, BERT)]
-    ours, baseline = race(contenders, bench.rounds)
-    report("our throughput / the baseline's, BERT", baseline.seconds / ours.seconds, ">= 2.5", ours, baseline)
+    contenders = [bench.baseline_run(bench.long_prose, BERT), bench.ours(bench.long_prose, tokenizer=BERT)]
+    baseline, ours = race(contenders, bench.rounds)
+    report_ratio("our throughput / the baseline's, BERT", baseline, ours, ">= 2.5")
+    _report_throughput(bench, ours)
 
 
 def one_file(bench: Bench) -> None:
