@@ -29,6 +29,9 @@ print(json.dumps([ids[0].tolist(), list(new(ids).logits.shape), new(ids, labels=
 def lay_out_inputs(folder):
     """What the guide says that the reader has. Returns some of the Greek, which is English in Greek letters."""
     tiny.save(folder / "model")
+    lower_case = tiny.files()
+    lower_case["tokenizer.json"]["normalizer"] = {"type": "Lowercase"}
+    tiny.save(folder / "rival", lower_case)
     words = texts.prose()
     english = [" ".join(words[start : start + 200]) for start in range(0, len(words), 200)]
     greek = [text.lower().translate(IN_GREEK_LETTERS) for text in english[::2]]
@@ -41,6 +44,13 @@ def lay_out_inputs(folder):
 def test_the_commands_give_tokenizers_that_load_in_transformers(tmp_path):
     greek = lay_out_inputs(tmp_path)
     printed = follow(PAGE, tmp_path)
+    rows = [line.replace("* best", "best").split() for line in printed.splitlines()]
+    assert ["folder", "text", "model", "rival", "!"] in rows
+    assert "loses text" in (tmp_path / "candidates.html").read_text()
+    assert "model passes" in printed
+    assert ["folder", "text", "model", "extended", "fresh"] in rows
+    last_english_row = [row for row in rows if row[:1] == ["english"]][-1]
+    assert last_english_row[-1] == "best"
     assert "Trained 8,000 entries" in printed
     assert "Added 2,002 tokens" in printed
     assert "tokens before" in printed

@@ -32,7 +32,11 @@ def malformed_special_token(subject: Subject) -> list[Problem]:
     return one_problem(occurrences, "Some tokens are empty or malformed")
 
 
-@rule("error", "Add the token to tokenizer.json, or correct its spelling in the config.", needs_vocabulary=True)
+@rule(
+    "error",
+    "Correct the token's spelling in the config, or append it to the vocabulary with 'train.add_tokens=[TOKEN,...]'.",
+    needs_vocabulary=True,
+)
 def special_token_not_in_vocabulary(subject: Subject) -> list[Problem]:
     """A config names a token that the vocabulary lacks. `transformers` would silently append it, with an id that the
     model has never seen. A token that is declared with the next free id is accepted."""

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import comparing
 import conversations
 import deliveries
 import filtering
@@ -69,6 +70,7 @@ _ON_PROSE = [
     growth.growth,
     vocabularies.training,
     vocabularies.extension,
+    comparing.compare,
 ]
 # `--only` chooses a measurement by the name of its function.
 MEASUREMENTS = {run.__name__: Measurement(run, "corpus") for run in _ON_CORPUS}
