@@ -1,12 +1,14 @@
 """Draw a seeded sample from across a corpus, and stream it. Vocabularies are learned and compared on such a sample.
 
-The sample is never held in memory, so the corpus is read twice:
+A sample for training may be larger than memory, so the corpus is read twice:
 
 1. Long documents are cut into *passages*, so that one book cannot fill the sample. Each passage gets a random *level*
    from a seeded hash of its text. Half of the passages reach level 64, a quarter level 128, and so on.
 2. `plan_sample` reads the corpus, and adds up the bytes at each level. That shows the lowest level from which on the
    passages fit into the sample.
 3. `Sample.batches` reads the corpus again, and yields the passages of that level and above.
+
+`hold_sample` gives the same sample from one reading, if it fits in memory.
 
 A passage's chance does not depend on where it stands, so the sample is fair even if a file is sorted. Up to
 `_REMEMBERED_PASSAGES`, it is also the same however the corpus is divided into files.
@@ -82,7 +84,7 @@ def plan_sample(
         keep_fields = list(dict.fromkeys([*fields.corpus.keep_fields, balance_by]))
         fields = replace(fields, corpus=replace(fields.corpus, keep_fields=keep_fields))
     max_bytes = megabytes * 1e6
-    cuts_documents = not whole_documents and fields.are_strings and len(fields.texts) == 1
+    cuts_documents = not whole_documents and _can_be_cut(fields)
     reader = _PassageReader(_choose_units(units, max_bytes, seed), fields, seed, balance_by, prepare, cuts_documents)
     groups = _measure_groups(reader)
     shares = _shares(groups, max_bytes)
@@ -93,6 +95,47 @@ def plan_sample(
         _reader=reader,
         _quotas=quotas,
     )
+
+
+class HeldSample(NamedTuple):
+    """A sample that is in memory. The fields mean what those of `Sample` do."""
+
+    batches: list[Batch]
+    text_bytes: int
+    corpus_bytes: int
+
+
+def hold_sample(
+    units: list[Unit],
+    fields: Fields,
+    *,
+    megabytes: float,
+    seed: int,
+    prepare: Prepare | None = None,
+    whole_documents: bool = False,
+) -> HeldSample:
+    """Return the sample that `plan_sample` would give without balancing, and read the corpus only once.
+
+    The level that a passage needs can only rise as more is read. So this keeps the passages that reach the level so
+    far, and in the end drops those below the final one. Of a corpus of 100 samples, it holds up to about six.
+    """
+    max_bytes = megabytes * 1e6
+    cuts_documents = not whole_documents and _can_be_cut(fields)
+    reader = _PassageReader(_choose_units(units, max_bytes, seed), fields, seed, None, prepare, cuts_documents)
+    shortlist: list[tuple[Batch, Ints]] = []
+
+    def keep_the_likely(passages: _Passages, groups: dict[Group, _GroupSize]) -> None:
+        rows = np.flatnonzero(passages.levels >= groups[None].level_needed(max_bytes))
+        shortlist.append((passages.batch.take(rows), passages.levels[rows]))
+
+    corpus = _measure_groups(reader, keep_the_likely)[None]
+    level = corpus.level_needed(max_bytes)
+    batches = [batch.take(np.flatnonzero(levels >= level)) for batch, levels in shortlist if np.any(levels >= level)]
+    return HeldSample(batches, int(corpus.bytes_by_level[level:].sum()), corpus.corpus_bytes)
+
+
+def _can_be_cut(fields: Fields) -> bool:
+    return fields.are_strings and len(fields.texts) == 1
 
 
 @dataclass(frozen=True)
@@ -156,8 +199,15 @@ class _GroupSize:
             min_level = min(min_level, highest_level)
         return _Quota(repeats, min_level, repeats * self.read_bytes + int(bytes_from_level[min_level]))
 
+    def level_needed(self, max_bytes: float) -> int:
+        """Return the level that a passage must reach to be in a sample of this size, in which nothing is repeated."""
+        return 0 if self.read_bytes <= round(max_bytes) else self.quota(max_bytes).min_level
 
-def _measure_groups(reader: "_PassageReader") -> dict[Group, _GroupSize]:
+
+def _measure_groups(
+    reader: "_PassageReader", on_measured: Callable[["_Passages", dict[Group, _GroupSize]], None] | None = None
+) -> dict[Group, _GroupSize]:
+    """Read the corpus, and return the size of each group. `on_measured` gets each batch, with the sizes so far."""
     groups: dict[Group, _GroupSize] = defaultdict(_GroupSize)
     first_reject: Reject | None = None
     with Progress("sampling", reader.stored_bytes) as progress:
@@ -173,6 +223,8 @@ def _measure_groups(reader: "_PassageReader") -> dict[Group, _GroupSize]:
                     f"train.balance_by={reader.balance_by} gives more than {_MAX_GROUPS:,} groups.",
                     "Name a field that has few values, such as the language.",
                 )
+            if on_measured:
+                on_measured(passages, groups)
     groups = {name: group for name, group in groups.items() if group.read_bytes}
     if not groups:
         message = "The corpus has no text to take a sample of."

@@ -9,7 +9,7 @@ from pipeline.errors import ConfigError, CorpusError
 from pipeline.read import training_sample
 from pipeline.read.fields import Fields, text_field
 from pipeline.read.listing.files import list_corpus
-from pipeline.read.training_sample import plan_sample
+from pipeline.read.training_sample import hold_sample, plan_sample
 from pipeline.read.units import divide
 from tests.support import formats
 
@@ -36,6 +36,27 @@ def test_a_corpus_that_fits_is_taken_as_it_is(mill):
     texts = [*numbered("a", 50), "twice", "twice"]
     mill.write("a.jsonl", texts)
     assert sample(mill, 1) == texts
+
+
+@pytest.mark.parametrize("megabytes", [0.000001, 0.002, 0.05, 0.19, 1])
+def test_one_reading_gives_the_same_sample_as_two(mill, megabytes):
+    mill.write("0.jsonl", [""])
+    for letter in "abcde":
+        mill.write(f"{letter}.jsonl", [*numbered(letter, 200), "a copy", f"{letter} word\n" * 5200])
+    corpus = CorpusConfig(path=str(mill.corpus))
+    units = divide(list_corpus(corpus).shards, corpus)
+    batches_read = []
+
+    def count(batch):
+        batches_read.append(len(batch))
+        return batch
+
+    held = hold_sample(units, Fields((text_field(corpus),), corpus), megabytes=megabytes, seed=0, prepare=count)
+    texts = [text for batch in held.batches for text in batch.texts[0].to_pylist()]
+    assert texts == sample(mill, megabytes)
+    assert held.text_bytes == sum(map(len, texts))
+    assert held.corpus_bytes == 5 * (2000 + 6 + 7 * 5200)
+    assert sum(batches_read) == 5 * 202
 
 
 def test_a_sorted_file_is_sampled_fairly_and_fills_the_sample(mill):

@@ -19,14 +19,14 @@ from pipeline.commands.comparing.scripts import scripts_of
 from pipeline.config import Config, CorpusConfig
 from pipeline.encode import choose_encoder
 from pipeline.errors import ConfigError, plural
-from pipeline.progress import Progress, log
+from pipeline.progress import log
 from pipeline.read.batch import Batch
 from pipeline.read.blocklist import BLOCKED, Blocklist
 from pipeline.read.fields import Fields
 from pipeline.read.listing.files import list_corpus
 from pipeline.read.masking import Masker
 from pipeline.read.menus import drop_lines
-from pipeline.read.training_sample import Sample, plan_sample
+from pipeline.read.training_sample import HeldSample, hold_sample
 from pipeline.read.units import divide
 from pipeline.stats.groups import MAX_GROUPS, NO_VALUE
 from pipeline.stats.sources import folder_of
@@ -68,8 +68,10 @@ def draw_sample(config: Config) -> tuple[LabelledSample, list[Document]]:
     by = config.compare.by
     corpus = replace(config.corpus, keep_fields=[by] if by else [])
     fields = choose_encoder(corpus).fields(corpus)
-    plan = _plan(config, fields)
-    batches = _read_batches(plan, fields)
+    held = _read_sample(config, fields)
+    # Every candidate is to get the same text, so no replacement is chosen for a candidate's own special tokens.
+    batches = list(map(Masker.of(fields, (), as_text=False), held.batches))
+    _warn_of_bad_records(batches)
 
     documents: list[Document] = []
     for batch in batches:
@@ -84,33 +86,24 @@ def draw_sample(config: Config) -> tuple[LabelledSample, list[Document]]:
     word_counts = [len(document.text.split()) for document in documents]
     words_by_group = np.bincount(groups, word_counts).astype(np.int64).tolist()
     batches = _with_groups(batches, groups)
-    return LabelledSample(batches, group_names, words_by_group, plan.text_bytes, plan.corpus_bytes), documents
+    return LabelledSample(batches, group_names, words_by_group, held.text_bytes, held.corpus_bytes), documents
 
 
-def _plan(config: Config, fields: Fields) -> Sample:
+def _read_sample(config: Config, fields: Fields) -> HeldSample:
     options = config.compare
     takedowns = Takedowns(Blocklist.read(config.corpus.blocklist))
     units = divide(list_corpus(config.corpus).require_shards().shards, config.corpus)
     prepare = partial(_drop_as_in_a_run, takedowns, fields)
-    plan = partial(plan_sample, units, fields, megabytes=options.sample_mb, seed=options.seed, prepare=prepare)
-    of_passages = plan()
+    read = partial(hold_sample, units, fields, megabytes=options.sample_mb, seed=options.seed, prepare=prepare)
+    of_passages = read()
     # If all of the corpus fits, its long documents are left whole, so that the counts are exactly those of a run.
-    return plan(whole_documents=True) if of_passages.text_bytes == of_passages.corpus_bytes else of_passages
+    return read(whole_documents=True) if of_passages.text_bytes == of_passages.corpus_bytes else of_passages
 
 
 def _drop_as_in_a_run(takedowns: Takedowns, fields: Fields, batch: Batch) -> Batch:
     if fields.corpus.blocklist:
         batch = takedowns.drop_from(batch)
     return drop_lines(batch, fields.corpus)
-
-
-def _read_batches(plan: Sample, fields: Fields) -> list[Batch]:
-    # Every candidate is to get the same text, so no replacement is chosen for a candidate's own special tokens.
-    masker = Masker.of(fields, (), as_text=False)
-    with Progress("reading the sample", plan.stored_bytes) as progress:
-        batches = list(map(masker, plan.batches(progress.advance)))
-    _warn_of_bad_records(batches)
-    return batches
 
 
 def _warn_of_bad_records(batches: list[Batch]) -> None:
