@@ -21,17 +21,19 @@ from pipeline.tokenizer.spec import COMPONENTS, Spec
 from pipeline.tokenizer.vocabulary.extending import learn_extension, with_extension
 from pipeline.tokenizer.vocabulary.layout import assign_ids, with_vocabulary
 from pipeline.tokenizer.vocabulary.splits import DEFAULT_SPLIT, PATTERNS, known_pattern, named_pre_tokenizer
-from pipeline.tokenizer.vocabulary.training import DEFAULT_SIZE, learn
+from pipeline.tokenizer.vocabulary.training import DEFAULT_SIZE, learn_vocabulary
 
 # The stored value of `train.split` for a skeleton that is trained with its own pre-tokenizer.
 OWN_SPLIT = "the tokenizer's own"
-# A split that cuts words at marks is reported if the first entries of the vocabulary have so many bare marks.
+# A *bare mark* is an entry that is one combining mark, such as a vowel sign, without its letter. Several among the
+# first entries show that the corpus is rich in marks, and then we warn of a split that cuts words at them.
 _ENTRIES_CHECKED_FOR_MARKS = 2000
 _MIN_MARKS_TO_WARN = 3
 # An extension is measured on this share of its sample, up to this size.
 _HELD_OUT_SHARE = 0.03
 _MAX_HELD_OUT_BYTES = 1_000_000
-_LONG_WORD = 20  # in characters
+# Few words have more characters than this, so it is how far we look for the start of one.
+_LONG_WORD = 20
 
 
 class Learned(NamedTuple):
@@ -92,7 +94,8 @@ class Training:
         }
 
     def learn(self, texts: Iterable[str], text_bytes: int) -> Learned:
-        return Learned(learn(self._skeleton, self._pre_tokenizer, self._layout, self._size, texts, text_bytes), [])
+        tokenizer = learn_vocabulary(self._skeleton, self._pre_tokenizer, self._layout, self._size, texts, text_bytes)
+        return Learned(tokenizer, held_out=[])
 
     def spec_of(self, tokenizer: Json) -> Spec:
         return with_vocabulary(self._skeleton, tokenizer, self._vocab_size)
@@ -140,7 +143,11 @@ class Extension:
 
 
 class _HeldOut:
-    """Keeps back from a stream the texts with the lowest hashes, together with all their copies, up to `max_bytes`."""
+    """Keeps up to `max_bytes` of a stream of texts back from learning, so that the result can be measured on them.
+
+    It keeps the texts with the lowest hashes, which is a random choice from the entire stream. Copies of a text have
+    one hash, and so are kept or passed on together. If one copy were learned from, the figure would be too good.
+    """
 
     def __init__(self, max_bytes: float) -> None:
         self.copies: Counter[str] = Counter()

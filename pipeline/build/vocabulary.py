@@ -76,14 +76,15 @@ class Vocabulary:
         self._published = published
         self._method = choose_method(subject.spec, config)
         self._sample_mb = float(config.train.sample_mb or self._method.default_sample_mb)
-        self.settings = self._choose_settings()
+        self.settings = self._prefer_earlier_release(self._asked_settings())
         self.path = _path_of(self.settings)
         # Set by `load_or_train`, if it learns an extension.
         self.held_out: HeldOutTokens | None = None
 
     def load_or_train(self, listing: Listing, takedowns: Takedowns) -> ValidTokenizer:
         """Return the validated tokenizer with this vocabulary, which is trained if the output does not have it."""
-        # There can be a damaged file, which `output.rebuild` allows us to replace.
+        # The result is stored only if the file is still at this version. Usually there is no file yet, but there can be
+        # a damaged one, which `output.rebuild` allows us to replace.
         _, version = self._storage.read_versioned(self.path) or (None, None)
         subject = self.stored()
         if subject is None:
@@ -130,8 +131,7 @@ class Vocabulary:
         if not self._config.output.rebuild:
             raise recipe_refusal(self._storage.root, differences(saved, self.settings | {"tokenizer": origin}))
 
-    def _choose_settings(self) -> dict[str, Setting]:
-        """Return the settings to store, or those of an earlier release if the output has that release's vocabulary."""
+    def _asked_settings(self) -> dict[str, Setting]:
         train = self._config.train
         settings = self._method.settings | {"train.sample_mb": self._sample_mb, "train.seed": train.seed}
         if self._config.corpus.mask:
@@ -140,7 +140,14 @@ class Vocabulary:
             settings["corpus.drop_lines"] = self._config.corpus.drop_lines
         if train.balance_by:
             settings["train.balance_by"] = train.balance_by
+        return settings
 
+    def _prefer_earlier_release(self, settings: dict[str, Setting]) -> dict[str, Setting]:
+        """Return what an earlier release stored for the same command if the output has that vocabulary, or `settings`.
+
+        Those releases had other defaults, knew only GPT-2's split, and could not extend.
+        """
+        train = self._config.train
         asks_for_new_split = train.split is not None and settings.get("train.split") not in ("gpt2", OWN_SPLIT)
         if train.extend or asks_for_new_split or self._is_published(settings):
             return settings

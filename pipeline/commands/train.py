@@ -76,6 +76,7 @@ def _save_without_corpus(spec: Spec, config: Config, output: Output) -> TrainRes
     with output.storage.exclusive(), output.storage.working():
         _, published = read_published(output, rebuild=False)
         saved = output.storage.read(f"{_FOLDER}/{TOKENIZER}")
+        # The tokenizer is new if the output has none, or another one.
         if published:
             is_new = published.manifest.recipe.tokenizer != spec.digest
         else:

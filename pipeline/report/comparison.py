@@ -1,5 +1,7 @@
 """Show several tokenizers side by side, in a terminal or as a page. `compared.py` has the figures.
 
+In this module a *column* is one tokenizer with its figures: an output, or a candidate that was measured on a sample.
+
 Both forms lead with one table. It has a row for each group of documents and a column for each tokenizer, and says how
 many more tokens that needs than the best of the row:
 
@@ -59,30 +61,31 @@ class _Cut(NamedTuple):
     pieces: list[Piece]
 
 
-def comparison(outputs: list[Compared], by: str | None) -> list[str]:
+def comparison(columns: list[Compared], by: str | None) -> list[str]:
     """Return the comparison as lines for a terminal. `by` names the grouping, if there is one."""
-    return [*_leading_table_lines(outputs, by), *_example_lines(outputs), "", *table(_totals(outputs))]
+    return [*_leading_table_lines(columns, by), *_example_lines(columns), "", *table(_totals(columns))]
 
 
-def render_comparison(outputs: list[Compared], by: str | None) -> bytes:
+def render_comparison(columns: list[Compared], by: str | None) -> bytes:
     """Return the comparison as a page."""
     return render(
         "comparison.html.jinja",
         by=by,
-        subject=_subject(outputs),
-        columns=list(zip(_labels(outputs), outputs, strict=True)),
-        rows=_rows(outputs),
-        cuts_by_title=_cuts_by_title(outputs),
-        totals=_totals(outputs),
+        subject=_subject(columns),
+        headings=list(zip(_labels(columns), columns, strict=True)),
+        any_loses_text=any(column.loses_text for column in columns),
+        rows=_rows(columns),
+        cuts_by_title=_cuts_by_title(columns),
+        totals=_totals(columns),
     )
 
 
 # What both forms show
 
 
-def _subject(outputs: list[Compared]) -> str:
+def _subject(columns: list[Compared]) -> str:
     """Say in a few words what the tokens were counted in."""
-    first = outputs[0]
+    first = columns[0]
     if first.corpus_bytes is None:
         return "the outputs"
     if first.corpus_bytes == first.sample_bytes:
@@ -90,13 +93,13 @@ def _subject(outputs: list[Compared]) -> str:
     return f"a sample of {size(first.sample_bytes or 0)} from {size(first.corpus_bytes)} of text"
 
 
-def _labels(outputs: list[Compared]) -> list[str]:
+def _labels(columns: list[Compared]) -> list[str]:
     """Return a short name for each column: as few of the last parts of its path as tell all the columns apart."""
-    if _are_snapshots_of_one_output(outputs):
-        return [f"snapshot {output.snapshot}" for output in outputs]
+    if _are_snapshots_of_one_output(columns):
+        return [f"snapshot {column.snapshot}" for column in columns]
     paths = []
-    for output in outputs:
-        parts = output.dir.split("/")
+    for column in columns:
+        parts = column.dir.split("/")
         while len(parts) > 1 and parts[-1] in _GENERIC_NAMES:
             parts.pop()
         paths.append(parts)
@@ -104,12 +107,12 @@ def _labels(outputs: list[Compared]) -> list[str]:
         labels = [_shortened("/".join(parts[-count:])) for parts in paths]
         if len(set(labels)) == len(labels):
             return labels
-    return [one_line(output.dir) + (f", snapshot {output.snapshot}" if output.snapshot else "") for output in outputs]
+    return [one_line(column.dir) + (f", snapshot {column.snapshot}" if column.snapshot else "") for column in columns]
 
 
-def _are_snapshots_of_one_output(outputs: list[Compared]) -> bool:
-    folders = {os.path.normpath(output.dir) for output in outputs}
-    return len(folders) == 1 and len({output.snapshot for output in outputs}) > 1
+def _are_snapshots_of_one_output(columns: list[Compared]) -> bool:
+    folders = {os.path.normpath(column.dir) for column in columns}
+    return len(folders) == 1 and len({column.snapshot for column in columns}) > 1
 
 
 def _shortened(name: str) -> str:
@@ -117,65 +120,65 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _MAX_NAME_CHARACTERS else "…" + name[1 - _MAX_NAME_CHARACTERS :]
 
 
-def _rows(outputs: list[Compared]) -> list[_Row]:
+def _rows(columns: list[Compared]) -> list[_Row]:
     """Return the rows of the leading table: all documents, and then the groups from the largest down."""
     groups_by_name: dict[str, list[Group | None]] = {}
-    for column, output in enumerate(outputs):
-        for group in output.groups:
-            groups_by_name.setdefault(group.name, [None] * len(outputs))[column] = group
+    for index, column in enumerate(columns):
+        for group in column.groups:
+            groups_by_name.setdefault(group.name, [None] * len(columns))[index] = group
     rows = []
     for name, groups in groups_by_name.items():
         text_bytes = max(group.text_bytes for group in groups if group)
         rows.append(_Row(name, text_bytes, [_cell_of_group(group) if group else None for group in groups]))
     rows.sort(key=lambda row: (-row.text_bytes, row.name))
-    all_bytes = max(output.text_bytes for output in outputs)
-    return [_Row(_ALL_GROUPS, all_bytes, [_cell_of_all(output) for output in outputs]), *rows]
+    all_bytes = max(column.text_bytes for column in columns)
+    return [_Row(_ALL_GROUPS, all_bytes, [_cell_of_all(column) for column in columns]), *rows]
 
 
 def _cell_of_group(group: Group) -> _Cell:
     return _Cell(group.over_best, group.bytes_per_token, group.tokens_per_word, group.text_lost or 0)
 
 
-def _cell_of_all(output: Compared) -> _Cell:
-    lost_bytes = sum((group.text_lost or 0) * group.text_bytes for group in output.groups)
-    return _Cell(output.over_best, output.bytes_per_token, None, lost_bytes / (output.text_bytes or 1))
+def _cell_of_all(column: Compared) -> _Cell:
+    lost_bytes = sum((group.text_lost or 0) * group.text_bytes for group in column.groups)
+    return _Cell(column.over_best, column.bytes_per_token, None, lost_bytes / (column.text_bytes or 1))
 
 
-def _cuts_by_title(outputs: list[Compared]) -> dict[str, list[_Cut]]:
+def _cuts_by_title(columns: list[Compared]) -> dict[str, list[_Cut]]:
     cuts: dict[str, list[_Cut]] = {}
-    for label, output in zip(_labels(outputs), outputs, strict=True):
-        for example in output.examples:
+    for label, column in zip(_labels(columns), columns, strict=True):
+        for example in column.examples:
             tokens = sum(piece.tokens for piece in example.pieces)
             cuts.setdefault(example.title, []).append(_Cut(label, tokens, example.pieces))
     return cuts
 
 
-def _totals(outputs: list[Compared]) -> list[list[str]]:
+def _totals(columns: list[Compared]) -> list[list[str]]:
     """Return the cells of the table of totals. Its first row is the header."""
     cell_by_label: dict[str, Callable[[Compared], str]] = {
-        "vocabulary": lambda output: f"{output.vocabulary:,}",
-        "  in use": lambda output: percent(output.coverage),
-        "documents": lambda output: f"{output.documents:,}",
-        "tokens": lambda output: f"{output.tokens:,}",
-        "bytes per token": lambda output: f"{output.bytes_per_token:.2f}",
-        "whitespace share": lambda output: percent(output.whitespace_share),
-        "unk rate": lambda output: percent(output.unk_rate),
-        "documents losing text": lambda output: percent(output.documents_losing_text),
-        "documents losing whitespace": lambda output: percent(output.documents_losing_whitespace),
-        "special: inserted": lambda output: f"{output.special_inserted:,}",
-        "special: from text": lambda output: f"{output.special_from_text:,}",
-        "special: literals": lambda output: f"{output.special_literals:,}",
+        "vocabulary": lambda column: f"{column.vocabulary:,}",
+        "  in use": lambda column: percent(column.coverage),
+        "documents": lambda column: f"{column.documents:,}",
+        "tokens": lambda column: f"{column.tokens:,}",
+        "bytes per token": lambda column: f"{column.bytes_per_token:.2f}",
+        "whitespace share": lambda column: percent(column.whitespace_share),
+        "unk rate": lambda column: percent(column.unk_rate),
+        "documents losing text": lambda column: percent(column.documents_losing_text),
+        "documents losing whitespace": lambda column: percent(column.documents_losing_whitespace),
+        "special: inserted": lambda column: f"{column.special_inserted:,}",
+        "special: from text": lambda column: f"{column.special_from_text:,}",
+        "special: literals": lambda column: f"{column.special_literals:,}",
     }
-    rows = [["", *_labels(outputs)]]
-    if outputs[0].snapshot is not None:  # a candidate's column is named after its tokenizer already
-        rows.append(["tokenizer", *(_shortened(output.tokenizer) for output in outputs)])
-    return rows + [[label, *map(cell, outputs)] for label, cell in cell_by_label.items()]
+    rows = [["", *_labels(columns)]]
+    if columns[0].snapshot is not None:  # a candidate's column is named after its tokenizer already
+        rows.append(["tokenizer", *(_shortened(column.tokenizer) for column in columns)])
+    return rows + [[label, *map(cell, columns)] for label, cell in cell_by_label.items()]
 
 
 # The terminal
 
 
-def _leading_table_lines(outputs: list[Compared], by: str | None) -> list[str]:
+def _leading_table_lines(columns: list[Compared], by: str | None) -> list[str]:
     def flagged(text: str, loses_text: object) -> str:
         return f"{text} !" if loses_text else f"{text}  "
 
@@ -184,29 +187,29 @@ def _leading_table_lines(outputs: list[Compared], by: str | None) -> list[str]:
             return ""
         return flagged(cell.text if cell.over_best else f"* {cell.text}", cell.text_lost)
 
-    headings = [flagged(label, output.loses_text) for label, output in zip(_labels(outputs), outputs, strict=True)]
-    all_row, *group_rows = _rows(outputs)
+    headings = [flagged(label, column.loses_text) for label, column in zip(_labels(columns), columns, strict=True)]
+    all_row, *group_rows = _rows(columns)
     cells = [[one_line(by or ""), "text", *headings]]
     for row in [all_row, *group_rows[:_MAX_GROUPS_IN_A_TERMINAL]]:
         cells.append([_shortened(row.name), size(row.text_bytes), *map(shown, row.cells)])
 
-    lines = [f"Tokens over the best of each row, in {_subject(outputs)}:", *table(cells)]
+    lines = [f"Tokens over the best of each row, in {_subject(columns)}:", *table(cells)]
     omitted = len(group_rows) - _MAX_GROUPS_IN_A_TERMINAL
     if omitted > 0:
         lines.append(f"{omitted:,} smaller groups are left out here. compare.report and format=json have them all.")
-    if any(output.loses_text for output in outputs):
+    if any(column.loses_text for column in columns):
         lines.append("! loses text. What is lost costs no tokens, so the figure is better than it deserves.")
     return lines
 
 
-def _example_lines(outputs: list[Compared]) -> list[str]:
+def _example_lines(columns: list[Compared]) -> list[str]:
     def shown(piece: Piece) -> str:
         return visible(piece.text) + (str(piece.tokens).translate(_SUPERSCRIPTS) if piece.tokens > 1 else "")
 
-    cuts_by_title = _cuts_by_title(outputs)
+    cuts_by_title = _cuts_by_title(columns)
     if not cuts_by_title:
         return []
-    label_width = max(map(len, _labels(outputs)))
+    label_width = max(map(len, _labels(columns)))
     lines = ["", "How each cuts a line, and into how many tokens. A raised number counts the tokens of a split letter."]
     for title, cuts in list(cuts_by_title.items())[:_MAX_EXAMPLES_IN_A_TERMINAL]:
         lines.append(title)

@@ -78,8 +78,10 @@ def _read_candidate(name: str, config: Config) -> Files:
         spec = subject.spec
         if spec.is_readable and spec.has_vocabulary:
             return spec.files
-        if spec.is_readable and not spec.files.unconverted_vocabularies:
+        is_skeleton = spec.is_readable and not spec.files.unconverted_vocabularies
+        if is_skeleton:
             raise TokenizerError("It has no vocabulary.", "Learn one with `tokenmill train`, and name OUT/tokenizer.")
+        # A file is faulty, or the vocabulary is in a form that must be converted. Validation has the words for both.
         first_error = check_tokenizer(subject, ValidateConfig()).findings[0]
         raise TokenizerError(first_error.message, first_error.remedy)
 

@@ -22,7 +22,10 @@ _SCRIPT_OF_FIRST_WORD = {"CJK": "Han", "HIRAGANA": "Japanese", "KATAKANA": "Japa
 _FIRST_OF_TWO_WORDS = {"OL", "OLD", "TAI", "NEW", "MEETEI"}
 # Han letters count as Japanese in a document that has at least this many bytes of kana for each byte of them.
 _MIN_KANA_FOR_HAN = 0.1
+# In UTF-8, every character beyond ASCII starts with this byte or a higher one.
 _FIRST_LEAD_BYTE = 0xC2
+# An ASCII letter is in lower case if it has this bit.
+_LOWER_CASE_BIT = 0x20
 
 
 def scripts_of(column: pa.Array) -> list[str]:
@@ -42,7 +45,7 @@ def scripts_of(column: pa.Array) -> list[str]:
 
 def _letter_bytes_by_script(texts: Ragged) -> dict[str, Ints]:
     """Return, for each script that occurs, how many bytes its letters take in each text."""
-    in_lower_case = texts.values | 0x20
+    in_lower_case = texts.values | _LOWER_CASE_BIT
     is_ascii_letter = (in_lower_case >= ord("a")) & (in_lower_case <= ord("z"))
     bytes_by_script: dict[str, Ints] = {"Latin": np.diff(offsets_of(is_ascii_letter)[texts.offsets])}
 

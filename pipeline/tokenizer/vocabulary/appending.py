@@ -71,7 +71,8 @@ def with_room_for(by_kind: dict[str, File], size: int) -> dict[str, File]:
     """Return the files with a `vocab_size` of at least `size`. The user is going to resize the embedding to match."""
     by_kind = dict(by_kind)
     for kind in (CONFIG, MODEL):
-        if kind in by_kind and (by_kind[kind].data.get("vocab_size") or size) < size:
+        declared_size = by_kind[kind].data.get("vocab_size") if kind in by_kind else None
+        if declared_size and declared_size < size:
             by_kind[kind] = replace(by_kind[kind], data=by_kind[kind].data | {"vocab_size": size})
     return by_kind
 

@@ -36,11 +36,9 @@ def borrow(skeleton: Spec, donor: Spec, vocab_size: int | None) -> Spec:
 
     size = vocab_size or _smaller_declared_size(skeleton, donor)
     ids = _assign_ids(skeleton, donor, _tokens_that_fit(skeleton, donor, size), size)
-    moved = [token for token, id in donor.vocab.items() if ids.get(token, id) != id]
-    left_out = donor.vocab.keys() - ids.keys()
-    only_appends = not moved and not left_out
+    keeps_every_id = donor.vocab.items() <= ids.items()
     can_be_renumbered = donor.model_type == "BPE" and donor.byte_level and not donor.has_subword_affixes
-    if not only_appends and not can_be_renumbered:
+    if not keeps_every_id and not can_be_renumbered:
         log.warning(
             "The ids of %s do not fit %s, and only a byte-level BPE can be renumbered. "
             "Borrow one of those, or set tokenizer.vocabulary=train.",
@@ -51,13 +49,15 @@ def borrow(skeleton: Spec, donor: Spec, vocab_size: int | None) -> Spec:
     _require_filled(skeleton, donor, ids, size)
 
     tokenizer = _with_ids(skeleton, donor, ids)
-    if not only_appends:
-        _warn_of_changes(skeleton, donor, moved, len(left_out))
+    if keeps_every_id:
+        new_tokens = [new_added_token(donor, token, id) for token, id in ids.items() if token not in donor.vocab]
+    else:
+        _warn_of_changes(skeleton, donor, ids)
+        new_tokens = []  # they are listed for the donor's model, which no longer fits
         tokenizer["post_processor"] = skeleton.stored.get("post_processor")  # the donor's has its old ids in it
     spec = with_vocabulary(skeleton, pin_added_tokens(tokenizer), vocab_size)
-    appended = [new_added_token(donor, token, id) for token, id in ids.items() if token not in donor.vocab]
     by_kind = with_room_for(spec.files.by_kind, max(ids.values()) + 1)
-    return Spec.merge(replace(spec.files, by_kind=by_kind, new_tokens=sorted(appended) if only_appends else []))
+    return Spec.merge(replace(spec.files, by_kind=by_kind, new_tokens=sorted(new_tokens)))
 
 
 def _require_usable(donor: Spec) -> None:
@@ -155,7 +155,9 @@ def _with_ids(skeleton: Spec, donor: Spec, ids: dict[str, int]) -> Json:
     return tokenizer | {"added_tokens": list(in_order_of_id(added).values()), "model": model}
 
 
-def _warn_of_changes(skeleton: Spec, donor: Spec, moved: list[str], left_out_count: int) -> None:
+def _warn_of_changes(skeleton: Spec, donor: Spec, ids: dict[str, int]) -> None:
+    moved = [token for token, id in donor.vocab.items() if ids.get(token, id) != id]
+    left_out_count = len(donor.vocab.keys() - ids.keys())
     changes = []
     if moved:
         changes.append(f"these tokens get other ids: {some(map(repr, moved))}")

@@ -133,6 +133,7 @@ class _Words:
         positions = positions[self._ids[self._next[positions]] != _NO_TOKEN]
         if not len(positions):
             return []
+        # Both ids of a pair go into one number, so that sorting brings equal pairs together.
         keys = self._ids[positions].astype(np.int64) << 32 | self._ids[self._next[positions]]
         order = np.argsort(keys, kind="stable")
         keys, positions = keys[order], positions[order]

@@ -104,6 +104,10 @@ def _count_words(spec: Spec, texts: Iterable[str]) -> dict[str, int]:
 
 
 def _new_entries(old: Spec, word_counts: dict[str, int]) -> Iterable[NewEntry]:
+    """Encode the words with the old model, and yield what continued training learns from them.
+
+    A character without an entry is *unknown*. It is either *unusable*, or *learnable* as an entry of its own.
+    """
     unknown = sorted(set("".join(word_counts)) - old.model_vocab.keys())
     old_lengths = {character: len(_ids_of_unknown_character(old, character)) for character in unknown}
     # The model drops some characters, and never sees one that is an added token. Nothing is learned from such a word.
@@ -112,10 +116,10 @@ def _new_entries(old: Spec, word_counts: dict[str, int]) -> Iterable[NewEntry]:
     if not words:
         return []
 
-    # Until they are learned, the unknown characters have provisional ids.
-    characters = [character for character in unknown if character not in unusable]
-    character_ids = {character: id for id, character in enumerate(characters, old.size)}
-    tokens = [""] * old.size + characters
+    # Until they are learned, these characters have provisional ids.
+    learnable = [character for character in unknown if character not in unusable]
+    character_ids = {character: id for id, character in enumerate(learnable, old.size)}
+    tokens = [""] * old.size + learnable
     for token, id in old.model_vocab.items():
         tokens[id] = token
     return continue_training(

@@ -36,7 +36,7 @@ _BUFFERED_TEXTS = 1024
 _BUFFERED_RUNS = 16
 
 
-def learn(
+def learn_vocabulary(
     skeleton: Spec, pre_tokenizer: Json, layout: Layout, size: int, texts: Iterable[str], text_bytes: int
 ) -> Json:
     """Return a tokenizer.json with exactly `size` entries, or raise TokenizerError if the texts give too few.
@@ -57,7 +57,7 @@ def learn(
 
 
 def check_trainable(skeleton: Spec) -> None:
-    """Raise TokenizerError if the skeleton asks for a kind of tokenizer that `learn` cannot make."""
+    """Raise TokenizerError if the skeleton asks for a kind of tokenizer that we cannot train."""
     if feature := _unsupported_feature(skeleton):
         raise TokenizerError(
             f"{skeleton.files.name(TOKENIZER)} asks for {feature}. Training supports only a byte-level BPE, whose "
