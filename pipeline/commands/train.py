@@ -31,15 +31,24 @@ def train(config: Config) -> TrainResult:
     check(config)
     subject = load_tokenizer(config, for_run=True)
     learns = learns_from_corpus(subject, config)
-    if not (learns or config.train.add_tokens or config.tokenizer.vocabulary):
-        raise ConfigError(
-            "There is nothing to train.",
-            "Add train.add_tokens or train.extend, choose a preset, or give a config without a vocabulary and "
-            "tokenizer.vocabulary=train.",
-        )
+    has_work = learns or config.train.add_tokens or config.tokenizer.vocabulary
+    if not has_work and subject.spec.is_readable:  # validation reports a faulty file
+        raise _nothing_to_train_error(subject.spec)
     require_valid(subject, config.validate)
     output = Output(config.output.dir)
     return _learn(subject, config, output) if learns else _save_without_corpus(subject.spec, config, output)
+
+
+def _nothing_to_train_error(spec: Spec) -> ConfigError:
+    if spec.has_vocabulary:
+        return ConfigError(
+            f"There is nothing to train, since {spec.files.origin} has a vocabulary.",
+            "To add to it, give train.add_tokens or train.extend. For a new one, choose a preset.",
+        )
+    return ConfigError(
+        f"{spec.files.origin} has no vocabulary, and no key says where to get one.",
+        "Add tokenizer.vocabulary=train to learn one from the corpus, or tokenizer.vocabulary=PATH to borrow one.",
+    )
 
 
 def _learn(subject: Subject, config: Config, output: Output) -> TrainResult:

@@ -210,7 +210,14 @@ def test_a_candidate_that_does_not_load_is_named(mill, candidates, change, messa
     with pytest.raises(TokenizerError, match=message) as caught:
         mill.compare(compare__tokenizers=[candidates[0], str(broken)], compare__report=page)
     assert caught.value.message.startswith(f"The candidate {broken} cannot be used.")
+    assert "validate compare.tokenizers" not in caught.value.remedy
     assert not page.exists()
+
+
+def test_a_preset_must_be_trained_before_it_is_a_candidate(mill):
+    mill.write("a.jsonl", ["text"])
+    with pytest.raises(TokenizerError, match="Run `tokenmill train tokenizer=chat-roles`"):
+        mill.compare(compare__tokenizers=["chat-roles"])
 
 
 def test_candidates_and_outputs_are_not_mixed(mill, candidates):

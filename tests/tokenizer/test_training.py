@@ -7,7 +7,7 @@ import unicodedata
 
 import pytest
 
-from pipeline.errors import RefusedError, TokenizerError
+from pipeline.errors import ConfigError, RefusedError, TokenizerError
 from pipeline.tokenizer.files import read_files
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import TokenText
@@ -116,6 +116,16 @@ def test_a_skeleton_that_we_cannot_train_is_refused(mill, fields, named):
     mill.write("a.jsonl", ["text"])
     with pytest.raises(TokenizerError, match=rf"(?s){named}.*tokenizer.vocabulary=PATH"):
         mill.run(**skeleton(mill, **fields))
+
+
+def test_train_without_a_task_names_the_keys_that_suit_the_tokenizer(mill):
+    mill.write("a.jsonl", ["text"])
+    with pytest.raises(ConfigError, match=r"(?s)has a vocabulary.*train\.add_tokens or train\.extend"):
+        mill.train()
+    with pytest.raises(ConfigError, match=r"(?s)has no vocabulary.*Add tokenizer\.vocabulary=train"):
+        mill.train(**skeleton(mill) | {"tokenizer__vocabulary": None})
+    with pytest.raises(TokenizerError, match="not valid JSON"):
+        mill.train(tokenizer__path=tiny.save(mill.folder / "broken", {"tokenizer.json": "{"}))
 
 
 def test_held_out_text_takes_as_few_tokens_as_with_the_trainer_of_tokenizers(mill):

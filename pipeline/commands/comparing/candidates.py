@@ -61,11 +61,18 @@ def compare_candidates(config: Config) -> list[Compared]:
 
 @contextmanager
 def _naming_the_candidate(name: str) -> Iterator[None]:
-    """Say in an error which of the candidates it is about."""
+    """Say in an error which candidate it is about, and keep its remedy from naming keys that do not apply to one."""
+    rewordings = {
+        "tokenizer.path": "compare.tokenizers",
+        "tokenizer.revision, ": "",
+        f"Write tokenizer={name}.": f"Run `tokenmill train tokenizer={name}` on your corpus, and name OUT/tokenizer.",
+    }
     try:
         yield
     except TokenmillError as error:
-        remedy = error.remedy.replace("tokenizer.path", "compare.tokenizers")
+        remedy = error.remedy
+        for for_a_run, for_a_candidate in rewordings.items():
+            remedy = remedy.replace(for_a_run, for_a_candidate)
         raise type(error)(f"The candidate {name} cannot be used. {error.message}", remedy) from None
 
 
@@ -95,7 +102,7 @@ def _measure(
         if spec.load_error:
             raise TokenizerError(
                 f"`tokenizers` does not load it: {spec.load_error[:300]}",
-                f"Run `tokenmill validate tokenizer.path={name}`, or take it out of compare.tokenizers.",
+                "Check it with `tokenmill validate`, or take it out of compare.tokenizers.",
             )
         encoder = choose_encoder(config.corpus)(spec, EncoderOptions(config.corpus, config.encode, config.chat))
         engines = choose_engines(spec, replace(config.encode, special_tokens=encoder.special_tokens))
