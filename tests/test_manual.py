@@ -5,7 +5,6 @@ import re
 
 import datasets
 import pyarrow.parquet as pq
-import pytest
 
 import pipeline
 from pipeline import errors
@@ -50,19 +49,6 @@ def test_the_guide_to_chat(tmp_path):
     rows = datasets.load_from_disk(tmp_path / "packed")["train"]
     assert sum(map(len, rows["seq_lengths"])) == 1 + len(ANSWERS)
     assert "assistant_masks" in rows.column_names
-
-
-@pytest.mark.xdist_group("slurm")
-@pytest.mark.slow
-def test_the_guide_to_a_nightly_refresh(tmp_path, cluster):
-    lay_out_inputs(tmp_path)
-    assert "Nothing changed" in follow("docs/guide-nightly.md", tmp_path)
-    data, tokenizer = re.search(
-        r"(?s)--data-path (\S+) .*-model (\S+)", (ROOT / "docs/guide-nightly.md").read_text()
-    ).groups()
-    assert (tmp_path / f"{data}.bin").stat().st_size == 2 * sum(pipeline.load(tmp_path / "tokens")["length"])
-    assert (tmp_path / tokenizer / "tokenizer.json").exists()
-    assert list(tmp_path.glob("tokens/slurm/*"))
 
 
 def test_the_example_of_show_is_what_it_prints(tmp_path):

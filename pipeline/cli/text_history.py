@@ -58,7 +58,12 @@ def rollback_lines(result: RollbackResult) -> list[str]:
         for action, paths in (("add", changes.added), ("replace", changes.changed), ("drop", changes.removed)):
             if paths:
                 lines.append(f"The next refresh would {action} again: {some(paths, _MAX_NAMED_FILES)}")
-        lines.append("To prevent that, correct the corpus, or leave the bad files out with corpus.exclude.")
+        remedies = []
+        if changes.changed or changes.removed:
+            remedies.append("restore the earlier files")
+        if changes.added:
+            remedies.append("leave bad new files out with corpus.exclude")
+        lines.append(f"To prevent that, {', and '.join(remedies)}, before the next run or purge.")
     if result.recipe_differs:
         lines.append("These rows have another recipe. A refresh needs their settings, or output.rebuild=true.")
     return lines

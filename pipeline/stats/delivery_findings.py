@@ -79,11 +79,16 @@ def _differences(differences: list[Difference]) -> Iterator[Attention]:
         verb = "differs" if found.files == 1 else "differ"
         message = f"{named(found.sources, found.files)} {verb} from the earlier files: {figures}."
         if found.risen_tokens:
-            tokens = ", ".join(json.dumps(token.text, ensure_ascii=False) for token in found.risen_tokens)
+            tokens = ", ".join(_quoted(token.text) for token in found.risen_tokens)
             message += f" The tokens that rose most are {tokens}."
         yield Attention("difference", message, advice, new=True)
     if rest := [found.sources[0] for found in differences[_MAX_FINDINGS:]]:
         yield Attention("difference", f"Unlike the earlier files as well: {some(rest)}.", advice, new=True)
+
+
+def _quoted(token: str) -> str:
+    """Quote a token, with escapes for line breaks. A lone byte is written with a backslash already, which stays one."""
+    return json.dumps(token, ensure_ascii=False).replace("\\\\", "\\")
 
 
 def _describe(deviation: Deviation, difference: Difference) -> str:

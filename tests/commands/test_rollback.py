@@ -41,10 +41,12 @@ def test_it_publishes_the_old_rows_from_the_output_alone_and_names_what_would_co
     parts = contents(mill.out / "parts")
 
     done = cli("rollback", f"output.dir={mill.out}", "snapshot=3")
-    assert done.stdout.splitlines()[1:4] == [
+    assert done.stdout.splitlines()[1:] == [
         "The next refresh would add again: night-4.jsonl",
         "The next refresh would replace again: night-1.jsonl",
         "The next refresh would drop again: night-2.jsonl",
+        "To prevent that, restore the earlier files, and leave bad new files out with corpus.exclude, before the next "
+        "run or purge.",
     ]
     assert mill.result() == (rows, stats)
     assert datasets.load_from_disk(mill.out).to_list() == rows

@@ -7,7 +7,7 @@ import pytest
 from pipeline.report.nights import nights_of
 from pipeline.stats.history import DeliveryFigures, Run
 from tests.support.browser import SCRIPT, opened
-from tests.support.nights import garbled, good_nights, stopped
+from tests.support.nights import garbled, good_nights, pages, stopped
 
 
 def history(whitespace_shares):
@@ -45,6 +45,16 @@ def test_a_slow_drift_fills_the_chart_even_beside_one_wild_night():
     assert chart.has_drifted
 
 
+def test_a_drift_that_no_night_was_flagged_for_is_named_at_the_top(mill):
+    mill.keys["workers"] = 1
+    for night in range(15):
+        mill.write(f"night-{night}.jsonl", [text + "\n." * night for text in pages(0)])
+        stats = mill.run().stats
+        assert stats["delivery"]["differences"] == []
+    with opened(mill.out / "report.html", 1280) as page:
+        assert "Whitespace share: the deliveries have drifted." in page.inner_text("#delivery")
+
+
 def test_noise_is_not_called_a_drift():
     rng = random.Random(0)
     assert not any(whitespace_chart([rng.gauss(0.05, 0.005) for _ in range(30)]).has_drifted for _ in range(50))
@@ -75,11 +85,11 @@ def test_the_pages_of_a_good_night_and_of_a_stopped_one(mill, width):
 def test_stats_writes_the_same_report_whatever_has_happened_since(mill):
     good_nights(mill, 1, 2, 3)
     mill.rollback(snapshot=2)
-    pages = {number: (mill.out / f"snapshots/{number:06}/report.html").read_bytes() for number in (3, 4)}
+    reports = {number: (mill.out / f"snapshots/{number:06}/report.html").read_bytes() for number in (3, 4)}
     mill.write("bad.jsonl", garbled(4))
     stopped(mill)
     mill.gc(gc__keep=2)
-    for number, page in pages.items():
+    for number, page in reports.items():
         mill.statistics(snapshot=number)
         assert (mill.out / f"snapshots/{number:06}/report.html").read_bytes() == page
-    assert b"has the rows of snapshot 2" in pages[4]
+    assert b"has the rows of snapshot 2" in reports[4]

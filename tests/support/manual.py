@@ -65,8 +65,8 @@ def lay_out_inputs(folder):
         (folder / name).write_bytes(content)
 
 
-def follow(page, folder, **environment):
-    """Returns what the commands printed."""
+def follow(page, folder, *, with_errors=False, **environment):
+    """Returns what the commands printed and, if asked, their logs and errors after that."""
     needs.costly("start other programs")
     text = (ROOT / page).read_text()
     for name, content in re.findall(r"Save this as `(.*?)`:\n\n```\w+\n(.*?)```", text, re.DOTALL):
@@ -76,4 +76,4 @@ def follow(page, folder, **environment):
     done = subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "no effect" not in done.stderr, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr if with_errors else done.stdout
