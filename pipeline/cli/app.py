@@ -120,7 +120,7 @@ def _import_libraries() -> None:
         "gigatoken",
     ):
         import_module(module)
-    import_module("pipeline.report.html").template()
+    import_module("pipeline.report.html").preload_report()
 
 
 def _run_jobs(request: _Request) -> int:

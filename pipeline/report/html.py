@@ -81,12 +81,16 @@ def is_whole_report(data: bytes | None) -> bool:
 
 def render(name: str, **values: object) -> bytes:
     """Return a template's page in UTF-8. A lone surrogate, as a file name may have, is spelled out."""
-    return template(name).render(**values).encode("utf-8", "backslashreplace")
+    return _template(name).render(**values).encode("utf-8", "backslashreplace")
+
+
+def preload_report() -> None:
+    """Compile the report's template. The command line calls this early, while a child process reads the config."""
+    _template(_REPORT_TEMPLATE)
 
 
 @cache
-def template(name: str = _REPORT_TEMPLATE) -> "Template":
-    """Return a compiled template. The command line calls this early, while a child process reads the config."""
+def _template(name: str) -> "Template":
     import jinja2  # imported late, to keep start-up quick
 
     environment = jinja2.Environment(
