@@ -5,6 +5,8 @@ byte has a letter. A byte that is printable in Latin-1 stands for itself, and th
 That is why the entry for " the" is "Ġthe", and the one for "é" is "Ã©".
 """
 
+import codecs
+
 # The bytes that can occur in valid UTF-8.
 UTF8_BYTES = [byte for byte in range(0xF5) if byte not in (0xC0, 0xC1)]
 
@@ -15,7 +17,8 @@ BYTE_ALPHABET = {
     **{byte: chr(byte) for byte in _PRINTABLE_BYTES},
     **{byte: chr(0x100 + index) for index, byte in enumerate(_OTHER_BYTES)},
 }
-_BYTE_OF_LETTER = {letter: byte for byte, letter in BYTE_ALPHABET.items()}
+# The reverse, in the form in which Python's own one-byte encodings keep it.
+_BYTE_OF_LETTER = codecs.charmap_build("".join(BYTE_ALPHABET[byte] for byte in range(256)))
 
 
 def to_alphabet(data: bytes) -> str:
@@ -25,6 +28,6 @@ def to_alphabet(data: bytes) -> str:
 def from_alphabet(token: str) -> bytes:
     """Return the bytes that an entry stands for. One that is not written in the alphabet stands for its own text."""
     try:
-        return bytes(map(_BYTE_OF_LETTER.__getitem__, token))
-    except KeyError:
+        return codecs.charmap_encode(token, "strict", _BYTE_OF_LETTER)[0]
+    except UnicodeEncodeError:
         return token.encode()

@@ -15,6 +15,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from pipeline.arrays import Ints
+
 # How many merges are parsed into objects at a time.
 _MERGES_PER_CHUNK = 1 << 14
 
@@ -23,7 +25,9 @@ class _Summary(NamedTuple):
     """The two results of one pass over the merges."""
 
     canonical_json: msgspec.Raw
-    has_repeats: bool
+    # The hash of each merge's two halves with a space between them, in order of rank. Hashes stand in for the strings,
+    # which would take ten times the memory. Two of half a million collide with a chance below one in 100 million.
+    hashes: Ints
 
 
 class Merges:
@@ -40,10 +44,12 @@ class Merges:
         """Return the two halves of each of the last `count` merges."""
         return list(map(_halves, deque(chain.from_iterable(self._chunks()), count)))
 
-    def ranks(self) -> dict[str, int]:
-        """Return the rank of each merge, by its two halves with a space between them."""
-        merges = msgspec.json.decode(self.canonical_json, type=list[str])
-        return dict(zip(merges, range(len(merges)), strict=True))
+    def rank_of(self, left: str, right: str) -> int | None:
+        """Return the rank of the merge of two halves, or None if there is none. Of repeats, the last counts."""
+        ranks, hashes = self._sorted_by_hash
+        wanted = hash(f"{left} {right}")
+        found = ranks[hashes.searchsorted(wanted, side="left") : hashes.searchsorted(wanted, side="right")]
+        return max(found.tolist(), default=None)
 
     @property
     def canonical_json(self) -> msgspec.Raw:
@@ -53,7 +59,14 @@ class Merges:
     @property
     def has_repeats(self) -> bool:
         """Whether some merge is listed twice."""
-        return self._summary.has_repeats
+        _, hashes = self._sorted_by_hash
+        return bool(np.any(hashes[1:] == hashes[:-1]))
+
+    @cached_property
+    def _sorted_by_hash(self) -> tuple[Ints, Ints]:
+        """The ranks and the hashes of the merges, both in order of hash."""
+        ranks = np.argsort(self._summary.hashes)
+        return ranks, self._summary.hashes[ranks]
 
     @cached_property
     def _summary(self) -> _Summary:
@@ -63,10 +76,7 @@ class Merges:
             as_strings = [merge if isinstance(merge, str) else " ".join(merge) for merge in chunk]
             json_chunks.append(msgspec.json.encode(as_strings)[1:-1])  # without the brackets
             hash_chunks.append(np.fromiter(map(hash, as_strings), np.int64, len(as_strings)))
-        # Comparing hashes saves keeping the strings. A collision would only cost the tokenizer its fast engine.
-        hashes = np.sort(np.concatenate(hash_chunks))
-        has_repeats = bool(np.any(hashes[1:] == hashes[:-1]))
-        return _Summary(msgspec.Raw(b"[%s]" % b",".join(json_chunks)), has_repeats)
+        return _Summary(msgspec.Raw(b"[%s]" % b",".join(json_chunks)), np.concatenate(hash_chunks))
 
     def _chunks(self) -> Iterator[list[str | tuple[str, str]]]:
         raw_merges = msgspec.json.decode(self._json, type=list[msgspec.Raw])

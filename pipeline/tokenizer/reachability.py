@@ -16,8 +16,7 @@ An entry may hold only a part of a character, and then has no text to encode. It
 import math
 import re
 from enum import Enum, auto
-from functools import cached_property
-from itertools import pairwise
+from functools import cache
 from typing import NamedTuple
 
 from pipeline.tokenizer.byte_alphabet import BYTE_ALPHABET, to_alphabet
@@ -126,10 +125,12 @@ class _MergeRules:
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
+        # Entries share most of their pairs, so each pair is looked up only once.
+        self._rank = cache(self._look_up_rank)
 
-    @cached_property
-    def _ranks(self) -> dict[str, int]:
-        return self._spec.merges.ranks()
+    def _look_up_rank(self, left: str, right: str) -> float:
+        rank = self._spec.merges.rank_of(left, right)
+        return math.inf if rank is None else rank
 
     def fault(self, token: str) -> Cause | None:
         """Return why the merges do not build an entry from its own letters, or None if they do."""
@@ -137,12 +138,13 @@ class _MergeRules:
         if len(symbols) == 1:  # a character that was not written in the byte alphabet, such as "α"
             return Cause.NO_MERGE
         while len(symbols) > 1:
-            ranks = [self._ranks.get(f"{left} {right}", math.inf) for left, right in pairwise(symbols)]
-            if min(ranks) == math.inf:
+            ranks = list(map(self._rank, symbols, symbols[1:]))
+            lowest = min(ranks)
+            if lowest == math.inf:
                 return Cause.MERGE_PREEMPTED if self._has_merge(token) else Cause.NO_MERGE
-            first = ranks.index(min(ranks))
+            first = ranks.index(lowest)
             symbols[first : first + 2] = [symbols[first] + symbols[first + 1]]
         return None
 
     def _has_merge(self, token: str) -> bool:
-        return any(f"{token[:cut]} {token[cut:]}" in self._ranks for cut in range(1, len(token)))
+        return any(self._rank(token[:cut], token[cut:]) < math.inf for cut in range(1, len(token)))
