@@ -12,6 +12,7 @@ The conversions build Arrow arrays straight from buffers. The usual ways, `pyarr
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from io import BytesIO
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -119,18 +120,11 @@ def is_among(values: Ints, members: Ints) -> Mask:
 def row_hashes(rows: pa.Array, seed: int) -> Ints:
     """Return the XXH3 hash of each row of a binary or string array.
 
-    This must never change, because samples and validation splits are defined by it. The three branches give the same
-    bytes, each in the fastest way for its kind of rows.
+    This must never change, because samples and validation splits are defined by it.
     """
     data = Ragged.of(rows)
-    pieces: Iterable[bytes | memoryview]
-    if data.has_long_rows:
-        pieces = data.views()
-    elif pa.types.is_string(rows.type):
-        # Splitting is three times as fast as `to_pylist`, and the byte 0xFF never occurs in UTF-8.
-        pieces = data.terminated(b"\xff").split(b"\xff")
-    else:
-        pieces = data.as_binary().to_pylist()
+    # A short row is copied faster than a view of it is made.
+    pieces = data.views() if data.has_long_rows else data.copies()
     return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces, repeat(seed)), np.uint64, len(rows))
 
 
@@ -299,6 +293,11 @@ class Ragged:
         """Yield each row as a view of the memory. With `map`, no Python code runs for a row."""
         borders = self.offsets.tolist()
         return map(self.values.data.__getitem__, map(slice, borders, borders[1:]))
+
+    def copies(self) -> Iterator[bytes]:
+        """Yield the bytes of each row, without building a list of them all."""
+        sizes = self.lengths * self.values.itemsize
+        return map(BytesIO(self.values.data).read, sizes.tolist())
 
     def where(self, keeps: Mask) -> "Ragged":
         """Keep only the marked values. Every row stays, even if it becomes empty."""

@@ -78,16 +78,14 @@ class TokenCounter:
         self._text_can_give_special_tokens = special_tokens == "match"
 
     def count(self, tally: Tally, batch: Batch, framed: Framed) -> None:
-        # NumPy converts an array to this type whenever it is used as an index, so that is done once, here.
-        ids_as_indices = framed.ids.values.astype(np.intp)
         marker_counts_before = tally.tokens[self._markers.ids]
-        np.add.at(tally.tokens, ids_as_indices, 1)
+        np.add.at(tally.tokens, framed.ids.values, 1)
         tally.inserted.update(framed.inserted)
 
         _count_lengths(tally, framed.ids.lengths)
         if self._unk_id is not None:
             _count_unk(tally, batch, framed.ids, self._unk_id)
-        self._whitespace.count(tally, batch, Ragged(ids_as_indices, framed.ids.offsets))
+        self._whitespace.count(tally, batch, framed.ids)
         self._groups.count(tally.groups, batch, framed)
         self._literals.count(tally, batch, framed)
         if self._text_can_give_special_tokens:

@@ -9,6 +9,7 @@ from collections import Counter
 
 import numpy as np
 
+from pipeline import arrays
 from pipeline.arrays import Ints, Mask, Ragged
 from pipeline.read.batch import Batch
 from pipeline.stats.model import RunLength, Share, SplitRuns, Whitespace, WhitespaceToken
@@ -27,12 +28,13 @@ class WhitespaceCounter:
     """Counts the whitespace tokens of each source, and the split runs."""
 
     def __init__(self, spec: Spec) -> None:
-        self._is_whitespace_id = np.zeros(spec.size, bool)
-        self._is_whitespace_id[list(TokenText.of_spec(spec).whitespace)] = True
+        is_whitespace_id = np.zeros(spec.size, np.uint8)
+        is_whitespace_id[list(TokenText.of_spec(spec).whitespace)] = 1
+        self._is_whitespace_id = arrays.numbers(is_whitespace_id)
 
     def count(self, tally: Tally, batch: Batch, ids: Ragged) -> None:
-        # No id is out of range, so `mode="wrap"` changes no result. It only spares NumPy's check of the bounds.
-        is_whitespace = self._is_whitespace_id.take(ids.values, mode="wrap")
+        # Arrow looks up the ids as they are. NumPy would first copy them into 64 bits, and take three times as long.
+        is_whitespace = arrays.view(arrays.take(self._is_whitespace_id, ids.values)).view(bool)
         for name, first_row, end_row in batch.source_runs():
             of_source = is_whitespace[ids.offsets[first_row] : ids.offsets[end_row]]
             tally.source(name).whitespace_tokens += int(np.count_nonzero(of_source))
