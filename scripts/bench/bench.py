@@ -4,6 +4,9 @@
 from day to day, so nearly every figure is a ratio of two times from the same run. Most have a target, and the table
 says whether it was met. A missed target does not fail the run.
 
+Each row is printed as soon as it is known, and the headline measurements come first. If a measurement fails, its error
+is printed and the next one starts. The exit code is then 1.
+
     timing.py    times whole processes, in turns
     harness.py   builds the commands to time, and prints a row of the table
     rivals.py    the other tools' ways of doing the same work
@@ -14,7 +17,10 @@ says whether it was met. A missed target does not fail the run.
 import argparse
 import compileall
 import os
+import sys
 import tempfile
+import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +34,7 @@ import packing
 import selecting
 import tokenizing
 import vocabularies
-from harness import REPOSITORY, Bench, print_table_header
+from harness import REPOSITORY, Bench, print_row, print_table_header
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 
@@ -75,6 +81,8 @@ _ON_PROSE = [
 # `--only` chooses a measurement by the name of its function.
 MEASUREMENTS = {run.__name__: Measurement(run, "corpus") for run in _ON_CORPUS}
 MEASUREMENTS |= {run.__name__: Measurement(run, "prose") for run in _ON_PROSE}
+# The measurements whose figures the README quotes. They run first, and get more rounds than the others.
+HEADLINES = ["families", "formats", "short"]
 
 
 def main() -> None:
@@ -85,18 +93,32 @@ def main() -> None:
     disable_progress_bars()
 
     print_table_header()
+    failed = []
     for name in options.only:
-        with tempfile.TemporaryDirectory() as work:
-            bench = Bench(
-                corpus=Path(options.corpus).resolve(),
-                prose=Path(options.prose).resolve(),
-                tokenizer_folders=[folder.resolve() for folder in options.tokenizers],
-                baseline=options.baseline,
-                work=Path(work),
-                oracle_python=options.oracle,
-                rounds=options.rounds,
-            )
-            MEASUREMENTS[name].run(bench)
+        start = time.monotonic()
+        try:
+            _measure(name, options)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+        outcome = "FAILED" if name in failed else "done"
+        print_row(f"*{name}*", verdict=outcome, details=f"after {time.monotonic() - start:.0f} s")
+    if failed:
+        sys.exit(f"These measurements failed: {' '.join(failed)}. To repeat them, give their names to --only.")
+
+
+def _measure(name: str, options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as work:
+        bench = Bench(
+            corpus=Path(options.corpus).resolve(),
+            prose=Path(options.prose).resolve(),
+            tokenizer_folders=[folder.resolve() for folder in options.tokenizers],
+            baseline=options.baseline,
+            work=Path(work),
+            oracle_python=options.oracle,
+            rounds=options.rounds if name in HEADLINES else options.other_rounds,
+        )
+        MEASUREMENTS[name].run(bench)
 
 
 def _parse_options() -> argparse.Namespace:
@@ -109,14 +131,17 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--tokenizers", type=Path, nargs="+", default=[], help="folders that hold tokenizers' folders")
     parser.add_argument("--baseline", default="0b26742", help="the commit to compare with (default: the first release)")
     parser.add_argument("--oracle", required=True, help="a Python interpreter that has transformers and datatrove")
-    parser.add_argument("--rounds", type=int, default=5, help="how many times each command is timed")
-    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, help="the measurements to make")
+    parser.add_argument("--rounds", type=int, default=5, help=f"the rounds of {', '.join(HEADLINES)} (default: 5)")
+    parser.add_argument("--other-rounds", type=int, default=3, help="the rounds of the other measurements (default: 3)")
+    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, help="the measurements to make, in this order")
     options = parser.parse_args()
 
     possible = [name for name, measurement in MEASUREMENTS.items() if getattr(options, measurement.corpus_option)]
-    options.only = options.only or possible
+    options.only = options.only or sorted(possible, key=lambda name: name not in HEADLINES)
     if not options.only or not set(options.only) <= set(possible):
         parser.error("A corpus is missing. Run: make bench CORPUS=FOLDER PROSE=FOLDER")
+    if min(options.rounds, options.other_rounds) < 1:
+        parser.error("A measurement needs at least one round.")
     return options
 
 

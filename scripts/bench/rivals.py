@@ -213,9 +213,10 @@ def without_statistics(tokenizer: str, out: Path, shards: list[str]) -> None:
     from dataclasses import make_dataclass
 
     from pipeline.build import commit
+    from pipeline.build.history import History
     from pipeline.stats import counter
     from pipeline.stats.counter import TokenCounter
-    from pipeline.stats.spot_checks import SpotChecker
+    from pipeline.stats.spot_checks import Sampler, SpotChecker
 
     def totals(tally: Any, *_: object) -> object:
         return make_dataclass("Totals", ["documents", "tokens"])(tally.total().documents, tally.total().tokens)
@@ -224,9 +225,12 @@ def without_statistics(tokenizer: str, out: Path, shards: list[str]) -> None:
     stubs: list[tuple[object, str, object]] = [
         *((owner, "__init__", lambda *_: None) for owner in (TokenCounter, SpotChecker)),
         (TokenCounter, "count", lambda *_: None),
-        (counter, "count_profiles", lambda *_: None),
+        *((counter, name, lambda *_: None) for name in ("row_hashes", "count_profiles")),
+        (Sampler, "pick", lambda *_: []),
         (SpotChecker, "check", lambda *_: None),
         (commit, "summarize", totals),
+        (commit, "published_run", lambda *_: None),
+        *((History, name, lambda *_: None) for name in ("ending_with", "save")),
         *((commit, name, lambda *_: b"") for name in ("histogram_parquet", "write_sources", "render_report")),
     ]
     for owner, name, replacement in stubs:
