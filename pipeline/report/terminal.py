@@ -94,8 +94,8 @@ def _optional_topics(stats: Stats) -> list[str]:
         turns = ", ".join(f"{role.turns:,} {name}" for name, role in chat.roles.items())
         lines.append(_line("Chat", f"{percent(chat.trained_share)} of tokens trained on; turns: {turns}"))
         if chat.added_tokens:
-            reason = "answers that later turns would change; chat.turns=one gives one row"
-            lines.append(_line("Added", f"{chat.added_tokens:,} tokens in separate rows for {reason}"))
+            reason = "answers that need their own rows; chat.turns=one gives one row"
+            lines.append(_line("Added", f"{chat.added_tokens:,} tokens for {reason}"))
     return lines
 
 

@@ -11,7 +11,6 @@ from pipeline.encode.chat.answers import AnswerFinder
 from pipeline.encode.chat.certainty import UNCERTAIN_REMEDY
 from pipeline.encode.chat.markers import MARKER
 from pipeline.encode.chat.messages import BadConversationError
-from pipeline.encode.chat.planning import KEEP_REASONING
 from pipeline.encode.chat.probes import THOUGHT, WITH_REASONING
 from pipeline.errors import TokenizerError
 from pipeline.tokenizer.files import CHAT_TEMPLATE, GENERATION, MODEL
@@ -94,10 +93,11 @@ def chat_doubles_bos(subject: Subject) -> Iterator[Problem]:
 
 @rule(
     "warning",
-    f"If the records have reasoning, {KEEP_REASONING}. To train without it, set chat.allow_loss=[reasoning].",
+    "Each answer with reasoning gets a row of its own, and the reasoning is written into it. For the exact text of a "
+    "template, give one that keeps reasoning as chat.template, such as TRL's trl/chat_templates/*_training.jinja.",
 )
 def chat_strips_reasoning(subject: Subject) -> Iterator[Problem]:
-    """The chat template removes the reasoning even from the last answer, so every record with reasoning is rejected."""
+    """The chat template removes the reasoning even from the last answer, so tokenmill writes it into the row."""
     for finder in _finders(subject):
         try:
             text = finder.writer.text(finder.writer.probe(WITH_REASONING))

@@ -13,7 +13,7 @@ from tests.support.sweeps import sweep
 from tests.support.talks import Encoders, answer, bracketed, talk
 
 WEATHER = {"name": "weather", "description": "Sky", "parameters": {"type": "object", "properties": {}}}
-IN_ANOTHER_SPELLING = {"name": "weather", "description": "Sky", "input_schema": {"properties": {"city": {}}}}
+CITY = {"city": {"type": "string", "description": "Where"}}
 ALPACA = (("text_template", r"{instruction}\n\n{input}"), ("completion_field", "output"))
 COMPLETION = (("text_field", "prompt"), ("completion_field", "completion"))
 
@@ -42,13 +42,10 @@ def trained(rows):
 @pytest.mark.parametrize(
     ("name", "record", "kind"),
     [
-        ("deepseek-r1-distill", talk("Q", "<think>\nCount.\n</think>\n\n4"), "reasoning"),
-        ("deepseek-r1-distill", [*talk("Q"), answer("4", reasoning_content="a")], "reasoning"),
         ("gpt-oss", with_tools(answer(tool_calls=calls("Oslo", "Oslo"))), "calls"),
         ("llama-3.1", with_tools(answer("a", tool_calls=calls("Oslo"))), "messages"),
         ("smollm3", with_tools(answer(tool_calls=calls("Oslo"))) | {"tools": None}, "calls"),
         ("deepseek-v3.1", with_tools(answer(tool_calls=calls("Oslo"))), "tools"),
-        ("mistral-nemo", {"system": "a", "messages": talk("Q", "A")}, "messages"),
         ("qwen2.5", [{"role": "developer", "content": "a"}, *talk("Q", "A")], "messages"),
         ("qwen2.5", {"messages": talk("Q", "A"), "documents": [{"text": "a"}]}, "documents"),
         ("qwen2.5", {"messages": talk("Q", "A"), "documents": {"text": "a"}}, "documents"),
@@ -57,13 +54,21 @@ def trained(rows):
         ("qwen2.5", {"messages": talk("Q", "A"), "history": [["R", "B"]]}, "messages"),
         ("qwen2.5", {"system": "a", "messages": [{"role": "system", "content": "b"}, *talk("Q", "A")]}, "messages"),
         ("qwen3", talk("Greet Ann", "Greet Ann </think>Done"), "messages"),
-        ("gpt-oss", {"messages": talk("Q", "A"), "tools": [WEATHER | {"parameters": {"city": "str"}}]}, "tools"),
-        ("gpt-oss", {"messages": talk("Q", "A"), "tools": [IN_ANOTHER_SPELLING]}, "tools"),
     ],
 )
 def test_a_loss_is_a_reject_that_names_the_key_that_consents(minimind, name, record, kind):
     assert f"chat.allow_loss=[{kind}]" in minimind.shown(name, record)
     assert len(minimind.shown(name, record, allow_loss=(kind,))) == 1
+
+
+def test_reasoning_is_a_loss_if_a_template_strips_it_and_its_turn_is_not_known(minimind, tmp_path):
+    (tmp_path / "t").write_text(
+        "{% for i in range(messages | length) %}{% set m = messages[i] %}{% if m.role == 'user' %}{{ m.content }}"
+        "{% else %}{% generation %}{{ m.content.split('</think>')[-1] }}{% endgeneration %}{% endif %}{% endfor %}"
+    )
+    record = [*talk("Q"), answer("4", reasoning_content="Count.")]
+    assert "chat.allow_loss=[reasoning]" in minimind.shown(tmp_path / "t", record)
+    assert minimind.shown(tmp_path / "t", record, allow_loss=("reasoning",)) == ["Q[4]"]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss", "glm-4.5"])
@@ -104,6 +109,44 @@ def test_calls_get_the_ids_that_a_template_insists_on(minimind, ids):
     assert ("a1b2c3d4e" in of_calls) == ("a1b2c3d4e" in ids)
 
 
+def with_tool(**keys):
+    return {"messages": talk("Q", "A"), "tools": [{"name": "weather", "description": "Sky", **keys}]}
+
+
+@pytest.mark.parametrize("name", ["apertus", "functionary-3.2", "gemma-4", "gpt-oss", "seed-oss"])
+@pytest.mark.parametrize("keys", [{"parameters": CITY}, {"input_schema": {"type": "object", "properties": CITY}}])
+def test_a_template_that_walks_a_tools_schema_is_given_one(minimind, name, keys):
+    (row,) = minimind.shown(name, with_tool(**keys))
+    assert [row] == minimind.shown(name, with_tool(parameters={"type": "object", "properties": CITY}))
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "expected"),
+    [
+        ("gpt-oss", {"parameters": {"city": "string"}}, "city?: string"),
+        ("seed-oss", {}, "def weather():"),
+        ("hermes-3-tool-use", {"parameters": {"properties": {"days": {"type": "int, optional"}}}}, "(days: int)"),
+        ("qwen2.5", {"parameters": {"city": "str"}}, '"parameters": {"city": "str"}'),
+    ],
+)
+def test_a_tool_is_corrected_only_as_far_as_its_template_needs(minimind, name, keys, expected):
+    (row,) = minimind.shown(name, with_tool(**keys))
+    assert expected in row
+
+
+def test_the_id_of_a_bare_call_is_written_once(minimind):
+    call = answer(tool_calls=[{"id": "a1b2c3d4e", "name": "weather", "arguments": {}}])
+    (row,) = minimind.shown("mistral-nemo", with_tools(call))
+    assert '[{"name": "weather", "arguments": {}, "id": "a1b2c3d4e"}]' in row
+
+
+def test_a_templates_error_is_explained_by_what_it_cannot_write(minimind):
+    assert "cannot write tool calls" in minimind.shown("gemma-3", with_tools(answer(tool_calls=calls("Oslo"))))
+    assert "cannot write a system message" in minimind.shown("gemma-1", {"system": "S", "messages": talk("Q", "A")})
+    two_calls = with_tools(answer(tool_calls=calls("Oslo", "Rome")))
+    assert minimind.shown("llama-3.1", two_calls).startswith("the chat template raised: This model only supports")
+
+
 def test_a_template_for_tools_takes_a_conversation_without_any(minimind):
     assert minimind.shown("hermes-3-tool-use", talk("Q", "A"))[0].endswith("assistant\n[A<|im_end|>]\n")
 
@@ -138,6 +181,7 @@ def test_a_marked_answer_is_not_learned(minimind, name, flag):
     [
         (answer("A", weight=0.5), '"weight"'),
         (answer(" "), "empty answer"),
+        (answer("A", loss=False), "each is marked as not to be learned"),
         ({"role": "gpt", "body": "A"}, "body"),
         (answer("A", images=["a.png"]), "image"),
         (answer("A", thinking="a", reasoning_content="b"), "two different reasonings"),

@@ -16,6 +16,7 @@ SPELLINGS = [
     answer([{"type": "thinking", "thinking": "Add."}, {"type": "text", "text": "Four"}]),
     answer([{"type": "thinking", "thinking": [{"type": "text", "text": "Add."}]}, {"type": "text", "text": "Four"}]),
 ]
+STRIPS = "{{ m.content.split('</think>')[-1] }}"
 IN_PARTS = (
     "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
     "{{ '(T)' + p.thinking + '(/T)' if p.type == 'thinking' else p.text }}{% endfor %}{% endif %}"
@@ -46,6 +47,9 @@ def template_with(folder, body, other="{{ m.content }}"):
         ("seed-oss", "[<seed:think>Add.</seed:think>\nFour<seed:eos>]"),
         ("gemma-4", "model\n<|channel>thought\n[Add.\n<channel|>Four<turn|>]\n"),
         ("gpt-oss", "analysis<|message|>Add.<|end|><|start|>assistant<|channel|>final<|message|>Four<|return|>]"),
+        ("apertus", "[<|inner_prefix|>Add.<|inner_suffix|>Four<|assistant_end|>]"),
+        ("deepseek-r1-distill", "Q<｜Assistant｜><think>\n[Add.\n</think>\n\nFour<｜end▁of▁sentence｜>]"),
+        ("deepseek-v3.1", "Q<｜Assistant｜><think>[Add.</think>Four<｜end▁of▁sentence｜>]"),
     ],
 )
 def test_every_spelling_gives_the_models_own(minimind, name, end):
@@ -54,17 +58,11 @@ def test_every_spelling_gives_the_models_own(minimind, name, end):
         assert row.endswith(end), spelling
 
 
-def test_every_shared_template_gives_one_row_for_all_spellings_or_says_that_it_strips_them(minimind):
-    stripping = set()
+def test_every_shared_template_gives_one_row_for_all_spellings(minimind):
     for path in needs.shared("chat-templates").glob("*.jinja"):
         first, *others = (minimind.shown(path, [*talk("Q"), spelling]) for spelling in SPELLINGS)
         assert others == [first] * len(others), path.name
-        if isinstance(first, str):
-            assert "_training.jinja" in first
-            stripping.add(path.stem)
-        else:
-            assert first[0].count("Add.") == 1, path.name
-    assert stripping == {"deepseek-r1-distill", "deepseek-v3", "deepseek-v3.1"}
+        assert first[0].count("Add.") == 1, path.name
 
 
 @pytest.mark.parametrize(
@@ -75,6 +73,10 @@ def test_every_shared_template_gives_one_row_for_all_spellings_or_says_that_it_s
         ("</think>{{ m.content }}", "<think>Add.</think>Four"),
         ("<think>\n\n</think>\n{{ m.content }}", "<think>\nAdd.\n</think>\nFour"),
         ("{{ m.content }}", "<think>\nAdd.\n</think>\n\nFour"),
+        ("<think>\n{{ m.content }}", "<think>\nAdd.\n</think>\n\nFour"),
+        (STRIPS, "<think>\nAdd.\n</think>\n\nFour"),
+        ("<think></think>" + STRIPS, "<think>Add.</think>Four"),
+        ("({{ m.reasoning_content + '' }}){{ m.content }}", "(Add.)Four"),  # it fails without that key
         (IN_PARTS, "(T)Add.(/T)Four"),
     ],
 )
@@ -90,6 +92,29 @@ def test_empty_tags_are_filled_only_in_the_answer_that_is_being_written(minimind
         "<|user|>Q<|bot|>[<think>Same</think>A<|end|>]",
         "<|user|>Q<|bot|><think></think>A<|end|><|user|>R<|bot|>[<think>Same</think>B<|end|>]",
     ]
+
+
+def test_a_template_that_strips_reasoning_gives_each_answer_a_row_with_its_own(minimind, tmp_path):
+    turns = [*talk("Q"), answer("A", thinking="First"), *talk("R"), answer("B", thinking="Second")]
+    assert minimind.shown(template_with(tmp_path, STRIPS), turns) == [
+        "<|user|>Q<|bot|>[<think>\nFirst\n</think>\n\nA<|end|>]",
+        "<|user|>Q<|bot|>A<|end|><|user|>R<|bot|>[<think>\nSecond\n</think>\n\nB<|end|>]",
+    ]
+
+
+@pytest.mark.parametrize("name", ["llama-3.1", "hermes-3-tool-use", "mistral-nemo", "mistral-small-3.2"])
+def test_reasoning_is_trained_on_before_a_call_that_a_template_writes_alone(minimind, name):
+    call = answer(tool_calls=[{"name": "sky", "arguments": {"city": "Oslo"}}], thinking="Ask.")
+    first, second = minimind.shown(name, [*talk("Q"), call, {"role": "tool", "content": "Sleet"}, answer("Wet.")])
+    _, _, after_reasoning = first.partition("[<think>\nAsk.\n</think>\n\n")
+    assert "Oslo" in after_reasoning
+    assert "Ask." not in second
+
+
+def test_answers_with_and_without_reasoning_are_all_given_as_blocks(minimind):
+    (row,) = minimind.shown("apertus", [*talk("Q", "A", "R"), answer("B", thinking="So.")])
+    assert "<|assistant_start|>[A<|assistant_end|>]" in row
+    assert row.endswith("[<|inner_prefix|>So.<|inner_suffix|>B<|assistant_end|>]")
 
 
 def test_reasoning_outside_the_generation_tags_is_trained_on_too(minimind, tmp_path):

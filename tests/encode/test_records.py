@@ -37,6 +37,22 @@ def test_a_pairs_prompt_is_advised_before_a_copy_of_its_chosen_side(chat):
         chat.run()
 
 
+def test_prompts_that_are_rendered_already_stop_the_run_and_the_remedy_works(chat):
+    rendered = {"prompt": "<|user|>Q<|/user|>Bot: ", "completion": "A</s>"}
+    plain = {"prompt": "Q", "completion": "A"}
+    chat.keys |= {"corpus__text_field": "prompt", "corpus__completion_field": "completion"}
+    write(chat, rendered, rendered, plain)
+    with pytest.raises(CorpusError, match="chat.template=none and encode.special_tokens=match"):
+        chat.run()
+    chat.run(chat__template="none", encode__special_tokens="match", output__rebuild=True)
+    assert shown(chat)[0].endswith("<|user|>Q<|/user|>Bot: [A</s>]")
+
+
+def test_a_few_prompts_may_start_with_a_marker(chat):
+    write(chat, {"prompt": "<|user|> means what?", "completion": "A"}, {"prompt": "Q", "completion": "A"})
+    assert chat.run(corpus__text_field="prompt", corpus__completion_field="completion").stats["documents"] == 2
+
+
 def test_an_answer_needs_a_question(chat):
     task = {"role": "system", "content": "Greet."}
     write(

@@ -71,6 +71,41 @@ def test_an_answer_is_trained_on_with_the_tools_that_a_later_question_takes_away
     ]
 
 
+def test_each_answer_is_trained_on_with_the_system_message_where_the_served_model_has_it(minimind):
+    rows = minimind.shown("mistral-nemo", {"system": "Be brief.", "messages": TWO_TURNS})
+    assert [row.removeprefix("<|im_start|>") for row in rows] == [
+        "[INST]Be brief.\n\nQ[/INST][A<|im_end|>]",
+        "[INST]Q[/INST]A<|im_end|>[INST]Be brief.\n\nR[/INST][B<|im_end|>]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("turn", "expected"),
+    [
+        (
+            "{{ m.content }}{{ '<end>' if not loop.last }}",
+            "<user>Q<end><assistant>[A<end>]<user>R<end><assistant>[B<end>]",
+        ),
+        ("{{ m.content }}[e~[", "<user>Q[e~[<assistant>[A[e~[]<user>R[e~[<assistant>[B[e~[]"),
+    ],
+    ids=["no last end", "an end with an open bracket"],
+)
+def test_an_answer_is_trained_on_from_its_header_to_its_end(minimind, tmp_path, turn, expected):
+    source = "{% for m in messages %}<{{ m.role }}>" + turn + "{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+    (tmp_path / "t").write_text(source)
+    assert minimind.shown(tmp_path / "t", TWO_TURNS) == [expected]
+
+
+def test_words_between_the_markers_of_every_answer_are_not_taken_for_a_tools_result(minimind, tmp_path):
+    (tmp_path / "t").write_text(
+        "{% for m in messages %}<{{ m.role }}>{{ 'think<sep>say<sep>' if m.role == 'assistant' }}{{ m.content }}"
+        "{{ m.tool_calls | tojson if m.tool_calls }}<end>{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+    )
+    turns = [*talk("Q"), answer(tool_calls=[{"name": "sky"}]), {"role": "tool", "content": "Sleet"}, answer("A")]
+    (row,) = minimind.shown(tmp_path / "t", turns)
+    assert row.endswith("<tool>Sleet<end><assistant>[think<sep>say<sep>A<end>]")
+
+
 def test_the_statistics_count_the_added_tokens(rewriting):
     write(rewriting, TWO_TURNS, talk("Q", "A"))
     stats = rewriting.run().stats

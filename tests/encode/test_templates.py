@@ -46,6 +46,16 @@ def records():
     return found
 
 
+def differs_on_purpose(name, talk):
+    """Whether `transformers` would lose or misspell a part. Other tests have the exact text of these rows."""
+    if name == "mistral-nemo":
+        return talk.messages[0]["role"] == "system"
+    if "tool-use" in name and "'str'" in str(talk.tools):
+        return True
+    has_reasoning = "reasoning_content" in str(talk.messages)
+    return has_reasoning and name.startswith(("apertus", "deepseek", "gemma-4"))
+
+
 def with_reasoning_in_text(message):
     if "reasoning_content" not in message:
         return message
@@ -78,8 +88,8 @@ def test_ids_equal_apply_chat_template_and_masks_equal_its_masks(tmp_path, name)
                 continue
             if "tool-use" in path.name and not talk.tools:
                 continue  # `transformers` gives it None for the tools, and it raises an error
-            if path.stem == "gemma-4" and "reasoning_content" in str(talk.messages):
-                continue  # it writes its spelling only before calls, so `transformers` cannot give this row
+            if differs_on_purpose(path.stem, talk):
+                continue
             ours = None if isinstance(rows, str) else rows[0]
             if ours and theirs and path.stem in OPEN_ENDED:
                 ours[0][len(theirs[0]) - 1 :] = theirs[0][-1:]

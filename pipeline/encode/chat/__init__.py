@@ -11,9 +11,9 @@ a template by name. `encode/rendering.py` and the two encoders that use it take 
 3. Protect marker strings that occur in the content, so that a message cannot forge a turn: `literals.py`.
 4. Plan the rows, so that each answer is written as it is served and no piece is dropped: `rows.py`, with `planning.py`
    and `pieces.py`.
-5. Render each row: `writer.py`. It hands the template the forms that `call_format.py`, `call_ids.py` and
-   `reasoning_format.py` describe. `tracing.py` runs the template in the Jinja environment of `sandbox.py`, and notes
-   which text belongs to which message. Where it cannot, `marking.py` does.
+5. Render each row: `writer.py`. It hands the template the forms that `tool_format.py`, `call_format.py`, `call_ids.py`,
+   `reasoning_format.py` and `system_format.py` describe. `tracing.py` runs the template in the Jinja environment of
+   `sandbox.py`, and notes which text belongs to which message. Where it cannot, `marking.py` does.
 6. Find the answers in that text: `answers.py`, which learns the template's layout from `probes.py`. `certainty.py`
    checks that the answers are found correctly.
 7. Turn the answers' character spans into a mask over tokens: `masks.py`.

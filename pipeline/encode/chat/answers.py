@@ -10,9 +10,10 @@ If the template has `{% generation %}` tags, they say where the answers are. Mos
    starts with:                                                   <|im_start|>assistant\n
 3. The answer is the rest, without trailing whitespace:                                  Hello<|im_end|>
 
-The probes also reveal three quirks, each of which has a correction here:
+The probes also reveal four quirks, each of which has a correction here:
 
 - *Open-ended answers* (GLM): nothing follows the content, and the next turn's marker is what ends the answer.
+- *An unfinished last answer* (Hunyuan 3): each answer has its end, except the last. It is given the same one.
 - *A late end of results* (DeepSeek V3, Apertus): what closes the tools' results is written as the start of the next
   answer's turn. It is no part of that answer, so it is skipped.
 - *Inline results* (Gemma 4): a tool's result is written with the call, between two markers.
@@ -60,19 +61,26 @@ class AnswerFinder:
         self.probe = self._render_plain_probe()
         self._call_probe = self._render_call_probe()
         self._generation_prompt = self._find_generation_prompt()
-        # The three quirks that the module's docstring describes.
+        # The four quirks that the module's docstring describes.
+        self._missing_last_end = self._find_missing_last_end()
+        self.probe = self._with_last_end(self.probe)
         self._end_of_open_answer, self._end_of_open_call = self._find_ends_of_open_answers()
         self._late_end_of_results = self._find_late_end_of_results()
         self._inline_result_markers = self._find_inline_result_markers()
 
     def render(self, conversation: Conversation) -> Rendered:
-        """Render a conversation for training.
+        """Render a conversation for training, and add to its last answer what only the served model writes.
 
-        An open-ended answer is ended by the next turn's marker, and the last answer has no next turn. So that marker
-        is appended, or the model would not learn to stop there.
+        - Its reasoning, if the template writes that in no form.
+        - Its end, if it is unfinished or open-ended. The next turn's marker ends an open-ended answer, and the last one
+          has no next turn. Without an end, the model would not learn to stop there.
         """
         rendered = self.writer.render(conversation)
         last = conversation.messages[-1]
+        if self.writer.reasoning_format.drops_reasoning_of(last):
+            rendered = self._with_last_reasoning(rendered, conversation.messages)
+        if last["role"] == ASSISTANT:
+            rendered = self._with_last_end(rendered)
         end = self._end_of_open_call if "tool_calls" in last else self._end_of_open_answer
         if end and last["role"] == ASSISTANT and not _text_after_last_turn(rendered).strip():
             return replace(rendered, text=rendered.text + end)
@@ -160,6 +168,23 @@ class AnswerFinder:
             return TextSpan(start + len(header), next_marker.end())
         return TextSpan(start + len(header), start + len(turn.rstrip()))
 
+    def _with_last_reasoning(self, rendered: Rendered, messages: list[Message]) -> Rendered:
+        """Write the last answer's reasoning after its header. If its turn is not known, planning reports the loss."""
+        for index, start, end in rendered.message_spans:
+            if index == len(messages) - 1:
+                after_header = self._answer_within(rendered.text, start, end, is_call=False).start
+                return self.writer.reasoning_format.insert(rendered, after_header, messages[index])
+        return rendered
+
+    def _with_last_end(self, rendered: Rendered) -> Rendered:
+        """Finish the last turn, which is an answer, if the template leaves it unfinished."""
+        end = self._missing_last_end
+        if not end or not rendered.message_spans or rendered.text.rstrip().endswith(end.strip()):
+            return rendered
+        *earlier, last = rendered.message_spans
+        text = rendered.text + end
+        return Rendered(text, [*earlier, last._replace(end=len(text))], rendered.generation_blocks)
+
     def _untagged_reasoning(
         self, rendered: Rendered, messages: list[Message], answers: Collection[int]
     ) -> list[TextSpan]:
@@ -203,7 +228,16 @@ class AnswerFinder:
             return ""
         if prompted == bare.text:  # the template has no such prompt, or always appends it
             return _text_after_last_turn(bare)
+        if prompted.startswith(bare.text):
+            return prompted.removeprefix(bare.text)
         return prompted.removeprefix(common_prefix([bare.text, prompted]))
+
+    def _find_missing_last_end(self) -> str:
+        """Return what ends the probe's first answer, if nothing at all follows its last. Otherwise return ""."""
+        if self.template.has_generation_tags or not self.probe.text.rstrip().endswith(probes.LAST_ANSWER):
+            return ""
+        _, _, end = "".join(self.probe.texts_of(probes.FIRST_ANSWER_INDEX)).partition(probes.FIRST_ANSWER)
+        return end.rstrip()
 
     def _find_ends_of_open_answers(self) -> tuple[str, str]:
         """Return the next turn's marker that ends an answer, and the one that ends a call. "" means that none does."""
@@ -218,8 +252,10 @@ class AnswerFinder:
     def _find_late_end_of_results(self) -> str:
         """Return the text that closes the tools' results, if the template writes it in the next answer's turn.
 
-        It is recognized as a marker that starts that turn, and that the plain probe lacks. Or else it is what the turn
-        starts with, and the template also appends if a conversation stops after a result. If there is none, return "".
+        It is recognized in one of two ways. If neither finds it, the result is "".
+
+        - The turn starts with a marker that the plain probe lacks, as DeepSeek V3's does with the end of its outputs.
+        - The turn starts with what the template also appends if a conversation stops after a result: `]` for Apertus.
         """
         turn = self._call_probe_turn(probes.LAST_ANSWER_INDEX)
         opening = NEXT_MARKER.match(turn)

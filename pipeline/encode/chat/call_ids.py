@@ -25,6 +25,7 @@ def with_strict_ids(messages: list[Message]) -> list[Message]:
     for index, message in enumerate(messages):
         changes: Message = {}
         if calls := message.get("tool_calls"):
+            # A call without an id is identified by its position in the conversation.
             unanswered = [_strict(call.get("id") or (index, number)) for number, call in enumerate(calls)]
             changes["tool_calls"] = [call | {"id": call_id} for call, call_id in zip(calls, unanswered, strict=True)]
         elif message["role"] == "tool" and (message.get("tool_call_id") or unanswered):

@@ -33,7 +33,8 @@ def doubt_about_marked_answers(probe_text: str, question_turn: str) -> str | Non
     """Check a template whose turns are found by marks, and that appends nothing when it is asked for a prompt.
 
     It may append the header of an answer to every text, which `marking.py` would take for the end of the last turn.
-    So the answer must have an end, and another one than the question has.
+    So the answer must have an end, and another one than the question has. In `<user>Hi<bot>Hello<bot>`, both seem to
+    end with the word "bot", which gives the header away.
     """
     _, _, after_question = question_turn.rpartition(probes.FIRST_QUESTION)
     _, _, after_answer = probe_text.rpartition(probes.LAST_ANSWER)
@@ -54,7 +55,7 @@ def doubt_about_tool_answers(probe_text: str, answers: list[str], plain_answers:
     before_content, _, _ = answers[-1].partition(probes.LAST_ANSWER)
     has_other_markers = not plain_markers.issuperset(MARKER.findall(before_content))
     # Words between those markers, such as the name of a channel, must occur in a plain answer as well.
-    has_other_text = MARKER.sub("", before_content).strip() not in plain
+    has_other_text = MARKER.sub("", before_content).strip() not in MARKER.sub("", plain)
     if has_other_markers or has_other_text:
         return "it writes the end of a tool's result along with an answer"
 

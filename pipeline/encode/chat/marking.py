@@ -53,10 +53,13 @@ class MarkedTurns:
         if _MARK.sub("", marked_text) != text:
             raise BadConversationError(_UNCLEAR)
 
-        marks = _last_mark_of_each_run(marked_text)
+        marks = _closing_marks(marked_text)
+        # A message whose marks have another message's between them has no single span.
         is_any_message_split = len({mark.message_index for mark in marks}) < len(marks)
-        if is_any_message_split or (marks and marks[0].message_index in conversation.trained):
-            raise BadConversationError(_UNCLEAR)  # an answer would have no known start
+        # A turn starts where the one before it ends, so an answer that comes first has no known start.
+        starts_with_answer = bool(marks) and marks[0].message_index in conversation.trained
+        if is_any_message_split or starts_with_answer:
+            raise BadConversationError(_UNCLEAR)
 
         spans: list[MessageSpan] = []
         for mark in marks:
@@ -68,25 +71,21 @@ class MarkedTurns:
         return spans
 
     def _end_of_turn(self, marked: Conversation, mark: _Mark, text: str) -> int:
+        """Return where the turn that has this mark ends in the real text, which is usually after its ending."""
         message, *following = marked.messages[mark.message_index : mark.message_index + 2]
         roles = tuple(neighbour["role"] for neighbour in (message, *following))
         # What follows the name of a call has its arguments, so it cannot be known from another call.
         is_reusable = "tool_calls" not in message
         ending = self._endings.get(roles) if is_reusable else None
         if not ending or not text.startswith(ending, mark.position):
+            # The mask depends only on the borders of answers. Any other border may be inexact.
             ending = self._ending_when_last(marked, mark, must_be_known=ASSISTANT in roles)
             if is_reusable:
                 self._endings[roles] = ending
         if text.startswith(ending, mark.position):
             return mark.position + len(ending)
-
-        # The template ends the message differently when another one follows.
-        shared = common_prefix([ending, text[mark.position : mark.position + len(ending)]])
-        end = mark.position + len(shared)
-        has_own_end = len(set(roles)) > 1  # two messages of one role may be joined into one turn
-        if has_own_end and not MARKER.search(shared) and (other_end := NEXT_MARKER.match(text, end)):
-            return other_end.end()
-        return end
+        # Two messages of one role may be joined into one turn, and then the first has no end of its own.
+        return _end_of_other_ending(text, mark.position, ending, has_own_end=len(set(roles)) > 1)
 
     def _ending_when_last(self, marked: Conversation, mark: _Mark, *, must_be_known: bool) -> str:
         """Return what follows the mark if the conversation stops after its message."""
@@ -98,6 +97,19 @@ class MarkedTurns:
         if not found and must_be_known:
             raise BadConversationError(_UNCLEAR)
         return _MARK.sub("", ending)
+
+
+def _end_of_other_ending(text: str, position: int, ending: str, *, has_own_end: bool) -> int:
+    """Return where a turn ends that would have `ending` at this position if it were the last, but has another here.
+
+    The turn keeps what the two endings share. If that has no marker, as with `<|return|>` and `<|end|>`, the turn also
+    takes the next marker.
+    """
+    shared = common_prefix([ending, text[position : position + len(ending)]])
+    end = position + len(shared)
+    if has_own_end and not MARKER.search(shared) and (other_end := NEXT_MARKER.match(text, end)):
+        return other_end.end()
+    return end
 
 
 def _with_marks(message: Message, index: int) -> Message:
@@ -118,8 +130,8 @@ def _with_marks(message: Message, index: int) -> Message:
     return marked
 
 
-def _last_mark_of_each_run(marked_text: str) -> list[_Mark]:
-    """Return the marks in the order of the text. Of several in a row from one message, only the last is returned."""
+def _closing_marks(marked_text: str) -> list[_Mark]:
+    """Return the marks in the order of the text. Of consecutive marks of one message, only the last is returned."""
     marks: list[_Mark] = []
     seen = set()
     removed_characters = 0

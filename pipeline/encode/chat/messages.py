@@ -99,8 +99,7 @@ def read_message(turn: Any) -> Message:
         raise BadConversationError(HAS_IMAGE)
     if fields.get("train_detail"):  # axolotl's key for training on ranges of characters
         raise BadConversationError(_PARTLY_TRAINED)
-    content_key = _content_key(fields)
-    content = fields.pop(content_key, "")
+    content = fields.pop(_content_key(fields), "")
     message = {"role": _STANDARD_ROLES.get(role.lower(), role), **fields, "content": content}
 
     _require_text_as_reasoning(message)
@@ -109,12 +108,8 @@ def read_message(turn: Any) -> Message:
     _make_content_a_string(message)
     _standardize_tool_calls(message)
     _standardize_reasoning(message)
-    has_content_key = content_key in turn
-    if message["role"] == "user" and not content and any(turn.get(key, "") is None for key in _CONTENT_KEYS):
-        raise BadConversationError("a question's content is null")
-    if not has_content_key and "tool_calls" not in message and REASONING not in message:
-        keys = ", ".join(map(str, turn))
-        raise BadConversationError(f"a message has no `content`; its keys are: {keys:.80}")
+    if not content:
+        _check_absent_content(turn, message)
     return message
 
 
@@ -178,6 +173,19 @@ def _content_key(fields: Message) -> str:
         if key in fields:
             return key
     return "content"
+
+
+def _check_absent_content(turn: dict[str, Any], message: Message) -> None:
+    """Reject a question whose content is null, and a message whose text is under a key that we do not know.
+
+    `turn` is the message as the record has it. The standard form has "" for both cases, and cannot tell them apart.
+    """
+    given = [turn[key] for key in _CONTENT_KEYS if key in turn]
+    if message["role"] == "user" and None in given:
+        raise BadConversationError("a question's content is null")
+    if not given and "tool_calls" not in message and REASONING not in message:
+        keys = ", ".join(map(str, turn))
+        raise BadConversationError(f"a message has no `content`; its keys are: {keys:.80}")
 
 
 def _require_text_as_reasoning(message: Message) -> None:
@@ -276,7 +284,7 @@ def _read_tool_call(call: Any) -> Message:
     """Return a call as `{"type": "function", "function": {"name": ..., "arguments": ...}}`, with its other keys."""
     call = decode_if_json(call)
     if isinstance(call, dict) and "function" not in call:  # a bare `{"name": ..., "arguments": ...}`
-        call = {"function": call, "id": call.get("id")}
+        call = {"function": {key: value for key, value in call.items() if key != "id"}, "id": call.get("id")}
     function = call["function"] if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadConversationError("a tool call has no `name` of a function")

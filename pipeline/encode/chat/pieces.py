@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from pipeline.encode.chat import probes
 from pipeline.encode.chat.conversations import Conversation
 from pipeline.encode.chat.messages import HAS_REASONING_PARTS, REASONING, THINK_END, THINK_START, Message, is_plain
+from pipeline.encode.chat.tool_format import parameters_of
 
 SYSTEM_ROLES = ("system", "developer")
 # The `message` of a piece that belongs to the whole conversation: the tools, or the documents.
@@ -32,8 +33,6 @@ NO_MESSAGE = -1
 _WORD = re.compile(r"\w+")
 # A piece is first looked for by this many characters, which is much quicker than searching for all of it.
 _SEARCH_PREFIX = 24
-# The keys under which a tool describes its parameters, in the formats of OpenAI, Anthropic and MCP.
-_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 
 
 class Piece(NamedTuple):
@@ -148,11 +147,7 @@ def _skeleton_message(message: Message, index: int, pieces: dict[Piece, Any]) ->
 def _names_in_tool(tool: dict[str, Any]) -> list[Any]:
     """Return the names of a tool and of its parameters, which may be a JSON schema or a plain object."""
     function = tool["function"] if isinstance(tool.get("function"), dict) else tool
-    parameters = next((function[key] for key in _SCHEMA_KEYS if function.get(key)), None)
-    if isinstance(parameters, dict) and ("properties" in parameters or parameters.get("type") in ("object", "dict")):
-        parameters = parameters.get("properties")
-    parameter_names = list(parameters) if isinstance(parameters, dict) else []
-    return [function.get("name"), *parameter_names]
+    return [function.get("name"), *parameters_of(function)]
 
 
 def _text_of_document(document: Any) -> str:

@@ -24,11 +24,6 @@ from pipeline.encode.chat.conversations import Conversation, first_messages
 from pipeline.encode.chat.messages import ASSISTANT, BadConversationError
 from pipeline.encode.chat.pieces import NO_MESSAGE, SYSTEM_ROLES, Piece, pieces_of, skeleton
 
-# The remedy for a template that drops reasoning.
-KEEP_REASONING = (
-    "give a template that keeps it as chat.template, such as TRL's for training, in trl/chat_templates/*_training.jinja"
-)
-
 
 class RowPlan(NamedTuple):
     message_count: int  # how many messages the row has, from the start of the conversation
@@ -54,10 +49,7 @@ class Planner:
     ) -> list[RowPlan]:
         """Return the rows that train on `answers`, the shortest first."""
         if not answers and not self._trains_on_all:
-            raise BadConversationError(
-                "it has nothing to train on: there is no answer of the assistant (if it is the prompt of a preference "
-                "pair, set corpus.chosen_field and corpus.rejected_field too)"
-            )
+            raise BadConversationError(f"it has nothing to train on: {_why_no_answer(conversation)}")
         _reject_empty_messages(conversation, pieces, answers)
 
         trial = _SkeletonTrial(finder, conversation, pieces)
@@ -91,9 +83,8 @@ class Planner:
         """Reject the record for a piece that the template leaves out, unless the user has consented."""
         if piece.kind in self._options.allow_loss:
             return
-        remedy = KEEP_REASONING if piece.kind == "reasoning" else "give another template as chat.template"
         raise BadConversationError(
-            f"the chat template leaves out {piece.describe(conversation)}; {remedy}, "
+            f"the chat template leaves out {piece.describe(conversation)}; give another template as chat.template, "
             f"or consent with chat.allow_loss=[{piece.kind}]"
         )
 
@@ -155,14 +146,14 @@ class _SkeletonTrial:
 
     def is_rewritten(self, answer: int, message_count: int) -> bool:
         """Return whether a row of this many messages has another text, up to the answer's end, than serving has."""
-        last = self.last_answer_in_a_row(answer)
+        last = self.last_consecutive_answer(answer)
         if last + 1 >= message_count:
             return False
         text = self.text(message_count)
         return text is not None and not text.startswith(self._served_text(last))
 
-    def last_answer_in_a_row(self, answer: int) -> int:
-        """Skip the answers that directly follow this one. A served model writes them all in one go."""
+    def last_consecutive_answer(self, answer: int) -> int:
+        """Return the last of the answers that follow this one directly, which a served model writes in one go."""
         messages = self._conversation.messages
         while answer + 1 < len(messages) and messages[answer + 1]["role"] == ASSISTANT:
             answer += 1
@@ -215,13 +206,22 @@ def _split_into_rows(
             if answer in with_missing_piece:
                 postponed[answer] = answer + 1
             elif compares_text and trial.is_rewritten(answer, row.message_count):
-                postponed[answer] = trial.last_answer_in_a_row(answer) + 1
+                postponed[answer] = trial.last_consecutive_answer(answer) + 1
         if unchanged := row.answers.difference(postponed):
             rows.append(row._replace(answers=unchanged))
         if not postponed:
             return rows[::-1]
         message_count = max(postponed.values())
         row = RowPlan(message_count, frozenset(postponed), trial.missing_pieces(message_count))
+
+
+def _why_no_answer(conversation: Conversation) -> str:
+    if any(message["role"] == ASSISTANT for message in conversation.messages[conversation.prompt_end :]):
+        return "no answer is left, since each is marked as not to be learned"
+    return (
+        "there is no answer of the assistant (if it is the prompt of a preference pair, set corpus.chosen_field and "
+        "corpus.rejected_field too)"
+    )
 
 
 def _reject_empty_messages(conversation: Conversation, pieces: dict[Piece, Any], answers: tuple[int, ...]) -> None:

@@ -31,6 +31,7 @@ def with_reasoning_apart(conversation: Conversation) -> Conversation:
 
 
 def _split(answer: Message) -> Message:
+    """Move an answer's reasoning out of its text. Without tags, it gets no `REASONING` key, not even an empty one."""
     before, closing_tag, after = answer["content"].partition(THINK_END)
     is_opened = before.lstrip().startswith(THINK_START)
     if not closing_tag or not (is_opened or _is_reasoning_without_opening_tag(before, answer)):

@@ -5,6 +5,7 @@ final answer. So a probe is rendered in each form, and the first that reaches th
 
     a field       {"content": "4", "reasoning_content": "Add."}                           Qwen 3, gpt-oss
     a part        {"content": [{"type": "thinking", "thinking": "Add."}, {...}]}          Ministral 3 Reasoning
+    a block       {"content": {"blocks": [{"type": "thoughts", "text": "Add."}, {...}]}}  Apertus
     the text      {"content": "<think>\nAdd.\n</think>\n\n4"}                             SmolLM3, OLMo 3 Think
 
 Answers with tool calls are probed separately, since many templates treat them differently.
@@ -14,6 +15,10 @@ Thinking writes an empty `<think></think>` before every final answer, and Gemma 
 before a call. There, `ReasoningFormat.respell` corrects the rendered text to what the model itself writes:
 
     <think></think><think>\nAdd.\n</think>\n\n4      becomes      <think>Add.</think>4
+
+Other templates write reasoning in no form. DeepSeek R1's removes it from every answer, and Llama 3.1's writes nothing
+but the call of an answer that has one. A served model writes it all the same, and only its history lacks it. So
+`ReasoningFormat.insert` puts it into the rendered text of the last answer, and earlier answers get rows of their own.
 """
 
 import re
@@ -38,12 +43,16 @@ from pipeline.encode.chat.tracing import Rendered
 
 # An empty reasoning is no longer than this, with its markers and its whitespace.
 _MAX_EMPTY_CHARACTERS = 64
+# It matches `<think></think>Apricot`, and also `</think>Apricot`.
 _EMPTY_TAGS_BEFORE_ANSWER = re.compile(
     rf"(?:{THINK_START}(?P<inside>\s*))?{THINK_END}(?P<after>\s*){probes.FIRST_ANSWER}"
 )
+# It matches `[THINK]Sloe[/THINK]`, and also `<|channel>thought Sloe <channel|>`, whose opener ends with a word.
 _THOUGHT_BETWEEN_MARKERS = re.compile(
     rf"(?P<opener>(?P<first>{MARKER.pattern})[\w\s]*){probes.THOUGHT}(?P<closer>\s*(?P<second>{MARKER.pattern})\s*)"
 )
+# What a template may write between an answer's header and its content. It also matches where there is nothing.
+_EMPTY_TAGS_OR_SPACE = re.compile(rf"(?:\s*(?:{THINK_START}\s*)?{THINK_END})?\s*")
 _BETWEEN_TAGS = re.compile(f"{THINK_START}(.*?){THINK_END}", re.DOTALL)
 
 
@@ -52,6 +61,7 @@ class Form(Enum):
 
     FIELD = auto()
     PART = auto()
+    BLOCK = auto()
     TEXT = auto()
     NONE = auto()  # the template removes reasoning in every form, so it is not handed over
 
@@ -66,10 +76,17 @@ class Spelling:
     def around(self, reasoning: str) -> str:
         return self.opener + reasoning.strip() + self.closer
 
+    def start_of_empty(self, text: str, end: int) -> int:
+        """Return where the empty reasoning starts that ends at `end`. If there is none, return `end`."""
+        empty = self._empty_at_end.search(text, max(0, end - _MAX_EMPTY_CHARACTERS), end)
+        return empty.start() if empty else end
+
     @cached_property
-    def empty_at_end(self) -> re.Pattern[str]:
-        """Matches an empty reasoning at the end of a text. Some templates write only its closer."""
-        return re.compile(rf"(?:{re.escape(self.opener.strip())}\s*)?{re.escape(self.closer.strip())}\s*\Z")
+    def _empty_at_end(self) -> re.Pattern[str]:
+        """Matches an empty reasoning at the end of a text. Some templates write only its opener, or only its closer."""
+        opener = re.escape(self.opener.strip())
+        closer = re.escape(self.closer.strip())
+        return re.compile(rf"(?:{opener}\s*{closer}|{opener}|{closer})\s*\Z")
 
 
 _USUAL_SPELLING = Spelling(f"{THINK_START}\n", f"\n{THINK_END}\n\n")
@@ -85,12 +102,17 @@ class ReasoningFormat(NamedTuple):
     def apply(self, messages: list[Message]) -> list[Message]:
         """Return the messages with their reasoning in the template's form."""
         last_question = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
+        # A template that reads blocks wants them in every answer of a conversation, or in none.
+        uses_blocks = self.in_answers is Form.BLOCK and any(message.get(REASONING) for message in messages)
         handed = []
         for index, message in enumerate(messages):
-            if message["role"] == ASSISTANT and REASONING in message:
+            if message["role"] == ASSISTANT and uses_blocks:
+                handed.append(_in_form({REASONING: ""} | message, Form.BLOCK))
+            elif message["role"] == ASSISTANT and REASONING in message:
                 form = self._form_for(message)
                 # A model with its own spelling is served without the reasoning of earlier turns.
-                if form is Form.TEXT and self.spelling and index < last_question:
+                is_history = form is Form.TEXT and self.spelling and index < last_question
+                if is_history or form is Form.BLOCK:  # the reasoning is empty, or `uses_blocks` would be true
                     form = Form.NONE
                 handed.append(_in_form(message, form))
             elif HAS_REASONING_PARTS in message and self.in_answers is Form.PART:
@@ -115,12 +137,24 @@ class ReasoningFormat(NamedTuple):
             if start < 0:
                 continue
             end = start + len(handed)
-            if empty := spelling.empty_at_end.search(rendered.text, max(0, start - _MAX_EMPTY_CHARACTERS), start):
-                start = empty.start()
-            if empty or self.spelling:
-                rendered = rendered.with_replaced(start, end, spelling.around(message[REASONING]))
-            search_end = start
+            search_end = spelling.start_of_empty(rendered.text, start)
+            follows_empty = search_end < start
+            if follows_empty or self.spelling:  # otherwise it was handed over in the right spelling
+                rendered = rendered.with_replaced(search_end, end, spelling.around(message[REASONING]))
         return rendered
+
+    def drops_reasoning_of(self, message: Message) -> bool:
+        """Return whether this is an answer with a reasoning that the template writes in no form."""
+        return bool(message.get(REASONING)) and message["role"] == ASSISTANT and self._form_for(message) is Form.NONE
+
+    def insert(self, rendered: Rendered, position: int, answer: Message) -> Rendered:
+        """Write an answer's reasoning at this position, in place of any empty one that the template has there."""
+        spelling = self.spelling or _USUAL_SPELLING
+        before_content = _EMPTY_TAGS_OR_SPACE.match(rendered.text, position)
+        assert before_content is not None
+        end = before_content.end()
+        start = spelling.start_of_empty(rendered.text, end)
+        return rendered.with_replaced(start, end, spelling.around(answer[REASONING]))
 
     def _form_for(self, answer: Message) -> Form:
         return self.in_calls if "tool_calls" in answer else self.in_answers
@@ -131,10 +165,12 @@ def probe_reasoning_format(render: Callable[[Message], str]) -> ReasoningFormat:
     answer = probes.PLAIN[probes.FIRST_ANSWER_INDEX]
     call = probes.WITH_CALL[probes.FIRST_ANSWER_INDEX]
     in_answers, answer_text = _first_form_that_is_written(answer, render)
-    if in_answers is Form.NONE:  # what such a template lets through before a call is an oversight
-        return ReasoningFormat(Form.NONE, Form.NONE, None)
-    in_calls, call_text = _first_form_that_is_written(call, render)
     spelling = _spelling_of_empty_tags(render(answer))
+    if in_answers is Form.NONE:
+        # The model is served without earlier reasoning, even if its template forgets to remove that before a call.
+        return ReasoningFormat(Form.NONE, Form.NONE, spelling)
+    in_calls, call_text = _first_form_that_is_written(call, render)
+    # What the template itself writes around a real reasoning shows the spelling better than empty tags do.
     for form, text in ((in_answers, answer_text), (in_calls, call_text)):
         if form in (Form.FIELD, Form.PART):
             spelling = _spelling_around_thought(text) or spelling
@@ -142,13 +178,13 @@ def probe_reasoning_format(render: Callable[[Message], str]) -> ReasoningFormat:
 
 
 def _first_form_that_is_written(answer: Message, render: Callable[[Message], str]) -> tuple[Form, str]:
-    for form in (Form.FIELD, Form.PART, Form.TEXT):
+    for form in (Form.FIELD, Form.PART, Form.BLOCK, Form.TEXT):
         text = render(_in_form(answer | {REASONING: probes.THOUGHT}, form))
-        # A template that expects a string prints a list of parts as Python or JSON, with the reasoning in quotes.
-        is_quoted = f"'{probes.THOUGHT}'" in text or f'"thinking": "{probes.THOUGHT}"' in text
+        # A template that expects a string prints parts or blocks as Python or JSON, with the reasoning in quotes.
+        is_quoted = f"'{probes.THOUGHT}'" in text or f'"{probes.THOUGHT}"' in text
         # Some templates write a message's text after its calls, which is too late for reasoning.
         before_call, _, _ = text.partition(probes.ARGUMENT)
-        if probes.THOUGHT in before_call and not (form is Form.PART and is_quoted):
+        if probes.THOUGHT in before_call and not (form in (Form.PART, Form.BLOCK) and is_quoted):
             return form, text
     return Form.NONE, ""
 
@@ -179,6 +215,11 @@ def _in_form(answer: Message, form: Form) -> Message:
         handed.update(dict.fromkeys(REASONING_KEYS, reasoning))  # templates differ in the key that they read
     elif form is Form.PART and reasoning:
         handed["content"] = [_reasoning_part(reasoning), *([_text_part(content)] if content else [])]
+    elif form is Form.BLOCK:
+        blocks = [{"type": "thoughts", "text": reasoning}] if reasoning else []
+        if content or not reasoning:
+            blocks.append({"type": "response", "text": content})
+        handed["content"] = {"blocks": blocks}
     return handed
 
 

@@ -61,16 +61,17 @@ def _parse_column(column: pa.Array) -> list[Any]:
 
 
 def _join_prompt(prompt: Field, values: tuple[Any, ...], corpus: CorpusConfig) -> str:
-    """Fill `corpus.text_template` with the values. `prompt.literals` has the template's text around its fields.
+    """Fill the format string `corpus.text_template` with the values. `prompt.literals` has the text around its fields.
 
     If `input` is absent, the text before it is left out too, so "{instruction}: {input}" gives the instruction alone.
+    Text at the very start separates nothing and stays, so "Task: {input}{instruction}" keeps its "Task: ".
     """
     text = ""
     for separator, path, value in zip(prompt.literals, prompt.paths, values, strict=False):
         is_absent_input = path == _ALPACA_INPUT and value in (None, "")
         if not is_absent_input:
             text += separator + (as_string(value) or "")
-        elif not text:  # nothing precedes this text, so it separates nothing and is kept
+        elif not text:
             text = separator
     text += prompt.literals[-1]
     if corpus.newlines == "lf":

@@ -1,7 +1,8 @@
 """Recognize a prompt that a chat template has rendered already, such as `<|im_start|>user ...`.
 
-Such a prompt would be wrapped in a second turn, and its markers would be spelled in letters. One of them may be a
-question about templates, so they are only counted here. `stats/chat.py` stops the run if most prompts are like that.
+Such a prompt would be wrapped in a second turn, and its markers would be spelled in letters. But a single prompt
+that starts with a marker may be a question about templates, so none is rejected. `encode/rendering.py` counts the
+prompts that start with one of `opening_markers`, and `stats/chat.py` stops the run if most do.
 """
 
 from contextlib import suppress

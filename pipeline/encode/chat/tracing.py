@@ -74,12 +74,12 @@ class Rendered:
         return [self.text[span.start : span.end] for span in self.message_spans if span.message_index == message_index]
 
     def with_replaced(self, start: int, end: int, replacement: str) -> "Rendered":
-        """Replace `text[start:end]`, and move the spans with their text."""
+        """Replace `text[start:end]`, and move the spans with their text. Positions up to `start` stay."""
 
         def moved(position: int) -> int:
-            if position >= end:
-                return position + len(replacement) - (end - start)
-            return min(position, start)
+            if position <= start or position < end:
+                return min(position, start)
+            return position + len(replacement) - (end - start)
 
         return Rendered(
             self.text[:start] + replacement + self.text[end:],
@@ -133,7 +133,7 @@ class Template:
         except Exception as error:  # a template is a program, and can raise anything
             reason = " ".join(str(error).split())[:_MAX_ERROR_CHARACTERS]
             if isinstance(error, jinja2.exceptions.SecurityError):
-                reason += " It fails in transformers too; give a corrected template as chat.template"
+                reason += " It fails in transformers too"
             raise BadConversationError(f"the chat template raised: {reason}") from None
 
         chunk_offsets = [0, *accumulate(map(len, trace.chunks))]
