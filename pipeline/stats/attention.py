@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from pipeline.errors import plural, some
 from pipeline.stats.delivery_findings import delivery_findings
-from pipeline.stats.model import Attention, Damage, Difference, SpecialToken, Stats
+from pipeline.stats.model import Attention, SpecialToken, Stats
 from pipeline.stats.sources import folder_of, rates
 
 # It is a finding if more than this share of all tokens is unk.
@@ -39,10 +39,7 @@ def attention(stats: Stats, missing_id_field: str | None, previous: Stats | None
 
 def _is_new(topic: str, stats: Stats, previous: Stats) -> bool:
     if topic == "outliers":
-        # A file that the delivery's findings have named is not named as news a second time.
-        delivery = stats.delivery
-        judged: list[Damage | Difference] = [*delivery.damage, *delivery.differences] if delivery else []
-        known = _outlier_names(previous) | {name for found in judged for name in found.sources}
+        known = _outlier_names(previous)
         known |= set(map(folder_of, known))
         return not _outlier_names(stats) <= known
     if all(finding.topic != topic for finding in previous.attention):

@@ -113,6 +113,16 @@ def test_a_third_of_the_files_gone_is_said_before_all_else(web):
     assert terminal(web)[2].startswith("As before: ")
 
 
+def test_an_outlier_is_new_on_its_first_night_and_only_then(web):
+    def is_new():
+        return next(item["new"] for item in web.run().stats["attention"] if item["topic"] == "outliers")
+
+    web.write("web/odd.jsonl", [text.replace(" ", "  ") for text in pages(60, 10)])
+    assert is_new()
+    web.write("web/next.jsonl", pages(60, 11))
+    assert not is_new()
+
+
 def test_a_file_that_is_cut_to_no_bytes_stops_the_run(web):
     web.write("web/3.jsonl", b"")
     assert "web/3.jsonl is truncated: it had 60 documents, and now has no bytes" in stopped(web).message
