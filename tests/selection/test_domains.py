@@ -8,6 +8,7 @@ import pytest
 
 from pipeline import MixSource
 from pipeline.errors import ConfigError
+from pipeline.selection.filters.domain_lists import find_lists, read_domains
 from tests.support import formats
 from tests.support.mill import cli
 
@@ -60,6 +61,16 @@ LISTS = {
 def test_a_list_as_it_is_published(pages, tmp_path, name):
     (tmp_path / name).write_bytes(LISTS[name])
     assert blocked(pages, tmp_path / name) == {1: "bad.com"}
+
+
+@pytest.mark.parametrize(
+    ("first_row", "entries"),
+    [("domain", []), ("site", []), ("Host,", []), ("ru", ["ru"]), ('"RU",,', ["ru"]), (".site", ["site"])],
+)
+def test_the_header_of_a_table_is_told_from_a_top_level_domain(tmp_path, first_row, entries):
+    path = tmp_path / "list.csv"
+    path.write_text(f"{first_row}\nbad.com\n")
+    assert list(read_domains(str(path), list(find_lists(str(path))))) == [*entries, "bad.com"]
 
 
 def test_several_lists_a_folder_or_a_pattern_and_a_change_in_any_is_noticed(pages, tmp_path):
