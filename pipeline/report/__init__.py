@@ -3,7 +3,7 @@
 The figures come from `pipeline/stats/`, and this package only lays them out. It shows two things:
 
 - One *snapshot*, which is a published state of an output folder. `terminal.py` has its summary. `html.py` renders its
-  report.html from `report.html.jinja`, with the bars of `charts.py`.
+  report.html from `report.html.jinja`, with the bars of `charts.py` and the charts of the history from `nights.py`.
 - A *comparison* of tokenizers, on a sample of a corpus or by their outputs. `compared.py` has its data, and
   `comparison.py` shows it, as a page with `comparison.html.jinja`.
 

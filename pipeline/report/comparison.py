@@ -11,6 +11,8 @@ many more tokens that needs than the best of the row:
 
 Text that a tokenizer drops costs no tokens, and can make it the best. So a `!` stands wherever text is lost. Below the
 table come some lines as each tokenizer cuts them, if the tokenizers were compared on a sample, and then the totals.
+
+Snapshots of one output that hold different text have no best. They lead with what has changed between them instead.
 """
 
 import os
@@ -63,7 +65,9 @@ class _Cut(NamedTuple):
 
 def comparison(columns: list[Compared], by: str | None) -> list[str]:
     """Return the comparison as lines for a terminal. `by` names the grouping, if there is one."""
-    return [*_leading_table_lines(columns, by), *_example_lines(columns), "", *table(_totals(columns))]
+    changes = _changes(columns, by)
+    leading = _change_lines(changes) if changes else _leading_table_lines(columns, by)
+    return [*leading, *_example_lines(columns), "", *table(_totals(columns))]
 
 
 def render_comparison(columns: list[Compared], by: str | None) -> bytes:
@@ -75,6 +79,7 @@ def render_comparison(columns: list[Compared], by: str | None) -> bytes:
         headings=list(zip(_labels(columns), columns, strict=True)),
         any_loses_text=any(column.loses_text for column in columns),
         rows=_rows(columns),
+        changes=_changes(columns, by),
         cuts_by_title=_cuts_by_title(columns),
         totals=_totals(columns),
     )
@@ -144,6 +149,25 @@ def _cell_of_all(column: Compared) -> _Cell:
     return _Cell(column.over_best, column.bytes_per_token, None, lost_bytes / (column.text_bytes or 1))
 
 
+def _changes(columns: list[Compared], by: str | None) -> list[list[str]] | None:
+    """Return the cells of a table of the snapshots' tokens, or None if the columns are to be ranked.
+
+    After the header come all documents, and then the groups that differ, with the largest change first.
+    """
+    if not _are_snapshots_of_one_output(columns) or len({column.text_bytes for column in columns}) == 1:
+        return None
+    tokens_by_name: dict[str, list[int]] = {}
+    for index, column in enumerate(columns):
+        for group in column.groups:
+            tokens_by_name.setdefault(group.name, [0] * len(columns))[index] = group.tokens
+    differing = [(name, tokens) for name, tokens in sorted(tokens_by_name.items()) if len(set(tokens)) > 1]
+    differing.sort(key=lambda row: min(row[1]) - max(row[1]))
+    cells = [[one_line(by or ""), *_labels(columns), "change"]]
+    for name, tokens in [(_ALL_GROUPS, [column.tokens for column in columns]), *differing]:
+        cells.append([one_line(name), *(f"{count:,}" for count in tokens), f"{tokens[-1] - tokens[0]:+,}"])
+    return cells
+
+
 def _cuts_by_title(columns: list[Compared]) -> dict[str, list[_Cut]]:
     cuts: dict[str, list[_Cut]] = {}
     for label, column in zip(_labels(columns), columns, strict=True):
@@ -199,6 +223,15 @@ def _leading_table_lines(columns: list[Compared], by: str | None) -> list[str]:
         lines.append(f"{omitted:,} smaller groups are left out here. compare.report and format=json have them all.")
     if any(column.loses_text for column in columns):
         lines.append("! loses text. What is lost costs no tokens, so the figure is better than it deserves.")
+    return lines
+
+
+def _change_lines(changes: list[list[str]]) -> list[str]:
+    header, all_row, *group_rows = changes
+    shown = [[_shortened(name), *cells] for name, *cells in group_rows[:_MAX_GROUPS_IN_A_TERMINAL]]
+    lines = ["Tokens, where the snapshots differ:", *table([header, all_row, *shown])]
+    if omitted := len(group_rows) - len(shown):
+        lines.append(f"{omitted:,} smaller changes are left out here. compare.report and format=json have them all.")
     return lines
 
 

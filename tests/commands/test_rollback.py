@@ -235,3 +235,24 @@ def test_compare_takes_two_snapshots_of_one_output(mill):
     assert by_folder.stderr == ""
     with pytest.raises(ConfigError, match="no snapshot 7"):
         mill.compare(compare__snapshots=[1, 7])
+
+
+def test_snapshots_with_different_text_are_not_ranked_but_show_what_has_changed(mill):
+    good_nights(mill, 1, 2)
+    (mill.corpus / "night-2.jsonl").unlink()
+    mill.write("night-3.jsonl", pages(3, count=10))
+    mill.run()
+    gone = sum(row["length"] for row in rows_of(mill, 2) if row["source"] == "night-2.jsonl")
+    added = sum(row["length"] for row in mill.rows() if row["source"] == "night-3.jsonl")
+    report = mill.folder / "compared.html"
+    printed = cli(
+        "compare", mill.out, "compare.snapshots=[2,3]", "compare.by=source", f"compare.report={report}"
+    ).stdout
+    total, *files = (line.split() for line in printed.split("\n\n")[0].splitlines()[2:])
+    assert total[-1] == f"{added - gone:+,}"
+    assert files == [
+        ["night-2.jsonl", f"{gone:,}", "0", f"-{gone:,}"],
+        ["night-3.jsonl", "0", f"{added:,}", f"+{added:,}"],
+    ]
+    assert f"<td>-{gone:,}</td>" in report.read_text()
+    assert "best" not in printed
