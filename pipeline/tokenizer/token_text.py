@@ -16,7 +16,7 @@ from functools import cached_property, lru_cache
 
 from pipeline.tokenizer.byte_alphabet import BYTE_ALPHABET, UTF8_BYTES, from_alphabet, to_alphabet
 from pipeline.tokenizer.files import Json
-from pipeline.tokenizer.library import compile_tokenizer
+from pipeline.tokenizer.library import Compiled, compile_tokenizer, try_encode
 from pipeline.tokenizer.roles import model_unk
 from pipeline.tokenizer.spec import Spec
 
@@ -166,6 +166,31 @@ class TokenText:
         """Return the id of the model's unk token, or None if no text can become that token."""
         unk = model_unk(self._spec.stored)
         return self._spec.vocab.get(unk) if unk and self.missing_bytes() else None
+
+    def added_prefix(self) -> str | None:
+        """Return the spaces that encoding puts before a text, or None if it loses letter case or line ends."""
+        probe = "Aa b.\n\nCc d\nE"
+        compiled = self._without_merges()
+        tokens = [compiled.id_to_token(id) or "" for id in try_encode(compiled, probe)]
+        decoded = b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
+        return decoded.removesuffix(probe) if decoded.lstrip(" ") == probe else None
+
+    def _without_merges(self) -> Compiled:
+        """Return a tokenizer whose tokens spell the same text as this one's, and which compiles at once if it is BPE.
+
+        Merges only join tokens, so the entries for single characters and bytes are enough.
+        """
+        spec = self._spec
+        if spec.model_type != "BPE" or spec.has_subword_affixes:
+            return spec.compiled
+        unk = model_unk(spec.stored)
+        entries = [token for token in spec.model_vocab if len(token) == 1 or token == unk or token.startswith("<0x")]
+        ids = {token: id for id, token in enumerate(dict.fromkeys([*entries, *spec.added]))}
+        model = spec.effective["model"] | {"vocab": ids, "merges": []}
+        added_tokens = [token | {"id": ids[content]} for content, token in spec.added.items()]
+        return compile_tokenizer(
+            spec.effective | {"model": model, "added_tokens": added_tokens, "post_processor": None}
+        )
 
     def loses_only_whitespace(self) -> bool:
         """Return whether it is certain that encoding loses nothing but whitespace."""
