@@ -7,9 +7,9 @@ import shlex
 
 import msgspec
 
-from pipeline.commands.results import (
-    SelectResult,
-)
+from pipeline.cli.text_trainers import trainer_lines
+from pipeline.commands.results import SelectResult
+from pipeline.config.sections.pack import DEFAULT_LENGTH
 from pipeline.errors import plural
 from pipeline.output.snapshot import REPORT
 from pipeline.report.formatting import table
@@ -34,13 +34,20 @@ def select_lines(result: SelectResult) -> list[str]:
 
 def pack_lines(result: DerivedResult) -> list[str]:
     figures = msgspec.convert(result.figures, PackFigures)
-    lines = [f"{_heading(result, len(figures.sources))}: {figures.strategy}, length {figures.length}."]
+    length = f"length {figures.length}" if figures.length else "rows of any length"
+    lines = [f"{_heading(result, len(figures.sources))}: {figures.strategy}, {length}."]
     lines.append(f"Train on this snapshot, which later packs leave unchanged: {result.path}")
     lines += _split_table(figures)
     for name, split in figures.splits.items():
+        if split.length is None and split.longest:
+            lines.append(
+                f"The longest row of {name} has {plural(split.longest, 'token')}. "
+                f"Rows of over {DEFAULT_LENGTH:,} tokens: {split.long_rows:,}. To limit them, set pack.length."
+            )
         if split.fim or split.fim_skipped:
             rearranged = plural(split.fim, "piece")
             lines.append(f"Fill-in-the-middle in {name}: {rearranged} rearranged, {split.fim_skipped:,} left alone.")
+    lines += trainer_lines(figures, result.dir, result.path or result.dir)
     if len(figures.sources) > 1:
         lines += source_table(figures.sources)
     return [*lines, *stage_tables(figures.stages), *removal_tables(figures)]
@@ -78,6 +85,10 @@ def export_lines(result: DerivedResult) -> list[str]:
         lines.append(f"For {name}, give {export_format.trainer}: {shlex.join(arguments)}")
     for name, split in figures.held_out.items():
         lines.append(f"For {name}, {plural(split.documents, 'document')}: {folder}/{split.prefix}")
+    if figures.tokenizer:
+        lines.append(f"For the tokenizer, give {export_format.trainer}: tokenizer_name_or_path: {figures.tokenizer}")
+    if figures.carries_tokenizer:
+        lines.append(f"Copy or link {folder}/{figures.tokenizer} into the folder in which you start the trainer.")
     return [*lines, *stage_tables(figures.stages), *removal_tables(figures)]
 
 

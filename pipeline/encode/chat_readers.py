@@ -31,7 +31,6 @@ from pipeline.output.columns import (
     WORDS,
     TokenColumn,
 )
-from pipeline.progress import log
 
 
 class ChatReader(RowReader):
@@ -41,6 +40,7 @@ class ChatReader(RowReader):
     token_columns: ClassVar[tuple[TokenColumn, ...]] = (LOSS_MASK,)
     is_prose: ClassVar[bool] = False
     may_cut: ClassVar[bool] = False
+    may_lose_turns: ClassVar[bool] = True
     pack_strategy: ClassVar[str] = "best_fit"
     # Another template, or another date in the same one, gives other ids.
     has_unstable_ids: ClassVar[bool] = True
@@ -138,6 +138,7 @@ class PreferenceReader(ChatReader):
 
     noun: ClassVar[str] = "preference pairs"
     token_columns: ClassVar[tuple[TokenColumn, ...]] = (PAIR_PARTS,)
+    may_lose_turns: ClassVar[bool] = False
     # A preference trainer takes one pair a row, in columns that no other kind of row has.
     pack_strategy: ClassVar[str] = "none"
     mixes_with_other_kinds: ClassVar[bool] = False
@@ -146,24 +147,30 @@ class PreferenceReader(ChatReader):
     def shown_columns(self, row: dict[str, Any]) -> dict[str, list[int]]:
         return split_pair(row[IDS], row[PAIR_PARTS.name])
 
+    def needed_lengths(self, rows: pa.RecordBatch) -> Ints:
+        return longer_side_lengths(Ragged.of(rows[PAIR_PARTS.name]))
+
     def fitting_lengths(self, rows: pa.RecordBatch, limit: int) -> Ints:
         """Keep a pair whole or not at all."""
-        lengths = arrays.view(rows["length"])
-        return np.where(lengths <= limit, lengths, 0)
+        return np.where(self.needed_lengths(rows) <= limit, arrays.view(rows["length"]), 0)
 
     def check_pack(self, options: PackConfig) -> None:
         if options.strategy != "none":
             raise ConfigError("A preference pair needs a row of its own.", "Leave out pack.strategy.")
-        if options.too_long != PackConfig.too_long:
-            raise ConfigError(
-                "pack.too_long does not apply to preference pairs, whose rows have no fixed length.",
-                "To leave out long ones, set select.max_tokens, which counts the prompt and both answers.",
-            )
-        if options.length != PackConfig.length:
-            log.warning("pack.length has no effect on preference pairs; select.max_tokens leaves out long ones")
 
     def check_export(self, options: ExportConfig, mix: MixConfig) -> None:
         raise RefusedError("An export has no place for preference pairs.", "Use `tokenmill pack`.")
+
+
+def longer_side_lengths(parts: Ragged) -> Ints:
+    """Return the length of each pair's prompt and longer answer together. A trainer never joins the two answers.
+
+    `parts` numbers the tokens of the prompt 0, and those of the answers 1 and 2. For 0 0 1 2 2 2 the result is 5.
+    """
+    chosen_lengths = parts.where(parts.values == 1).lengths
+    rejected_lengths = parts.where(parts.values == 2).lengths
+    lengths: Ints = parts.lengths - np.minimum(chosen_lengths, rejected_lengths)
+    return lengths
 
 
 def split_pair(ids: list[int], parts: list[int]) -> dict[str, list[int]]:

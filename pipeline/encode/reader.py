@@ -45,6 +45,8 @@ class RowReader:
     is_prose: ClassVar[bool] = True
     # Whether a piece of a row is still useful training data, so that a pack may cut or rearrange the row.
     may_cut: ClassVar[bool] = True
+    # Whether `pack.too_long=turns` can shorten a row that may not be cut anywhere else.
+    may_lose_turns: ClassVar[bool] = False
     # What `pack.strategy=auto` means for these rows.
     pack_strategy: ClassVar[str] = "concat"
     # Whether these rows can be in one mix with rows of another kind.
@@ -170,6 +172,10 @@ class RowReader:
         return str(self.snapshot.manifest.recipe.entries["encode.special_tokens"])
 
     # Packing
+
+    def needed_lengths(self, rows: pa.RecordBatch) -> Ints:
+        """Return the least `pack.length` at which each row's document is packed without a cut."""
+        return self.document_lengths(rows)
 
     def fitting_lengths(self, rows: pa.RecordBatch, limit: int) -> Ints:
         """Return how many leading tokens of each row are worth keeping if at most `limit` fit. It may be 0."""

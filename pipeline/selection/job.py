@@ -36,7 +36,7 @@ from pipeline.selection.figures import SelectFigures
 from pipeline.selection.holdout_ledger import HoldoutLedger, ledger_file_name
 from pipeline.selection.losses import refuse_empty, refuse_shrinking
 from pipeline.selection.select import Selection
-from pipeline.selection.sources import Sources, open_sources
+from pipeline.selection.sources import open_sources
 from pipeline.selection.spec import SelectionSpec
 from pipeline.selection.stage_snapshots import on_earlier_snapshots
 from pipeline.selection.too_long import RowLimit
@@ -89,12 +89,6 @@ class Request:
     keep: int | None
     pack: PackConfig | None = None
 
-    def strategy(self, sources: Sources) -> str | None:
-        """Return how the documents will be packed, or None if they will not be."""
-        if self.pack is None:
-            return None
-        return sources.pack_strategy if self.pack.strategy == "auto" else self.pack.strategy
-
 
 class DerivedJob(ABC, Generic[F]):
     """The base of the three jobs. A subclass implements `prepare`, `write` and `is_entry`. `F` is its figures' type."""
@@ -120,8 +114,8 @@ class DerivedJob(ABC, Generic[F]):
         sources = open_sources(mix, request.output, request.snapshot)
         if self.trains:
             sources.check_mix(request.mix)
-        if request.pack and request.strategy(sources) == "best_fit" and sources.unsplittable:
-            sources = replace(sources, limit=RowLimit(request.pack.length, request.pack.too_long))
+        if request.pack and sources.unsplittable:
+            sources = replace(sources, limit=RowLimit.of(request.pack.resolved(sources.pack_strategy)))
         self.spec = SelectionSpec(sources, request.select, request.mix)
         self.settings = self.prepare() | self.spec.settings()
         self._origins = [source.origin for source in sources.inputs]

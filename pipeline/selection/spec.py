@@ -119,7 +119,7 @@ class SelectionSpec:
         considered = selection.considered(number)
         if limit := self.sources.limit:
             too_long = selection.too_long(number)
-            limit.check(source.name, too_long, considered - too_long.total())
+            limit.check(source.name, source.reader, too_long, considered - too_long.total())
         if source.options.include and not considered:
             raise ConfigError(
                 f"mix.sources.{source.name}.include matches no document of {source.snapshot.storage.root}.",

@@ -132,6 +132,18 @@ def _preset_paths() -> dict[str, Path]:
     return {path.stem: path for path in sorted((CONF_DIR / "presets").glob("*.json"))}
 
 
+def downloaded_folder(repo: str) -> Path | None:
+    """Return the folder in which the Hub's cache has a repository's main branch, or None. It uses no network."""
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        file = try_to_load_from_cache(repo, TOKENIZER)
+    except HFValidationError:
+        return None
+    return Path(file).parent if isinstance(file, str) else None
+
+
 def _download(repo: str, revision: str | None) -> Path:
     """Fetch a repository's tokenizer files into the Hub's cache, and return their folder."""
     from huggingface_hub import snapshot_download

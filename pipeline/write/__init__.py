@@ -1,8 +1,9 @@
 """Write a selection's documents in the form that a trainer reads.
 
-A *pack* is a dataset of rows with a fixed length, which `datasets` opens. An *export* is a set of flat token files in a
+A *pack* is a dataset of training rows, which `datasets` opens. An *export* is a set of flat token files in a
 pretraining framework's own format. Both first put the documents in their order, with order.py.
 
-    pack.py      the job of `pack`; rows.py fills the rows, layouts.py gives their columns, and fim.py rearranges code
-    export.py    the job of `export`; formats.py has the files of each trainer
+    pack.py       the job of `pack`; rows.py fills the rows, layouts.py gives their columns, and fim.py rearranges code
+    export.py     the job of `export`; formats.py has the files of each trainer
+    tokenizer.py  the tokenizer that goes with either
 """

@@ -1,10 +1,21 @@
-"""The export job: selected documents, whole and end to end, in the files of a trainer that makes its own rows."""
+"""The job of `export`: write the selected documents end to end, in the files of a trainer that makes its own rows.
+
+Each split is cut into *parts* of about `export.part_tokens`, and formats.py says which files make one part. A part can
+be far larger than one task's share, and its header or index describes all of it. So there are two phases:
+
+1. "exporting": each task reads some blocks of documents, in the order that order.py gives them. For each part that
+   they reach into, it writes a *fragment*: one work file with the ids, and one with the documents' lengths.
+2. "joining": each task writes one file of one part, from all the fragments of that part.
+
+The class `Part` is something else. It describes any stored file, by its path, size and checksum.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -21,72 +32,80 @@ from pipeline.output.columns import IDS
 from pipeline.output.derived import DerivedFolder, Files
 from pipeline.output.snapshot import TOKENS
 from pipeline.progress import advance, log
+from pipeline.selection.documents import Documents
 from pipeline.selection.figures import SelectFigures
 from pipeline.selection.job import DerivedJob, Request
 from pipeline.selection.seen import Seen
 from pipeline.selection.select import TRAIN, Selection
 from pipeline.storage.parts import FileWriter, Part
 from pipeline.write.formats import Content, Writer, format_named, raw_ids
-from pipeline.write.order import Blocks, Order, WriteTask, arrange, write_tasks
+from pipeline.write.order import Blocks, Order, WriteTask, arrange, by_split, write_tasks
+from pipeline.write.tokenizer import NamedTokenizer, name_tokenizer, tokenizer_digest
 
+# An export has no rows. To order.py, that is the same as rows so long that none is ever cut.
 _NO_ROW_LENGTH = 2**62
-# No file has more for a document besides its ids, nor for a header.
+# Upper bounds for all formats, on the bytes that a file has besides the ids. An upload needs its size in advance.
 _MOST_DOCUMENT_BYTES = 48
 _MOST_HEADER_BYTES = 1 << 16
 
 
 class ExportedSplit(msgspec.Struct, frozen=True):
-    """`prefix` is its folder, or the start of its files' names. `parts` has their paths without a suffix."""
+    """Where one split lies in the export, and how large it is."""
 
+    # The split's folder or, in a format without folders, the start of its files' names.
     prefix: str
     documents: int
     tokens: int
+    # The path of each part, without a suffix.
     parts: list[str] = []
 
 
 class ExportFigures(SelectFigures, frozen=True, kw_only=True):
-    """`documents` and `tokens` are those of all splits that are `trained` on, and `prefix` is that of the first."""
+    """What an export holds. It is stored in the manifest."""
 
     format: str = "megatron"
+    # The prefix of the first training split.
     prefix: str
     dtype: str
+    # The totals of all training splits. A mix has one such split for each stage.
     documents: int
     tokens: int
     trained: dict[str, ExportedSplit] = msgspec.field(default_factory=dict)
     held_out: dict[str, ExportedSplit] = msgspec.field(default_factory=dict)
+    # The name by which the files refer to their tokenizer, if they do, and whether it is a folder of the export.
+    tokenizer: str = ""
+    carries_tokenizer: bool = False
 
 
-class _Piece(msgspec.Struct, frozen=True):
-    """What one task has of the part with this number: the ids of some documents, and their lengths."""
+class _Fragment(msgspec.Struct, frozen=True):
+    """What one task has written of one part: the ids of some documents, and their lengths."""
 
-    part: int
+    part_number: int
     ids: Part
     lengths: Part
 
 
 class _Written(TaskReceipt, frozen=True, kw_only=True):
     token_counts: Part
-    pieces: list[_Piece]
+    fragments: list[_Fragment]
 
 
 class _Joined(TaskReceipt, frozen=True, kw_only=True):
-    """There is no `file` if the part's only piece can be published as it is."""
-
+    # It is None if the ids of the part's only fragment can be published as they are.
     file: Part | None
 
 
 @dataclass(frozen=True)
 class _Join:
-    """A task: one file of a part."""
+    """A task of the second phase. It writes the file `name`, which is one of a part's files."""
 
     name: str
     writer: Writer
-    ids: tuple[Part, ...]
-    lengths: tuple[Part, ...]
+    fragments: tuple[_Fragment, ...]
 
     @property
     def cost(self) -> int:
-        return sum(piece.bytes for piece in self.ids)
+        return sum(fragment.ids.bytes for fragment in self.fragments)
 
 
 class ExportJob(DerivedJob[ExportFigures]):
@@ -99,6 +118,7 @@ class ExportJob(DerivedJob[ExportFigures]):
     def prepare(self) -> dict[str, Any]:
         options = self._options
         sources = self.spec.sources
+        # OLMo-core finds a part's second file by replacing `.npy` in the path of the first.
         if not options.name or "/" in options.name or options.name.startswith(".") or ".npy" in options.name:
             raise ConfigError(f"export.name={options.name} is not a file name.", "Give a plain name, such as corpus.")
         if self._part_tokens > self._format.most_part_tokens:
@@ -113,65 +133,89 @@ class ExportJob(DerivedJob[ExportFigures]):
                 f"{self.storage.root} holds the export {self.before.settings.get('name')} already.",
                 "Give each export a folder of its own as export.dir. Nothing was touched.",
             )
-        keys = ("format", "part_tokens", "shuffle")
-        settings = {key: getattr(options, key) for key in keys if getattr(options, key) != getattr(ExportConfig, key)}
-        self._tokenizer = self._tokenizer_place() if options.format == "nanotron" else ""
-        return {"name": options.name} | settings | ({"tokenizer": self._tokenizer} if self._tokenizer else {})
-
-    def _tokenizer_place(self) -> str:
-        """What `AutoTokenizer` can load, which a bucket is not."""
-        snapshot = self.spec.sources.inputs[0].snapshot
-        folder = snapshot.storage.folder
-        place = str(folder / "tokenizer") if folder else snapshot.manifest.tokenizer.origin
-        if "|" in place or "\n" in place:
-            raise ConfigError(f"nanotron cannot read a tokenizer's path with | or a line end: {place!r}.", "Rename it.")
-        return place
+        settings: dict[str, Any] = {"name": options.name}
+        # Keys at their defaults are left out, so that the exports of releases without them stay up to date.
+        for key in ("format", "part_tokens", "shuffle"):
+            if getattr(options, key) != getattr(ExportConfig, key):
+                settings[key] = getattr(options, key)
+        self._tokenizer = NamedTokenizer("", {})
+        if options.format == "nanotron":
+            self._tokenizer = name_tokenizer(self.tokenizer_source())
+            settings["tokenizer"] = self._tokenizer.name
+        if self._tokenizer.files:
+            settings["tokenizer_digest"] = tokenizer_digest(self.tokenizer_source())
+        return settings
 
     def is_entry(self, name: str) -> bool:
+        """A format lists last the suffix of the file that a reader opens first."""
         return name.endswith(list(self._format.files)[-1])
 
     def write(self, selection: Selection) -> tuple[ExportFigures, Files]:
-        spec = self.spec
-        size = spec.sources.vocabulary_size
-        dtype = self._format.dtype(size)
-        shuffles = self._format.shuffles or spec.is_mixed if self._options.shuffle is None else self._options.shuffle
-        blocks = arrange(selection, Order(spec.mix.seed if shuffles else None, _NO_ROW_LENGTH, traced=False))
+        vocabulary_size = self.spec.sources.vocabulary_size
+        dtype = self._format.dtype(vocabulary_size)
+        blocks = arrange(selection, Order(self._shuffle_seed(), _NO_ROW_LENGTH, traced=False))
+
         tasks = write_tasks(blocks, selection.splits)
-        write = partial(_write_pieces, self.work, blocks, dtype, self._part_tokens, size)
-        written = self.work.map("exporting", tasks, write, _Written)
-        joins: list[_Join] = []
+        write = partial(_write_fragments, self.work, blocks, dtype, self._part_tokens, vocabulary_size)
+        receipts = by_split(selection.splits, tasks, self.work.map("exporting", tasks, write, _Written))
+
         splits = {}
-        for split, name in enumerate(selection.splits):
-            if parts := _by_part(receipt for task, receipt in zip(tasks, written, strict=True) if task.split == split):
-                splits[name] = own = self._split(name, [piece for ids, _ in parts for piece in ids], len(parts))
-                for stem, (ids, lengths) in zip(own.parts, parts, strict=True):
-                    joins += [_Join(stem + end, writer, ids, lengths) for end, writer in self._format.files.items()]
-        join = partial(_join, self.work, dtype, self._tokenizer)
+        joins = []
+        for name, split_receipts in receipts.items():
+            parts = _fragments_by_part(split_receipts)
+            if not parts:
+                continue
+            splits[name] = self._describe_split(name, parts)
+            for path, fragments in zip(splits[name].parts, parts, strict=True):
+                joins += [_Join(path + suffix, writer, fragments) for suffix, writer in self._format.files.items()]
+        join = partial(_join, self.work, dtype, self._tokenizer.name)
         joined = self.work.map("joining", joins, join, _Joined, is_last=True)
-        trained = {name: splits.pop(name) for name in selection.splits[: selection.stages]}
+
+        files: Files = dict(self._tokenizer.files)
+        for task, receipt in zip(joins, joined, strict=True):
+            files[task.name] = receipt.file or task.fragments[0].ids
+        # The training splits come first, one for each stage.
+        training_splits = selection.splits[: selection.stages]
+        token_counts = (receipt.token_counts for name in training_splits for receipt in receipts[name])
+        files[TOKENS] = Seen.sum_of(token_counts, self.work, vocabulary_size).as_parquet()
+
+        trained = {name: splits[name] for name in training_splits}
         figures = ExportFigures(
             format=self._options.format,
-            prefix=trained[selection.splits[0]].prefix,
+            prefix=trained[training_splits[0]].prefix,
             dtype=dtype,
             documents=sum(split.documents for split in trained.values()),
             tokens=sum(split.tokens for split in trained.values()),
             trained=trained,
-            held_out=splits,
+            held_out={name: split for name, split in splits.items() if name not in trained},
+            tokenizer=self._tokenizer.name,
+            carries_tokenizer=bool(self._tokenizer.files),
             **msgspec.structs.asdict(selection.figures()),
         )
-        files: Files = {task.name: receipt.file or task.ids[0] for task, receipt in zip(joins, joined, strict=True)}
-        counted = (own.token_counts for task, own in zip(tasks, written, strict=True) if task.split < selection.stages)
-        return figures, files | {TOKENS: Seen.sum_of(counted, self.work, size).as_parquet()}
+        return figures, files
 
-    def _split(self, split: str, pieces: list[Part], parts: int) -> ExportedSplit:
+    def _shuffle_seed(self) -> int | None:
+        """Return the seed of the shuffle, or None if the documents keep their order."""
+        shuffles = self._options.shuffle
+        if shuffles is None:
+            shuffles = self._format.shuffles or self.spec.is_mixed
+        return self.spec.mix.seed if shuffles else None
+
+    def _describe_split(self, split: str, parts: list[tuple[_Fragment, ...]]) -> ExportedSplit:
+        """Name a split's parts, and add up their sizes."""
         name = self._options.name
         if self._format.has_folders:
-            prefix, stem = split, f"{split}/{name}"
+            prefix = split
+            path = f"{split}/{name}"
         else:
-            prefix = stem = name if split == TRAIN else f"{name}_{split}"
-        is_alone = parts == 1 and not self._format.has_folders
-        stems = [stem] if is_alone else [f"{stem}-{number:0{max(5, len(str(parts)))}}" for number in range(parts)]
-        return ExportedSplit(prefix, sum(piece.rows for piece in pieces), sum(piece.tokens for piece in pieces), stems)
+            prefix = path = name if split == TRAIN else f"{name}_{split}"
+        if len(parts) == 1 and not self._format.has_folders:
+            paths = [path]
+        else:
+            digits = max(5, len(str(len(parts))))
+            paths = [f"{path}-{number:0{digits}}" for number in range(len(parts))]
+        id_files = [fragment.ids for fragment in chain.from_iterable(parts)]
+        return ExportedSplit(prefix, sum(file.rows for file in id_files), sum(file.tokens for file in id_files), paths)
 
     def warn(self, figures: ExportFigures) -> None:
         super().warn(figures)
@@ -181,77 +225,81 @@ class ExportJob(DerivedJob[ExportFigures]):
             log.warning("this is llm.c's form for Llama 3, in uint32: its C loader and modded-nanogpt refuse it")
 
 
-def _write_pieces(
-    work: Work, blocks: Blocks, dtype: str, part_tokens: int, vocabulary_size: int, task: WriteTask, stem: str
+def _write_fragments(
+    work: Work, blocks: Blocks, dtype: str, part_tokens: int, vocabulary_size: int, task: WriteTask, prefix: str
 ) -> _Written:
-    """A document goes to the part in which it starts. A last part of under half the size joins the one before."""
-    last = max(0, (int(blocks.tokens(task.split).sum()) + part_tokens // 2) // part_tokens - 1)
+    """Write a task's documents, as one fragment for each part that they belong to."""
+    stored_dtype = np.dtype(dtype).newbyteorder("<")
     seen = Seen(vocabulary_size)
-    pieces: list[_Piece] = []
-    part: int | None = None
-    writers: list[FileWriter] = []
+    fragments = []
+    for part_number, batches in groupby(_batches_by_part(blocks, task, part_tokens), key=itemgetter(0)):
+        ids = FileWriter(work.storage, read_soon=True)
+        lengths = FileWriter(work.storage, read_soon=True)
+        for _, documents in batches:
+            ids.write(documents.tokens[IDS].astype(stored_dtype, copy=False).data)
+            lengths.write(documents.lengths.astype("<i4").data)
+            ids.rows += len(documents)
+            ids.tokens += documents.size
+            seen.add(documents.tokens[IDS])
+            advance(documents.size, 0, documents.size)
+        fragments.append(_Fragment(part_number, ids.store(prefix, "bin"), lengths.store(prefix, "lengths")))
+    return _Written(token_counts=seen.write(work, prefix), fragments=fragments)
 
-    def close() -> None:
-        if part is not None:
-            ids, lengths = writers
-            pieces.append(_Piece(part, ids.store(stem, "bin"), lengths.store(stem, "lengths")))
 
-    before = task.before
+def _batches_by_part(blocks: Blocks, task: WriteTask, part_tokens: int) -> Iterator[tuple[int, Documents]]:
+    """Yield a task's documents in batches that lie in one part, each with the number of that part.
+
+    A document goes to the part in which it starts.
+    """
+    split_tokens = int(blocks.tokens(task.split).sum())
+    # The count is rounded to the nearest, so a last part of under half the size joins the one before.
+    part_count = max(1, (split_tokens + part_tokens // 2) // part_tokens)
+    tokens_before = task.before
     for documents in blocks.read(task.split, task.blocks):
-        parts = np.minimum((before + documents.offsets[:-1]) // part_tokens, last)
-        for start, end in pairwise([*np.flatnonzero(arrays.changes(parts)).tolist(), len(parts)]):
-            if part != parts[start]:
-                close()
-                part = int(parts[start])
-                writers = [FileWriter(work.storage, read_soon=True) for _ in range(2)]
-            some = documents.rows(start, end)
-            ids, lengths = writers
-            ids.write(some.tokens[IDS].astype(np.dtype(dtype).newbyteorder("<"), copy=False).data)
-            lengths.write(some.lengths.astype("<i4").data)
-            ids.rows += len(some)
-            ids.tokens += some.size
-        seen.add(documents.tokens[IDS])
-        before += documents.size
-        advance(documents.size, 0, documents.size)
-    close()
-    return _Written(token_counts=seen.write(work, stem), pieces=pieces)
+        part_numbers = np.minimum((tokens_before + documents.offsets[:-1]) // part_tokens, part_count - 1)
+        batch_starts = np.flatnonzero(arrays.changes(part_numbers)).tolist()
+        for start, end in pairwise([*batch_starts, len(documents)]):
+            yield int(part_numbers[start]), documents.rows(start, end)
+        tokens_before += documents.size
 
 
-def _by_part(receipts: Iterable[_Written]) -> list[tuple[tuple[Part, ...], tuple[Part, ...]]]:
-    """The files with the ids of each part that has any, and those with its lengths."""
-    by_part: dict[int, list[_Piece]] = defaultdict(list)
+def _fragments_by_part(receipts: Iterable[_Written]) -> list[tuple[_Fragment, ...]]:
+    """Return the fragments of each part. A part in which no document starts has none, and is left out."""
+    by_part: dict[int, list[_Fragment]] = defaultdict(list)
     for receipt in receipts:
-        for piece in receipt.pieces:
-            by_part[piece.part].append(piece)
-    return [(tuple(p.ids for p in pieces), tuple(p.lengths for p in pieces)) for pieces in by_part.values()]
+        for fragment in receipt.fragments:
+            by_part[fragment.part_number].append(fragment)
+    return list(map(tuple, by_part.values()))
 
 
-def _join(work: Work, dtype: str, tokenizer: str, task: _Join, stem: str) -> _Joined:
-    """It writes nothing where the one piece is the file."""
-    if task.writer is raw_ids and len(task.ids) == 1:
+def _join(work: Work, dtype: str, tokenizer: str, task: _Join, prefix: str) -> _Joined:
+    """Write one file of a part, unless it would be a mere copy of the only fragment's ids."""
+    if task.writer is raw_ids and len(task.fragments) == 1:
         return _Joined(file=None)
-    total = xxhash.xxh3_128()
+    checksum = xxhash.xxh3_128()
     size = 0
 
-    def lengths() -> Iterator[Ints]:
-        return (np.frombuffer(block, "<i4") for piece in task.lengths for block in work.blocks(piece))
+    def ids() -> Iterator[bytes]:
+        for fragment in task.fragments:
+            yield from work.blocks(fragment.ids)
 
-    def counted(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    def lengths() -> Iterator[Ints]:
+        for fragment in task.fragments:
+            for block in work.blocks(fragment.lengths):
+                yield np.frombuffer(block, "<i4")
+
+    def measured(blocks: Iterable[bytes]) -> Iterator[bytes]:
         nonlocal size
         for block in blocks:
-            total.update(block)
+            checksum.update(block)
             size += len(block)
             advance(len(block))
             yield block
 
-    content = Content(
-        lambda: chain.from_iterable(map(work.blocks, task.ids)),
-        lengths,
-        sum(piece.rows for piece in task.ids),
-        sum(piece.tokens for piece in task.ids),
-        np.dtype(dtype),
-        tokenizer,
-    )
-    most = task.cost + _MOST_DOCUMENT_BYTES * content.documents + _MOST_HEADER_BYTES
-    work.storage.put_stream(counted(task.writer(content)), f"{stem}.joined", most)
-    return _Joined(file=Part(f"{stem}.joined", 0, 0, size, f"xxh3-128:{total.hexdigest()}"))
+    documents = sum(fragment.ids.rows for fragment in task.fragments)
+    tokens = sum(fragment.ids.tokens for fragment in task.fragments)
+    content = Content(ids, lengths, documents, tokens, np.dtype(dtype), tokenizer)
+    path = f"{prefix}.joined"
+    most_bytes = task.cost + _MOST_DOCUMENT_BYTES * documents + _MOST_HEADER_BYTES
+    work.storage.put_stream(measured(task.writer(content)), path, most_bytes)
+    return _Joined(file=Part(path, rows=0, tokens=0, bytes=size, checksum=f"xxh3-128:{checksum.hexdigest()}"))

@@ -83,7 +83,7 @@ class Infiller:
             raise ConfigError(
                 "pack.strategy=concat would cut rearranged pieces.", "Use pack.strategy=best_fit or none."
             )
-        if options.strategy == "best_fit" and options.length < 2 * ROOM:
+        if options.length and options.length < 2 * ROOM:
             raise ConfigError(
                 f"pack.length={options.length} is too short for pack.fim_rate.", f"Give at least {2 * ROOM}."
             )
@@ -133,6 +133,7 @@ class Infiller:
         parts = self._encode(part_texts)
         texts_again = self._decode(Ragged(parts.values, parts.offsets[::3]))
 
+        # Each marker is an array of one id, so that it can be concatenated.
         prefix_marker, suffix_marker, middle_marker = np.array(self.markers).reshape(3, 1)
         rearranged = {}
         for index, text in enumerate(texts):
@@ -149,7 +150,7 @@ class Infiller:
                 # EOS teaches the model where a middle ends, so a piece from inside a document gets one too.
                 closing = np.array(self.eos)
             ids = np.concatenate([opening, *body, closing], dtype=opening.dtype, casting="unsafe")
-            if self.options.strategy == "none" or len(ids) <= self.options.length:
+            if self.options.length is None or len(ids) <= self.options.length:
                 rearranged[index] = ids
         return rearranged
 

@@ -183,8 +183,9 @@ FORMATS = {
         "Megatron",
         {".bin": raw_ids, ".idx": _megatron_index},
         _megatron_arguments,
-        # Megatron numbers a part's documents in int32, so a part cannot be of any size.
+        # Megatron numbers a part's documents in int32, so even its parts need a limit.
         part_tokens=50 * 10**9,
+        # Megatron's own tools choose uint16 below 65,500 entries, although a few more would fit.
         max_uint16_vocabulary=65_499,
         wide_dtype="int32",
         has_folders=False,

@@ -1,21 +1,24 @@
 """The columns of a packed row, as each kind of trainer wants them (`pack.layout`).
 
-Take a row with the two pieces [5, 6, 7] and [8, 9], one token of padding, and a loss on 7 and 9:
+Take a conversation with the ids [5, 6, 7] and a loss on 7, and another with [8, 9] and a loss on 9:
 
-    trl      input_ids        5    6    7    8    9    0     TRL builds the rest from these three columns
-             seq_lengths      3    2
+    trl      input_ids        5    6    7    8    9    0     both in one row, here with one token of padding
+             seq_lengths      3    2                         TRL builds the rest from these three columns
              assistant_masks  0    0    1    0    1    0
 
-    labels   input_ids        5    6    7    8    9    0     ready for `transformers.Trainer`
-             labels           -100 -100 7    -100 9    -100
-             attention_mask   1    1    1    2    2    0     the number of each token's piece
-             position_ids     0    1    2    0    1    0
+    labels   input_ids        5    6    7        8    9      a row for each
+             labels           -100 -100 7        -100 9
+             attention_mask   1    1    1        1    1
+
+The `labels` layout never puts two documents in a row, because axolotl and LLaMA-Factory would let one attend to the
+other.
 
 A preference pair has a row to itself, with other columns:
 
     trl      prompt_ids, chosen_ids, rejected_ids
     reward   chosen_ids, rejected_ids, each with the prompt in front
-    labels   chosen_input_ids, chosen_labels, chosen_attention_mask, and the same three for rejected
+    labels   chosen_input_ids, chosen_labels, chosen_attention_mask, the same three for rejected,
+             and empty columns for media
 
 `lay_out` writes these forms, and `unpack` reads any of them back. Both go by the columns that they are given, since a
 pack can mix several kinds of row, and can be shown after its outputs are gone.
@@ -24,8 +27,11 @@ pack can mix several kinds of row, and can be shown after its outputs are gone.
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from pipeline.arrays import Ints, Mask, Ragged, offsets_of, ranks
+from pipeline import arrays
+from pipeline.arrays import Ints, Mask, Ragged
+from pipeline.encode.chat_readers import longer_side_lengths
 from pipeline.output.columns import IDS, MASKS, PAIR_COLUMNS, PAIR_PARTS
 
 Columns = dict[str, Ragged]
@@ -33,19 +39,27 @@ Columns = dict[str, Ragged]
 _NO_LOSS = -100
 # The values of the column `pair_parts`.
 _PROMPT, _CHOSEN, _REJECTED = range(3)
+# LLaMA-Factory looks these up in every pair, even for a model that reads only text.
+_MEDIA_COLUMNS = ("images", "videos", "audios")
 
 
-def lay_out(layout: str, tokens: Columns, piece_lengths: Ragged, *, is_packed: bool) -> Columns:
-    """Return the columns of some packed rows.
+def lay_out(layout: str, tokens: Columns, piece_lengths: Ragged) -> pa.RecordBatch:
+    """Return some packed rows as they are stored.
 
     `tokens` has the ids and every other column with a value for each token, padding included. `piece_lengths` has the
-    lengths of each row's pieces. `is_packed` is false if every row is one document.
+    lengths of each row's pieces. The layout `reward` has been refused already for anything but pairs.
     """
-    if PAIR_PARTS.name in tokens:
-        return _preference_columns(layout, tokens[IDS], tokens[PAIR_PARTS.name].values)
-    if layout == "trl":
-        return {IDS: tokens[IDS], "seq_lengths": piece_lengths} | tokens
-    return _labelled_columns(tokens, piece_lengths, is_packed=is_packed)
+    has_pairs = PAIR_PARTS.name in tokens
+    if has_pairs:
+        columns = _preference_columns(layout, tokens[IDS], tokens[PAIR_PARTS.name].values)
+    elif layout == "trl":
+        columns = {IDS: tokens[IDS], "seq_lengths": piece_lengths} | tokens
+    else:
+        columns = _labelled_columns(tokens)
+    stored = {name: column.as_lists() for name, column in columns.items()}
+    if has_pairs and layout == "labels":
+        stored |= dict.fromkeys(_MEDIA_COLUMNS, pa.nulls(len(piece_lengths)))
+    return arrays.record_batch(stored)
 
 
 def written_ids(layout: str, tokens: dict[str, Ints]) -> Ints:
@@ -60,23 +74,19 @@ def written_ids(layout: str, tokens: dict[str, Ints]) -> Ints:
     return np.concatenate([ids, prompt_ids])
 
 
-def _labelled_columns(tokens: Columns, piece_lengths: Ragged, *, is_packed: bool) -> Columns:
-    """Return the `labels` layout of texts and conversations."""
-    ids = tokens[IDS]
-    unpadded_lengths = np.diff(offsets_of(piece_lengths.values)[piece_lengths.offsets])
-    is_real = ranks(ids.lengths) < np.repeat(unpadded_lengths, ids.lengths)
-    is_trained = is_real & (tokens[MASKS].values > 0) if MASKS in tokens else is_real
-    piece_numbers = np.zeros(len(is_real), np.int32)
-    piece_numbers[is_real] = np.repeat(1 + ranks(piece_lengths.lengths), piece_lengths.values)
+def sequence_lengths(tokens: dict[str, Ints], row_offsets: Ints) -> Ints:
+    """Return the length of the longest sequence that a trainer makes of each row, without padding."""
+    if PAIR_PARTS.name in tokens:
+        return longer_side_lengths(Ragged(tokens[PAIR_PARTS.name], row_offsets))
+    return np.diff(row_offsets)
 
-    columns = _with_labels(ids, is_trained, piece_numbers)
-    # The labels have taken the place of the loss mask. Any other column, such as token_type_ids, stays.
-    columns |= {name: column for name, column in tokens.items() if name != MASKS}
-    if is_packed:
-        positions = np.zeros(len(is_real), np.int32)
-        positions[is_real] = ranks(piece_lengths.values)
-        columns["position_ids"] = Ragged(positions, ids.offsets)
-    return columns
+
+def _labelled_columns(tokens: Columns) -> Columns:
+    """Return the `labels` layout of texts and conversations. Every token of a text has a loss."""
+    ids = tokens[IDS]
+    is_trained = tokens[MASKS].values > 0 if MASKS in tokens else np.ones(len(ids.values), bool)
+    # The labels take the place of the loss mask. Any other column, such as token_type_ids, stays.
+    return _with_labels(ids, is_trained) | {name: column for name, column in tokens.items() if name != MASKS}
 
 
 def _preference_columns(layout: str, ids: Ragged, parts: Ints) -> Columns:
@@ -90,13 +100,13 @@ def _preference_columns(layout: str, ids: Ragged, parts: Ints) -> Columns:
             columns[f"{side}_ids"] = prompt_and_answer
             continue
         is_answer = parts[is_on_side] != _PROMPT
-        attention_mask = np.ones(len(is_answer), np.int32)
-        for name, column in _with_labels(prompt_and_answer, is_answer, attention_mask).items():
+        for name, column in _with_labels(prompt_and_answer, is_answer).items():
             columns[f"{side}_{name}"] = column
     return columns
 
 
-def _with_labels(ids: Ragged, is_trained: Mask, attention_mask: Ints) -> Columns:
+def _with_labels(ids: Ragged, is_trained: Mask) -> Columns:
+    attention_mask = np.ones(len(is_trained), np.int32)
     labels = np.where(is_trained, ids.values.astype(np.int32), np.int32(_NO_LOSS))
     return {IDS: ids, "labels": Ragged(labels, ids.offsets), "attention_mask": Ragged(attention_mask, ids.offsets)}
 
@@ -115,7 +125,7 @@ def unpack(row: dict[str, Any]) -> Unpacked:
     if "seq_lengths" in row:
         return Unpacked(row[IDS], row["seq_lengths"], row.get(MASKS))
     if IDS in row:
-        # Piece 0 is the padding.
+        # Earlier releases put several pieces in such a row. The mask numbers them from 1, and padding has 0.
         lengths = np.bincount(row["attention_mask"])[1:].tolist()
         masks = [int(label != _NO_LOSS) for label in row["labels"]]
         return Unpacked(row[IDS], lengths, masks)

@@ -18,7 +18,7 @@ interleaved. A single source that is not shuffled needs no keys and no phase at 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -28,19 +28,21 @@ from pipeline import arrays
 from pipeline.arrays import Ints
 from pipeline.execution.exchange import BUCKET, Exchange, IdsColumn
 from pipeline.output.columns import IDS
-from pipeline.selection import documents as windows
+from pipeline.selection import documents as windows  # Tests shrink `WINDOW`, so it is looked up at each use.
 from pipeline.selection.documents import Documents, in_windows, seeded_keys, weight_of
 from pipeline.selection.select import SelectedBatch, Selection
 from pipeline.selection.sources import PartGroup
 from pipeline.selection.statuses import Status
 
+T = TypeVar("T")
 _TRACE_COLUMNS = {"source": pa.string(), "row": pa.int64(), "id": pa.string()}
 _LARGEST_KEY = np.uint64(2**64 - 1)
-_HALF = np.uint64(32)
-# A writing task gets one block until there are this many tasks, and then ever more blocks, up to the next limit.
+_HALF_KEY_BITS = np.uint64(32)
+# A writing task gets as many blocks as keeps a split near this number of tasks.
 _ENOUGH_TASKS = 128
+# It gets no more blocks than this, so that a kill loses little work, unless there would be more than `MOST_TASKS`.
 _MOST_BLOCKS_A_TASK = 64
-# This limit outranks both. Each task writes a file, and a reader must be able to map all files at once.
+# Each task writes a file, and a reader must be able to map all files into memory at once.
 MOST_TASKS = 8192
 
 
@@ -72,6 +74,7 @@ class Blocks(Protocol):
 
 def arrange(selection: Selection, order: Order) -> Blocks:
     """Put the selected documents in order."""
+    # A token budget can repeat documents, and their copies need keys.
     if order.seed is None and not selection.sources.is_mix and selection.mix.tokens is None:
         return _StoredBlocks(selection, order)
     shuffler = _Shuffler(selection, order)
@@ -109,6 +112,14 @@ def write_tasks(blocks: Blocks, splits: list[str]) -> list[WriteTask]:
             name = f"{split_name}, from block {start + 1}"
             tasks.append(WriteTask(name, offsets[end] - offsets[start], split, range(start, end), offsets[start]))
     return tasks
+
+
+def by_split(splits: list[str], tasks: list[WriteTask], receipts: list[T]) -> dict[str, list[T]]:
+    """Sort the receipts of `write_tasks` by the names of their splits."""
+    found: dict[str, list[T]] = {name: [] for name in splits}
+    for task, receipt in zip(tasks, receipts, strict=True):
+        found[splits[task.split]].append(receipt)
+    return found
 
 
 @dataclass(frozen=True)
@@ -171,7 +182,7 @@ class _Shuffler:
     def _buckets_of(self, keys: Ints, split: int) -> Ints:
         """Scale the upper 32 bits of each key to the split's range of buckets."""
         first, end = self.first_buckets[split : split + 2].tolist()
-        blocks = ((keys >> _HALF) * np.uint64(end - first)) >> _HALF
+        blocks = ((keys >> _HALF_KEY_BITS) * np.uint64(end - first)) >> _HALF_KEY_BITS
         buckets: Ints = first + blocks.astype(np.int64)
         return buckets
 

@@ -4,7 +4,9 @@ There are three strategies. With a length of 8, and documents of 5, 6, 3 and 2 t
 
     concat      AAAAABBB  BBBCCCDD           join all, and cut every 8 tokens: full rows, but many documents are cut
     best_fit    BBBBBBDD  AAAAACCC           cut only documents that are longer than a row, and fit the pieces together
-    none        AAAAA  BBBBBB  CCC  DD       one document a row
+    none        AAAAA  BBBBBB  CCC  DD       one document a row, or several rows if it is longer than one
+
+With `none` there may be no length, and then nothing is cut.
 
 No token is lost, except the last short row with `pack.drop_last`. Beside the rows, a task writes an index with a row
 for each piece, by which `show` and `purge` trace a packed row back to its documents.
@@ -24,13 +26,14 @@ import pyarrow as pa
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged, offsets_of, ranks
 from pipeline.config import PackConfig
+from pipeline.config.sections.pack import DEFAULT_LENGTH
 from pipeline.execution.work import TaskReceipt, Work
-from pipeline.output.columns import IDS
+from pipeline.output.columns import IDS, PAIR_PARTS
 from pipeline.selection.documents import Documents, seeded_keys
 from pipeline.selection.seen import Seen
 from pipeline.storage.parts import Part, PartWriter
 from pipeline.write.fim import ROOM, Infiller
-from pipeline.write.layouts import lay_out, written_ids
+from pipeline.write.layouts import lay_out, sequence_lengths, written_ids
 from pipeline.write.order import MOST_TASKS, Blocks, WriteTask
 
 # A task starts a new file of rows after this many bytes, unless the pack is huge.
@@ -82,8 +85,10 @@ class Packed(TaskReceipt, frozen=True, kw_only=True):
     token_counts: Part
     data: list[Part]
     index: Part | None
-    # Its counts of `rows`, `tokens` and `cuts`, of tokens `dropped`, and of pieces for `fim` and `fim_skipped`.
+    # Its share of those fields of `SplitFigures` that are sums, such as `rows` and `tokens`.
     counts: dict[str, int]
+    # The tokens in its longest row.
+    longest: int = 0
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,7 @@ class Packer:
 
     work: Work
     blocks: Blocks
+    # The resolved keys, with the split's own length.
     options: PackConfig
     # The id that fills short rows, or None if they stay short.
     pad_id: int | None
@@ -106,6 +112,7 @@ class Packer:
         index = self.work.writer(prefix)
         seen = Seen(self.vocabulary_size)
         counts: Counter[str] = Counter()
+        longest = 0
 
         pack = self._concatenate if self.options.strategy == "concat" else self._fit
         for rows in pack(task, counts):
@@ -114,12 +121,16 @@ class Packer:
                 index.add(_index_rows(batch, first_row=counts["rows"]), 0)
                 data.add(self._columns(batch), batch.pieces.size)
                 seen.add(written_ids(self.options.layout, batch.pieces.tokens))
-                counts.update(rows=len(batch), tokens=batch.pieces.size)
+                lengths = sequence_lengths(batch.pieces.tokens, batch.token_offsets)
+                longest = max(longest, int(lengths.max()))
+                long_rows = int(np.count_nonzero(lengths > DEFAULT_LENGTH))
+                counts.update(rows=len(batch), tokens=batch.pieces.size, long_rows=long_rows)
         return Packed(
             token_counts=seen.write(self.work, prefix),
             data=data.finish(),
             index=next(iter(index.finish()), None),
             counts=dict(counts),
+            longest=longest,
         )
 
     def no_rows(self, dtypes: dict[str, str]) -> pa.RecordBatch:
@@ -135,6 +146,7 @@ class Packer:
         skips the tokens that complete the previous task's last row, and reads on into later blocks to fill its own.
         """
         length = self.options.length
+        assert length is not None
         start = _round_up(task.before, length)
         end = _round_up(task.before + task.cost, length)
         if start == end:
@@ -154,39 +166,47 @@ class Packer:
             yield from self.blocks.read(task.split, range(block, block + 1))
 
     def _fit(self, task: WriteTask, counts: Counter[str]) -> Iterator[Rows]:
-        """Yield a task's rows for the strategies `best_fit` and `none`. Each window of documents is packed alone."""
+        """Yield a task's rows for the strategies `best_fit` and `none`.
+
+        The documents are read in batches that fit in memory, and no row has pieces of two batches.
+        """
         options = self.options
-        room = ROOM if self.infiller else 0
         for documents in self.blocks.read(task.split, task.blocks):
-            if options.strategy == "none":
-                # This cuts nothing, but adds the column `start`.
-                pieces = documents.cut(np.zeros(0, np.int64))
-            else:
-                is_too_long = documents.lengths > options.length
-                pieces = cut_long(documents, options.length - room * is_too_long)
+            pieces = self._cut_to_fit(documents)
             if self.infiller:
                 pieces = self.infiller.rearrange(pieces, counts)
 
             if options.strategy == "none":
                 yield Rows(pieces, np.arange(len(pieces) + 1))
             elif len(pieces):
+                assert options.length is not None
                 # The first document's shuffling key is a seed that is the same in every run.
                 seed = int(arrays.view(documents.metadata["key"])[0]) if options.shuffle else None
                 yield best_fit(pieces, options.length, seed)
+
+    def _cut_to_fit(self, documents: Documents) -> Documents:
+        """Cut the texts that are longer than a row. The selection has seen to it that conversations and pairs fit."""
+        length = self.options.length
+        # The two answers of a pair are never in one sequence, so together they may exceed the length.
+        if length is None or PAIR_PARTS.name in documents.tokens:
+            # This cuts nothing, but adds the column `start`.
+            return documents.cut(np.zeros(0, np.int64))
+        piece_length = length - ROOM if self.infiller else length
+        return cut_long(documents, np.where(documents.lengths > length, piece_length, length))
 
     def _columns(self, rows: Rows) -> pa.RecordBatch:
         """Return rows as they are stored: padded if that is wanted, and in the columns of `pack.layout`."""
         columns = {name: Ragged(values, rows.token_offsets) for name, values in rows.pieces.tokens.items()}
         if self.pad_id is not None:
             length = self.options.length
+            assert length is not None
             is_real = np.arange(length) < np.diff(rows.token_offsets)[:, None]
             for name, column in columns.items():
                 padded = np.full(is_real.shape, self.pad_id if name == IDS else 0, column.values.dtype)
                 padded[is_real] = column.values
                 columns[name] = Ragged(padded.ravel(), np.arange(len(rows) + 1) * length)
         piece_lengths = Ragged(rows.pieces.lengths.astype(np.int32), rows.first_pieces)
-        columns = lay_out(self.options.layout, columns, piece_lengths, is_packed=self.options.strategy != "none")
-        return arrays.record_batch({name: column.as_lists() for name, column in columns.items()})
+        return lay_out(self.options.layout, columns, piece_lengths)
 
 
 def _index_rows(rows: Rows, first_row: int) -> pa.RecordBatch:

@@ -66,8 +66,8 @@ def test_a_side_is_an_answer_and_all_before_it_is_the_prompt(pairs):
     assert "chat.template=none" in plain
     assert "start with an answer" in apart
     assert "not to be learned" in marked
-    with pytest.raises(ConfigError, match=r"select\.max_tokens"):
-        pairs.pack(pack__dir=pairs.folder / "p", pack__too_long="drop")
+    with pytest.raises(ConfigError, match="needs a row of its own"):
+        pairs.pack(pack__dir=pairs.folder / "p", pack__strategy="best_fit")
 
 
 def test_show_takes_the_prompt_from_the_labels(pairs):
@@ -111,14 +111,10 @@ def test_labels_and_the_attention_mask_of_conversations(mill):
     ids, mask = (mill.rows()[0][name] for name in ("input_ids", "assistant_masks"))
     labels, size = [id if on else -100 for id, on in zip(ids, mask, strict=True)], len(ids)
     mill.keys |= {"pack__dir": mill.folder / "p", "pack__layout": "labels"}
-    mill.pack(pack__strategy="none")
+    mill.pack(pack__length=2 * size + 1)
     alone = {"input_ids": ids, "labels": labels, "attention_mask": [1] * size}
     assert read_table(mill.folder / "p/train").to_pylist() == [alone] * 2
-    mill.pack(pack__length=2 * size + 1, pack__pad=True)
-    (row,) = read_table(mill.folder / "p/train").to_pylist()
-    assert (row["labels"], row["attention_mask"]) == ([*labels, *labels, -100], [1] * size + [2] * size + [0])
-    assert row["position_ids"] == [*range(size), *range(size), 0]
-    assert [found.assistant_masks for found in mill.show(show__index=0).documents] == [mask] * 2
+    assert [found.assistant_masks for found in mill.show(show__index=0).documents] == [mask]
 
 
 SAME_LOSS = """

@@ -1,6 +1,7 @@
 """Each trainer's files, read as their descriptions say, and by the trainers' own code."""
 
 import gzip
+import shutil
 import struct
 import subprocess
 from itertools import chain, pairwise
@@ -10,7 +11,9 @@ import pytest
 
 from pipeline.errors import ConfigError
 from pipeline.selection import documents
-from tests.support import needs, texts
+from pipeline.tokenizer.files import read_files
+from pipeline.tokenizer.spec import Spec
+from tests.support import needs, texts, tiny
 
 
 def megatron(stem):
@@ -22,7 +25,7 @@ def megatron(stem):
 def nanotron(path):
     ids = np.fromfile(path, "<u2")
     first, count, _ = path.with_suffix(".ds.metadata").read_text().split("\n")
-    assert first.endswith("/tokenizer|2")
+    assert first.endswith("|2")
     assert int(count) == len(ids)
     return [ids[a:b] for a, b in pairwise([0, *np.fromfile(f"{path}.index", "<u8").tolist()])]
 
@@ -73,6 +76,67 @@ def test_the_command_prints_the_trainers_arguments_and_a_new_format_replaces_the
     assert f"--valid-data-path {tmp_path}/corpus_validation" in source.cli("export", **keys).stdout
     assert f"-j '{tmp_path}/validation/*.bin'" in source.cli("export", **keys, export__format="llmc").stdout
     assert not list(tmp_path.glob("corpus*"))
+
+
+def named_tokenizer(mill, folder):
+    """Export for nanotron, and return the name that the files give their tokenizer."""
+    mill.export(export__dir=folder, export__format="nanotron")
+    return (folder / "train/corpus-00000.ds.metadata").read_text().split("|")[0]
+
+
+def test_nanotron_exports_of_one_tokenizer_name_its_origin(source, mill, tmp_path):
+    mill.write("a.jsonl", ["Another corpus."])
+    mill.run(tokenizer__path=source.keys["tokenizer__path"])
+    mill.keys["tokenizer__path"] = None
+    assert named_tokenizer(source, tmp_path / "a") == str(source.keys["tokenizer__path"])
+    assert named_tokenizer(mill, tmp_path / "b") == str(source.keys["tokenizer__path"])
+    assert not list(tmp_path.glob("[ab]/tokenizer*"))
+
+
+def test_a_nanotron_export_names_a_hub_tokenizer_by_its_id(mill):
+    needs.tokenizer("pythia")
+    mill.write("a.jsonl", ["Some text."])
+    mill.run(tokenizer__path=needs.HUB["pythia"], workers=1)
+    mill.keys["tokenizer__path"] = None
+    assert named_tokenizer(mill, mill.folder / "e") == needs.HUB["pythia"]
+
+
+def test_a_relative_origin_is_made_absolute_and_never_taken_for_a_hub_id(mill, monkeypatch):
+    origin = tiny.save(mill.folder / "model")
+    mill.write("a.jsonl", ["Some text."])
+    monkeypatch.chdir(mill.folder)
+    mill.run(tokenizer__path="model", workers=1)
+    mill.keys["tokenizer__path"] = None
+    assert named_tokenizer(mill, mill.folder / "a") == str(origin)
+    monkeypatch.chdir(mill.out)
+    assert (mill.folder / "b" / named_tokenizer(mill, mill.folder / "b") / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("case", ["trained", "borrowed", "added", "one file", "gone", "changed"])
+def test_a_tokenizer_that_does_not_load_from_its_origin_goes_with_the_export(mill, case):
+    origin = tiny.save(mill.folder / "origin")
+    preset = {"tokenizer__path": None, "tokenizer__preset": "chat-roles", "train__vocab_size": 400}
+    keys = {
+        "trained": preset,
+        "borrowed": preset | {"tokenizer__vocabulary": origin, "train__vocab_size": 292},
+        "added": {"tokenizer__path": origin, "train__add_tokens": ["<|new|>"]},
+        "one file": {"tokenizer__path": origin / "tokenizer.json", "encode__eos_token": "</s>"},
+    }
+    mill.write("a.jsonl", texts.real(20, 900))
+    mill.run(**keys.get(case, {"tokenizer__path": origin}))
+    if case in ("gone", "changed"):
+        shutil.rmtree(origin)
+    if case == "changed":
+        tiny.save(origin, tiny.files(5))
+    mill.keys["tokenizer__path"] = None
+    name = named_tokenizer(mill, mill.folder / "a")
+    assert name.startswith("tokenizer-")
+    assert named_tokenizer(mill, mill.folder / "b") == name
+    assert mill.verify(export__dir=mill.folder / "a").ok
+    copy = shutil.copytree(mill.folder / "a", mill.folder / "copy")
+    assert Spec.merge(read_files(str(copy / name))).vocab == Spec.merge(read_files(str(mill.out / "tokenizer"))).vocab
+    mill.export(export__dir=mill.folder / "a", export__format="olmo")
+    assert not list(mill.folder.glob("a/tokenizer-*/*"))
 
 
 READ_BY_THEM = {

@@ -1,10 +1,13 @@
 """The keys of the `pack` command."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from pipeline.config.key import FRACTION, SEED, Between, NoEffect, Section, key
 from pipeline.config.sections.show import WITHOUT_SHOW_INDEX
 
+# The length of a row, where one is needed and `pack.length` is not given.
+DEFAULT_LENGTH = 2048
 _WITHOUT_FIM = NoEffect(lambda config: not config.pack.fim_rate, "without pack.fim_rate")
 
 
@@ -22,32 +25,36 @@ class PackConfig(Section):
         known_as=["pack.path"],
         alternative="export.dir",
     )
-    length: int = key(
-        2048,
-        "The number of tokens in a row, which is the sequence length that you train with.",
+    length: int | None = key(
+        None,
+        "The most tokens in a row, which is the sequence length that you train with.",
+        manual="training.md#the-length-of-a-row",
+        default_text="2048; with `pack.strategy=none` no limit, except in the `labels` layout",
         limits=Between(1, 2**24),
         read_by=["pack", "select"],
-        no_effect=[
-            NoEffect(lambda config: config.pack.strategy == "none", "with pack.strategy=none: see select.max_tokens")
-        ],
         known_as=["seq_len", "seq_length", "max_length"],
     )
     strategy: str = key(
         "auto",
         "How documents are placed in rows. `concat` joins them and cuts wherever a row ends. `best_fit` fills rows "
         "with whole documents where it can. `none` gives each document a row of its own. `auto` takes `concat` for "
-        "text, `best_fit` for conversations, and `none` for preference pairs.",
+        "text, `best_fit` for conversations, and `none` for preference pairs and for the `labels` layout.",
         choices=["auto", "concat", "best_fit", "none"],
         read_by=["pack", "select"],
     )
     too_long: str = key(
         "refuse",
-        "What happens to conversations that are longer than a row. `drop` leaves them out, and `turns` keeps the "
-        "turns that fit. `refuse` fails if they are over 1% of a source, and otherwise leaves them out.",
+        "What happens to conversations and preference pairs that are longer than a row. `drop` leaves them out, and "
+        "`turns` keeps the turns of a conversation that fit. `refuse` fails if they are over 1% of a source, and "
+        "otherwise leaves them out.",
         choices=["refuse", "drop", "turns"],
         read_by=["pack", "select"],
         no_effect=[
-            NoEffect(lambda config: config.pack.strategy not in ("auto", "best_fit"), "without pack.strategy=best_fit")
+            NoEffect(lambda config: config.pack.strategy == "concat", "with pack.strategy=concat"),
+            NoEffect(
+                lambda config: config.pack.resolved("best_fit").length is None,
+                "with pack.strategy=none, unless pack.length is given",
+            ),
         ],
     )
     layout: str = key(
@@ -56,6 +63,7 @@ class PackConfig(Section):
         "`reward` suits TRL's RewardTrainer.",
         manual="training.md#layouts",
         choices=["trl", "labels", "reward"],
+        read_by=["pack", "select"],
     )
     drop_last: bool = key(False, "If true, the last row of `concat` is left out unless it is full.")
     pad: bool = key(False, "If true, short rows are padded to `pack.length`.")
@@ -95,3 +103,15 @@ class PackConfig(Section):
         default_text="found in the tokenizer",
         no_effect=[_WITHOUT_FIM],
     )
+
+    def resolved(self, usual_strategy: str) -> Self:
+        """Return these keys with `strategy` and `length` decided. `usual_strategy` is the one that suits the sources.
+
+        The length stays None only if rows may be of any length. They may not in the `labels` layout, because axolotl
+        drops the rows that exceed its own limit.
+        """
+        strategy = self.strategy
+        if strategy == "auto":
+            strategy = "none" if self.layout == "labels" else usual_strategy
+        needs_length = strategy != "none" or self.layout == "labels"
+        return replace(self, strategy=strategy, length=self.length or (DEFAULT_LENGTH if needs_length else None))

@@ -7,15 +7,14 @@ from typing import ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
-from pipeline import arrays
 from pipeline.arrays import Ints
 from pipeline.config import SelectConfig
 from pipeline.selection.filters.filter import NO_MATCH, Filter, Reason
 from pipeline.selection.sources import MixInput, Sources
 from pipeline.selection.too_long import RowLimit
 
-# The match of a document outside the range of the `select.*` keys. Any other match is the length of a row that does
-# not fit a packed row and cannot be cut, so that an error can say which `pack.length` would do.
+# The match of a document outside the range of the `select.*` keys. Any other match is of a document that does not fit
+# a packed row and cannot be cut. It is the `pack.length` that would do, so that an error can name that.
 OUT_OF_RANGE = 0
 _UNLIMITED = 2**62
 
@@ -42,12 +41,12 @@ class LengthFilter(Filter):
         matches = np.where(is_out_of_range, OUT_OF_RANGE, NO_MATCH)
         if self.row_limit:
             does_not_fit = self.row_limit.leaves_out(rows, source.reader) & ~is_out_of_range
-            matches = np.where(does_not_fit, arrays.view(rows["length"]), matches)
+            matches = np.where(does_not_fit, source.reader.needed_lengths(rows), matches)
         return matches[candidates]
 
     def describe(self, matches: Ints) -> list[str | None]:
         return [
-            None if match == OUT_OF_RANGE else f"{match} tokens, in a conversation too long for pack.length"
+            None if match == OUT_OF_RANGE else f"{match} tokens in one row, more than pack.length"
             for match in matches.tolist()
         ]
 
