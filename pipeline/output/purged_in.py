@@ -59,7 +59,7 @@ def check_known_folders(output: Output, ledger: Ledger, given: list[str], *, rem
     checks = FolderChecks()
     for location, storage in sorted(folders.items()):
         try:
-            problems = list(purged_in_folder(storage, partial(_ledger_if_it_applies, output, ledger, storage)))
+            problems = purged_in_folder(storage, partial(_ledger_if_it_applies, output, ledger, storage))
             is_there = bool(DerivedFolder.open(storage.root) or storage.children(WORK))
         except (DamagedError, StorageError) as error:
             checks.problems.append(f"{storage.root} cannot be checked: {error.message}")
@@ -97,8 +97,13 @@ def ledgers_for(storage: Storage, given: dict[str, str]) -> Ledgers:
     return ledgers
 
 
-def purged_in_folder(storage: Storage, ledgers: Ledgers) -> Iterator[str]:
+def purged_in_folder(storage: Storage, ledgers: Ledgers) -> list[str]:
     """Describe each way in which the folder holds a purged document: in work files, or in any result that it keeps."""
+    # Several jobs, or several sources that name one output, give the same sentence.
+    return list(dict.fromkeys(_purged_in_work_and_results(storage, ledgers)))
+
+
+def _purged_in_work_and_results(storage: Storage, ledgers: Ledgers) -> Iterator[str]:
     # The work comes first. A job that commits meanwhile deletes its work only after it has published its result.
     for job in storage.children(WORK):
         origins = decode_or_none(storage.read(f"{WORK}/{job}/{WORK_ORIGINS}"), list[Origin]) or []

@@ -36,11 +36,12 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Mask
 from pipeline.errors import RefusedError
 from pipeline.execution.work import TaskReceipt, Work
+from pipeline.progress import log
 from pipeline.read.identity import NO_KEY
 from pipeline.selection.dedup.duplicates import Duplicates
 from pipeline.selection.holdout_ledger import HOW_TO_FORGET, HoldoutLedger, sorted_keys
 from pipeline.selection.sources import DocumentRange, Sources
-from pipeline.selection.split import HashSplit
+from pipeline.selection.split import AUTO, TOKEN_IDS, HashSplit
 from pipeline.selection.statuses import CountsByGroup, Decisions, Recount, Status, decisions_of
 from pipeline.storage.parts import Part
 
@@ -94,6 +95,7 @@ class HeldOut:
         hold_out_span = partial(self._hold_out_span, drawn_contents, survivors)
         holdouts = self.work.map("holding out", spans, hold_out_span, SpanHoldout)
         self._refuse_other_split(holdouts)
+        self._warn_of_new_draw(holdouts)
         return holdouts
 
     def write_ledger(self, holdouts: list[SpanHoldout]) -> Part:
@@ -166,6 +168,17 @@ class HeldOut:
             raise self._refusal(conflict)
         if has_remembered and not self.split.fraction:
             raise self._refusal("select.validation_fraction is 0, so there is no validation split to keep them in")
+
+    def _warn_of_new_draw(self, holdouts: list[SpanHoldout]) -> None:
+        """Warn when a folder goes from the draw by token ids to the default, if that makes a difference."""
+        old = self.ledger.split
+        has_changed = old.fraction and (old.by, self.split.by) == (TOKEN_IDS, AUTO)
+        if has_changed and any(holdout.remembered for holdout in holdouts):
+            log.warning(
+                "%s drew its validation split by token ids. Those documents stay held out, and others are drawn by "
+                "their ids, which an earlier result may have had in train. To draw as before, set select.split_by=ids",
+                self.work.storage.root,
+            )
 
     # The tasks of `write_ledger`.
 

@@ -38,7 +38,7 @@ from pipeline.selection.losses import refuse_empty, refuse_shrinking
 from pipeline.selection.select import Selection
 from pipeline.selection.sources import open_sources
 from pipeline.selection.spec import SelectionSpec
-from pipeline.selection.stage_snapshots import on_earlier_snapshots
+from pipeline.selection.stage_snapshots import on_earlier_snapshots, with_earlier_draw
 from pipeline.selection.too_long import RowLimit
 from pipeline.storage.parts import Part
 from pipeline.storage.sealed import to_json
@@ -116,7 +116,8 @@ class DerivedJob(ABC, Generic[F]):
             sources.check_mix(request.mix)
         if request.pack and sources.unsplittable:
             sources = replace(sources, limit=RowLimit.of(request.pack.resolved(sources.pack_strategy)))
-        self.spec = SelectionSpec(sources, request.select, request.mix)
+        options = with_earlier_draw(request.select, mix, sources, self.before) if self.trains else request.select
+        self.spec = SelectionSpec(sources, options, request.mix)
         self.settings = self.prepare() | self.spec.settings()
         self._origins = [source.origin for source in sources.inputs]
         # The sources are hashed as a list because their order counts. That of the settings' keys does not.

@@ -20,6 +20,7 @@ from pipeline.config import MixConfig, MixSource, SelectConfig
 from pipeline.config.checks import token_count
 from pipeline.errors import ConfigError, RefusedError, some
 from pipeline.execution.work import Work
+from pipeline.selection.dedup.best import require_field
 from pipeline.selection.dedup.duplicates import find_duplicates
 from pipeline.selection.filtering import Filtering
 from pipeline.selection.filters import configure_filters
@@ -51,10 +52,8 @@ class SelectionSpec:
                 source.require_column(options.dedup_by, f"select.dedup_by={options.dedup_by}, and", also=(FOLDER,))
             if options.dedup_mode == "near":
                 source.reader.require_words()
-        field = options.keep_best
-        # A source without the field is fine, as long as another has it: its copies rank lowest.
-        if field and options.ranks_copies and not any(field in source.text_columns for source in self.sources.inputs):
-            self.sources.inputs[0].require_column(field, f"select.keep_best={field}, and", also=("length",))
+        if options.keep_best and options.ranks_copies:
+            require_field(self.sources, options.keep_best)
 
     def select(self, work: Work, ledger: HoldoutLedger | None) -> Selection:
         """Run the steps. `ledger` says what the folder has held out before. It is None if nobody trains on it."""

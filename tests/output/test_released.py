@@ -63,6 +63,11 @@ OUTPUTS = {
 OLD_DRAW = {"select__split_by": "ids"}
 FORMAT_2_KEYS = {"pack__length": 128, "select__validation_fraction": 0.2, "select__dedup": "near"}
 FORMAT_2_SPLIT = FORMAT_2_KEYS | OLD_DRAW
+FORMAT_2_SOURCES = {"web": pipeline.MixSource(dir="text"), "code": pipeline.MixSource(dir="code")}
+FORMAT_2_STAGES = {
+    "stable": pipeline.MixStage(tokens=1500, weights={"web": 80, "code": 20}),
+    "anneal": pipeline.MixStage(tokens=600, weights={"web": 50, "code": 50}),
+}
 
 
 @pytest.fixture
@@ -211,12 +216,7 @@ def test_the_derived_folders_of_format_2_verify(released, folder):
 
 def test_the_same_keys_give_the_packs_of_format_2(released):
     mill = released("masked")
-    stages = {
-        "stable": pipeline.MixStage(tokens=1500, weights={"web": 80, "code": 20}),
-        "anneal": pipeline.MixStage(tokens=600, weights={"web": 50, "code": 50}),
-    }
-    sources = {"web": pipeline.MixSource(dir="text"), "code": pipeline.MixSource(dir="code")}
-    mix = {"mix__sources": sources, "mix__stages": stages, "corpus__mask": []}
+    mix = {"mix__sources": FORMAT_2_SOURCES, "mix__stages": FORMAT_2_STAGES, "corpus__mask": []}
     mill.pack(pack__dir="new-pack", **FORMAT_2_SPLIT)
     mill.pack(pack__dir="new-stages", output__dir=None, **mix, **FORMAT_2_SPLIT)
     mill.pack(pack__dir="new-preference-pack", output__dir="preferences", corpus__mask=[], corpus__blocklist=None)
@@ -226,6 +226,17 @@ def test_the_same_keys_give_the_packs_of_format_2(released):
         assert list(made_again) == list(stored)
         for split in stored:
             assert made_again[split].to_list() == stored[split].to_list()
+
+
+def test_a_stage_that_is_added_to_a_pack_of_format_2_changes_no_earlier_split(released):
+    mill = released("masked")
+    before = split_rows("stages")
+    stages = FORMAT_2_STAGES | {"last": pipeline.MixStage(tokens=600, weights={"web": 1})}
+    keys = {"pack__dir": "stages", "output__dir": None, "corpus__mask": [], **FORMAT_2_KEYS}
+    mill.pack(mix__sources=FORMAT_2_SOURCES, mix__stages=stages, **keys)
+    after = split_rows("stages")
+    assert after.pop("train_last")
+    assert after == before
 
 
 def test_a_pack_of_format_2_shows_its_rows_and_remembers_what_it_held_out(released):

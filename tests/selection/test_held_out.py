@@ -212,10 +212,12 @@ def test_a_folder_that_drew_by_tokens_keeps_those_documents_and_then_stops_growi
     _, old = splits(packed, select__split_by="ids")
     _, both = splits(packed)
     assert old < both
+    assert "To draw as before, set select.split_by=ids" in caplog.text
+    caplog.clear()
     write(packed, "web/b.jsonl", range(60), "\nedited")
     packed.run()
     assert splits(packed)[1] == both
-    assert "holds out" not in caplog.text
+    assert "select.split_by" not in caplog.text
 
 
 def test_a_split_far_from_the_request_is_named(packed, caplog):

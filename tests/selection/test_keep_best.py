@@ -96,6 +96,12 @@ def test_the_best_may_be_in_a_later_source_and_one_source_may_lack_the_field(mil
         mill.select(**BEST, output__dir=mill.folder / "plain")
 
 
+def test_a_field_that_no_document_has_is_refused(mill):
+    tokenize(mill, [(page(1), None), (page(1), None)])
+    with pytest.raises(ConfigError, match="select.keep_best=score, and no document of .* has that field"):
+        mill.select(**BEST)
+
+
 def test_all_rows_of_the_best_conversation_stay(new_mill):
     mill = new_mill(needs.tokenizer("qwen2"))
     mill.keys |= {"corpus__messages_field": "messages", "chat__template": needs.shared("chat-templates/qwen3.jinja")}

@@ -2,13 +2,14 @@
 
 import shutil
 from collections import Counter
+from dataclasses import replace
 from itertools import chain
 
 import pyarrow.parquet as pq
 import pytest
 
 from pipeline import MixSource, MixStage
-from pipeline.errors import ConfigError, RefusedError
+from pipeline.errors import ConfigError, DamagedError, RefusedError
 from tests.support.mill import cli, read_table
 from tests.support.talks import TEMPLATE, talk, write
 
@@ -142,6 +143,24 @@ def test_a_folder_with_stages_stops_if_its_snapshot_is_gone(refreshed, is_made_a
     with pytest.raises(RefusedError, match=f"(?s)snapshot 1 of .* is gone.*mix.sources.web.snapshot={number}"):
         refreshed.pack()
     assert refreshed.pack(mix__sources={"web": MixSource(dir=refreshed.out, snapshot=number)}).status == "published"
+
+
+def test_after_a_purge_the_stages_of_two_views_are_named_once_and_move_together(refreshed):
+    mill = refreshed
+    views = {"web": MixSource(dir=mill.out), "short": MixSource(dir=mill.out, where=["length<99"])}
+    mill.keys |= {"mix__sources": views, "pack__dir": None}
+    shutil.rmtree(mill.folder / "p")
+    mill.export()
+    (mill.folder / "takedowns").write_text("a.jsonl:7")
+    with pytest.raises(DamagedError, match="what was made from it is not") as refusal:
+        mill.purge(corpus__blocklist=mill.folder / "takedowns")
+    lines = refusal.value.message.splitlines()
+    assert len(lines) == len(set(lines))
+    with pytest.raises(RefusedError, match="set mix.sources.web.snapshot=3 mix.sources.short.snapshot=3"):
+        mill.export()
+    mill.export(mix__sources={name: replace(view, snapshot=3) for name, view in views.items()})
+    mill.purge(corpus__blocklist=mill.folder / "takedowns")
+    assert mill.verify(mix__sources={}, mix__stages={}).ok
 
 
 def test_stages_on_a_command_line_and_their_mistakes(mix):

@@ -27,12 +27,14 @@ from pipeline.arrays import Ints
 from pipeline.errors import ConfigError
 from pipeline.execution.exchange import Exchange
 from pipeline.execution.work import Work
+from pipeline.output.snapshot import STATS
 from pipeline.read.kept import hash_in
 from pipeline.selection.dedup.pairs import Pairing, rows_at
 from pipeline.selection.filters.dates import Order, read_date
 from pipeline.selection.filters.filter import NO_MATCH
 from pipeline.selection.sources import DocumentRange, Sources
 from pipeline.selection.statuses import STATUS_OF, CountsByGroup, Decisions, decisions_of
+from pipeline.stats.model import Stats
 
 # A member's `first_equal` is the first document with the same content, which may be the member itself.
 _MEMBER_COLUMNS = {"first_equal": pa.int64(), "value": pa.string()}
@@ -44,6 +46,18 @@ _TRUTHS = {"false": 0, "true": 1}
 # Crawls are named by year and week, as in 2023-14, which looks like a month. As text, both sort rightly.
 _YEAR_AND_PART = re.compile(r"\d{4}-\d\d")
 _MAX_QUOTED_CHARACTERS = 80
+
+
+def require_field(sources: Sources, field: str) -> None:
+    """Refuse a field that no document has. One source may lack it, and its copies then rank lowest."""
+    with_column = [source for source in sources.inputs if field in source.text_columns]
+    if not with_column:
+        sources.inputs[0].require_column(field, f"select.keep_best={field}, and", also=("length",))
+    elif all(source.snapshot.read_json(STATS, Stats).kept_fields.get(field) == 0 for source in with_column):
+        raise ConfigError(
+            f"select.keep_best={field}, and no document of {with_column[0].snapshot.storage.root} has that field.",
+            "Check its spelling in corpus.keep_fields, or choose another field.",
+        )
 
 
 class _Member(NamedTuple):
