@@ -10,6 +10,8 @@
 A snapshot keeps its files' profiles in profiles.parquet, for the next run to compare its delivery with.
 """
 
+from itertools import pairwise
+
 import msgspec
 import numpy as np
 import pyarrow as pa
@@ -45,7 +47,7 @@ def count_profiles(tally: Tally, batch: Batch, framed: Framed, text_hashes: Ints
     borders = np.searchsorted(documents, [*(run.start for run in runs), len(batch)])
 
     sample = _sample(documents, borders)
-    sampled_texts = Ragged.side_by_side([column.take(sample.values) for column in columns])
+    sampled_texts = Ragged.side_by_side([_rows_of(column, sample.values) for column in columns])
     heads = _heads(sampled_texts)
     markup = _sums(_has_markup(heads), sample.offsets)
     doubled_spaces = _sums(_has_doubled_spaces(heads), sample.offsets)
@@ -79,6 +81,11 @@ def count_profiles(tally: Tally, batch: Batch, framed: Framed, text_hashes: Ints
 
 def _sample(documents: Ints, borders: Ints) -> Ragged:
     """Return the rows of each file's sampled documents. Those are all of them, if the file has few."""
+    if (
+        len(borders) == 2 and len(documents) > _SAMPLED_DOCUMENTS
+    ):  # Most batches are of one file, so this must be quick.
+        positions = (_SAMPLE_FRACTIONS * len(documents)).astype(np.int64)
+        return Ragged(documents[positions], np.array([0, _SAMPLED_DOCUMENTS]))
     available = np.diff(borders)
     sizes = np.minimum(available, _SAMPLED_DOCUMENTS)
     ranks = arrays.ranks(sizes)
@@ -90,12 +97,23 @@ def _sample(documents: Ints, borders: Ints) -> Ragged:
 
 def _sums(marks: Mask, borders: Ints) -> list[int]:
     """Count the marks between each border and the next."""
-    return list(map(int, np.diff(arrays.offsets_of(marks)[borders])))
+    return [int(np.count_nonzero(marks[start:end])) for start, end in pairwise(borders.tolist())]
+
+
+def _rows_of(texts: Ragged, rows: Ints) -> Ragged:
+    return _copy_ranges(texts.values, texts.offsets[rows], texts.offsets[rows + 1])
 
 
 def _heads(texts: Ragged) -> Ragged:
     starts = texts.offsets[:-1]
-    return texts.slices(starts, starts + np.minimum(texts.lengths, _HEAD_BYTES))
+    return _copy_ranges(texts.values, starts, np.minimum(texts.offsets[1:], starts + _HEAD_BYTES))
+
+
+def _copy_ranges(utf8: Ints, starts: Ints, ends: Ints) -> Ragged:
+    """Return a row for each range of bytes. For the few rows of a sample, this is quicker than `Ragged.take`."""
+    view = utf8.data
+    joined = b"".join([view[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)])
+    return Ragged(np.frombuffer(joined, np.uint8), arrays.offsets_of(ends - starts))
 
 
 def _has_markup(texts: Ragged) -> Mask:
