@@ -1,6 +1,8 @@
 # Needs Python 3.11 to 3.14 and make. Everything else is installed into .venv and .venvs on first use.
 PYTHON ?= python3
 NEWEST_PYTHON ?= python3.14
+# For `make test-heavy`: axolotl needs Python 3.12 or later.
+AXOLOTL_PYTHON ?= python3.12
 VENV ?= .venv
 OUT ?= out
 PACKED ?= packed
@@ -11,6 +13,8 @@ ORACLE4 := .venvs/oracle4
 LOWEST := .venvs/lowest
 NEWEST := .venvs/newest
 HEAVY := .venvs/heavy
+AXOLOTL := .venvs/axolotl
+LLAMAFACTORY := .venvs/llamafactory
 
 # A path is text. Make never expands these, and the shell reads them from the environment.
 OUT_IS_DEFAULT := $(filter file,$(origin OUT))
@@ -133,7 +137,7 @@ test-newest: $(NEWEST)/.installed ## Run the quick tests, and those of the comma
 	TOKENMILL_QUICK_TESTS=1 $(NEWEST)/bin/pytest -n auto --dist loadgroup -r fE --ignore tests/cli $(ARGS)
 	$(NEWEST)/bin/pytest -n auto --dist loadgroup tests/cli $(ARGS)
 
-test-heavy: $(VENV)/.dev $(HEAVY)/.installed ## Check against Megatron, PyTorch and TRL (a large download)
+test-heavy: $(VENV)/.dev $(AXOLOTL)/.installed $(LLAMAFACTORY)/.installed $(HEAVY)/.installed ## Check against the trainers' own code (a large download)
 	$(BIN)/pytest -m heavy $(ARGS)
 
 lint: $(VENV)/.dev ## Run ruff, mypy and the check of the layers
@@ -197,4 +201,17 @@ $(HEAVY)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(HEAVY)
 	$(HEAVY)/bin/python $(PIP) torch==2.13.0 ai2-olmo-core==3.0.0 # apart, or it would hold transformers back
 	$(HEAVY)/bin/python $(PIP) --editable . megatron-core==0.16.1 transformers trl datatrove==0.10.1
+	@touch $@
+
+# These two pin an older `datasets` than ours, so each has an environment of its own, without tokenmill.
+$(AXOLOTL)/.installed:
+	@$(AXOLOTL_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \
+		{ echo 'axolotl needs Python 3.12 or later. Name one, as in AXOLOTL_PYTHON=python3.13.' >&2; exit 1; }
+	$(AXOLOTL_PYTHON) -m venv $(AXOLOTL)
+	$(AXOLOTL)/bin/python $(PIP) axolotl==0.21.0
+	@touch $@
+
+$(LLAMAFACTORY)/.installed:
+	$(PYTHON) -m venv $(LLAMAFACTORY)
+	$(LLAMAFACTORY)/bin/python $(PIP) torch==2.14.1 llamafactory==0.9.5
 	@touch $@

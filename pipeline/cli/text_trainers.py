@@ -1,7 +1,8 @@
 """The settings with which a trainer reads a pack, as `pack` prints them.
 
 The layout decides the trainer. The settings are written in that trainer's own language, Python or YAML, and indented
-under a heading, so that they can be copied. The tests of `make test-heavy` train with exactly these lines.
+under a heading, so that they can be copied. `make test-heavy` trains axolotl, LLaMA-Factory and TRL's SFTTrainer with
+exactly these lines.
 """
 
 import json

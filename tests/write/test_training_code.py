@@ -1,12 +1,15 @@
 """What training code reads: Megatron's files, and the manual's recipes."""
 
 import json
+import re
 import struct
 import subprocess
 
 import numpy as np
 import pytest
 
+from pipeline import MixSource
+from pipeline.cli.text_derived import pack_lines
 from pipeline.errors import RefusedError
 from tests.support import manual, needs, texts, tiny
 
@@ -106,3 +109,29 @@ def test_the_manuals_recipes_train_and_keep_documents_apart(mill, page, pad):
     mill.pack(pack__dir=mill.folder / "packed", pack__strategy="best_fit", pack__length=256, pack__pad=pad)
     recipe = manual.block(f"docs/guide-{page}.md", "python")
     assert run_heavy(tiny.MAKE_MODEL + recipe + APART, mill.folder).splitlines()[-1] == "checked"
+
+
+WITH_PRINTED_SETTINGS = """
+import functools, json, trl
+from datasets import load_from_disk
+from transformers import AutoTokenizer
+
+SFTConfig = functools.partial(trl.SFTConfig, bf16=False, max_steps=1)
+trainer = trl.SFTTrainer(model="model", {settings})
+trainer.train()
+print(json.dumps(sorted(name for name in trainer.evaluate() if name.endswith("_loss"))))
+"""
+
+
+@pytest.mark.heavy
+def test_trl_trains_and_evaluates_with_the_printed_settings(mill):
+    sources = {}
+    for name in ("web", "code"):
+        mill.write(f"{name}.jsonl", [f"{name} {number}" for number in range(20)])
+        sources[name] = MixSource(dir=str(mill.out), include=[f"{name}.jsonl"])
+    mill.keys["tokenizer__path"] = tiny.save(mill.folder / "model")
+    mill.run()
+    result = mill.pack(pack__dir=mill.folder / "packed", mix__sources=sources, select__validation_fraction=0.4)
+    (settings,) = re.findall(r"SFTTrainer:\n((?:    .*\n)+)", "\n".join([*pack_lines(result), ""]))
+    shown = run_heavy(tiny.MAKE_MODEL + WITH_PRINTED_SETTINGS.format(settings=settings), mill.folder)
+    assert json.loads(shown.splitlines()[-1]) == ["eval_validation_code_loss", "eval_validation_web_loss"]
