@@ -15,7 +15,6 @@ import msgspec
 
 from pipeline.build.job import RunResult
 from pipeline.build.rollback import RollbackResult
-from pipeline.cli.text_derived import export_lines, pack_lines, select_lines
 from pipeline.cli.text_history import history_lines, rollback_lines
 from pipeline.commands.history import HistoryResult
 from pipeline.commands.results import (
@@ -24,7 +23,6 @@ from pipeline.commands.results import (
     PinResult,
     PlanResult,
     PurgeResult,
-    SelectResult,
     TrainResult,
     VerifyResult,
 )
@@ -39,7 +37,6 @@ from pipeline.progress import size
 from pipeline.report.compared import Compared
 from pipeline.report.comparison import comparison
 from pipeline.report.terminal import summary
-from pipeline.selection.job import DerivedResult
 from pipeline.stats.model import Stats
 from pipeline.validation import Validation
 
@@ -73,12 +70,8 @@ def as_text(command: str, result: Any, config: Config) -> str:
         case PinResult():
             state = f"pinned, at {result.path}" if result.pinned else "not pinned"
             lines = [f"Snapshot {result.snapshot} of {result.output} is {state}."]
-        case DerivedResult() | SelectResult() if result.status in _UNFINISHED:
-            lines = _unfinished(f"{plural(result.made, 'task')} made", result.submission)
-        case DerivedResult():
-            lines = pack_lines(result) if command == "pack" else export_lines(result)
-        case SelectResult():
-            lines = select_lines(result)
+        case _ if command in ("select", "pack", "export"):
+            lines = _derived(command, result)
         case Comparison():
             lines = _comparison(result)
         case _:  # The `stats` command returns the plain JSON of stats.json.
@@ -101,6 +94,17 @@ def exit_code(result: object) -> int:
         case PlanResult(refused=str()):
             return RefusedError.exit_code
     return 0
+
+
+def _derived(command: str, result: Any) -> list[str]:
+    if result.status in _UNFINISHED:
+        return _unfinished(f"{plural(result.made, 'task')} made", result.submission)
+    # Imported late, since it brings in all of `selection` and `write`, which would slow the start of every `run`.
+    from pipeline.cli.text_derived import export_lines, pack_lines, select_lines
+
+    if command == "select":
+        return select_lines(result)
+    return pack_lines(result) if command == "pack" else export_lines(result)
 
 
 def _shown(result: ShowResult) -> str:

@@ -8,7 +8,7 @@ import shlex
 import msgspec
 
 from pipeline.cli.text_trainers import trainer_lines
-from pipeline.commands.results import SelectResult
+from pipeline.commands.derive import SelectResult
 from pipeline.config.sections.pack import DEFAULT_LENGTH
 from pipeline.errors import plural
 from pipeline.output.snapshot import REPORT

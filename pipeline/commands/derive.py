@@ -11,32 +11,51 @@ Such a folder is called *derived*, since it is made from outputs, which stay as 
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from pipeline.build.part_search import PartSearch
 from pipeline.build.takedowns import Takedowns
 from pipeline.build.tokenizer import load_tokenizer
-from pipeline.commands.results import SelectResult
 from pipeline.config import Config, ExecutorConfig, PackConfig, TaskConfig
 from pipeline.config.checks import check, required
 from pipeline.errors import ConfigError, some
 from pipeline.execution.executors import choose_executor
-from pipeline.execution.runner import run_job
+from pipeline.execution.runner import Submission, run_job
 from pipeline.execution.scan import Scanner
 from pipeline.output.derived import DerivedFolder
 from pipeline.output.snapshot import Snapshot
 from pipeline.read.blocklist import Blocklist
 from pipeline.read.listing.names import matches_within
-from pipeline.selection.figures import SelectFigures
+from pipeline.selection.figures import Removed, RuleFigures, SelectFigures, SourceFigures, StageFigures
+from pipeline.selection.filters.benchmarks import BenchmarkFigures
 from pipeline.selection.job import DerivedJob, DerivedResult, Request
 from pipeline.selection.removed import SelectJob
 from pipeline.selection.sources import Sources
 from pipeline.storage.storage import Scratch
 from pipeline.tokenizer.export import NEW_TOKENS
+from pipeline.version import FORMAT_VERSION
 from pipeline.write.export import ExportFigures, ExportJob
 from pipeline.write.pack import PackFigures, PackJob
+
+
+class SelectResult(msgspec.Struct, frozen=True, kw_only=True):
+    """What `select` would take of each source, and what it would leave out.
+
+    With the status "share_done" or "submitted", other processes are still to finish the job, and the figures are empty.
+    """
+
+    format_version: int = FORMAT_VERSION
+    sources: list[SourceFigures]
+    removed: Removed
+    benchmarks: list[BenchmarkFigures]
+    rules: list[RuleFigures]
+    stages: list[StageFigures]
+    dir: str | None  # None if `select.dir` was not given. The status is then "counted".
+    status: Literal["counted", "published", "unchanged", "share_done", "submitted"]
+    made: int  # the number of tasks that were run
+    submission: Submission | None  # the Slurm jobs, with the status "submitted"
 
 
 def select(config: Config) -> SelectResult:

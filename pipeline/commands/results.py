@@ -1,21 +1,18 @@
 """What the commands return.
 
 Python callers get these structs, and `format=json` prints them as they are. So the names of their fields are public
-interface, which `docs/python.md` lists. The results of `run`, `validate`, `show`, `pack` and `export` are not here.
-Each is defined beside the code that makes it.
+interface, which `docs/python.md` lists. The results of `run`, `validate`, `show`, `select`, `pack` and `export` are not
+here. Each is defined beside the code that makes it.
 
 A *unit* is the portion of a corpus that one worker tokenizes at a time, and a *snapshot* is one numbered state of a
 folder.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from pipeline.execution.runner import Submission
 from pipeline.output.manifest import Changes
-from pipeline.selection.figures import Removed, RuleFigures, SourceFigures, StageFigures
-from pipeline.selection.filters.benchmarks import BenchmarkFigures
 from pipeline.version import FORMAT_VERSION
 
 
@@ -34,23 +31,6 @@ class TrainResult(_Result, frozen=True, kw_only=True):
     held_out_bytes: int | None = None
     tokens_before: int | None = None
     tokens_after: int | None = None
-
-
-class SelectResult(_Result, frozen=True, kw_only=True):
-    """What `select` would take of each source, and what it would leave out.
-
-    With the status "share_done" or "submitted", other processes are still to finish the job, and the figures are empty.
-    """
-
-    sources: list[SourceFigures]
-    removed: Removed
-    benchmarks: list[BenchmarkFigures]
-    rules: list[RuleFigures]
-    stages: list[StageFigures]
-    dir: str | None  # None if `select.dir` was not given. The status is then "counted".
-    status: Literal["counted", "published", "unchanged", "share_done", "submitted"]
-    made: int  # the number of tasks that were run
-    submission: Submission | None  # the Slurm jobs, with the status "submitted"
 
 
 class PlanResult(_Result, frozen=True, kw_only=True):
