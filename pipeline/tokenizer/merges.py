@@ -22,12 +22,13 @@ _MERGES_PER_CHUNK = 1 << 14
 
 
 class _Summary(NamedTuple):
-    """The two results of one pass over the merges."""
+    """The results of one pass over the merges."""
 
     canonical_json: msgspec.Raw
-    # The hash of each merge's two halves with a space between them, in order of rank. Hashes stand in for the strings,
+    # The hash of each merge's two halves with a space between them, sorted. Hashes stand in for the strings,
     # which would take ten times the memory. Two of half a million collide with a chance below one in 100 million.
     hashes: Ints
+    ranks: Ints  # the rank of the merge that has each of those hashes
 
 
 class Merges:
@@ -46,7 +47,7 @@ class Merges:
 
     def rank_of(self, left: str, right: str) -> int | None:
         """Return the rank of the merge of two halves, or None if there is none. Of repeats, the last counts."""
-        ranks, hashes = self._sorted_by_hash
+        _, hashes, ranks = self._summary
         wanted = hash(f"{left} {right}")
         found = ranks[hashes.searchsorted(wanted, side="left") : hashes.searchsorted(wanted, side="right")]
         return max(found.tolist(), default=None)
@@ -59,14 +60,8 @@ class Merges:
     @property
     def has_repeats(self) -> bool:
         """Whether some merge is listed twice."""
-        _, hashes = self._sorted_by_hash
+        hashes = self._summary.hashes
         return bool(np.any(hashes[1:] == hashes[:-1]))
-
-    @cached_property
-    def _sorted_by_hash(self) -> tuple[Ints, Ints]:
-        """The ranks and the hashes of the merges, both in order of hash."""
-        ranks = np.argsort(self._summary.hashes)
-        return ranks, self._summary.hashes[ranks]
 
     @cached_property
     def _summary(self) -> _Summary:
@@ -76,7 +71,9 @@ class Merges:
             as_strings = [merge if isinstance(merge, str) else " ".join(merge) for merge in chunk]
             json_chunks.append(msgspec.json.encode(as_strings)[1:-1])  # without the brackets
             hash_chunks.append(np.fromiter(map(hash, as_strings), np.int64, len(as_strings)))
-        return _Summary(msgspec.Raw(b"[%s]" % b",".join(json_chunks)), np.concatenate(hash_chunks))
+        hashes = np.concatenate(hash_chunks)
+        ranks = np.argsort(hashes).astype(np.int32)
+        return _Summary(msgspec.Raw(b"[%s]" % b",".join(json_chunks)), hashes[ranks], ranks)
 
     def _chunks(self) -> Iterator[list[str | tuple[str, str]]]:
         raw_merges = msgspec.json.decode(self._json, type=list[msgspec.Raw])
