@@ -3,10 +3,11 @@
 import subprocess
 import sys
 
-from tests.support import texts
+from tests.support import needs, texts
 
 
 def test_a_run_does_not_import_the_code_that_selects_and_packs(mill):
+    needs.costly("start other programs")
     mill.write("a.jsonl", texts.real())
     command = [sys.executable, "-X", "importtime", "-m", "pipeline", "run", *mill.words()]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
