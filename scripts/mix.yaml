@@ -3,11 +3,11 @@
 #     make select MIX=scripts/mix.yaml    # shows what it takes of each source
 #     make pack MIX=scripts/mix.yaml
 mix:
-  tokens: 2B # the budget; without it, the most in which no weighted source repeats
+  tokens: 2B # the total; by default, as many as can be taken before a source with a weight repeats
   sources:
     web:
       dir: /data/web
-      weight: 70 # weights divide the tokens that the sources with epochs leave
+      weight: 70 # sources with epochs are taken first, and the rest of the total is divided by weight
     code:
       dir: /data/code
       weight: 25

@@ -1,5 +1,7 @@
 """Read and extend history.jsonl, which has a line for each run that published a snapshot or that a gate stopped.
 
+A *gate* is a limit on a run's statistics. A run that fails one publishes nothing.
+
 A bucket cannot append, and an append on a disk can be cut short. So the file is replaced whole, by compare and swap,
 with its old bytes and the new lines.
 
@@ -53,7 +55,8 @@ class History:
         self._storage = storage
         self._read()
         recorded = {run.snapshot for run in self._stored}
-        self._unrecorded = _runs_of_snapshots(storage, sorted(set(head.history) - head.dropped - recorded))
+        existing_snapshots = set(head.history) - head.dropped
+        self._unrecorded = _runs_of_snapshots(storage, sorted(existing_snapshots - recorded))
 
     def _read(self) -> None:
         stored = self._storage.read_versioned(HISTORY)
@@ -65,7 +68,7 @@ class History:
 
     @property
     def runs(self) -> list[Run]:
-        """All runs, oldest first."""
+        """All runs, oldest first. They are ordered by the numbers of their snapshots, and not by any clock."""
         return sorted([*self._stored, *self._unrecorded], key=lambda run: run.position)
 
     def ending_with(self, last: Run) -> list[Run]:

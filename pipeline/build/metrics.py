@@ -4,8 +4,11 @@ The usual reader is the textfile collector of node_exporter, which may read at a
 another name and then renamed. Every metric has the label `output`, since the files of several outputs can share that
 collector's folder.
 
-The figures come from the output's history. After a failure, those of the corpus are thus of the snapshot that readers
-still get. Those of the delivery and the findings are of this run, and 0 or absent if it judged no delivery.
+Besides the exit code and the time, there are two sets of figures. Both come from the output's history:
+
+- The current snapshot's. After a failure, that is the earlier snapshot, which readers still get.
+- This run's: how many new warnings (*findings*) its report has, and the figures of its *delivery*, which is the files
+  that were new or changed. If the run added no line to the history, the count is 0 and the delivery is left out.
 
 A run that cannot write the file only warns. Its result stands, and the alert on the file's age will fire.
 """
@@ -115,7 +118,8 @@ def _gauges_of(figures: Run | DeliveryFigures | None, prefix: str, where: str) -
 
 
 def _write(file: str, output: str | None, gauges: list[_Gauge]) -> None:
-    if is_url(file):  # Only a command line that could not be read gets here with such a value.
+    # `monitored` refuses a URL. But `report_failure` is also called for a faulty command line, with unchecked keys.
+    if is_url(file):
         return
     label = _label_of(output)
     lines = []

@@ -5,7 +5,8 @@ are written again. Numbers never go backwards, so the snapshots in between stay 
 can itself be undone.
 
 1. Check that the earlier snapshot is complete.
-2. Refuse it if it holds a document that has been blocked or purged. Leaving out that row would need its unit's text.
+2. Refuse it if it holds a document that has been blocked or purged since. `output/ledger.py` keeps those *takedowns*.
+   To leave that row out, its part would have to be tokenized again, and a rollback does not read the corpus.
 3. Publish as a run does. Readers see no change until the commit, and after a crash the command can be repeated.
 
 The corpus is not looked at. It still has the files that spoiled the later snapshot, so the next refresh would add them
@@ -93,7 +94,7 @@ class Rollback:
     def run(self) -> RollbackResult:
         history = History(self.output.storage, self.head)
         current = self._current
-        is_done = current and self.target.number in (current.number, current.manifest.restores) and is_intact(current)
+        is_done = current is not None and self._has_rows_of_target(current) and is_intact(current)
         if current and is_done:
             manifest = current.manifest
             repair_copies(self.output)  # An earlier call may have been killed just after its commit.
@@ -113,6 +114,10 @@ class Rollback:
             next_refresh=FileChanges.between(manifest, refreshed) if refreshed else None,
             recipe_differs=refreshed is not None and refreshed.recipe != manifest.recipe,
         )
+
+    def _has_rows_of_target(self, snapshot: Snapshot) -> bool:
+        """Whether the snapshot is the target itself, or the result of a rollback to it."""
+        return self.target.number in (snapshot.number, snapshot.manifest.restores)
 
     @cached_property
     def _current(self) -> Snapshot | None:
@@ -188,8 +193,10 @@ class Rollback:
         if _id_field_of(manifest) != self._id_field:
             raise self._refusal(f"has its ids from the field {_id_field_of(manifest)!r}, so it cannot be checked")
         has_same_recipe = self._current is not None and self._current.manifest.recipe == manifest.recipe
-        was_made_with_them = manifest.blocklist_digest == takedowns.names.digest
-        if self._current and takedowns.originals and not (has_same_recipe or was_made_with_them):
+        has_same_blocklist = manifest.blocklist_digest == takedowns.names.digest
+        # Copies are found by their tokens, and another recipe (tokenizer and settings) gives a text other tokens.
+        must_find_copies = bool(takedowns.originals)
+        if self._current and must_find_copies and not (has_same_recipe or has_same_blocklist):
             raise self._refusal("was made with another recipe, so it cannot be checked for copies")
 
     def _refusal(self, problem: str) -> RefusedError:
@@ -207,8 +214,9 @@ class Rollback:
     def _publish(self, history: History) -> Manifest:
         storage = self.output.storage
         current = self._current
-        before = current.read_json(STATS, Stats) if current and current.has(STATS) else None
-        stats = without_news(self.target.read_json(STATS, Stats), before)
+        current_stats = current.read_json(STATS, Stats) if current and current.has(STATS) else None
+        # A rollback reads no new files, so it must not report again those that were new to the target.
+        stats = without_news(self.target.read_json(STATS, Stats), current_stats)
         number, replaces = self.output.next_number(self.head)
         staged = self._stage_files(number, stats)
         manifest = replace(
@@ -221,22 +229,26 @@ class Rollback:
             changes=self._changes(),
             files={name: describe_file(local) for name, local in staged.items()},
         )
+        # `is_intact` has checked only the size of the rejects. Now that they are copied, their checksum is known too.
         if manifest.files[REJECTS] != self.target.manifest.files[REJECTS]:
             raise self._damaged()
         run = published_run(stats, manifest)
         validation = self.target.read_json(VALIDATION, Validation)
         staged[REPORT] = stage(storage, render_report(stats, manifest, validation, storage, history.ending_with(run)))
 
-        # An earlier release kept blocked names only in the units of the current snapshot, which is about to be left.
-        # The ledger is stored as applied to no units, so the next refresh searches the parts for itself.
-        self._ledger.save([])
+        # Store the ledger, or blocked names could be lost: an earlier release kept them only in the receipts of the
+        # snapshot that is being left. With no units recorded as obeying it, the next refresh searches the parts.
+        self._ledger.save(units=[])
         history.delete_stopped_report()
         publish(self.output, self.head, manifest, replaces, staged)
         history.save(run)
         return manifest
 
     def _stage_files(self, number: int, stats: Stats) -> dict[str, Path]:
-        """Copy the files of the earlier snapshot's folder to scratch files, with new statistics and new padding."""
+        """Copy the files of the earlier snapshot's folder to scratch files, with the new statistics.
+
+        They are padded for the new snapshot's number, so that tools which sync by size notice the change.
+        """
         storage = self.output.storage
         staged = {}
         for name in self.target.manifest.files:

@@ -34,6 +34,7 @@ def open_folders(config: Config, *, takes_snapshot: bool) -> list[Folder]:
         if folder is not None and _has_result(folder):
             folders.append(folder)
         elif not root:
+            # A path such as `packed/snapshots/3` gets an error of its own, which names the folder to give.
             Output(location, key).refuse_snapshot_folder(can_choose=takes_snapshot)
             raise ConfigError(f"There is no pack or export in {location}.", f"Check {key}.")
     return folders

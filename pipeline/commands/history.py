@@ -1,5 +1,7 @@
 """The commands `history` and `rollback`, which look back at an output's runs, and go back to one of them.
 
+A *gate* is a limit on a run's statistics. A run that fails one publishes nothing, but it is in the history.
+
 Neither needs the corpus or the tokenizer. The work is in `build/history.py` and `build/rollback.py`.
 """
 

@@ -10,7 +10,7 @@ import msgspec
 
 from pipeline.build.history import History
 from pipeline.commands.folders import Folder, open_folders
-from pipeline.commands.maintenance.gc import delete_others, find_garbage
+from pipeline.commands.maintenance.gc import delete_loose_files, find_garbage
 from pipeline.commands.maintenance.verify import Fault, faults_of_derived, faults_of_output, purged_documents
 from pipeline.commands.results import GcResult, PinResult, VerifyResult
 from pipeline.config import Config
@@ -35,16 +35,16 @@ def gc(config: Config) -> GcResult:
     check(config)
     dry_run = config.gc.dry_run or config.purge.dry_run
     folders = open_folders(config, takes_snapshot=False)
-    first, *others = [_collect(folder, config.gc.snapshots_to_keep, dry_run=dry_run) for folder in folders]
+    first, *others = [_collect_garbage(folder, config.gc.snapshots_to_keep, dry_run=dry_run) for folder in folders]
     return msgspec.structs.replace(first, others=others)
 
 
-def _collect(folder: Folder, keep: int, *, dry_run: bool) -> GcResult:
+def _collect_garbage(folder: Folder, keep: int, *, dry_run: bool) -> GcResult:
     folder.published_head()  # This refuses a wrong path before the lock file is created there.
     storage = folder.storage
     with alone(storage), storage.working():
         if isinstance(folder, DerivedFolder) and not dry_run:
-            folder.upgrade()
+            folder.upgrade()  # This converts the folder if an earlier release wrote it.
         head = folder.head()
         if isinstance(folder, DerivedFolder):
             garbage = derived_garbage.find_garbage(folder, head, folder.retained(head, keep))
@@ -53,9 +53,10 @@ def _collect(folder: Folder, keep: int, *, dry_run: bool) -> GcResult:
         logs = old_logs(storage, keep)
         if not dry_run:
             if isinstance(folder, Output) and garbage.dropped:
-                History(storage, head).save()  # A snapshot without a line would leave no trace.
+                # history.jsonl may lack the line of a snapshot, which can be worked out only while that exists.
+                History(storage, head).save()
             folder.delete(head, garbage)
-            delete_others(storage, logs)
+            delete_loose_files(storage, logs)
     files = garbage.files | logs
     return GcResult(
         output=folder.root,
@@ -69,7 +70,7 @@ def _collect(folder: Folder, keep: int, *, dry_run: bool) -> GcResult:
 
 def pin(config: Config) -> PinResult:
     """Keep a snapshot from `gc`. Without the key `snapshot`, it is the current one."""
-    folder, number = _snapshot_to_mark(config)
+    folder, number = _snapshot_to_pin_or_unpin(config)
     with folder.storage.working():
         folder.pin(number)
     return PinResult(output=folder.root, snapshot=number, pinned=True, path=folder.path_of(number))
@@ -77,12 +78,12 @@ def pin(config: Config) -> PinResult:
 
 def unpin(config: Config) -> PinResult:
     """Let `gc` delete a pinned snapshot again."""
-    folder, number = _snapshot_to_mark(config)
+    folder, number = _snapshot_to_pin_or_unpin(config)
     folder.unpin(number)
     return PinResult(output=folder.root, snapshot=number, pinned=False, path=folder.path_of(number))
 
 
-def _snapshot_to_mark(config: Config) -> tuple[Folder, int]:
+def _snapshot_to_pin_or_unpin(config: Config) -> tuple[Folder, int]:
     check(config)
     folder, *others = open_folders(config, takes_snapshot=True)
     for other in others:
@@ -123,7 +124,7 @@ def _verify_folder(folder: Folder, number: int | None, config: Config) -> Verify
 def _verify_output(output: Output, number: int | None, config: Config) -> VerifyResult:
     snapshot = output.snapshot(number)
     faults = list(faults_of_output(output, snapshot, Scanner.of(output.storage, config)))
-    _write_marks(output, faults)
+    _write_damage_marks(output, faults)
     manifest = snapshot.manifest
     return VerifyResult(
         output=output.root,
@@ -142,11 +143,11 @@ def _verify_output(output: Output, number: int | None, config: Config) -> Verify
 def _verify_derived(folder: DerivedFolder[Any], number: int | None, config: Config) -> VerifyResult:
     manifest = folder.manifest(folder.choose(number))
     faults = list(faults_of_derived(folder, manifest, Scanner.of(folder.storage, config)))
-    _write_marks(folder, faults)
+    _write_damage_marks(folder, faults)
     # The folder's outputs may have moved. These keys say where to, unless `output.dir` names the folder itself.
     locations = {name: source.dir or "" for name, source in config.mix.sources.items()}
     if folder.key != "output.dir":
-        locations.setdefault("output", config.output.dir or "")
+        locations.setdefault("output", config.output.dir or "")  # Without a mix, the one source has this name.
     problems = [*(fault.message for fault in faults), *purged_documents(folder, manifest, locations)]
     return VerifyResult(
         output=folder.root,
@@ -159,7 +160,7 @@ def _verify_derived(folder: DerivedFolder[Any], number: int | None, config: Conf
     )
 
 
-def _write_marks(folder: Folder, faults: list[Fault]) -> None:
+def _write_damage_marks(folder: Folder, faults: list[Fault]) -> None:
     try:
         for mark in {fault.mark for fault in faults if fault.mark}:
             with folder.storage.working():

@@ -1,5 +1,9 @@
 """The `purge` command: remove the documents that `corpus.blocklist` names from an output, for good.
 
+The *ledger* is the file in which an output remembers what must stay out of it: see `output/ledger.py`. A *copy* is a
+document that is not listed, but has the text or the tokens of one that is. A snapshot is *affected* if it holds a
+listed document or a copy, or cannot be checked. Otherwise it is *clean*. With `purge.keep_copies`, copies do not count.
+
 Each step can be repeated, so a purge that is killed is finished by the next one.
 
 1. Search all snapshots for the documents, and stop if a pinned one holds them. Nothing has changed so far.
@@ -8,7 +12,7 @@ Each step can be repeated, so a purge that is killed is finished by the next one
    documents, but the old snapshots still have them.
 3. Take the lock, search again, and record in the ledger which snapshots are affected. After a crash here, the files are
    still there, but `pack` refuses those snapshots and `verify` reports what was made from them.
-4. Delete the affected snapshots, the units that only they used, and all caches, scratch files and logs. After a crash
+4. Delete the affected snapshots, the parts that only they used, and all caches, scratch files and logs. After a crash
    here, some of these files remain, and the next purge finds them because no clean snapshot needs them.
 5. Check the packs, exports and selections that were made from the output. They are reported, and never changed.
 
@@ -20,7 +24,7 @@ from dataclasses import dataclass, replace
 from pipeline.build.gather import SUMS
 from pipeline.build.part_search import PartSearch
 from pipeline.build.pending_ledger import TakedownRequest
-from pipeline.commands.maintenance.gc import delete_others
+from pipeline.commands.maintenance.gc import delete_loose_files
 from pipeline.commands.maintenance.purge import (
     Findings,
     find_garbage,
@@ -98,21 +102,27 @@ class _Purge:
 
     def run(self) -> PurgeResult:
         """Do the five steps that this module's docstring lists."""
+        # Step 1: search, and change nothing.
         before = self._search_snapshots(self.search)
         self._refuse_pinned(before)
+
+        # Step 2: publish a clean snapshot.
         request = replace(self.request, to_purge=before.entries)
         made = tokenize_into(self.output, self.search, request, self.config).made
 
         storage = self.output.storage
         with alone(storage), storage.working():
+            # Step 3: search again, now that no other run can publish, and record the affected snapshots.
             findings = self._search_snapshots(self.search)
             self._refuse_pinned(findings)
             self._require_clean_current(findings)
             stored = Ledger.read(storage)
             ledger = with_findings(stored, findings, self.request.id_field)
-            # This comes before the files are listed. A worker that writes after that listing withdraws its own files.
+            # A share of another run holds no lock, and may still be writing. Its workers read the ledger after they
+            # write, and delete what is purged. So the ledger must be stored before `_sweep` lists the files.
             if ledger != stored:
                 ledger.save(storage)
+            # The new snapshot may have dropped the copies, so the result also names those of the first search.
             findings.copies = list(dict.fromkeys([*before.copies, *findings.copies]))
             return self._sweep(findings, ledger, self.search, made, dry_run=False)
 
@@ -158,8 +168,8 @@ class _Purge:
         others = leftovers_among(present) | old_logs(storage, 0)
         if not dry_run:
             output.delete(findings.head, garbage)
-            # The cached sums quote documents, as the statistics do.
-            delete_others(storage, [*others, SUMS])
+            # `SUMS` is a cache of partial statistics, which quote documents.
+            delete_loose_files(storage, [*others, SUMS])
         files = garbage.files | others
 
         given = [folder for folder in (self.config.pack.dir, self.config.export.dir, self.config.select.dir) if folder]

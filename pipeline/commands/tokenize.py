@@ -91,7 +91,7 @@ def plan_for(output: Output, search: PartSearch, request: TakedownRequest, confi
         units = job.tracker.units
         to_do = job.tracker.missing(job.tracker.unpublished)
         digests = job.digests
-    else:
+    else:  # A vocabulary must be trained first, or the run was refused early. All units then count as new.
         units = to_do = divide(planned.listing.shards, config.corpus)
         digests = FileDigests(search.scanner)
     reason = None

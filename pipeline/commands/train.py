@@ -32,7 +32,8 @@ def train(config: Config) -> TrainResult:
     subject = load_tokenizer(config, for_run=True)
     learns = learns_from_corpus(subject, config)
     has_work = learns or config.train.add_tokens or config.tokenizer.vocabulary
-    if not has_work and subject.spec.is_readable:  # validation reports a faulty file
+    # A tokenizer that cannot be read goes on to `require_valid`, which says what is wrong with it.
+    if not has_work and subject.spec.is_readable:
         raise _nothing_to_train_error(subject.spec)
     require_valid(subject, config.validate)
     output = Output(config.output.dir)
@@ -52,6 +53,11 @@ def _nothing_to_train_error(spec: Spec) -> ConfigError:
 
 
 def _learn(subject: Subject, config: Config, output: Output) -> TrainResult:
+    """Learn a vocabulary from the corpus, or load the one that the output has stored for these settings.
+
+    It is written to `tokenizer/` only if the output has no rows yet. If the rows were made with other settings, the
+    result points to the place where the new vocabulary is stored.
+    """
     listing = list_corpus(config.corpus).require_shards()
     request = TakedownRequest.of(config)
     output.claim()

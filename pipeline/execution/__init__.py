@@ -9,6 +9,9 @@ One such call is a *phase*. Each task writes files that never change, and then a
 to other processes, as Slurm's does, raises `Deferred`. Whoever continues the job then *replays* it: it runs the job
 from the top, and every `map` whose receipts exist returns at once. Resuming after a crash is the same replay.
 
+When all phases are complete, the job *commits*: it publishes its result. A *share* is a run of consecutive tasks that
+one of several processes takes on. The *driver* is the process that runs the job's own code, and hands tasks to workers.
+
     work.py       `Work.map`, and the folder in which tasks keep their files and receipts
     phase.py      a phase as an executor sees it, and how one machine runs its tasks
     runner.py     takes the lock, runs a job, and commits it

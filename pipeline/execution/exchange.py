@@ -1,6 +1,7 @@
 """Group rows into numbered buckets on disk, when they do not fit in memory. This is the "shuffle" of MapReduce.
 
-One phase writes the rows, and any task of a later phase can then read one bucket:
+A bucket here is a number that each row is given, and has nothing to do with S3. One phase writes the rows, by a call of
+`Exchange.partition`, and any task of a later phase can then read one bucket:
 
 1. A task takes about `PASS_BYTES` of its rows, sorts them by bucket, and writes them as one file, a *spill*. The rows
    of one bucket in one spill are a *partition*. The file ends with a *table* of where each partition lies:
@@ -129,7 +130,7 @@ class Exchange:
     bucket_of: Callable[[pa.RecordBatch], Ints] = _bucket_column
     # How many buckets a partition holds. It is more than 1 in all passes but the last.
     group_size: int = 1
-    contents: _Contents = _Contents()  # noqa: RUF009
+    contents: _Contents = _Contents()  # noqa: RUF009 (the default is frozen, so instances can share it)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the long list of files. A task needs only the table."""
@@ -158,6 +159,7 @@ class Exchange:
         """Yield the rows of each of these buckets. One bucket must be read to its end before the next."""
         groups = self._table["group"]
         for band, buckets_in_band in groupby(buckets, lambda bucket: bucket // BAND):
+            # The table is sorted by band, and within a band by file. That is enough to find where a band starts.
             start = bisect_left(groups, band * BAND)
             end = bisect_left(groups, (band + 1) * BAND)
             yield from self._read_groups(self._table[start:end], list(buckets_in_band))
@@ -167,7 +169,11 @@ class Exchange:
     def _run_passes(
         self, title: str, tasks: Sequence[T], rows_of: Callable[[T], Iterable[pa.RecordBatch]]
     ) -> "Exchange":
-        """Run one pass if that can reach all buckets. If not, first partition the rows into larger groups."""
+        """Run one pass if that can reach all buckets. If not, first partition the rows into larger groups.
+
+        With 1,000 buckets, the first pass makes 4 groups of up to 256 buckets, and the second divides each of those.
+        This call runs the last pass, and leaves the earlier ones to a coarser copy of the exchange.
+        """
         passes = 1
         while self.buckets > self.group_size * FAN_OUT**passes:
             passes += 1
@@ -196,6 +202,7 @@ class Exchange:
         return _Spills(spills=[self._write_file(self._partitions_of(rows), prefix) for rows in batches_of(task)])
 
     def _partitions_of(self, rows: pa.RecordBatch) -> Iterator[_Partition]:
+        """Cut a batch by group. Its groups lie within a range of `FAN_OUT`, so 16 bits can tell them apart."""
         groups = self.bucket_of(rows) // self.group_size
         first_group = int(groups.min())
         groups = groups - first_group
@@ -285,6 +292,7 @@ class Exchange:
             indexed = self._fetch(_chunks_of(entries, self.contents.index_folder))
             entries = np.frombuffer(b"".join(indexed), _TABLE_ENTRY)
         partitions = self._fetch(_chunks_of(entries, self.contents.spill_folder))
+        # All groups draw on this one stream of partitions, which is why each must be read to its end.
         for group in groups:
             count = int(np.count_nonzero(entries["group"] == group))
             yield (pa.ipc.read_record_batch(pa.py_buffer(data), self.schema) for data in islice(partitions, count))

@@ -6,6 +6,9 @@ which of them, and calls `Phase.run` there. For that it may rely on three things
 - A phase can be pickled, and run in any process that sees the same folders.
 - A task may run twice, or be killed at any moment. Its files are named after their content, and its receipt is last.
 - A receipt is the only proof that a task is done. `missing` looks for receipts anew at every call.
+
+A *call* is what one worker does at a time. As a rule a task is one call, but a phase may divide a large task into
+several, to keep all workers busy. The task is done when all its calls are.
 """
 
 from collections import Counter, defaultdict
@@ -49,7 +52,7 @@ class Receipts(Protocol[T]):
         """Return the tasks that have no valid receipt. Another process may have run some since the last call."""
 
     def add(self, task: T, results: list[Any]) -> None:
-        """Note that a task has just finished, so that its receipt need not be read. Each of its calls has a result."""
+        """Note that a task has just finished, so that its receipt need not be read. `results` has one per call."""
 
     def is_outdated(self, task: T) -> bool:
         """Return whether the task's input has changed since it was planned, which explains a missing receipt."""
@@ -73,7 +76,7 @@ class Phase(Generic[T]):
     # Runs a task, which is its first argument, and stores the receipt.
     function: Function
     receipts: Receipts[T]
-    # Whether workers may be forked. They may not once a bucket is in use.
+    # Whether workers may be forked. They may not once a remote file system, such as S3, is in use.
     fork: bool
     # Whether only the commit follows.
     is_last: bool = False
@@ -92,12 +95,13 @@ class Phase(Generic[T]):
         """Run these tasks on this machine, and yield each as it finishes."""
         failures = Failures()
         with shared_pool() as pool, Progress(self.title, total_cost(tasks)) as progress:
-            size = IN_PROCESS if self._is_too_small_for(pool, tasks) else workers
-            run_calls = partial(self._run_calls, pool, size, progress, failures)
-            calls = self.plan_calls(tasks, worker_count(size), run_calls)
+            workers_to_use = IN_PROCESS if self._is_too_small_for(pool, tasks) else workers
+            run_calls = partial(self._run_calls, pool, workers_to_use, progress, failures)
+            calls = self.plan_calls(tasks, worker_count(workers_to_use), run_calls)
             if workers != IN_PROCESS:
-                busy = min(worker_count(size), len(calls))
+                busy = min(worker_count(workers_to_use), len(calls))
                 log.info("%s: %s with %s", self.title, plural(len(tasks), "task"), plural(busy, "worker"))
+            # Gather each task's results until its last call has ended. A task need not be hashable, so `id` is the key.
             call_counts = Counter(id(call.arguments[0]) for call in calls)
             results: dict[int, list[Any]] = defaultdict(list)
             for call, result in run_calls(self.function, calls):
@@ -174,7 +178,10 @@ class Failures:
         self._errors.append(error)
 
     def raise_any(self) -> None:
-        """Raise one error that lists the failures. A file that merely changed comes last: a new plan repairs that."""
+        """Raise one error that lists the failures.
+
+        A file that merely changed is raised only if nothing else failed, since the job then plans again and goes on.
+        """
         permanent = [error for error in self._errors if not isinstance(error, SourceChangedError)]
         if permanent:
             raise _combine(permanent)

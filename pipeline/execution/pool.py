@@ -33,6 +33,7 @@ from pipeline.tokenizer.library import use_one_thread
 
 # How often a call is tried, if its worker keeps dying.
 ATTEMPTS = 3
+# The option of Linux's `prctl` that has a process sent a signal when its parent dies.
 _PR_SET_PDEATHSIG = 1
 Function = Callable[..., Any]
 
@@ -158,7 +159,7 @@ class Pool:
             connection.send((call, new_function))
 
     def _remove(self, connection: Connection) -> str:
-        """Forget a worker that has ended, and say how it did."""
+        """Forget a worker that has ended. Return how it ended, such as "was killed by SIGKILL"."""
         process = self._workers.pop(connection).process
         process.join()
         connection.close()
@@ -230,8 +231,9 @@ def _serve(connection: Connection, function: Function | None, driver_pid: int) -
         while True:
             call, new_function = connection.recv()
             if new_function is not None:
+                # A new phase begins. Free what the last function holds before the next one is loaded.
                 function = None
-                release_memory()  # The phase before may have needed far more than this one.
+                release_memory()
                 function = pickle.loads(new_function)
             assert function is not None
             with reporting(lambda *figures: connection.send(_Advance(*figures))):

@@ -29,7 +29,7 @@ _MOST_PLANS = 3
 
 def run_job(storage: Storage, plan: Callable[[], "Job[R]"], executor: "Executor") -> R:
     """Run the job that `plan` returns, which writes to `storage`, and return its result."""
-    # The workers must have ended before `working` does, or it could not remove the scratch files that they left.
+    # On exit, `working` deletes scratch files. The pool is closed first, so that those of its workers can go too.
     with executor.lock(storage), storage.working(), shared_pool():
         job = plan()
         executor.start(job)
@@ -64,9 +64,9 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
 
     format_version: int = FORMAT_VERSION
     name: str
-    array_job: str
-    publish_job: str
-    tasks: int
+    array_job: str  # Slurm's id of the array
+    publish_job: str  # Slurm's id of the follower, which publishes the result or submits the next array
+    tasks: int  # the number of elements in the array, which Slurm calls its tasks
     log_dir: str
 
 

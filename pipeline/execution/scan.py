@@ -58,12 +58,15 @@ class Scanner:
     workers: int | None = IN_PROCESS
     fork: bool = False
     options: ExecutorConfig = field(default_factory=ExecutorConfig)
+    # The keys `task.index` and `task.count`, which make this process one share of several.
     task: TaskConfig = field(default_factory=TaskConfig)
 
     @classmethod
     def of(cls, storage: Storage, config: Config) -> Self:
         """Return a scanner that uses the configured executor, and always waits for it."""
-        fork = storage.folder is not None and not config.corpus.is_remote and config.executor.name != "ray"
+        # A remote file system and Ray both run threads in this process, which makes a fork unsafe.
+        is_all_on_disk = storage.folder is not None and not config.corpus.is_remote
+        fork = is_all_on_disk and config.executor.name != "ray"
         return cls(storage, config.workers, fork, replace(config.executor, wait=True), config.task)
 
     def here(self) -> "Scanner":
@@ -76,6 +79,7 @@ class Scanner:
 
     @property
     def is_here(self) -> bool:
+        """Whether this machine does the entire scan, with no cluster and no other shares."""
         return self.options.name == "local" and self.task.index is None
 
     def map(
@@ -146,7 +150,7 @@ class _ScanJob:
 
     def map(self, executor: Executor, *, stores_receipts: bool = True) -> list[_Results]:
         work = Work(self.storage, "work", self.fork, executor)
-        locate = None if stores_receipts else lambda task: None
+        locate = None if stores_receipts else _no_location
         scan_items = partial(_scan_items, self.function)
         return work.map(self.title, self.tasks, scan_items, _Results, is_last=True, locate=locate)
 
@@ -160,6 +164,10 @@ class _ScanJob:
 
     def plan_again(self, cause: OutdatedPlanError) -> None:
         raise cause
+
+
+def _no_location(task: _ItemGroup) -> None:
+    """A task without a location stores no receipt."""
 
 
 def _scan_items(function: Callable[[Any], object], task: _ItemGroup, prefix: str) -> _Results:

@@ -1,6 +1,8 @@
 """The charts of an output's history in report.html, as coordinates. `nights.html.jinja` draws them in SVG.
 
-They are there to show a slow drift, which no single night gives away. Three choices serve that:
+A *night* is a run that refreshes an output, as a scheduler starts one every night. Its *delivery* is the files that
+were new or changed. The charts are there to show a slow drift, which no single night gives away. Three choices serve
+that:
 
 - A chart has a dot for each night's delivery, beside a line for the whole corpus. The corpus dilutes a drift, so its
   line barely moves. A second line, the median of the nearby dots, takes out their noise.
@@ -35,7 +37,7 @@ Figures = Run | DeliveryFigures
 
 class _Figure(NamedTuple):
     title: str
-    value: Callable[[Figures], float | None]  # None if it is a rate of nothing
+    value: Callable[[Figures], float | None]  # None for a rate whose denominator is 0
     format: Callable[[float], str]
     of_corpus: bool = True
     of_deliveries: bool = True
@@ -113,7 +115,7 @@ def nights_of(history: list[Run]) -> Nights | None:
 
 
 def _chart(figure: _Figure, runs: dict[float, Run]) -> NightChart:
-    """`runs` has each run under its x, and so have the series of values."""
+    """Lay out one figure's chart. The keys of `runs`, and of each series of values below, are x coordinates."""
     corpus: dict[float, float] = {}
     delivered: dict[float, float] = {}
     for x, run in runs.items():

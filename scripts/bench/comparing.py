@@ -39,7 +39,7 @@ def _compared(*words: str) -> list[dict[str, Any]]:
 
 
 def _errors_in_large_groups(candidate: dict[str, Any], output: dict[str, Any]) -> list[float]:
-    """Predict each large group's tokens from its bytes a token in the sample, and return the relative errors."""
+    """Predict each large group's tokens from its bytes per token in the sample, and return the relative errors."""
     sampled_rates = {group["name"]: group["bytes_per_token"] for group in candidate["groups"]}
     errors = []
     for group in output["groups"]:

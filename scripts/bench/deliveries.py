@@ -1,5 +1,8 @@
 """Measure how well a refresh judges its delivery, and what that costs.
 
+A *delivery* is the files that are new or changed in a refresh. tokenmill counts a *profile* of each file, such as its
+share of markup, and compares the delivery's with those of the earlier files. It then warns, or stops the run.
+
 A corpus is refreshed for 30 healthy nights, in which any finding about the delivery is a false alarm. Then each fault
 is delivered once, in a file of 2% of the corpus. No document is in the corpus twice.
 """
@@ -57,6 +60,7 @@ def deliveries(bench: Bench) -> None:
 
 
 def _nights(bench: Bench, name: str, texts: Iterator[str], size: int, other_language: list[str]) -> None:
+    """Deliver files of `size` documents, first healthy and then faulty ones. Report the alarms and the misses."""
     corpus = bench.work / name / "corpus"
     corpus.mkdir(parents=True)
     config = _config(bench, corpus, corpus.parent / "out")
@@ -86,7 +90,10 @@ def _nights(bench: Bench, name: str, texts: Iterator[str], size: int, other_lang
 
 
 def _verdict(config: pipeline.Config) -> str | None:
-    """Refresh, and return "stopped", or the topic of the first finding if that is about the delivery."""
+    """Refresh, and return what was made of the delivery.
+
+    That is "stopped" if a gate failed, the topic of the first finding if it is about the delivery, and otherwise None.
+    """
     try:
         stats: Any = pipeline.run(config).stats
     except GateError:

@@ -43,6 +43,7 @@ def domains(bench: Bench) -> None:
     pages = bench.work / "pages.jsonl"
     with pages.open("w") as file:
         for number in range(200_000):
+            # The hosts go up to 9.8 million, so the first half of them are on the list.
             page = {"text": "A page.", "url": f"https://www.host-{49 * number}.example.com/{number}"}
             file.write(json.dumps(page) + "\n")
 

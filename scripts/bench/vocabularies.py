@@ -18,9 +18,10 @@ from pipeline.tokenizer.vocabulary.extending import learn_extension
 
 _VOCAB_SIZE = 32_000
 _NEW_TOKENS = 4000
-# The percentage of the held-out Greek tokens that is left by the package of the paper on continued BPE training.
+# "The paper" is Purason et al., arXiv 2512.03989, on continued BPE training. Its authors' package, given the same task,
+# cuts the held-out Greek text into this percentage of the tokens that it had before.
 _LEFT_BY_THE_PAPER = {GPT2: 22.1, "llama3": 62.4}
-# The CPU seconds in which that package learns them were between this and 7.
+# That package needs 3 to 7 CPU seconds to learn the new tokens. The lower figure is our target.
 _PAPER_SECONDS = 3
 
 _GREEK_LETTER = re.compile("[\u0370-\u03ff\u1f00-\u1fff]")

@@ -85,8 +85,8 @@ def _read_candidate(name: str, config: Config) -> Files:
         spec = subject.spec
         if spec.is_readable and spec.has_vocabulary:
             return spec.files
-        is_skeleton = spec.is_readable and not spec.files.unconverted_vocabularies
-        if is_skeleton:
+        has_only_settings = spec.is_readable and not spec.files.unconverted_vocabularies
+        if has_only_settings:
             raise TokenizerError("It has no vocabulary.", "Learn one with `tokenmill train`, and name OUT/tokenizer.")
         # A file is faulty, or the vocabulary is in a form that must be converted. Validation has the words for both.
         first_error = check_tokenizer(subject, ValidateConfig()).findings[0]

@@ -45,6 +45,7 @@ def _typical_line(documents: list[Document], script: str) -> str:
             lines += textwrap.wrap(line.strip(), _LINE_CHARACTERS)[:1]
 
     def different_letters(line: str) -> int:
+        """Capitals do not count, or a heading could win."""
         return sum(script_of_letter(character) == script and not character.isupper() for character in set(line))
 
     return max(lines, key=different_letters)

@@ -70,7 +70,8 @@ def draw_sample(config: Config) -> tuple[LabelledSample, list[Document]]:
     fields = choose_encoder(corpus).fields(corpus)
     held = _read_sample(config, fields)
     # Every candidate is to get the same text, so no replacement is chosen for a candidate's own special tokens.
-    batches = list(map(Masker.of(fields, (), as_text=False), held.batches))
+    mask = Masker.of(fields, special_tokens=(), as_text=False)
+    batches = [mask(batch) for batch in held.batches]
     _warn_of_bad_records(batches)
 
     documents: list[Document] = []

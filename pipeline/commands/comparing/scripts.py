@@ -47,14 +47,15 @@ def _letter_bytes_by_script(texts: Ragged) -> dict[str, Ints]:
     """Return, for each script that occurs, how many bytes its letters take in each text."""
     in_lower_case = texts.values | _LOWER_CASE_BIT
     is_ascii_letter = (in_lower_case >= ord("a")) & (in_lower_case <= ord("z"))
-    bytes_by_script: dict[str, Ints] = {"Latin": np.diff(offsets_of(is_ascii_letter)[texts.offsets])}
+    letters_before_text = offsets_of(is_ascii_letter)[texts.offsets]
+    bytes_by_script: dict[str, Ints] = {"Latin": np.diff(letters_before_text)}
 
     # Each different character beyond ASCII is looked up once.
     offsets, points = code_points(texts.values, _FIRST_LEAD_BYTE)
     distinct_points, index_of_point = np.unique(points, return_inverse=True)
     distinct_scripts = [script_of_letter(chr(point)) for point in distinct_points.tolist()]
     rows = texts.owners(offsets)
-    sizes = 2 + (points >= 0x800) + (points >= 0x10000)
+    sizes = 2 + (points >= 0x800) + (points >= 0x10000)  # each character's bytes in UTF-8
     for script in filter(None, set(distinct_scripts)):
         is_in_script = np.array([other == script for other in distinct_scripts])[index_of_point]
         sizes_by_row = np.bincount(rows[is_in_script], sizes[is_in_script], len(texts)).astype(np.int64)

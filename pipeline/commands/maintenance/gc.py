@@ -5,7 +5,7 @@ An output's files are of three sorts, and each has its rule:
 - The files of a snapshot's folder go if the snapshot is not kept.
 - The files of a unit in `parts/` go if no kept snapshot has the unit. Units that were made since the last commit stay,
   because the next run will want them.
-- A part's signatures go with the part.
+- A part's signatures, which are what `select` has computed of it and cached, go with the part.
 
 Files with other names are the user's, and are never touched. `SnapshotStore.delete` does the deleting, and makes that
 safe beside a run or a `pin`.
@@ -37,6 +37,7 @@ def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
     owners = {path: unit for path in files if (unit := owner_of(path))}
 
     needed_units: set[str] = set()
+    # The units of snapshots that go now, or that an earlier `gc` began to delete. Being new does not save these.
     retired_units = set(head.pending_delete)
     for number in sorted({*kept, *live}):
         try:
@@ -44,7 +45,7 @@ def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
         except DamagedError as error:
             if number in kept:
                 output.warn_of_damaged_manifest(number, error.message)
-                needed_units.update(owners.values())
+                needed_units.update(owners.values())  # Any unit may be one of this snapshot's.
             continue
         if number in kept:
             needed_units.update(units)
@@ -56,7 +57,7 @@ def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
     for path, unit in owners.items():
         if files[path].modified >= published_at and unit not in retired_units:
             needed_units.add(unit)
-    return all_but(files, live, kept, needed_units)
+    return garbage_among(files, live, kept, needed_units)
 
 
 def list_collectable(output: Output) -> dict[str, Entry]:
@@ -69,7 +70,7 @@ def list_collectable(output: Output) -> dict[str, Entry]:
     return storage.files(SIGNATURES) | storage.files(SNAPSHOTS) | storage.files(PARTS)
 
 
-def all_but(files: dict[str, Entry], live: list[int], kept: list[int], needed_units: set[str]) -> Garbage:
+def garbage_among(files: dict[str, Entry], live: list[int], kept: list[int], needed_units: set[str]) -> Garbage:
     """Return our `files` that belong neither to the `kept` snapshots nor to the needed units.
 
     `live` has the snapshots that exist now.
@@ -110,7 +111,7 @@ def snapshot_of(path: str) -> int | None:
     return None
 
 
-def delete_others(storage: Storage, paths: Collection[str]) -> None:
+def delete_loose_files(storage: Storage, paths: Collection[str]) -> None:
     """Delete files that belong to no snapshot, such as old logs. Their empty folders and unfinished uploads go too."""
     storage.delete(paths)
     # Running tasks may be about to write into `parts/` and the private folder, so those stay.

@@ -20,7 +20,7 @@ from pipeline.build.part_search import PartMatches, PartSearch
 from pipeline.build.pending_ledger import PendingLedger, TakedownRequest
 from pipeline.build.takedowns import Takedowns
 from pipeline.build.vocabulary import VOCABULARIES
-from pipeline.commands.maintenance.gc import CACHE, all_but, list_collectable, snapshot_of
+from pipeline.commands.maintenance.gc import CACHE, garbage_among, list_collectable, snapshot_of
 from pipeline.config import MARKER
 from pipeline.errors import DamagedError
 from pipeline.output.ledger import LEDGER, Entries, Ledger, LedgerEntry
@@ -47,8 +47,9 @@ class Findings:
     # The snapshots that must go, by their numbers. None stands for one that cannot be read.
     affected: dict[int, Snapshot | None] = field(default_factory=dict)
     clean: dict[int, Snapshot] = field(default_factory=dict)
-    # The affected snapshots that are pinned, and those that hold a purged document under another name, or may.
+    # The affected snapshots that are pinned.
     pinned: list[int] = field(default_factory=list)
+    # The affected snapshots that hold a purged document under another name, or have a damaged part that might.
     with_copies: set[int] = field(default_factory=set)
     # The rows of the current snapshot that are not listed, and have the tokens of a document that is.
     copies: list[str] = field(default_factory=list)
@@ -68,11 +69,11 @@ def search_snapshots(output: Output, search: PartSearch, request: TakedownReques
         except DamagedError:
             unreadable.append(number)
 
-    current = snapshots.get(head.current or 0)
+    current = snapshots.get(head.current) if head.current else None
     ledger = PendingLedger(output, request, current.manifest if current else None)
     entries = {name: entry for name, entry in ledger.entries.items() if entry.is_purged}
     parts = [part for snapshot in snapshots.values() for part in snapshot.manifest.parts]
-    _learn_tokens(entries, search, parts)
+    _add_token_checksums(entries, search, parts)
     # Copies are looked for even if they may stay, so that the result can name them.
     takedowns = Takedowns.of(entries, keep_copies=False)
     matches = search.search(takedowns, parts, search.scanner)
@@ -99,8 +100,8 @@ def search_snapshots(output: Output, search: PartSearch, request: TakedownReques
     return findings
 
 
-def _learn_tokens(entries: Entries, search: PartSearch, parts: list[Part]) -> None:
-    """Add to each entry the tokens of the documents that have its name in these parts, which are newest first."""
+def _add_token_checksums(entries: Entries, search: PartSearch, parts: list[Part]) -> None:
+    """Add to `entries`, in place, the checksums of the documents that have their names. `parts` are newest first."""
     matches = search.search(Takedowns.of(entries, keep_copies=False), parts, search.scanner)
     for found in matches.values():
         for name, seen in found.named.items():
@@ -135,7 +136,11 @@ def _id_field_of(snapshot: Snapshot) -> object:
 
 
 def with_findings(ledger: Ledger, findings: Findings, id_field: str) -> Ledger:
-    """Return the ledger as it is once this purge is recorded in it."""
+    """Return the ledger as it is once this purge is recorded in it.
+
+    An entry is "purging" until this has happened, and then "purged". The other fields let a later command tell whether
+    a pack or an export holds a purged document, when the snapshot that it was made from is gone.
+    """
     entries = dict(ledger.entries)
     for name, entry in findings.entries.items():
         entries[name] = replace(entry, state="purged")
@@ -149,6 +154,8 @@ def with_findings(ledger: Ledger, findings: Findings, id_field: str) -> Ledger:
         # There are new names, and the snapshots that are gone by now were never searched for them.
         unchecked.update(findings.head.history)
 
+    # A recipe is the settings that a snapshot was made with. Its rows can be searched for the ledger's ids only if it
+    # took its ids from the same field.
     recipes = set(ledger.searchable_recipes if ledger.id_field == id_field else ())
     for snapshot in (*findings.affected.values(), *findings.clean.values()):
         if snapshot and _id_field_of(snapshot) == id_field:
@@ -171,12 +178,12 @@ def find_garbage(output: Output, findings: Findings, search: PartSearch, keep_co
     """
     needed = {id for snapshot in findings.clean.values() for id in snapshot.manifest.units}
     # Only in a dry run is the current snapshot affected. The real purge would take its clean units over into a new one.
-    current = findings.affected.get(findings.head.current or 0)
+    current = findings.affected.get(findings.head.current) if findings.head.current else None
     if current:
         ledger = Ledger.read(output.storage)
         takedowns = Takedowns.of(ledger.entries | findings.entries, keep_copies=keep_copies)
         needed |= search.reusable_units(takedowns, current.manifest.units)
-    return all_but(list_collectable(output), output.snapshots(findings.head), sorted(findings.clean), needed)
+    return garbage_among(list_collectable(output), output.snapshots(findings.head), sorted(findings.clean), needed)
 
 
 def leftovers_among(files: dict[str, Entry]) -> dict[str, Entry]:

@@ -61,7 +61,8 @@ def faults_of_output(output: Output, snapshot: Snapshot, scanner: Scanner) -> It
     for name in damaged:
         yield Fault(f"{snapshot.folder}/{name} is missing or does not have its checksum", mark)
 
-    # The copies are compared first. If a run commits meanwhile, the next line finds that they are no longer ours.
+    # Compare first, and check afterwards that the snapshot is still the current one. In the other order, a run that
+    # commits in between would replace the copies, and they would be reported as damaged.
     copies = differing_copies(snapshot)
     if not is_being_copied(snapshot) and output.head().current == snapshot.number:
         for name in copies:

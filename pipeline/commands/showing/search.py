@@ -98,17 +98,19 @@ class Search:
         return chosen
 
     def _parts_to_read(self) -> list[Part]:
-        """Return the parts that can hold the wanted source and row.
+        if self.options.unit is not None:
+            return self._parts_of_unit(self.options.unit)
+        if self.options.source is not None:
+            return self._parts_of_source(self.options.source)
+        return self.snapshot.manifest.parts
+
+    def _parts_of_source(self, source: str) -> list[Part]:
+        """Return the parts that can hold this source, and the wanted row of it.
 
         A snapshot's rows are in the order of the corpus's files, and its statistics count each file's documents. Adding
         those up gives the range of rows that a file has.
         """
-        if self.options.unit is not None:
-            return self._parts_of_unit(self.options.unit)
         manifest = self.snapshot.manifest
-        source = self.options.source
-        if source is None:
-            return manifest.parts
         counts = {file.source: file for file in read_sources(self.snapshot.read(SOURCES))}
         if source not in counts:
             raise self._unknown_source_error(source, list(counts))
@@ -136,11 +138,14 @@ class Search:
         return [part for n, part in enumerate(manifest.parts) if offsets[n] < end and start < offsets[n + 1]]
 
     def _parts_of_unit(self, unit: str) -> list[Part]:
+        """Return the parts that one unit of work has written, even if a gate kept them from being published."""
         storage = self.snapshot.storage
-        ids = [unit] if owner_of(receipt_path(unit)) else []
-        for _, receipt in read_receipts(storage, ids):
-            if receipt:
-                return receipt.parts
+        # The user's text becomes part of a path, so it must have the form of a unit's id.
+        is_unit_id = owner_of(receipt_path(unit)) is not None
+        if is_unit_id:
+            for _, receipt in read_receipts(storage, [unit]):
+                if receipt:
+                    return receipt.parts
         raise ConfigError(
             f"{storage.root} has no unit {unit}.",
             "Copy the id from the message of a failed gate. Once a later run has published, `gc` may delete the unit.",

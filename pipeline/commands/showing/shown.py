@@ -34,7 +34,7 @@ from pipeline.tokenizer.token_text import TokenText, is_whitespace
 from pipeline.version import FORMAT_VERSION
 
 Kind = Literal["text", "whitespace", "special"]
-_LEGEND = "│ parts tokens, ⟦special⟧, ⟨whitespace⟩; · is a space, → a tab and ↵ a line end"
+_LEGEND = "│ separates tokens, ⟦special⟧, ⟨whitespace⟩; · is a space, → a tab, ↵ a line end"
 _MASK_LEGEND = "A line with + is trained on, and one with - is not"
 _PREFERENCE_LEGEND = "A line with - is the prompt, one with + the chosen answer, and one with x the rejected one"
 _BRACKETS: dict[Kind, str] = {"text": "{}", "whitespace": "⟨{}⟩", "special": "⟦{}⟧"}

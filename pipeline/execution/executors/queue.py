@@ -3,6 +3,9 @@
 submitit can follow jobs too, but it asks only `sacct`, which needs an accounting database. Without one, it never learns
 that a cancelled job has ended. `squeue` works on every cluster.
 
+A submission is a job array, whose members are its *elements*, and one more job, the *follower*, which starts when they
+have all ended. `slurm.py` says what each of them runs.
+
 All Slurm jobs of one tokenmill job share a unique name, by which they are found and cancelled. The result's folder
 records the last such name, so that a second run is turned away while the first is still in the queue.
 """
@@ -81,7 +84,7 @@ def submit(
             follower_submitter.update_parameters(dependency=f"afterany:{array_id}")
             follower_id = follower_submitter.submit(follower, array).job_id
     except BaseException as error:
-        # Leave no array without a follower. A later submitter has this name too, so it must cancel by the array's id.
+        # Leave no array without a follower. If the caller is itself a follower, to cancel by name would kill it too.
         if is_first:
             _run_command("scancel", f"--name={name}")
         elif array_id:
@@ -105,7 +108,7 @@ def _submitter(folder: Path, options: ExecutorConfig, workers: int | None, sbatc
         mem=options.memory,
         stderr_to_stdout=True,
         use_srun=False,
-        signal_delay_s=1,
+        signal_delay_s=1,  # submitit has a signal sent this long before the time limit. Our jobs ignore it.
         wckey=None,  # submitit's default is its own name, which sites that enforce workload keys refuse.
         additional_parameters=sbatch_options,
     )

@@ -184,7 +184,7 @@ def _run_share(marker: _Marker, directory: str, pickled_phase: bytes, tasks: Seq
         if not _loaded_phase:
             become_worker()
         if os.path.isdir(directory):
-            os.chdir(directory)
+            os.chdir(directory)  # Relative paths are to mean what they mean to the driver.
         _loaded_phase.clear()
         _loaded_phase[marker] = pickle.loads(pickled_phase)
     try:

@@ -37,7 +37,7 @@ from pipeline.storage.storage import Entry, Storage
 
 R = TypeVar("R")
 LOGS = "slurm"
-# A follower reads this many bytes of a result sooner than another array would start.
+# A follower checks up to this many bytes of finished files itself. That is quicker than waiting for another array.
 CHECKED_BY_ONE_JOB = 16 << 30
 _RESULT = "result.pickle"
 _RESULT_WAIT_SECONDS = 5
@@ -68,7 +68,9 @@ class Slurm(Local):
     def __init__(self, options: ExecutorConfig, workers: int | None) -> None:
         super().__init__(options, workers)
         self._check_submittable()
-        self._submitted: list[str] = []
+        # The phases for which earlier processes of this job have submitted arrays.
+        self._submitted_titles: list[str] = []
+        # What this process has submitted, if anything.
         self._submission: Submission | None = None
 
     def _check_submittable(self) -> None:
@@ -90,7 +92,7 @@ class Slurm(Local):
         queue.check_log_folder(folder)
         count = min(self.options.tasks, len(tasks), queue.max_array_size())
         shares = [share for share in cut_shares(tasks, count) if share]
-        submitted = [*self._submitted, phase.title]
+        submitted = [*self._submitted_titles, phase.title]
         plan = _Plan(os.getcwd(), self.options, self.workers, self.job, phase, shares, submitted, self.tasks_run)
         plan_file = folder / f"plan-{len(submitted)}.pickle"
         pickled = pickle.dumps(plan)
@@ -101,7 +103,13 @@ class Slurm(Local):
         follower = partial(_run_follower, plan_file)
         try:
             self._submission = queue.submit(
-                self.job.storage, folder, self.options, self.workers, elements, follower, is_first=not self._submitted
+                self.job.storage,
+                folder,
+                self.options,
+                self.workers,
+                elements,
+                follower,
+                is_first=not self._submitted_titles,
             )
         except ConfigError:
             plan_file.unlink()
@@ -247,7 +255,7 @@ class _Follower(Slurm):
         self._plan_file = plan_file
         self._plan = plan
         self._array = array
-        self._submitted = plan.submitted
+        self._submitted_titles = plan.submitted
         self._has_checked_array = False
         self._may_submit = True
         self.tasks_run = plan.tasks_run
@@ -270,13 +278,13 @@ class _Follower(Slurm):
 
     def run(self, phase: Phase[Any]) -> None:
         missing = phase.missing()
-        if phase.title == self._submitted[-1] and not self._has_checked_array:
+        if phase.title == self._submitted_titles[-1] and not self._has_checked_array:
             self._has_checked_array = True
             needs_array = self._check_array(phase, missing)
         else:
             # If a phase has had its array and still lacks tasks, an input has changed or a file was damaged. Those
             # few tasks run here, so that a fault which keeps coming back cannot submit arrays for ever.
-            needs_array = phase.title not in self._submitted and _is_worth_an_array(phase, missing)
+            needs_array = phase.title not in self._submitted_titles and _is_worth_an_array(phase, missing)
         if needs_array and self._may_submit:
             deferred = self._try_to_submit(phase, missing)
             if deferred:
@@ -298,6 +306,8 @@ class _Follower(Slurm):
 
         They should if elements were only cut short, and the array made progress. If an element left an error, or
         nothing at all was done, another array would fare no better, so this raises.
+
+        A task whose input has changed since the plan is not held against the array. The follower runs it itself.
         """
         missing_names = {task.name for task in missing}
         tasks_done = 0
