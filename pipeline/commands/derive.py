@@ -152,7 +152,7 @@ def _refuse_unapplied(snapshot: Snapshot, config: Config) -> None:
     excluded = [file.path for file in manifest.sources if matches_within(corpus.exclude, file.path)]
     if unmasked:
         fault = f"was made without corpus.mask={some(unmasked)}"
-    elif corpus.drop_lines not in (None, manifest.recipe.entries.get("corpus.drop_lines")):
+    elif corpus.drop_lines is not None and corpus.drop_lines != manifest.recipe.entries.get("corpus.drop_lines"):
         fault = f"was made without corpus.drop_lines={corpus.drop_lines}"
     elif excluded:
         fault = f"holds files that corpus.exclude leaves out: {some(excluded, 3)}"
@@ -173,6 +173,6 @@ def _is_other_tokenizer(snapshot: Snapshot, config: Config) -> bool:
     # It may be the same one under another path. Only the vocabularies are compared, because other keys of the run may
     # have changed the special tokens.
     spec = load_tokenizer(config, for_run=False).spec
-    if snapshot.has(f"tokenizer/{NEW_TOKENS}"):  # the run has appended tokens to it
+    if snapshot.has(f"tokenizer/{NEW_TOKENS}"):  # The run has appended tokens, so a subset of its entries will do.
         return not spec.model_vocab.items() <= snapshot.spec().model_vocab.items()
     return spec.has_vocabulary and spec.model_vocab != snapshot.spec().model_vocab

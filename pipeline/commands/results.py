@@ -92,9 +92,9 @@ class PurgeResult(_Result, frozen=True, kw_only=True):
     matched: int  # how many ids of the blocklist belong to a document
     unmatched: list[str]  # the ids that belong to none
     copies: list[str]  # documents with the tokens of a listed one; they stay only with `purge.keep_copies`
-    held: list[int]  # those that ever held a listed document
-    unchecked: list[int]  # those that `gc` had deleted before they could be searched
-    dropped: list[int]  # those that this purge deletes
+    held: list[int]  # the snapshots that ever held a listed document
+    unchecked: list[int]  # the snapshots that `gc` had deleted before they could be searched
+    dropped: list[int]  # the snapshots that this purge deletes
     pinned: list[int]  # the pinned ones among those
     kept: list[int]
     files: list[str]  # the deleted files
