@@ -105,7 +105,9 @@ def test_make_targets_reach_a_pack(mill, checkout, installed):
 def test_the_example_of_a_mix_works_through_make(mill, checkout, installed):
     mill.write("a.jsonl", [f"text {number}" for number in range(100)])
     mill.run()
-    example = re.sub(r"/data/\w+", str(mill.out), (ROOT / "scripts/mix.yaml").read_text()).replace("2B", "4000")
+    for name in ("web", "code", "maths"):
+        shutil.copytree(mill.out, mill.folder / name)
+    example = (ROOT / "scripts/mix.yaml").read_text().replace("/data/", f"{mill.folder}/").replace("2B", "4000")
     (checkout / "my mix.yaml").write_text(example)
     shown = run(needs.program("make"), "select", "pack", "MIX=my mix.yaml", cwd=checkout, env=outside_make())
     assert len(re.findall(r"maths .* 3\.00 ", shown)) == 2
