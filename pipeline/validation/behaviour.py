@@ -113,7 +113,8 @@ def decoder_corrupts_text(subject: Subject) -> list[Problem]:
 
 @rule("warning", "Set lstrip and rstrip to false, unless the model was trained with them.")
 def token_eats_whitespace(subject: Subject) -> list[Problem]:
-    """An added token has `lstrip` or `rstrip`, so the whitespace beside it is lost wherever it matches."""
+    """An added token has the flag `lstrip` or `rstrip`, so the whitespace beside it is lost wherever it occurs in a
+    text."""
     occurrences = []
     for declaration in subject.spec.declarations:
         merged = subject.spec.declared.get(declaration.content, {})
@@ -141,9 +142,10 @@ def special_token_splits(subject: Subject) -> Iterator[Problem]:
     needs_vocabulary=True,
 )
 def token_unreachable(subject: Subject) -> Iterator[Problem]:
-    """No text gives some entries, so a model never learns them. Usually they were appended without working merges. This
-    is only a note for what sound vocabularies have too: ordinary entries that the normalizer or the pre-tokenizer keeps
-    text from, and a few strays whose merges never apply."""
+    """Some entries of the vocabulary cannot come out of any text, so a model never learns them. Usually they were
+    appended without merges that lead to them. This is only a note in two cases that sound vocabularies have too: the
+    normalizer or the pre-tokenizer rules out some ordinary entries, or just a few entries have merges that never
+    apply."""
     spec = subject.spec
     unreachable = unreachable_entries(spec)
     preempted_count = sum(entry.cause is Cause.MERGE_PREEMPTED for entry in unreachable)

@@ -33,7 +33,8 @@ def chat_template_fails(subject: Subject) -> Iterator[Problem]:
 
 @rule("error", UNCERTAIN_REMEDY, waivable=False)
 def chat_mask_uncertain(subject: Subject) -> Iterator[Problem]:
-    """The assistant's tokens cannot be told from the others with certainty, so the loss mask might be wrong."""
+    """tokenmill cannot tell for certain which tokens of a conversation are the assistant's, so the loss mask might be
+    wrong."""
     if subject.chat is None or subject.chat.train_on == "all":  # training on every token needs no mask
         return
     for finder in _finders(subject):
@@ -97,7 +98,8 @@ def chat_doubles_bos(subject: Subject) -> Iterator[Problem]:
     "template, give one that keeps reasoning as chat.template, such as TRL's trl/chat_templates/*_training.jinja.",
 )
 def chat_strips_reasoning(subject: Subject) -> Iterator[Problem]:
-    """The chat template removes the reasoning even from the last answer, so tokenmill writes it into the row."""
+    """The chat template removes the reasoning even from the last answer. tokenmill writes the reasoning back in, so
+    that the model is trained on it."""
     for finder in _finders(subject):
         try:
             text = finder.writer.text(finder.writer.probe(WITH_REASONING))

@@ -46,7 +46,8 @@ _MAX_PROBED_TOKENS = 20
 
 @rule("error", "Download or save the file again, as UTF-8 JSON.", waivable=False)
 def unreadable_file(subject: Subject) -> Iterator[Problem]:
-    """A file is not JSON, is a Git LFS pointer, or is in the 2.0 format that `transformers` cannot read."""
+    """A file is not JSON, is only a Git LFS pointer, or was saved in format 2.0 of `tokenizers`, which `transformers`
+    cannot read."""
     for kind, file in subject.spec.files.by_kind.items():
         if file.problem:
             yield Problem(kind, "", f"{file.name} {file.problem}.")
@@ -54,7 +55,7 @@ def unreadable_file(subject: Subject) -> Iterator[Problem]:
 
 @rule("error", "Give the field the type that the message names.", waivable=False)
 def wrong_field_type(subject: Subject) -> Iterator[Problem]:
-    """A field has the wrong type, such as a string for an id."""
+    """A field has the wrong type, such as a string where a token id belongs."""
     for field in subject.spec.mistyped:
         yield Problem(field.file_name, field.key, f"The field {field.key} is not valid. {field.complaint}.")
 
@@ -97,8 +98,8 @@ def no_vocabulary(subject: Subject) -> Iterator[Problem]:
 
 @rule("error", _NO_VOCABULARY_REMEDY, waivable=False)
 def empty_vocabulary(subject: Subject) -> Iterator[Problem]:
-    """The model in tokenizer.json has no entries, so all text encodes to nothing. This is only a note if they will be
-    trained."""
+    """The model in tokenizer.json has no entries, so all text encodes to nothing. This is only a note if a vocabulary
+    will be trained."""
     if not subject.spec.stored or subject.spec.has_vocabulary:
         return
     if subject.awaits_vocabulary:
@@ -113,8 +114,8 @@ def empty_vocabulary(subject: Subject) -> Iterator[Problem]:
     waivable=False,
 )
 def tokenizer_does_not_load(subject: Subject) -> Iterator[Problem]:
-    """The `tokenizers` library refuses the file. For example, a merge names a missing token, or a template leaves out
-    its text."""
+    """The `tokenizers` library refuses tokenizer.json. For example, a merge names a token that does not exist, or the
+    post-processor has no place for the text."""
     spec = subject.spec
     if spec.has_vocabulary and spec.load_error is not None:
         yield Problem(TOKENIZER, "model", f"The file does not load. `tokenizers` says: {spec.load_error[:300]}")
@@ -136,7 +137,7 @@ def stored_padding(subject: Subject) -> Iterator[Problem]:
 
 @rule("warning", "Set it to null, so that other tools give the same ids every time.")
 def stored_dropout(subject: Subject) -> Iterator[Problem]:
-    """The BPE model has dropout, which makes its ids random. tokenmill switches it off."""
+    """The BPE model has dropout, so the same text gets different token ids each time. tokenmill switches it off."""
     if setting := subject.spec.model.get("dropout"):
         yield Problem(TOKENIZER, "model.dropout", f"BPE dropout is set to {setting}. tokenmill switches it off.")
 
@@ -147,8 +148,8 @@ def stored_dropout(subject: Subject) -> Iterator[Problem]:
     needs_vocabulary=True,
 )
 def class_rebuilds_tokenizer(subject: Subject) -> Iterator[Problem]:
-    """The config names a class for which `transformers` 5 builds its own normalizer and pre-tokenizer, and with the
-    config's settings those give a test text other ids than tokenizer.json does."""
+    """The config names a class for which `transformers` 5 builds its own normalizer and pre-tokenizer. On a test text,
+    that class gives other token ids than tokenizer.json, which tokenmill follows."""
     spec = subject.spec
     rebuilt_json = rebuilt_by_class(spec)
     if rebuilt_json is None:

@@ -23,7 +23,7 @@ _PRINTED_OBJECT_PREFIXES = ("AddedToken(", "{'content'", '{"content"')
 
 @rule("error", "Write the token's real string, or null if there is no such token.")
 def malformed_special_token(subject: Subject) -> list[Problem]:
-    """A special token is empty, or is the printed form of a Python object."""
+    """A special token is an empty string, or is the printed form of a Python object, such as `AddedToken(...)`."""
     occurrences = []
     for declaration in subject.spec.declarations:
         if not declaration.content or declaration.content.startswith(_PRINTED_OBJECT_PREFIXES):
@@ -38,8 +38,8 @@ def malformed_special_token(subject: Subject) -> list[Problem]:
     needs_vocabulary=True,
 )
 def special_token_not_in_vocabulary(subject: Subject) -> list[Problem]:
-    """A config names a token that the vocabulary lacks. `transformers` would silently append it, with an id that the
-    model has never seen. A token that is declared with the next free id is accepted."""
+    """A config names a token that the vocabulary lacks. `transformers` would silently append it, with a token id that
+    the model has never seen. The token is accepted if the config declares it with the next free token id."""
     spec = subject.spec
     occurrences = []
     for declaration in spec.declarations:
@@ -65,7 +65,8 @@ def unk_token_missing(subject: Subject) -> Iterator[Problem]:
 
 @rule("error", "Make the ids agree in every file. Added tokens must follow the vocabulary without a gap.")
 def declared_id_mismatch(subject: Subject) -> list[Problem]:
-    """A file declares one id for a token, but the token gets another. `tokenizers` renumbers tokens silently."""
+    """A file declares a token id for a token, but the token really gets a different one. The `tokenizers` library
+    renumbers such tokens without a warning."""
     spec = subject.spec
     if spec.can_encode:
         real_ids = spec.vocab
@@ -86,7 +87,7 @@ def declared_id_mismatch(subject: Subject) -> list[Problem]:
 
 @rule("error", "Give each token a different id. If none is free, train again with the special tokens reserved.")
 def duplicate_id(subject: Subject) -> list[Problem]:
-    """Two tokens have the same id, so a model cannot tell them apart."""
+    """Two tokens have the same token id, so a model cannot tell them apart."""
     spec = subject.spec
     ids = _ids_in_files(spec)
     if len(set(ids.values())) == len(ids):  # the usual case, and much faster than the grouping below
@@ -105,7 +106,8 @@ def duplicate_id(subject: Subject) -> list[Problem]:
 
 @rule("warning", "Size the embedding by the largest id, not by the number of tokens.", needs_vocabulary=True)
 def holes_in_ids(subject: Subject) -> Iterator[Problem]:
-    """Some ids below the largest have no token, so an embedding with `len(tokenizer)` rows would be too small."""
+    """Some token ids below the largest one belong to no token, so an embedding with `len(tokenizer)` entries would be
+    too small."""
     spec = subject.spec
     used_ids = set(spec.vocab.values())
     if hole_count := spec.size - len(used_ids):
@@ -117,7 +119,7 @@ def holes_in_ids(subject: Subject) -> Iterator[Problem]:
 
 @rule("error", "Correct post_processor.special_tokens in tokenizer.json.", waivable=False)
 def template_token_mismatch(subject: Subject) -> list[Problem]:
-    """The post-processor's template inserts a token with the wrong id, or a token that it does not define."""
+    """The post-processor inserts a token with the wrong token id, or a token that it does not define."""
     spec = subject.spec
     if spec.can_encode:
         real_ids = spec.vocab
@@ -133,13 +135,13 @@ def template_token_mismatch(subject: Subject) -> list[Problem]:
             real_id = real_ids.get(piece.token, "undefined")
             details.append(f"{piece.token!r} is inserted as {piece.id}, but its id is {real_id}")
     occurrences = [Occurrence(TOKENIZER, "post_processor", detail) for detail in details]
-    return one_problem(occurrences, "The template does not match the vocabulary")
+    return one_problem(occurrences, "The post-processor does not match the vocabulary")
 
 
 @rule("error", "Raise vocab_size, and resize the model's embedding to match.")
 def id_beyond_vocab_size(subject: Subject) -> Iterator[Problem]:
-    """A token's id is too large for an embedding of the config's `vocab_size`. This is only a note if no document can
-    get that id."""
+    """A token id is too large for an embedding with the config's `vocab_size`. This is only a note if that token can
+    never occur in a document."""
     spec = subject.spec
     declared_size = spec.declared_size()
     if declared_size is None:
@@ -162,7 +164,7 @@ def id_beyond_vocab_size(subject: Subject) -> Iterator[Problem]:
 
 @rule("error", "Use output.dtype=auto.", needs_vocabulary=True, waivable=False)
 def id_beyond_dtype(subject: Subject) -> Iterator[Problem]:
-    """The largest id does not fit into `output.dtype`, and would wrap around."""
+    """The largest token id does not fit into `output.dtype`, and would wrap around."""
     if subject.dtype == "uint16" and subject.spec.dtype() != "uint16":
         message = f"The ids reach {subject.spec.size - 1}, but output.dtype is uint16, which ends at 65535."
         yield Problem(TOKENIZER, "model.vocab", message)
@@ -170,7 +172,7 @@ def id_beyond_dtype(subject: Subject) -> Iterator[Problem]:
 
 @rule("error", "Use a token that does not occur in text, such as <|pad|>.")
 def special_token_is_ordinary_text(subject: Subject) -> list[Problem]:
-    """A special token is also ordinary text, such as `!`, so its id means two things."""
+    """A special token is also ordinary text, such as `!`, so its token id has two meanings."""
     spec = subject.spec
     built_by_merges = specials_built_by_merges(spec) if spec.can_encode else set()
     occurrences = []

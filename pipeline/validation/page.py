@@ -11,14 +11,37 @@ _INTRODUCTION = """\
 
 <!-- Generated from pipeline/validation by `make docs`. Edit the rules, not this page. -->
 
-`tokenmill validate` runs every rule, and so does every run before it tokenizes. Each finding comes with its remedy.
+This page lists the defects that tokenmill looks for in a tokenizer. Use it to look up a rule that a finding names.
+`tokenmill validate` applies all the rules, and so does every run before it tokenizes:
 
-- An **error** means that ids would be wrong or ambiguous. It stops a run, with exit code 3.
-- A **warning** is a risk to weigh. `validate.strict=true` makes it stop a run too.
-- **info** is a note on a common, deliberate choice.
+```sh
+tokenmill validate tokenizer.path=HuggingFaceTB/SmolLM2-135M-Instruct
+```
 
-`validate.ignore=[rule-name,other-rule]` waives rules, except those marked †. Rules marked \\* need a
-vocabulary that loads, and are listed as skipped without one.
+```text
+...
+warning eos-is-end-of-turn (tokenizer_config.json: eos_token)
+    The EOS token is '<|im_end|>', which marks the end of a turn in a chat.
+    For pretraining, name the token that ends a document, as in 'encode.eos_token=<|endoftext|>'.
+...
+HuggingFaceTB/SmolLM2-135M-Instruct passes: 0 errors, 3 warnings, 1 note.
+```
+
+A finding starts with its severity, the rule's name, and the file and field that have the defect. The next line says
+what is wrong, and the last line says what to do about it. There are three severities:
+
+- An **error** means that the token ids would be wrong or ambiguous. It stops a run, with exit code 3.
+- A **warning** is a risk for you to weigh. It stops a run only if you give `validate.strict=true`.
+- A **note**, printed as `info`, points out a choice that is common and usually deliberate. It never stops a run.
+
+To accept a defect that you know of, name its rule, as in `'validate.ignore=[bytes-dropped,pad-is-eos]'`.
+
+The tables use two marks:
+
+- † marks a rule that cannot be ignored.
+- \\* marks a rule that needs a vocabulary. If the tokenizer has none that loads, `validate` lists the rule as skipped.
+
+[Tokenizers](tokenizers.md) explains the terms, such as *role* and *post-processor*.
 """
 # The page has a section for each severity.
 _SECTION_TITLES = {"error": "Errors", "warning": "Warnings", "info": "Notes"}

@@ -27,7 +27,8 @@ def no_document_separator(subject: Subject) -> Iterator[Problem]:
         return
     pieces = subject.framing.pieces
     if pieces[0].token is None and pieces[-1].token is None:
-        yield Problem(CONFIG, "eos_token", "There is no EOS token, and no template marks a document's start or end.")
+        message = "There is no EOS token, and no post-processor marks a document's start or end."
+        yield Problem(CONFIG, "eos_token", message)
 
 
 @rule(
@@ -57,9 +58,9 @@ def no_end_of_document(subject: Subject) -> Iterator[Problem]:
         yield Problem(CONFIG, "eos_token", message)
 
 
-@rule("error", "Keep the token only once in the post-processor's template.", needs_vocabulary=True)
+@rule("error", "Keep the token only once in the post-processor.", needs_vocabulary=True)
 def doubled_bos_or_eos(subject: Subject) -> Iterator[Problem]:
-    """The template puts the same token twice before a document, or twice after it."""
+    """The post-processor puts the same token twice before a document, or twice after it."""
     parts = split_template(subject.framing.pieces)
     for side in (parts.head, parts.tail):
         distinct_ids = {piece.id for piece in side}
@@ -69,7 +70,7 @@ def doubled_bos_or_eos(subject: Subject) -> Iterator[Problem]:
             return
 
 
-@rule("warning", "Add a pair template with a separator to tokenizer.json.", needs_vocabulary=True)
+@rule("warning", "Give the post-processor in tokenizer.json a separator for pairs.", needs_vocabulary=True)
 def pair_without_separator(subject: Subject) -> Iterator[Problem]:
     """`corpus.pair_field` is set, but no token would separate the two texts of a pair."""
     framing = subject.framing
@@ -80,8 +81,8 @@ def pair_without_separator(subject: Subject) -> Iterator[Problem]:
 
 @rule("error", "Use a separate token for unk.")
 def unk_is_eos_or_bos(subject: Subject) -> Iterator[Problem]:
-    """The unk token is also EOS or BOS, so unknown text would look like the border of a document. This is only a note
-    if no text can become unk."""
+    """The unk token is also EOS or BOS, so unknown text would look like the end or the start of a document. This is
+    only a note if no text can become unk."""
     spec = subject.spec
     # First the real defect: the model does produce unk for some text, and with the id of EOS or BOS.
     unk_id = subject.token_text.unk_id() if spec.can_encode else None
@@ -107,7 +108,7 @@ def unk_is_eos_or_bos(subject: Subject) -> Iterator[Problem]:
 
 @rule("warning", "Make the model's config agree with the tokenizer, or generation will not stop where documents end.")
 def role_id_differs_from_model_config(subject: Subject) -> list[Problem]:
-    """The id of BOS, EOS or pad in config.json or generation_config.json is not the one in the tokenizer."""
+    """config.json or generation_config.json gives BOS, EOS or pad a different token id than the tokenizer does."""
     spec = subject.spec
     occurrences = []
     for kind in (MODEL, GENERATION):
@@ -126,7 +127,7 @@ def role_id_differs_from_model_config(subject: Subject) -> list[Problem]:
 
 @rule("warning", "Make the files agree. tokenmill follows tokenizer_config.json.")
 def roles_differ_between_files(subject: Subject) -> list[Problem]:
-    """Two files give the same role to different tokens."""
+    """Two files give the same role, such as EOS, to different tokens."""
     occurrences = []
     for declaration in subject.spec.declarations:
         if not declaration.role or not declaration.content:
@@ -155,8 +156,8 @@ def flags_differ_between_files(subject: Subject) -> list[Problem]:
 
 @rule("warning", 'Set "special" to true for these tokens.')
 def role_token_not_special(subject: Subject) -> list[Problem]:
-    """A token that has a role is marked `special: false`, so other tools turn its string into that token in any
-    document. tokenmill treats it as special."""
+    """A token that has a role, such as EOS, is marked `special: false`. Other tools then turn its string into that
+    token wherever a document contains it. tokenmill treats it as special."""
     role_tokens = {role.token for role in subject.spec.roles.values()}
     occurrences = []
     for declaration in subject.spec.declarations:
@@ -165,10 +166,10 @@ def role_token_not_special(subject: Subject) -> list[Problem]:
     return one_problem(occurrences, "These tokens have a role, but are marked as not special")
 
 
-@rule("warning", "Make the config and the template agree, or choose with encode.bos and encode.eos.")
+@rule("warning", "Make the config and the post-processor agree, or choose with encode.bos and encode.eos.")
 def add_token_flag_contradicts_template(subject: Subject) -> list[Problem]:
-    """`add_bos_token` or `add_eos_token` says one thing, and the post-processor's template does another. Version 4 of
-    `transformers` follows the flag, and version 5 follows the template."""
+    """The config's `add_bos_token` or `add_eos_token` contradicts what the post-processor does. Version 4 of
+    `transformers` follows the config, and version 5 follows the post-processor."""
     spec = subject.spec
     if not spec.stored:
         return []
@@ -181,11 +182,11 @@ def add_token_flag_contradicts_template(subject: Subject) -> list[Problem]:
         if config_adds_it is None or config_adds_it == template_adds_it:
             continue
         if config_adds_it:
-            detail = f"{key} is true, but the template adds no {role.upper()}"
+            detail = f"{key} is true, but the post-processor adds no {role.upper()}"
         else:
-            detail = f"{key} is false, but the template adds {role.upper()}"
+            detail = f"{key} is false, but the post-processor adds {role.upper()}"
         occurrences.append(Occurrence(CONFIG, key, detail))
-    return one_problem(occurrences, "The config contradicts the template")
+    return one_problem(occurrences, "The config contradicts the post-processor")
 
 
 @rule("warning", "For pretraining, name the token that ends a document, as in 'encode.eos_token=<|endoftext|>'.")
@@ -209,7 +210,8 @@ def special_token_listed_twice(subject: Subject) -> list[Problem]:
 
 @rule("warning", "Assign the token to its role in tokenizer_config.json, if that is what it is for.")
 def role_lookalike_unassigned(subject: Subject) -> list[Problem]:
-    """A token is named after a role, as `<|unk|>` is, but that role has no token, or shares one with another role."""
+    """A token is named after a role, as `<|unk|>` is, but does not have that role. The role has no token, or shares its
+    token with another role."""
     spec = subject.spec
     role_counts = Counter(role.token for role in spec.roles.values())
     special = [content for content, token in spec.declared.items() if token["special"]]
@@ -233,7 +235,7 @@ def role_lookalike_unassigned(subject: Subject) -> list[Problem]:
 
 @rule("info", "Mask padding by position, not by id, or the model never learns to end a document.")
 def pad_is_eos(subject: Subject) -> Iterator[Problem]:
-    """Pad and EOS are the same token."""
+    """Pad and EOS are the same token. A trainer that masks padding by its token id would mask every EOS too."""
     return _report_shared_token(subject.spec, "pad", "eos")
 
 
