@@ -56,7 +56,7 @@ def test_the_example_of_show_is_what_it_prints(tmp_path):
     mill.write("notes.jsonl", jsonl(["-"] * 6) + formats.lines([{"id": "note-7", "text": "Dear Ada,\n\tit works."}]))
     mill.run()
     printed = mill.cli("show", show__id="note-7").stdout.splitlines()[:3]
-    assert "".join(f"    {line}\n" for line in printed) in (ROOT / "docs/show.md").read_text()
+    assert "\n".join(["```text", *printed, ""]) in (ROOT / "docs/show.md").read_text()
 
 
 def test_the_manual_has_every_key_exit_code_and_statistic(mill):
