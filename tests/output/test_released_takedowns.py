@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pipeline.encode.conversation import ChatEncoder
 from pipeline.errors import DamagedError
 from pipeline.read import masking
 from tests.output import test_released
@@ -16,8 +17,9 @@ released = test_released.released
 
 
 @pytest.fixture(autouse=True)
-def masking_as_released(monkeypatch):
-    """A correction to masking makes every masked unit again, which would hide the work that takedowns cause."""
+def revisions_as_released(monkeypatch):
+    """A correction to masking or to chat makes their units again, which would hide the work that takedowns cause."""
+    monkeypatch.setattr(ChatEncoder, "revision", 2)
     monkeypatch.setattr(masking, "REVISION", 1)
 
 

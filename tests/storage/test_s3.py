@@ -13,7 +13,7 @@ from pipeline.storage import lease
 from pipeline.storage import s3 as s3_storage
 from pipeline.storage.places import open_storage
 from tests.support import formats, servers, texts
-from tests.support.mill import jsonl, until
+from tests.support.mill import jsonl, timeless, until
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def relay(s3_port, mill):
 
 
 def result(mill):
-    return pipeline.load(mill.keys["output__dir"]).to_list(), mill.statistics()
+    return pipeline.load(mill.keys["output__dir"]).to_list(), timeless(mill.statistics())
 
 
 def test_s3_gives_the_rows_of_a_local_run_and_refreshes_by_etag(cloud, s3, bucket, relay):

@@ -26,7 +26,8 @@ def test_the_chosen_eos_frames_counts_and_is_exported(mill):
     assert mill.rows()[0]["input_ids"] == [3966, 13, 151643]
     assert [(t["token"], t["roles"]) for t in stats["special_tokens"] if t["inserted"]] == [("<|endoftext|>", ["eos"])]
     assert mill.json("tokenizer/tokenizer_config")["eos_token"] == "<|endoftext|>"
-    assert not [finding for finding in mill.json("validation")["findings"] if finding["severity"] != "info"]
+    findings = mill.json("validation")["findings"]
+    assert [finding["rule"] for finding in findings if finding["severity"] != "info"] == warned
 
 
 def test_chosen_tokens_replace_those_of_the_template_for_transformers_too(mill):
@@ -59,12 +60,20 @@ def test_harmonys_return_ends_a_turn(mill):
     assert "eos-is-end-of-turn" in warnings(mill)
 
 
-@pytest.mark.parametrize(("name", "ids"), [("command-r", [5, 8449, 21, 6]), ("claude-legacy", [0])])
-def test_an_eos_is_known_by_its_name(mill, name, ids):
+@pytest.mark.parametrize(
+    ("name", "ids", "warned"),
+    [
+        # Command R has 1,383 emoji and symbols that are not written in the byte alphabet, so no text gives them.
+        ("command-r", [5, 8449, 21, 6], ["token-unreachable"]),
+        ("claude-legacy", [0], []),
+    ],
+)
+def test_an_eos_is_known_by_its_name(mill, name, ids, warned):
     configured(mill, name)
     mill.run()
     assert mill.rows()[0]["input_ids"][-len(ids) :] == ids
-    assert not [finding for finding in mill.json("validation")["findings"] if finding["severity"] != "info"]
+    findings = mill.json("validation")["findings"]
+    assert [finding["rule"] for finding in findings if finding["severity"] != "info"] == warned
 
 
 @pytest.mark.parametrize("name", [name for name in needs.RECENT if name not in ("command-r", "claude-legacy")])

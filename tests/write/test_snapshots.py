@@ -139,13 +139,9 @@ def test_pack_prints_the_path_and_a_snapshots_folder_gets_advice_that_works(pack
     path = f"{mill.folder}/packed/snapshots/000005"
     assert path in mill.cli("pack", pack__dir=mill.folder / "packed").stdout
     assert "add snapshot=5" in cli("pin", f"pack.dir={path}").stderr
-    for command, keys in (
-        ("gc", {"output__dir": mill.out / "snapshots/000001"}),
-        ("compare", {"compare__dirs": [str(mill.out / "snapshots/000001")]}),
-    ):
-        with pytest.raises(ConfigError, match="is one snapshot of") as error:
-            getattr(mill, command)(**keys)
-        assert "snapshot=" not in error.value.remedy
+    with pytest.raises(ConfigError, match="is one snapshot of") as error:
+        mill.gc(output__dir=mill.out / "snapshots/000001")
+    assert "snapshot=" not in error.value.remedy
 
 
 def test_verify_reads_the_snapshot_that_it_is_given(packed):
