@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 def test_the_readme(checkout, installed):
     needs.tokenizer("gpt2"), needs.program("make")
     (checkout / "data").mkdir()
-    (checkout / "data/a.jsonl").write_bytes(jsonl(["Hello world", "hello, world!"]))
+    (checkout / "data/a.jsonl").write_bytes(jsonl(["Hello world", "hello  WORLD"]))
     printed = follow("README.md", checkout, PYTEST_ADDOPTS="--help")  # or `make test` would come here again
     assert (checkout / "out/report.html").exists()
     assert "usage: pytest" in printed
