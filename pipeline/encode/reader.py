@@ -23,7 +23,6 @@ from pipeline.config import ExportConfig, MixConfig, PackConfig
 from pipeline.errors import ConfigError
 from pipeline.output.columns import IDS, TokenColumn
 from pipeline.output.snapshot import Snapshot
-from pipeline.tokenizer.library import try_encode
 from pipeline.tokenizer.spec import Spec
 from pipeline.tokenizer.token_text import TokenText
 
@@ -66,21 +65,21 @@ class RowReader:
 
     def texts(self, rows: pa.RecordBatch) -> Iterator[str]:
         """Decode each row, without its framing."""
-        added_prefix = self._added_prefix or ""
-        for chunk in self._unframed_ids(rows).chunks(_DECODED_TOKENS):
+        added_prefix = self.added_prefix or ""
+        for chunk in self.unframed_ids(rows).chunks(_DECODED_TOKENS):
             for utf8 in chunk.decode(self._token_bytes).views():
                 yield str(utf8, "utf-8", "replace").removeprefix(added_prefix)
 
     @property
     def decodes_faithfully(self) -> bool:
         """Whether `texts` gives back letter case and line ends. BERT's tokenizer, for one, loses both."""
-        return self._added_prefix is not None
+        return self.added_prefix is not None
 
     def is_continuation(self, rows: pa.RecordBatch) -> Mask:
         """Say which rows belong to the same document as the row before them. A text has only one row."""
         return np.zeros(len(rows), bool)
 
-    def _unframed_ids(self, rows: pa.RecordBatch) -> Ragged:
+    def unframed_ids(self, rows: pa.RecordBatch) -> Ragged:
         ids = Ragged.of(rows[IDS])
         starts, ends = inside_framing(ids, self.framing_ids)
         return ids.slices(starts, ends)
@@ -97,20 +96,15 @@ class RowReader:
         return Ragged.from_bytes([token_text.bytes_of(token) for token in self.snapshot.vocabulary()])
 
     @cached_property
-    def _added_prefix(self) -> str | None:
-        """What the tokenizer puts before a text, such as a space. None if a text does not survive a round trip."""
-        probe = "Aa b.\n\nCc d\nE"
-        ids = np.array(try_encode(self.snapshot.spec().compiled, probe), np.int64)
-        decoded = self._token_bytes.take(ids).values.tobytes().decode(errors="replace")
-        if decoded.lstrip(" ") != probe:
-            return None
-        return decoded.removesuffix(probe)
+    def added_prefix(self) -> str | None:
+        """The spaces that the tokenizer puts before a text. None if a text does not survive a round trip."""
+        return TokenText(self.snapshot.spec()).added_prefix()
 
     # Comparing
 
     def contents(self, rows: pa.RecordBatch) -> pa.Array:
         """Return bytes that are equal for exact copies, also across outputs with another framing or type of ids."""
-        ids = self._unframed_ids(rows)
+        ids = self.unframed_ids(rows)
         return Ragged(ids.values.astype("<u4", copy=False), ids.offsets).as_binary()
 
     def compared_texts(self, rows: pa.RecordBatch) -> Ragged | None:

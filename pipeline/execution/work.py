@@ -12,7 +12,7 @@ A task is done if its receipt can be read, and every file that the receipt names
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -67,6 +67,9 @@ class Location(NamedTuple):
     def receipt(self) -> str:
         return f"{self.prefix}.json"
 
+    def write_receipt(self, result: msgspec.Struct) -> None:
+        write(self.storage, self.receipt, seal(result, indented=False))
+
 
 @dataclass(frozen=True)
 class Work:
@@ -107,7 +110,7 @@ class Work:
         locations: dict[str, Location | None] = {}
         for number, task in enumerate(tasks):
             locations[task.name] = locate(task) if locate else Location(self.storage, f"{folder}/{number:06}")
-        receipts = _StoredReceipts(locations, result_type)
+        receipts = StoredReceipts(locations, result_type)
         run_task = partial(_run_task, function, locations)
         phase = Phase(
             title, tasks, run_task, receipts, self.fork, is_last=is_last, is_check=is_check, shares_memory=shares_memory
@@ -202,7 +205,7 @@ def _run_task(function: Callable[[T, str], R], locations: dict[str, Location | N
     if location is None:
         return function(task, "")
     result = function(task, location.prefix)
-    write(location.storage, location.receipt, seal(result, indented=False))
+    location.write_receipt(result)
     return result
 
 
@@ -210,10 +213,10 @@ def _without_task(function: Callable[[str], R], task: Range, prefix: str) -> R:
     return function(prefix)
 
 
-class _StoredReceipts(Generic[R]):
+class StoredReceipts(Generic[R]):
     """The receipts of a phase of `Work.map`. `results` has those that were found so far, by task name."""
 
-    def __init__(self, locations: dict[str, Location | None], result_type: type[R]) -> None:
+    def __init__(self, locations: Mapping[str, Location | None], result_type: type[R]) -> None:
         self._locations = locations
         self._result_type = result_type
         self.results: dict[str, R] = {}

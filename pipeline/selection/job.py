@@ -47,7 +47,7 @@ from pipeline.version import FORMAT_VERSION, __version__
 
 F = TypeVar("F", bound=SelectFigures)
 # Raise this when the files or receipts of a phase change, so that a job does not resume from those of older code.
-_WORK_REVISION = 4
+_WORK_REVISION = 5
 
 
 # How a job has ended. With the last two, another process will commit.
@@ -215,8 +215,7 @@ class DerivedJob(ABC, Generic[F]):
             self._open_sources()
         elif self._was_damaged:
             self.folder.clear_work()
-            filters_use_signatures = any(each_filter.uses_signatures for each_filter in self.spec.filters)
-            if self.spec.options.dedup_mode != "off" or filters_use_signatures:
+            if self.spec.signers(self.spec.filters):
                 signatures.forget(self.spec.sources)
         else:
             self._was_damaged = True

@@ -46,7 +46,6 @@ from pipeline.output.snapshot import Snapshot
 from pipeline.read.listing.names import matches_within
 from pipeline.selection import documents
 from pipeline.selection.too_long import RowLimit
-from pipeline.selection.words.of_rows import RowWords
 from pipeline.stats.sources import folder_of
 from pipeline.storage.parts import Part
 from pipeline.storage.storage import location_of
@@ -88,10 +87,6 @@ class MixInput:
     @cached_property
     def reader(self) -> RowReader:
         return reader_of(self.snapshot)
-
-    @cached_property
-    def words(self) -> RowWords:
-        return RowWords(self.reader)
 
     @cached_property
     def output(self) -> str:

@@ -6,6 +6,7 @@
 3. **Hold out.** Copies of validation documents, and those of earlier results, are kept out of train. See `held_out.py`.
 4. **Mix.** The weights and budgets decide how much of each source each stage takes. See `mixing.py`.
 
+Before those, one pass over the tokens computes what the steps need of each document's words. See `signatures.py`.
 Sources that are views of one output share the last three steps, which therefore meet each stored row once.
 
 A step that the settings do not ask for is skipped. None of them copies tokens: the result, a `Selection`, has a few
@@ -22,6 +23,7 @@ from pipeline.errors import ConfigError, RefusedError, some
 from pipeline.execution.work import Work
 from pipeline.selection.dedup.best import require_field
 from pipeline.selection.dedup.duplicates import find_duplicates
+from pipeline.selection.dedup.signers import NearSigner, dedup_signers
 from pipeline.selection.filtering import Filtering
 from pipeline.selection.filters import configure_filters
 from pipeline.selection.filters.filter import Filter
@@ -29,7 +31,7 @@ from pipeline.selection.held_out import HeldOut
 from pipeline.selection.holdout_ledger import HoldoutLedger
 from pipeline.selection.mixing import Mixture, find_mixture
 from pipeline.selection.select import Selection
-from pipeline.selection.signatures import REVISIONS
+from pipeline.selection.signatures import Signatures, Signer, sign
 from pipeline.selection.sources import FOLDER, Sources
 from pipeline.selection.split import AUTO, TOKEN_IDS, HashSplit
 from pipeline.selection.statuses import STATUS_OF, CountsByGroup, FilterCounts, Status
@@ -59,11 +61,13 @@ class SelectionSpec:
         """Run the steps. `ledger` says what the folder has held out before. It is None if nobody trains on it."""
         sources = self.sources
         filters = [each_filter.prepare(work, sources) for each_filter in self.filters]
+        signatures = sign(work, sources, self.signers(filters))
+        filters = [each_filter.with_signatures(signatures) for each_filter in filters]
         holds_out = bool(self.split.fraction or (ledger and ledger.holds_anything_out))
         # The manifests have all counts unless a key is set, or the rows are conversations, whose masks must be counted.
         if sources.groups and (filters or holds_out or self.settings() or sources.unsplittable):
             filtered = self._filter(work, filters, ledger, holds_out=holds_out)
-            pooled, new_ledger = self._deduplicate_and_hold_out(work, filtered, ledger, holds_out=holds_out)
+            pooled, new_ledger = self._deduplicate_and_hold_out(work, signatures, filtered, ledger, holds_out=holds_out)
         else:
             pooled = filtered = {group.number: FilterCounts.of_all(group) for group in sources.groups}
             new_ledger = None
@@ -95,13 +99,19 @@ class SelectionSpec:
         return self._by_group(work.map("selecting", self.sources.original_groups, filtering.run, FilterCounts))
 
     def _deduplicate_and_hold_out(
-        self, work: Work, filtered: CountsByGroup, ledger: HoldoutLedger | None, *, holds_out: bool
+        self,
+        work: Work,
+        signatures: Signatures,
+        filtered: CountsByGroup,
+        ledger: HoldoutLedger | None,
+        *,
+        holds_out: bool,
     ) -> tuple[CountsByGroup, Part | None]:
         """Return the final pooled counts, and the file of the folder's new ledger, if it needs one."""
         sources = self.sources.pooled()
         duplicates = None
         if self.options.dedup_mode != "off":
-            duplicates = find_duplicates(work, sources, filtered, self.options)
+            duplicates = find_duplicates(work, sources, signatures.only("exact", "near"), filtered, self.options)
         if not holds_out:
             return (self._by_group(duplicates.remove()) if duplicates else filtered), None
         held_out = HeldOut(work, sources, self.split, ledger or HoldoutLedger(), filtered, duplicates)
@@ -144,6 +154,11 @@ class SelectionSpec:
         """The filters that the keys switch on."""
         return configure_filters(self.sources, self.options)
 
+    def signers(self, filters: list[Filter]) -> list[Signer]:
+        """Return what computes the signatures that these filters and deduplication need."""
+        of_filters = [each_filter.signer() for each_filter in filters]
+        return [signer for signer in of_filters if signer] + dedup_signers(self.options)
+
     @property
     def split(self) -> HashSplit:
         return HashSplit.of(self.options)
@@ -172,7 +187,7 @@ class SelectionSpec:
             outputs = [source.output for source in self.sources.inputs]
             settings["views"] = [outputs.index(output) for output in outputs]
         if self.options.dedup_mode == "near":
-            settings["near_revision"] = REVISIONS["near"]
+            settings["near_revision"] = NearSigner.revision
         return settings
 
     def _select_settings(self) -> dict[str, Any]:

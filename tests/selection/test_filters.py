@@ -8,6 +8,7 @@ import pytest
 from pipeline import MixSource
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.selection.words.quality import measure
+from pipeline.selection.words.texts import Texts
 from tests.support import formats, needs, oracle, texts
 from tests.support.mill import cli
 
@@ -114,7 +115,7 @@ def test_copies_count_only_within_a_group(pages, dedup):
 
 
 def test_measures_by_hand():
-    found = measure(["- don't stop...\n\nab cd ab cd #\n\nab cd ab cd #", "", "日本語の文章です。"])
+    found = measure(Texts.of_strings(["- don't stop...\n\nab cd ab cd #\n\nab cd ab cd #", "", "日本語の文章です。"]))
     first = {name: values[0] for name, values in found.items()}
     assert (first["words"], first["word_length"], first["hashes"], first["ellipses"]) == (11, 25 / 11, 2 / 15, 1 / 15)
     assert (first["bullet_lines"], first["ellipsis_lines"], first["repeated_paragraphs"]) == (1 / 5, 1 / 5, 1 / 3)
@@ -137,7 +138,7 @@ def test_quality_is_measured_once_shown_as_text_and_collected_with_its_part(mill
     assert "stayed with" in page
     caplog.set_level("INFO")
     assert 2 not in left_out(mill, **keys, select__thresholds={"punctuated_lines": None})
-    assert "measuring" not in caplog.text
+    assert "signing" not in caplog.text
     mill.write("a.jsonl", [GOOD])
     mill.run()
     mill.gc(gc__keep=1)

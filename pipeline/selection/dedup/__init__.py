@@ -1,6 +1,7 @@
 """Find exact and near copies among the documents of all sources, without ever holding all documents in memory.
 
     duplicates.py   the steps in order: start here
+    signers.py      computes the hashes and the sketches that an output keeps for them
     pairs.py        finds the documents that share a key, by way of buckets on disk
     survivors.py    decides which of the similar documents stay
     best.py         lets the best of each set of copies stay in place of the first, for `select.keep_best`

@@ -1,6 +1,6 @@
 """Find exact copies, and then near copies among the remaining documents. Of each set of copies, the earliest stays.
 
-Both work on signatures (see `selection/signatures.py`), and read no tokens.
+Both work on signatures (see `signers.py`), and read no tokens.
 
 **Exact copies** have the same 128-bit hash. Each is paired with the first document that has its hash.
 
@@ -41,11 +41,11 @@ from pipeline.progress import advance
 from pipeline.selection.dedup.best import BestCopies, apply_changes
 from pipeline.selection.dedup.pairs import Keys, Pairing, rows_at
 from pipeline.selection.dedup.survivors import Survivors
-from pipeline.selection.signatures import Signatures, sign
+from pipeline.selection.signatures import Signatures
 from pipeline.selection.sources import DocumentRange, Sources
 from pipeline.selection.statuses import STATUS_OF, CountsByGroup, Decisions, FilterCounts, Recount, Status, decisions_of
 from pipeline.selection.words import sketches
-from pipeline.selection.words.repeats import Floats
+from pipeline.selection.words.quality import Floats
 from pipeline.storage.parts import Part
 
 # A document is paired with the first one that has its band key, and with so many just before it. The first alone is
@@ -56,15 +56,15 @@ _HASHES_AT_A_TIME = 1 << 16
 _SKETCH_COLUMNS = dict.fromkeys(("words", "marked"), pa.large_binary())
 
 
-def find_duplicates(work: Work, sources: Sources, filtered: CountsByGroup, options: SelectConfig) -> "Duplicates":
+def find_duplicates(
+    work: Work, sources: Sources, signatures: Signatures, filtered: CountsByGroup, options: SelectConfig
+) -> "Duplicates":
     """Find the copies among the documents that the filters have left, as `select.dedup` asks."""
-    wants_near = options.dedup_mode == "near"
-    signatures = sign(work, sources, ["near", "exact"] if wants_near else ["exact"], "signing")
     remaining = sum(own.documents[Status.TRAIN] + own.documents[Status.VALIDATION] for own in filtered.values())
     hashes_of = partial(_hashes, work, signatures, filtered)
     exact_pairs = Pairing(work, sources).sharing_a_key("hashes", hashes_of, remaining, neighbours=0, by="number")
     found = exact = Duplicates(work, sources, filtered, exact_pairs)
-    if wants_near:
+    if options.dedup_mode == "near":
         remaining -= int(exact_pairs.totals("rows").sum())
         search = _NearSearch(exact, signatures, options.similarity, remaining)
         found = replace(exact, near_copies=work.checkpoint("near copies", search.run, _NearCopies).by_span)

@@ -7,10 +7,11 @@ An item that gives neither cannot be checked. The words of a URL or an e-mail ad
 since a page that links to an item's source does not quote the item.
 
 The documents exist only as token ids. So the strings are tokenized with the corpus's tokenizer too, and whatever that
-changes or loses is then the same on both sides.
+changes or loses is then the same on both sides. Most tokenizers lose nothing, and then that step is skipped.
 """
 
 import re
+import unicodedata
 from functools import lru_cache
 
 import numpy as np
@@ -20,9 +21,11 @@ from pipeline.arrays import Ints, Mask, Ragged
 from pipeline.read.items import Item
 from pipeline.selection.sources import MixInput
 from pipeline.selection.words.fold import WORD
+from pipeline.selection.words.of_rows import decoder_of
 from pipeline.selection.words.phrases import MIN_WORDS, Phrases, phrases_of, weights_of
 from pipeline.selection.words.questions import QUESTION_WORDS, QuestionCollector, ShortItem
 from pipeline.selection.words.runs import Words
+from pipeline.selection.words.texts import Texts
 from pipeline.tokenizer.engines.reference import TokenizersEngine
 from pipeline.tokenizer.token_text import TokenText
 
@@ -51,11 +54,14 @@ class ItemCollector:
     """Collects the phrases and the short questions of items, each labelled with its item's number."""
 
     def __init__(self, source: MixInput, phrase_words: int) -> None:
-        spec = source.snapshot.spec()
-        self._word_reader = source.words.word_reader()
+        self._snapshot = source.snapshot
         self._phrase_words = phrase_words
-        self._engine = TokenizersEngine.of_spec(spec, "text")
-        self._unk_id = TokenText.of_spec(spec).unk_id()
+        spec = source.snapshot.spec()
+        token_text = TokenText(spec)
+        is_lossless = token_text.loses_only_whitespace() and token_text.added_prefix() is not None
+        self._engine = None if is_lossless else TokenizersEngine.of_spec(spec, "text")
+        self._applies_nfc = "NFC" in spec.step_types("normalizer")
+        self._unk_id = token_text.unk_id()
         self._other_sizes: set[int] = set()
         self._hashes: list[Ints] = [np.zeros(0, np.uint64)]
         self._labels: list[Ints] = [np.zeros(0, np.int32)]
@@ -131,22 +137,28 @@ class ItemCollector:
     def _weighed_words(self, strings: list[str]) -> tuple[Words, Ints]:
         """Return the words of some strings, and the weight of each word.
 
-        The strings are tokenized in pieces that are cut at the addresses, which shows the words that belong to one.
+        The strings are split in pieces that are cut at the addresses, which shows the words that belong to one.
         """
         pieces_of_strings = list(map(_cut_at_addresses, strings))
         pieces = [piece for pieces in pieces_of_strings for piece in pieces]
-        chunks = list(self._word_reader.of_ids(self._encode(pieces)))
-        words_of_pieces = Ragged.joined([chunk.hashes for chunk in chunks])
-
+        of_pieces = Words.of(self._as_in_documents(pieces))
         piece_counts = np.array(list(map(len, pieces_of_strings)))
-        string_offsets = words_of_pieces.offsets[arrays.offsets_of(piece_counts)]
-        words = Words(Ragged(words_of_pieces.values, string_offsets), np.concatenate([chunk.heads for chunk in chunks]))
+        words = of_pieces.joined(arrays.offsets_of(piece_counts))
         weights = weights_of(words)
         is_address = arrays.ranks(piece_counts) % 2 == 1
-        weights[np.repeat(is_address, words_of_pieces.lengths)] = 0
+        weights[np.repeat(is_address, of_pieces.hashes.lengths)] = 0
         return words, weights
 
+    def _as_in_documents(self, strings: list[str]) -> Texts:
+        """Return what the ids of these strings would decode to."""
+        if self._engine:
+            return decoder_of(self._snapshot).decode(self._encode(strings))
+        if self._applies_nfc:
+            strings = [unicodedata.normalize("NFC", text) for text in strings]
+        return Texts.of_strings(strings)
+
     def _encode(self, texts: list[str]) -> Ragged:
+        assert self._engine is not None
         return self._engine.encode(arrays.strings(texts))
 
 

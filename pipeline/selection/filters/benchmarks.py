@@ -1,13 +1,18 @@
 """Leave out documents that quote a test set of `select.benchmarks`. This is known as decontamination.
 
-A test set consists of items, such as one question with its answers, and an item has one or more strings. One task reads
-all items and builds an index of their phrases and their short questions (see `benchmark_index.py`). The workers then
-search each document for those.
+A test set consists of items, such as one question with its answers, and an item has one or more strings.
+
+1. A task reads the items into a catalog (see `benchmark_catalog.py`).
+2. Another builds an index of their phrases and short questions (see `benchmark_index.py`).
+3. Each document is searched for those, and the output keeps what was found among its signatures.
+
+So a later selection with the same test sets takes only the first step, unless the output has new parts.
 
 A match is the index of the first item that a document quotes. Items are numbered through all files.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -17,16 +22,19 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import arrays
-from pipeline.arrays import Ints, in_groups
+from pipeline.arrays import Ints
 from pipeline.config import CorpusConfig, SelectConfig
 from pipeline.errors import redact, some
 from pipeline.execution.work import TaskReceipt, Work
 from pipeline.progress import log
-from pipeline.read.items import Item, list_benchmarks, read_items
-from pipeline.read.shard import Identity, Shard, check_unchanged, identify
+from pipeline.read.items import list_benchmarks
+from pipeline.read.shard import Identity, Shard, identify
+from pipeline.selection.filters.benchmark_catalog import Catalog
 from pipeline.selection.filters.benchmark_index import ItemCollector
 from pipeline.selection.filters.filter import NO_MATCH, Filter, Reason
-from pipeline.selection.sources import MixInput, Sources
+from pipeline.selection.signatures import Signatures, Signer
+from pipeline.selection.sources import MixInput, PartGroup, Sources
+from pipeline.selection.words.of_rows import Chunk
 from pipeline.selection.words.phrases import NOT_FOUND, Phrases, lower_labels
 from pipeline.selection.words.questions import Questions
 from pipeline.selection.words.runs import Words
@@ -35,10 +43,8 @@ from pipeline.storage.parts import Part
 if TYPE_CHECKING:
     from pipeline.selection.figures import SelectFigures
 
-# Items are indexed in batches of about this many characters. Each item counts for a few more than it has, so that
-# tiny ones do not make a huge batch.
-_BATCH_CHARACTERS = 1 << 20
-_ITEM_OVERHEAD = 64
+# The column that `add_columns` gives a batch.
+_QUOTED_ITEM = "quoted item"
 
 
 class BenchmarkFigures(msgspec.Struct):
@@ -66,7 +72,9 @@ class BenchmarkFilter(Filter):
     files: dict[Shard, Identity]
     options: SelectConfig
     # This is set by `prepare`.
-    index: "_BenchmarkIndex | None" = None
+    catalog: Catalog | None = None
+    # This is set by `with_signatures`.
+    quotes: Signatures | None = None
 
     @classmethod
     def configure(cls, sources: Sources, options: SelectConfig) -> Self | None:
@@ -81,36 +89,48 @@ class BenchmarkFilter(Filter):
         return {
             "benchmarks": list(map(redact, self.paths)),
             "benchmark_digests": {shard.source: identity.digest for shard, identity in self.files.items()},
-            "benchmark_revision": 2,
+            "benchmark_revision": _QuoteSigner.revision,
         }
 
     def prepare(self, work: Work, sources: Sources) -> Self:
-        # All sources have the same tokenizer.
-        build = partial(self._build_index, work, sources.inputs[0])
-        files = work.run_one("reading benchmarks", build, _IndexFiles)
-        return replace(self, index=_BenchmarkIndex(work, files, self.options.overlap_words))
+        return replace(self, catalog=Catalog.read(work, self.files, self.options.benchmark_fields))
+
+    def signer(self) -> Signer:
+        return _QuoteSigner(self.files, self.options.benchmark_fields, self.options.overlap_words, self.catalog)
+
+    def with_signatures(self, signatures: Signatures) -> Self:
+        return replace(self, quotes=signatures.only(_QuoteSigner.kind))
+
+    def add_columns(self, group: PartGroup, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        assert self.quotes is not None
+        for rows, quotes in zip(batches, self.quotes.read([group], _QuoteSigner.kind), strict=True):
+            yield rows.append_column(_QUOTED_ITEM, quotes["item"])
 
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
-        items = np.concatenate([self._index.search(words) for words in source.words.of(rows, candidates)])
+        items = arrays.view(rows[_QUOTED_ITEM])[candidates]
         return np.where(items == NOT_FOUND, NO_MATCH, items)
 
     def describe(self, matches: Ints) -> list[str | None]:
-        return list(self._index.item_names(matches))
+        return self._catalog.names(matches)
 
     def matched_text(self, match: int) -> str:
-        return self._index.item_text(match)
+        return "\n".join(self._catalog.item(match).strings)
 
     def listed_matches(self, counts: Counter[int]) -> list[int]:
         """Single items are not listed. `figures` counts the leaks of each file."""
         return []
 
     def figures(self, counts: Counter[int]) -> dict[str, Any]:
-        files = self._index.files.benchmarks
+        assert self.quotes is not None
+        files = self._catalog.files.counts
         file_ends = np.cumsum([file.items for file in files])
         file_of_item = np.searchsorted(file_ends, list(counts), side="right")
         leaks_of_file = np.bincount(file_of_item, list(counts.values()), len(files))
-        counted = zip(files, leaks_of_file, strict=True)
-        return {"benchmarks": [msgspec.structs.replace(file, removed=int(leaks)) for file, leaks in counted]}
+        unchecked_of_file = self.quotes.figures(_QuoteSigner.kind) or [0] * len(files)
+        counted = []
+        for file, unchecked, leaks in zip(files, unchecked_of_file, leaks_of_file, strict=True):
+            counted.append(BenchmarkFigures(file.name, file.items, file.strings, unchecked, int(leaks)))
+        return {"benchmarks": counted}
 
     def warn(self, figures: "SelectFigures") -> None:
         unchecked = [file.name for file in figures.benchmarks if file.unchecked == file.items]
@@ -118,48 +138,64 @@ class BenchmarkFilter(Filter):
             log.warning("no item is long enough to be looked for in %s", some(unchecked))
 
     @property
-    def _index(self) -> "_BenchmarkIndex":
+    def _catalog(self) -> Catalog:
+        assert self.catalog is not None
+        return self.catalog
+
+
+@dataclass(frozen=True)
+class _QuoteSigner(Signer):
+    """Gives the first item that each document quotes, or NOT_FOUND."""
+
+    kind = "quotes"
+    revision = 2
+    compression = "zstd"
+
+    files: dict[Shard, Identity]
+    fields: list[str]
+    overlap_words: int
+    catalog: Catalog | None
+    # This is set by `prepare`.
+    index: "_Index | None" = None
+
+    def inputs(self, source: MixInput) -> list[Any]:
+        # A file's name decides how it is read, and the order of the files how the items are numbered.
+        files = [(shard.source, identity.digest) for shard, identity in self.files.items()]
+        return [*super().inputs(source), files, self.fields, self.overlap_words]
+
+    def prepare(self, work: Work, sources: Sources) -> Self:
+        # All sources have the same tokenizer.
+        build = partial(self._build_index, work, sources.inputs[0])
+        files = work.run_one("indexing benchmarks", build, _IndexFiles)
+        return replace(self, index=_Index(work, files, self.overlap_words))
+
+    def figures(self) -> list[int]:
         assert self.index is not None
-        return self.index
+        return self.index.files.unchecked
+
+    def columns(self, chunk: Chunk, source: MixInput) -> dict[str, pa.Array]:
+        assert self.index is not None
+        return {"item": arrays.numbers(self.index.search(chunk.words))}
 
     def _build_index(self, work: Work, source: MixInput, prefix: str) -> "_IndexFiles":
-        """Read all items, and write the files of the index. This is a task."""
-        collector = ItemCollector(source, self.options.overlap_words)
-        figures: dict[str, BenchmarkFigures] = {}
-        names = work.writer(prefix)
-        texts = work.writer(prefix)
+        """Write the files of the index. This is a task."""
+        assert self.catalog is not None
+        collector = ItemCollector(source, self.overlap_words)
+        unchecked_of_file: Counter[str] = Counter()
         items_before = 0
-        all_items = read_items(list(self.files), self.options.benchmark_fields)
-        for items in in_groups(all_items, _size_of, _BATCH_CHARACTERS):
+        for items in self.catalog.batches():
             is_unchecked = collector.add(items, first_label=items_before)
             for item, unchecked in zip(items, is_unchecked.tolist(), strict=True):
-                if item.file not in figures:
-                    figures[item.file] = BenchmarkFigures(item.file)
-                figures[item.file].items += 1
-                figures[item.file].strings += len(item.strings)
-                figures[item.file].unchecked += unchecked
-            names.add(arrays.record_batch({"name": arrays.strings([item.name for item in items])}))
-            texts.add(arrays.record_batch({"text": arrays.strings(["\n".join(item.strings) for item in items])}))
+                unchecked_of_file[item.file] += unchecked
             items_before += len(items)
-        # The fingerprint has the files' digests, so what was read must be what was hashed.
-        check_unchanged(self.files)
-
         phrases = collector.phrases()
-        (names_file,) = names.finish()
-        (texts_file,) = texts.finish()
         return _IndexFiles(
             phrases=work.write_numbers(prefix, hash=phrases.hashes, item=phrases.labels),
             openings=work.write_numbers(prefix, hash=phrases.openings),
             other_sizes=phrases.other_sizes,
             questions=work.write_numbers(prefix, **collector.question_columns()),
-            item_names=names_file,
-            item_texts=texts_file,
-            benchmarks=list(figures.values()),
+            unchecked=list(unchecked_of_file.values()),
         )
-
-
-def _size_of(item: Item) -> int:
-    return _ITEM_OVERHEAD + sum(map(len, item.strings))
 
 
 class _IndexFiles(TaskReceipt, frozen=True, kw_only=True):
@@ -169,14 +205,12 @@ class _IndexFiles(TaskReceipt, frozen=True, kw_only=True):
     other_sizes: list[int]
     # The columns of a `Questions`.
     questions: Part
-    # These two have a row for each item.
-    item_names: Part
-    item_texts: Part
-    benchmarks: list[BenchmarkFigures]
+    # For each file, how many of its items are too short to look for.
+    unchecked: list[int]
 
 
 @dataclass(frozen=True)
-class _BenchmarkIndex:
+class _Index:
     """Reads the files of the index."""
 
     work: Work
@@ -185,7 +219,7 @@ class _BenchmarkIndex:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle without the loaded table, which can be large."""
-        return _BenchmarkIndex, (self.work, self.files, self.overlap_words)
+        return _Index, (self.work, self.files, self.overlap_words)
 
     def search(self, words: Words) -> Ints:
         """Return, for each document, the first item that it quotes, or NOT_FOUND."""
@@ -204,10 +238,3 @@ class _BenchmarkIndex:
         table = self.work.read_numbers(self.files.phrases)
         openings = self.work.read_numbers(self.files.openings)
         return Phrases(self.overlap_words, self.files.other_sizes, table["hash"], table["item"], openings["hash"])
-
-    def item_names(self, items: Ints) -> list[str]:
-        names = self.work.read_whole(self.files.item_names)["name"]
-        return list(arrays.take(names, items).to_pylist())
-
-    def item_text(self, item: int) -> str:
-        return str(self.work.read_whole(self.files.item_texts)["text"][item].as_py())

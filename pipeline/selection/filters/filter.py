@@ -4,7 +4,8 @@ A job uses a filter in four steps:
 
 1. `configure` reads and checks its keys. `settings` then adds to the fingerprint, which decides whether a folder that
    was written earlier is still up to date.
-2. `prepare` runs any phases that the filter needs first, such as building an index.
+2. `prepare` runs any phases that the filter needs first, such as building an index. A filter that reads the words of
+   every document has a `signer`, so that it shares that work with others and the output keeps the result.
 3. `find` judges batches of rows in the workers. For each row that it leaves out it gives a *match*: a number that says
    what the row failed on, such as the index of a condition. Only those numbers are stored and counted.
 4. `describe` turns matches into words, for the list of removed documents, the report and the terminal.
@@ -23,6 +24,7 @@ import pyarrow as pa
 from pipeline.arrays import Ints, Mask
 from pipeline.config import SelectConfig
 from pipeline.execution.work import Work
+from pipeline.selection.signatures import Signatures, Signer
 from pipeline.selection.sources import MixInput, PartGroup, Sources
 
 if TYPE_CHECKING:  # The figures have a field for each filter, so they cannot be imported before the filters are.
@@ -62,8 +64,6 @@ class Filter(ABC):
     """Leaves documents out by their own content or fields. It is sent to worker processes, so it must be picklable."""
 
     reason: ClassVar[Reason]
-    # Whether it reads signatures that an output stores. They are deleted if a job keeps finding damaged files.
-    uses_signatures: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -93,8 +93,16 @@ class Filter(ABC):
         """Run the phases that the filter needs, and return a filter that has their results."""
         return self
 
+    def signer(self) -> Signer | None:
+        """Return what computes the filter's signatures, if the output should keep some for it."""
+        return None
+
+    def with_signatures(self, signatures: Signatures) -> Self:
+        """Return a filter that can read what its signer has computed."""
+        return self
+
     def add_columns(self, group: PartGroup, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """Add columns that `find` needs to the batches of a group, such as values that `prepare` has computed."""
+        """Add columns that `find` needs to the batches of a group, such as its signatures."""
         return batches
 
     def count_unspaced(self, rows: pa.RecordBatch, included: Mask) -> int:

@@ -21,12 +21,12 @@ from pipeline import arrays
 from pipeline.arrays import Ints, Mask
 from pipeline.config import SelectConfig
 from pipeline.errors import ConfigError, RefusedError
-from pipeline.execution.work import Work
 from pipeline.progress import log
 from pipeline.selection.filters.filter import NO_MATCH, Filter, NearThreshold, Reason
-from pipeline.selection.signatures import Signatures, sign
+from pipeline.selection.signatures import Signatures, Signer
 from pipeline.selection.sources import MixInput, PartGroup, Sources
-from pipeline.selection.words.repeats import Floats
+from pipeline.selection.words.of_rows import Chunk
+from pipeline.selection.words.quality import Floats, measure
 
 if TYPE_CHECKING:
     from pipeline.selection.figures import SelectFigures
@@ -47,8 +47,8 @@ class Rule:
 
     def values(self, measures: pa.StructArray) -> Floats:
         """Return this rule's measure of each document."""
-        measure = self.name.removeprefix("min_").removeprefix("max_")
-        return np.asarray(arrays.view(measures.field(measure)), np.float64)
+        name = self.name.removeprefix("min_").removeprefix("max_")
+        return np.asarray(arrays.view(measures.field(name)), np.float64)
 
     def fails(self, values: Floats, threshold: float) -> Mask:
         """NaN, which stands for a measure that does not suit the document's script, passes either way."""
@@ -92,11 +92,10 @@ class QualityFilter(Filter):
     """Leaves out the documents that fail a quality rule. Each source of a mix can have rule sets of its own."""
 
     reason: ClassVar[Reason] = Reason("quality", "of low quality", examples=0)
-    uses_signatures: ClassVar[bool] = True
 
     # For the name of each source that is judged: the threshold of each rule in force, by the rule's index.
     thresholds: dict[str, dict[int, float]]
-    # This is set by `prepare`.
+    # This is set by `with_signatures`.
     measures: Signatures | None = None
 
     @classmethod
@@ -111,8 +110,11 @@ class QualityFilter(Filter):
         _warn_of_unused_thresholds(options.thresholds, thresholds)
         return cls(thresholds) if thresholds else None
 
-    def prepare(self, work: Work, sources: Sources) -> Self:
-        return replace(self, measures=sign(work, sources, ["quality"], "measuring", self.thresholds))
+    def signer(self) -> Signer:
+        return _QualitySigner(frozenset(self.thresholds))
+
+    def with_signatures(self, signatures: Signatures) -> Self:
+        return replace(self, measures=signatures.only("quality"))
 
     def add_columns(self, group: PartGroup, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         assert self.measures is not None
@@ -172,6 +174,24 @@ class QualityFilter(Filter):
         assert self.measures is not None
         for measures in self.measures.read([group], "quality"):
             yield measures.to_struct_array()
+
+
+@dataclass(frozen=True)
+class _QualitySigner(Signer):
+    """Gives every measure of each document, whichever rules are in force."""
+
+    kind = "quality"
+    revision = 2
+    compression = "zstd"
+
+    source_names: frozenset[str]
+
+    def applies_to(self, source: MixInput) -> bool:
+        return source.name in self.source_names
+
+    def columns(self, chunk: Chunk, source: MixInput) -> dict[str, pa.Array]:
+        texts = chunk.texts.without_leading_spaces(len(source.reader.added_prefix or ""))
+        return {name: arrays.numbers(values) for name, values in measure(texts).items()}
 
 
 def _thresholds_in_force(rule_sets: list[str], overrides: dict[str, float | None]) -> dict[int, float]:

@@ -1,36 +1,30 @@
-"""Fold UTF-8 text: reduce it to words with spaces between them, without case, accents or punctuation.
+"""Fold text: reduce it to words with spaces between them, without case, accents or punctuation.
 
     "Café-Crème, No. 2"  ->  "cafe creme  no  2"
 
 A word is a run of letters and digits. That definition does not depend on the tokenizer, whereas the space around a
 punctuation mark does: WordPiece forgets it. In scripts that are written without spaces, each character is a word.
 
-Folding has two steps:
-
-1. `fold_ascii` folds the ASCII bytes with a table. It looks at each byte alone, so it can be applied once to every
-   token of a vocabulary, and not to every document.
-2. `Normalizer.fold` folds all other characters. It needs whole documents, since a character's bytes can be spread over
-   several tokens.
-
-Both have the option `marks`. With it, every other visible character is kept as a word of its own:
+With the option `marks`, every other visible character is kept as a word of its own:
 
     "Café-Crème, No. 2"  ->  "cafe - creme ,  no .  2"
+
+Each character is folded by itself, so folding is a look-up in a table.
 """
 
 import re
-import string
-import sys
 import unicodedata
-from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 
-from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
+from pipeline.selection.words.compiled import Bytes, Int64s, Uint32s, kernel
+from pipeline.selection.words.texts import CODE_POINTS, Texts
 
-# This is put after every text, to part its last word from the next text's first. It has four spaces because a text may
-# end inside a character, and decoding that character then swallows up to three more bytes.
-END = b"    "
+# So many spaces end a folded text. They end its last word, and let any word be read eight bytes at a time.
+PADDING = 8
+_SPACE = ord(" ")
 
 # The scripts that are written without spaces, as the ranges of a character class.
 _UNSPACED = (
@@ -47,79 +41,70 @@ _ACCENT = re.compile(
 )
 _ZERO_WIDTH_SPACE = "\u200b"
 
-_ASCII_MARKS = string.punctuation.encode()
-_ASCII_MARK = re.compile(b"([%s])" % re.escape(_ASCII_MARKS))
-# A table for `bytes.translate`. It lowers letters, keeps digits and all that is not ASCII, and blanks the rest.
-_ASCII_TABLE = bytes(b if b > 0x7F or chr(b).isalnum() else 0x20 for b in range(256)).lower()
-# The same, but it keeps the marks too.
-_ASCII_TABLE_WITH_MARKS = bytes(b if b in _ASCII_MARKS else _ASCII_TABLE[b] for b in range(256))
 
-# In UTF-8, every character outside ASCII starts with a byte of at least this value.
-_FIRST_LEAD_BYTE = 0xC2
-# The two entries of `Normalizer._actions` that are not the index of a replacement.
-_UNSEEN = 0
-_KEPT = -1
+def fold(texts: Texts, *, marks: bool) -> Ragged:
+    """Return the folded texts as UTF-8, each with PADDING spaces at its end."""
+    table = _shared_table(marks)
+    table.add(texts.alphabet)
+    characters = texts.characters
+    return Ragged(*_apply(characters.values, characters.offsets, table.utf8, table.starts, table.sizes))
 
 
-def fold_ascii(texts: Iterable[bytes], *, marks: bool) -> Ragged:
-    """Fold the ASCII characters of each text, and leave all other bytes as they are."""
-    if marks:
-        return Ragged.from_bytes([_set_marks_apart(text).translate(_ASCII_TABLE_WITH_MARKS) for text in texts])
-    return Ragged.from_bytes([text.translate(_ASCII_TABLE) for text in texts])
+@kernel
+def _apply(characters: Uint32s, offsets: Int64s, utf8: Bytes, starts: Uint32s, sizes: Bytes) -> tuple[Bytes, Int64s]:
+    total = PADDING * (len(offsets) - 1)
+    for character in characters:
+        total += sizes[character]
+    folded = np.empty(total, np.uint8)
+    folded_offsets = np.zeros(len(offsets), np.int64)
+    end = np.uint64(0)
+    for document in range(len(offsets) - 1):
+        for character in characters[offsets[document] : offsets[document + 1]]:
+            # Most characters give one byte, so that is copied before the loop. If there is none, it is overwritten.
+            start = np.uint64(starts[character])
+            size = np.uint64(sizes[character])
+            folded[end] = utf8[start]
+            if size > 1:
+                for index in range(np.uint64(1), size):
+                    folded[end + index] = utf8[start + index]
+            end += size
+        for _ in range(PADDING):
+            folded[end] = _SPACE
+            end += np.uint64(1)
+        folded_offsets[document + 1] = end
+    return folded, folded_offsets
 
 
-def _set_marks_apart(text: bytes) -> bytes:
-    return b" ".join(_ASCII_MARK.split(text))
-
-
-class Normalizer:
-    """Folds the characters outside ASCII.
-
-    It works out what to do with a character when it first meets it, since doing that for all of Unicode takes seconds.
-    """
+class _FoldTable:
+    """What each character folds to, as UTF-8: `utf8[starts[c] : starts[c] + sizes[c]]` for the code point c."""
 
     def __init__(self, *, marks: bool) -> None:
         self._marks = marks
-        # For each code point: _UNSEEN, _KEPT, or its row in `_replacements`. Invalid UTF-8 can decode to any 21 bits.
-        self._actions = np.zeros(1 << 21, np.int32)
-        # The UTF-8 of each replacement. Row 0 is unused, because 0 means _UNSEEN.
-        self._replacements = Ragged(np.zeros(0, np.uint8), np.zeros(2, np.int64))
+        self._is_known = np.zeros(CODE_POINTS, bool)
+        self.utf8: Ints = np.zeros(0, np.uint8)
+        self.starts = np.zeros(CODE_POINTS, np.uint32)
+        self.sizes = np.zeros(CODE_POINTS, np.uint8)
 
-    def fold(self, texts: Ragged) -> Ragged:
-        """Fold texts that `fold_ascii` has been applied to. Each must end with `END`."""
-        starts, code_points = arrays.code_points(texts.values, _FIRST_LEAD_BYTE)
-        actions = self._actions[code_points]
-        if not actions.all():
-            self._learn(np.unique(code_points[actions == _UNSEEN]).tolist())
-            actions = self._actions[code_points]
-        changed = np.flatnonzero(actions != _KEPT)
-        if not len(changed):
-            return texts
-        return self._replace(texts, starts[changed], actions[changed])
+    def add(self, code_points: Ints) -> None:
+        new = code_points[~self._is_known[code_points]]
+        if not len(new):
+            return
+        folded = Ragged.from_bytes([self._fold(chr(code_point)).encode() for code_point in new.tolist()])
+        # A character that folds to nothing gets the start 0, so that there is a byte at every start.
+        self.starts[new] = np.where(folded.lengths, len(self.utf8) + folded.offsets[:-1], 0)
+        self.sizes[new] = folded.lengths
+        self.utf8 = np.concatenate([self.utf8, folded.values])
+        self._is_known[new] = True
 
-    def _learn(self, code_points: list[int]) -> None:
-        """Fill in the actions for these code points."""
-        new_replacements: list[bytes] = []
-        for code_point in code_points:
-            character = chr(min(code_point, sys.maxunicode))
-            # The categories of punctuation and of symbols, which include operators and emoji.
-            is_mark = self._marks and unicodedata.category(character)[0] in "PS"
-            folded = f" {character} " if is_mark else _fold_character(character)
-            if folded == character:
-                self._actions[code_point] = _KEPT
-            else:
-                self._actions[code_point] = len(self._replacements) + len(new_replacements)
-                new_replacements.append(folded.encode())
-        self._replacements = Ragged.joined([self._replacements, Ragged.from_bytes(new_replacements)])
+    def _fold(self, character: str) -> str:
+        # The categories of punctuation and of symbols, which include operators and emoji.
+        is_mark = self._marks and unicodedata.category(character)[0] in "PS"
+        return f" {character} " if is_mark else _fold_character(character)
 
-    def _replace(self, texts: Ragged, starts: Ints, replacement_rows: Ints) -> Ragged:
-        """Replace the characters that start at these byte offsets."""
-        # A character has two bytes, or three from the lead byte 0xE0, or four from 0xF0.
-        lead_bytes = texts.values[starts]
-        ends = starts + 2 + (lead_bytes >= 0xE0) + (lead_bytes >= 0xF0)
-        # A character that is cut short must not reach into the next one.
-        ends = np.minimum(ends, np.append(starts[1:], len(texts.values)))
-        return texts.substitute(starts, ends, self._replacements.take(replacement_rows))
+
+@cache
+def _shared_table(marks: bool) -> _FoldTable:
+    return _FoldTable(marks=marks)
 
 
 def _fold_character(character: str) -> str:

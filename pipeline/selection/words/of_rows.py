@@ -1,48 +1,58 @@
-"""Read the words of a snapshot's stored rows, whatever kind of row they are."""
+"""Read the text and the words of a snapshot's stored rows, once for all who need them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import pyarrow as pa
 
-from pipeline.arrays import Ints, Ragged
+from pipeline.arrays import Ragged
 from pipeline.encode.reader import RowReader
 from pipeline.output.columns import IDS
-from pipeline.selection.words.fold import fold_ascii
-from pipeline.selection.words.runs import WordReader, Words, sizes_of_folded
+from pipeline.output.snapshot import Snapshot
+from pipeline.selection.words.runs import Words
+from pipeline.selection.words.texts import Decoder, Texts
 from pipeline.tokenizer.token_text import TokenText
 
+# Working on about this many tokens at a time keeps the arrays small, and the calls from Python few.
+_CHUNK_TOKENS = 1 << 18
+# The decoder of the tokenizer that this process has used last, by that tokenizer's hash.
+_last_decoder: dict[str, Decoder] = {}
 
-class RowWords:
-    """Finds the words in the rows of one snapshot. With `marks`, punctuation and symbols count as words too."""
 
-    def __init__(self, reader: RowReader) -> None:
-        self._reader = reader
-        self._word_readers: dict[bool, WordReader] = {}
+@dataclass(frozen=True)
+class Chunk:
+    """A few consecutive rows. Their text and their words are worked out when they are first asked for."""
 
-    def of(self, rows: pa.RecordBatch, chosen: Ints | None = None, *, marks: bool = False) -> Iterator[Words]:
-        """Yield the words of the rows, a few rows at a time. `chosen` limits this to the rows with these indices."""
-        word_reader = self.word_reader(marks=marks)
-        texts = self._reader.compared_texts(rows)
-        if texts is not None:  # Conversations store their own words, since their ids have the template's too.
-            return word_reader.of_utf8(texts if chosen is None else texts.take(chosen))
-        ids = Ragged.of(rows[IDS])
-        return word_reader.of_ids(ids if chosen is None else ids.take(chosen))
+    rows: pa.RecordBatch
+    reader: RowReader
 
-    def sizes(self, rows: pa.RecordBatch) -> Ints:
-        """Return the bytes in each row's text, apart from whitespace and from the punctuation of ASCII."""
-        texts = self._reader.compared_texts(rows)
-        if texts is None:
-            return self.word_reader().sizes(Ragged.of(rows[IDS]))
-        return sizes_of_folded(fold_ascii(texts.as_binary().to_pylist(), marks=False))
-
-    def word_reader(self, *, marks: bool = False) -> WordReader:
-        """Return the object that finds the words in this snapshot's ids. It is slow to build, so it is kept."""
-        if marks not in self._word_readers:
-            self._word_readers[marks] = WordReader(self._token_bytes, marks=marks)
-        return self._word_readers[marks]
+    @classmethod
+    def split(cls, rows: pa.RecordBatch, reader: RowReader) -> Iterator[Self]:
+        """Yield all rows of a batch, in chunks."""
+        start = 0
+        for ids in Ragged.of(rows[IDS]).chunks(_CHUNK_TOKENS):
+            yield cls(rows.slice(start, len(ids)), reader)
+            start += len(ids)
 
     @cached_property
-    def _token_bytes(self) -> list[bytes]:
-        snapshot = self._reader.snapshot
-        return list(TokenText(snapshot.spec()).word_bytes(snapshot.vocabulary()))
+    def texts(self) -> Texts:
+        """The text of each row, without its framing. A special token in it counts as a space."""
+        utf8 = self.reader.compared_texts(self.rows)
+        if utf8 is not None:  # Conversations store their own words, since their ids have the template's too.
+            return Texts.of_utf8(utf8)
+        return decoder_of(self.reader.snapshot).decode(self.reader.unframed_ids(self.rows))
+
+    @cached_property
+    def words(self) -> Words:
+        return Words.of(self.texts)
+
+
+def decoder_of(snapshot: Snapshot) -> Decoder:
+    """Return the decoder of a snapshot's ids. It is slow to build, so it is kept."""
+    tokenizer = snapshot.manifest.recipe.tokenizer
+    if tokenizer not in _last_decoder:
+        _last_decoder.clear()
+        _last_decoder[tokenizer] = Decoder(TokenText(snapshot.spec()).word_bytes(snapshot.vocabulary()))
+    return _last_decoder[tokenizer]

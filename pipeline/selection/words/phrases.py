@@ -4,8 +4,7 @@ A document quotes a string if the two share a phrase, which is a run of `size` w
 
 1. `phrases_of` hashes every phrase of the strings.
 2. `Phrases.sorted` puts those hashes in one sorted table, each with a label that says where it is from.
-3. `Phrases.search` hashes every run of a document and looks it up. A Bloom filter first discards nearly all runs,
-   since a binary search in a large table is slow.
+3. `Phrases.search` hashes every run of a document, and looks it up with the help of `run_sets.py`.
 
 Two kinds of phrase have another size than the usual one:
 
@@ -26,6 +25,7 @@ import numpy as np
 
 from pipeline import arrays
 from pipeline.arrays import Ints
+from pipeline.selection.words.run_sets import RunSet
 from pipeline.selection.words.runs import Words
 
 # The label for a document that has no phrase of the table.
@@ -51,10 +51,6 @@ _SCRIPT_WEIGHTS = (
 )
 # The value of each word from "0" to "999", by its entry in `Words.heads`.
 _NUMBER_OF_HEAD = {int.from_bytes(b"%d" % number, "little"): number for number in range(1000)}
-
-# Multiplying by this odd number gives a second hash function for the Bloom filter.
-_SECOND_HASH = np.uint64(0xBF58476D1CE4E5B9)
-_HASHES_AT_A_TIME = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -112,7 +108,7 @@ class Phrases:
     # The distinct hashes of the phrases in ascending order, and a label for each.
     hashes: Ints
     labels: Ints
-    # The hash of the opening of each phrase that has one of `other_sizes`.
+    # The distinct hashes of the openings of the phrases that have one of `other_sizes`, in ascending order.
     openings: Ints
 
     @classmethod
@@ -122,8 +118,10 @@ class Phrases:
         hashes = hashes[order]
         labels = labels[order]
         del order  # It is as large as the table, which can take gigabytes.
+        openings = np.sort(openings)
+        openings = openings[arrays.changes(openings)]
         firsts = np.flatnonzero(arrays.changes(hashes))
-        return cls(size, other_sizes, hashes[firsts], np.minimum.reduceat(labels, firsts), np.sort(openings))
+        return cls(size, other_sizes, hashes[firsts], np.minimum.reduceat(labels, firsts), openings)
 
     def search(self, words: Words) -> Ints:
         """Return, for each document, the lowest label among the phrases that it holds, or NOT_FOUND."""
@@ -136,75 +134,33 @@ class Phrases:
         """Yield, for one size of phrase after the other, the document and the label of each phrase that occurs."""
         if not len(self.hashes):
             return
-        for size, starts in self._candidates(words).items():
-            starts = words.starts_that_fit(starts, size)
-            hashes = words.runs_at(starts, size)
-            # Searching in ascending order is kinder to the processor's cache.
-            order = np.argsort(hashes)
-            table_rows = np.minimum(np.searchsorted(self.hashes, hashes[order]), len(self.hashes) - 1)
-            hits = np.flatnonzero(self.hashes[table_rows] == hashes[order])
-            yield words.hashes.owners(starts[order[hits]]), self.labels[table_rows[hits]]
-
-    def _candidates(self, words: Words) -> dict[int, Ints]:
-        """Return, for each size of phrase, the indices of the words at which one may start."""
-        runs = words.runs(self.size)
-        candidates = {self.size: self._phrase_filter.possible_members(runs)}
+        starts, table_rows = self._phrase_set.find_runs(words, self.size)
+        yield words.hashes.owners(starts), self.labels[table_rows]
         if not len(self.openings):
-            return candidates
-        openings = runs if self.size <= MIN_WORDS else words.runs(MIN_WORDS)
-        at_opening = self._opening_filter.possible_members(openings)
-        at_opening = at_opening[arrays.is_among(openings[at_opening], self.openings)]
-        if len(at_opening):
-            for size in self.other_sizes:
-                candidates[size] = at_opening[self._phrase_filter.possible_members(words.runs_at(at_opening, size))]
-        return candidates
+            return
+        at_opening, _ = self._opening_set.find_runs(words, min(MIN_WORDS, self.size))
+        if not len(at_opening):
+            return
+        for size in self.other_sizes:
+            starts = words.starts_that_fit(at_opening, size)
+            hashes = words.runs_at(starts, size)
+            table_rows = np.minimum(np.searchsorted(self.hashes, hashes), len(self.hashes) - 1)
+            is_phrase = self.hashes[table_rows] == hashes
+            yield words.hashes.owners(starts[is_phrase]), self.labels[table_rows[is_phrase]]
 
     @cached_property
-    def _phrase_filter(self) -> "_BloomFilter":
-        return _BloomFilter(self.hashes)
+    def _phrase_set(self) -> RunSet:
+        return RunSet(self.hashes)
 
     @cached_property
-    def _opening_filter(self) -> "_BloomFilter":
-        return _BloomFilter(self.openings)
+    def _opening_set(self) -> RunSet:
+        return RunSet(self.openings)
 
 
 def lower_labels(found: Ints, documents: Ints, labels: Ints) -> None:
     """Give each of these documents its label in `found`, unless it has a lower one there."""
     # As an unsigned number NOT_FOUND is the largest, so any label replaces it.
     np.minimum.at(found.view(np.uint64), documents, labels.astype(np.uint64))
-
-
-class _BloomFilter:
-    """A set of hashes that never misses a member, but lets a few other hashes pass too.
-
-    It has two tables of bits, each with 32 to 64 bits for every member. A member sets the bit that its leading bits
-    number: in the first table as it is, and in the second after a multiplication. Each table passes about 2% of other
-    hashes, and the second is asked only about those that pass the first.
-    """
-
-    def __init__(self, members: Ints) -> None:
-        leading_bits = min(34, len(members).bit_length() + 5)
-        self._shift = np.uint64(64 - leading_bits)
-        table_bytes = 1 << (leading_bits - 3)
-        self._tables = np.zeros((2, table_bytes), np.uint8)
-        for start in range(0, len(members), _HASHES_AT_A_TIME):
-            chunk = members[start : start + _HASHES_AT_A_TIME]
-            np.bitwise_or.at(self._tables[0], *self._byte_and_bit(chunk))
-            np.bitwise_or.at(self._tables[1], *self._byte_and_bit(chunk * _SECOND_HASH))
-
-    def possible_members(self, hashes: Ints) -> Ints:
-        """Return the indices of the hashes that may be members."""
-        pass_first = self._passing(0, hashes)
-        return pass_first[self._passing(1, hashes[pass_first] * _SECOND_HASH)]
-
-    def _passing(self, table: int, hashes: Ints) -> Ints:
-        byte_indices, bit_masks = self._byte_and_bit(hashes)
-        return np.flatnonzero((self._tables[table].take(byte_indices) & bit_masks) != 0)
-
-    def _byte_and_bit(self, hashes: Ints) -> tuple[Ints, Ints]:
-        """Return where each hash's bit is in a table: the index of its byte, and a mask for the bit."""
-        bit_numbers = (hashes >> self._shift).view(np.int64)
-        return bit_numbers >> 3, np.uint8(1) << (bit_numbers.astype(np.uint8) & np.uint8(7))
 
 
 def weights_of(words: Words) -> Ints:

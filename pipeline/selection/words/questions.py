@@ -152,8 +152,7 @@ class ShortItem(NamedTuple):
 def _short_strings(words: Words, weights: Ints) -> list[ShortString]:
     offsets = words.hashes.offsets
     sizes = words.hashes.lengths
-    # `runs_at` needs starts that are words, and an empty string at the end has none.
-    starts = np.minimum(offsets[:-1], max(0, offsets[-1] - 1))
+    starts = offsets[:-1]
     string_weights = np.diff(arrays.offsets_of(weights)[offsets])
     columns = words.runs_at(starts, sizes), sizes, string_weights, words.runs_at(starts, QUESTION_WORDS)
     return list(map(ShortString._make, zip(*(column.tolist() for column in columns), strict=True)))

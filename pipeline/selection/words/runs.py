@@ -1,33 +1,30 @@
-"""Hash the words of documents, and from those hashes any run of consecutive words (an n-gram).
-
-`WordReader` turns token ids or UTF-8 into `Words`: it looks up each token's bytes, folds them (see fold.py), splits
-them at spaces, and hashes each word.
+"""Split texts into folded words (see fold.py), and hash each word and any run of consecutive words (an n-gram).
 
 The hash of a run is a polynomial in the hashes of its words. For the words a, b, c and the base B:
 
     hash(a b c) = a*B + b*B^2 + c*B^3        modulo 2^64
 
-`Words` keeps the running sums of `word[i] * B^(i+1)` over all its words. The hash of the run from word i up to word j
-is then `(sums[j] - sums[i]) * B^-i`, which takes the same time for a run of any length. B is odd, so it has an inverse.
+So the hash of the next run follows from this one in a few steps, however long the runs are. That is a rolling hash:
+
+    hash(b c d) = hash(a b c) / B - a + d*B^3
+
+B is odd, so multiplying by its inverse divides by it. Stored sketches are made of these hashes.
 """
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
 
 import numpy as np
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.selection.words.fold import END, Normalizer, fold_ascii
+from pipeline.selection.words.compiled import Bytes, Hashes, Int64s, helper, kernel
+from pipeline.selection.words.fold import fold
+from pipeline.selection.words.hashing import BASE, scramble
+from pipeline.selection.words.texts import BLOCK_BYTES, Texts, read_block
 
-# Working on this many tokens at a time keeps the arrays in the processor's cache.
-_CHUNK_TOKENS = 1 << 16
-_CHUNK_BYTES = 4 * _CHUNK_TOKENS
-_BASE = 0x9E3779B97F4A7C15
+_INVERSE_BASE = np.uint64(pow(int(BASE), -1, 2**64))
 _SPACE = ord(" ")
-# Entry n keeps the first n bytes of a little-endian 64-bit number.
-_FIRST_BYTES = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
+_ALL_BITS = np.uint64(2**64 - 1)
 
 
 @dataclass(frozen=True)
@@ -38,122 +35,110 @@ class Words:
     hashes: Ragged
     # The first eight bytes of each word, as a little-endian number. They show the word's script, or a small number.
     heads: Ints
+    # How many bytes the words of each document have together.
+    sizes: Ints
 
-    def runs_at(self, starts: Ints, sizes: Ints | int) -> Ints:
+    @classmethod
+    def of(cls, texts: Texts, *, marks: bool = False) -> "Words":
+        """Split texts. With `marks`, punctuation and symbols count as words too."""
+        folded = fold(texts, marks=marks)
+        hashes, heads, offsets, sizes = _split(folded.values, folded.offsets)
+        return cls(Ragged(hashes, offsets), heads, sizes)
+
+    def joined(self, borders: Ints) -> "Words":
+        """Make one document of all those from each border up to the next."""
+        hashes = Ragged(self.hashes.values, self.hashes.offsets[borders])
+        return Words(hashes, self.heads, np.diff(arrays.offsets_of(self.sizes)[borders]))
+
+    def runs_at(self, starts: Ints, sizes: Ints | int) -> Hashes:
         """Return the hash of the `sizes[i]` words from the word `starts[i]`, for each i."""
-        sums, inverse_powers = self._running_sums
-        ends = np.minimum(starts + sizes, len(sums) - 1)
-        runs: Ints = (sums[ends] - sums[starts]) * inverse_powers[starts]
-        return runs
-
-    def runs(self, size: int) -> Ints:
-        """Return the hash of the `size` words from every word.
-
-        Near the end of a document, such a run reaches into the next one, or is 0. `starts_that_fit` tells which.
-        """
-        sums, inverse_powers = self._running_sums
-        runs = np.zeros(len(self.hashes.values), np.uint64)
-        complete = runs[: max(0, len(sums) - size)]
-        np.subtract(sums[size:], sums[: len(complete)], out=complete)
-        complete *= inverse_powers[: len(complete)]
-        return runs
+        return _hash_runs_at(self.hashes.values, starts, starts + sizes)
 
     def starts_that_fit(self, starts: Ints, size: int) -> Ints:
         """Return those of `starts` from which a run of `size` words ends within its document."""
         document_ends = self.hashes.offsets[self.hashes.owners(starts) + 1]
         return starts[starts + size <= document_ends]
 
-    @cached_property
-    def _running_sums(self) -> tuple[Ints, Ints]:
-        """The sums that the module's docstring describes, and the powers of the base's inverse."""
-        word_hashes = self.hashes.values
-        powers, inverse_powers = _powers(len(word_hashes).bit_length())
-        sums = np.zeros(len(word_hashes) + 1, np.uint64)
-        np.cumsum(word_hashes * powers[: len(word_hashes)], out=sums[1:])
-        return sums, inverse_powers
 
+@kernel
+def _split(folded: Bytes, offsets: Int64s) -> tuple[Hashes, Hashes, Int64s, Int64s]:
+    """Split folded texts at spaces, and return the fields of `Words`: hashes, heads, offsets and sizes.
 
-class WordReader:
-    """Finds the words in documents of one tokenizer. `token_bytes` has, for each id, what it adds to a text."""
+    A word is read in blocks of eight bytes. The first is its head, and
 
-    def __init__(self, token_bytes: Iterable[bytes], *, marks: bool = False) -> None:
-        self._marks = marks
-        # The last row is END, under an id that no token has.
-        self._folded_tokens = fold_ascii([*token_bytes, END], marks=marks)
-        self._normalizer = Normalizer(marks=marks)
-
-    def sizes(self, ids: Ragged) -> Ints:
-        """Return about how many bytes the words of each tokenized document have, without finding the words."""
-        sizes = [np.zeros(0, np.int64)]
-        for chunk in ids.chunks(_CHUNK_TOKENS):
-            sizes.append(np.diff(arrays.offsets_of(self._token_sizes.take(chunk.values))[chunk.offsets]))
-        return np.concatenate(sizes)
-
-    @cached_property
-    def _token_sizes(self) -> Ints:
-        return sizes_of_folded(self._folded_tokens)
-
-    def of_ids(self, ids: Ragged) -> Iterator[Words]:
-        """Yield the words of tokenized documents, a few documents at a time."""
-        end_id = len(self._folded_tokens) - 1
-        for chunk in ids.chunks(_CHUNK_TOKENS):
-            # With a full vocabulary of 16-bit ids, END's id needs a wider type.
-            widened = Ragged(chunk.values.astype(np.int32), chunk.offsets)
-            yield self._split(widened.ended(end_id).decode(self._folded_tokens))
-
-    def of_utf8(self, texts: Ragged) -> Iterator[Words]:
-        """Yield the words of documents that are given as bytes, a few documents at a time."""
-        for chunk in texts.chunks(_CHUNK_BYTES):
-            ended = (text + END for text in chunk.as_binary().to_pylist())
-            yield self._split(fold_ascii(ended, marks=self._marks))
-
-    def _split(self, texts: Ragged) -> Words:
-        """Finish folding the texts, split them at spaces, and hash the words."""
-        texts = self._normalizer.fold(texts)
-        # One space in front makes the first word start with a change. `_hash_words` needs eight at the end.
-        padded = np.full(1 + len(texts.values) + 8, _SPACE, np.uint8)
-        padded[1:-8] = texts.values
-        in_word = padded != _SPACE
-        # The changes between space and word are, by turns, the start and the end of a word in `texts`.
-        edges = np.flatnonzero(in_word[1:] != in_word[:-1])
-        starts = edges[0::2].copy()
-        sizes = edges[1::2] - starts
-        hashes, heads = _hash_words(padded[1:], starts, sizes)
-        return Words(Ragged(hashes, np.searchsorted(starts, texts.offsets)), heads)
-
-
-def sizes_of_folded(texts: Ragged) -> Ints:
-    """Count the bytes of each folded text that are not spaces."""
-    return texts.where(texts.values != _SPACE).lengths
-
-
-def _hash_words(utf8: Ints, starts: Ints, sizes: Ints) -> tuple[Ints, Ints]:
-    """Return the hash and the first eight bytes of each word. `utf8` must have eight spare bytes at its end.
-
-    A word is read as little-endian numbers of eight bytes, the last one padded with zeros. With `block[k]` for the
-    number at byte 8k of the word:
-
-        hash = scramble(block[0] + the sum of scramble(block[k] + 8k * BASE) for k >= 1)
+        hash = scramble(head + the sum, over the later blocks, of scramble(block + its offset in the word * BASE))
     """
-    # A view in which item i is the eight bytes from offset i. The items overlap.
-    blocks = np.ndarray(len(utf8) - 7, "<u8", utf8.data, strides=(1,))
-    hashes: Ints = blocks[starts] & _FIRST_BYTES.take(sizes, mode="clip")
-    heads = hashes.copy()
-    long_words = np.flatnonzero(sizes > 8)
-    if len(long_words):
-        block_counts = (sizes[long_words] - 1) >> 3
-        block_offsets = 8 + 8 * arrays.ranks(block_counts)
-        later_blocks = blocks[np.repeat(starts[long_words], block_counts) + block_offsets]
-        later_blocks &= _FIRST_BYTES.take(np.repeat(sizes[long_words], block_counts) - block_offsets, mode="clip")
-        # Adding the offset makes the order of the blocks count.
-        later_blocks += block_offsets.astype(np.uint64) * np.uint64(_BASE)
-        hashes[long_words] += np.add.reduceat(arrays.scramble(later_blocks), arrays.offsets_of(block_counts)[:-1])
-    return arrays.scramble(hashes), heads
+    hashes = np.empty(len(folded) // 2, np.uint64)
+    heads = np.empty(len(folded) // 2, np.uint64)
+    word_offsets = np.zeros(len(offsets), np.int64)
+    sizes = np.zeros(len(offsets) - 1, np.int64)
+    count = 0
+    for document in range(len(offsets) - 1):
+        text = folded[offsets[document] : offsets[document + 1]]
+        edges = _edges_of_words(text)
+        for edge in range(0, len(edges), 2):
+            start = edges[edge]
+            size = edges[edge + 1] - start
+            hash = heads[count] = _block(text, start, size)
+            for offset in range(BLOCK_BYTES, size, BLOCK_BYTES):
+                hash += scramble(_block(text, start + offset, size - offset) + np.uint64(offset) * BASE)
+            hashes[count] = scramble(hash)
+            sizes[document] += size
+            count += 1
+        word_offsets[document + 1] = count
+    return hashes[:count], heads[:count], word_offsets, sizes
 
 
-@cache
-def _powers(bits: int) -> tuple[Ints, Ints]:
-    """Return B^1, B^2, ... and B^0, B^-1, ... for the base B, each with 2^bits entries."""
-    powers = np.cumprod(np.full(1 << bits, _BASE, np.uint64))
-    inverse_powers = np.cumprod(np.full(1 << bits, pow(_BASE, -1, 2**64), np.uint64)) * np.uint64(_BASE)
-    return powers, inverse_powers
+@helper
+def _edges_of_words(text: Bytes) -> Int64s:
+    """Return where the text changes between spaces and a word. By turns, that is the start and the end of a word."""
+    edges = np.empty(len(text), np.int64)
+    count = 0
+    was_space = True
+    for index, byte in enumerate(text):
+        is_space = byte == _SPACE
+        # The processor could not predict an `if` here. So every index is written, and only an edge is kept.
+        edges[count] = index
+        count += is_space != was_space
+        was_space = is_space
+    return edges[:count]
+
+
+@helper
+def _block(text: Bytes, start: int, size: int) -> np.uint64:
+    """Return the bytes from `start` as a little-endian number: eight of them, or `size` if that is less."""
+    return read_block(text, np.uint64(start)) & (_ALL_BITS >> np.uint64(64 - 8 * min(size, BLOCK_BYTES)))
+
+
+@helper
+def hash_run(words: Hashes) -> np.uint64:
+    """Return the hash of all these words as one run."""
+    hash = np.uint64(0)
+    for index in range(len(words) - 1, -1, -1):
+        hash = (hash + words[index]) * BASE
+    return hash
+
+
+@helper
+def hash_runs(words: Hashes, size: int) -> Hashes:
+    """Return the hash of every run of `size` words, in order. There is none if the words are fewer."""
+    runs = np.empty(max(0, len(words) - size + 1), np.uint64)
+    if not len(runs):
+        return runs
+    highest_power = np.uint64(1)
+    for _ in range(size):
+        highest_power *= BASE
+    hash = hash_run(words[:size])
+    runs[0] = hash
+    for start in range(1, len(runs)):
+        hash = hash * _INVERSE_BASE + (words[start + size - 1] * highest_power - words[start - 1])
+        runs[start] = hash
+    return runs
+
+
+@kernel
+def _hash_runs_at(words: Hashes, starts: Int64s, ends: Int64s) -> Hashes:
+    runs = np.empty(len(starts), np.uint64)
+    for index in range(len(runs)):
+        runs[index] = hash_run(words[starts[index] : ends[index]])
+    return runs

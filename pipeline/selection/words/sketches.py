@@ -24,8 +24,9 @@ document's letters and digits decide which it gets:
 Two documents are compared by `marked` if both have it. The middle row is there so that a copy which is a little longer
 than its original, and lies across a border, still has one kind in common with it.
 
-To sort many rows with one call, the code puts each 32-bit hash in the lower half of a 64-bit number and its row's index
-in the upper half. Such numbers are called `tagged` here.
+Only the first step is compiled, so that a job whose sketches are stored need not load Numba. The others sort many rows
+with one call. For that they put each 32-bit hash in the lower half of a 64-bit number, and its row's index in the upper
+half. Such numbers are called `tagged` here.
 """
 
 import numpy as np
@@ -33,7 +34,9 @@ import numpy.typing as npt
 
 from pipeline import arrays
 from pipeline.arrays import Ints, Ragged
-from pipeline.selection.words.runs import Words
+from pipeline.selection.words.compiled import Hashes, Int64s, Uint32s, helper, kernel
+from pipeline.selection.words.hashing import signed
+from pipeline.selection.words.runs import hash_runs
 
 RUN_WORDS = 5
 # The borders in the table above.
@@ -46,45 +49,76 @@ BANDS = 16
 _MAX_BAND_SIZE = 6
 # The share of the pairs exactly at the threshold that may have no key in common, and so be missed.
 _MISSED_AT_THRESHOLD = 0.02
+_SLOTS_PER_HASH = 3
+_EMPTY = -1
 _HALF_BITS = np.uint64(32)
 _LOWER_HALF = np.uint64(2**32 - 1)
 
 
-def sketch(words: Words) -> Ragged:
+def sketch(words: Ragged) -> Ragged:
     """Return the sketch of each document: the lowest distinct 32-bit hashes of its runs, in ascending order.
 
-    The words of a document that has fewer than five are one run. A document without words has an empty sketch.
+    `words` has the hashes of each document's words. If those are fewer than five, they are one run. A document without
+    words has an empty sketch.
     """
-    documents = words.hashes
-    runs = words.runs(RUN_WORDS)
+    return Ragged(*_sketch(words.values, words.offsets))
 
-    # The runs from a document's last four words would reach into the next document. Overwrite them with the
-    # document's first run, which adds nothing to a set.
-    non_empty = np.flatnonzero(documents.lengths)
-    starts = documents.offsets[non_empty]
-    ends = documents.offsets[non_empty + 1]
-    first_runs = np.zeros(len(documents), np.uint64)
-    first_runs[non_empty] = words.runs_at(starts, np.minimum(ends - starts, RUN_WORDS))
-    for from_end in range(1, RUN_WORDS):
-        runs[np.maximum(ends - from_end, starts)] = first_runs[non_empty]
 
-    tagged = _row_tags(documents) | runs >> _HALF_BITS
-    tagged.sort()
+@kernel
+def _sketch(hashes: Hashes, offsets: Int64s) -> tuple[Uint32s, Int64s]:
+    sketches = np.empty(len(hashes) + len(offsets), np.uint32)
+    sketch_offsets = np.zeros(len(offsets), np.int64)
+    end = 0
+    for document in range(len(offsets) - 1):
+        words = hashes[offsets[document] : offsets[document + 1]]
+        if len(words):
+            runs = hash_runs(words, min(RUN_WORDS, len(words)))
+            # Hashes are spread evenly, so the lowest SIZE are nearly always within the range that half as many more
+            # would take up. Only if the document repeats itself must all be looked at.
+            count = _write_lowest(runs, SIZE * 3 // 2, sketches[end:])
+            if count < SIZE and len(runs) > SIZE * 3 // 2:
+                count = _write_lowest(runs, len(runs), sketches[end:])
+            # Among a million documents of a single run, 32 bits would make about a hundred pairs equal by chance. So
+            # such a document gets the other 32 bits of its hash as a second entry.
+            upper, lower = runs[0] >> _HALF_BITS, runs[0] & _LOWER_HALF
+            if count == 1 and upper != lower:
+                sketches[end] = min(upper, lower)
+                sketches[end + 1] = max(upper, lower)
+                count = 2
+            end += count
+        sketch_offsets[document + 1] = end
+    return sketches[:end], sketch_offsets
 
-    # Among a million documents of a single run, 32 bits would make about a hundred pairs equal by chance. So such a
-    # document gets the other 32 bits of its hash as a second entry.
-    single_run = non_empty[tagged[starts] == tagged[ends - 1]]
-    if len(single_run):
-        second_entries = single_run.astype(np.uint64) << _HALF_BITS | first_runs[single_run] & _LOWER_HALF
-        tagged = np.concatenate([tagged, second_entries])
-        tagged.sort()
 
-    # Drop repeated hashes, and keep the first SIZE of each document.
-    tagged = tagged[arrays.changes(tagged)]
-    offsets = np.searchsorted(tagged, np.arange(len(documents) + 1, dtype=np.uint64) << _HALF_BITS)
-    sizes = np.minimum(np.diff(offsets), SIZE)
-    lowest = tagged[np.repeat(offsets[:-1], sizes) + arrays.ranks(sizes)]
-    return Ragged(lowest.astype(np.uint32), arrays.offsets_of(sizes))
+@helper
+def _write_lowest(runs: Hashes, expected: int, lowest: Uint32s) -> int:
+    """Write up to SIZE of the lowest distinct upper halves of the hashes, in ascending order, and return their number.
+
+    Only hashes in the range where the lowest `expected` should lie are looked at. They are sorted by a table in which
+    a value's slot grows with the value. If that slot is taken, the larger of the two moves on to the next.
+    """
+    slot_count = _SLOTS_PER_HASH * min(expected, len(runs))
+    slots = np.empty(slot_count + len(runs), np.int64)  # The surplus is for those that move past the last slot.
+    used = slot_count
+    for slot in range(used):
+        slots[slot] = _EMPTY
+    for run in runs:
+        value = signed(run >> _HALF_BITS)
+        slot = (value * _SLOTS_PER_HASH * len(runs)) >> 32
+        if slot >= slot_count:
+            continue
+        while slot < used and slots[slot] != _EMPTY and slots[slot] != value:
+            slots[slot], value = min(slots[slot], value), max(slots[slot], value)
+            slot += 1
+        slots[slot] = value
+        used = max(used, slot + 1)
+
+    count = 0
+    for value in slots[:used]:
+        if count < SIZE:
+            lowest[count] = value  # An empty slot is overwritten by the next value.
+            count += value != _EMPTY
+    return count
 
 
 def band_size(threshold: float) -> int:
