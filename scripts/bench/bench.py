@@ -34,6 +34,7 @@ import packing
 import selecting
 import tokenizing
 import vocabularies
+import whole_job
 from harness import REPOSITORY, Bench, print_row, print_table_header
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -67,6 +68,7 @@ _ON_PROSE = [
     selecting.dedup_recall,
     selecting.dedup_peer,
     selecting.dedup_scale,
+    whole_job.whole_job,
     filtering.quality,
     filtering.domains,
     filtering.masking,
@@ -82,7 +84,7 @@ _ON_PROSE = [
 MEASUREMENTS = {run.__name__: Measurement(run, "corpus") for run in _ON_CORPUS}
 MEASUREMENTS |= {run.__name__: Measurement(run, "prose") for run in _ON_PROSE}
 # The measurements whose figures the README quotes. They run first, and get more rounds than the others.
-HEADLINES = ["families", "formats", "short"]
+HEADLINES = ["families", "formats", "short", "whole_job"]
 
 
 def main() -> None:

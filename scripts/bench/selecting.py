@@ -22,7 +22,7 @@ _SIMILARITY_BANDS = [0, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 1]
 
 def dedup(bench: Bench) -> None:
     """Compare near deduplication, and the search for a test set, with tokenizing the same text."""
-    find_quotations = bench.cold_select(bench.out, f"select.benchmarks={_write_test_set(bench)}")
+    find_quotations = bench.cold_select(bench.out, f"select.benchmarks={write_test_set(bench)}")
     deduplicate = bench.cold_select(bench.out, _NEAR_DEDUP)
     for name in (GPT2, "qwen2"):
         contenders = [bench.ours(bench.long_prose, tokenizer=name), deduplicate, find_quotations]
@@ -32,7 +32,7 @@ def dedup(bench: Bench) -> None:
         report("the largest process, in MB", max(near.megabytes, searched.megabytes), "<= 500")
 
 
-def _write_test_set(bench: Bench) -> Path:
+def write_test_set(bench: Bench) -> Path:
     """Write 50,000 items of 60 words. One in ten is a passage of the corpus, and the others are random words of it."""
     rng = random.Random(0)
     words = " ".join(read_texts(shards_of(bench.long_prose)[0])).split()
