@@ -255,6 +255,8 @@ def _purge(result: PurgeResult) -> list[str]:
         lines = [f"Made {units}, and deleted {files}."]
     lines.append(f"Listed ids that match a document: {result.matched:,}.")
     lines.append(f"Their documents were in {_snapshots(result.held)}. Kept: {_snapshots(result.kept)}.")
+    if result.dry_run and result.snapshot in result.dropped:
+        lines.append(f"A new snapshot without these documents would replace snapshot {result.snapshot}.")
 
     if result.unmatched:
         # A dry run tokenizes no new files, in which an id may yet be found.

@@ -178,6 +178,13 @@ def test_a_dry_run_names_what_would_go_and_changes_nothing(made, key):
     assert (planned.files, planned.made, planned.held, planned.unmatched) == (done.files, 1, [2, 3], ["typo"])
 
 
+def test_a_dry_run_says_that_the_current_snapshot_would_be_replaced(made):
+    block(made, SECRET["id"])
+    assert "would replace snapshot 3." in made.cli("purge", purge__dry_run=True).stdout
+    made.purge()
+    assert "would replace" not in made.cli("purge", purge__dry_run=True).stdout
+
+
 def test_a_pinned_snapshot_goes_only_with_consent(made):
     ids = secret_ids(made)
     made.pin(snapshot=1), made.pin(snapshot=2)
