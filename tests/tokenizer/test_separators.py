@@ -26,8 +26,7 @@ def test_the_chosen_eos_frames_counts_and_is_exported(mill):
     assert mill.rows()[0]["input_ids"] == [3966, 13, 151643]
     assert [(t["token"], t["roles"]) for t in stats["special_tokens"] if t["inserted"]] == [("<|endoftext|>", ["eos"])]
     assert mill.json("tokenizer/tokenizer_config")["eos_token"] == "<|endoftext|>"
-    findings = mill.json("validation")["findings"]
-    assert [finding["rule"] for finding in findings if finding["severity"] != "info"] == warned
+    assert not [finding for finding in mill.json("validation")["findings"] if finding["severity"] != "info"]
 
 
 def test_chosen_tokens_replace_those_of_the_template_for_transformers_too(mill):
