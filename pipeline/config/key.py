@@ -95,7 +95,7 @@ class Declaration(NamedTuple):
 
     # For the manual and `--help`.
     meaning: str
-    # The page of the manual that says more, such as "selection.md#stages".
+    # The page of the manual that says more, such as "mixes.md#stages".
     manual: str | None = None
     # Words to show in place of the default, where `None` stands for a value that is found at run time.
     default_text: str | None = None

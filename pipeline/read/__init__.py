@@ -16,7 +16,7 @@ Terms:
     document  A record that has text. An encoder (outside this package) turns documents into rows of tokens.
     reject    A record that cannot become a document. It is kept with its reason, and the run goes on.
 
-Some files here also explain themselves by what later steps do. docs/terms.md has those words in full:
+Some files here also explain themselves by what later steps do. docs/terms.md has more on most of these words:
 
     output    The folder that a run writes. Its rows lie in files called *parts*, and each unit ends with a *receipt*.
     refresh   A run on an existing output. It makes only the units whose files or *recipe* (settings) have changed.
