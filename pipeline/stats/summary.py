@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from pipeline import arrays
+from pipeline.memory import release_memory
 from pipeline.stats import model
 from pipeline.stats.attention import attention
 from pipeline.stats.chat import summarize_chat
@@ -99,6 +100,8 @@ def without_news(stats: Stats, previous: Stats | None) -> Stats:
 def histogram_parquet(tally: Tally, spec: Spec) -> bytes:
     """Return the content of tokens.parquet, which has a row for each entry of the vocabulary."""
     ids, tokens = spec.entries
+    # With a large vocabulary, what that has freed and what Arrow is about to take would add up to the run's peak.
+    release_memory()
     inserted = np.zeros_like(tally.tokens)
     inserted[list(tally.inserted)] = list(tally.inserted.values())
     return to_parquet(
