@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 # The `format_version` of JSON results, and of stored files that every release can read. It is part of each recipe.
 FORMAT_VERSION = 1
 # The highest `format_version` that this release reads. A folder gets it if an older release would misread that folder,
