@@ -44,77 +44,79 @@ READY = $(VENV)/.installed $(if $(findstring s3://,$(CORPUS) $(BLOCKLIST) $(OUT)
 .PHONY: help run refresh validate train tokenize stats plan history rollback verify gc pin unpin purge show compare \
 	submit ray select pack export test test-quick test-beside test-slow test-lowest test-newest test-heavy lint bench docs clean
 
-help: ## Show this
+help: ## List the targets and their variables
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
-	@printf '\n  %s\n' 'TOKENIZER=  a preset, folder, file or Hub id (default: whitespace-32k)'
-	@printf '  %s\n' 'CORPUS=     a file, folder, glob or URL (default: the sample)' \
-		'TOKENIZERS= the candidates for compare, with commas between them' \
-		'BLOCKLIST=  a file with the ids of records to leave out' \
+	@printf '\n  %s\n' 'TOKENIZER=  a preset, a folder, a file or a model on the Hub (default: whitespace-32k)'
+	@printf '  %s\n' 'CORPUS=     a file, folder, glob or URL (default: the standard library of Python, as a sample)' \
+		'TOKENIZERS= the tokenizers for compare, with commas between them' \
+		'BLOCKLIST=  a file with the record ids to leave out, one on each line' \
 		'OUT=        the output folder (default: out)' \
 		'PACKED=     the folder of a pack, which verify, gc, pin, unpin and show then work on' \
+		'MEGATRON=   the folder that export writes (default: megatron)' \
+		'SELECTION=  a folder in which select lists the documents that it leaves out' \
 		'MIX=        a config file with a mix for select, pack and export, such as scripts/mix.yaml' \
 		'ARGS=       further keys, such as ARGS="workers=4 encode.bos=true"'
 
-run: $(READY) ## Validate, tokenize and show statistics
+run: $(READY) ## Validate TOKENIZER, tokenize CORPUS into OUT, and show statistics
 	@$(BIN)/tokenmill run $(KEYS)
 
-refresh: run ## Tokenize only what changed, and publish (the same command)
+refresh: run ## The same as run: on an existing OUT, it tokenizes only what has changed
 
-validate: $(READY) ## Check the tokenizer
+validate: $(READY) ## Check TOKENIZER for defects
 	@$(BIN)/tokenmill validate $(TOKENIZER_KEY) $(ARGS)
 
-train: $(READY) ## Learn a vocabulary into OUT/tokenizer
+train: $(READY) ## Learn a vocabulary from CORPUS, and save the tokenizer in OUT/tokenizer
 	@$(BIN)/tokenmill train $(KEYS)
 
-tokenize: $(READY) ## Write the missing parts and publish
+tokenize: $(READY) ## Do what run does, without showing the statistics
 	@$(BIN)/tokenmill tokenize $(KEYS)
 
-plan: $(READY) ## Say what a run would do
+plan: $(READY) ## Say which input files a run would tokenize, and write nothing
 	@$(BIN)/tokenmill plan $(KEYS)
 
-stats: $(READY) ## Print the summary of OUT and write its report
+stats: $(READY) ## Print the statistics of OUT, and write its report.html
 	@$(BIN)/tokenmill stats $(OUT_KEY) $(ARGS)
 
-history: $(READY) ## Print the figures of every run into OUT
+history: $(READY) ## List the earlier runs of OUT, with their figures
 	@$(BIN)/tokenmill history $(OUT_KEY) $(ARGS)
 
 rollback: $(READY) ## Publish an earlier snapshot of OUT again, as in ARGS=snapshot=5
 	@$(BIN)/tokenmill rollback $(OUT_KEY) $(if $(BLOCKLIST),"corpus.blocklist=$$BLOCKLIST") $(ARGS)
 
-verify: $(READY) ## Check OUT or PACKED against its manifest
+verify: $(READY) ## Check OUT or PACKED for damage
 	@$(BIN)/tokenmill verify $(FOLDER_KEYS) $(ARGS)
 
 gc: $(READY) ## Delete old snapshots of OUT or PACKED
 	@$(BIN)/tokenmill gc $(FOLDER_KEYS) $(ARGS)
 
-pin: $(READY) ## Keep the current snapshot of OUT or PACKED from gc; for another, ARGS=snapshot=N
+pin: $(READY) ## Protect the current snapshot of OUT or PACKED from gc (or another, with ARGS=snapshot=N)
 	@$(BIN)/tokenmill pin $(FOLDER_KEYS) $(ARGS)
 
-unpin: $(READY) ## Let gc delete that snapshot again
+unpin: $(READY) ## Allow gc to delete a pinned snapshot again
 	@$(BIN)/tokenmill unpin $(FOLDER_KEYS) $(ARGS)
 
-purge: $(READY) ## Remove from OUT, for good, the documents whose ids are in the file BLOCKLIST
+purge: $(READY) ## Remove from OUT, for good, the documents whose record ids are in BLOCKLIST
 	@$(BIN)/tokenmill purge $(KEYS)
 
 show: $(READY) ## Print documents of OUT token by token; choose them in ARGS, as in ARGS=show.id=ID
 	@$(BIN)/tokenmill show $(FOLDER_KEYS) $(ARGS)
 
-compare: $(READY) ## Compare TOKENIZERS on a sample of CORPUS or, without those, the outputs in the folder OUT
+compare: $(READY) ## Compare TOKENIZERS on a sample of CORPUS; without TOKENIZERS, compare the outputs inside OUT
 	@$(BIN)/tokenmill compare $(COMPARE_KEYS) $(ARGS)
 
-submit: $(READY) $(VENV)/.slurm ## Run as a Slurm job array
+submit: $(READY) $(VENV)/.slurm ## Do what run does, as a Slurm job array
 	@$(BIN)/tokenmill run executor=slurm $(KEYS)
 
-ray: $(READY) $(VENV)/.ray ## Run on a Ray cluster that is up already
+ray: $(READY) $(VENV)/.ray ## Do what run does, on a Ray cluster that is already running
 	@$(BIN)/tokenmill run executor=ray $(KEYS)
 
-select: $(READY) ## Say what pack and export would take of OUT or MIX; list the rest in SELECTION, if given
+select: $(READY) ## Say which documents of OUT or MIX pack and export would take
 	@$(BIN)/tokenmill select $(SOURCE_KEYS) $(if $(SELECTION),"select.dir=$$SELECTION") $(ARGS)
 
-pack: $(READY) ## Pack OUT into fixed-length rows, in PACKED (default: packed)
+pack: $(READY) ## Pack the documents of OUT or MIX into training sequences, in PACKED (default: packed)
 	@$(BIN)/tokenmill pack $(SOURCE_KEYS) "pack.dir=$$PACKED" $(ARGS)
 
-export: $(READY) ## Export OUT to MEGATRON (default: megatron); for another trainer, ARGS=export.format=NAME
+export: $(READY) ## Write OUT or MIX as Megatron's files (or another trainer's, with ARGS=export.format=NAME)
 	@$(BIN)/tokenmill export $(SOURCE_KEYS) "export.dir=$$MEGATRON" $(ARGS)
 
 test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
@@ -123,14 +125,14 @@ test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 test-quick: $(VENV)/.dev ## Run the quick tests only, for use while editing
 	TOKENMILL_QUICK_TESTS=1 $(BIN)/pytest -n auto --dist loadgroup -r fE $(ARGS)
 
-test-beside: $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests that touch tokenizers beside transformers
+test-beside: $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tokenizer tests in environments that also have transformers
 	$(ORACLE)/bin/pytest -n 4 --dist loadgroup tests/tokenizer tests/validation tests/encode tests/write/test_fim.py \
 		tests/commands/test_show.py --ignore tests/tokenizer/test_versions.py -m 'not heavy and not lowest' $(ARGS)
 
-test-slow: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the long sweeps of crashes, tokenizers and servers
+test-slow: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the slow tests, which try many crashes, tokenizers and servers
 	$(BIN)/pytest -n 4 --dist loadgroup -m slow $(ARGS)
 
-test-lowest: $(VENV)/.dev $(LOWEST)/.installed ## Run the commands with the oldest versions that we allow
+test-lowest: $(VENV)/.dev $(LOWEST)/.installed ## Run the commands with the oldest allowed versions of the dependencies
 	$(BIN)/pytest -m lowest $(ARGS)
 
 test-newest: $(NEWEST)/.installed ## Run the quick tests, and those of the command line, on Python 3.14
@@ -140,13 +142,13 @@ test-newest: $(NEWEST)/.installed ## Run the quick tests, and those of the comma
 test-heavy: $(VENV)/.dev $(AXOLOTL)/.installed $(LLAMAFACTORY)/.installed $(HEAVY)/.installed ## Check against the trainers' own code (a large download)
 	$(BIN)/pytest -m heavy $(ARGS)
 
-lint: $(VENV)/.dev ## Run ruff, mypy and the check of the layers
+lint: $(VENV)/.dev ## Run ruff, mypy and the check of imports between packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev $(ORACLE)/.installed ## Time us and our peers on CORPUS and PROSE (see docs/performance.md)
+bench: $(VENV)/.dev $(ORACLE)/.installed ## Time tokenmill and similar tools on CORPUS and PROSE (see docs/performance.md)
 	$(BIN)/python scripts/bench/bench.py --corpus "$$CORPUS" --prose "$$PROSE" \
 		--oracle $(ORACLE)/bin/python --tokenizers ../shared/recent-tokenizers ../shared/real-tokenizers $(ARGS)
 

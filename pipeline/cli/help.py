@@ -11,6 +11,9 @@ _WIDTH = 100
 _OVERVIEW = """\
 tokenmill turns a text corpus into exact training tokens.
 
+`run` tokenizes the corpus into a folder, the output. Each run that changes the output publishes a
+numbered version of it, a snapshot. `pack` and `export` turn an output into files for a trainer.
+
 Usage: tokenmill [COMMAND] key=value ...
 
 Commands (the default is `{default_command}`):
@@ -30,8 +33,12 @@ Examples:
   tokenmill pack output.dir=out pack.dir=packed pack.length=2048 select.dedup=near
   tokenmill --multirun tokenizer=chat-roles,byte-bpe corpus=sample 'output.dir=sweep/${{tokenizer.preset}}'
 
-`tokenmill COMMAND --help` explains all the keys of one command, and `--cfg job` prints every key
-with its value. `--config-dir`, `--config-name` and `--multirun` are Hydra's; see `--hydra-help`.
+More:
+  tokenmill COMMAND --help              Explain all the keys of one command.
+  --config-dir DIR --config-name NAME   Read keys from the file DIR/NAME.yaml.
+  --cfg job                             Print every key with its value, and run nothing.
+  --multirun                            Run once for each of a key's comma-separated values.
+  --hydra-help                          List the other flags of Hydra, which reads the keys.
 """
 
 
@@ -54,7 +61,7 @@ def command_help(name: str) -> str:
     command = COMMANDS[name]
     lines = [_wrapped(f"tokenmill {name}: ", command.summary), ""]
     lines += ["Example:", f"  tokenmill {name} {command.example}", ""]
-    lines.append("Its keys, with their defaults:")
+    lines.append("Its keys, with their defaults (null means that a key is not set):")
 
     keys = [key for key in KEYS.values() if name in key.commands]
     # The section that is named after the command comes first.

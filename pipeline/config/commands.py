@@ -54,7 +54,8 @@ _RUN_EXAMPLE = "tokenizer.path=openai-community/gpt2 corpus.path=data/ output.di
 DEFAULT_COMMAND = "run"
 COMMANDS = {
     "run": Command(
-        "Validate the tokenizer, tokenize the corpus and show statistics. Run it again to resume or refresh.",
+        "Validate the tokenizer, tokenize the corpus and show statistics. Run it again to resume after an "
+        "interruption, or to tokenize only the input files that have changed.",
         function="pipeline.commands.tokenize.run",
         example=_RUN_EXAMPLE,
         groups=[*_TOKENIZING, Group.CAN_DETACH],
@@ -88,18 +89,18 @@ COMMANDS = {
         groups=[Group.READS_SNAPSHOT],
     ),
     "plan": Command(
-        "Say which files a run would add, tokenize again, reuse and drop. This writes nothing.",
+        "Say which input files a run would add, tokenize again, reuse and drop. This writes nothing.",
         function="pipeline.commands.tokenize.plan",
         example=_RUN_EXAMPLE,
         groups=[Group.LOADS_TOKENIZER, Group.READS_CORPUS],
     ),
     "history": Command(
-        "Print the figures of every run that published to an output, or that a gate stopped.",
+        "List the runs that changed an output or were stopped by a gate, with their figures.",
         function="pipeline.commands.history.history",
         example="output.dir=out",
     ),
     "rollback": Command(
-        "Publish the rows of an earlier snapshot again, as a new snapshot. This tokenizes nothing.",
+        "Undo a bad run by publishing an earlier snapshot again, under a new number. This tokenizes nothing.",
         function="pipeline.commands.history.rollback",
         example="output.dir=out snapshot=5",
         groups=[Group.READS_SNAPSHOT],
@@ -117,7 +118,7 @@ COMMANDS = {
         example="output.dir=out gc.keep=1 gc.dry_run=true",
     ),
     "pin": Command(
-        "Protect a snapshot from `gc`.",
+        "Protect a snapshot from being deleted by `gc`.",
         function="pipeline.commands.maintain.pin",
         example="output.dir=out snapshot=3",
         groups=[Group.READS_SNAPSHOT],
@@ -140,7 +141,7 @@ COMMANDS = {
         groups=[Group.READS_SNAPSHOT, Group.RUNS_TASKS],
     ),
     "purge": Command(
-        "Remove the documents of a blocklist from an output and all its snapshots, for good.",
+        "Remove the documents on a blocklist from an output for good, and delete the snapshots that hold them.",
         function="pipeline.commands.purge.purge",
         example=f"{_RUN_EXAMPLE} corpus.blocklist=takedowns.txt purge.dry_run=true",
         groups=_TOKENIZING,
@@ -154,7 +155,7 @@ COMMANDS = {
         writes="select.dir",
     ),
     "pack": Command(
-        "Arrange the selected documents into training rows of a fixed length.",
+        "Arrange the selected documents into packed rows, which are the sequences that a model is trained on.",
         function="pipeline.commands.derive.pack",
         example="output.dir=out pack.dir=packed pack.length=2048 select.validation_fraction=0.01",
         groups=_SELECTING,

@@ -18,11 +18,29 @@ _PAGE = """\
 
 <!-- Generated from pipeline/config by `make docs`. Edit the declarations, not this page. -->
 
+This page lists every command and every setting of tokenmill. A setting is called a *key*. You give a command first, and
+then any number of `key=value` pairs:
+
     tokenmill run tokenizer.path=openai-community/gpt2 corpus.path=data output.dir=out workers=4
 
-A command line is a command, followed by *keys* with their values. `tokenmill COMMAND --help` explains the keys that a
-command reads. A key that has no effect gets a warning and not an error, so that one set of keys can serve every
-command. Results go to stdout, and progress and logs to stderr. [Terms](terms.md) explains the words used here.
+To look up the keys of one command in the terminal, add `--help`:
+
+    tokenmill gc --help
+
+```text
+tokenmill gc: Delete old snapshots, and the files that only they need.
+
+Example:
+  tokenmill gc output.dir=out gc.keep=1 gc.dry_run=true
+
+Its keys, with their defaults (null means that a key is not set):
+  gc.keep  (default: 3)
+...
+```
+
+A command prints its result to stdout, and its progress and logs to stderr. If you give a key that has no effect on a
+command, you get a warning and not an error, so you can use one set of keys for all commands. [Terms](terms.md) explains
+words such as *output*, *snapshot* and *pack*.
 
 ## Commands
 
@@ -30,14 +48,16 @@ command. Results go to stdout, and progress and logs to stderr. [Terms](terms.md
 | --- | --- |
 {commands}
 
-`make help` lists the make targets for them.
+In a checkout of the repository, each command also has a make target. `make help` lists them.
 
-## Values, files and sweeps
+## Write a value
 
-A value needs only the shell's quoting. A list is written `key=[a,b]`, and `null` unsets a key.
+Write a list as `key=[a,b]`, and unset a key with `key=null`. If a value has spaces, brackets or other characters that
+your shell would interpret, put the whole pair in quotes, as in `'show.text=some words'`.
 
-tokenmill is a [Hydra](https://hydra.cc) application, and Hydra's inner quotes work for every key that takes text. One
-pair of quotes around a value, or around an item of a list, is not part of the text:
+tokenmill reads its keys with [Hydra](https://hydra.cc), which allows a second pair of quotes inside the shell's. These
+inner quotes are not part of the value. You need them only if the text would otherwise mean something else, as the word
+`null` does, or a comma inside an item of a list:
 
 | You type | The value is |
 | --- | --- |
@@ -47,19 +67,42 @@ pair of quotes around a value, or around an item of a list, is not part of the t
 | `"show.text='null'"` | The word `null` |
 | `"corpus.include=['a,b.txt',c.txt]"` | A list of two names |
 
-Settings can also live in a file, as in [the nightly guide](guide-nightly.md):
+## Keep keys in a file
+
+Save the keys as YAML, for example in `configs/nightly.yaml`. The first line loads tokenmill's defaults, which the rest
+of the file overrides:
+
+```yaml
+defaults: [config, _self_]
+tokenizer:
+  path: openai-community/gpt2
+corpus:
+  path: data
+output:
+  dir: out
+```
+
+Then name the file's folder, and its name without `.yaml`. A key on the command line overrides the same key in the file.
 
     tokenmill run --config-dir configs --config-name nightly workers=8
 
-The command line outranks the file. In a file, a preset is written `tokenizer: {{preset: byte-bpe}}`. A *sweep* runs one
-job for each of several values, and each job needs a folder of its own:
+To choose a preset in a file, write `tokenizer: {{preset: byte-bpe}}`.
+
+## Try several values
+
+With `--multirun`, the command runs once for each of a key's comma-separated values. Hydra calls this a *sweep*. Each
+run needs a folder of its own, so use the key's value in the folder's name:
 
     tokenmill --multirun tokenizer=whitespace-32k,byte-bpe corpus=sample 'output.dir=sweep/${{tokenizer.preset}}'
 
+This writes the outputs `sweep/whitespace-32k` and `sweep/byte-bpe`.
+
 ## Keys
 
-Keys marked ● belong to the [recipe](output.md#the-recipe): changing one on an existing output needs
-`output.rebuild=true`. A megabyte is 1,000,000 bytes.
+The keys marked ● decide what an output contains. Together they are its [recipe](output.md#the-recipe). If you change
+one of them for an existing output, the run is refused until you add `output.rebuild=true`.
+
+An empty default means that the key is not set. A megabyte is 1,000,000 bytes.
 
 {sections}
 """
@@ -85,7 +128,7 @@ def _section(name: str, section: Any) -> str:
         if key.name.startswith(f"{name}."):
             keys += [key, *key.entry_keys()]
     commands = command_names(section.READ_BY)
-    readers = f"Unless a row says otherwise, these keys are read by {_listed(commands)}."
+    readers = f"Unless the table says otherwise, these keys are read by {_listed(commands)}."
     return "\n\n".join([f"### {name}", f"{inspect.getdoc(section)}\n{readers}", _table(keys, commands)])
 
 
@@ -98,7 +141,7 @@ def _table(keys: list[Key], section_commands: list[str]) -> str:
         if key.commands != section_commands and not is_in_named_entry:
             meaning += f" It is read by {_listed(key.commands)}."
         if key.declared.manual:
-            meaning += f" [More]({key.declared.manual})"
+            meaning += f" [Read more]({key.declared.manual})."
         cells = [cell.replace("|", "\\|") for cell in (name, _default(key), meaning)]
         rows.append(f"| {' | '.join(cells)} |")
     return "\n".join(rows)

@@ -58,9 +58,9 @@ class Config(Section):
     )
     snapshot: int | None = key(
         None,
-        "The number of the snapshot to work on. A snapshot is one published state of a folder. The number refers to "
-        "`output.dir` or, without that key, to `pack.dir`. For `select`, `pack` and `export` it is always the "
-        "output's.",
+        "The number of the snapshot to work on. A snapshot is one published version of a folder, and the first has "
+        "the number 1. The number refers to a snapshot of `output.dir` or, if you give no `output.dir`, of "
+        "`pack.dir`. For `select`, `pack` and `export`, it always refers to the output that they read.",
         default_text="the current one",
         limits=Between(1),
         read_by=[Group.READS_SNAPSHOT],

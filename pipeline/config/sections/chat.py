@@ -30,44 +30,46 @@ class ChatConfig(Section):
     template: str | None = key(
         None,
         "The chat template, which is the Jinja program that puts the model's markers around each message. Give a "
-        "file, the name of one of the tokenizer's templates, or `none`.",
+        "file, the name of one of the tokenizer's chat templates, or `none`.",
         manual="chat.md#the-template",
         default_text="the tokenizer's",
         recipe=InRecipe.BY_EFFECT,
     )
     variables: dict[str, Any] = key(
         {},
-        "Variables to pass to the template, as in `chat.variables.enable_thinking=false`.",
+        "Variables to pass to the chat template, as in `chat.variables.enable_thinking=false`.",
         recipe=InRecipe.BY_EFFECT,
     )
     train_on: str = key(
         "assistant",
-        "Which tokens the loss mask covers. `assistant` covers every answer, `last` only what follows the last "
-        "question, and `all` every token.",
+        "Which tokens the model is trained on. `assistant` trains on every answer, `last` only on what follows the "
+        "last question, and `all` on every token.",
         manual="chat.md#the-mask",
         choices=["assistant", "last", "all"],
         recipe=InRecipe.BY_EFFECT,
     )
     date: str | None = key(
         None,
-        "The date to use if the template prints today's date, such as `2026-07-31`.",
+        "The date to use if the chat template prints today's date, such as `2026-07-31`.",
         default_text="the day of the first run",
         check=_check_date,
         recipe=InRecipe.BY_EFFECT,
     )
     turns: str = key(
         "auto",
-        "Some templates write an answer differently once a later turn follows, for example without its reasoning. With "
-        "`auto`, such an answer gets a row of its own, as the served model would write it. With `one`, a conversation "
-        "is always one row, and what the template drops from earlier answers is lost.",
+        "Some chat templates write an answer differently once a later turn follows, for example without its "
+        "reasoning. With `auto`, each answer that would change gets an output row of its own, written as the served "
+        "model would write it. With `one`, a conversation is always one output row, and whatever the chat template "
+        "drops from earlier answers is lost.",
         manual="chat.md#an-answer-is-learned-as-it-is-served",
         choices=["auto", "one"],
         recipe=InRecipe.BY_EFFECT,
     )
     allow_loss: list[str] = key(
         [],
-        "A record is rejected if the template leaves out a part of it. List here the parts that may be left out: "
-        "`messages`, `reasoning`, `calls`, `tools` or `documents`. Add `label` to accept records whose label is false.",
+        "A record is rejected if the chat template leaves out a part of it. List here the parts that may be left "
+        "out: `messages`, `reasoning`, `calls`, `tools` or `documents`. Add `label` to accept records whose `label` "
+        "field is false.",
         manual="chat.md#nothing-is-lost",
         choices=["messages", "reasoning", "calls", "tools", "documents", "label"],
         recipe=InRecipe.BY_EFFECT,

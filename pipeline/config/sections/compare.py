@@ -19,20 +19,21 @@ class CompareConfig(Section):
 
     tokenizers: list[str] = key(
         [],
-        "The candidates to compare on a sample of the corpus. Each is a folder, a JSON file, or the id of a model on "
-        "the Hugging Face Hub.",
+        "The tokenizers to compare on a sample of the corpus. Each is a folder, a JSON file, or the name of a model "
+        "on the Hugging Face Hub.",
     )
     sample_mb: float = key(
         16,
-        "The most text to compare the candidates on, in megabytes. The sample is held in memory.",
+        "The largest size of the sample on which the tokenizers are compared, in megabytes. The sample is held in "
+        "memory.",
         limits=Between(0.001),
         no_effect=[WITHOUT_CANDIDATES],
     )
     seed: int = key(0, "The random seed that chooses the sample.", limits=SEED, no_effect=[WITHOUT_CANDIDATES])
     dirs: list[str] = key(
         [],
-        "The outputs to compare, in place of candidates. You can also give them as plain words, as in "
-        "`tokenmill compare out-a out-b`.",
+        "The output folders whose statistics are compared. Give either this or `compare.tokenizers`. You can also "
+        "name the folders without the key, as in `tokenmill compare out-a out-b`.",
     )
     snapshots: list[int] = key(
         [],
@@ -43,9 +44,11 @@ class CompareConfig(Section):
     )
     by: str | None = key(
         None,
-        "How documents are grouped. For candidates, name any field of the records, or give `script`, `folder` or "
-        "`source` (the file). For outputs, give `folder`, `source` or one of `corpus.keep_fields`.",
-        default_text="`script` for candidates",
+        "Breaks the comparison down by groups of documents. Give `folder` to group by the corpus's folders, or "
+        "`source` to group by input file. When you compare tokenizers, you can also give `script` (the writing "
+        "system) or any field of the records. When you compare outputs, you can also give one of "
+        "`corpus.keep_fields`.",
+        default_text="`script` when you compare tokenizers",
     )
     report: str | None = key(None, "An `.html` file to write the comparison to.")
 

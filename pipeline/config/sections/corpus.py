@@ -41,7 +41,7 @@ def _check_field_names(name: str, value: object) -> None:
 
 @dataclass(kw_only=True)
 class CorpusConfig(Section):
-    """The text to tokenize. A *record* is one entry of a file, such as a line of JSON or a row of a table."""
+    """The text to tokenize. A *record* is one entry of an input file, such as a line of JSON or of a CSV table."""
 
     READ_BY = (Group.READS_CORPUS, "compare")
     NO_EFFECT = (WITHOUT_CANDIDATES,)
@@ -57,17 +57,17 @@ class CorpusConfig(Section):
         known_as=["input", "data", "data_dir", "corpus.dir", "corpus.files"],
         alternative="output.dir",
     )
-    dataset: str | None = key(None, "The id of a dataset on the Hugging Face Hub, to read in place of `corpus.path`.")
+    dataset: str | None = key(None, "The name of a dataset on the Hugging Face Hub, to read in place of `corpus.path`.")
     config: str | None = key(None, "The configuration of `corpus.dataset` to read, such as `en`.")
     split: str | None = key(
         None,
-        "The split to read, of `corpus.dataset` or of a `DatasetDict` that was saved to disk.",
+        "The split to read, if the corpus is a dataset on the Hub or a `DatasetDict` that was saved to disk.",
         default_text="`train` on the Hub, and all splits on disk",
     )
     revision: str | None = key(None, "The branch, tag or commit of `corpus.dataset` to read.")
     include: list[str] = key(
         [],
-        "Shell patterns, such as `*.jsonl`. If any are given, only the files that match one are read.",
+        "Shell patterns, such as `*.jsonl`. If you give any, only the input files that match one of them are read.",
         alternative="mix.sources.NAME.include",
     )
     exclude: list[str] = key(
@@ -79,8 +79,8 @@ class CorpusConfig(Section):
     # How a file is parsed.
     format: str = key(
         "auto",
-        "The format of the files. With `auto`, each file's name decides. To override the names, give `jsonl`, `json`, "
-        "`parquet`, `arrow`, `csv`, `tsv`, `wet` or `text`.",
+        "The format of the input files. With `auto`, each file's extension decides. To read all files in one format, "
+        "give `jsonl`, `json`, `parquet`, `arrow`, `csv`, `tsv`, `wet` or `text`.",
         manual="corpus.md#formats",
         recipe=InRecipe.ALWAYS,
     )
@@ -94,7 +94,8 @@ class CorpusConfig(Section):
     )
     records_field: str | None = key(
         None,
-        "For a file that is one JSON object, the name of the member that holds the list of records.",
+        'If an input file is one JSON object, such as `{"data": [...]}`, this names the field that holds the list of '
+        "records.",
         formats=["jsonl", "json"],
         recipe=InRecipe.UNLESS_DEFAULT,
     )
@@ -102,8 +103,8 @@ class CorpusConfig(Section):
     # Which fields of a record are used.
     text_field: Any = key(
         "text",
-        "The field of each record that holds the text. Use dots for a nested field, as in `turns.0.text`. Of a list "
-        "such as `[text,content]`, the first field that a record has is used.",
+        "The field of each record that holds the text. Use dots for a nested field, as in `turns.0.text`. If you "
+        "give a list, such as `[text,content]`, the first of those fields that a record has is used.",
         overview="corpus.text_field=NAME",
         check=_check_field_names,
         one_or_many=True,
@@ -113,21 +114,22 @@ class CorpusConfig(Section):
     )
     text_template: str | None = key(
         None,
-        "A template that joins several fields into the text, such as `'{title}\\n\\n{body}'`. It takes the place of "
-        "`corpus.text_field`.",
+        "A format string that joins several fields into the text, such as `'{title}\\n\\n{body}'`. It takes the place "
+        "of `corpus.text_field`.",
         recipe=InRecipe.BY_EFFECT,
         no_effect=[BESIDE_MESSAGES_FIELD],
     )
     pair_field: str | None = key(
         None,
-        "The field that holds a second text. The two texts are joined by the tokenizer's template for pairs.",
+        "The field that holds a second text, for models that take a pair of texts. The tokenizer's post-processor "
+        "joins the two.",
         read_by=[Group.LOADS_TOKENIZER, "compare"],
         recipe=InRecipe.BY_EFFECT,
     )
     messages_field: str | None = key(
         None,
-        "For chat data, the field that holds a conversation as a list of messages. For a preference pair, it holds "
-        "the prompt.",
+        "For chat data, the field that holds a conversation as a list of messages. In a preference pair, this field "
+        "holds the prompt.",
         manual="chat.md",
         overview="corpus.messages_field=NAME",
         read_by=[Group.LOADS_TOKENIZER, "compare"],
@@ -135,7 +137,8 @@ class CorpusConfig(Section):
     )
     completion_field: str | None = key(
         None,
-        "The field that holds the answer to train on. The record's text is then the prompt for that answer.",
+        "For prompts with completions, the field that holds the answer to train on. The field in `corpus.text_field` "
+        "is then the prompt.",
         manual="chat.md#the-shapes-of-records",
         read_by=[Group.LOADS_TOKENIZER, "compare"],
         recipe=InRecipe.BY_EFFECT,
@@ -161,7 +164,8 @@ class CorpusConfig(Section):
     )
     id_field: str = key(
         "id",
-        "The field that identifies a record. Its value goes into the output's `id` column, and blocklists refer to it.",
+        "The field that holds the record id. Its value goes into the output's `id` column, and a blocklist names "
+        "records by it.",
         recipe=InRecipe.ALWAYS,
     )
     keep_fields: list[str] = key(
@@ -173,22 +177,23 @@ class CorpusConfig(Section):
     # What is left out or replaced.
     blocklist: str | None = key(
         None,
-        "A file that lists the ids of records to leave out, one on each line. Later runs leave them out too.",
+        "A file that lists the record ids to leave out, one on each line. The output remembers them, so later runs "
+        "leave them out even without the file.",
         manual="purge.md#the-blocklist",
         read_by=["rollback", Group.READS_CORPUS, Group.SELECTS, "compare"],
         if_repeated="Join the files.",
     )
     restore_purged: bool = key(
         False,
-        "If true, the output forgets each blocked or purged id that `corpus.blocklist` does not list, and the "
-        "documents with those ids come back.",
+        "If true, blocked and purged documents come back, unless this run's `corpus.blocklist` lists their record "
+        "ids. Without a blocklist, all of them come back.",
         manual="purge.md#the-ledger",
         read_by=[Group.READS_CORPUS],
     )
     drop_lines: str | None = key(
         None,
-        "With `menus`, the lines of a text that have no end mark or fewer than five words are dropped before it is "
-        "tokenized. That takes the menus and footers out of crawled pages.",
+        "Give `menus` to take the menus and footers out of crawled pages before they are tokenized. This drops each "
+        "line that does not end like a sentence, or has fewer than five words.",
         manual="corpus.md#dropping-menus",
         choices=["menus"],
         recipe=InRecipe.UNLESS_DEFAULT,
@@ -202,7 +207,8 @@ class CorpusConfig(Section):
     )
     mask_with: dict[str, str] = key(
         {},
-        "Your own replacement for a kind in `corpus.mask`, as in `corpus.mask_with.email=[EMAIL]`.",
+        "Your own replacement text for one kind of personal data in `corpus.mask`, as in "
+        "`corpus.mask_with.email=[EMAIL]`.",
         literal=True,
         recipe=InRecipe.BY_EFFECT,
     )
@@ -231,8 +237,8 @@ class CorpusConfig(Section):
     )
     separator: str | None = key(
         None,
-        "Splits a file into documents at each line that has exactly this content. Give an empty value to split at "
-        "blank lines.",
+        "Splits a file into documents at each line that consists of exactly this text. Give an empty value to split "
+        "at blank lines.",
         formats=["text"],
         recipe=InRecipe.ALWAYS,
     )
@@ -247,7 +253,8 @@ class CorpusConfig(Section):
     # Limits.
     max_bad_fraction: float = key(
         0.001,
-        "The largest share of records that may be rejected as bad. With more, the run fails and publishes nothing.",
+        "The largest share of records that may be rejected, for example because they cannot be parsed. If more are "
+        "rejected, the run fails and publishes nothing.",
         manual="corpus.md#bad-records-and-bad-files",
         limits=FRACTION,
         read_by=[Group.TOKENIZES, "plan"],
@@ -261,14 +268,14 @@ class CorpusConfig(Section):
     )
     max_removed_fraction: float = key(
         0.5,
-        "The largest share of the corpus that may have vanished or become empty since the last run. With more, the "
-        "run is refused, because the cause is often a wrong path or a missing mount.",
+        "The largest share of the corpus that may have vanished or become empty since the last run. If more is gone, "
+        "the run is refused, because the cause is often a wrong path or a missing mount.",
         limits=FRACTION,
         read_by=[Group.TOKENIZES, "plan"],
     )
     split_mb: float = key(
         24,
-        "A file of more than this many megabytes is divided among several workers. With 0, no file is divided.",
+        "An input file of more than this many megabytes is divided among several workers. With 0, no file is divided.",
         manual="corpus.md#units-of-work",
         limits=Between(0, 10**9),
     )

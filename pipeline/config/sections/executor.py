@@ -28,15 +28,22 @@ class ExecutorConfig(Section):
 
     name: str = key(
         "local",
-        "Whether the work is done on this machine (`local`), or on a `slurm` or `ray` cluster. On the command line, "
+        "Where the work is done: on this machine (`local`), or on a `slurm` or `ray` cluster. On the command line, "
         "choose it with `executor=NAME`.",
         overview="executor=NAME",
         changes_result=False,
     )
-    address: str = _ray_key("auto", "The address of the Ray cluster to join. `auto` finds one that is running here.")
-    tasks: int = _slurm_key(16, "The most jobs in a Slurm array. The work is divided among them.", limits=Between(1))
+    address: str = _ray_key(
+        "auto", "The address of the Ray cluster to join. `auto` finds a cluster that is running on this machine."
+    )
+    tasks: int = _slurm_key(
+        16, "The largest number of jobs in the Slurm array. The work is divided among them.", limits=Between(1)
+    )
     concurrency: int | None = _cluster_key(
-        None, "The most Slurm jobs or Ray tasks that may run at once.", default_text="no limit", limits=Between(1)
+        None,
+        "The largest number of Slurm jobs or Ray tasks that may run at once.",
+        default_text="no limit",
+        limits=Between(1),
     )
     partition: str | None = _slurm_key(None, "The Slurm partition to submit to.", default_text="Slurm's")
     account: str | None = _slurm_key(None, "The Slurm account to charge.", default_text="Slurm's")
@@ -48,27 +55,31 @@ class ExecutorConfig(Section):
     sbatch: dict[str, str] = _slurm_key({}, "Further options for `sbatch`, as in `executor.sbatch.qos=low`.")
     log_dir: str | None = _slurm_key(
         None,
-        "The folder for the Slurm jobs' logs and their plan. Every node must be able to reach it.",
+        "The folder for the Slurm jobs' logs, and for the description of their work. Every node must be able to "
+        "reach it.",
         default_text="`slurm` in the output; with S3, `.tokenmill-slurm`",
     )
     wait: bool = _slurm_key(
         True,
-        "Whether the command waits for its Slurm jobs. If false, it prints their ids and exits.",
+        "Whether the command waits for its Slurm jobs. If false, it prints their job ids and exits.",
         read_by=[Group.CAN_DETACH],
     )
 
 
 @dataclass(kw_only=True)
 class TaskConfig(Section):
-    """With a scheduler of your own, start the same command several times, and give each one share of the work."""
+    """These keys are for a scheduler other than Slurm or Ray.
+
+    Start the same command several times, and give each process one share of the work.
+    """
 
     READ_BY = (Group.CAN_DETACH, "verify")
     NO_EFFECT = (_SELECT_WITHOUT_DIR,)
 
     index: int | None = key(
         None,
-        "The share that this process does, counted from 0. It publishes nothing, so run the command without the "
-        "`task` keys when all shares are done.",
+        "The number of the share that this process works on, counted from 0. A process that is given a share "
+        "publishes nothing. When all shares are done, run the command once more without the `task` keys to publish.",
         changes_result=False,
     )
     count: int | None = key(

@@ -21,7 +21,7 @@ class ExportConfig(Section):
         alternative="pack.dir",
     )
     format: str = key("megatron", "The trainer whose files are written: `megatron`, `nanotron`, `olmo` or `llmc`.")
-    name: str = key("corpus", "The text with which the name of each exported file starts.")
+    name: str = key("corpus", "The prefix of the exported files' names.")
     part_tokens: Any = key(
         None,
         "A large export is cut into several files. This is the number of tokens in each, such as `500M`.",
@@ -35,6 +35,6 @@ class ExportConfig(Section):
     )
     drop_masks: bool = key(
         False,
-        "No export format can hold a loss mask, so conversations are refused. If true, they are exported without "
-        "their masks.",
+        "If true, conversations are exported without their loss masks, so the model is trained on the questions too. "
+        "Otherwise conversations are refused, because no export format can hold a loss mask.",
     )

@@ -8,9 +8,10 @@ from pipeline.config.key import FRACTION, Between, NoEffect, Section, key
 
 @dataclass(kw_only=True)
 class GatesConfig(Section):
-    """A [gate](unattended.md#gates) is a limit on the statistics. `null` turns one off.
+    """A [gate](unattended.md#gates) is a limit on the statistics that keeps bad data from being published.
 
-    A run that exceeds one publishes nothing, and keeps its work.
+    A run that exceeds a limit publishes nothing, but the next run reuses what it has tokenized. The value `null`
+    turns a gate off.
     """
 
     READ_BY = (Group.TOKENIZES,)
@@ -20,9 +21,10 @@ class GatesConfig(Section):
 
     max_damaged: float | None = key(
         0.25,
-        "The largest share of a new or changed file's documents, beyond what is usual in its folder, that may have "
-        "mojibake or replacement characters, or be copies of one text. A file that had documents and has no bytes "
-        "fails too. A first build only reports.",
+        "The largest share of damaged documents in a new or changed input file. A document counts as damaged if it "
+        "has mojibake or replacement characters, or is one of many copies of the same text. The share that is usual "
+        "in the file's folder is allowed on top. The gate also fails if a file that had documents has become zero "
+        "bytes long. The first run into an output reports damage, but does not stop.",
         limits=FRACTION,
         changes_result=False,
     )
@@ -35,7 +37,7 @@ class GatesConfig(Section):
     )
     max_special_literals: int | None = key(
         None,
-        "The most times that the text of a special token, such as `</s>`, may occur in the documents.",
+        "The largest number of times that the text of a special token, such as `</s>`, may occur in the corpus.",
         limits=Between(0),
         changes_result=False,
     )
@@ -47,8 +49,9 @@ class GatesConfig(Section):
     )
     max_drift: float | None = key(
         None,
-        "The largest relative change, where 0.2 means 20%. It applies to a new or changed file's bytes per token and "
-        "share of whitespace, against those of its folder, and to a fall in the corpus's documents or tokens.",
+        "The largest relative change that a refresh may bring, where 0.2 means 20%. Each new or changed input file "
+        "is compared with the earlier files of its folder, in bytes per token and in the share of whitespace tokens. "
+        "The corpus as a whole may not lose more than this share of its documents or tokens.",
         limits=Between(0),
         changes_result=False,
     )

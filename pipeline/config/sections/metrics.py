@@ -20,8 +20,8 @@ class MetricsConfig(Section):
 
     file: str | None = key(
         None,
-        "A local file that is replaced at the end of every run, also of one that fails. It has the exit code, the "
-        "time and the main figures, in Prometheus's text format.",
+        "A local file to which every run writes its exit code, its time and its main figures, in Prometheus's text "
+        "format. The file is replaced when the run ends, even if the run fails.",
         check=_check_local_file,
         changes_result=False,
     )

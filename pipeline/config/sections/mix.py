@@ -24,25 +24,30 @@ _WEIGHT = Between(0)
 class MixSource(Section):
     """A view of an output that a mix draws on. Several sources may name the same output."""
 
-    dir: str | None = key(None, "The folder of the output that this source reads.")
+    dir: str | None = key(None, "The folder of the output that this mix source reads.")
     snapshot: int | None = key(
         None,
-        "The number of the snapshot to read.",
-        default_text="the current one, or the one that the folder's stages were made from",
+        "The number of that output's snapshot to read. By default it is the current one, but an existing pack or "
+        "export with stages stays on the snapshot that it was made from.",
+        default_text="the current one",
     )
     include: list[str] = key(
-        [], "Shell patterns. If any are given, only the documents of corpus files that match one are taken."
+        [],
+        "Shell patterns. If you give any, this mix source takes only the documents of the input files that match one "
+        "of them.",
     )
     weight: float | None = key(
-        None, "The source's share of the tokens, relative to the weights of the other sources.", limits=_WEIGHT
+        None, "This mix source's share of the tokens, relative to the weights of the others.", limits=_WEIGHT
     )
     epochs: float | None = key(
-        None, "How many times the whole source is taken. Give either this or a weight.", limits=Between(0)
+        None,
+        "How many times all documents of this mix source are taken. Give either this or a weight.",
+        limits=Between(0),
     )
-    where: list[str] = key([], "Conditions for this source alone, in addition to `select.where`.")
+    where: list[str] = key([], "Conditions for this mix source alone, in addition to `select.where`.")
     quality: list[str] | None = key(
         None,
-        "The sets of quality rules for this source, in place of `select.quality`. `[]` applies none.",
+        "The sets of quality rules for this mix source, in place of `select.quality`. `[]` applies none.",
         choices=QUALITY_RULE_SETS,
     )
 
@@ -52,7 +57,7 @@ class MixStage(Section):
     """One stage of training, with its own budget of tokens and its own proportions."""
 
     tokens: Any = key(None, "The number of tokens in this stage, such as `500M` or `2B`.", check=check_token_count)
-    weights: dict[str, float] = key({}, "The weight of each source in this stage, as in `{web: 80, code: 20}`.")
+    weights: dict[str, float] = key({}, "The weight of each mix source in this stage, as in `{web: 80, code: 20}`.")
     length: int | None = key(
         None,
         "The number of tokens in a packed row of this stage.",
@@ -69,44 +74,47 @@ class MixConfig(Section):
 
     sources: dict[str, MixSource] = key(
         {},
-        "The outputs to mix, each under a name of your choice. They take the place of `output.dir`.",
+        "The mix sources, each under a name of your choice. A mix source is an output, or a part of one. They take "
+        "the place of `output.dir`.",
         read_by=[Group.SELECTS, "verify"],
     )
     tokens: Any = key(
         None,
-        "The total number of training tokens, such as `500M` or `2B`. A source that is too small for its share is "
-        "repeated.",
-        default_text="the most that needs no repeats",
+        "The total number of training tokens, such as `500M` or `2B`. A mix source that is too small for its share "
+        "is repeated.",
+        default_text="as many as are possible without repeats",
         check=check_token_count,
     )
     stages: dict[str, MixStage] = key(
         {},
-        "Stages of training, each under a name of your choice, and each written as a split of its own. They take the "
-        "place of `mix.tokens` and of the sources' weights.",
+        "The stages of training, each under a name of your choice. Each stage is written as a split of its own. "
+        "Stages take the place of `mix.tokens` and of the mix sources' weights.",
         manual="selection.md#stages",
     )
     by: str = key(
         "tokens",
-        "What weights and budgets count: all `tokens`, or only the `trained_tokens`, which a loss mask covers.",
+        "What the weights and the numbers of tokens count. `tokens` counts all tokens, and `trained_tokens` only "
+        "those that the model is trained on, such as the answers of a conversation.",
         choices=["tokens", "trained_tokens"],
     )
     max_epochs: float = key(
         4,
-        "The most passes over any document, from all sources that have it. A mix that would need more is refused.",
+        "The largest number of times that one document may be used, counted over all mix sources that have it. A mix "
+        "that would need more is refused.",
         limits=Between(0.000001, 10**6),
         no_effect=[_WITHOUT_MIX],
     )
     seed: int = key(
         0,
-        "The random seed that chooses the documents when only a part of a source is needed. It also sets the order "
-        "of an export.",
+        "The random seed that chooses the documents when only a part of a mix source is needed. It also sets the "
+        "order of an export.",
         limits=SEED,
         no_effect=[_WITHOUT_MIX],
     )
     same_framing: bool = key(
         True,
-        "Whether all sources must have the same BOS and EOS tokens and the same chat template. Set it to false to mix "
-        "sources that differ in those.",
+        "Whether all mix sources must have the same BOS and EOS tokens and the same chat template. Set it to false "
+        "to mix outputs that differ in those.",
     )
 
     def check(self) -> None:

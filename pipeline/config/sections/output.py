@@ -21,8 +21,8 @@ class OutputConfig(Section):
 
     dir: str | None = key(
         None,
-        "The output folder, on disk or as an `s3://` URL. To be written to, it must be new, empty, or an earlier "
-        "output.",
+        "The output folder, on disk or as an `s3://` URL. A run writes only to a folder that is new, empty, or an "
+        "output of an earlier run.",
         manual="output.md",
         overview="output.dir=FOLDER",
         read_by=[Group.READS_CORPUS, Group.READS_SNAPSHOT, "gc", "compare", "history"],
@@ -31,21 +31,23 @@ class OutputConfig(Section):
     )
     rebuild: bool = key(
         False,
-        "If true, a run may use another tokenizer or other settings than the output was made with, and tokenizes "
-        "everything again. Otherwise such a run is refused.",
+        "Set this to true to change the tokenizer of an existing output, or a setting that decides its tokens. "
+        "Everything is then tokenized again. Without it, a run with such a change is refused.",
         manual="output.md#the-recipe",
         changes_result=False,
     )
     dtype: str = key(
         "auto",
-        "The integer type in which ids are stored. `auto` takes `uint16` if the largest id fits, and `uint32` if not.",
+        "The integer type in which token ids are stored. `auto` takes `uint16` if the largest token id fits, and "
+        "`uint32` if not.",
         choices=["auto", "uint16", "uint32"],
         read_by=[Group.LOADS_TOKENIZER],
         recipe=InRecipe.BY_EFFECT,
     )
     part_mb: float = key(
         256,
-        "The rows are stored in files called parts. A new part is begun when one passes this many megabytes.",
+        "The output rows are stored in Arrow files called parts. A new part is begun when one passes this many "
+        "megabytes.",
         limits=Between(0.0001),
         read_by=[Group.TOKENIZES],
     )
@@ -59,8 +61,8 @@ class GcConfig(Section):
 
     keep: int | None = key(
         None,
-        "How many of the latest snapshots `gc` keeps. Pinned snapshots are kept as well. `pack` deletes no snapshot "
-        "unless it is given this key, and then deletes those that `gc` would.",
+        "How many of the latest snapshots `gc` keeps. Pinned snapshots are kept as well. If you give this key to "
+        "`pack`, it deletes the pack's older snapshots in the same way. Without the key, `pack` deletes none.",
         default_text=str(_DEFAULT_KEEP),
         limits=Between(1),
         read_by=["gc", "pack"],
@@ -89,13 +91,13 @@ class PurgeConfig(Section):
     )
     drop_pinned: bool = key(
         False,
-        "If true, pinned snapshots that hold a listed document are deleted too. Otherwise such a snapshot stops the "
-        "purge before it changes anything.",
+        "If true, pinned snapshots that hold a document of the blocklist are deleted too. Otherwise the purge stops "
+        "before it changes anything.",
     )
     keep_copies: bool = key(
         False,
-        "If true, a document may stay although it has exactly the text of a purged one, under another id. Otherwise "
-        "every run drops it.",
+        "By default, every run drops the exact copies of a purged document, whatever their record ids are. If true, "
+        "those copies stay. Give it to `purge` and to every later run.",
         manual="purge.md#the-ledger",
         read_by=[Group.READS_CORPUS, "rollback"],
     )

@@ -13,7 +13,7 @@ _WITHOUT_FIM = NoEffect(lambda config: not config.pack.fim_rate, "without pack.f
 
 @dataclass(kw_only=True)
 class PackConfig(Section):
-    """How the selected documents are [arranged into rows](training.md#packed-rows) for a trainer."""
+    """How the selected documents are [arranged into packed rows](training.md#packed-rows) for a trainer."""
 
     READ_BY = ("pack",)
 
@@ -27,26 +27,27 @@ class PackConfig(Section):
     )
     length: int | None = key(
         None,
-        "The most tokens in a row, which is the sequence length that you train with.",
+        "The largest number of tokens in a packed row, which is the sequence length that you train with.",
         manual="training.md#the-length-of-a-row",
-        default_text="2048; with `pack.strategy=none` no limit, except in the `labels` layout",
+        default_text="2048, but no limit if the strategy is `none` and the layout is not `labels`",
         limits=Between(1, 2**24),
         read_by=["pack", "select"],
         known_as=["seq_len", "seq_length", "max_length"],
     )
     strategy: str = key(
         "auto",
-        "How documents are placed in rows. `concat` joins them and cuts wherever a row ends. `best_fit` fills rows "
-        "with whole documents where it can. `none` gives each document a row of its own. `auto` takes `concat` for "
-        "text, `best_fit` for conversations, and `none` for preference pairs and for the `labels` layout.",
+        "How documents are placed in packed rows. `concat` joins the documents, and cuts wherever a packed row is "
+        "full. `best_fit` fills packed rows with whole documents where it can. `none` gives each document a packed "
+        "row of its own. `auto` takes `concat` for text, `best_fit` for conversations, and `none` for preference "
+        "pairs and for the `labels` layout.",
         choices=["auto", "concat", "best_fit", "none"],
         read_by=["pack", "select"],
     )
     too_long: str = key(
         "refuse",
-        "What happens to conversations and preference pairs that are longer than a row. `drop` leaves them out, and "
-        "`turns` keeps the turns of a conversation that fit. `refuse` fails if they are over 1% of a source, and "
-        "otherwise leaves them out.",
+        "What happens to conversations and preference pairs that are longer than a packed row. `drop` leaves them "
+        "out, and `turns` keeps the turns of a conversation that fit. `refuse` leaves them out too, but fails if "
+        "they are over 1% of the output or of any mix source.",
         choices=["refuse", "drop", "turns"],
         read_by=["pack", "select"],
         no_effect=[
@@ -65,8 +66,10 @@ class PackConfig(Section):
         choices=["trl", "labels", "reward"],
         read_by=["pack", "select"],
     )
-    drop_last: bool = key(False, "If true, the last row of `concat` is left out unless it is full.")
-    pad: bool = key(False, "If true, short rows are padded to `pack.length`.")
+    drop_last: bool = key(
+        False, "If true, and the strategy is `concat`, the last packed row is left out unless it is full."
+    )
+    pad: bool = key(False, "If true, packed rows that are shorter than `pack.length` are padded to that length.")
     pad_id: int | None = key(
         None,
         "The token id to pad with.",
@@ -86,14 +89,14 @@ class PackConfig(Section):
     )
     fim_rate: float = key(
         0.0,
-        "The share of pieces that are rearranged for fill-in-the-middle, which teaches a model to fill a gap. A piece "
-        "is the part of one document that lies in one row.",
+        "The share of pieces that are rearranged for fill-in-the-middle, which teaches a model to fill a gap. A "
+        "piece is the part of one document that lies in one packed row.",
         manual="training.md#fill-in-the-middle",
         limits=FRACTION,
     )
     fim_spm_rate: float = key(
         0.5,
-        "Of the rearranged pieces, the share in which the suffix comes before the prefix.",
+        "The share of the rearranged pieces in which the suffix comes before the prefix (SPM order).",
         limits=FRACTION,
         no_effect=[_WITHOUT_FIM],
     )

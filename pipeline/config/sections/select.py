@@ -33,20 +33,21 @@ class SelectConfig(Section):
     max_tokens: int | None = key(None, "Documents with more tokens than this are left out.", limits=Between(1))
     where: list[str] = key(
         [],
-        "Conditions that a document must meet to be taken, such as `['score>=3']`. They can test `id`, `source`, "
-        "`length` and any of `corpus.keep_fields`.",
+        "Conditions that a document must meet to be taken, such as `['score>=3']`. They can test `id` (the record "
+        "id), `source` (the input file's path), `length` (the number of tokens) and any of `corpus.keep_fields`.",
         manual="selection.md#conditions",
     )
     blocked_domains: Any = key(
         None,
-        "A file with one domain on each line, or several. They may be compressed, or in a folder or an archive. A "
-        "document whose URL is in one of the domains is left out.",
+        "A file that has one domain on each line, or a list of such files. A document whose URL is in one of the "
+        "domains is left out. The files may be compressed, or lie in a folder or an archive.",
         manual="selection.md#blocked-domains",
         one_or_many=True,
     )
     url_field: str = key(
         "url",
-        "The field that holds a document's URL. The output must have kept it, through `corpus.keep_fields`.",
+        "The field that holds a document's URL. It must have been among the `corpus.keep_fields` when the corpus was "
+        "tokenized.",
         no_effect=[NoEffect(lambda config: not config.select.blocked_domains, "without select.blocked_domains")],
     )
     quality: list[str] = key(
@@ -72,20 +73,22 @@ class SelectConfig(Section):
     )
     split_by: str = key(
         "auto",
-        "Documents that agree in this are on the same side of the split. `auto` is a document's id or, without one, "
-        "its token ids. Or give `ids` for the token ids, `id` for the record's id, `source` for its file, or one of "
+        "The value that decides whether a document goes into training or validation. Documents with the same value "
+        "land in the same split. `auto` uses the record id, or the token ids of a document that has none. You can "
+        "also give `id` (the record id), `ids` (the token ids), `source` (the input file's path) or one of "
         "`corpus.keep_fields`.",
         no_effect=[_WITHOUT_VALIDATION],
     )
     forget_held_out: bool = key(
         False,
-        "A pack or an export remembers which documents it has held out, and refuses to move them into training. If "
-        "true, they may move.",
+        "A pack or an export remembers which documents it has held out for validation, and refuses settings that "
+        "would move them into training. Set this to true to allow the move.",
     )
     max_lost_fraction: float = key(
         0.5,
-        "A new result does not replace the folder's present one if the documents that it was chosen from have shrunk "
-        "by more than this share.",
+        "Protects an existing pack, export or selection from a wrong filter or a shrunken output. The command counts "
+        "the documents that pass the filters. If that count has fallen by more than this share since the folder was "
+        "written, the command is refused and the folder stays as it is.",
         limits=FRACTION,
     )
 
@@ -103,7 +106,7 @@ class SelectConfig(Section):
     )
     overlap_words: int = key(
         13,
-        "How many words in a row a document must share with a test set to count as quoting it.",
+        "How many consecutive words a document must share with a test set to count as quoting it.",
         limits=Between(3, 200),
         no_effect=[_WITHOUT_BENCHMARKS],
     )
@@ -119,22 +122,23 @@ class SelectConfig(Section):
     )
     dedup_by: str | None = key(
         None,
-        "Looks for copies only within groups of documents. Give `folder` to group by the corpus's folders, or name one "
-        "of `corpus.keep_fields`.",
+        "Looks for copies only within each group of documents. Give `folder` to group by the corpus's folders, or "
+        "name one of `corpus.keep_fields`.",
         no_effect=[_WITHOUT_DEDUP],
     )
     keep_best: str | None = key(
         None,
-        "Of each set of copies, the one with the highest value of this field stays. Give one of `corpus.keep_fields`, "
-        "such as a score or a date, or `id`, `source` or `length`.",
-        default_text="the first stays",
+        "Chooses which of several copies stays: the copy with the highest value of this field. Give one of "
+        "`corpus.keep_fields`, such as a score or a date, or `id` (the record id), `source` (the input file's path) "
+        "or `length` (the number of tokens).",
+        default_text="the first copy stays",
         manual="selection.md#duplicates",
         no_effect=[_WITHOUT_DEDUP],
     )
     similarity: float = key(
         0.8,
-        "How alike two documents must be to count as near copies. Of all runs of five words in either, this share "
-        "must occur in both.",
+        "How alike two documents must be to count as near copies, as the Jaccard similarity of their sequences of "
+        "five words.",
         limits=Between(0.1, 1),
         no_effect=[NoEffect(lambda config: config.select.dedup != "near", "without select.dedup=near")],
     )

@@ -14,29 +14,39 @@ _search_key = partial(key, literal=True, no_effect=[_BESIDE_INDEX])
 
 @dataclass(kw_only=True)
 class ShowConfig(Section):
-    """What to [print token by token](show.md): the documents that meet every key you give, or one row of a pack."""
+    """What to [print token by token](show.md): the documents that match every key you give, or one packed row."""
 
     READ_BY = ("show",)
 
-    id: str | None = _search_key(None, "Finds the documents that have this id.")
-    source: str | None = _search_key(None, "Finds the documents of this file, given by its path below the corpus.")
+    id: str | None = _search_key(None, "Finds the documents that have this record id.")
+    source: str | None = _search_key(
+        None, "Finds the documents of this input file. Give its path relative to the corpus's folder."
+    )
     row: int | None = _search_key(
-        None, "Finds the documents at this position in their file, counted from 0.", limits=Between(0, 2**62)
+        None,
+        "Finds the documents whose record is at this position in its input file, counted from 0.",
+        limits=Between(0, 2**62),
     )
     unit: str | None = _search_key(
         None,
-        "Searches the rows of this unit, which need not be published, in place of the snapshot's. The message of a "
-        "failed gate gives the id.",
+        "Searches one unit of work in place of the snapshot, so that you can look at documents that a gate kept from "
+        "being published. The gate's message prints the whole command.",
     )
     text: str | None = _search_key(None, "Finds the documents that contain this text.")
-    token: str | None = _search_key(None, "Finds the documents that contain this token, given by its text or its id.")
-    limit: int = _search_key(10, "The most documents to print.", limits=Between(1))
+    token: str | None = _search_key(
+        None, "Finds the documents that contain this token. Give the token's text or its token id."
+    )
+    limit: int = _search_key(10, "The largest number of documents to print.", limits=Between(1))
     index: int | None = key(
         None,
-        "Prints this row of the pack in `pack.dir`, counted from 0, with the documents that it is made of.",
+        "The number of a packed row in `pack.dir`, counted from 0. That packed row is printed, with the documents "
+        "that it is made of.",
         manual="show.md#the-documents-behind-a-packed-row",
         limits=Between(0),
     )
     split: str = key(
-        "train", "The split of the pack in which `show.index` counts.", literal=True, no_effect=[WITHOUT_SHOW_INDEX]
+        "train",
+        "The split of the pack from which `show.index` takes its packed row.",
+        literal=True,
+        no_effect=[WITHOUT_SHOW_INDEX],
     )

@@ -18,8 +18,8 @@ class TokenizerConfig(Section):
 
     preset: str | None = key(
         "whitespace-32k",
-        "A tokenizer design that comes with tokenmill, and whose vocabulary is learned from your corpus. On the "
-        "command line, choose it with `tokenizer=NAME`.",
+        "A preset is a tokenizer design that comes with tokenmill. Its vocabulary is learned from your corpus. On "
+        "the command line, choose it with `tokenizer=NAME`.",
         manual="tokenizers.md#presets",
         overview="tokenizer=NAME",
         recipe=InRecipe.BY_EFFECT,
@@ -27,15 +27,15 @@ class TokenizerConfig(Section):
     )
     path: str | None = key(
         None,
-        "The tokenizer to use in place of a preset: a folder, a JSON file, or the id of a model on the Hugging Face "
-        "Hub.",
+        "Your tokenizer: a folder, a JSON file, or the name of a model on the Hugging Face Hub. Without this key, a "
+        "preset is used.",
         overview="tokenizer.path=PATH",
         recipe=InRecipe.BY_EFFECT,
         known_as=["model", "tokenizer.name", "tokenizer.dir"],
     )
     revision: str | None = key(
         None,
-        "The branch, tag or commit to download, if `tokenizer.path` is an id on the Hub.",
+        "The branch, tag or commit to download, if `tokenizer.path` names a model on the Hub.",
         no_effect=[
             NoEffect(
                 lambda config: not config.tokenizer.path or os.path.exists(config.tokenizer.path),
@@ -65,7 +65,7 @@ class ValidateConfig(Section):
     )
     ignore: list[str] = key(
         [],
-        "The names of validation rules whose findings you accept.",
+        "The names of validation rules to ignore. What they find does not stop the command.",
         manual="rules.md",
         changes_result=False,
     )
@@ -97,7 +97,7 @@ class EncodeConfig(Section):
     eos: bool | str = key(
         "auto",
         "Whether each document ends with the end-of-sequence (EOS) token. Give `true` or `false`. With `auto`, a "
-        "document ends with exactly one, if the tokenizer has such a token.",
+        "document ends with exactly one EOS token, if the tokenizer has one.",
         manual="tokenizers.md#framing",
         check=_check_framing_choice,
         recipe=InRecipe.BY_EFFECT,
@@ -125,7 +125,7 @@ class EncodeConfig(Section):
     )
     engine: str = key(
         "auto",
-        "The library that does the encoding. It changes the speed, and never the ids.",
+        "The library that does the encoding. It changes the speed, and never the token ids.",
         manual="tokenizers.md#engines",
         choices=["auto", "tokenizers", "gigatoken"],
         read_by=[Group.TOKENIZES, "plan", "compare"],

@@ -32,7 +32,7 @@ class TrainConfig(Section):
 
     vocab_size: int | None = key(
         None,
-        "The number of entries that the vocabulary is to have, including the special tokens.",
+        "The size of the vocabulary, including the special tokens.",
         default_text="the tokenizer's, or 32,000",
         limits=Between(1, 2**24),
         read_by=[Group.LOADS_TOKENIZER],
@@ -41,7 +41,8 @@ class TrainConfig(Section):
     # `split` and `sample_mb` default to None, so that an output can keep a vocabulary of an earlier release's defaults.
     split: str | None = key(
         None,
-        "How a new vocabulary splits text into words, unless its tokenizer.json has a pre-tokenizer.",
+        "The regular expression with which a new vocabulary splits text into words, named after the model that it "
+        "comes from. It is not used if the tokenizer.json has a pre-tokenizer of its own.",
         manual="tokenizers.md#training-a-vocabulary",
         default_text="`o200k`",
         choices=("o200k", "qwen", "llama3", "gpt2"),
@@ -50,21 +51,23 @@ class TrainConfig(Section):
     )
     add_tokens: list[str] = key(
         [],
-        "Special tokens to append to the tokenizer. No old id moves, and no corpus is needed.",
+        "Special tokens to append to the tokenizer. The existing tokens keep their token ids, and no corpus is needed.",
         manual="tokenizers.md#extending-a-pretrained-tokenizer",
         read_by=[Group.LOADS_TOKENIZER],
         recipe=InRecipe.BY_EFFECT,
     )
     extend: int | None = key(
         None,
-        "The number of tokens to learn from the corpus and append to a pretrained BPE. No old id moves.",
+        "The number of tokens to learn from the corpus and append to a pretrained BPE tokenizer. The existing tokens "
+        "keep their token ids.",
         manual="tokenizers.md#extending-a-pretrained-tokenizer",
         limits=Between(1, 2**23),
         recipe=InRecipe.BY_EFFECT,
     )
     sample_mb: float | None = key(
         None,
-        "The most text to learn from, in megabytes. Of a larger corpus, a sample is taken.",
+        "The largest amount of text to learn from, in megabytes. If the corpus is larger, a sample of this size is "
+        "taken.",
         manual="tokenizers.md#the-sample",
         default_text="1,000, or 100 for `train.extend`",
         limits=Between(0.001),
@@ -73,8 +76,9 @@ class TrainConfig(Section):
     )
     balance_by: str | None = key(
         None,
-        "Give `folder`, or a field of the records such as the language. Each group then gets a share of the sample "
-        "that goes by the square root of its size, so that a small one is not drowned.",
+        "Gives small groups of documents, such as rare languages, more room in the sample. Give `folder` to group by "
+        "the corpus's folders, or name a field of the records. Each group's share of the sample is proportional to "
+        "the square root of its size.",
         manual="tokenizers.md#the-sample",
         recipe=InRecipe.BY_EFFECT,
         no_effect=[_WITHOUT_TRAINING],
