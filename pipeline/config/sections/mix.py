@@ -68,7 +68,7 @@ class MixStage(Section):
 
 @dataclass(kw_only=True)
 class MixConfig(Section):
-    """A [mix](selection.md#mixes) draws on several outputs with the same tokenizer, in proportions that you set."""
+    """A [mix](mixes.md) draws on several outputs with the same tokenizer, in proportions that you set."""
 
     READ_BY = (Group.SELECTS,)
 
@@ -89,7 +89,7 @@ class MixConfig(Section):
         {},
         "The stages of training, each under a name of your choice. Each stage is written as a split of its own. "
         "Stages take the place of `mix.tokens` and of the mix sources' weights.",
-        manual="selection.md#stages",
+        manual="mixes.md#stages",
     )
     by: str = key(
         "tokens",

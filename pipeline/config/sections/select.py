@@ -65,7 +65,7 @@ class SelectConfig(Section):
     validation_fraction: float = key(
         0.0,
         "The share of documents to hold out of training, as a validation split.",
-        manual="selection.md#a-validation-split",
+        manual="duplicates.md#a-validation-split",
         limits=Between(0, 0.999),
     )
     split_seed: int = key(
@@ -116,7 +116,7 @@ class SelectConfig(Section):
         "off",
         "Whether copies of earlier documents are left out. `exact` finds identical documents, `near` also finds "
         "slightly edited ones, and `off` keeps all.",
-        manual="selection.md#duplicates",
+        manual="duplicates.md#duplicates",
         choices=["off", "exact", "near"],
         normalize=_false_as_off,
     )
@@ -132,7 +132,7 @@ class SelectConfig(Section):
         "`corpus.keep_fields`, such as a score or a date, or `id` (the record id), `source` (the input file's path) "
         "or `length` (the number of tokens).",
         default_text="the first copy stays",
-        manual="selection.md#duplicates",
+        manual="duplicates.md#duplicates",
         no_effect=[_WITHOUT_DEDUP],
     )
     similarity: float = key(
