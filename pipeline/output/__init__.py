@@ -4,6 +4,12 @@ There are two sorts of folder. An *output* holds a tokenized corpus. A *derived 
 selection, which is made from outputs. Both keep their results as numbered snapshots, by one mechanism. Start with
 `store.py`, which explains it.
 
+A *pack* has documents laid end to end in rows for a trainer. An *export* has whole documents in a trainer's own files.
+A *selection* says which documents the filters and the split would keep, without their tokens.
+
+Four commands look after these folders. `gc` deletes old snapshots, and `pin` keeps one from that. `verify` checks the
+files. `purge` removes listed documents from an output, and deletes every snapshot that held them.
+
 An output is made in *units* of work. Each leaves its rows in files called *parts*, and then a *receipt*. `receipts.py`
 explains their names.
 

@@ -23,7 +23,7 @@ class TokenColumn:
 TOKEN_TYPES = TokenColumn("token_type_ids", "uint8", absent=0)
 # For a conversation: 1 for a token to train on. Plain text is trained on in full.
 LOSS_MASK = TokenColumn("assistant_masks", "uint8", absent=1)
-MASKS = LOSS_MASK.name
+MASKS = LOSS_MASK.name  # for code that needs only the column's name, as with IDS
 # A preference pair is stored as its prompt, its chosen answer and its rejected answer, end to end in `input_ids`.
 # `pair_parts` says which of the three a token belongs to, as an index into PAIR_COLUMNS.
 PAIR_PARTS = TokenColumn("pair_parts", "uint8", absent=0)

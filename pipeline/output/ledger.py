@@ -2,10 +2,15 @@
 
 A document's *name* is what a blocklist calls it: its id or, if it has none, its file or `FILE:ROW`.
 
-Every name that a run or a purge was given in `corpus.blocklist` has an entry. The entry gathers checksums of the text
-and of the tokens of the documents that had this name. Every run drops the records that have a name in the ledger. If
-the name was purged, it also drops the records that have the same text or tokens. So a takedown holds without the list,
-and holds against a copy that is crawled again under a new id. The ledger has hashes only, and no word of a document.
+There are two strengths of takedown, depending on the command that was given the name in `corpus.blocklist`:
+
+    State     Set by   Later runs drop the records with          Earlier snapshots that have the document
+    blocked   run      that name                                 stay
+    purged    purge    that name, or the same text or tokens     are deleted
+
+Each such name has an entry, which gathers checksums of the text and of the tokens of the documents that had the name.
+So a takedown holds without the list, and a purge holds against a copy that is crawled again under a new id, unless
+`purge.keep_copies` is set. The ledger has hashes only, and no word of a document.
 
 The ledger also says which snapshots held purged documents. `purge` deletes those, and afterwards this is the only way
 to tell whether an export that was made from one of them is affected.
@@ -43,7 +48,8 @@ class LedgerEntry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
     matched_as: NameKind | None = None
     texts: Checksums = {}
     tokens: Checksums = {}
-    # A document without an id has left the file or row that names it. From then on, only its text can stop it.
+    # Whether a document without an id has left the file or row that names it, as when a line is inserted above it.
+    # Its name cannot find it then, so it is dropped by its text and tokens even if it is only blocked.
     has_moved: bool = False
 
     @property
@@ -94,8 +100,8 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     # The field of the records from which the listed ids are.
     id_field: str = "id"
     entries: Entries = {}
-    # A hash of a snapshot's units and of the takedowns that they obey. A refresh that computes the same hash need not
-    # search the parts.
+    # A hash of the units that were last published, and of the takedowns that were applied to them. If a refresh gets
+    # the same hash, it knows that those parts hold nothing that must be dropped, and does not search them.
     applied: str = ""
     # The fingerprint of each snapshot that a purge deleted, by its number. It is empty for an unreadable snapshot.
     affected_snapshots: dict[int, str] = {}
@@ -103,7 +109,8 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     snapshots_with_copies: list[int] = []
     # The snapshots that `gc` had deleted before a purge could search them.
     unchecked_snapshots: list[int] = []
-    # The recipes that take their ids from `id_field`.
+    # The hashes of the recipes whose `corpus.id_field` is `id_field`. Rows that were made with another recipe may have
+    # other ids, so that a search for the ledger's names would miss them.
     searchable_recipes: list[str] = []
 
     @classmethod
@@ -131,7 +138,9 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     def may_have_held_purged(self, snapshot: int, fingerprint: str) -> bool:
         """Whether this snapshot held a purged document, or was gone before that could be checked."""
-        return self.affected_snapshots.get(snapshot) in (fingerprint, "") or snapshot in self.unchecked_snapshots
+        recorded = self.affected_snapshots.get(snapshot)
+        was_unreadable = recorded == ""
+        return recorded == fingerprint or was_unreadable or snapshot in self.unchecked_snapshots
 
     def save(self, storage: Storage) -> "Ledger":
         """Store this ledger as the next revision, and return that. Raises if another process has stored one first.

@@ -1,7 +1,11 @@
 """All that is known about the stored formats of earlier releases.
 
 What a release has stored must open in every later one. The rest of the package knows only today's format, and calls
-these functions to bring an old file to that form as it is read. There are four sections:
+these functions to bring an old file to that form as it is read.
+
+Format 1 is that of the first two releases, of which only the second sealed its JSON files (see `storage/sealed.py`).
+Format 2 added the revisions of encoders and the scales of units. Format 3 added the ledger of takedowns, and
+snapshots in derived folders. There are four sections:
 
 1. Outputs of earlier releases. The first one's JSON files have no seal.
 2. Packs, exports and selections of formats 1 and 2, which have no `snapshots/`.
@@ -74,7 +78,8 @@ def is_corrected(saved: Recipe, present: Recipe) -> bool:
     The first release added a BOS or an end of turn even to a text that had its own. In today's description of the
     framing, a `?` marks a token that is left out then.
     """
-    old_framing = present.framing.replace("? ", " ").replace("??", "?")
+    without_bos_mark = present.framing.replace("? ", " ")  # `<s>(1)? A` was `<s>(1) A`
+    old_framing = without_bos_mark.replace("??", "?")  # `A <|im_end|>(2)??` was `A <|im_end|>(2)?`
     return saved == Recipe(present.entries | {"framing": old_framing})
 
 
@@ -122,6 +127,7 @@ class DerivedResults(NamedTuple):
 def derived_results(storage: Storage) -> DerivedResults | None:
     """Read a derived folder of format 1 or 2. Returns None for any other folder."""
     marker = decode_or_none(storage.read(MARKER), dict)
+    # The version is not compared with `<`, since in a damaged file it may be missing, or not a number.
     if marker and marker.get("format_version") not in range(_FIRST_WITH_SNAPSHOTS):
         return None
     current = _derived_manifest(marker)

@@ -112,7 +112,7 @@ class Output(SnapshotStore):
             write(self.storage, MARKER, to_json(Marker(format_version, "output")))
 
     def _may_reuse(self, number: int, manifest: bytes, head: Head) -> bool:
-        """A killed run leaves no gap in the numbers, provided that we can be sure that it is dead."""
+        """Return whether this snapshot's writer has certainly died before its commit. Reuse then avoids a gap."""
         abandoned = decode_or_none(manifest, Manifest)
         if abandoned is None or not has_ended(abandoned.writer) or self.is_pinned(number):
             return False

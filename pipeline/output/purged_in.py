@@ -143,7 +143,8 @@ def purged_in_result(storage: Storage, result: DerivedManifest[Any], ledgers: Le
             names = None
             if ledger.is_searchable_by_name(origin.recipe, origin.snapshot):
                 names = _purged_names_in_index(storage, result, origin_index, ledger)
-            if names is not None:  # The index has given an exact answer.
+            # A list is the index's exact answer, even if it is empty. None means that only the snapshot can be judged.
+            if names is not None:
                 if names:
                     yield f"{made_from}, and holds documents that have been purged: {some(names)}"
             elif ledger.may_have_held_purged(origin.snapshot, origin.fingerprint):
@@ -163,7 +164,7 @@ def _purged_names_in_index(
     names: set[str] = set()
     try:
         for path in paths:
-            for rows in read_part(storage, result.part(path), ""):
+            for rows in read_part(storage, result.part(path), remedy=""):
                 from_origin = arrays.take(rows, np.flatnonzero(arrays.view(rows["origin"]) == origin_index))
                 names.update(row.name.value for row in purged.find(from_origin))
     except DamagedError:

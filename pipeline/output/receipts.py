@@ -34,13 +34,16 @@ from pipeline.storage.storage import Storage
 from pipeline.version import FORMAT_VERSION
 
 PARTS = "parts"
-# The folder in which selection caches what it has computed of each part.
+# The folder in which selection caches what it has computed of each part, such as hashes to find duplicates by.
 SIGNATURES = "signatures"
 _HALF_ID_LENGTH = 20
 _SEGMENT_PREFIX_LENGTH = 15
 _MAX_ALIASES = 16
+# A unit's id: KEY-CONTENT or KEY-CONTENT-BLOCKLIST.
 _ID = "[0-9a-f]{20}-[0-9a-f]{20}(?:-[0-9a-f]{16})?"
+# parts/ID.HASH.arrow, parts/ID.HASH.rejects, parts/ID.json or parts/ID.damaged.
 _UNIT_FILE = re.compile(rf"{PARTS}/({_ID})\.([0-9a-f]{{16}}\.(arrow|rejects)|json|damaged)")
+# signatures/PART.METHOD.HASH.arrow or its receipt, signatures/PART.METHOD.json. PART is a part's ID.HASH.
 _SIGNATURE_FILE = re.compile(rf"{SIGNATURES}/({_ID}\.[0-9a-f]{{16}})\.\w+-[0-9a-f]{{8}}\.(json|[0-9a-f]{{16}}\.arrow)")
 
 
@@ -65,7 +68,8 @@ class UnitReceipt(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkno
     # The checksums of those records, and of the records that were dropped as copies, for the ledger.
     dropped_by_name: Entries = {}
     dropped_copies: Entries = {}
-    # The name hashes and text checksums of the records that the encoder rejected.
+    # The name hashes and text checksums of the records that the encoder rejected. The reason of a reject may quote its
+    # record, so a later takedown must be able to find this unit, although no part has the record.
     unusable: list[str] = []
 
     def files(self) -> list[Part]:
@@ -115,7 +119,8 @@ def key_in(id: str) -> str:
 def unit_ids(key: str, digests: Iterable[str]) -> Iterator[str]:
     """Yield a unit's id, given its key and its shards' digests, and then some aliases of that id.
 
-    A unit is written under an alias if a `gc` may still be deleting the files that have its first id.
+    An *alias* is another id for the same unit: it has the same key, and its second half is a hash of the id before. A
+    unit is written under an alias if a `gc` may still be deleting the files that have its first id.
     """
     id = f"{key}-{digest(list(digests))[:_HALF_ID_LENGTH]}"
     for _ in range(_MAX_ALIASES):

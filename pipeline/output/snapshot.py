@@ -129,6 +129,7 @@ class Snapshot:
         """
         known_ids = arrays.view(self._token_table["id"])
         wanted = np.arange(self.manifest.tokenizer.size) if ids is None else np.array(ids, np.int64)
+        # For an id in a gap, this finds a neighbour's row, which `are_known` then rules out.
         rows = np.maximum(np.searchsorted(known_ids, wanted, side="right") - 1, 0)
         tokens = arrays.take(self._token_table["token"], rows).to_pylist()
         are_known = known_ids[rows] == wanted
@@ -170,7 +171,8 @@ class Snapshot:
             small_files[NO_ROWS] = self.read(NO_ROWS)
         files = list(self.manifest.parts)
         for name, content in small_files.items():
-            files.append(Part(f"{self.folder}/{name}", 0, 0, len(content), checksum_of([content])))
+            path = f"{self.folder}/{name}"
+            files.append(Part(path, rows=0, tokens=0, bytes=len(content), checksum=checksum_of([content])))
         return files
 
     def _damaged(self, path: str) -> DamagedError:

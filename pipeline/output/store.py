@@ -16,9 +16,10 @@ To publish:
 
 To delete:
 
-1. Record in the state file what will go. From here on, those snapshots no longer exist, and cannot be pinned.
+1. Record in the state file which snapshots go. From here on, they no longer exist, and cannot be pinned. The same write
+   *announces* the shared files that go, so that no run reuses one, or writes one of that name, while they are deleted.
 2. Delete the files. After a crash, the next `gc` finds the rest.
-3. Remove the announcement of the shared files, whose names may then be used again.
+3. Remove the announcement. Those names may then be used again.
 
 `Output` and `DerivedFolder` extend `SnapshotStore` with what their snapshots contain.
 """
@@ -68,9 +69,10 @@ class Garbage:
     """What a `gc` will delete, and what it will keep."""
 
     kept: list[int]
-    # The committed snapshots that go.
+    # The committed snapshots that go, which are those that the user knows of.
     dropped: list[int]
-    # Every number whose folder goes, including those of commits that never finished.
+    # Every number whose folder goes, including those of commits that never finished. These enter
+    # `StoreState.dropped`.
     snapshots: list[int]
     # The shared data that goes, as `Deletion.units` names it.
     units: list[str]

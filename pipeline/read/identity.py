@@ -11,8 +11,9 @@ A document has three kinds of identity. Each survives a change that the others d
     tokens   what the output stores in place of the text    a new name, losing the corpus  takedowns, dedup, the split
 
 One kind can be hashed in several ways. A takedown stores 128-bit hashes of exactly what a user lists or a part holds.
-Dedup and the split compare tokens without the BOS and EOS around them (`RowReader.contents`), so that they can work
-across the outputs of a mix. The split handles every document, so it uses 64-bit *keys* that NumPy can compute and sort.
+Dedup and the split compare a row's *contents*: its tokens without the BOS and EOS around them or, for a conversation, a
+hash of it (see `RowReader.contents` in `encode/reader.py`). So they work across the outputs of a mix. The split handles
+every document, so it uses 64-bit *keys* that NumPy can compute and sort.
 
 Outputs and packs store all these hashes, so no function in this file may ever change its result.
 """
@@ -29,6 +30,7 @@ from pipeline.arrays import Ints, Ragged
 from pipeline.read.batch import Batch
 from pipeline.storage.sealed import checksum_of
 
+# Stands before the hash that is stored in place of an id with personal data.
 MASKED_PREFIX = "masked-id:"
 NameKind = Literal["id", "file", "row"]
 # Checksums of texts or of token sequences, each with the length of what was hashed. With the lengths, a search for
@@ -36,7 +38,8 @@ NameKind = Literal["id", "file", "row"]
 Checksums = dict[str, int]
 # Stands in for a key that a document does not have.
 NO_KEY = 0
-# Each sort of key has its own seed, so that all of them can be kept in one sorted array. Selection uses the 5.
+# Each sort of key has its own seed, so that all of them can be kept in one sorted array. The seed 5 is taken by
+# `selection/sources.py`.
 _CONTENT_SEED = 1
 _ID_SEED = 2
 _FILE_OF_ID_SEED = 3
@@ -102,7 +105,7 @@ def checksums_by_length(rows: Ragged, lengths: Collection[int]) -> Iterator[tupl
 
 
 def content_hashes(contents: pa.Array) -> pa.Array:
-    """Return a 128-bit hash of each document's `RowReader.contents`. Documents with equal hashes are exact copies."""
+    """Return a 128-bit hash of each document's contents. Documents with equal hashes are exact copies."""
     digests = b"".join(map(xxhash.xxh3_128_digest, contents.to_pylist()))
     offsets = np.arange(0, len(digests) + 1, 16)
     return Ragged(np.frombuffer(digests, np.uint8), offsets).as_binary()
@@ -114,13 +117,17 @@ def content_hashes(contents: pa.Array) -> pa.Array:
 def holdout_keys(rows: pa.RecordBatch, contents: pa.Array, mix_source: str, *, by_position: bool) -> pa.RecordBatch:
     """Return the keys by which a pack remembers that it has held these rows out. One match is enough.
 
-    `content` is the key of the tokens. The others are keys of the name, from the widest to the narrowest. There are
-    several because ids need not be unique: where each file numbers its records from 1, only a narrower key is.
+    Take the document with the id 7, in row 3 of `a.jsonl`, in the output that a mix calls `web` (the `mix_source`):
 
-        id        the id alone
-        place     the id within its file; for a first row without an id, as in a text file, the file itself
-        member    that place within this member of a mix, which `mix_source` names
-        position  the file and row, and only with `by_position`. Earlier releases knew conversations by that alone.
+        Key       Is a hash of       Is needed where
+        content   its contents       it has no id, or gets another
+        id        7                  it is edited, or moves to another file
+        place     a.jsonl, 7         ids repeat, as when each file numbers its records from 1
+        member    web, a.jsonl, 7    file names repeat too, in the several outputs of a mix
+        position  a.jsonl, row 3     `by_position` is set. Earlier releases knew conversations by this key alone.
+
+    A document without an id has `NO_KEY` for `id`, `place` and `member`. The exception is the first row of a file,
+    which for a text file is all of it. Its `place` is its position.
     """
     positions = position_keys(rows)
     ids = _id_keys(rows)

@@ -17,6 +17,8 @@ from collections.abc import Callable
 
 from pipeline.read.identity import MASKED_PREFIX, masked_id
 
+# A URL in five parts, as in `https://` `ann@` `mail.org` `:80` `/path`. `(?(scheme) A | B)` means A if the group
+# `scheme` has matched, and otherwise B.
 _URL = re.compile(
     r"""
     (?P<scheme> \s* (?:[A-Za-z][A-Za-z0-9+.-]*:)? // )?
@@ -40,8 +42,9 @@ def mask_kept(value: str, mask: Callable[[str], str]) -> str:
 
 def _mask_url(url: re.Match[str], mask: Callable[[str], str]) -> str:
     scheme, user, host, port, rest = url.groups(default="")
-    # With its host, a user can be an e-mail address. The host must stay, so the user goes.
-    if user and not mask(user + host).startswith(user):
+    # In `ftp://ann@mail.org/`, the user and the host make an e-mail address. The host must stay, so the user goes.
+    user_is_personal = user and not mask(user + host).startswith(user)
+    if user_is_personal:
         user = ""
     return scheme + user + host + port + mask(rest)
 

@@ -11,9 +11,9 @@ Few lines hold personal data, so a text passes three filters, each slower and mo
 3. Only these lines become Python strings, in which the exact patterns are replaced.
 
 A replacement may hold a special token, as in `<|email_start|>email@example.com<|email_end|>`. But a run may be set to
-encode a special token's string as ordinary text, so that documents cannot forge one. Masking then writes a *stand-in*,
+encode a special token's string as ordinary text, so that documents cannot forge one. Masking then writes a *marker*,
 a private-use character that the tokenizing step turns into the token's id. A document that already holds such a
-character is rejected. The tokenizing step calls a stand-in a *marker*.
+character is rejected. `tokenizer/engines/markers.py` does the encoding.
 """
 
 import json
@@ -38,8 +38,8 @@ from pipeline.read.personal import KINDS, anchors, find_personal, pattern_of
 
 # Raise this with any correction that changes what is masked, or how. A refresh then makes masked units again.
 REVISION = 2
-# Stand-ins are numbered from this code point, near the end of Unicode's last private-use plane.
-_FIRST_STAND_IN = 0x10FF00
+# Markers are numbered from this code point, near the end of Unicode's last private-use plane.
+_FIRST_MARKER = 0x10FF00
 # A string or a number in JSON, with the colon that follows if it is a key.
 _JSON_LITERAL = re.compile(r'(?P<literal>"(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*)(?P<colon>\s*:)?')
 # From this length on, it pays to cut a text into passages, and to let RE2 choose those that `re` must read.
@@ -58,7 +58,7 @@ class Masker:
     Attributes:
         fields: What the batches' columns hold.
         replacements: The text that replaces each kind of personal data. It is empty if masking is off.
-        markers: The special token that each stand-in in the replacements stands for.
+        markers: The special token that each marker in the replacements stands for.
     """
 
     fields: Fields
@@ -70,7 +70,7 @@ class Masker:
         """Build the masker that the settings ask for.
 
         `as_text` says that a special token's string in a document is encoded as ordinary text, so that the special
-        tokens in the replacements need stand-ins.
+        tokens in the replacements need markers.
         """
         corpus = fields.corpus
         replacements = {}
@@ -83,20 +83,20 @@ class Masker:
             # The longest come first, since one token's string may contain another's.
             for token in sorted(special_tokens, key=lambda token: (-len(token), token)):
                 if any(token in text for text in replacements.values()):
-                    stand_in = chr(_FIRST_STAND_IN + len(markers))
-                    markers[stand_in] = token
-                    replacements = {name: text.replace(token, stand_in) for name, text in replacements.items()}
+                    marker = chr(_FIRST_MARKER + len(markers))
+                    markers[marker] = token
+                    replacements = {name: text.replace(token, marker) for name, text in replacements.items()}
         return cls(fields, replacements, markers)
 
     def __call__(self, batch: Batch) -> Batch:
         if not self.replacements:
             return batch
-        batch = self._reject_forged_stand_ins(batch)
+        batch = self._reject_forged_markers(batch)
         counts = Counter(dict.fromkeys(self.replacements, 0))
         mask_text = partial(self._mask_text, counts=counts)
 
         def mask_untokenized(value: str) -> str:
-            # Nothing would turn the stand-ins of such a value into tokens, so they are deleted.
+            # Nothing would turn the markers of such a value into tokens, so they are deleted.
             return mask_text(value).translate(dict.fromkeys(map(ord, self.markers)))
 
         mask_kept_value = partial(mask_kept, mask=mask_untokenized)
@@ -128,20 +128,20 @@ class Masker:
         return {f"corpus.mask_with.{name}": self.with_tokens(text) for name, text in self.replacements.items()}
 
     def with_tokens(self, text: str) -> str:
-        """Return the text with each stand-in replaced by the string of its special token."""
+        """Return the text with each marker replaced by the string of its special token."""
         return text.translate(str.maketrans(self.markers))
 
     def without_markers(self, batch: Batch) -> Batch:
-        """Return the batch with its stand-ins deleted, for steps that read the text and do not encode it."""
+        """Return the batch with its markers deleted, for steps that read the text and do not encode it."""
         if not self.markers:
             return batch
         import pyarrow.compute as pc
 
-        texts = [pc.replace_substring_regex(column, self._any_stand_in, "") for column in batch.texts]
+        texts = [pc.replace_substring_regex(column, self._any_marker, "") for column in batch.texts]
         return replace(batch, texts=texts)
 
     @cached_property
-    def _any_stand_in(self) -> str:
+    def _any_marker(self) -> str:
         return "|".join(self.markers)
 
     @cached_property
@@ -152,15 +152,15 @@ class Masker:
     def _exact_pattern(self) -> re.Pattern[str]:
         return pattern_of(self.replacements)
 
-    def _reject_forged_stand_ins(self, batch: Batch) -> Batch:
+    def _reject_forged_markers(self, batch: Batch) -> Batch:
         if not self.markers:
             return batch
         documents: set[int] = set()
         for column in batch.texts:
-            documents.update(_matching_indices(column, self._any_stand_in))
+            documents.update(_matching_indices(column, self._any_marker))
         if not documents:
             return batch
-        reason = f"it holds a private character from U+{_FIRST_STAND_IN:X} on, which masking needs for its markers"
+        reason = f"it holds a private character from U+{_FIRST_MARKER:X} on, which masking needs for its markers"
         return batch.reject(dict.fromkeys(sorted(documents), reason))
 
     def _mask_column_by_value(self, column: pa.Array, mask: _MaskText) -> pa.Array:

@@ -57,6 +57,8 @@ _CHARACTERS_PER_WORD = (
 )
 # In UTF-8, each of their characters starts with a byte of at least this value.
 _UNSPACED_LEAD_BYTE = 0xE0
+# Every Thai or Lao character starts with just this byte.
+_THAI_LEAD_BYTE = 0xE0
 
 
 def drop_lines(batch: Batch, corpus: CorpusConfig) -> Batch:
@@ -92,8 +94,8 @@ def _is_prose(lines: Ragged) -> Mask:
     with_few_spaces = with_end_mark[~_matches(arrays.take(strings, with_end_mark), _HAS_SPACED_WORDS)]
     is_prose[with_few_spaces] = _estimate_unspaced_words(lines.take(with_few_spaces)) >= _MIN_WORDS
 
-    # Every Thai or Lao character starts with this byte, so most lines need no search.
-    owners = lines.owners(np.flatnonzero(lines.values == _UNSPACED_LEAD_BYTE))
+    # Most lines lack the first byte of Thai and Lao, and need no search.
+    owners = lines.owners(np.flatnonzero(lines.values == _THAI_LEAD_BYTE))
     maybe_thai = owners[arrays.changes(owners)]
     is_prose[maybe_thai] |= _matches(arrays.take(strings, maybe_thai), _UNPUNCTUATED_PROSE)
     return is_prose

@@ -322,7 +322,9 @@ def anchors(utf8: Ints) -> Ints:
         """Return, for each byte of the text, the value that lies `distance` bytes after it."""
         return values[len(margin) + distance :][: len(utf8)]
 
-    # One mask is updated in place, to save allocations. The first three steps find what follows the 1 in 1234 or 1.2.
+    # One mask is updated in place, to save allocations. An anchor is a digit, here D, in one of four settings, in which
+    # `d` is any digit and `?` any byte: `Dddd`, `D.d`, `+D` or `D???:`. The first three steps find the first two, both
+    # of which have a digit two bytes after D.
     is_anchor = shifted(is_digit, 1) & shifted(is_digit, 3)
     is_anchor |= shifted(padded, 1) == ord(".")
     is_anchor &= shifted(is_digit, 2)

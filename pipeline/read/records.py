@@ -3,7 +3,7 @@
 A block can be parsed in two ways, and both must give the same result:
 
 - The fast path, `Columns.of_paths`, takes whole columns that a library has parsed, and runs no Python for each record.
-  It works only if every record is in order.
+  It works only if no record has to be rejected.
 - The slow path, `Columns.of_records`, looks at one record after the other, and can say why one is rejected.
 
 A reader tries the fast path, and falls back to the slow one for that block alone. The reasons that are worded here are

@@ -1,9 +1,11 @@
 """Draw a seeded sample from across a corpus, and stream it. Vocabularies are learned and compared on such a sample.
 
-A sample for training may be larger than memory, so the corpus is read twice:
+The idea is to give each piece of text a random score, and to take the pieces with the highest scores until the sample
+is full. A sample for training may be larger than memory, so one reading finds the score that is needed, and a second
+yields the text:
 
-1. Long documents are cut into *passages*, so that one book cannot fill the sample. Each passage gets a random *level*
-   from a seeded hash of its text. Half of the passages reach level 64, a quarter level 128, and so on.
+1. Long documents are cut into *passages*, so that one book cannot fill the sample. Each passage gets its score, a
+   *level*, from a seeded hash of its text. Half of the passages reach level 64, a quarter level 128, and so on.
 2. `plan_sample` reads the corpus, and adds up the bytes at each level. That shows the lowest level from which on the
    passages fit into the sample.
 3. `Sample.batches` reads the corpus again, and yields the passages of that level and above.
@@ -117,7 +119,8 @@ def hold_sample(
     """Return the sample that `plan_sample` would give without balancing, and read the corpus only once.
 
     The level that a passage needs can only rise as more is read. So this keeps the passages that reach the level so
-    far, and in the end drops those below the final one. Of a corpus of 100 samples, it holds up to about six.
+    far, and in the end drops those below the final one. If the corpus is 100 times as large as the sample, what is kept
+    meanwhile is about six times as large.
     """
     max_bytes = megabytes * 1e6
     cuts_documents = not whole_documents and _can_be_cut(fields)
@@ -191,9 +194,12 @@ class _GroupSize:
 
     def quota(self, share: float) -> _Quota:
         """Return the quota that comes closest to `share` bytes from below, and that gives at least one passage."""
-        repeats, rest = divmod(min(round(share), _MAX_REPEATS * self.read_bytes), self.read_bytes)
+        wanted_bytes = min(round(share), _MAX_REPEATS * self.read_bytes)
+        repeats, rest = divmod(wanted_bytes, self.read_bytes)
+        # The bytes at each level and above: [5, 3, 1] gives [9, 4, 1, 0]. The last entry stands for taking nothing.
         bytes_from_level = np.append(np.cumsum(self.bytes_by_level[::-1])[::-1], 0)
-        min_level = int(np.argmax(bytes_from_level <= rest))
+        levels_that_fit = np.flatnonzero(bytes_from_level <= rest)
+        min_level = int(levels_that_fit[0])
         if not repeats:
             highest_level = int(np.flatnonzero(self.bytes_by_level)[-1])
             min_level = min(min_level, highest_level)
@@ -259,7 +265,11 @@ class _ChosenUnit(NamedTuple):
 
 
 def _choose_units(units: list[Unit], sample_bytes: float, seed: int) -> list[_ChosenUnit]:
-    """Return all units or, of a huge corpus, every n-th of each top-level folder, so that no folder is missed."""
+    """Return all units or, of a huge corpus, every n-th of each top-level folder, so that no folder is missed.
+
+    A least number of bytes and of units must be read. The folders share those by the square roots of their sizes, as
+    the groups of a balanced sample do. A folder's n, its *stride*, is the largest that still gives its share of both.
+    """
     by_folder = defaultdict(list)
     for unit in units:
         by_folder[_folder_of(unit.shards[0].source)].append(unit)
@@ -273,6 +283,7 @@ def _choose_units(units: list[Unit], sample_bytes: float, seed: int) -> list[_Ch
         stride_by_bytes = int(costs[folder] / (share * min_bytes))
         stride_by_count = len(its_units) // math.ceil(share * _MIN_UNITS_READ)
         stride = max(1, min(stride_by_bytes, stride_by_count))
+        # The seed decides at which unit the counting starts.
         first = xxhash.xxh3_64_intdigest(folder.encode(), seed) % stride
         chosen += [_ChosenUnit(unit, stride) for unit in its_units[first::stride]]
     return chosen
@@ -364,6 +375,7 @@ class _Lottery:
         for column in batch.texts:
             hashes = arrays.scramble(hashes) ^ arrays.row_hashes(column, self._seed)
         draws = arrays.scramble(hashes + self._copy_numbers(hashes))
+        # A draw becomes a fraction between 0 and 1. The fraction 1/2 is level 64, 1/4 is level 128, and so on.
         fractions = (draws + 1.0) / 2.0**64 / weight
         levels: Ints = np.minimum(-np.log2(fractions) * _LEVELS_PER_HALVING, _LEVEL_COUNT - 1).astype(np.int64)
         return levels

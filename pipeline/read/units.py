@@ -98,8 +98,8 @@ def divide(shards: list[Shard], corpus: CorpusConfig, known_scales: Mapping[str,
     `known_scales` has the scale of each source that the output already holds. Such a file keeps its scale, so that its
     units stay the same and are reused.
     """
+    # First divide as a fresh run would. If that and the output both have only the scale 1, as usual, this is final.
     division = _divide_at_smallest_scale(shards, corpus, known_scales={}, max_scale=_MAX_SCALE)
-    # That is how a fresh run would divide them. If every scale is 1, the known files have kept theirs already.
     if known_scales and max(division.scale_of_new_files, *known_scales.values()) > 1:
         # The known files may have used up MOST_UNITS, which would drive the new files to the largest scale. Since a
         # unit has only one worker, it is better to exceed the limit than to make huge units.

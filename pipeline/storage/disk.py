@@ -33,7 +33,10 @@ def _drop_inherited_locks() -> None:
     """Let go of the parent's locks in a forked child.
 
     A lock lasts until every process that has its file open has ended. Workers die a moment after a killed driver, and
-    would turn away a run that starts in that moment. The descriptors stay valid, since file objects still own them.
+    would turn away a run that starts in that moment.
+
+    A file object still owns each descriptor, and may close it later. So it is not closed here, which would let another
+    file take its number, but pointed at the null device.
     """
     while _held_locks:
         null = os.open(os.devnull, os.O_RDWR)

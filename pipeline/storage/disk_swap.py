@@ -6,13 +6,14 @@ links, which the file server creates atomically:
 
 1. Write the new content to a scratch file, the *offer*.
 2. Take a numbered *ticket* for this change, by linking to the first free name of `CHANGE.0`, `CHANGE.1` and so on.
-   A ticket holds the name of its offer. Delete the offers of all earlier tickets.
+   CHANGE is a hash of the file's path and expected version, so rivals for one change draw from one series. A ticket
+   holds the name of its offer. Delete the offers of all earlier tickets.
 3. Check the file's version.
 4. Rename the offer into place.
 
-Of two writers, the later one finds the earlier one's ticket. If it deletes that offer in time, the earlier writer's
-rename fails. If it does not, the file has been replaced, and its own check fails. A writer that is paused or killed
-blocks nobody, and leaves only a ticket and a scratch file.
+Say that A has ticket 0, and B comes later. B finds that ticket, and deletes A's offer. If B is in time, A's rename
+fails, and A starts again. If B is too late, A has replaced the file, and B's check fails. So only one of them wins. A
+writer that is paused or killed blocks nobody, and leaves only a ticket and a scratch file.
 
 On a disk without hard links, steps 3 and 4 are done under a file lock instead.
 """

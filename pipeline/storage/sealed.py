@@ -9,8 +9,9 @@ One flipped digit in a manifest would still be valid JSON, and could make `gc` d
     }
 
 A sealed file is still plain JSON for other programs. `decode` checks the seal, removes it, and converts the rest to a
-typed struct. It also accepts a file without a seal, as the first release wrote them. A damaged seal cannot pass for a
-missing one, because the structs of sealed files forbid unknown fields.
+typed struct. It also accepts a file without a seal, as the first release wrote them. A seal that is damaged beyond
+recognition is not removed, and so stays as an unknown field. The structs of sealed files forbid those, so such a file
+cannot pass for an unsealed one.
 """
 
 import re

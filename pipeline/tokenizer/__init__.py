@@ -2,7 +2,7 @@
 
 A tokenizer is a folder of JSON files that repeat and often contradict each other. This package merges them into one
 description, gives that a vocabulary if it has none, and encodes with it. It leaves the judging to
-`pipeline.validation`.
+the *rules* in `pipeline.validation`, each of which looks for one defect.
 
     files --> spec --> engine: the ids of each text --> framing: BOS and EOS around them
 
@@ -13,6 +13,7 @@ Terms:
 - The *split* is the pre-tokenizer's way of cutting a text into *words*, such as " the" or "!\\n". No token spans two.
 - An *added token* is a string that is looked for in a text before the model sees it, such as `</s>` or four spaces.
   A *special* token is an added token that stands for structure, and not for text.
+  With `encode.special_tokens=match`, its string in a document becomes that token. With `text`, it is ordinary text.
 - A *role* is a job that a special token has: bos, eos, unk, pad, sep, cls or mask.
 - A *step* is one stage of the normalizer, pre-tokenizer, post-processor or decoder in tokenizer.json.
 - The *template* is what the post-processor puts around a text. The *framing* is what we put around each document: the
@@ -22,6 +23,7 @@ Terms:
 - A *probe* is a short test text that shows how a tokenizer or an engine behaves.
 - A *skeleton* is a spec that has settings and added tokens, but no vocabulary yet.
 - The *recipe* is an output's record of everything that decides its ids. If it changes, the output must be rebuilt.
+- A `Ragged` (see `pipeline.arrays`) holds rows of different lengths, as one array of `values` and the rows' `offsets`.
 
 Read `spec.py` first. The other files, in the order of the data:
 

@@ -211,6 +211,7 @@ def _read_single_file(path: Path, origin: str) -> Files:
     # Tekken is the format of Mistral's own tokenizer files.
     looks_like_tekken = {"config", "vocab"} <= file.data.keys()
     if looks_like_tekken or _OTHER_VOCABULARY.search(path.name.lower()):
+        # A file that got here by its name is Tekken too if it has that format's settings, even without a "vocab".
         has_tekken_settings = "config" in file.data
         vocabulary_format = "tekken" if has_tekken_settings else _format_of(path)
         return Files(origin, {}, {path.name: vocabulary_format})

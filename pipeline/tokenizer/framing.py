@@ -36,6 +36,7 @@ def choose_framing(spec: Spec, encode: EncodeConfig, *, pair: bool) -> "Framing"
 
     # The head: what comes before the text.
     bos_id = spec.role_id("bos")
+    # To name a token as `encode.bos_token` also asks for it, and so does the tokenizer's own `add_bos_token`.
     wants_bos = encode.bos is True or encode.bos_token or spec.config.get("add_bos_token")
     if encode.bos is False:
         head = _without(head, bos_id)
@@ -127,10 +128,9 @@ class Framing:
     def encode(self, texts: list[pa.Array], engine: Engine, dtype: str) -> Framed:
         """Encode and frame a batch. `texts` has the column of first texts and, for pairs, that of second ones."""
         end_id = self.pieces[-1].id
-        is_text_and_one_token = len(self.pieces) == 2 and not self.eos_if_absent
-        if end_id is None or not is_text_and_one_token:
+        if end_id is None or self.eos_if_absent or len(self.pieces) != 2:
             return self.apply([engine.encode(column) for column in texts], dtype)
-        # The usual framing is a text and EOS. The engine can add that one id without copying the others.
+        # That leaves the usual framing, `A </s>`. The engine can add that one id without copying the others.
         ids = engine.encode_ended(texts[0], end_id)
         return Framed(
             Ragged(ids.values.astype(dtype, copy=False), ids.offsets),

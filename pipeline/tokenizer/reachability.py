@@ -65,8 +65,10 @@ def unreachable_entries(spec: Spec) -> list[Unreachable]:
         if text is not None and _some_context_gives(spec, text, token_id):
             continue
         cause = merges.fault(token) if merges and token not in spec.added else None
-        if cause or text is not None:
-            unreachable.append(Unreachable(token_id, token, cause or Cause.TEXT_TAKEN))
+        if cause:
+            unreachable.append(Unreachable(token_id, token, cause))
+        elif text is not None:  # A part of a character has no text to try, so only the merges can rule it out.
+            unreachable.append(Unreachable(token_id, token, Cause.TEXT_TAKEN))
     return sorted(unreachable, key=lambda entry: entry.id)
 
 
@@ -112,9 +114,9 @@ def _text_of(token: str, spec: Spec, token_text: TokenText) -> str | None:
 
 
 def _some_context_gives(spec: Spec, text: str, token_id: int) -> bool:
-    # The last text is for the tokenizers that put a space in front themselves.
-    texts = [*(context.format(text) for context in _CONTEXTS), text.removeprefix(" ")]
-    return any(token_id in try_encode(spec.compiled, text) for text in texts)
+    trials = [context.format(text) for context in _CONTEXTS]
+    trials.append(text.removeprefix(" "))  # for the tokenizers that put a space in front themselves
+    return any(token_id in try_encode(spec.compiled, trial) for trial in trials)
 
 
 class _MergeRules:

@@ -34,6 +34,7 @@ def drop_mistyped(files: Files) -> tuple[Files, list[MistypedField]]:
             continue
         faults = _mistyped_fields(kind, file)
         mistyped += faults
+        # A missing `model` is a fault too, but leaves nothing to remove.
         bad_keys = {fault.key for fault in faults} & file.data.keys()
         if kind == TOKENIZER and bad_keys:
             # Without one of its fields, a tokenizer.json would be another tokenizer. So none of it is used.

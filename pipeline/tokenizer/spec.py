@@ -83,10 +83,10 @@ class Spec:
         roles_in_files = resolve_roles(files, declarations, merge_declarations(declarations))
         chosen_roles = {name: Role(token, CHOSEN, f"encode.{name}_token") for name, token in files.chosen_roles.items()}
 
-        # Having a role makes a token special, and it stays so even if the user gives its role to another token.
-        # So the tokens are merged again. The user's choices stay among the declarations, for the rules to check. The
-        # roles that we inferred do not, since no file declares them.
+        # The user's choices count as declarations, so that the rules check them as they check those of a file.
         declarations += _declarations_of(chosen_roles)
+        # A token with a role is special, even if the user gives that role to another. The roles were not known in the
+        # first merge, so there is a second one.
         declared = merge_declarations(declarations + _declarations_of(roles_in_files))
 
         roles = roles_in_files | chosen_roles

@@ -168,7 +168,11 @@ class TokenText:
         return self._spec.vocab.get(unk) if unk and self.missing_bytes() else None
 
     def added_prefix(self) -> str | None:
-        """Return the spaces that encoding puts before a text, or None if it loses letter case or line ends."""
+        """Return the spaces that encoding puts before a text: " " for Llama 2, and "" for GPT-2.
+
+        To get a text back, join the bytes of its tokens and remove this prefix. The result is None if that does not
+        work, as for BERT's tokenizer, which loses letter case and line ends.
+        """
         probe = "Aa b.\n\nCc d\nE"
         compiled = self._without_merges()
         tokens = [compiled.id_to_token(id) or "" for id in try_encode(compiled, probe)]

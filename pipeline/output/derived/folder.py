@@ -8,7 +8,8 @@ To get a manifest, use `current` or `manifest(number)`. A job that is about to w
 after a check that the folder holds nobody else's files.
 
 A folder of an earlier release has no `snapshots/`. `legacy.py` presents its results as if it had, so that reading needs
-no write. `upgrade` converts it before the first change.
+no write. `upgrade` converts it before the first change. On a first reading, skip every branch that depends on
+`_old_results`, or on a manifest's `pending`: both are None in a folder that this release has written.
 """
 
 import re
@@ -46,7 +47,10 @@ _BOOKKEEPING = re.compile(rf"{SNAPSHOTS}/(history\.json|\d+/.*)|{legacy.DERIVED_
 
 
 class DerivedFolder(SnapshotStore, Generic[F]):
-    """The folder of one `kind` of job: pack, export or select. `figures` is the type of that job's figures."""
+    """The folder of one `kind` of job: pack, export or select.
+
+    `figures` is the type in which that job's manifest has its counts of documents, rows and tokens.
+    """
 
     # It is not named state.json and not at the top, where it would make `datasets.load_dataset` refuse the folder.
     state_path = f"{SNAPSHOTS}/history.json"
@@ -63,7 +67,7 @@ class DerivedFolder(SnapshotStore, Generic[F]):
         """Open a derived folder of any kind, with its figures as a dict. Returns None if there is none."""
         folder = DerivedFolder(location, "", dict, key)
         marker = read_marker(folder.storage)
-        if marker and not marker.output:
+        if marker and not marker.output:  # Only a derived folder's marker names an output that it was made from.
             return None
         # Without a readable tokenmill.json, any snapshot's manifest tells the kind.
         manifest = marker or next(iter(folder.manifests().values()), None)

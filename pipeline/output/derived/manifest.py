@@ -81,10 +81,11 @@ class DerivedManifest(msgspec.Struct, Generic[F], frozen=True, kw_only=True, for
 
     def part(self, path: str) -> Part:
         """Return the record of one of the `files`, with which it can be read and checked."""
-        return Part(path, 0, 0, self.files[path], self.checksums[path])
+        return Part(path, rows=0, tokens=0, bytes=self.files[path], checksum=self.checksums[path])
 
     def snapshot_parts(self) -> list[Part]:
         """Return the records of the `snapshot_files`."""
         return [
-            Part(f"{self.folder}/{name}", 0, 0, file.bytes, file.checksum) for name, file in self.snapshot_files.items()
+            Part(f"{self.folder}/{name}", rows=0, tokens=0, bytes=file.bytes, checksum=file.checksum)
+            for name, file in self.snapshot_files.items()
         ]

@@ -55,15 +55,19 @@ def publish(
     manifest, files, snapshot_contents = _complete(replace(draft, number=number), files)
     sealed_manifest = seal_padded(manifest, number)
 
+    # Step 1: reserve the number.
     folder.reserve(number, sealed_manifest)
 
+    # Step 2: write what no reader looks at yet.
     sources = {path: _work_file(storage, manifest, path, file) for path, file in files.items()}
     storage.copy_many({path: sources[path] for path in manifest.shared_files})
     for name, content in snapshot_contents.items():
         write(storage, f"{manifest.folder}/{name}", content)
 
+    # Step 3: commit.
     folder.commit(head, number)
 
+    # Step 4: switch the top of the folder.
     at_top = {path: sources[path] for path in manifest.fixed_files}
     if manifest.kind == "pack":
         card = pack_files.card_for_top(manifest, storage.read(CARD), folder.root)
@@ -100,6 +104,7 @@ def _complete(draft: DerivedManifest[F], job_files: Files) -> tuple[DerivedManif
     files = dict(job_files)
     snapshot_contents = {}
     if draft.kind == "pack":
+        # A pack's small files are made from its manifest, so it must list the job's files already.
         draft = _with_files(draft, files)
         snapshot_contents = pack_files.for_snapshot_folder(draft)
         for path in draft.fixed_files:  # These are the tokenizer and the token counts.

@@ -60,7 +60,7 @@ def find_header(head: bytes, format: str, fields: Fields) -> Header:
     quoting: Any = csv.QUOTE_MINIMAL if corpus.quoted else csv.QUOTE_NONE
     # For each delimiter, the number of cells that are not empty in each line so far.
     widths_above: dict[str, list[int]] = {delimiter: [] for delimiter in delimiters}
-    likeliest_names: list[str] = []  # What an error shows as the header.
+    likeliest_names: list[str] = []  # Only for the error, which shows them as the header.
     lines = head[:_HEADER_WITHIN_BYTES].splitlines()[:_HEADER_WITHIN_LINES]
     for number, line in enumerate(lines, 1):
         for delimiter in delimiters:

@@ -143,7 +143,10 @@ class _RowChecker:
         return dict(zip(self._names, cells, strict=False))
 
     def _has_stray_delimiter(self, cells: list[str]) -> bool:
-        """Return whether extra cells suggest an unquoted delimiter, which would cut a text short without a word."""
+        """Return whether extra cells suggest an unquoted delimiter, which would cut a text short without a word.
+
+        The header `id,text,,` has four `_names`, and a `_width` of two, since its last two columns have no name.
+        """
         if self._text_is_last:
             # Even an empty extra cell counts, since the text may have ended with a comma.
             return len(cells) > len(self._names) or any(cells[self._width :])

@@ -64,6 +64,7 @@ def read_json_values(head: bytes, rest: Iterator[bytes], fields: Fields) -> Iter
     text_key = _text_key(fields)
     line = 1  # The line on which the unread part of the chunk starts.
     record = _OpenRecord(line)
+    # Each of the three steps takes what it needs off the front of `chunk`, and moves `line` past that.
     for chunk, ends in find_record_ends(chain([head], rest), in_array=in_array):
         # Reject the open record if it has ended and was too large.
         if len(ends) and record.was_dropped:

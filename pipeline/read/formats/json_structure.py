@@ -68,8 +68,8 @@ def lists_at(chunks: Iterator[bytes], path: str) -> Iterator[bytes]:
     # The key of each open bracket, down to the depth of the path. The top-level bracket has none, and gets "".
     open_keys: list[str] = []
     previous_bytes = b""  # The end of the earlier chunks, where a bracket's key may start.
-    is_in_list = False
-    value_had_list = False
+    is_in_list = False  # Whether the wanted list is open, so that bytes are kept.
+    value_had_list = False  # Whether the current top-level value has had that list.
     for chunk in filter(None, chunks):
         marks = scanner.scan(np.frombuffer(chunk, np.uint8))
         # Deeper brackets lie inside the records. They are the great majority, and the loop never sees them.
@@ -87,7 +87,7 @@ def lists_at(chunks: Iterator[bytes], path: str) -> Iterator[bytes]:
                     value_had_list = True
                 continue
             open_keys.pop()
-            if is_in_list:
+            if is_in_list:  # The brackets inside the list are not shallow, so this one closes the list itself.
                 kept.append(chunk[start : offset + 1])
                 start = offset + 1
                 is_in_list = False

@@ -172,7 +172,7 @@ def _as_records(columns_by_path: dict[str, pa.Array], lines: Ints, fields: Field
             values = list(map(_json_restorer(column.type), column.to_pylist()))
         elif column.type == pa.float16():
             # As a Python float, a half-precision 0.9 would be written as 0.89990234375. NumPy gives the shortest form.
-            values = [value and float(str(np.float16(value))) for value in column.to_pylist()]
+            values = [None if value is None else float(str(np.float16(value))) for value in column.to_pylist()]
         else:
             values = column.to_pylist()
         values_of_each_column.append(values)

@@ -43,6 +43,7 @@ def _read_records(file: IO[bytes], fields: Fields) -> Iterator[Record]:
                 raise UnreadableError(
                     f"it holds {record.rec_type} records, and only the conversion records of a WET file are text"
                 )
+            # One byte more than the limit shows whether the record is too large.
             body = _read_body(record, number, fields.corpus.max_record_bytes + 1)
             if record.rec_type == "conversion":
                 yield number, _record_value(record, body, fields)
@@ -57,7 +58,7 @@ def _read_body(record: Any, number: int, max_bytes: int) -> bytes:
     body: bytes = record.raw_stream.read(max_bytes)
     while record.raw_stream.read(BLOCK_BYTES):
         pass
-    missing_bytes = record.raw_stream.limit
+    missing_bytes = record.raw_stream.limit  # `warcio` counts this down from the header's Content-Length.
     if missing_bytes or (record.length and not body):
         raise EOFError(f"it ends within record {number}")
     return body

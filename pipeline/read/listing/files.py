@@ -237,7 +237,8 @@ def _remove_unpacked_archives(shards: dict[str, Shard], corpus: CorpusConfig, pa
 def _with_rules(shard: Shard, corpus: CorpusConfig) -> Shard:
     """Set `Shard.rules` for an archive or a WET file. It enters the ids of units, so what is hashed must not change.
 
-    An archive's rows depend on which members are chosen, so it must be read again when the patterns change.
+    An archive's rows depend on which members are chosen, so it must be read again when the patterns change. A WET file
+    has no such choice. Its rules are only its format, which existing outputs have in their ids.
     """
     rules: list[object]
     if is_archive(shard):

@@ -87,6 +87,7 @@ class Walker:
 
     def walk(self, given: str) -> Walk:
         """Return the root and the files of one path or URL, as the user gave it."""
+        # The root is known only once the generator has run, so the files are collected first.
         files = list(self._walk_remote(given) if is_url(given) else self._walk_local(given))
         return Walk(self._root, files)
 

@@ -104,7 +104,8 @@ def preload(spec: Spec, encode: EncodeConfig) -> None:
         background thread   parse the reference | compile it          | release memory
         this thread         hash the tokenizer  | load the fast engine
 
-    For the largest vocabularies, this thread waits for the whole first line before it loads.
+    For the largest vocabularies, this thread waits for the whole first line before it loads. `release_memory` is called
+    between the stages, so that what one has freed does not add to the peak of the next.
     """
     if spec.model_size < _MIN_ENTRIES_TO_PRELOAD or spec.mistyped:
         return
@@ -168,6 +169,7 @@ def _load_fast_engine(spec: Spec, special_tokens: str, wanted: str) -> _FastChoi
             reason = f"not gigatoken, because {obstacle}; a table stands in for its normalizer"
             return _FastChoice(TableEngine(spec, special_tokens), reason)
     except (ValueError, RuntimeError) as error:
+        # Either engine may refuse to load. If it was the table, gigatoken's obstacle is known already, and stays.
         obstacle = obstacle or f"gigatoken refuses it ({error})"
     _refuse_if_forced(spec, wanted, obstacle)
     return _FastChoice(None, f"not gigatoken, because {obstacle}")

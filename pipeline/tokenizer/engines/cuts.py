@@ -29,7 +29,8 @@ _AFTER_NON_BLANK = (
 )
 # An ASCII letter, or the first byte of a character that cannot be whitespace or `▁`.
 _LETTER = rb"[A-Za-z\xc3-\xdf\xe0\xe4-\xed]"
-# The cuts of a byte-level split: before the space of "one two", or after the lone line break of "one\ntwo".
+# The cuts of a byte-level split, shown as `|`: "one| two" and "one\n|two". The pattern is the end of a word, perhaps
+# one line break, and then group 1, which is the first byte after the cut.
 _SPACE_WITHIN_A_LINE = rb"(?<!\n) "
 _LETTER_THAT_STARTS_A_LINE = rb"(?<=\n)" + _LETTER
 _BYTE_LEVEL_CUT = rb"%s\n?(%s|%s)" % (_AFTER_NON_BLANK, _SPACE_WITHIN_A_LINE, _LETTER_THAT_STARTS_A_LINE)

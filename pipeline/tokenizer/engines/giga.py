@@ -59,7 +59,7 @@ class GigatokenEngine:
         return self._fallback_finder.find(utf8)
 
     def encode(self, texts: Ragged) -> Ragged:
-        return self.encode_ended(texts, 0).without_last()
+        return self.encode_ended(texts, end=0).without_last()  # Any id would do, since it is removed again.
 
     def encode_ended(self, texts: Ragged, end: int) -> Ragged:
         """Return the ids of each text with `end` after them. That costs no copy: it overwrites the separator's id."""

@@ -194,7 +194,8 @@ def _overlapping(strings: list[str], others: list[str]) -> set[str]:
     starts_of_others: set[str] = set()
     ends_of_others: set[str] = set()
     for other in others:
-        found.update(finder_of_strings.find_matches_as_strings(other, overlapping=True))
+        inside_other = finder_of_strings.find_matches_as_strings(other, overlapping=True)
+        found.update(inside_other)
         starts_of_others.update(_starts(other))
         ends_of_others.update(_ends(other))
 
@@ -202,7 +203,8 @@ def _overlapping(strings: list[str], others: list[str]) -> set[str]:
     for text in strings:
         runs_into_other = not starts_of_others.isdisjoint(_ends(text))
         other_runs_into_it = not ends_of_others.isdisjoint(_starts(text))
-        if runs_into_other or other_runs_into_it or finder_of_others.find_matches_as_indexes(text):
+        contains_other = bool(finder_of_others.find_matches_as_indexes(text))
+        if runs_into_other or other_runs_into_it or contains_other:
             found.add(text)
     return found
 

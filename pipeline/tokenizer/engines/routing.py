@@ -105,7 +105,10 @@ class Router:
         return Ragged(ids.values, ids.offsets[first_pieces])
 
     def _cut(self, texts: Ragged, cuts: Ints) -> Ragged:
-        """Return the pieces of the texts. Each cut adds two: its dropped bytes, often none, and what follows them."""
+        """Return the pieces of the texts. Each cut adds two: its dropped bytes, often none, and what follows them.
+
+        So "one two" becomes "one", "" and " two" or, for a tokenizer whose cuts drop the space, "one", " " and "two".
+        """
         if self._cuts is None or not len(cuts):
             return texts
         borders = np.concatenate([texts.offsets, cuts, cuts + self._cuts.dropped])
@@ -127,7 +130,7 @@ class Router:
         piece_of_row = np.concatenate([for_fast, for_reference])
         lengths = np.zeros(len(pieces), np.int64)
         lengths[piece_of_row] = ids.lengths
-        if len(for_fast):
+        if len(for_fast):  # The reference's rows alone are in that order already.
             ids = ids.take(np.argsort(piece_of_row, kind="stable"))
         return Ragged(ids.values, offsets_of(lengths))
 

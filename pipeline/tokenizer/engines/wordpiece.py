@@ -39,6 +39,7 @@ class TableEngine:
         if specials_found_by_lookup(spec):
             raise ValueError("its model finds a special token in ordinary text")
         without_normalizer = compile_tokenizer(spec.effective | _NO_ADDED_TOKENS | {"normalizer": None})
+        # This copy has no added tokens, so it encodes alike in both modes of `special_tokens`.
         self._model = TokenizersEngine(without_normalizer, spec.files.origin, "match")
         self._normalize_character = _character_normalizer(spec)
         self._ascii_table = self._build_ascii_table()

@@ -35,7 +35,7 @@ def borrow(skeleton: Spec, donor: Spec, vocab_size: int | None) -> Spec:
         return unchanged
 
     size = vocab_size or _smaller_declared_size(skeleton, donor)
-    ids = _assign_ids(skeleton, donor, _tokens_that_fit(skeleton, donor, size), size)
+    ids = _combined_ids(skeleton, donor, _tokens_that_fit(skeleton, donor, size), size)
     keeps_every_id = donor.vocab.items() <= ids.items()
     can_be_renumbered = donor.model_type == "BPE" and donor.byte_level and not donor.has_subword_affixes
     if not keeps_every_id and not can_be_renumbered:
@@ -103,7 +103,7 @@ def _tokens_that_fit(skeleton: Spec, donor: Spec, size: int | None) -> set[str]:
     tokens = {*skeleton.declared, *donor.vocab}
     if size is None or max(len(tokens), donor.size) <= size:
         return tokens
-    assign_ids(skeleton, size)  # raises if not even the bytes and the skeleton's tokens fit
+    assign_ids(skeleton, size)  # only a check: it raises if not even the bytes and the skeleton's tokens fit
     merged_entries = dict.fromkeys(map("".join, donor.merges.pairs()))
     # The bytes are needed wherever they stand. Added tokens and other entries without a merge stay if their id does.
     characters = [token for token in donor.model_vocab if len(token) == 1]
@@ -112,7 +112,7 @@ def _tokens_that_fit(skeleton: Spec, donor: Spec, size: int | None) -> set[str]:
     return set(list(by_priority)[:size])
 
 
-def _assign_ids(skeleton: Spec, donor: Spec, tokens: set[str], size: int | None) -> dict[str, int]:
+def _combined_ids(skeleton: Spec, donor: Spec, tokens: set[str], size: int | None) -> dict[str, int]:
     """Return the id of each token: the declared one, or else the donor's, or else the lowest that is free."""
     ids = {content: token["id"] for content, token in skeleton.declared.items() if token["id"] is not None}
     declared_ids = set(ids.values())

@@ -59,6 +59,7 @@ def continue_training(
     heap = text.all_pairs()
     occurrences = np.bincount(words.values, np.repeat(counts, words.lengths), minlength=len(tokens))
     for id, old_length in new_characters.items():
+        # An entry saves all but one of the character's byte tokens. To replace an unk saves none, but counts as one.
         saved_tokens = int(occurrences[id]) * max(1, old_length - 1)
         heap.append(_Candidate(-saved_tokens, _NO_TOKEN, id, np.zeros(0, np.int32)))
     heapq.heapify(heap)
@@ -91,7 +92,7 @@ class _Words:
         self._counts = np.repeat(counts, with_borders.lengths)
         # The position before the first is -1, which NumPy takes for the last one. That is a border too.
         self._previous = np.arange(-1, len(self._ids) - 1, dtype=np.int32)
-        self._next = self._previous + 2
+        self._next = np.arange(1, len(self._ids) + 1, dtype=np.int32)
 
     def all_pairs(self) -> list[_Candidate]:
         return self._pairs_at(np.flatnonzero(self._ids != _NO_TOKEN).astype(np.int32))

@@ -77,6 +77,8 @@ def with_extension(old: Spec, tokenizer: Json) -> Spec:
     merge_count = sum(len(token) > 1 for token in new_entries)
     halves = {"".join(merge): merge for merge in Merges(tokenizer["model"]["merges"]).last(merge_count)}
 
+    # An entry's old ids are those of its halves, each of which is an old entry or an earlier new one. If "ab" and
+    # then "abc" are new, "ab" gets the ids of "a" and "b", and "abc" gets those followed by the id of "c".
     pieces: dict[str, list[int]] = {}
     for token in new_entries:
         if token in halves:
