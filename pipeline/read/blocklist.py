@@ -64,19 +64,22 @@ class Blocklist:
         """Yield the rows that are listed, given their columns `id`, `source` and `row`."""
         if not self.hashes:
             return
-        for offset, id in enumerate(rows["id"].to_pylist()):
-            if id and name_hash(id.strip()) in self.hashes:
-                yield ListedRow(offset, Name(id.strip(), "id"))
+        without_id = []
+        for offset, stored_id in enumerate(rows["id"].to_pylist()):
+            id = (stored_id or "").strip()  # A blank id, as from an empty cell of a CSV file, is no id.
+            if not id:
+                without_id.append(offset)
+            elif name_hash(id) in self.hashes:
+                yield ListedRow(offset, Name(id, "id"))
         # Converting two more columns to Python takes longer than the loop above, and most corpora have ids.
-        if rows["id"].null_count:
-            yield from self._find_without_id(rows)
+        if without_id:
+            yield from self._find_by_place(rows, without_id)
 
-    def _find_without_id(self, rows: pa.RecordBatch) -> Iterator[ListedRow]:
-        columns = [rows[column].to_pylist() for column in ("id", "source", "row")]
-        for offset, (id, source, row) in enumerate(zip(*columns, strict=True)):
-            if id is not None:
-                continue
-            for name in names_of(id, source, row):
+    def _find_by_place(self, rows: pa.RecordBatch, offsets: list[int]) -> Iterator[ListedRow]:
+        sources = rows["source"].to_pylist()
+        row_numbers = rows["row"].to_pylist()
+        for offset in offsets:
+            for name in names_of(None, sources[offset], row_numbers[offset]):
                 if name_hash(name.value) in self.hashes:
                     yield ListedRow(offset, name)
 

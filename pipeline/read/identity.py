@@ -58,8 +58,8 @@ class Name(NamedTuple):
 
 
 def names_of(id: str | None, source: str, row: int) -> list[Name]:
-    """Return the names of a document: its id or, if it has none, both `a.jsonl:12` and `a.jsonl`."""
-    if id:
+    """Return the names of a document: its id or, if that is missing or blank, both `a.jsonl:12` and `a.jsonl`."""
+    if id and id.strip():
         return [Name(id.strip(), "id")]
     return [Name(f"{source}:{row}", "row"), Name(source, "file")]
 

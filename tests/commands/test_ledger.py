@@ -198,6 +198,17 @@ def test_a_document_that_is_listed_by_its_row_does_not_come_back_by_moving(mill,
     assert mill.texts() == ["first", "zero", "one", "three"]
 
 
+@pytest.mark.parametrize("command", ["run", "purge"])
+@pytest.mark.parametrize("blank_id", ["", " "])
+def test_a_document_with_a_blank_id_goes_by_its_row(mill, command, blank_id):
+    mill.write("a.csv", f"id,text\na,one\n{blank_id},Zxyler\n{blank_id},three\n")
+    mill.run()
+    block(mill, "a.csv:1")
+    getattr(mill, command)()
+    assert mill.texts() == ["one", "three"]
+    assert blocked(mill) == [("a.csv", 3)]
+
+
 def test_a_blocked_file_does_not_come_back_by_being_renamed(mill):
     mill.write("a.txt", "kept")
     path = mill.write("b.txt", "Zxyler")
