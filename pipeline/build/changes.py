@@ -3,6 +3,8 @@
 A refresh mirrors the corpus: a file that is gone loses its rows. But a corpus also looks empty when its mount has
 failed or its path is mistyped. So two checks compare the loss with `corpus.max_removed_fraction`. `refuse_losses`
 counts the missing files before any work. `refuse_emptied` counts documents, which are known only after the work.
+
+`log_listing` tells the user what the corpus has, and warns of likely mistakes that are no reason to stop.
 """
 
 from dataclasses import dataclass

@@ -88,6 +88,7 @@ class Commit:
 
     def publish_if_changed(self) -> tuple[Manifest, bool]:
         """Return the manifest of the snapshot that is current afterwards, and whether that snapshot is new."""
+        # Every unit that the previous snapshot lacks has been made by now, here or by another process.
         if self.tracker.missing(self.tracker.unpublished):
             raise DamagedWorkError(f"{self.output.root} has lost finished parts.", "Run again to remake them.")
         previous = self.previous
@@ -152,7 +153,8 @@ class Commit:
         repair_copies(self.output)
         self.tracker.digests.save_if_costly(self.listing.shards)
         self._history.save()
-        if self.gates == GatesConfig():  # The default gate is about a delivery, so it need not read the counts.
+        # The only gate that is on by default judges new and changed files, and this run has none.
+        if self.gates == GatesConfig():
             return
         try:
             check_gates(read_sources(snapshot.read(SOURCES)), None, self.gates)
@@ -164,13 +166,13 @@ class Commit:
                 created=utc_now(),
                 changes=Changes(added=0, changed=0, removed=0, unchanged=len(snapshot.manifest.sources)),
             )
-            raise self._recorded(error, without_news(snapshot.read_json(STATS, Stats), None), draft) from None
+            raise self._record_stopped_run(error, without_news(snapshot.read_json(STATS, Stats), None), draft) from None
 
     @cached_property
     def _history(self) -> History:
         return History(self.output.storage, self.head)
 
-    def _recorded(self, error: GateError, stats: Stats, draft: Manifest) -> GateError:
+    def _record_stopped_run(self, error: GateError, stats: Stats, draft: Manifest) -> GateError:
         """Add a stopped run to the history and write its report. Return the error, which then names that report."""
         storage = self.output.storage
         run = Run.of(stats, time=draft.created, snapshot=None, previous=draft.previous, failed_gates=error.gates)
@@ -198,7 +200,9 @@ class Commit:
         try:
             check_gates(sources, self._sources_to_drift_from(), self.gates, judged)
         except GateError as error:
-            raise self._recorded(error, stats, self._manifest(0, totals, stats, staged={})) from None
+            # The report needs a manifest, although a stopped run gets neither a snapshot's number nor files.
+            draft = self._manifest(number=0, totals=totals, stats=stats, staged={})
+            raise self._record_stopped_run(error, stats, draft) from None
         number, replaces = self.output.next_number(self.head)
         staged = self._stage_files(number, totals, stats, sources)
         manifest = self._manifest(number, totals, stats, staged)
@@ -216,6 +220,7 @@ class Commit:
         try:
             publish(self.output, self.head, manifest, replaces, staged)
         except FileNotFoundError:
+            # If no `gc` or other commit has come between, the file is missing for some other reason.
             if self.head.allows(self.output.head()):
                 raise
             raise BusyError(f"A gc removed the unfinished snapshot of {self.output.root}.", "Run again.") from None
@@ -233,7 +238,7 @@ class Commit:
             text_files = set()
             for counts in sources:
                 # A name that gives no format is that of a file which was read as plain text.
-                if counts.rejected and format_of(counts.source, corpus)[0] in (None, "", "text"):
+                if counts.rejected and (format_of(counts.source, corpus).format or "text") == "text":
                     text_files.add(counts.source)
             check_records(sources, totals.tally.rejects, text_files, corpus)
         refuse_templated_prompts(totals.tally)
@@ -321,6 +326,7 @@ class Commit:
     def _software(self) -> dict[str, str]:
         versions = {"tokenmill": __version__, "tokenizers": library.VERSION, "pyarrow": pa.__version__}
         masker = self.tracker.worker.masker
+        # A correction to masking raises its revision. For an output that masks nothing, it stays 1.
         if masker.revision > 1:
             versions["masking"] = str(masker.revision)
         return versions

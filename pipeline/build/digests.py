@@ -66,7 +66,10 @@ class FileDigests:
         self._identities[_FileVersion(shard.source, shard.stamp)] = identity
 
     def add_stored(self, sources: dict[str, Identity]) -> None:
-        """Take over hashes from another run. One without a stamp was of a file too fresh for its stamp to be proof."""
+        """Take over hashes from another run, except those without a stamp.
+
+        A file that was only just written gets no stamp, since a further write might leave its timestamps the same.
+        """
         for source, identity in sources.items():
             if identity.stamp:
                 self._identities[_FileVersion(source, identity.stamp)] = identity

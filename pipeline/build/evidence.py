@@ -1,13 +1,13 @@
 """Gather what is needed to judge a run's delivery, and turn the judgement into the `delivery` of stats.json.
 
-`stats/delivery.py` judges, from counts alone. This file gives it the previous snapshot's counts, and adds two things
-that a person needs in order to act:
+A *delivery* is the files that are new or changed since the previous snapshot. `stats/delivery.py` judges it, from
+counts alone. This file supplies the previous snapshot's counts, and adds two things that help a person to act:
 
 - For damage, the command that prints an example. A stopped run publishes nothing, so the command names the unit.
 - For a difference, the tokens whose share rose most. The delivered files' tokens are counted in their new parts. The
   usual ones are taken from the receipts of earlier files, so no old part is read.
 
-A night without damage or differences reads neither parts nor receipts here.
+A run without damage or differences reads neither parts nor receipts here.
 """
 
 from collections import defaultdict
@@ -42,7 +42,8 @@ from pipeline.stats.usual import FileSet
 from pipeline.storage.parts import read_part
 from pipeline.tokenizer.token_text import TokenText
 
-# Damage is reported from this excess on, or from the gate's limit if that is lower.
+# Damage is reported if a file's share of damaged documents exceeds the usual share by more than this, or by more than
+# `gates.max_damaged` if that is lower.
 _MIN_REPORTED_EXCESS = 0.02
 # How many damaged and different files stats.json lists, and how many of the small files that were judged as one.
 _MAX_LISTED = 100

@@ -31,6 +31,8 @@ SUMS = f"{PRIVATE}/sums.json"
 # Chunks have at least this many units on average, and more where there would otherwise be too many chunks.
 _SMALLEST_CHUNK = 4
 _MOST_CHUNKS = 256
+# A chunk that chance has not ended is cut at this many times the average length.
+_MAX_TIMES_AVERAGE = 8
 
 
 class _Sum(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -44,7 +46,7 @@ class _Sum(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _SumsFile(msgspec.Struct, forbid_unknown_fields=True):
-    by_chunk: dict[str, _Sum] = msgspec.field(name="by_stretch")
+    by_chunk: dict[str, _Sum] = msgspec.field(name="by_stretch")  # The name is part of the stored format.
     format_version: int = FORMAT_VERSION
 
 
@@ -122,12 +124,13 @@ def gather(storage: Storage, ids: list[str], inventory: Inventory, vocabulary_si
 
 def _cut_into_chunks(ids: list[str]) -> Iterator[list[str]]:
     """Cut after each unit whose hash is divisible by the average length, so that a new unit moves no other border."""
+    # As a power of two, the average length changes only when the corpus doubles, so the stored sums stay of use.
     power_of_two = 1 << (len(ids) // _MOST_CHUNKS).bit_length()
     average_length = max(_SMALLEST_CHUNK, power_of_two)
     chunk = []
     for id in ids:
         chunk.append(id)
-        if int(digest(id), 16) % average_length == 0 or len(chunk) == 8 * average_length:
+        if int(digest(id), 16) % average_length == 0 or len(chunk) == _MAX_TIMES_AVERAGE * average_length:
             yield chunk
             chunk = []
     if chunk:

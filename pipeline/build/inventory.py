@@ -93,7 +93,8 @@ class Inventory:
         for part in manifest.parts:
             parts[str(owner_of(part.path))].append(part)
 
-        matches = self._match(units, parts, scanner, checks_takedowns=False)
+        # Step 3 is left out here, because it is needed only if the takedowns have changed. Then it follows below.
+        matches = self._match(units, parts.keys(), scanner, checks_takedowns=False)
         usable = {id for id in chain.from_iterable(matches.values()) if self.is_complete(id, parts[id])}
         if not has_same_takedowns:
             usable = self._search.reusable_units(self._worker.takedowns, usable, scanner)
@@ -107,7 +108,7 @@ class Inventory:
             segment_of[receipt.unit] = receipt.segment
 
         found = Unpublished()
-        matches = self._match(units, segment_of, self._search.scanner.here(), checks_takedowns=True)
+        matches = self._match(units, segment_of.keys(), self._search.scanner.here(), checks_takedowns=True)
         for unit, ids in matches.items():
             segments = [segment for id in ids if (segment := segment_of[id])]
             if not segments or cover_whole_file(segments):

@@ -98,8 +98,8 @@ class TokenizeJob:
 
     def commit(self, made: int) -> RunResult:
         manifest, is_new = self.pending_commit().publish_if_changed()
-        # The executor counts tasks, but the result counts ids, of which a unit in segments has several. And the
-        # executor's count is the only one to include what was made before the job planned again.
+        # There are two counts of what was made, and either can be too low. The executor's, `made`, counts a unit once
+        # even if it has many segments. `not_reused` counts each segment, but starts again when the job plans again.
         not_reused = sum(id not in self.tracker.reused for id in manifest.units)
         made = min(len(manifest.units), max(made, not_reused))
         no_changes = Changes(added=0, changed=0, removed=0, unchanged=len(manifest.sources))
@@ -115,6 +115,7 @@ class TokenizeJob:
         )
 
     def unfinished(self, deferred: Deferred) -> RunResult:
+        """Return the result of a process that does not commit: it has done one share, or submitted a cluster job."""
         reused = deferred.reused
         if deferred.submission:
             self.digests.save_if_costly(self._listing.shards)
@@ -158,6 +159,7 @@ class TokenizeJob:
         recipe = self._worker.recipe
         if saved is None or saved.recipe == recipe or self._config.output.rebuild:
             return
+        # If the recipes differ only because this release corrects an earlier one, the user has changed nothing.
         if legacy.is_corrected(saved.recipe, recipe):
             return
         before = dict(saved.recipe.entries)
@@ -205,6 +207,7 @@ class TokenizeJob:
             has_same_takedowns=manifest is not None and self._ledger.is_applied_in(manifest),
             digests=self.digests,
             search=self._search,
+            # These two keys together are how a user asks to replace what a fast engine has made.
             reference_only=config.output.rebuild and config.encode.engine == "tokenizers",
         )
 

@@ -63,7 +63,7 @@ def choose_method(spec: Spec, config: Config) -> Method:
 
 
 class Training:
-    """Learns a whole vocabulary for a skeleton."""
+    """Learns a whole vocabulary for a skeleton, which is a tokenizer that has everything but a vocabulary."""
 
     # 100,000 entries need about this much for their rarest ones to be chosen by more than chance.
     default_sample_mb = 1000.0
@@ -150,7 +150,7 @@ class _HeldOut:
     """
 
     def __init__(self, max_bytes: float) -> None:
-        self.copies: Counter[str] = Counter()
+        self.copies: Counter[str] = Counter()  # the texts that are kept, and how often each has occurred
         self._free_bytes = max_bytes
         self._heap: list[tuple[int, str]] = []  # negated hashes, so that the highest is on top
         # The lowest hash that was given up. Nothing above it is kept, since a copy of it may have been passed on.

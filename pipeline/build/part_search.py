@@ -58,7 +58,7 @@ class PartSearch:
         """Return what each part holds. The parts are read on this machine, unless a `scanner` is given."""
         if not takedowns.names.hashes:
             return dict.fromkeys(parts, PartMatches())
-        key = digest([takedowns.names.digest, sorted(takedowns.tokens.originals)])
+        key = digest([takedowns.names.digest, sorted(takedowns.tokens.name_by_checksum)])
         results = self._results.setdefault(key, {})
         unread = [part for part in dict.fromkeys(parts) if part.path not in results]
         if unread:

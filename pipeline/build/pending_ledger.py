@@ -59,11 +59,15 @@ class PendingLedger:
         self.request = request
         self._output = output
         self._published_units = frozenset(published.units if published else ())
+        # The ledger as the output's file has it.
         self._stored = Ledger.read(output.storage)
+        # The takedowns from before this command: the stored ones, and any that are recovered from receipts.
         self._known = self._stored.entries
         self._known_id_field = self._stored.id_field
+        # The revision is 0 if the file is missing, or is that of an earlier release.
         if self._stored.revision == 0:
             self._recover_entries(published)
+        # The takedowns after this command, which `save` stores.
         self.entries = self._requested_entries()
         self.takedowns = Takedowns.of(self.entries, keep_copies=request.keep_copies)
 
@@ -73,6 +77,7 @@ class PendingLedger:
         return self._stored.revision
 
     def _requested_entries(self) -> Entries:
+        """Return an entry for each name that is listed, known or to be purged. `restore` forgets the unlisted ones."""
         listed = self.request.listed.hashes
         entries = dict.fromkeys(listed, LedgerEntry())
         for name, entry in self._known.items():
@@ -84,7 +89,7 @@ class PendingLedger:
         return entries
 
     def _recover_entries(self, published: Manifest | None) -> None:
-        """Take the blocked names from the receipts, for an output that has none of today's ledgers.
+        """Take the blocked names from the receipts, for an output that has no ledger in the present format.
 
         Most such outputs never had a blocklist. The others are of an earlier release, or have lost the file.
         """
@@ -110,7 +115,11 @@ class PendingLedger:
 
     def _receipts_with_takedowns(self, units: Collection[str]) -> Iterator[UnitReceipt]:
         """Yield the receipts of those units that were made with takedowns. No other unit can have dropped a record."""
-        ids = sorted(id for id in units if split_blocklist(id)[1])
+        ids = []
+        for id in sorted(units):
+            _, takedowns_digest = split_blocklist(id)
+            if takedowns_digest:
+                ids.append(id)
         for _, receipt in read_receipts(self._output.storage, ids):
             if receipt:
                 yield receipt
@@ -154,7 +163,8 @@ class PendingLedger:
         in_place = [
             name for name, entry in self.entries.items() if entry.matched_as in ("file", "row") and not entry.has_moved
         ]
-        # The published units have reported before. But to tell that a document has left its row takes them all.
+        # The ledger has the checksums of the published units already. Their receipts are read only for `in_place`: such
+        # a document has moved if no unit at all reports it.
         to_read = unit_set if in_place else unit_set - self._published_units
         named: Entries = {}
         copies: Entries = {}
@@ -211,6 +221,7 @@ class PendingLedger:
             base, id_field=self.request.id_field, entries=dict(self.entries), applied=self._applied_key(units)
         )
         if ledger.id_field != self._stored.id_field:
+            # The recipes in that list take their ids from the earlier field.
             ledger = replace(ledger, searchable_recipes=[])
         self._output.require_format(LEDGER_FORMAT)
         if ledger != self._stored:

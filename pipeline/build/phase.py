@@ -1,6 +1,6 @@
 """The one phase of tokenizing, whose tasks are the units that the published snapshot lacks.
 
-It runs like any other phase, and differs in two of its parts:
+It runs like any other phase, with two differences:
 
 - Its receipts are permanent. They lie beside the parts, and are named after the content of a unit's files. So finding
   them takes an `Inventory`, where other phases only look up a path.
@@ -28,7 +28,8 @@ from pipeline.read.segments import segment_bytes
 from pipeline.read.shard import has_changed
 from pipeline.read.units import Unit
 
-# Text seldom compresses less well than to this share of its size. That gives the least number of segments in a file.
+# Compressed text seldom takes more than this share of its full size. Dividing by it gives a low estimate of a file's
+# text, so that the file seldom gets more workers than it has segments.
 _COMPRESSED_SHARE = 0.4
 
 
@@ -46,6 +47,7 @@ def tokenize_units(tracker: "UnitTracker", executor: Executor) -> None:
         plan_calls=planner.plan_calls,
     )
     executor.run(phase)
+    # The commit refuses the units of an engine that has disagreed. The job then plans again, and finds them missing.
     if planner.fast_engine and (reason := tracker.worker.disagreement()):
         log.warning("%s: all that %s made is made again with tokenizers", reason, planner.fast_engine)
 
@@ -91,7 +93,7 @@ class UnitTracker:
         """The units that the published snapshot lacks. Every share finds the same ones, whenever it starts."""
         if self.previous is None:
             return self.units
-        # For that reason, this is the one inventory whose scans can be spread over the shares or a cluster.
+        # Since all shares ask the same here, the hashing and searching can be divided among them, or sent to a cluster.
         published = self.take_inventory().published(
             self.units, self.previous, self.search.scanner, has_same_takedowns=self.has_same_takedowns
         )
@@ -99,6 +101,7 @@ class UnitTracker:
         return [unit for unit in self.units if unit not in published]
 
     def missing(self, tasks: Sequence[Unit]) -> list[Unit]:
+        """Return the units that are still to be made, and note the ids of those that the output turns out to have."""
         unknown = [unit for unit in tasks if unit not in self.ids]
         if unknown:
             found = self.take_inventory().unpublished(unknown)
@@ -111,6 +114,7 @@ class UnitTracker:
         return [unit for unit in tasks if unit not in self.ids]
 
     def add(self, task: Unit, results: list[UnitResult]) -> None:
+        """Note the ids and the file hashes of a unit that has just been made. There is a result for each call."""
         ids_by_segment = dict(self.segments_made.get(task, {}))
         for result in results:
             ids_by_segment |= result.ids
@@ -142,7 +146,11 @@ class _CallPlanner:
         strides = {unit: self._strides(unit, workers * unit.size / max(1, total)) for unit in units}
 
         # A file that several calls read is hashed and cut once, beforehand.
-        shared = {unit.shards[0].source: unit for unit in units if unit.pieces > 1 or strides[unit] != [None]}
+        shared = {}
+        for unit in units:
+            has_segments = strides[unit] != [None]
+            if unit.pieces > 1 or has_segments:
+                shared[unit.shards[0].source] = unit
         splits: dict[str, SplitFile] = {}
         for call, split in run_calls(worker.split, [Call(source, (unit,)) for source, unit in shared.items()]):
             splits[call.name] = split

@@ -100,7 +100,7 @@ class Planner:
     def _tokenizer(
         self, previous: Snapshot | None, listing: Listing, takedowns: Takedowns, *, may_train: bool
     ) -> ValidTokenizer | None:
-        """Return the tokenizer with its vocabulary, or None if that is still to be trained and may not be."""
+        """Return the tokenizer with its vocabulary, or None if it needs training and `may_train` is false."""
         if not learns_from_corpus(self.subject, self.config):
             return ValidTokenizer(self.subject.spec, self.validation, checked=self.checked)
         vocabulary = Vocabulary(self.subject, self.config, self.output.storage, previous)

@@ -51,20 +51,22 @@ class Copy(NamedTuple):
 class ChecksumIndex:
     """The checksums of texts, or of token sequences, whose copies are to be dropped."""
 
-    originals: dict[str, str] = field(default_factory=dict)
+    # For each checksum, the hash of the name under which the ledger has it.
+    name_by_checksum: dict[str, str] = field(default_factory=dict)
+    # The lengths of what was hashed. A row of any other length is no copy, and need not be hashed.
     lengths: set[int] = field(default_factory=set)
 
     def __bool__(self) -> bool:
-        return bool(self.originals)
+        return bool(self.name_by_checksum)
 
     def add(self, name: str, checksums: Checksums) -> None:
-        self.originals.update(dict.fromkeys(checksums, name))
+        self.name_by_checksum.update(dict.fromkeys(checksums, name))
         self.lengths.update(checksums.values())
 
     def find(self, rows: Ragged) -> Iterator[Copy]:
         for offset, checksum in checksums_by_length(rows, self.lengths):
-            if checksum in self.originals:
-                yield Copy(offset, self.originals[checksum])
+            if checksum in self.name_by_checksum:
+                yield Copy(offset, self.name_by_checksum[checksum])
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,11 @@ class Takedowns:
 
     @classmethod
     def of(cls, entries: Entries, *, keep_copies: bool) -> "Takedowns":
-        """Choose from the ledger. A document that has moved is dropped by its text even with `keep_copies`."""
+        """Drop every name in the ledger and, unless `keep_copies` is set, the copies of the purged documents.
+
+        A document has *moved* if it has left the file or row that names it. Only its text and tokens can find it then,
+        so those count even with `keep_copies`, and even if it is only blocked.
+        """
         originals = []
         texts = ChecksumIndex()
         tokens = ChecksumIndex()
@@ -94,14 +100,14 @@ class Takedowns:
     @cached_property
     def digest(self) -> str:
         """A hash of all that is dropped, or the empty string if nothing is. It is the last piece of a unit's id."""
-        checksums = sorted([*self.texts.originals, *self.tokens.originals])
+        checksums = sorted([*self.texts.name_by_checksum, *self.tokens.name_by_checksum])
         if not checksums:
             return self.names.digest
         return xxhash.xxh3_64_hexdigest("".join([self.names.digest, *checksums]).encode())
 
     def matches_any(self, hashes: Iterable[str]) -> bool:
         """Whether a record with any of these name hashes or text checksums is dropped."""
-        return any(value in self.names.hashes or value in self.texts.originals for value in hashes)
+        return any(value in self.names.hashes or value in self.texts.name_by_checksum for value in hashes)
 
     def drop_from(self, batch: Batch) -> Batch:
         """Return the batch without the records that match by name or by text. It is for a reader that never encodes."""

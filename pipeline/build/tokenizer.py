@@ -110,7 +110,7 @@ def run_validation(subject: Subject, options: ValidateConfig) -> Validation:
     validation = check_tokenizer(subject, options)
     if validation.ok and subject.awaits_vocabulary:
         check_trainable(subject.spec)
-        assign_ids(subject.spec, subject.vocab_size)
+        assign_ids(subject.spec, subject.vocab_size)  # It is called only for the errors that it raises.
     return validation
 
 

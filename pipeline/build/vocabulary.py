@@ -4,7 +4,7 @@ A vocabulary that was trained again on a grown corpus would give other ids, and 
 under a hash of its training settings, in `vocabularies/`, and the corpus is not among those settings. A run takes it
 from the published snapshot or from that file, and trains only if neither has it:
 
-1. Plan a sample of the corpus, without the takedowns and any menus, and with personal data masked.
+1. Plan a sample of the corpus, without the takedowns and the lines of `corpus.drop_lines`, with personal data masked.
 2. Stream the sample into one of the methods of `learning.py`, in a process of its own.
 3. Store the result, unless another process has stored one meanwhile. Then use what is stored.
 """

@@ -1,7 +1,8 @@
 """Tokenize one unit of the corpus, in a worker process. It is the same for every executor.
 
 1. Hash the unit's files. The hashes become part of the unit's id.
-2. For each batch: drop the takedowns and any menus, mask personal data, encode, append the rows to a part, and count.
+2. For each batch: drop the takedowns and the lines of `corpus.drop_lines`, mask personal data, encode, append the rows
+   to a part, and count.
 3. Check that the files have not changed meanwhile, and write the receipt. A unit without one is tokenized again.
 4. Check that no purge has started meanwhile. If one has, and the unit holds its documents, delete the unit's files.
 
@@ -14,7 +15,8 @@ a unit. If it is compressed, it is one unit that is stored in *segments*, each w
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from dataclasses import fields as dataclass_fields
 from functools import cached_property, partial
 from typing import Any
 
@@ -122,7 +124,7 @@ class Worker:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the fields alone, without what was built from them."""
-        return Worker, tuple(getattr(self, field.name) for field in fields(self))
+        return Worker, tuple(getattr(self, field.name) for field in dataclass_fields(self))
 
     def tokenize(self, unit: Unit, split: SplitFile | None, stride: SegmentStride | None) -> UnitResult:
         """Tokenize a unit, or with `stride` some of its segments, and store the parts and receipts."""
@@ -131,6 +133,7 @@ class Worker:
         span = split.spans[unit.piece] if split else None
         # Each of the workers on a compressed file reads all of it, and so reports only its share of the progress.
         readers = stride.count if stride else 1
+        # A second attempt is made only if the fast engine is caught giving wrong ids.
         while True:
             blocks = read_unit(unit, span, self.fields, lambda size: advance(size // readers))
             try:
@@ -159,7 +162,7 @@ class Worker:
             check_unchanged({shard: identity})
 
     def key_of(self, unit: Unit) -> str:
-        """Return the first piece of the unit's id, which is known without reading its files."""
+        """Return the key with which the unit's id starts. It is known without reading its files."""
         return key_of(unit, self.recipe.id, self.encoder.revision, self.masker.revision)
 
     def _store_segments(
@@ -182,7 +185,8 @@ class Worker:
         counter = UnitCounter(self.spec, self.fields, self._token_counter, self._spot_checker)
         unit_filter = UnitFilter(self.takedowns, partial(self._mask_and_encode, engine))
         has_archive = any(is_archive(shard) for shard in sources)
-        with UnitWriter(self.storage, id, self.part_bytes * unit.scale, sort_by_source=has_archive) as writer:
+        part_bytes = self.part_bytes * unit.scale  # The scale is above 1 in a huge corpus, to keep the parts few.
+        with UnitWriter(self.storage, id, part_bytes, sort_by_source=has_archive) as writer:
             for batch in in_batches(blocks, self.fields):
                 batch, framed = unit_filter.encode(batch)
                 writer.add(batch, framed)

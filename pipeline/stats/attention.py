@@ -40,6 +40,7 @@ def attention(stats: Stats, missing_id_field: str | None, previous: Stats | None
 def _is_new(topic: str, stats: Stats, previous: Stats) -> bool:
     if topic == "outliers":
         known = _outlier_names(previous)
+        # If a file has been reported, it is no news that its folder stands out too.
         known |= set(map(folder_of, known))
         return not _outlier_names(stats) <= known
     if all(finding.topic != topic for finding in previous.attention):

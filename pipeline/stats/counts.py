@@ -201,6 +201,9 @@ class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     - `split_runs`, `split_run_tokens`: runs of two or more whitespace tokens, and the tokens in them.
     - `turns.ROLE`, `tokens.ROLE`: the messages of a role in conversations, and the tokens written for them.
     - `trained`: the tokens of conversations that are trained on.
+    - `added_by_rows`: the tokens in all rows of a conversation but its last, if it gives several.
+    - `prompts.all`, `prompts.templated`: the records that were rendered, and those among them whose prompt already
+      starts with a marker of the chat template.
     """
 
     tokens: bytes  # a histogram of how often each id occurs, inserted or not

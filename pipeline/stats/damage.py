@@ -15,7 +15,7 @@ from pipeline.stats.usual import FileSet, usual_range
 # Fewer damaged documents than this are an accident, whatever their share.
 _MIN_DAMAGED = {"mojibake": 5, "copies": 8}
 # The excess must be this many standard deviations more than the usual share would give by chance.
-_MIN_DEVIATIONS = 3
+_MIN_STANDARD_DEVIATIONS = 3
 # A short line such as "Thanks!" repeats by nature among other short lines, unless the file has hardly anything else.
 _SHORT_TEXT_BYTES = 40
 _SHORT_LINES_MEAN_BYTES = 200  # the other documents are short lines if their mean is below this
@@ -35,7 +35,7 @@ def measure_damage(files: FileSet, references: Iterable[Sequence[FileSet]]) -> H
     """Return the damage beyond what is usual, if there is any.
 
     Each of the `references` is a list of earlier files. Damage that is usual in any one of them is no excess. Where
-    nothing is known of earlier files, none is taken to be usual.
+    nothing is known of earlier files, all damage is excess.
     """
     suspect = {kind: damaged for kind, damaged in _damaged(files).items() if damaged >= _MIN_DAMAGED[kind]}
     if not suspect:
@@ -54,7 +54,7 @@ def measure_damage(files: FileSet, references: Iterable[Sequence[FileSet]]) -> H
     for kind, damaged in suspect.items():
         usual = usual_shares[kind]
         excess = damaged / documents - usual
-        if excess > _MIN_DEVIATIONS * math.sqrt(usual * (1 - usual) / documents):
+        if excess > _MIN_STANDARD_DEVIATIONS * math.sqrt(usual * (1 - usual) / documents):
             harms.append(Harm(kind, damaged, usual, excess))
     if not harms:
         return None

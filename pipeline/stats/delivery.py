@@ -1,6 +1,6 @@
 """Judge a run's *delivery*: the files that are new or changed since the previous snapshot.
 
-The totals of a large corpus hide a bad night, so each delivered file is judged by itself:
+The totals of a large corpus hide one bad file, so each delivered file is judged by itself:
 
 1. Find the delivered files, and what was lost. A file that was only renamed is neither.
 2. Choose the earlier files to compare each with: those of its folder or, if that has too few, of the nearest folder
@@ -8,8 +8,8 @@ The totals of a large corpus hide a bad night, so each delivered file is judged 
 3. Join the files that are too small to judge. Small earlier files are joined likewise.
 4. Look for damage (`damage.py`), and for figures that deviate (`usual.py`).
 
-A file gets the benefit of the doubt: it is also compared with its own earlier version, and with the one or two earlier
-files of a young folder. What is usual there is no news.
+A file gets the benefit of the doubt. It is also compared with its own earlier version and, if step 2 passed over its
+folder, with the one or two earlier files there. These are its *references*. What is usual in any of them is no news.
 
 Nothing here reads the output. `build/evidence.py` supplies the previous snapshot's figures, and adds examples.
 """
@@ -30,11 +30,12 @@ from pipeline.stats.model import Deviation
 from pipeline.stats.sources import rates
 from pipeline.stats.usual import BYTES_PER_TOKEN, WHITESPACE_SHARE, FileSet, Usual
 
-# A folder needs this many earlier files to have a usual of its own.
+# A folder needs this many earlier files to show what is usual in it.
 _MIN_EARLIER_FILES = 3
 # A file with fewer documents is not judged by itself.
 _MIN_DOCUMENTS = 10
-# Below this, only a gross difference shows in one file. So such files are judged together as well.
+# Below this, only a gross difference shows in one file. So `different` judges such files again, together, if it finds
+# nothing in them one by one. Small earlier files are joined into sets of about this size.
 _AMPLE_DOCUMENTS = 30
 # More earlier files than this would add time and no knowledge, so an even choice of them is taken.
 _MAX_EARLIER_SETS = 200
@@ -48,7 +49,7 @@ _TOP_FOLDER = "."
 _WHOLE_CORPUS = ""
 
 
-class Loss(NamedTuple):
+class LostDocuments(NamedTuple):
     """A file that is gone, or has fewer documents than before."""
 
     source: str
@@ -108,7 +109,7 @@ class Comparison:
         return total_of([file.counts for file in self.delivered])
 
     @cached_property
-    def losses(self) -> list[Loss]:
+    def losses(self) -> list[LostDocuments]:
         """The files that have lost documents, the largest loss first. A takedown is no loss."""
         renamed = set(self._renames.values())
         losses = []
@@ -117,7 +118,7 @@ class Comparison:
             counts = self.now[name].counts if name in self.now else SourceCounts(name)
             has = counts.documents + max(0, counts.blocked - earlier.counts.blocked)
             if name not in renamed and had - has > _MAX_UNREMARKED_SHRINKING * had:
-                losses.append(Loss(name, had - has, is_total=not has))
+                losses.append(LostDocuments(name, had - has, is_total=not has))
         return sorted(losses, key=lambda loss: -loss.documents)
 
     @cached_property
@@ -184,7 +185,8 @@ class Comparison:
             for figure in (BYTES_PER_TOKEN, WHITESPACE_SHARE):
                 deviations = [usual.beyond_chance(files, figure) for usual in references]
                 beyond_limit = [found for found in deviations if found and _is_beyond(found, limit)]
-                if len(beyond_limit) == len(references):
+                differs_from_every_reference = len(beyond_limit) == len(references)
+                if differs_from_every_reference:
                     yield files, beyond_limit[0]
 
     def _difference(self, folder: str, files: FileSet) -> DifferentFiles | None:
@@ -212,13 +214,13 @@ class Comparison:
 
     def _example(self, files: FileSet, kind: str) -> tuple[str, int]:
         """Return the file and row of a document with this kind of damage."""
-        common = most_common_text(files)
+        copied_hash, _ = most_common_text(files) or (None, None)
         for name in files.names:
             profile = self.now[name].profile
             if profile and kind == "mojibake" and profile.mojibake:
                 return name, profile.mojibake_row
-            if profile and kind == "copies" and common and common[0] in profile.common_texts:
-                return name, profile.common_texts[common[0]].row
+            if profile and kind == "copies" and copied_hash is not None and copied_hash in profile.common_texts:
+                return name, profile.common_texts[copied_hash].row
         raise AssertionError("The damage of joined files is that of their profiles.")
 
     # What is compared with what

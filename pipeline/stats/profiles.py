@@ -4,8 +4,8 @@
 
 - Copies are found among the hashes of the texts, which the spot checks need anyway.
 - Markup, doubled spaces and the mix of tokens are counted in a sample: up to 64 documents of each file in the batch.
-- Mojibake is looked for in that sample first. Only if the sample has any is the whole batch searched. A share of a
-  quarter escapes the sample less than once in a million batches, but a few stray documents often do.
+- Mojibake is looked for in that sample first. Only if the sample has any is the whole batch searched. If a quarter
+  of the documents have it, less than one batch in a million is missed. A few stray documents often are.
 
 A snapshot keeps its files' profiles in profiles.parquet, for the next run to compare its delivery with.
 """
@@ -80,14 +80,18 @@ def count_profiles(tally: Tally, batch: Batch, framed: Framed, text_hashes: Ints
 
 
 def _sample(documents: Ints, borders: Ints) -> Ragged:
-    """Return the rows of each file's sampled documents. Those are all of them, if the file has few."""
-    if (
-        len(borders) == 2 and len(documents) > _SAMPLED_DOCUMENTS
-    ):  # Most batches are of one file, so this must be quick.
+    """Return the rows of each file's sampled documents. Those are all of them, if the file has few.
+
+    File `i` has the rows `documents[borders[i] : borders[i + 1]]`.
+    """
+    # Most batches are of one file, so that case has a quicker way to the same result.
+    is_one_file = len(borders) == 2
+    if is_one_file and len(documents) > _SAMPLED_DOCUMENTS:
         positions = (_SAMPLE_FRACTIONS * len(documents)).astype(np.int64)
         return Ragged(documents[positions], np.array([0, _SAMPLED_DOCUMENTS]))
     available = np.diff(borders)
     sizes = np.minimum(available, _SAMPLED_DOCUMENTS)
+    # These arrays have an entry for each sampled document. Samples of the sizes 2 and 3 have the ranks 0, 1, 0, 1, 2.
     ranks = arrays.ranks(sizes)
     available_for_each = np.repeat(available, sizes)
     spread = (_SAMPLE_FRACTIONS[ranks] * available_for_each).astype(np.int64)
@@ -143,6 +147,7 @@ def _mixes(ids: Ragged, sample: Ragged) -> Ints:
     has_tokens = lengths > 0
     files = np.repeat(np.arange(len(sample)), sample.lengths)[has_tokens]
     offsets = starts[has_tokens, None] + (lengths[has_tokens, None] * _TOKEN_FRACTIONS).astype(np.int64)
+    # Number the cells of a table of files by buckets, so that one `bincount` fills all of it.
     cells = files[:, None] * MIX_BUCKETS + ids.values[offsets] % MIX_BUCKETS
     return np.bincount(cells.ravel(), minlength=len(sample) * MIX_BUCKETS).reshape(-1, MIX_BUCKETS)
 

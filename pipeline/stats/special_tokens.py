@@ -57,7 +57,7 @@ class _Pair(NamedTuple):
 class _Matches(NamedTuple):
     """The literals that were found: for each, the index of its string among those searched for, and its row."""
 
-    tokens: Ints
+    string_indices: Ints
     rows: Ints
 
 
@@ -66,6 +66,7 @@ class LiteralCounter:
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
+        # The tokenizer's own strings come first, and then those of other models.
         self._strings = list(dict.fromkeys([*spec.special, *_WELL_KNOWN_STRINGS]))
         self._searcher = ahocorasick_rs.BytesAhoCorasick([string.encode() for string in self._strings])
 
@@ -74,20 +75,22 @@ class LiteralCounter:
         if framed.chat is None:
             self._count(tally, batch, all_strings)
             return
+        own_strings = all_strings[: len(self._spec.special)]
+        other_strings = all_strings[len(self._spec.special) :]
         # The encoder hands over the content of those conversations that have one of this tokenizer's strings.
-        own = len(self._spec.special)
-        self._count(tally, replace(batch, texts=[framed.chat.content]), all_strings[:own])
-        self._count(tally, batch.take(np.flatnonzero(~batch.is_continuation)), all_strings[own:])
+        self._count(tally, replace(batch, texts=[framed.chat.content]), own_strings)
+        # It knows nothing of other models' strings, so those are looked for in the records, once for each conversation.
+        self._count(tally, batch.take(np.flatnonzero(~batch.is_continuation)), other_strings)
 
     def _count(self, tally: Tally, batch: Batch, wanted: range) -> None:
         """Count the strings that have these indices."""
         matches = self._search(batch)
-        for token_index in np.flatnonzero(np.bincount(matches.tokens)).tolist():
-            if token_index not in wanted:
+        for string_index in np.flatnonzero(np.bincount(matches.string_indices)).tolist():
+            if string_index not in wanted:
                 continue
-            string = self._strings[token_index]
+            string = self._strings[string_index]
             encoded = string.encode()
-            counts_by_row = np.bincount(matches.rows[matches.tokens == token_index])
+            counts_by_row = np.bincount(matches.rows[matches.string_indices == string_index])
             if _can_overlap_itself(encoded):
                 # The search finds `@@` twice in `@@@`, where a tokenizer finds it once.
                 for row in np.flatnonzero(counts_by_row > 1).tolist():
@@ -101,19 +104,19 @@ class LiteralCounter:
                     tally.source(name).special_literals += count if is_own else 0
 
     def _search(self, batch: Batch) -> _Matches:
-        tokens = []
+        indices = []
         rows = []
         for column in batch.texts:
             texts = Ragged.of(column)
             # Ask for overlapping matches. Otherwise a false match that spans two rows could hide a real one.
             found = self._searcher.find_matches_as_indexes(texts.values.data, overlapping=True)
-            token_indices, starts, ends = np.array(found, np.int64).reshape(-1, 3).T
+            string_indices, starts, ends = np.array(found, np.int64).reshape(-1, 3).T
             start_rows = texts.owners(starts)
             # One text may end with `<|end` and the next begin with `|>`. That is no literal.
             is_within_row = ends <= texts.offsets[start_rows + 1]
-            tokens.append(token_indices[is_within_row])
+            indices.append(string_indices[is_within_row])
             rows.append(start_rows[is_within_row])
-        return _Matches(np.concatenate(tokens), np.concatenate(rows))
+        return _Matches(np.concatenate(indices), np.concatenate(rows))
 
 
 def _can_overlap_itself(string: bytes) -> bool:

@@ -4,9 +4,9 @@ This one rule judges a delivery against the earlier files (`delivery.py`), and a
 (`outliers.py`). No fixed threshold would do: how far a healthy file strays depends on its folder, and on its size. So a
 figure *deviates* only if it passes three tests:
 
-1. It is more than five standard deviations from the median of the other files. The deviation is estimated from their
-   median distance to the median, so that a few bad files do not inflate it. A file with fewer documents than the others
-   strays further by chance, and a few files say little about what is usual. An allowance is added for both.
+1. It is more than five standard deviations from the median of the other files. The standard deviation is estimated
+   from their median distance to the median, so that a few bad files do not inflate it. It is then widened by the larger
+   of two allowances: a file with fewer documents strays further by chance, and a few files say little of what is usual.
 2. It is not in or near the range of the others, leaving aside the most extreme tenth. A folder may hold two kinds of
    files, and then another one of the rarer kind is no news.
 3. The distance matters. Where files are very alike, the first two tests would flag any difference.
@@ -27,9 +27,9 @@ from pipeline.stats.model import Deviation
 from pipeline.stats.sources import rates, ratio
 
 Shares = npt.NDArray[np.float64]
-_MIN_DEVIATIONS = 5
+_MIN_STANDARD_DEVIATIONS = 5
 # For normally distributed values, the standard deviation is this many times the median distance to the median.
-_DEVIATION_PER_MEDIAN_DISTANCE = 1.4826
+_STANDARD_DEVIATION_PER_MEDIAN_DISTANCE = 1.4826
 # At each end of the range, this share of the files is left aside, and at least so many.
 _EXTREME_SHARE = 0.1
 _MIN_EXTREME_FILES = 2
@@ -73,7 +73,7 @@ class FileSet:
 
     @cached_property
     def mix(self) -> Shares | None:
-        """The share of the sampled tokens that each bucket has."""
+        """The *mix of tokens*: a coarse histogram of the sampled ids, as the share that each of its buckets has."""
         if self.profile is None:
             return None
         counts = unpack_mix(self.profile.mix)
@@ -174,7 +174,7 @@ class Usual:
         distance = scaled - norm.center
         is_in_harmless_direction = distance * figure.direction < 0
         by_chance = norm.standard_deviation(figure.noise, files.documents_behind(figure))
-        if is_in_harmless_direction or abs(distance) <= _MIN_DEVIATIONS * by_chance:
+        if is_in_harmless_direction or abs(distance) <= _MIN_STANDARD_DEVIATIONS * by_chance:
             return None
         margin = _NEAR_THE_RANGE * abs(distance)
         if norm.low - margin <= scaled <= norm.high + margin:
@@ -200,7 +200,7 @@ class Usual:
             return _Norm(None, center=0, spread=0, low=0, high=0, files=1, documents=math.inf)
         scaled = list(map(figure.scale, values))
         center = median(scaled)
-        spread = _DEVIATION_PER_MEDIAN_DISTANCE * median(abs(value - center) for value in scaled)
+        spread = _STANDARD_DEVIATION_PER_MEDIAN_DISTANCE * median(abs(value - center) for value in scaled)
         low, high = usual_range(scaled)
         documents = median(files.documents_behind(figure) for files in known)
         return _Norm(median(values), center, spread, low, high, len(known), documents)

@@ -1,4 +1,4 @@
-"""Write a selection's documents in the form that a trainer reads.
+"""Write the documents that `pipeline/selection/` has chosen, in the form that a trainer reads.
 
 A *pack* is a dataset of training rows, which `datasets` opens. An *export* is a set of flat token files in a
 pretraining framework's own format. Both first put the documents in their order, with order.py.

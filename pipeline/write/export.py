@@ -6,8 +6,6 @@ be far larger than one task's share, and its header or index describes all of it
 1. "exporting": each task reads some blocks of documents, in the order that order.py gives them. For each part that
    they reach into, it writes a *fragment*: one work file with the ids, and one with the documents' lengths.
 2. "joining": each task writes one file of one part, from all the fragments of that part.
-
-The class `Part` is something else. It describes any stored file, by its path, size and checksum.
 """
 
 from collections import defaultdict
@@ -37,7 +35,8 @@ from pipeline.selection.figures import SelectFigures
 from pipeline.selection.job import DerivedJob, Request
 from pipeline.selection.seen import Seen
 from pipeline.selection.select import TRAIN, Selection
-from pipeline.storage.parts import FileWriter, Part
+from pipeline.storage.parts import FileWriter
+from pipeline.storage.parts import Part as StoredFile
 from pipeline.write.formats import Content, Writer, format_named, raw_ids
 from pipeline.write.order import Blocks, Order, WriteTask, arrange, by_split, write_tasks
 from pipeline.write.tokenizer import NamedTokenizer, name_tokenizer, tokenizer_digest
@@ -81,18 +80,22 @@ class _Fragment(msgspec.Struct, frozen=True):
     """What one task has written of one part: the ids of some documents, and their lengths."""
 
     part_number: int
-    ids: Part
-    lengths: Part
+    ids: StoredFile
+    lengths: StoredFile
 
 
 class _Written(TaskReceipt, frozen=True, kw_only=True):
-    token_counts: Part
+    """The receipt of a task of the first phase."""
+
+    token_counts: StoredFile
     fragments: list[_Fragment]
 
 
 class _Joined(TaskReceipt, frozen=True, kw_only=True):
+    """The receipt of a task of the second phase."""
+
     # It is None if the ids of the part's only fragment can be published as they are.
-    file: Part | None
+    file: StoredFile | None
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ class _Join:
 
     @property
     def cost(self) -> int:
+        """The size of the part's ids, in bytes."""
         return sum(fragment.ids.bytes for fragment in self.fragments)
 
 
@@ -147,7 +151,7 @@ class ExportJob(DerivedJob[ExportFigures]):
         return settings
 
     def is_entry(self, name: str) -> bool:
-        """A format lists last the suffix of the file that a reader opens first."""
+        """Return whether a trainer opens this file before the others of its part. A format lists that suffix last."""
         return name.endswith(list(self._format.files)[-1])
 
     def write(self, selection: Selection) -> tuple[ExportFigures, Files]:
@@ -241,7 +245,7 @@ def _write_fragments(
             ids.rows += len(documents)
             ids.tokens += documents.size
             seen.add(documents.tokens[IDS])
-            advance(documents.size, 0, documents.size)
+            advance(documents.size, tokens=documents.size)
         fragments.append(_Fragment(part_number, ids.store(prefix, "bin"), lengths.store(prefix, "lengths")))
     return _Written(token_counts=seen.write(work, prefix), fragments=fragments)
 
@@ -302,4 +306,4 @@ def _join(work: Work, dtype: str, tokenizer: str, task: _Join, prefix: str) -> _
     path = f"{prefix}.joined"
     most_bytes = task.cost + _MOST_DOCUMENT_BYTES * documents + _MOST_HEADER_BYTES
     work.storage.put_stream(measured(task.writer(content)), path, most_bytes)
-    return _Joined(file=Part(path, rows=0, tokens=0, bytes=size, checksum=f"xxh3-128:{checksum.hexdigest()}"))
+    return _Joined(file=StoredFile(path, rows=0, tokens=0, bytes=size, checksum=f"xxh3-128:{checksum.hexdigest()}"))

@@ -1,6 +1,7 @@
 """Fill-in-the-middle (FIM): rearrange pieces of text so that a model learns to complete a gap.
 
-With `pack.fim_rate`, that share of the pieces is split at two random characters, and written in one of two orders:
+A *piece* is a document or, if that is longer than a row, one of the lengths into which rows.py has cut it. The share
+`pack.fim_rate` of the pieces is split at two random characters, and written in one of two orders:
 
     PSM    <prefix> def f(  <suffix> return x  <middle> x):  EOS
     SPM    <prefix> <suffix> return x  <middle> def f(  x):  EOS
@@ -166,7 +167,8 @@ class Infiller:
         return Documents(tokens, ids.offsets, pieces.metadata)
 
     def _encode(self, texts: list[str]) -> Ragged:
-        if not self._engines.agree([text[:_CHECKED_CHARACTERS] for text in texts[:3]]):
+        parts_of_first_piece = texts[:3]
+        if not self._engines.agree([text[:_CHECKED_CHARACTERS] for text in parts_of_first_piece]):
             self._engines.fall_back("the engines disagree on a rearranged piece")
         return self._engines.active.encode(arrays.strings(texts))
 

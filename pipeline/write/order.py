@@ -38,7 +38,7 @@ T = TypeVar("T")
 _TRACE_COLUMNS = {"source": pa.string(), "row": pa.int64(), "id": pa.string()}
 _LARGEST_KEY = np.uint64(2**64 - 1)
 _HALF_KEY_BITS = np.uint64(32)
-# A writing task gets as many blocks as keeps a split near this number of tasks.
+# A writing task gets one block, or several if its split would otherwise have this many tasks or more.
 _ENOUGH_TASKS = 128
 # It gets no more blocks than this, so that a kill loses little work, unless there would be more than `MOST_TASKS`.
 _MOST_BLOCKS_A_TASK = 64

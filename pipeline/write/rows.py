@@ -118,17 +118,18 @@ class Packer:
         for rows in pack(task, counts):
             counts["cuts"] += rows.cuts
             for batch in rows.in_batches():
-                index.add(_index_rows(batch, first_row=counts["rows"]), 0)
+                index.add(_index_rows(batch, first_row=counts["rows"]))
                 data.add(self._columns(batch), batch.pieces.size)
                 seen.add(written_ids(self.options.layout, batch.pieces.tokens))
                 lengths = sequence_lengths(batch.pieces.tokens, batch.token_offsets)
                 longest = max(longest, int(lengths.max()))
                 long_rows = int(np.count_nonzero(lengths > DEFAULT_LENGTH))
                 counts.update(rows=len(batch), tokens=batch.pieces.size, long_rows=long_rows)
+        index_files = index.finish()  # This writer has no limit on a file's size, so it gives at most one.
         return Packed(
             token_counts=seen.write(self.work, prefix),
             data=data.finish(),
-            index=next(iter(index.finish()), None),
+            index=index_files[0] if index_files else None,
             counts=dict(counts),
             longest=longest,
         )
@@ -222,16 +223,22 @@ def _round_up(number: int, step: int) -> int:
 def concat(stream: Iterable[Documents], length: int, skip: int, count: int) -> Iterator[Rows]:
     """Join a stream's documents, pass over `skip` tokens, and cut the next `count` into rows of `length`.
 
+    The stream comes in batches, which seldom end where a row does. So each batch first completes the row that the one
+    before left *open*, then gives full rows, and leaves its rest open. With a length of 4, and a `skip` of 1:
+
+        batches    AAABBB   CCCCCDDD
+        rows        AABB  BCCC  CCDD  D      the second row is open between the batches
+
     If the stream ends first, the last row is short, and is yielded by itself.
     """
-    # The start of a row that the previous batch could not fill. It is falsy if it has no piece.
+    # No row is open if this is None or has no pieces. `skip` and `count` go down as the batches pass.
     open_row: Documents | None = None
     for documents in stream:
-        missing = length - open_row.size if open_row else 0
+        room_in_open_row = length - open_row.size if open_row else 0
 
         # Cut the batch at both ends of the wanted tokens and at the end of each row, and keep the wanted pieces.
         wanted = np.array([skip, skip + count], np.int64)
-        row_ends = np.arange(skip + missing, min(documents.size, skip + count), length)
+        row_ends = np.arange(skip + room_in_open_row, min(documents.size, skip + count), length)
         pieces = documents.cut(np.append(row_ends, wanted))
         first, end = np.searchsorted(pieces.offsets, np.minimum(wanted, documents.size)).tolist()
         pieces = pieces.rows(first, end)
@@ -240,17 +247,17 @@ def concat(stream: Iterable[Documents], length: int, skip: int, count: int) -> I
 
         if open_row:
             # Only this one row is copied to be joined. All others are views of their batch.
-            filling = int(np.searchsorted(pieces.offsets, min(missing, pieces.size)))
-            open_row = Documents.joined([open_row, pieces.rows(0, filling)])
-            pieces = pieces.rows(filling, len(pieces))
+            pieces_that_fit = int(np.searchsorted(pieces.offsets, min(room_in_open_row, pieces.size)))
+            open_row = Documents.joined([open_row, pieces.rows(0, pieces_that_fit)])
+            pieces = pieces.rows(pieces_that_fit, len(pieces))
             if open_row.size == length:
                 yield Rows.single(open_row)
                 open_row = None
         if not open_row:
             first_pieces = np.searchsorted(pieces.offsets, np.arange(0, pieces.size + 1, length))
-            in_full_rows = first_pieces[-1]
-            yield Rows(pieces.rows(0, in_full_rows), first_pieces)
-            open_row = pieces.rows(in_full_rows, len(pieces))
+            pieces_in_full_rows = first_pieces[-1]
+            yield Rows(pieces.rows(0, pieces_in_full_rows), first_pieces)
+            open_row = pieces.rows(pieces_in_full_rows, len(pieces))
         if not count:
             break
     if open_row:

@@ -21,8 +21,8 @@ from pipeline.tokenizer.files import CHAT_TEMPLATE, CONFIG, NAMED_TEMPLATES, TOK
 from pipeline.tokenizer.spec import Spec
 
 _TEMPLATE_ENTRY = "chat.template"
-_CONFIG = f"tokenizer/{CONFIG}"
-_NAMED = f"tokenizer/{NAMED_TEMPLATES}/"
+_CONFIG_PATH = f"tokenizer/{CONFIG}"
+_NAMED_TEMPLATES_FOLDER = f"tokenizer/{NAMED_TEMPLATES}/"
 
 
 def tokenizer_digest(snapshot: Snapshot) -> str:
@@ -37,8 +37,8 @@ def tokenizer_files(snapshot: Snapshot) -> dict[str, bytes]:
     A tokenizer may have several named templates. If `chat.template` chose one of those, it becomes the only one.
     """
     files = snapshot.tokenizer_files()
-    config = msgspec.json.decode(files[_CONFIG])
-    named = [content.decode() for path, content in files.items() if path.startswith(_NAMED)]
+    config = msgspec.json.decode(files[_CONFIG_PATH])
+    named = [content.decode() for path, content in files.items() if path.startswith(_NAMED_TEMPLATES_FOLDER)]
     if isinstance(config.get("chat_template"), list):
         named += [str(item.get("template")) for item in config["chat_template"] if isinstance(item, dict)]
     # The recipe has the hash of the list of the templates that were used.
@@ -46,9 +46,9 @@ def tokenizer_files(snapshot: Snapshot) -> dict[str, bytes]:
     chosen = next((template for template in named if digest([template]) == used), None)
     if chosen is None:
         return files
-    files = {path: content for path, content in files.items() if not path.startswith(_NAMED)}
+    files = {path: content for path, content in files.items() if not path.startswith(_NAMED_TEMPLATES_FOLDER)}
     config.pop("chat_template", None)
-    files[_CONFIG] = msgspec.json.format(msgspec.json.encode(config))
+    files[_CONFIG_PATH] = msgspec.json.format(msgspec.json.encode(config))
     files[f"tokenizer/{CHAT_TEMPLATE}"] = chosen.encode()
     return files
 
