@@ -193,12 +193,9 @@ class Rollback:
         if _id_field_of(manifest) != self._id_field:
             raise self._refusal(f"has its ids from the field {_id_field_of(manifest)!r}, so it cannot be checked")
         has_same_recipe = self._current is not None and self._current.manifest.recipe == manifest.recipe
-        has_same_blocklist = manifest.blocklist_digest == takedowns.names.digest
         # Copies are found by their tokens, and another recipe (tokenizer and settings) gives a text other tokens.
-        # A run with the same blocklist has put its own tokens into the ledger, though only for the listed documents
-        # that its corpus had.
         must_find_copies = bool(takedowns.originals)
-        if self._current and must_find_copies and not (has_same_recipe or has_same_blocklist):
+        if self._current and must_find_copies and not has_same_recipe:
             raise self._refusal("was made with another recipe, so it cannot be checked for copies")
 
     def _refusal(self, problem: str) -> RefusedError:

@@ -193,6 +193,18 @@ def test_a_document_that_is_blocked_by_its_row_does_not_come_back_from_another_r
     refused(mill, 1, "holds 1 document")
 
 
+def test_a_copy_of_a_purged_document_does_not_come_back_from_another_recipe(mill):
+    # Snapshot 1 has the blocklist but not the listed document, so the ledger never gets its tokens for that recipe.
+    block(mill, SECRET["id"])
+    mill.write("a.jsonl", formats.lines([SECRET | {"id": "mirror"}, *records("a")]))
+    mill.run()
+    mill.write("b.jsonl", formats.lines([SECRET, *records("b")]))
+    mill.run(output__rebuild=True, output__dtype="uint32")
+    mill.purge(output__dtype="uint32")
+    refused(mill, 1, "cannot be checked for copies")
+    assert "mirror" not in ids_of(mill)
+
+
 def test_a_snapshot_with_other_ids_is_not_trusted(mill):
     mill.write("a.jsonl", formats.lines([SECRET | {"url": "u"}, {"id": "a", "url": "v", "text": "text"}]))
     mill.run(corpus__id_field="url")
