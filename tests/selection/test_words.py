@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.arrays import Ragged
+from pipeline.arrays import Ragged, is_among
 from pipeline.selection.words import quality
 from pipeline.selection.words.fold import fold
 from pipeline.selection.words.run_sets import RunSet
@@ -147,8 +147,8 @@ def test_a_set_finds_exactly_its_runs(strings, texts, size):
     words = Words.of(Texts.of_strings(texts))
     starts, runs = runs_of(words)
     found_starts, found_members = RunSet(members).find_runs(words, size)
-    assert found_starts.tolist() == starts[np.isin(runs, members)].tolist()
-    assert members[found_members].tolist() == runs[np.isin(runs, members)].tolist()
+    assert found_starts.tolist() == starts[is_among(runs, members)].tolist()
+    assert members[found_members].tolist() == runs[is_among(runs, members)].tolist()
 
 
 @given(st.lists(st.text(), max_size=4))

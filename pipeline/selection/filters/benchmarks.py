@@ -235,6 +235,8 @@ class _Index:
 
     @cached_property
     def _phrases(self) -> Phrases:
-        table = self.work.read_numbers(self.files.phrases)
+        # The file has a single batch. `read_numbers` would copy it.
+        table = next(self.work.read(self.files.phrases))
+        hashes, items = arrays.view(table["hash"]), arrays.view(table["item"])
         openings = self.work.read_numbers(self.files.openings)
-        return Phrases(self.overlap_words, self.files.other_sizes, table["hash"], table["item"], openings["hash"])
+        return Phrases(self.overlap_words, self.files.other_sizes, hashes, items, openings["hash"])

@@ -9,11 +9,15 @@ Importing Numba takes half a second and 100 MB, and compiling all kernels takes 
 neither until it calls a kernel, and only workers do call them. The first to need a kernel compiles it into a cache on
 disk. The others wait for that, and they and all later jobs read it from there.
 
-Mind two things in a loop. An index is not checked unless NUMBA_BOUNDSCHECK=1 is set. And mixing a signed with an
-unsigned 64-bit integer gives a float, which is why the constants for hashes are `np.uint64`.
+Mind three things in a loop:
+
+- An index is not checked, unless NUMBA_BOUNDSCHECK=1 is set.
+- Mixing a signed with an unsigned 64-bit integer gives a float, which is why the constants for hashes are `np.uint64`.
+- Passing an array to a helper can cost more than the work on a character, since its references are counted.
 """
 
 import fcntl
+import gc
 import os
 import stat
 import sys
@@ -27,6 +31,8 @@ from typing import Any, ParamSpec, TypeVar, get_args
 import numpy as np
 import numpy.typing as npt
 import xxhash
+
+from pipeline.memory import release_memory
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -83,8 +89,18 @@ def _machine_code(function: Callable[..., Any]) -> Callable[..., Any]:
         lock_path = folder / f"{function.__module__}.{function.__name__}.lock"
         # If the cache fails, as on a full disk, the kernel is compiled without it.
         with suppress(OSError), _first_alone(lock_path), _cached_in(folder):
-            return numba.njit(signature, cache=True, **_OPTIONS)(function)
-    return numba.njit(signature, **_OPTIONS)(function)
+            return _compile(function, signature, is_cached=True)
+    return _compile(function, signature, is_cached=False)
+
+
+def _compile(function: Callable[..., Any], signature: tuple[Any, ...], *, is_cached: bool) -> Callable[..., Any]:
+    import numba
+
+    code = numba.njit(signature, cache=is_cached, **_OPTIONS)(function)
+    if code.stats.cache_misses:  # The compiler has left much garbage.
+        gc.collect()
+        release_memory()
+    return code
 
 
 def _parameter_dtypes(function: Callable[..., Any]) -> list[type[np.generic] | None]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from pipeline.arrays import Ragged
 from pipeline.encode.reader import RowReader
+from pipeline.memory import release_memory
 from pipeline.output.columns import IDS
 from pipeline.output.snapshot import Snapshot
 from pipeline.selection.words.runs import Words
@@ -55,4 +56,5 @@ def decoder_of(snapshot: Snapshot) -> Decoder:
     if tokenizer not in _last_decoder:
         _last_decoder.clear()
         _last_decoder[tokenizer] = Decoder(TokenText(snapshot.spec()).word_bytes(snapshot.vocabulary()))
+        release_memory()  # Parsing a large tokenizer has left tens of megabytes.
     return _last_decoder[tokenizer]

@@ -36,6 +36,7 @@ def count_run_characters(hashes: Hashes, lengths: Int64s, offsets: Int64s) -> In
             runs[start] = words[start] >> np.uint64(1)  # Without the shift, "a b" and "b a" would have one hash.
 
         for size in range(2, min(LARGEST_SIZE, len(words)) + 1):
+            # Extend each run by one word. The last may have no room for that.
             if count and starts[count - 1] + size > len(words):
                 count -= 1
             for index in range(count):

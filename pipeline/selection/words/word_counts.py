@@ -51,15 +51,14 @@ def split_words(characters: Uint32s, offsets: Int64s, properties: Uint16s) -> tu
 
             hash = extend(BASE, first)
             found = properties[first]  # The properties that any character of the word has.
-            if found & ALPHANUMERIC or (_is_apostrophe(first) and _joins(text, start, properties)):
+            if found & ALPHANUMERIC or (_is_apostrophe(first) and _is_inside(text, start, properties)):
                 while end < len(text):
                     character = text[end]
-                    if not properties[character] & ALPHANUMERIC and (
-                        not properties[character] & JOINER
-                        or _is_apostrophe(character)
-                        or not _joins(text, end, properties)
-                    ):
-                        break
+                    if not properties[character] & ALPHANUMERIC:
+                        if not properties[character] & JOINER or _is_apostrophe(character):
+                            break
+                        if not _is_inside(text, end, properties):
+                            break
                     hash = extend(hash, character)
                     found |= properties[character]
                     end += 1
@@ -88,7 +87,7 @@ def _is_apostrophe(character: int) -> bool:
 
 
 @helper
-def _joins(text: Uint32s, index: int, properties: Uint16s) -> bool:
+def _is_inside(text: Uint32s, index: int, properties: Uint16s) -> bool:
     """Return whether a character stands between two letters or digits."""
     if index == 0 or index == len(text) - 1:
         return False
