@@ -8,7 +8,10 @@
     keys.py          says when a key is unknown or has no effect
     forked.py        calls a function in a forked process, which is where Hydra runs
     help.py          the text of `--help`
-    text.py          words a command's result, with text_derived.py for `select`, `pack` and `export`
+    text.py          turns a command's result into text or JSON, and an exit code
+    text_derived.py  the text for `select`, `pack` and `export`
+    text_trainers.py the settings for trainers that `pack` prints
+    text_history.py  the text for `history` and `rollback`
 
 No other package imports Hydra. The rest of tokenmill sees only the `Config`.
 """

@@ -78,7 +78,10 @@ def run_command_line(words: list[str]) -> int:
 
 
 def _tell_monitoring(words: list[str], error: TokenmillError) -> None:
-    """Write `metrics.file` for a command line that could not be read, if it plainly names that file."""
+    """Write `metrics.file` for a command line that could not be read.
+
+    There is no `Config`, so this works only if the key is among the words, and not if it is in a config file.
+    """
     values = dict(word.split("=", 1) for word in words if "=" in word)
     if values.get("metrics.file", "null") != "null":
         from pipeline.build.metrics import report_failure

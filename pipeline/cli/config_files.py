@@ -106,7 +106,9 @@ def check_group_choice(group: str, choice: str) -> None:
 
 
 def group_choice_as_overrides(group: str, choices: list[str]) -> list[str] | None:
-    """Return overrides of single keys that do what a choice from one of our groups does. A sweep has several.
+    """Return overrides of single keys that do what a choice from one of our groups does.
+
+    There are several `choices` only in a sweep.
 
     This is needed beside a user's file. That file need not list our groups and, where it does, its own keys would
     outrank the choice on the command line. The result is None if Hydra has to make the choice: if it is a file of the

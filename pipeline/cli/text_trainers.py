@@ -93,14 +93,15 @@ def _axolotl(run: _Run) -> list[str]:
 
 
 def _llama_factory(run: _Run) -> list[str]:
-    # Of a folder of splits, it trains only on `train`. So a stage is given by its own folder.
+    # Of a folder of splits, LLaMA-Factory trains only on `train`. So a stage is given by its own folder.
     is_stage = run.split != "train"
     path = f"{run.snapshot}/{run.split}" if is_stage else run.snapshot
     # It demands the names of datasets, although it does not look them up when it has a `tokenized_path`.
     lines = [f"tokenized_path: {_quoted(path)}", f"dataset: {run.split}"]
     if run.held_out and not is_stage:
         lines.append(f"eval_dataset: {_VALIDATION}")
-    # Text is trained as `sft` too, since `pt` would ignore the labels. Other templates can change the tokenizer.
+    # Text is trained as `sft` too, since `pt` would ignore the labels.
+    # A template other than `empty` can change the tokenizer.
     return [*lines, f"stage: {'dpo' if run.figures.has_pairs else 'sft'}", "template: empty"]
 
 

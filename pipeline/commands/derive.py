@@ -110,6 +110,7 @@ def _request(config: Config, pack: PackConfig | None) -> Request:
             f"snapshot={config.snapshot} does not say which source of the mix it is for.",
             "Give it as mix.sources.NAME.snapshot.",
         )
+    # A job ends by deleting its folder's old snapshots, as `gc` would, so it obeys the keys that forbid deleting.
     is_dry_run = config.gc.dry_run or config.purge.dry_run
     return Request(
         output=config.output.dir,

@@ -2,7 +2,7 @@
 
 A *gate* is a limit on a run's statistics. A run that fails one publishes nothing, but it is in the history.
 
-Neither needs the corpus or the tokenizer. The work is in `build/history.py` and `build/rollback.py`.
+Neither command needs the corpus or the tokenizer. The work is in `build/history.py` and `build/rollback.py`.
 """
 
 import msgspec
@@ -45,7 +45,10 @@ def history(config: Config) -> HistoryResult:
 
 
 def rollback(config: Config) -> RollbackResult:
-    """Publish the rows of `snapshot` as a new snapshot. Raises RefusedError if that would undo a takedown."""
+    """Publish the rows of `snapshot` as a new snapshot.
+
+    Raises RefusedError if that would bring back a document that a blocklist has taken down.
+    """
     check(config)
     output = Output(config.output.dir)
     head = output.published_head()  # This refuses a wrong path before the lock file is created there.

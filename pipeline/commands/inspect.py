@@ -144,7 +144,11 @@ def _compare_outputs(config: Config) -> list[Compared]:
 
 
 def _snapshots_at(location: str, numbers: list[int]) -> list[Snapshot]:
-    """Open the snapshot whose folder this is, or else these snapshots of each output there, by default the current."""
+    """Open the snapshots that one entry of `compare.dirs` stands for.
+
+    A path such as `out/snapshots/3` is that snapshot. Any other stands for each output at or below it, and gives the
+    snapshots with these `numbers`, or the current one if there are none.
+    """
     if inside := split_snapshot_folder(location):
         root, number = inside
         return [Output(root, "compare.dirs").snapshot(number)]

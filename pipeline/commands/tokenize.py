@@ -52,7 +52,10 @@ def _tokenize(config: Config) -> RunResult:
 
 
 def tokenize_into(output: Output, search: PartSearch, request: TakedownRequest, config: Config) -> RunResult:
-    """Mark the folder as an output if it is new, and run the tokenizing job on the configured executor."""
+    """Mark the folder as an output if it is new, and run the tokenizing job on the configured executor.
+
+    `request` says which documents must stay out of the output, and `search` looks for them in the rows that it has.
+    """
     rebuild = config.output.rebuild
     executor = choose_executor(config.executor, config.task, config.workers)
     # For a new output, the corpus is listed first, so that a mistyped path leaves no folder behind. Otherwise it is

@@ -8,8 +8,9 @@ There is an encoder for each kind of training data:
     chat         conversation.py   a conversation, with a loss mask               ChatReader
     preference   preference.py     a prompt, a chosen and a rejected answer       PreferenceReader
 
-`tokenmill run` picks an encoder from the corpus's keys with `choose_encoder`, and records its name in the snapshot's
-manifest. Every later command gets the matching reader from `reader_of`, and so needs no case for each kind of row.
+`tokenmill run` picks an encoder from the corpus's keys with `choose_encoder`, and publishes the rows as a
+*snapshot*: a numbered version of the output folder. The snapshot's manifest records the encoder's name. Every later
+command gets the matching reader from `reader_of`, and so needs no case for each kind of row.
 
 To add an encoder, write a class that follows `encoder.Encoder`, list it in `ENCODERS`, and let `choose_encoder`
 return it.

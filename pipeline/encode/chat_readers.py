@@ -5,7 +5,7 @@ These rows differ from texts in three ways:
 - Only some tokens have a loss. A column says which.
 - Most of their tokens may come from a chat template, which would make any two short conversations look alike. So they
   are compared by the column that compared.py describes, and not by their ids.
-- A piece of one teaches a model nothing useful, so they are packed whole, or cut after an answer.
+- A row that is cut just anywhere teaches a model nothing useful, so they are packed whole, or cut after an answer.
 """
 
 from typing import Any, ClassVar

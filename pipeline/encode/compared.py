@@ -60,7 +60,7 @@ class Compared:
 def _context_hash(conversation: Conversation, words: str) -> int:
     """Return a hash of the system messages and documents if they carry the conversation's substance, or else 0.
 
-    They do if the conversation's own words are few, and it has documents or a system text that is longer than those.
+    They do if `words` is short, and the conversation has either documents or a system text longer than `words`.
 
     Some data sets put a product review in the system message, ask "Is it positive?" and answer "Yes". By their words
     alone, all those records would be copies of each other.

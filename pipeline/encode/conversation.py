@@ -176,7 +176,10 @@ class ChatEncoder:
         return framed
 
     def _extend_mask(self, mask: Ints, framed: Framed) -> Ints:
-        """Add a 0 for each framing token before a text, such as BOS, and a 1 for each one after it, such as EOS."""
+        """Add a 0 for each framing token before a text, such as BOS, and a 1 for each one after it, such as EOS.
+
+        The pieces here are those of the framing. For BOS, a text and EOS, `is_after_text` is [0, 0, 1].
+        """
         is_text = np.array([piece.text is not None for piece in self.framing.pieces])
         is_after_text = (np.cumsum(is_text) - is_text).astype(np.uint8)
 

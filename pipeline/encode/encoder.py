@@ -54,8 +54,9 @@ class Encoder(Protocol):
     framing: Framing
     # How the engine must treat a special token's string: as that token ("match"), or as ordinary text ("text").
     special_tokens: str
-    # Masking can replace personal data with a special token. If this is false, the worker turns those placeholders
-    # into ids. If it is true, the encoder does that itself.
+    # `corpus.mask` can replace personal data with a special token, such as <EMAIL>. A *mask marker* is the private
+    # character that stands for such a token in the text. It has nothing to do with a loss mask or a template's markers.
+    # If this is false, the worker turns those characters into ids. If it is true, the encoder does that itself.
     encodes_mask_markers: bool
 
     def __init__(self, spec: Spec, options: EncoderOptions) -> None: ...

@@ -98,6 +98,7 @@ class PreferenceEncoder(ChatEncoder):
         texts = [text for pair in pairs for text in pair]
         ids = self._renderer.encode(texts, arrays.strings([text.plain_text for text in texts]), engine)
         complete = self.framing.apply([ids], dtype)
+        # `lengths` has a column for each piece of the framing, such as BOS, the text and EOS. Sum up to the text.
         text_piece = complete.text_pieces[0]
         lengths_without_eos = complete.lengths[:, : text_piece + 1].sum(axis=1)
         framed = self._join_parts(_split_off_prompts(complete.ids, lengths_without_eos))

@@ -159,7 +159,8 @@ class Exchange:
         """Yield the rows of each of these buckets. One bucket must be read to its end before the next."""
         groups = self._table["group"]
         for band, buckets_in_band in groupby(buckets, lambda bucket: bucket // BAND):
-            # The table is sorted by band, and within a band by file. That is enough to find where a band starts.
+            # The table is sorted by band, and within a band by file, so `groups` is not fully sorted. Bisecting at a
+            # band's border still works: all entries before that border are lower, and none after it is.
             start = bisect_left(groups, band * BAND)
             end = bisect_left(groups, (band + 1) * BAND)
             yield from self._read_groups(self._table[start:end], list(buckets_in_band))
@@ -268,12 +269,15 @@ class Exchange:
         return np.frombuffer(self.contents.table, _TABLE_ENTRY)
 
     def _next_pass_tasks(self) -> list[Range]:
-        """Cut the table into ranges that each stay within one band, and cover a bounded number of bytes."""
+        """Cut the table into ranges of entries, which are the tasks of the next pass.
+
+        A task starts with each band, and each time the partitions add up to another `BAND * PASS_BYTES`.
+        """
         table = self._table
         offsets = arrays.offsets_of(table["bytes"].astype(np.int64))
         starts_a_band = arrays.changes(table["group"] // BAND)
-        follows_a_full_task = arrays.changes(offsets[:-1] // (BAND * PASS_BYTES))
-        starts = np.flatnonzero(starts_a_band | follows_a_full_task).tolist()
+        passes_a_size_limit = arrays.changes(offsets[:-1] // (BAND * PASS_BYTES))
+        starts = np.flatnonzero(starts_a_band | passes_a_size_limit).tolist()
         return [
             Range(f"partitions {start + 1} to {end}", int(offsets[end] - offsets[start]), start, end)
             for start, end in pairwise([*starts, len(table)])

@@ -85,6 +85,7 @@ class Phase(Generic[T]):
     # Whether `function` holds something large that is slow to build, which forked workers should share.
     shares_memory: bool = False
     # Turns tasks into calls of `function`, given the number of workers. It may divide a large task among them.
+    # With the `RunCalls`, it can have the workers do preparatory work first, such as finding where to cut a file.
     plan_calls: Callable[[Sequence[T], int, RunCalls], list[Call]] = one_call_each
 
     def missing(self, tasks: Sequence[T] | None = None) -> list[T]:

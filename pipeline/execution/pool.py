@@ -31,7 +31,7 @@ from pipeline.memory import keep_freed_memory, release_memory
 from pipeline.progress import Progress, log, reporting
 from pipeline.tokenizer.library import use_one_thread
 
-# How often a call is tried, if its worker keeps dying.
+# How many times a call is tried, if its worker keeps dying.
 ATTEMPTS = 3
 # The option of Linux's `prctl` that has a process sent a signal when its parent dies.
 _PR_SET_PDEATHSIG = 1

@@ -111,7 +111,7 @@ class Scanner:
         job = replace(job, storage=storage)
         run_job(storage, lambda: job, choose_executor(self.options, self.task, self.workers))
         # The tasks may have run anywhere. Replay the job to collect their results.
-        if self.task.index is not None:
+        if self.task.index is not None:  # A share leaves the receipts, since the other shares need them too.
             return job.map(_OnlyCollect(self.options, self.workers))
         receipts = job.map(Local(self.options, self.workers))
         storage.delete(storage.files())

@@ -77,7 +77,7 @@ class Work:
 
     storage: Storage
     folder: str
-    # Whether workers may be forked. They may not once a bucket is in use.
+    # Whether workers may be forked. They may not once a remote file system, such as S3, is in use.
     fork: bool
     # The copy that a task gets has no executor: a task reads and writes files, and starts no phase.
     executor: Executor | None = field(default=None, compare=False)
@@ -148,6 +148,7 @@ class Work:
     def check(self, files: list[Part]) -> None:
         """Read these files once more and compare their checksums, as the last phase before they are published."""
         distinct = list(dict.fromkeys(files))
+        # Each task covers one file, whose index in `distinct` is the task's `start`.
         tasks = [Range(file.path, file.bytes, number) for number, file in enumerate(distinct)]
         self.map("checking", tasks, partial(self._check_file, distinct), TaskReceipt, is_check=True)
 

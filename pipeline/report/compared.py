@@ -4,9 +4,9 @@ A column of the comparison is an output, or a candidate that `commands/comparing
 this module reads the figures of outputs.
 
 With `compare.by`, each output is also broken down into *groups*: by top-level folder, by source file, or by the values
-of a kept field such as the language. No text or token is read for that. The groups were counted during tokenizing, and
-are added up here from the receipts of the snapshot's units of work. If the receipts lack them, folders and files still
-have most of their figures in sources.parquet.
+of a field in `corpus.keep_fields`, such as the language. No text or token is read for that. The groups were counted
+during tokenizing, and are added up here from the receipts of the snapshot's units of work. If the receipts lack them,
+folders and files still have most of their figures in sources.parquet.
 """
 
 from collections import defaultdict

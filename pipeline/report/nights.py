@@ -163,7 +163,8 @@ def _without_outliers(values: list[float]) -> list[float]:
         return values
     first, _, third = quantiles(values)
     margin = _FENCE * (third - first)
-    # If most nights have one value, which is 0 as a rule, the others are all that there is to see.
+    # The margin is 0 if most nights have one value, usually 0. Every other night would then be an outlier, and the
+    # chart would be flat. So all values are kept.
     return [value for value in values if first - margin <= value <= third + margin] if margin else values
 
 

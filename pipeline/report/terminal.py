@@ -1,7 +1,7 @@
 """The summary of a snapshot that `tokenmill run` and `tokenmill stats` print.
 
-Each topic has a label and a line or a few, and the findings come last, each after a `!`, with what is new before
-what stood yesterday:
+Each topic has a label and a line or a few, and the findings come last, each after a `!`, with new ones before
+those that the previous snapshot had too:
 
     Documents   9,990 of 10,000 records (4 empty, 6 rejected)
     Tokens      2,100,000 from 9.0 MB of text, 4.29 bytes a token
@@ -143,18 +143,19 @@ def _special_tokens(tokens: list[SpecialToken]) -> list[str]:
 
 def _findings(stats: Stats) -> list[str]:
     findings = stats.attention
-    # In a first snapshot all is new, and an earlier release did not say what is.
-    tells_news = stats.change is not None and stats.delivery is not None
-    news = sum(finding.new for finding in findings) if tells_news else 0
-    shown = findings[: max(_MAX_FINDINGS, min(news, _MAX_NEW_FINDINGS))]
+    # New findings are set apart only after a refresh. In a first snapshot all are new, and the statistics of an earlier
+    # release do not say which are.
+    marks_new = stats.change is not None and stats.delivery is not None
+    new_count = sum(finding.new for finding in findings) if marks_new else 0
+    shown = findings[: max(_MAX_FINDINGS, min(new_count, _MAX_NEW_FINDINGS))]
     lines = []
     for finding in shown:
         lines += textwrap.wrap(
             one_line(finding.message),
             _WIDTH,
-            initial_indent="! As before: " if tells_news and not finding.new else "! ",
+            initial_indent="! As before: " if marks_new and not finding.new else "! ",
             subsequent_indent="  ",
-            max_lines=_MAX_LINES_OF_A_NEW_FINDING if tells_news and finding.new else _MAX_LINES_OF_A_FINDING,
+            max_lines=_MAX_LINES_OF_A_NEW_FINDING if marks_new and finding.new else _MAX_LINES_OF_A_FINDING,
             break_on_hyphens=False,
         )
     if len(findings) > len(shown):

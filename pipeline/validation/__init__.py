@@ -11,9 +11,15 @@ Terms:
 - An *error* stops a run, a *warning* is a risk to weigh, and *info* is a note. The user can *waive* most rules.
 - The *spec* is a tokenizer's files merged into one description. A *role* is a special token's job, such as EOS. The
   *framing* is the tokens that go around each document, and a *probe* is a test text. See `pipeline.tokenizer`.
-- A spec has tokens in layers. `declarations` is every mention of an added token in a file, and `declared` merges those
-  for each token. `stored` is tokenizer.json as it was read, and `model_vocab` its model's entries. `added` is the added
-  tokens that we encode with, and `vocab` has the id that each token really gets.
+
+Many rules compare what the files say with what is in effect, so a spec has both:
+
+    what the files say   `declarations`   every mention of an added token in any file
+                         `declared`       those mentions, merged for each token
+                         `stored`         tokenizer.json as it was read
+                         `model_vocab`    the entries of its model
+    what is in effect    `added`          the added tokens that we encode with
+                         `vocab`          the id that each token really gets
 
 Read `rule.py` first, which says how to write a rule, and then `validation.py`, which runs them. `page.py` generates
 their page of the manual. The other files hold the rules:

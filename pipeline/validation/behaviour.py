@@ -205,8 +205,8 @@ def _decoded(spec: Spec, text: str) -> str:
 def _decoded_by_transformers(spec: Spec, text: str) -> str:
     """Return the text that `transformers` would decode, whichever version of `tokenizers` is installed here.
 
-    `transformers` uses `tokenizers` 0.23. Two faults of a decoder show only there, and `_decoded` gives the right text
-    in spite of them. So those two are imitated.
+    `transformers` uses `tokenizers` 0.23. Two faults of a decoder corrupt the text only with that version, so
+    `_decoded` may miss them. This function imitates what that version does in those two cases.
     """
     has_byte_level_decoder = "ByteLevel" in spec.step_types("decoder")
     if text in spec.added:

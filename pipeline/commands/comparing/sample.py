@@ -96,9 +96,9 @@ def _read_sample(config: Config, fields: Fields) -> HeldSample:
     units = divide(list_corpus(config.corpus).require_shards().shards, config.corpus)
     prepare = partial(_drop_as_in_a_run, takedowns, fields)
     read = partial(hold_sample, units, fields, megabytes=options.sample_mb, seed=options.seed, prepare=prepare)
-    of_passages = read()
+    sample = read()
     # If all of the corpus fits, its long documents are left whole, so that the counts are exactly those of a run.
-    return read(whole_documents=True) if of_passages.text_bytes == of_passages.corpus_bytes else of_passages
+    return read(whole_documents=True) if sample.text_bytes == sample.corpus_bytes else sample
 
 
 def _drop_as_in_a_run(takedowns: Takedowns, fields: Fields, batch: Batch) -> Batch:

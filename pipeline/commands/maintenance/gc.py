@@ -1,5 +1,8 @@
 """Find what `gc` may delete from an output. For a pack, an export or a selection, see `output/derived/garbage.py`.
 
+A *unit* is one task of tokenizing, and its *parts* are the Arrow files of rows that it wrote. Snapshots share units. A
+snapshot is *live* if it has not been deleted yet, and *kept* if it is to stay after this `gc`.
+
 An output's files are of three sorts, and each has its rule:
 
 - The files of a snapshot's folder go if the snapshot is not kept.
@@ -28,7 +31,7 @@ CACHE = re.compile(r"(parts|snapshots/\d+)/cache-[0-9a-f]{16}\w*\.arrow")
 
 
 def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
-    """Return what can go if the last `keep` snapshots and the pinned ones stay."""
+    """Return what can go if the last `keep` snapshots and the pinned ones stay. `head` is the output's state."""
     live = output.snapshots(head)
     # This raises if the current manifest is damaged. Nothing is deleted until a run has repaired that.
     current = Snapshot.open(output.storage, head.history[-1])
@@ -37,7 +40,7 @@ def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
     owners = {path: unit for path in files if (unit := owner_of(path))}
 
     needed_units: set[str] = set()
-    # The units of snapshots that go now, or that an earlier `gc` began to delete. Being new does not save these.
+    # The units of the snapshots that go now, and those that an earlier `gc` began to delete.
     retired_units = set(head.pending_delete)
     for number in sorted({*kept, *live}):
         try:
@@ -52,7 +55,8 @@ def find_garbage(output: Output, head: Head, keep: int) -> Garbage:
         else:
             retired_units.update(units)
 
-    # A unit that is newer than the last commit was made by a task, or by a run that was stopped.
+    # A unit that is newer than the last commit was made by a task, or by a run that was stopped. It stays for the next
+    # run, unless it is retired.
     published_at = files.get(manifest_path(current.number), Entry(0, 0)).modified
     for path, unit in owners.items():
         if files[path].modified >= published_at and unit not in retired_units:

@@ -1,5 +1,10 @@
 """Find everything in an output that holds a document which is to be purged.
 
+A document's *name* is what a blocklist calls it: its id or, without one, its file or `FILE:ROW`. The output's *ledger*
+has an *entry* for each listed name, with checksums of the documents that had it: see `output/ledger.py`. `Takedowns`
+are such entries in the form that a search takes. A *unit* is one task of tokenizing, and its *parts* are its files of
+rows.
+
 `search_snapshots` reads the parts of all snapshots in two passes. The first finds the documents by their names, and
 takes the checksums of their tokens. The second looks for those tokens under other names: a mirror of the page, or the
 document itself at a time when it had another id or row.
@@ -77,7 +82,7 @@ def search_snapshots(output: Output, search: PartSearch, request: TakedownReques
     # Copies are looked for even if they may stay, so that the result can name them.
     takedowns = Takedowns.of(entries, keep_copies=False)
     matches = search.search(takedowns, parts, search.scanner)
-    quoting_units = _units_that_rejected(entries, takedowns, output, list(snapshots.values()))
+    rejecting_units = _units_that_rejected(entries, takedowns, output, list(snapshots.values()))
 
     findings = Findings(head, entries, affected=dict.fromkeys(unreadable))
     for number, snapshot in snapshots.items():
@@ -87,7 +92,7 @@ def search_snapshots(output: Output, search: PartSearch, request: TakedownReques
         is_affected = (
             number in findings.with_copies
             or any(part.named or part.is_damaged for part in found)
-            or not quoting_units.isdisjoint(snapshot.manifest.units)
+            or not rejecting_units.isdisjoint(snapshot.manifest.units)  # A reject may quote the record.
             or _id_field_of(snapshot) != request.id_field  # The listed ids cannot be looked up in it.
         )
         if is_affected:
@@ -101,7 +106,10 @@ def search_snapshots(output: Output, search: PartSearch, request: TakedownReques
 
 
 def _add_token_checksums(entries: Entries, search: PartSearch, parts: list[Part]) -> None:
-    """Add to `entries`, in place, the checksums of the documents that have their names. `parts` are newest first."""
+    """Find the documents with a listed name, and add the checksums of their tokens to that name's entry.
+
+    This is the first pass. It changes `entries` in place. `parts` must be newest first.
+    """
     matches = search.search(Takedowns.of(entries, keep_copies=False), parts, search.scanner)
     for found in matches.values():
         for name, seen in found.named.items():
@@ -138,8 +146,9 @@ def _id_field_of(snapshot: Snapshot) -> object:
 def with_findings(ledger: Ledger, findings: Findings, id_field: str) -> Ledger:
     """Return the ledger as it is once this purge is recorded in it.
 
-    An entry is "purging" until this has happened, and then "purged". The other fields let a later command tell whether
-    a pack or an export holds a purged document, when the snapshot that it was made from is gone.
+    An entry is "purging" until this has happened, and then "purged". The ledger also notes which snapshots were
+    affected, and which were never searched. By that, a later command can tell whether a pack or an export holds a
+    purged document, when the snapshot that it was made from is gone.
     """
     entries = dict(ledger.entries)
     for name, entry in findings.entries.items():

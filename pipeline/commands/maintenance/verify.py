@@ -4,6 +4,8 @@ A run checks only sizes, which is fast but misses a flipped bit. So when `verify
 mark*: an empty file that tells the next run to make that unit or snapshot again. The functions here only find the
 faults and name their marks. The command writes them.
 
+A *unit* is one task of tokenizing, and its *parts* are the Arrow files of rows that it wrote.
+
 The large files are read through a `Scanner`, which spreads them over the workers or a cluster.
 """
 
@@ -51,7 +53,10 @@ class _Unit(NamedTuple):
 
 
 def faults_of_output(output: Output, snapshot: Snapshot, scanner: Scanner) -> Iterator[Fault]:
-    """Check the snapshot's units, the files in its folder and, if it is the current one, their copies at the top."""
+    """Check the snapshot's units, and the files in its folder.
+
+    The current snapshot's files have copies at the top of the output, and those are checked too.
+    """
     yield from _faults_of_units(snapshot, scanner)
 
     mark = damage_mark(snapshot.number)

@@ -140,7 +140,10 @@ class Pack:
 
 
 def _decoder_in(output: Output, origin: Origin) -> Decoder | None:
-    """The origin's snapshot may be gone, but every snapshot with the same recipe has the same tokenizer."""
+    """Return a decoder for the tokenizer of one of the pack's sources, or None if this output does not have it.
+
+    The source's snapshot may be gone, but every snapshot with the same recipe has the same tokenizer.
+    """
     for number in reversed(output.snapshots(output.head())):
         with suppress(DamagedError):
             snapshot = Snapshot.open(output.storage, number)

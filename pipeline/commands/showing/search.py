@@ -105,7 +105,7 @@ class Search:
         return self.snapshot.manifest.parts
 
     def _parts_of_source(self, source: str) -> list[Part]:
-        """Return the parts that can hold this source, and the wanted row of it.
+        """Return the parts that can hold this source and, with `show.row`, the record at that position in it.
 
         A snapshot's rows are in the order of the corpus's files, and its statistics count each file's documents. Adding
         those up gives the range of rows that a file has.

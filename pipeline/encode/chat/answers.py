@@ -71,7 +71,7 @@ class AnswerFinder:
     def render(self, conversation: Conversation) -> Rendered:
         """Render a conversation for training, and add to its last answer what only the served model writes.
 
-        - Its reasoning, if the template writes that in no form.
+        - Its reasoning, if the template drops reasoning in whichever form it is given.
         - Its end, if it is unfinished or open-ended. The next turn's marker ends an open-ended answer, and the last one
           has no next turn. Without an end, the model would not learn to stop there.
         """
@@ -190,8 +190,8 @@ class AnswerFinder:
     ) -> list[TextSpan]:
         """Return the reasonings that lie before their answers' generation blocks.
 
-        A template that is meant for serving without reasoning tags only the final answer. If a record has reasoning all
-        the same, the model must learn to write it.
+        A template may put its generation tags around the content alone, and write the reasoning before them. If a
+        record has reasoning, the model must learn to write that too.
         """
         spans = []
         block_starts = [block.start for block in rendered.generation_blocks if block.end > block.start]
@@ -233,14 +233,20 @@ class AnswerFinder:
         return prompted.removeprefix(common_prefix([bare.text, prompted]))
 
     def _find_missing_last_end(self) -> str:
-        """Return what ends the probe's first answer, if nothing at all follows its last. Otherwise return ""."""
+        """Return the end that the template writes after every answer but the last, or "" if it has no such quirk.
+
+        For `<user>Q<bot>A<eos><user>Q<bot>A`, that is `<eos>`.
+        """
         if self.template.has_generation_tags or not self.probe.text.rstrip().endswith(probes.LAST_ANSWER):
             return ""
         _, _, end = "".join(self.probe.texts_of(probes.FIRST_ANSWER_INDEX)).partition(probes.FIRST_ANSWER)
         return end.rstrip()
 
     def _find_ends_of_open_answers(self) -> tuple[str, str]:
-        """Return the next turn's marker that ends an answer, and the one that ends a call. "" means that none does."""
+        """Return the next turn's marker that ends an answer, and the one that ends a call. "" means that none does.
+
+        In `<user>Q<bot>A<user>Q<bot>A`, no answer has an end of its own, so the marker that ends one is `<user>`.
+        """
         first_turn = "".join(self.probe.texts_of(probes.FIRST_ANSWER_INDEX))
         if self.template.has_generation_tags or not first_turn.rstrip().endswith(probes.FIRST_ANSWER):
             return "", ""

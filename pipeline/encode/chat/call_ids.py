@@ -18,7 +18,7 @@ _STRICT_ID = re.compile(f"[A-Za-z0-9]{{{_LENGTH}}}")
 def with_strict_ids(messages: list[Message]) -> list[Message]:
     """Return the messages with a strict id for each call and result. An id that is strict already stays.
 
-    A result that names no call answers the first call of the last answer that has no result yet.
+    A result that names no call gets the id of the first unanswered call in the latest message with calls.
     """
     renamed = []
     unanswered: list[str] = []

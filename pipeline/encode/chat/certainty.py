@@ -33,8 +33,8 @@ def doubt_about_marked_answers(probe_text: str, question_turn: str) -> str | Non
     """Check a template whose turns are found by marks, and that appends nothing when it is asked for a prompt.
 
     It may append the header of an answer to every text, which `marking.py` would take for the end of the last turn.
-    So the answer must have an end, and another one than the question has. In `<user>Hi<bot>Hello<bot>`, both seem to
-    end with the word "bot", which gives the header away.
+    So some text must follow the answer, and it must end with another word than the question's turn does. In
+    `<user>Hi<bot>Hello<bot>`, both seem to end with "bot". That may be a header and no end, so there is doubt.
     """
     _, _, after_question = question_turn.rpartition(probes.FIRST_QUESTION)
     _, _, after_answer = probe_text.rpartition(probes.LAST_ANSWER)

@@ -74,7 +74,7 @@ class MarkedTurns:
         """Return where the turn that has this mark ends in the real text, which is usually after its ending."""
         message, *following = marked.messages[mark.message_index : mark.message_index + 2]
         roles = tuple(neighbour["role"] for neighbour in (message, *following))
-        # What follows the name of a call has its arguments, so it cannot be known from another call.
+        # A call is marked after its name, so its ending includes its arguments, and would fit no other call.
         is_reusable = "tool_calls" not in message
         ending = self._endings.get(roles) if is_reusable else None
         if not ending or not text.startswith(ending, mark.position):
@@ -100,10 +100,11 @@ class MarkedTurns:
 
 
 def _end_of_other_ending(text: str, position: int, ending: str, *, has_own_end: bool) -> int:
-    """Return where a turn ends that would have `ending` at this position if it were the last, but has another here.
+    """Return where a turn ends, if the template ends it differently when more turns follow.
 
-    The turn keeps what the two endings share. If that has no marker, as with `<|return|>` and `<|end|>`, the turn also
-    takes the next marker.
+    `ending` is what the turn has when it is the last, such as `<|return|>`. At `position`, the text has something else,
+    such as `<|end|>`. The turn keeps the start that the two share. If that has no marker, as here, a turn that
+    `has_own_end` also takes the next marker of the text.
     """
     shared = common_prefix([ending, text[position : position + len(ending)]])
     end = position + len(shared)

@@ -47,9 +47,10 @@ class ByteOffsets:
         # A tokenizer with a `space_prefix` only turns spaces into `▁`, so its normalizer needs no further care.
         normalizers = spec.step_types("normalizer") if space_prefix is None else []
         self._applies_nfc = normalizers == ["NFC"]
-        # A byte-level or SentencePiece tokenizer may add bytes, such as a space before the text, or drop those that its
-        # vocabulary lacks, but one tokenizer does not do both. So changes cannot cancel out, and a row whose tokens
-        # have as many bytes as its text is unchanged. NFC can do both, so `match_utf8` checks it for each text.
+        # The quick test for an unchanged text is that its tokens have as many bytes as it has. That fails if bytes are
+        # added in one place and dropped in another. A byte-level or SentencePiece tokenizer may add bytes, such as a
+        # space before the text, or drop those that its vocabulary lacks, but one tokenizer does not do both. NFC can do
+        # both, so `match_utf8` checks it for each text.
         is_known_kind = spec.byte_level or space_prefix is not None
         self._changes_show_in_total = is_known_kind and normalizers in ([], ["NFC"])
 

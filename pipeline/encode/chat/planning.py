@@ -62,7 +62,7 @@ class Planner:
         if not written_answers and not self._trains_on_all:
             raise BadConversationError("it has nothing to train on: the chat template leaves out every answer")
         full_row = RowPlan(len(conversation.messages), written_answers, missing)
-        if self._options.turns == "one":
+        if self._options.turns == "one":  # the user wants a single row, and accepts what later turns drop from it
             return [full_row]
         if self._trains_on_all:  # several rows would train on the context twice
             if recoverable:
@@ -128,8 +128,9 @@ class _SkeletonTrial:
         """Return the pieces that a row of this many messages should have, and would lack."""
         text = self.text(message_count)
         if text is None:
-            # If the real messages fail too, theirs is the error to report. If not, the template objects only to the
-            # placeholders, and only the later check of the real pieces can find a loss.
+            # The template has raised an error for the skeleton. Render the real messages just to see whether they fail
+            # too, since theirs is the error to report. If not, the template objects only to the placeholders. A loss
+            # is then left to `rows.py` to find, which looks for the real pieces.
             self._finder.render(first_messages(self._conversation, message_count))
             return frozenset()
         expected = [piece for piece in self._pieces if piece.message < message_count]
@@ -140,12 +141,15 @@ class _SkeletonTrial:
         if piece.message == NO_MESSAGE or self._conversation.messages[piece.message]["role"] != ASSISTANT:
             return False
         text = self.text(piece.message + 1)
-        if text is None:
+        if text is None:  # `missing_pieces` then raises the real messages' error, or else counts no piece as missing
             return piece not in self.missing_pieces(piece.message + 1)
         return piece.placeholder in text
 
     def is_rewritten(self, answer: int, message_count: int) -> bool:
-        """Return whether a row of this many messages has another text, up to the answer's end, than serving has."""
+        """Return whether the later messages in a row of this many change the text up to the end of this answer.
+
+        If they do not, the row starts with the very text that the template writes when the answer is the last message.
+        """
         last = self.last_consecutive_answer(answer)
         if last + 1 >= message_count:
             return False

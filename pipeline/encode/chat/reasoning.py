@@ -50,7 +50,10 @@ def _is_reasoning_without_opening_tag(text: str, answer: Message) -> bool:
 
 
 def require_closed_reasoning(conversation: Conversation) -> None:
-    """Reject a record in which an answer to train on was cut off while it reasoned. Its reasoning must be apart."""
+    """Reject a record in which an answer to train on was cut off while it reasoned.
+
+    The conversation must have been through `with_reasoning_apart`.
+    """
     for index in conversation.trained:
         content = conversation.messages[index]["content"]
         if content.lstrip().startswith(THINK_START) and THINK_END not in content:

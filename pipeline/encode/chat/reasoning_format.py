@@ -16,8 +16,8 @@ before a call. There, `ReasoningFormat.respell` corrects the rendered text to wh
 
     <think></think><think>\nAdd.\n</think>\n\n4      becomes      <think>Add.</think>4
 
-Other templates write reasoning in no form. DeepSeek R1's removes it from every answer, and Llama 3.1's writes nothing
-but the call of an answer that has one. A served model writes it all the same, and only its history lacks it. So
+Other templates drop reasoning in all four forms. DeepSeek R1's removes it from every answer, and Llama 3.1's writes
+nothing but the call of an answer that has one. A served model writes it all the same, and only its history lacks it. So
 `ReasoningFormat.insert` puts it into the rendered text of the last answer, and earlier answers get rows of their own.
 """
 
@@ -110,9 +110,11 @@ class ReasoningFormat(NamedTuple):
                 handed.append(_in_form({REASONING: ""} | message, Form.BLOCK))
             elif message["role"] == ASSISTANT and REASONING in message:
                 form = self._form_for(message)
-                # A model with its own spelling is served without the reasoning of earlier turns.
+                # A model with its own spelling is served without the reasoning of answers before the last question.
+                # Its template would keep reasoning that is in the text, so that is withheld.
                 is_history = form is Form.TEXT and self.spelling and index < last_question
-                if is_history or form is Form.BLOCK:  # the reasoning is empty, or `uses_blocks` would be true
+                # If the template reads blocks and `uses_blocks` is false, every reasoning is empty, and none is needed.
+                if is_history or form is Form.BLOCK:
                     form = Form.NONE
                 handed.append(_in_form(message, form))
             elif HAS_REASONING_PARTS in message and self.in_answers is Form.PART:
@@ -137,6 +139,7 @@ class ReasoningFormat(NamedTuple):
             if start < 0:
                 continue
             end = start + len(handed)
+            # The replaced text starts here, with any empty reasoning. The next search ends here, too.
             search_end = spelling.start_of_empty(rendered.text, start)
             follows_empty = search_end < start
             if follows_empty or self.spelling:  # otherwise it was handed over in the right spelling
@@ -144,7 +147,7 @@ class ReasoningFormat(NamedTuple):
         return rendered
 
     def drops_reasoning_of(self, message: Message) -> bool:
-        """Return whether this is an answer with a reasoning that the template writes in no form."""
+        """Return whether this is an answer with a reasoning that the template drops in every form."""
         return bool(message.get(REASONING)) and message["role"] == ASSISTANT and self._form_for(message) is Form.NONE
 
     def insert(self, rendered: Rendered, position: int, answer: Message) -> Rendered:

@@ -77,6 +77,7 @@ class Share(Local):
     def run(self, phase: Phase[Any]) -> None:
         share = cut_shares(phase.tasks, self._count)[self._index]
         self._tasks_reused += self.run_share(phase, share)
+        # After the last phase only the commit is left, so there is no need to look for the other shares' receipts.
         if phase.is_last or phase.missing():
             raise self._share_done()
 

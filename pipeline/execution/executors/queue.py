@@ -61,7 +61,8 @@ def submit(
 ) -> Submission:
     """Submit an array that runs the `elements`, and a job that runs `follower` when they have all ended.
 
-    The jobs are named after their log `folder`. `is_first` is false if the caller is itself a job of that name.
+    The jobs are named after their log `folder`. `is_first` is true for the user's command, and false for a follower,
+    which runs under that same name.
     """
     import submitit
 

@@ -48,7 +48,7 @@ _SHOWN_ELEMENTS = 5
 
 @dataclass(frozen=True)
 class _Plan:
-    """All that an array and its follower need to know."""
+    """The content of a plan file: all that an array and its follower need to know."""
 
     working_directory: str
     options: ExecutorConfig
@@ -264,7 +264,10 @@ class _Follower(Slurm):
         """A follower needs none of Slurm's commands unless it submits, so it checks for them only then."""
 
     def lock(self, storage: Storage) -> AbstractContextManager[None]:
-        """Wait for the lock. The submitter may still hold it, or a run that is about to be turned away."""
+        """Wait for the lock, which two other processes may hold for a moment.
+
+        One is the process that submitted this job. The other is a second run, until it finds this job in the queue.
+        """
         stack = ExitStack()
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while True:
