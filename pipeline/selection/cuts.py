@@ -127,7 +127,7 @@ class CutFinder:
 
     def _cut_in_bin(self, point: Point, bin: int, listed: dict[Stratum, "_Listing"]) -> _Cut:
         """Return the last cut that does not exceed the point."""
-        in_bin = {stratum: listed[stratum].of_bin(bin) for stratum in point.strata}
+        in_bin = {stratum: listed[stratum].in_bins([bin]) for stratum in point.strata}
         before_bin = {stratum: self._before_bin[stratum][:, bin] for stratum in point.strata}
         together = _Listing.joined(list(in_bin.values()))
         order = np.argsort(together.keys)
@@ -159,8 +159,7 @@ class _Listing(NamedTuple):
     def bins(self) -> Ints:
         return (self.keys >> np.uint64(64 - _BIN_BITS)).astype(np.int64)
 
-    def of_bin(self, bins: int | list[int]) -> "_Listing":
-        """Return the documents in this bin, or in any of these."""
+    def in_bins(self, bins: list[int]) -> "_Listing":
         is_wanted = np.isin(self.bins, bins)
         return _Listing(self.keys[is_wanted], self.figures[:, is_wanted])
 
@@ -236,7 +235,7 @@ class SampledDocuments:
     def _write_listings(self, bins: dict[Stratum, list[int]], task: _Groups, prefix: str) -> _StrataFiles:
         pieces: dict[Stratum, list[_Listing]] = defaultdict(list)
         for stratum, documents in self._documents(task, bins):
-            pieces[stratum].append(documents.of_bin(bins[stratum]))
+            pieces[stratum].append(documents.in_bins(bins[stratum]))
         listings = map(_Listing.joined, pieces.values())
         files = [self.work.write_numbers(prefix, key=keys, **_unstack(figures)) for keys, figures in listings]
         return _StrataFiles(strata=list(pieces), files=files)

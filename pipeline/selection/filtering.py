@@ -63,7 +63,8 @@ class Filtering:
             return task.add_files(counts, decisions)
 
         view_counts = [counts]
-        pooled, strata = _add_view(decisions, [()], decisions, group.source)
+        # At first, all rows are in the stratum of no source. The original is then added like any other view.
+        pooled, strata = _add_view(pooled=decisions, strata=[()], view=decisions, source=group.source)
         for view in views[1:]:
             decisions, counts = task.decide(view)
             view_counts.append(counts)
@@ -76,6 +77,7 @@ def _add_view(
     pooled: Decisions, strata: list[Stratum], view: Decisions, source: int
 ) -> tuple[Decisions, list[Stratum]]:
     """Add one source's decisions to the pooled ones. That divides each stratum into the part it has and the rest."""
+    # Stratum s has the halves 2s + 1, with the rows that the view has, and 2s. Only halves with rows become strata.
     halves, index_of_row = np.unique(2 * pooled.strata.astype(np.int64) + view.stay, return_inverse=True)
     divided = []
     for half in halves.tolist():
@@ -171,6 +173,7 @@ class _GroupTask:
     def _find(self, each_filter: Filter, rows: pa.RecordBatch, start: int, source: MixInput, candidates: Ints) -> Ints:
         """Return a filter's match for each candidate. It is not asked again about a row of an earlier view."""
         known = self._known_matches.get(each_filter.reason.name)
+        # The slice shares its memory with `known`, so what is written to it below is remembered for the next view.
         matches = np.full(len(rows), _UNJUDGED) if known is None else known[start : start + len(rows)]
         unjudged = candidates[matches[candidates] == _UNJUDGED]
         if len(unjudged):

@@ -18,7 +18,7 @@ and their dropped copies: 2, 7 and 9. A later result knows a document by any of 
     place      its id in its file                  does so where other files use the same ids
     member     that place in its source of a mix   does so where other sources have the same files too
 
-The two in the middle are its *names*. A name that a training document has too is *ambiguous*. It stays out of the
+The keys `id` and `place` are its *names*. A name that a training document has too is *ambiguous*. It stays out of the
 ledger, or a corpus whose ids are row numbers would lose "row 17" of every file to validation for the sake of one copy.
 
 Each task covers a span, which is a range of documents. Validation documents are few beside the corpus, so any list of
@@ -126,7 +126,7 @@ class HeldOut:
 
         survivors = np.zeros(0, np.int64)
         if survivor_list:
-            survivors = self._read_list(survivor_list).astype(np.int64) - 1
+            survivors = self._read_list(survivor_list).astype(np.int64) - 1  # `_list_survivors` has added 1.
         survivors_here = survivors[(survivors >= span.start) & (survivors < span.end)]
         decisions.statuses[survivors_here - span.start] = Status.VALIDATION
         decisions = decisions.by_document()
@@ -201,14 +201,15 @@ class HeldOut:
         ambiguous = sorted_keys([self._read_list(file) for file in ambiguous_lists])
         all_keys = sorted_keys([old.all, contents, np.setdiff1d(names, ambiguous), keys["member"]])
         content_only = sorted_keys([keys["content"][keys["id"] == NO_KEY]])
-        # This marks `LedgerKeys.content_only` in the file.
+        # A document without an id can be found only by its content. The next result reads these as `content_only`.
         is_only_key = arrays.is_among(all_keys, content_only).astype(np.uint8)
         return self.work.write_numbers(prefix, key=all_keys, is_only_key=is_only_key)
 
     def _refuse_unrecognisable(self, old_content_only: Ints, contents: Ints) -> None:
         """Refuse if a new recipe has changed the tokens of held-out documents that are known by nothing else."""
         recipes = {source.origin.recipe for source in self.sources.inputs}
-        if self.ledger.recipes <= recipes:
+        still_has_old_recipes = self.ledger.recipes.issubset(recipes)
+        if still_has_old_recipes:
             return
         has_split_without_file = self.ledger.split.fraction and not self.ledger.file
         if has_split_without_file or not arrays.is_among(old_content_only, contents).all():

@@ -151,10 +151,10 @@ class DerivedJob(ABC, Generic[F]):
         # These sizes decide how tasks are cut, so work that was done with other sizes cannot be resumed.
         sizes = [documents.WINDOW, exchange.FAN_OUT, exchange.BAND, exchange.PASS_BYTES]
         ledger_file = self._holdout_ledger and self._holdout_ledger.file
-        layout = digest([self.fingerprint, __version__, _WORK_REVISION, sizes, ledger_file])[:16]
+        work_name = digest([self.fingerprint, __version__, _WORK_REVISION, sizes, ledger_file])[:16]
         # Workers may be forked only if no bucket is in use, because s3fs does not survive a fork.
         all_on_disk = all(storage.folder for storage in (self.storage, *outputs))
-        self.work = Work(self.storage, f"{WORK}/{layout}", fork=all_on_disk)
+        self.work = Work(self.storage, f"{WORK}/{work_name}", fork=all_on_disk)
         # The final check gets a new folder each time, or an earlier attempt's receipts would vouch for the files.
         self._check_folder = f"{self.work.folder}/{uuid.uuid4().hex}"
         for output in outputs:
@@ -169,6 +169,7 @@ class DerivedJob(ABC, Generic[F]):
             log.warning("%s cannot be written to, so give its `purge` this folder as a key", output.root)
 
     def _require_unpurged(self) -> None:
+        """Stop if a source's snapshot may have purged documents, and delete the work, which may have copies of them."""
         for source, origin in zip(self.spec.sources.inputs, self._origins, strict=True):
             if Ledger.read(source.snapshot.storage).may_have_held_purged(origin.snapshot, origin.fingerprint):
                 self.folder.clear_work(self.work.folder)

@@ -88,6 +88,8 @@ def find_mixture(work: Work, sources: Sources, pooled: CountsByGroup, mix: MixCo
     used_sources: set[int] = set()
     for stage, quota_of_source in enumerate(stage_quotas):
         used_sources.update(source for source, quota in enumerate(quota_of_source) if quota)
+        # A source that this stage is the first to use may divide a queue. So the queues are made anew for each stage,
+        # and each goes on from where its documents' earlier queue has stopped.
         earlier_queue_of = {stratum: queue for queue in queues for stratum in queue.strata}
         queues = queues_for(used_sources, sizes)
         for queue in queues:

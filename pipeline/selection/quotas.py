@@ -94,8 +94,12 @@ def _quotas_without_stages(sources: list[MixInput], sizes: dict[Stratum, int], m
     max_epochs = _exact(mix.max_epochs)
     budget = token_count(mix.tokens)
     if budget is None:
-        without_repeats = replace(proportions, fixed=[0] * len(sources)).largest(at_one_pass, Fraction(1))
-        return proportions.quotas(proportions.largest(min(without_repeats, at_one_pass * max_epochs), max_epochs))
+        # The weighted sources give as much as they can without repeating a document among themselves. That shrinks if,
+        # together with the sources that have epochs, they would exceed `mix.max_epochs`.
+        weighted_alone = replace(proportions, fixed=[0] * len(sources))
+        without_repeats = weighted_alone.largest(at_one_pass, Fraction(1))
+        ceiling = min(without_repeats, at_one_pass * max_epochs)
+        return proportions.quotas(proportions.largest(ceiling, max_epochs))
 
     wanted = Fraction(budget - sum(fixed))
     most = proportions.largest(min(wanted, at_one_pass * max_epochs), max_epochs)

@@ -9,6 +9,8 @@ exchanges (buckets on disk), with one bucket for each span of documents:
 3. listing: each span writes its piece of the list, and picks candidates for the report's examples (see examples.py).
 4. writing the list: the pieces are joined into Parquet files.
 5. counting and reporting: the tokens that the model will see are counted, and one task renders the report.
+
+An original is what `dedup/` calls a survivor. It has nothing to do with the original groups of `sources.py`.
 """
 
 from collections.abc import Iterator
@@ -156,7 +158,8 @@ class _Lister:
             for index, description in zip(filtered.tolist(), each_filter.describe(matches[filtered]), strict=True):
                 descriptions[index] = description
 
-        reasons = arrays.take(arrays.strings(list(STATUS_OF)), statuses - len(Status))
+        reason_indices = statuses - len(Status)  # The statuses of removed documents are numbered after `Status`'s.
+        reasons = arrays.take(arrays.strings(list(STATUS_OF)), reason_indices)
         columns = [*documents.columns, reasons, arrays.strings(descriptions), *originals.columns]
         return pa.RecordBatch.from_arrays(columns, schema=_LIST_SCHEMA)
 

@@ -77,8 +77,9 @@ class Signer(ABC):
 
 
 class _Signed(TaskReceipt, frozen=True, kw_only=True, omit_defaults=True):
-    """The receipt of one kind for one part, whose list has one file. Outputs keep it, so it is a stored format."""
+    """The receipt of one kind for one part. Outputs keep it, so it is a stored format."""
 
+    # There is always exactly one.
     files: list[Part]
     figures: tuple[int, ...] = ()
 
@@ -117,7 +118,7 @@ class Signatures:
 
 @dataclass(frozen=True)
 class _Wanted:
-    """One kind of signature for one part."""
+    """One kind of signature for one part. It has a task's `name` and `cost`, since `StoredReceipts` looks up tasks."""
 
     signer: type[Signer]
     location: Location
@@ -176,25 +177,28 @@ def forget(sources: Sources) -> None:
 
 
 def _plan(work: Work, sources: Sources, signers: list[Signer]) -> tuple[list[_Task], dict[_Key, tuple[Work, str]]]:
-    """Return a task for each part. Return the folder of each signature, and the name of its receipt, too."""
+    """Return a task for each part, and where each signature will be found once those are done.
+
+    That is the folder of its file, and the name under which `StoredReceipts.results` will have its receipt.
+    """
     tasks: dict[str, _Task] = {}
     wanted_by_key = {}
     for number, source in enumerate(sources.inputs):
-        # The end of the names of each kind's files.
-        methods = {
+        # Each kind's files are named by a hash of all that decides their values, so outdated ones are never found.
+        suffixes = {
             type(signer): f"{signer.kind}-{digest([signer.revision, signer.inputs(source)])[:8]}"
             for signer in signers
             if signer.applies_to(source)
         }
-        if not methods:
+        if not suffixes:
             continue
         folder = _folder_for(source, work)
         for part in source.snapshot.manifest.parts:
             # The name is the same for all sources of one output, so a part that they share is signed once.
             name = f"{folder.storage.root}/{part.path}"
             task = tasks.setdefault(name, _Task(name, number, part, wanted=[], lacking=[]))
-            for signer_class, method in methods.items():
-                location = Location(folder.storage, f"{folder.folder}/{signature_prefix(part, method)}")
+            for signer_class, suffix in suffixes.items():
+                location = Location(folder.storage, f"{folder.folder}/{signature_prefix(part, suffix)}")
                 wanted = _Wanted(signer_class, location)
                 if all(wanted.name != other.name for other in task.wanted):
                     task.wanted.append(wanted)
@@ -228,7 +232,8 @@ class _TaskReceipts:
         return [task for task in tasks if any(wanted.name in names for wanted in task.lacking)]
 
     def add(self, task: _Task, results: list[list[_Signed]]) -> None:
-        for wanted, receipt in zip(task.lacking, results[0], strict=True):
+        (receipts,) = results  # A task is a single call of `_sign_part`.
+        for wanted, receipt in zip(task.lacking, receipts, strict=True):
             self.of_kinds.add(wanted, [receipt])
 
     def is_outdated(self, task: _Task) -> bool:

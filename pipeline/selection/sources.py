@@ -1,7 +1,7 @@
 """The snapshots that a selection draws on, and how their documents are divided among tasks.
 
-A selection reads one snapshot of an output, or one of each source of a mix. A snapshot's rows lie in Arrow files called
-parts. Tasks get them in two sizes:
+A selection reads one snapshot of an output, or one of each source of a mix. Each source is a `MixInput`, and all are
+in `Sources.inputs`. A snapshot's rows lie in Arrow files called parts. Tasks get them in two sizes:
 
 - A `PartGroup` is a few consecutive parts of one source. It is for tasks that read tokens, and fits in memory.
 - A `DocumentRange`, also called a span, is a few consecutive groups. It is for tasks that need only a few numbers for
@@ -118,7 +118,7 @@ class MixInput:
         contexts = self.reader.contexts(rows)
         if dedup_by is None:
             return contexts
-        # A kept field that is named "folder" comes first.
+        # If the rows have a kept field named "folder", that field is meant, and not the folder of their file.
         by_folder = dedup_by == FOLDER and FOLDER not in rows.schema.names
         if not by_folder:
             self.require_distinct_values(rows, dedup_by, "select.dedup_by")
@@ -286,15 +286,20 @@ class Sources:
         return groups
 
     def _grouped_parts(self) -> dict[tuple[str, Part], tuple[Part, ...]]:
-        """Return the parts of each group, by its output and its first part. A source has all of a group, or none."""
+        """Return the parts of each group, by its output and its first part.
+
+        A source must have all of a group, or none of it. So a group ends wherever the next part is in other sources.
+        """
+        # For each output and each of its parts, the indices of the sources that have that part.
         sources_with: dict[str, dict[Part, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index, source in enumerate(self.inputs):
             for part in source.snapshot.manifest.parts:
                 sources_with[source.output][part].append(index)
         grouped = {}
         for index, source in enumerate(self.inputs):
-            for holders, run in groupby(source.snapshot.manifest.parts, sources_with[source.output].__getitem__):
-                if holders[0] == index:
+            sources_of_part = sources_with[source.output]
+            for sharing_sources, run in groupby(source.snapshot.manifest.parts, sources_of_part.__getitem__):
+                if sharing_sources[0] == index:  # The first source that has these parts groups them for all.
                     for parts in in_groups(run, _weight_of_part, documents.WINDOW):
                         grouped[source.output, parts[0]] = tuple(parts)
         return grouped

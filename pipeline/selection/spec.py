@@ -64,8 +64,10 @@ class SelectionSpec:
         signatures = sign(work, sources, self.signers(filters))
         filters = [each_filter.with_signatures(signatures) for each_filter in filters]
         holds_out = bool(self.split.fraction or (ledger and ledger.holds_anything_out))
-        # The manifests have all counts unless a key is set, or the rows are conversations, whose masks must be counted.
-        if sources.groups and (filters or holds_out or self.settings() or sources.unsplittable):
+        # If every document is simply taken, the manifests have all counts, and no row needs to be read. Conversations
+        # are read even then, to count the tokens that have a loss.
+        must_read_rows = filters or holds_out or self.settings() or sources.unsplittable
+        if sources.groups and must_read_rows:
             filtered = self._filter(work, filters, ledger, holds_out=holds_out)
             pooled, new_ledger = self._deduplicate_and_hold_out(work, signatures, filtered, ledger, holds_out=holds_out)
         else:
@@ -94,7 +96,9 @@ class SelectionSpec:
     def _filter(
         self, work: Work, filters: list[Filter], ledger: HoldoutLedger | None, *, holds_out: bool
     ) -> CountsByGroup:
-        splits = [split for split in (self.split, ledger and ledger.unrecorded_split) if split and split.fraction]
+        splits = [self.split] if self.split.fraction else []
+        if ledger and ledger.unrecorded_split:
+            splits.append(ledger.unrecorded_split)
         filtering = Filtering(work, self.sources, self.options, filters, splits, holds_out, self.is_mixed)
         return self._by_group(work.map("selecting", self.sources.original_groups, filtering.run, FilterCounts))
 
@@ -185,6 +189,7 @@ class SelectionSpec:
         # These two are not keys, but they decide the result too.
         if self.sources.shares_parts:
             outputs = [source.output for source in self.sources.inputs]
+            # For each source, the first source with the same output. [0, 1, 0] says that the third shares the first's.
             settings["views"] = [outputs.index(output) for output in outputs]
         if self.options.dedup_mode == "near":
             settings["near_revision"] = NearSigner.revision

@@ -47,7 +47,7 @@ class HashSplit:
     def draws(self, rows: pa.RecordBatch, source: MixInput, candidates: Mask) -> Mask:
         """Say which of the candidates among these rows are drawn for validation."""
         if self.by == AUTO and source.reader.is_split_by_id:
-            hashes = self._hashes_of_ids(rows, source)
+            hashes = self._hashes_of_record_ids(rows, source)
         elif self.by in (AUTO, TOKEN_IDS):
             hashes = arrays.row_hashes(source.reader.split_values(rows), self.seed)
         else:
@@ -55,7 +55,7 @@ class HashSplit:
             hashes = arrays.row_hashes(Ragged.of(rows[self.by]).as_binary(), self.seed)
         return candidates & (hashes < int(self.fraction * 2**64))
 
-    def _hashes_of_ids(self, rows: pa.RecordBatch, source: MixInput) -> Ints:
+    def _hashes_of_record_ids(self, rows: pa.RecordBatch, source: MixInput) -> Ints:
         """Hash each row's id or, if that is missing or empty, its tokens."""
         ids = Ragged.of(rows["id"])
         has_id = (ids.lengths > 0) & ~arrays.nulls(rows["id"])

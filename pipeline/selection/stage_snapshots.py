@@ -42,7 +42,8 @@ def with_earlier_draw(
         return options
     earlier = HoldoutLedger.of(result, options).split
     fingerprints = {source.name: source.origin.fingerprint for source in sources.inputs}
-    has_moved = any(fingerprints.get(origin.name) not in (None, origin.fingerprint) for origin in result.sources)
+    still_in_mix = [origin for origin in result.sources if origin.name in fingerprints]
+    has_moved = any(fingerprints[origin.name] != origin.fingerprint for origin in still_in_mix)
     if earlier.fraction and earlier.by == TOKEN_IDS and not has_moved:
         return replace(options, split_by=TOKEN_IDS)
     return options
@@ -61,7 +62,7 @@ def _earlier_snapshot(name: str, mix: MixConfig, origins: list[Origin], folder: 
     views = [view for view, other in mix.sources.items() if other.dir == source.dir and other.snapshot is None]
     keys_to_move = " ".join(f"mix.sources.{view}.snapshot={current.snapshot}" for view in views)
 
-    # A source that is new, or renamed, follows the other views of its output.
+    # The origin with the source's own name is tried first. A new or renamed source follows another view of its output.
     for origin in sorted(origins, key=lambda origin: origin.name != name):
         # The fingerprint also finds an output that has been moved, and tells one that was deleted and made anew.
         if origin.snapshot in kept and output.snapshot(origin.snapshot).manifest.fingerprint == origin.fingerprint:

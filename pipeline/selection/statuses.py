@@ -118,6 +118,8 @@ class Decisions:
     def beyond_limit(self) -> int:
         """The number of tokens that are lost because a pack's rows are too short."""
         are_too_long = (self.statuses == STATUS_OF[LengthFilter.reason.name]) & (self.matches != OUT_OF_RANGE)
+        # A stored row has `lengths` plus `cut` tokens. One that is left out loses both.
+        # One that stays loses only `cut`.
         return int(self.lengths[are_too_long].sum() + self.cut[are_too_long | self.stay].sum())
 
 

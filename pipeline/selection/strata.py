@@ -14,7 +14,8 @@ takes its quota from its queues like this:
 
 Within a stage, larger sources are served first. Say that `web` has 400 tokens and a quota of 200, and `best` has 100 of
 those and a quota of 80. `web` takes half of each queue. `best` then takes the other 50 tokens of its queue, and 30 once
-more, which makes 1.3 passes. Served first, `best` would have left `web` few of its documents, and gained little.
+more, which makes 1.3 passes. Had `best` been served first, `web` would have taken only 13 tokens of their shared queue,
+in place of 50. The mix would then have 93 tokens of the best documents, and not 130.
 
 Only tokens are counted here. `cuts.py` finds the documents that they stand for.
 """
@@ -98,6 +99,7 @@ def _spread(tokens: int, queues: list[Queue]) -> list[int]:
             if shares[index] < queue.size
         }
         lowest_pass = min(pass_of.values())
+        # Each queue in that pass offers the rest of it, but never more than one whole pass in this call.
         offers = {}
         for index in pass_of:
             if pass_of[index] == lowest_pass:

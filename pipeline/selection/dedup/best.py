@@ -105,14 +105,18 @@ class BestCopies:
         best_contents = np.array([best_of_set[first].first_equal for first in firsts.tolist()], np.int64)
 
         def changes_of(numbers: Ints, matches: Ints, first_equal: Ints) -> pa.RecordBatch:
+            """Return the new match and the kind of copy for those of these members whose set changes."""
             changed = np.flatnonzero(arrays.is_among(matches, firsts))
             sets = np.searchsorted(firsts, matches[changed])
-            # An exact copy stays one, and so becomes the document that the best was an exact copy of.
-            is_exact = (first_equal != numbers)[changed] | (first_equal[changed] == best_contents[sets])
+            # If the best was an exact copy of a member, the two swap roles. So the count of each kind of copy stays.
+            was_exact_copy = first_equal[changed] != numbers[changed]
+            has_content_of_best = first_equal[changed] == best_contents[sets]
+            is_exact = was_exact_copy | has_content_of_best
             columns = {"number": numbers[changed], "match": best_numbers[sets], "is_exact": is_exact.view(np.uint8)}
             return arrays.record_batch({name: arrays.numbers(values) for name, values in columns.items()})
 
-        yield changes_of(firsts, firsts, firsts)
+        # The first of a set is a member too, but is not among the copies.
+        yield changes_of(numbers=firsts, matches=firsts, first_equal=firsts)
         for rows in copies.read(span.number):
             yield changes_of(*(arrays.view(rows[name]) for name in ("number", "match", "first_equal")))
 

@@ -156,7 +156,8 @@ class _NearSearch:
 
     def run(self, work: Work) -> _NearCopies:
         sources = self.exact.sources
-        # The checkpoint deletes the keys and the bare pairs, which are large, as soon as this exchange is filled.
+        # The checkpoint gives `empty` the rows that `_find_candidates` ends with. It then deletes the keys and the
+        # pairs without sketches, which are large.
         empty = Pairing(work, sources).exchange(_SKETCH_COLUMNS, by="number")
         candidates = empty.checkpoint("candidates", self._find_candidates)
         compared = work.map("comparing", sources.spans, partial(self._compare, candidates), _Compared)
@@ -177,7 +178,7 @@ class _NearSearch:
         start = 0
         for batch in self.signatures.read(span.groups, "near"):
             words, marked = (Ragged.of(batch[name], "<u4") for name in _SKETCH_COLUMNS)
-            # The borders of chunks that each have a bounded number of hashes.
+            # To bound the memory, a chunk ends where the batch's hashes pass a multiple of `_HASHES_AT_A_TIME`.
             borders = np.flatnonzero(arrays.changes((words.offsets + marked.offsets)[:-1] // _HASHES_AT_A_TIME))
             for first, end in pairwise([*borders.tolist(), len(batch)]):
                 compared = first + np.flatnonzero(are_compared[start + first : start + end])

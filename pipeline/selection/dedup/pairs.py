@@ -147,7 +147,7 @@ def _pairs_in_bucket(keys: Exchange, neighbours: int, task: Range) -> Iterator[t
         numbers = (low & _NUMBER_MASK).astype(np.int64)
         short_keys = (arrays.view(rows["high"]).astype(np.uint64) << _HALF) | (low >> _NUMBER_BITS)
         # A check has more bits than what is stored of a key, so it is the better one to sort by.
-        sort_keys = short_keys if neighbours else arrays.view(rows["check"])
+        sort_keys = arrays.view(rows["check"]) if "check" in rows.schema.names else short_keys
 
         # `repeated` lists rows in runs of equal keys. A row's rank is its position in its run.
         repeated = _indices_of_repeated(sort_keys)

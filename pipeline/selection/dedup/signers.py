@@ -54,7 +54,7 @@ class NearSigner(Signer):
 
 
 def _spread(sketches: Ragged, has_sketch: Mask) -> pa.Array:
-    """Return a column that has these sketches in the marked rows, and nothing in the others."""
+    """Return a column that has these sketches in the rows where `has_sketch` is true, and nothing in the others."""
     lengths = np.zeros(len(has_sketch), np.int64)
     lengths[has_sketch] = sketches.lengths
     return Ragged(sketches.values, arrays.offsets_of(lengths)).as_binary()

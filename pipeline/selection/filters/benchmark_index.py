@@ -58,6 +58,7 @@ class ItemCollector:
         self._phrase_words = phrase_words
         spec = source.snapshot.spec()
         token_text = TokenText(spec)
+        # `added_prefix` is None for a tokenizer that loses letter case or line ends.
         is_lossless = token_text.loses_only_whitespace() and token_text.added_prefix() is not None
         self._engine = None if is_lossless else TokenizersEngine.of_spec(spec, "text")
         self._applies_nfc = "NFC" in spec.step_types("normalizer")
@@ -198,6 +199,7 @@ def _is_label_key(key: str) -> bool:
 def _has_words(text: str, count: int) -> bool:
     """Return whether a text has at least about this many words, without its addresses."""
     start = " ".join(_cut_at_addresses(text[: 2 * _MAX_SHORT_CHARACTERS])[::2])
+    # In a script without spaces, `WORD` finds single characters. Three of those count as one word.
     return len(start.split()) >= count or (not start.isascii() and len(WORD.findall(start)) >= 3 * count)
 
 

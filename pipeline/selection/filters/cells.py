@@ -124,7 +124,7 @@ class Comparison:
             sides = _clear_sides_of_dates(cells, value.dates[0])
         else:
             return np.full(len(cells), UNCLEAR)
-        # A cell is to the value as its side, -1 or 1, is to 0.
+        # The side is -1 below the value and 1 above it. So `cell < value` is `side < 0`, and likewise for any operator.
         return np.where(sides == 0, UNCLEAR, _RELATIONS[self.operator](sides, 0))
 
     def is_met_by(self, cell: str | None) -> bool:
@@ -157,7 +157,7 @@ class Comparison:
         if not self._values_beyond_text:
             return False
         # A long list of ids is looked up, and not gone through.
-        if self._has_only_numbers_and_text and isinstance(number := _read_number(cell), Decimal):
+        if self._has_only_numbers_beyond_text and isinstance(number := _read_number(cell), Decimal):
             return number in self._numbers
 
         errors = []
@@ -167,6 +167,7 @@ class Comparison:
                     return True
             except IncomparableError as error:
                 errors.append(error)
+        # The cell is refused only if no value at all could be compared with it. A value that is text always can.
         if len(errors) == len(self.values) and not self.of_names:
             raise errors[0]
         return False
@@ -193,7 +194,7 @@ class Comparison:
         return [value for value in self.values if value.type_name or value.dates or value.text.lower() in _LOOSE_TRUTHS]
 
     @cached_property
-    def _has_only_numbers_and_text(self) -> bool:
+    def _has_only_numbers_beyond_text(self) -> bool:
         return all(value.number is not None for value in self._values_beyond_text)
 
 
@@ -281,7 +282,8 @@ def _read_number(cell: str) -> Decimal | float | None:
     """
     if not _NUMBER.fullmatch(cell):
         return None
-    if len(cell) > 9 and "." in cell and not cell.endswith(".0"):
+    is_long_fraction = len(cell) > 9 and "." in cell and not cell.endswith(".0")
+    if is_long_fraction:
         wide = float(cell)
         if _round_to_32_bits(wide) == wide and float(str(np.float32(wide))) != wide:
             return wide

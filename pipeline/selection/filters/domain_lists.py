@@ -41,7 +41,8 @@ _TABLE_NAME = re.compile(r".*\.[ct]sv(\.\w+)?", re.IGNORECASE)
 _DOMAIN_CELL = re.compile(r"[*.]*([\w-]+\.)+[^\W\d][\w-]+\.?|\d+(\.\d+){3}")
 # These are top-level domains too, but at the top of a table they name its column.
 _COLUMN_NAMES = ("domains", "host", "link", "name", "site", "website")
-# A spreadsheet writes "a.org",, and an empty row as ,,. Joined files keep their byte-order marks.
+# What may stand around an entry: a spreadsheet's quotes and the separators of its empty cells, and the byte-order marks
+# that remain where files were joined.
 _PADDING = '\ufeff",; \t\n'
 _REMEDY = (
     "Give UTF-8 text files with one domain on each line, or hosts files. They may be compressed, or in an archive."

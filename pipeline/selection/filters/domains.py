@@ -149,7 +149,8 @@ def _build_index(work: Work, lists: dict[str, dict[Shard, Identity]], prefix: st
     hash_batches = []
     domains = chain.from_iterable(read_domains(path, list(files)) for path, files in lists.items())
     while batch := list(islice(domains, _DOMAINS_AT_A_TIME)):
-        # An IP address is entered a second time, under the hash by which a masked field knows it.
+        # An IP address is entered a second time, under the hash by which a masked field knows it. An address ends
+        # with a digit or, in version 6, with a bracket.
         addresses = [domain for domain in batch if domain[-1] in "0123456789]"]
         names.add(arrays.record_batch({"domain": arrays.strings(batch + addresses)}))
         keys = batch + [masked_id(address.strip("[]")) for address in addresses]

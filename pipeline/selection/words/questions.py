@@ -91,6 +91,15 @@ class Questions:
         return Phrases(QUESTION_WORDS, other_sizes, questions[first_rows], first_rows, openings)
 
 
+class ShortItem(NamedTuple):
+    """An item that may have a short question. Its strings are given by their indices in a `Words`."""
+
+    label: int
+    questions: range
+    # All its strings, the questions included.
+    members: range
+
+
 class QuestionCollector:
     """Builds the columns of `Questions`, item by item."""
 
@@ -102,7 +111,7 @@ class QuestionCollector:
         self._least_weight = least_weight(phrase_words)
         self._rows = [np.zeros(0, self._ROW)]
 
-    def add(self, words: Words, weights: Ints, items: list["ShortItem"]) -> list[int]:
+    def add(self, words: Words, weights: Ints, items: list[ShortItem]) -> list[int]:
         """Add some items, whose strings are in `words`. Return the labels of those that a document could quote."""
         strings = _short_strings(words, weights)
         rows = []
@@ -111,7 +120,7 @@ class QuestionCollector:
                 counted = self._counted_with(question, members, strings, words.hashes)
                 rows += [(counted[0].hash, label, *string) for string in counted]
         self._rows.append(np.array(rows, self._ROW))
-        return list({row[1] for row in rows})
+        return list({label for _, label, *_ in rows})
 
     def finish(self) -> dict[str, Ints]:
         rows = np.concatenate(self._rows)
@@ -138,15 +147,6 @@ class QuestionCollector:
         others = {strings[member] for member in members if words[member].tobytes() not in question_words}
         counted = [strings[question], *others]
         return counted if sum(string.weight for string in counted) >= self._least_weight else []
-
-
-class ShortItem(NamedTuple):
-    """An item that may have a short question. Its strings are given by their indices in a `Words`."""
-
-    label: int
-    questions: range
-    # All its strings, the questions included.
-    members: range
 
 
 def _short_strings(words: Words, weights: Ints) -> list[ShortString]:

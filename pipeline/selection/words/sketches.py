@@ -73,8 +73,8 @@ def _sketch(hashes: Hashes, offsets: Int64s) -> tuple[Uint32s, Int64s]:
         words = hashes[offsets[document] : offsets[document + 1]]
         if len(words):
             runs = hash_runs(words, min(RUN_WORDS, len(words)))
-            # Hashes are spread evenly, so the lowest SIZE are nearly always within the range that half as many more
-            # would take up. Only if the document repeats itself must all be looked at.
+            # Hashes are spread evenly, so the lowest SIZE nearly always lie in the range where the lowest 1.5 * SIZE
+            # are expected. Only if the document repeats itself must all be looked at.
             count = _write_lowest(runs, SIZE * 3 // 2, sketches[end:])
             if count < SIZE and len(runs) > SIZE * 3 // 2:
                 count = _write_lowest(runs, len(runs), sketches[end:])
