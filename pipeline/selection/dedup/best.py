@@ -11,7 +11,6 @@ first of the best, and 2 and 9 name it as their match. Values are read only for 
 """
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,6 +29,7 @@ from pipeline.execution.work import Work
 from pipeline.output.snapshot import STATS
 from pipeline.read.kept import hash_in
 from pipeline.selection.dedup.pairs import Pairing, rows_at
+from pipeline.selection.filters.cells import MISSING_WORDS, TRUTHS, YEAR_AND_PART
 from pipeline.selection.filters.dates import Order, read_date
 from pipeline.selection.filters.filter import NO_MATCH
 from pipeline.selection.sources import DocumentRange, Sources
@@ -40,11 +40,6 @@ from pipeline.stats.model import Stats
 _MEMBER_COLUMNS = {"first_equal": pa.int64(), "value": pa.string()}
 _CHANGE_COLUMNS = {"is_exact": pa.uint8()}
 _COPIES_AT_A_TIME = 1 << 16
-# What stands in a cell for a missing value. The last two are from pandas.
-_MISSING = ("", "nan", "nat")
-_TRUTHS = {"false": 0, "true": 1}
-# Crawls are named by year and week, as in 2023-14, which looks like a month. As text, both sort rightly.
-_YEAR_AND_PART = re.compile(r"\d{4}-\d\d")
 _MAX_QUOTED_CHARACTERS = 80
 
 
@@ -159,14 +154,14 @@ def apply_changes(changes: Exchange, span: DocumentRange, decisions: Decisions, 
 
 def _is_higher(cell: str | None, other: str | None, field: str) -> bool:
     """Compare two cells as numbers, as dates or as texts. A missing value is lower than any other."""
-    if cell == other or cell is None or cell.strip().lower() in _MISSING:
+    if cell == other or cell is None or cell.strip().lower() in MISSING_WORDS:
         return False
-    if other is None or other.strip().lower() in _MISSING:
+    if other is None or other.strip().lower() in MISSING_WORDS:
         return True
     number, other_number = _read_number(cell), _read_number(other)
     if number is not None and other_number is not None:
         return number > other_number
-    if _YEAR_AND_PART.fullmatch(cell) and _YEAR_AND_PART.fullmatch(other):
+    if YEAR_AND_PART.fullmatch(cell) and YEAR_AND_PART.fullmatch(other):
         return cell > other
 
     moments, other_moments = _read_moments(cell), _read_moments(other)
@@ -193,7 +188,7 @@ def _read_number(cell: str) -> float | None:
     with suppress(ValueError):
         number = float(cell)
         return int(cell) if cell.isdigit() and math.isfinite(number) else number
-    return _TRUTHS.get(cell.strip().lower())
+    return TRUTHS.get(cell.strip().lower())
 
 
 @lru_cache(maxsize=1 << 12)

@@ -41,16 +41,16 @@ UNCLEAR = -1
 
 _NUMBER = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|inf(inity)?)\s*", re.ASCII | re.IGNORECASE)
 # These two words are truth values wherever they stand. The others are only if the other side is one of these two.
-_TRUTHS = {"true": True, "false": False}
-_LOOSE_TRUTHS = _TRUTHS | {"yes": True, "y": True, "t": True, "1": True, "1.0": True}
+TRUTHS = {"true": True, "false": False}
+_LOOSE_TRUTHS = TRUTHS | {"yes": True, "y": True, "t": True, "1": True, "1.0": True}
 _LOOSE_TRUTHS |= {"no": False, "n": False, "f": False, "0": False, "0.0": False}
 # What pandas writes for a missing number or date.
-_MISSING_WORDS = ("nan", "nat", "")
+MISSING_WORDS = ("nan", "nat", "")
 # A list of strings as Python or NumPy prints it, which is how pandas saves one in a CSV file: ['a', 'b'] or ['a' 'b'].
 _PRINTED_STRING = r"""'([^']*)'|"([^"]*)\""""
 _PRINTED_LIST = re.compile(rf"\[(?:(?:{_PRINTED_STRING}),?\s*)+\]")
 # Crawls are named by year and week, as in 2023-14, which looks like a month. As text, both sort rightly.
-_YEAR_AND_PART = re.compile(r"\d{4}-\d\d")
+YEAR_AND_PART = re.compile(r"\d{4}-\d\d")
 # For RE2: a number that Arrow can convert, and a day or a moment in ISO's form.
 _PLAIN_NUMBER = r"^-?\d{1,30}(\.\d+)?(e-\d\d?)?$"
 _ISO_DATE = r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?)?$"
@@ -96,7 +96,7 @@ class Value:
             return "a number"
         if self.dates:
             return "a date"
-        return "true or false" if self.text.lower() in _TRUTHS else None
+        return "true or false" if self.text.lower() in TRUTHS else None
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Comparison:
         return np.where(sides == 0, UNCLEAR, _RELATIONS[self.operator](sides, 0))
 
     def is_met_by(self, cell: str | None) -> bool:
-        if not cell or (not self._has_text and cell.strip().lower() in _MISSING_WORDS):
+        if not cell or (not self._has_text and cell.strip().lower() in MISSING_WORDS):
             return False
         members = [cell] if self.of_names or cell in self._texts else _members_of(cell)
         if self.operator in ORDERINGS:
@@ -259,13 +259,13 @@ def _holds(relation: Any, cell: str, value: Value) -> bool:
 
     cell_word = cell.strip().lower()
     value_word = value.text.lower()
-    if cell_word in _TRUTHS and value.number is not None:
-        return bool(relation(int(_TRUTHS[cell_word]), value.number))
-    is_truth = cell_word in _TRUTHS or value.type_name == "true or false"
+    if cell_word in TRUTHS and value.number is not None:
+        return bool(relation(int(TRUTHS[cell_word]), value.number))
+    is_truth = cell_word in TRUTHS or value.type_name == "true or false"
     if is_truth and cell_word in _LOOSE_TRUTHS and value_word in _LOOSE_TRUTHS:
         return bool(relation(_LOOSE_TRUTHS[cell_word], _LOOSE_TRUTHS[value_word]))
 
-    if _YEAR_AND_PART.fullmatch(value.text) and _YEAR_AND_PART.fullmatch(cell):
+    if YEAR_AND_PART.fullmatch(value.text) and YEAR_AND_PART.fullmatch(cell):
         return bool(relation(cell, value.text))
     if len(value.dates) == 1 and (readings := read_date(cell)):
         return _holds_in_time(relation, readings, value.dates[0])

@@ -130,11 +130,7 @@ class Condition:
 
     def met_in(self, rows: pa.RecordBatch, chosen: Ints, source: MixInput) -> Mask:
         """Say which of the chosen rows meet the condition. Each distinct cell is tested only once."""
-        if self.field == "length":
-            column = arrays.numbers(source.reader.document_lengths(rows)).cast(pa.string())
-        else:
-            column = rows[self.field]
-        cells = arrays.take(column, chosen).dictionary_encode(null_encoding="encode")
+        cells = arrays.take(source.cells(rows, self.field), chosen).dictionary_encode(null_encoding="encode")
         distinct_of_row = arrays.view(cells.indices)
         manifest = source.snapshot.manifest
         placeholders = (
