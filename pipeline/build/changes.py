@@ -73,7 +73,7 @@ def refuse_losses(previous: Snapshot | None, listing: Listing, allowed: float) -
             "corpus.path share, so adding a path can rename them."
         )
     raise RefusedError(
-        f"{previous.storage.root} would lose {len(removed):,} of its {plural(files_before, 'source file')}: "
+        f"{previous.storage.root} would lose {len(removed):,} of its {plural(files_before, 'input file')}: "
         f"{some(removed, 3)}. {listing.origin} {content}.",
         f"{advice} {_how_to_consent(allowed)}",
     )

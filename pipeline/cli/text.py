@@ -190,7 +190,7 @@ def _comparison(result: Comparison) -> list[str]:
 
 def _plan(result: PlanResult) -> list[str]:
     since = f"since snapshot {result.snapshot}" if result.snapshot else "for a new output"
-    lines = [f"Source files {since}: {result.changes}."]
+    lines = [f"Input files {since}: {result.changes}."]
     for change, paths in (("added", result.added), ("changed", result.changed), ("removed", result.removed)):
         if paths:
             lines.append(f"  {change}: {some(paths)}")

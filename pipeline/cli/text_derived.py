@@ -35,7 +35,7 @@ def select_lines(result: SelectResult) -> list[str]:
 def pack_lines(result: DerivedResult) -> list[str]:
     figures = msgspec.convert(result.figures, PackFigures)
     length = f"length {figures.length}" if figures.length else "rows of any length"
-    lines = [f"{_heading(result, len(figures.sources))}: {figures.strategy}, {length}."]
+    lines = [f"{_heading(result, len(figures.sources))}: strategy {figures.strategy}, {length}."]
     lines.append(f"Train on this snapshot, which later packs leave unchanged: {result.path}")
     lines += _split_table(figures)
     for name, split in figures.splits.items():

@@ -69,11 +69,9 @@ inner quotes are not part of the value. You need them only if the text would oth
 
 ## Keep keys in a file
 
-Save the keys as YAML, for example in `configs/nightly.yaml`. The first line loads tokenmill's defaults, which the rest
-of the file overrides:
+Save the keys as YAML, for example in `configs/nightly.yaml`. A key that the file leaves out keeps its default.
 
 ```yaml
-defaults: [config, _self_]
 tokenizer:
   path: openai-community/gpt2
 corpus:

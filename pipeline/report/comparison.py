@@ -217,7 +217,7 @@ def _leading_table_lines(columns: list[Compared], by: str | None) -> list[str]:
     for row in [all_row, *group_rows[:_MAX_GROUPS_IN_A_TERMINAL]]:
         cells.append([_shortened(row.name), size(row.text_bytes), *map(shown, row.cells)])
 
-    lines = [f"Tokens over the best of each row, in {_subject(columns)}:", *table(cells)]
+    lines = [f"How many more tokens each needs than the best, in {_subject(columns)}:", *table(cells)]
     omitted = len(group_rows) - _MAX_GROUPS_IN_A_TERMINAL
     if omitted > 0:
         lines.append(f"{omitted:,} smaller groups are left out here. compare.report and format=json have them all.")

@@ -100,9 +100,9 @@ def unk_is_eos_or_bos(subject: Subject) -> Iterator[Problem]:
     for role in ("eos", "bos"):
         if _share_a_token(spec, "unk", role):
             unk = spec.roles["unk"]
-            yield Problem(
-                unk.kind, unk.key, f"The unk and {role} tokens are both {unk.token!r}. {why_harmless}", "info"
-            )
+            message = f"The unk and {role} tokens are both {unk.token!r}. {why_harmless}"
+            remedy = "There is nothing to do." if spec.can_encode else "With any other, use a separate token for unk."
+            yield Problem(unk.kind, unk.key, message, "info", remedy)
             return
 
 

@@ -133,7 +133,7 @@ def test_an_older_snapshot_keeps_its_rows_and_its_tokenizer(built):
 
 
 def test_a_missing_mount_is_refused(built):
-    for name, shown in (("ab", "2 of its 3 source files"), ("c", "holds no data files")):
+    for name, shown in (("ab", "2 of its 3 input files"), ("c", "holds no data files")):
         for letter in name:
             (built.corpus / f"{letter}.jsonl").unlink()
         with pytest.raises(RefusedError, match=f"(?s){shown}.*corpus.max_removed_fraction"):

@@ -240,6 +240,7 @@ def test_the_terminal_leads_with_the_table(mill, candidates):
     done = compare_on_the_command_line(mill, candidates, "compare.by=language", "corpus.text_field=text", "workers=1")
     assert "no effect" not in done.stderr
     lines = done.stdout.splitlines()
+    assert lines[0].startswith("How many more tokens each needs than the best, in the whole corpus")
     assert lines[1].split() == ["language", "text", "plain", "greek", "lower", "!"]
     assert ["el", "37", "B", "+6.1%", "*", "best", "+6.1%", "!"] in [line.split() for line in lines]
     assert "│μ│" in done.stdout

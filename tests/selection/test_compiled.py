@@ -59,17 +59,21 @@ def test_two_workers_compile_once_in_a_read_only_installation_without_a_home(mil
     mill.run()
     mill.environment = {"NUMBA_DEBUG_CACHE": "1", "PYTHONUNBUFFERED": "1"}
 
+    announcements = []
+
     def compiled_kernels():
         shutil.rmtree(mill.out / "signatures", ignore_errors=True)
         done = mill.cli("select", select__dedup="near")
         assert done.returncode == 0, done.stderr
         assert "signing: 6 tasks with 2 workers" in done.stderr
+        announcements.append(done.stderr.count("compiling the code that reads words"))
         return Counter(re.findall(rf"data saved to '{nowhere_to_write}/.*?/([\w.]+)-\d+\.py", done.stdout))
 
     first = compiled_kernels()
     assert "sketches._sketch" in first
     assert set(first.values()) == {1}
     assert not compiled_kernels()
+    assert announcements == [1, 0]
 
 
 def test_a_temporary_folder_that_others_can_write_to_is_not_used(nowhere_to_write):

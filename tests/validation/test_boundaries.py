@@ -54,6 +54,13 @@ def test_a_model_that_has_every_byte_needs_no_unk(severities):
     assert severities("unk-token-missing", model(unk_token="<unk>")) == []
 
 
+def test_a_harmless_unk_that_is_also_eos_asks_for_no_change(tmp_path):
+    result = validate(tmp_path, setting(C, unk_token="</s>"))
+    (finding,) = [finding for finding in result.findings if finding.rule == "unk-is-eos-or-bos"]
+    assert finding.severity == "info"
+    assert finding.remedy == "There is nothing to do."
+
+
 def test_a_missing_byte_that_becomes_unk_is_not_dropped(severities):
     assert severities("bytes-dropped", without_byte, model(unk_token="<|unused0|>")) == []
 

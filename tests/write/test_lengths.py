@@ -64,7 +64,7 @@ def test_the_labels_layout_cuts_text_at_the_default_length(text, tmp_path):
         ids = row["input_ids"]
         assert row == {"input_ids": ids, "labels": ids, "attention_mask": [1] * len(ids)}
     assert (figures["cuts"], figures["dropped"]) == (2, 0)
-    assert "none, length 2048." in printed
+    assert ": strategy none, length 2048." in printed
     (piece,) = text.show(pack__dir=tmp_path, show__index=4).documents
     assert (piece.row, piece.start) == (2, 4096)
 

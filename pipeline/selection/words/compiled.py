@@ -33,6 +33,7 @@ import numpy.typing as npt
 import xxhash
 
 from pipeline.memory import release_memory
+from pipeline.progress import log
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -159,7 +160,10 @@ def _cache_folder() -> Path | None:
     name = f"tokenmill-{xxhash.xxh3_64_hexdigest(repr(inputs).encode())}"
     for parent in _places_for_the_cache():
         with suppress(OSError):
-            (parent / name).mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                (parent / name).mkdir(parents=True)
+                # Only the process that made the folder gets here, so the user reads this once.
+                log.info("compiling the code that reads words; this can take a minute, and later commands reuse it")
             tempfile.TemporaryFile(dir=parent / name).close()
             return parent / name
     return None
