@@ -33,7 +33,7 @@ from pipeline.encode.chat.messages import THINK_END, BadConversationError
 from pipeline.encode.chat.pieces import pieces_of
 from pipeline.encode.chat.reasoning import require_closed_reasoning, with_reasoning_apart
 from pipeline.encode.chat.rows import Row, RowMaker
-from pipeline.encode.chat.templated import opening_markers
+from pipeline.encode.chat.templated import opening_markers, starts_with_marker
 from pipeline.encode.chat.templates import ChatFormat
 from pipeline.encode.compared import Compared
 from pipeline.encode.encoder import EncoderOptions
@@ -109,8 +109,9 @@ class Renderer:
                 require_closed_reasoning(conversation)
                 as_json = _as_json(conversation)
             rows = self._render_with_template(self._chat, conversation, as_json, with_prompt)
-            if isinstance(record.turns, str) and record.turns.lstrip().startswith(self._opening_markers):
+            if starts_with_marker(record, conversation, self._opening_markers):
                 events["prompts.templated"] += 1
+                events["prompts.templated_in_messages"] += self._needs_template(conversation, record)
         else:
             rows = self._join_without_template(conversation, record, with_prompt)
         events["prompts.all"] += 1
@@ -217,11 +218,16 @@ class Renderer:
         )
         return replace(conversation, messages=messages, tools=tools, variables=variables)
 
+    def _needs_template(self, conversation: Conversation, record: Record) -> bool:
+        """Whether a record is more than a plain prompt and its completion, which `chat.template=none` can join."""
+        has_message_list = self._options.corpus.messages_field is not None or isinstance(record.turns, list)
+        return has_message_list or len(conversation.messages) != 2 or bool(conversation.tools)
+
     def _join_without_template(
         self, conversation: Conversation, record: Record, with_prompt: bool
     ) -> list[RenderedRow]:
         """Make one row of a prompt followed by its completion. Anything richer needs a template."""
-        if len(conversation.messages) != 2 or conversation.tools or isinstance(record.turns, list):
+        if self._needs_template(conversation, record):
             raise self.missing_template_error()
         prompt, completion = (message["content"] for message in conversation.messages)
         completion_index = 1

@@ -56,12 +56,23 @@ def refuse_templated_prompts(tally: Tally) -> None:
     """Stop the run if most prompts had been rendered with the chat template before, and so were wrapped twice."""
     templated = tally.events["prompts.templated"]
     prompts = tally.events["prompts.all"]
-    if 2 * templated > prompts:
-        raise CorpusError(
-            f"{templated:,} of {prompts:,} prompts start with a marker of the chat template, so they seem to be "
-            "rendered already, and the template would wrap them again.",
-            "To take them as they are, set chat.template=none and encode.special_tokens=match.",
+    if 2 * templated <= prompts:
+        return
+    as_they_are = "set chat.template=none and encode.special_tokens=match"
+    if tally.events["prompts.templated_in_messages"]:
+        remedy = (
+            "Take the markers out of the messages, so that each has only what its speaker wrote. Or store each whole "
+            "prompt and each answer as a plain string, name their fields with corpus.text_field and "
+            "corpus.completion_field (for pairs, corpus.chosen_field and corpus.rejected_field), leave out "
+            f"corpus.messages_field, and {as_they_are}."
         )
+    else:
+        remedy = f"To take them as they are, {as_they_are}."
+    raise CorpusError(
+        f"{templated:,} of {prompts:,} prompts start with a marker of the chat template, so they seem to be "
+        "rendered already, and the template would wrap them again.",
+        remedy,
+    )
 
 
 def _chunks(ids: Ints, mask: Ints, spec: Spec) -> list[ChatChunk]:

@@ -204,6 +204,8 @@ class Counts(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     - `added_by_rows`: the tokens in all rows of a conversation but its last, if it gives several.
     - `prompts.all`, `prompts.templated`: the records that were rendered, and those among them whose prompt already
       starts with a marker of the chat template.
+    - `prompts.templated_in_messages`: those among the latter that `chat.template=none` cannot read, such as lists of
+      messages.
     """
 
     tokens: bytes  # a histogram of how often each id occurs, inserted or not

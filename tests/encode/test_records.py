@@ -48,6 +48,45 @@ def test_prompts_that_are_rendered_already_stop_the_run_and_the_remedy_works(cha
     assert shown(chat)[0].endswith("<|user|>Q<|/user|>Bot: [A</s>]")
 
 
+RENDERED = "<|user|>Q<|/user|>Bot: "
+SIDES = {"corpus__chosen_field": "chosen", "corpus__rejected_field": "rejected"}
+
+
+@pytest.mark.parametrize(
+    ("record_with", "keys"),
+    [
+        (
+            lambda question: {"messages": [{"role": "system", "content": "Be brief."}, *talk(question, "A")]},
+            {"corpus__messages_field": "messages"},
+        ),
+        (
+            lambda question: {"prompt": talk(question), "completion": "A"},
+            {"corpus__text_field": "prompt", "corpus__completion_field": "completion"},
+        ),
+        (lambda question: {"prompt": talk(question), "chosen": "Yes", "rejected": "No"}, SIDES),
+        (lambda question: {"chosen": talk(question, "Yes"), "rejected": talk(question, "No")}, SIDES),
+    ],
+    ids=["messages", "a list as prompt", "a pair's prompt", "a pair without a prompt"],
+)
+def test_a_first_user_message_that_is_rendered_already_stops_the_run_and_the_remedy_works(chat, record_with, keys):
+    write(chat, record_with(RENDERED))
+    with pytest.raises(CorpusError, match="Take the markers out of the messages"):
+        chat.run(**keys)
+    write(chat, record_with("Q"))
+    chat.run(**keys)
+    (row,) = chat.rows()
+    assert chat.decode(row["input_ids"], skip_special_tokens=False).count(RENDERED) == 1
+
+
+def test_pairs_of_plain_strings_that_are_rendered_already_can_be_taken_as_they_are(chat):
+    write(chat, {"prompt": RENDERED, "chosen": "Yes</s>", "rejected": "No</s>"})
+    with pytest.raises(CorpusError, match="To take them as they are"):
+        chat.run(**SIDES)
+    chat.run(**SIDES, chat__template="none", encode__special_tokens="match", output__rebuild=True)
+    (row,) = chat.rows()
+    assert chat.decode(row["prompt_ids"], skip_special_tokens=False).endswith(RENDERED)
+
+
 def test_a_few_prompts_may_start_with_a_marker(chat):
     write(chat, {"prompt": "<|user|> means what?", "completion": "A"}, {"prompt": "Q", "completion": "A"})
     assert chat.run(corpus__text_field="prompt", corpus__completion_field="completion").stats["documents"] == 2

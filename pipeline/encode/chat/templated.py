@@ -8,6 +8,7 @@ prompts that start with one of `opening_markers`, and `stats/chat.py` stops the 
 from contextlib import suppress
 
 from pipeline.encode.chat import probes
+from pipeline.encode.chat.conversations import Conversation, Record
 from pipeline.encode.chat.markers import MARKER
 from pipeline.encode.chat.messages import BadConversationError
 from pipeline.encode.chat.writer import Writer
@@ -27,3 +28,12 @@ def opening_markers(writer: Writer) -> tuple[str, ...]:
             found = MARKER.findall(before_question)
             markers += found[:2] + found[-2:]
     return tuple(dict.fromkeys(markers))
+
+
+def starts_with_marker(record: Record, conversation: Conversation, markers: tuple[str, ...]) -> bool:
+    """Return whether a record's prompt, or the first user message of its conversation, starts with one of `markers`."""
+    # A prompt that is a string need not be the first user message, since Alpaca's history comes before it.
+    if isinstance(record.turns, str) and record.turns.lstrip().startswith(markers):
+        return True
+    questions = (message["content"] for message in conversation.messages if message["role"] == "user")
+    return next(questions, "").lstrip().startswith(markers)
