@@ -154,8 +154,12 @@ class Commit:
         self.tracker.digests.save_if_costly(self.listing.shards)
         self._history.save()
         # The only gate that is on by default judges new and changed files, and this run has none.
-        if self.gates == GatesConfig():
-            return
+        if self.gates != GatesConfig():
+            self._check_gates_again(snapshot)
+        self._history.delete_stopped_report()
+
+    def _check_gates_again(self, snapshot: Snapshot) -> None:
+        """Apply the gates to a published snapshot, and record the run as stopped if one of them fails."""
         try:
             check_gates(read_sources(snapshot.read(SOURCES)), None, self.gates)
         except GateError as error:

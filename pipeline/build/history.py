@@ -10,7 +10,7 @@ at all. Both cases have one cure: a reader works out the missing lines from the 
 next writer stores them. `gc` does that too, before it deletes a snapshot.
 
 A stopped run has no snapshot to keep its report in, so that lies at the top of the output, as `stopped.html`. Unlike
-the history, it quotes documents. The next snapshot deletes it, and so does `purge`.
+the history, it quotes documents. The next run that succeeds deletes it, and so does `purge`.
 """
 
 from collections.abc import Iterable
@@ -96,7 +96,7 @@ class History:
             self._unrecorded = [run for run in self._unrecorded if run not in self._stored]
 
     def delete_stopped_report(self) -> None:
-        """Delete the report of the last run if that was stopped. Call this before publishing, which outdates it."""
+        """Delete the report of the last recorded run if that was stopped. Call this once a run has passed the gates."""
         runs = self.runs
         if runs and runs[-1].status == "stopped":
             self._storage.delete([STOPPED_REPORT])

@@ -21,7 +21,10 @@ A dry run does step 1, plans step 2, and reports what the others would do.
 
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from pipeline.build.gather import SUMS
+from pipeline.build.history import STOPPED_REPORT
 from pipeline.build.part_search import PartSearch
 from pipeline.build.pending_ledger import TakedownRequest
 from pipeline.commands.maintenance.gc import delete_loose_files
@@ -106,11 +109,12 @@ class _Purge:
         before = self._search_snapshots(self.search)
         self._refuse_pinned(before)
 
-        # Step 2: publish a clean snapshot.
+        # Step 2: publish a clean snapshot. That deletes the report of a stopped run, which the result must still list.
+        storage = self.output.storage
+        stopped_report = storage.files().get(STOPPED_REPORT)
         request = replace(self.request, to_purge=before.entries)
         made = tokenize_into(self.output, self.search, request, self.config).made
 
-        storage = self.output.storage
         with alone(storage), storage.working():
             # Step 3: search again, now that no other run can publish, and record the affected snapshots.
             findings = self._search_snapshots(self.search)
@@ -124,7 +128,11 @@ class _Purge:
                 ledger.save(storage)
             # The new snapshot may have dropped the copies, so the result also names those of the first search.
             findings.copies = list(dict.fromkeys([*before.copies, *findings.copies]))
-            return self._sweep(findings, ledger, self.search, made, dry_run=False)
+            result = self._sweep(findings, ledger, self.search, made, dry_run=False)
+        if stopped_report and STOPPED_REPORT not in result.files:
+            files = sorted([*result.files, STOPPED_REPORT])
+            return msgspec.structs.replace(result, files=files, bytes=result.bytes + stopped_report.size)
+        return result
 
     def dry_run(self) -> PurgeResult:
         # A search on a cluster would leave receipts and logs in the output.

@@ -76,6 +76,19 @@ def test_a_stopped_run_names_its_report_and_its_gates_until_the_next_snapshot(mi
     assert snapshots(mill) == [1, 2, None, 3]
 
 
+@pytest.mark.parametrize("gates", [{}, {"gates__max_special_literals": 0}], ids=["default gates", "a gate is set"])
+def test_a_run_that_succeeds_with_nothing_changed_deletes_the_stopped_report(mill, gates):
+    good_nights(mill, 1, 2)
+    bad = mill.write("bad.jsonl", garbled(3))
+    stopped(mill)
+    assert (mill.out / "stopped.html").exists()
+    bad.unlink()
+    mill.run(**gates)
+    assert not (mill.out / "stopped.html").exists()
+    mill.run(**gates)
+    assert snapshots(mill) == [1, 2, None]
+
+
 def test_a_gate_that_stops_a_first_or_an_unchanged_run_is_recorded_too(mill):
     mill.write("a.jsonl", [SECRET["text"]])
     assert stopped(mill, gates__max_special_literals=0).report
