@@ -9,6 +9,7 @@ This changes `sys.argv`, the environment and PyYAML's loader, so `app.py` calls 
 
 import argparse
 import os
+import re
 import sys
 import sysconfig
 import tempfile
@@ -27,6 +28,8 @@ from pipeline.errors import ConfigError
 
 # These keep Hydra from creating `outputs/` and log files. As overrides, they also hold for a user's own config file.
 _WRITE_NO_FILES = ("hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none")
+# OmegaConf has no class for this error, and words it differently for an override and for a file.
+_NULL_REFUSED = re.compile(r"is not Optional|^Incompatible value 'None'|^Non optional")
 
 
 def compose(arguments: Arguments) -> list[Config]:
@@ -106,6 +109,8 @@ def _as_config_error(error: BaseException, command: str) -> ConfigError:
     reason = str(cause if key else error).strip()
     for start_of_details in ("\n\n", "\n    full_key", "\nSee http"):
         reason = reason.partition(start_of_details)[0]
+    if key and _NULL_REFUSED.search(reason):
+        return ConfigError(f"{key} cannot be null.", "Give it a value, or leave it out to get its default.")
     return ConfigError(f"{key}: {reason}" if key else reason, "See `tokenmill --help`.")
 
 

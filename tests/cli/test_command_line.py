@@ -44,6 +44,8 @@ def test_awkward_paths_and_values_need_no_inner_quotes(mill, tmp_path):
         (["corpus.txt_field=body"], 2, "Did you mean corpus.text_field?"),
         (["+wokers=1"], 2, "Did you mean workers?"),
         (["workers=many"], 2, "workers: Value 'many'"),
+        (["pack.seed=null"], 2, "pack.seed cannot be null"),
+        (["corpus.include=null"], 2, "corpus.include cannot be null"),
         (["workers=0"], 2, "at least 1"),
         (["tokenizer=gpt2"], 2, "tokenizer.path=gpt2"),
         (["encode.eos=maybe"], 2, "auto, true, false"),
