@@ -75,7 +75,7 @@ class Questions:
         is_present = np.zeros(len(hashes), bool)
         for size in np.unique(sizes).tolist():
             runs = words.runs_at(np.arange(start, end - size + 1), size)
-            is_present[sizes == size] = np.isin(hashes[sizes == size], runs)
+            is_present[sizes == size] = arrays.is_among(hashes[sizes == size], np.sort(runs))
         items, item_of_row = np.unique(self.columns["item"][rows], return_inverse=True)
         weights = np.bincount(item_of_row, self.columns["weight"][rows] * is_present)
         return items[weights >= least_weight(self.phrase_words)]
