@@ -176,7 +176,9 @@ def _require_urls(sources: Sources, url_field: str) -> None:
             "select.url_field.",
         )
     if without_urls:
-        log.info("select.blocked_domains does not apply to %s, where no %s holds a URL", roots, url_field)
+        log.info(
+            "select.blocked_domains does not apply to %s, whose documents have no URL in the field %s", roots, url_field
+        )
 
 
 def _has_urls(source: MixInput, url_field: str) -> bool:

@@ -85,6 +85,7 @@ def phrases_of(words: Words, weights: Ints, size: int) -> StringPhrases:
     weight_at_borders = weight_before[strings.offsets]
     string_weights = np.diff(weight_at_borders)
     taken_whole = np.flatnonzero((string_weights >= opening_size * WORD_WEIGHT) & (string_weights < phrase_weight))
+    # `weight_before` stays level over words without a weight, so these two searches skip them at both ends.
     whole_starts = np.searchsorted(weight_before, weight_at_borders[taken_whole], side="right") - 1
     whole_ends = np.searchsorted(weight_before, weight_at_borders[taken_whole + 1])
 
