@@ -147,6 +147,8 @@ def test_a_date_in_any_usual_form_is_compared_in_time(cell):
         ("maybe", "!= true", "is not true or false"),
         ("yesterday", ">= 2024-01-01", "is not a date"),
         ("1700000000", ">= 2024-01-01", "is not a date"),
+        ("True", ">= abc", "is true or false, whereas 'abc' is not"),
+        ("[false]", "< abc", "is true or false, whereas 'abc' is not"),
         ("2024-03-05", ">= today", "whereas 'today' is not"),
         ("01/02/2024", ">= 2024-01-15", "day or the month first"),
         ("25/02/2024", ">= 01/15/2024", "does not have the month first"),

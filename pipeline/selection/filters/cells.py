@@ -142,6 +142,9 @@ class Comparison:
         is_bare_word = value.type_name is None and not value.is_quoted
         if is_bare_word and not self.of_names and (_NUMBER.fullmatch(cell) or read_date(cell)):
             raise IncomparableError(f"is a number or a date, whereas {value.text!r} is not")
+        is_truth = cell.strip().lower() in TRUTHS
+        if is_bare_word and not self.of_names and is_truth and value.text.lower() not in _LOOSE_TRUTHS:
+            raise IncomparableError(f"is true or false, whereas {value.text!r} is not")
         try:
             return _holds(ORDERINGS[self.operator], cell, value)
         except IncomparableError:

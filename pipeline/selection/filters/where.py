@@ -74,7 +74,7 @@ class WhereFilter(Filter):
 
     def settings(self) -> dict[str, Any]:
         # Raise this when a cell is compared in another way, so that folders which used conditions are made anew.
-        return {"where_revision": 2}
+        return {"where_revision": 3}
 
     def find(self, rows: pa.RecordBatch, source: MixInput, candidates: Ints) -> Ints:
         matches = np.full(len(candidates), NO_MATCH)
