@@ -73,6 +73,21 @@ def test_the_header_of_a_table_is_told_from_a_top_level_domain(tmp_path, first_r
     assert list(read_domains(str(path), list(find_lists(str(path))))) == [*entries, "bad.com"]
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_a_cell_of_a_table_may_have_line_breaks(tmp_path, separator, line_end):
+    rows = [
+        '# a comment with one " in it',
+        '"why it is\nblocked"|domain|note',
+        'spam|a.com|"seen on\ngood.org\n\nand ""elsewhere"""',
+        '"case #3,\ngood.org"|b.com|',
+        '5" disks|c.com|',
+    ]
+    path = tmp_path / "list.csv"
+    path.write_text("\n".join(rows).replace("|", separator), newline=line_end)
+    assert list(read_domains(str(path), list(find_lists(str(path))))) == ["a.com", "b.com", "c.com"]
+
+
 def test_several_lists_a_folder_or_a_pattern_and_a_change_in_any_is_noticed(pages, tmp_path):
     (tmp_path / "a.txt").write_text("bad.com")
     (tmp_path / "b.txt").write_text("worse.net")
@@ -91,10 +106,11 @@ def test_several_lists_a_folder_or_a_pattern_and_a_change_in_any_is_noticed(page
         ("cut.gz", gzip.compress(b"bad.com\n" * 99)[:-9], "select.blocked_domains: cut.gz is truncated"),
         ("wide.txt", "bad.com".encode("utf-16"), "it is UTF-16, not UTF-8.\n"),
         ("two.csv", b"domain,seen on\nbad.com,good.org\n", "Line 2 of two.csv"),
+        ("open.csv", b'a.com,"two\nlines"\nb.com,"spam\nc.com,ads\n', "Line 3 of open.csv"),
         ("empty.txt", b"# nothing\n", "empty.txt lists no domain"),
         ("odd.tar.gz", tar_gz({"domains": b"a.com\nb.com/page\n"}), "Line 2 of odd.tar.gz/domains"),
     ],
-    ids=["cut", "UTF-16", "two domains in a row", "empty", "not a domain"],
+    ids=["cut", "UTF-16", "two domains in a row", "an open quote", "empty", "not a domain"],
 )
 def test_a_list_that_cannot_be_read_is_named(pages, tmp_path, name, content, message):
     (tmp_path / "good.txt").write_text("bad.com")

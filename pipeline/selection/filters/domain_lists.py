@@ -7,12 +7,13 @@ also have a title, a header and further columns, as long as only one cell of a r
 A line that is not a domain is an error, because a misread list would block nothing without a sign.
 """
 
+import csv
 import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import IPv6Address
-from itertools import dropwhile
+from itertools import chain, dropwhile
 from typing import IO
 
 from pipeline.config import CorpusConfig
@@ -94,7 +95,8 @@ def _domains_in(file: Shard, stream: IO[bytes]) -> Iterator[str]:
         is_table = bool(_TABLE_NAME.fullmatch(file.source))
         numbered_lines: Iterator[tuple[int, str]] = enumerate(lines, 1)
         if is_table:
-            numbered_lines = dropwhile(lambda numbered: _is_title_or_header(numbered[1]), numbered_lines)
+            rows = _table_rows(file, numbered_lines)
+            numbered_lines = dropwhile(lambda numbered: _is_title_or_header(numbered[1]), rows)
         for line_number, line in numbered_lines:
             if _NORMAL_LINE.fullmatch(line):
                 yield line[:-1]
@@ -109,6 +111,30 @@ def _domains_in(file: Shard, stream: IO[bytes]) -> Iterator[str]:
                         _REMEDY,
                     )
                 yield domain
+
+
+def _table_rows(file: Shard, numbered_lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Yield each row of a table as one line, with the number of the line on which it starts.
+
+    A cell in quotes may have line breaks. Its words are joined by spaces, so that none of them is taken for a cell.
+    """
+    for line_number, line in numbered_lines:
+        may_continue = line.count('"') % 2 == 1 and not line.lstrip().startswith("#")
+        if not may_continue:
+            yield line_number, line
+            continue
+        # The parser takes only as many further lines as the row has. It knows one separator, so all become commas.
+        lines = chain([line.lstrip("\ufeff")], (later_line for _, later_line in numbered_lines))
+        with_commas = (re.sub(r"[;\t]", ",", each_line) for each_line in lines)
+        try:
+            cells = next(csv.reader(with_commas, strict=True, skipinitialspace=True))
+        except csv.Error:
+            raise ConfigError(
+                f"Line {line_number:,} of {file.source} in select.blocked_domains has a cell whose quotes are not "
+                f"closed at its end: {line.strip()[:80]!r}.",
+                "Close the quotes, and write a quote inside a cell as two.",
+            ) from None
+        yield line_number, ",".join(re.sub(r"[\s,#]+", " ", cell) if "\n" in cell else cell for cell in cells)
 
 
 def _is_title_or_header(row: str) -> bool:
