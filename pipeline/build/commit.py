@@ -115,7 +115,7 @@ class Commit:
         if manifest.blocklist_digest != worker.takedowns.names.digest:
             return "the blocklist has changed"
         if not self._has_same_tokenizer_files(manifest):
-            return "the tokenizer's settings or templates have changed"
+            return "the tokenizer's settings or chat templates have changed"
         if not is_intact(self.previous) or not is_whole_report(worker.storage.read(f"{self.previous.folder}/{REPORT}")):
             return "the published snapshot is damaged"
         records = self.previous.read_json(STATS, Stats).records

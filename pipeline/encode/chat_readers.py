@@ -128,7 +128,7 @@ class FirstRevisionChatReader(ChatReader):
     def require_words(self) -> None:
         raise RefusedError(
             f"The conversations of {self.snapshot.storage.root} are from an earlier release, whose rows do not "
-            "tell their own words from the template's, as select.dedup=near and select.benchmarks need.",
+            "tell their own words from the chat template's, as select.dedup=near and select.benchmarks need.",
             "Refresh it with `tokenmill run`.",
         )
 

@@ -171,7 +171,7 @@ class Renderer:
             cause = f"{self._spec.files.origin} has no chat template"
         return TokenizerError(
             f"Conversations need a chat template, and {cause}.",
-            "Give the template of the model that you tune as chat.template=FILE.",
+            "Give the chat template of the model that you tune as chat.template=FILE.",
         )
 
     def _render_with_template(

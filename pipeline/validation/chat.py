@@ -21,7 +21,7 @@ from pipeline.validation.rule import Problem, Subject, quoted, rule
 
 @rule(
     "error",
-    "Correct the template, give what it needs as chat.variables.NAME, or give another as chat.template=FILE.",
+    "Correct the chat template, give what it needs as chat.variables.NAME, or give another as chat.template=FILE.",
     waivable=False,
 )
 def chat_template_fails(subject: Subject) -> Iterator[Problem]:
@@ -40,14 +40,14 @@ def chat_mask_uncertain(subject: Subject) -> Iterator[Problem]:
     for finder in _finders(subject):
         if finder.doubt:
             yield _template_problem(
-                f"The assistant's tokens cannot be found for certain with the template {finder.template.name}: "
+                f"The assistant's tokens cannot be found for certain with the chat template {finder.template.name}: "
                 f"{finder.doubt}."
             )
 
 
 @rule(
     "warning",
-    "Use the template that belongs to this tokenizer, unless its model was trained with this one.",
+    "Use the chat template that belongs to this tokenizer, unless its model was trained with this one.",
     needs_vocabulary=True,
 )
 def chat_marker_splits(subject: Subject) -> Iterator[Problem]:
@@ -56,7 +56,7 @@ def chat_marker_splits(subject: Subject) -> Iterator[Problem]:
         markers = dict.fromkeys(MARKER.findall(finder.probe.text))
         if split := [marker for marker in markers if marker not in subject.spec.vocab]:
             yield _template_problem(
-                f"The template {finder.template.name} writes markers that are not single tokens: {quoted(split)}."
+                f"The chat template {finder.template.name} writes markers that are not single tokens: {quoted(split)}."
             )
 
 
@@ -82,7 +82,7 @@ def answer_does_not_stop(subject: Subject) -> Iterator[Problem]:
             )
 
 
-@rule("warning", "Take one BOS out of the template.", needs_vocabulary=True)
+@rule("warning", "Take one BOS out of the chat template.", needs_vocabulary=True)
 def chat_doubles_bos(subject: Subject) -> Iterator[Problem]:
     """The chat template starts a conversation with two BOS tokens."""
     bos_id = subject.spec.role_id("bos")
@@ -95,7 +95,8 @@ def chat_doubles_bos(subject: Subject) -> Iterator[Problem]:
 @rule(
     "warning",
     "Each answer with reasoning gets a row of its own, and the reasoning is written into it. For the exact text of a "
-    "template, give one that keeps reasoning as chat.template, such as TRL's trl/chat_templates/*_training.jinja.",
+    "chat template, give one that keeps reasoning as chat.template, such as TRL's "
+    "trl/chat_templates/*_training.jinja.",
 )
 def chat_strips_reasoning(subject: Subject) -> Iterator[Problem]:
     """The chat template removes the reasoning even from the last answer. tokenmill writes the reasoning back in, so
@@ -106,7 +107,7 @@ def chat_strips_reasoning(subject: Subject) -> Iterator[Problem]:
         except BadConversationError:
             continue
         if THOUGHT not in text:
-            yield _template_problem(f"The template {finder.template.name} strips all reasoning.")
+            yield _template_problem(f"The chat template {finder.template.name} strips all reasoning.")
 
 
 def _finders(subject: Subject) -> list[AnswerFinder]:

@@ -310,7 +310,7 @@ def _generation_blocks_of(rendered: Rendered, messages: list[Message], answers: 
         # The loop could not be traced, but there is one block for each answer.
         block_messages = assistant_indices
     else:
-        raise BadConversationError("only some answers are trained on, and the template does not tell them apart")
+        raise BadConversationError("only some answers are trained on, and the chat template does not tell them apart")
     return [block for block, index in zip(blocks, block_messages, strict=True) if index not in untrained]
 
 

@@ -11,8 +11,8 @@ from pipeline.encode.chat.markers import MARKER
 
 _WORD = re.compile(r"\w+")
 UNCERTAIN_REMEDY = (
-    "Copy the template, put {% generation %} and {% endgeneration %} around what the assistant writes, and give it as "
-    "chat.template=FILE. Or train on every token with chat.train_on=all."
+    "Copy the chat template, put {% generation %} and {% endgeneration %} around what the assistant writes, and give "
+    "it as chat.template=FILE. Or train on every token with chat.train_on=all."
 )
 
 

@@ -55,7 +55,9 @@ class RowMaker:
             else:
                 trained = finder.spans(rendered, prefix.messages, answers)
             if not any(span.end > span.start for span in trained):
-                raise BadConversationError("it has nothing to train on: the template marks no answer of the assistant")
+                raise BadConversationError(
+                    "it has nothing to train on: the chat template marks no answer of the assistant"
+                )
             yield Row(rendered, trained)
 
     def _cached_plan(self, finder: AnswerFinder, conversation: Conversation, pieces: dict[Piece, Any]) -> list[RowPlan]:

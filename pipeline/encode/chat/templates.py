@@ -149,7 +149,7 @@ def _choose_sources(spec: Spec, chosen: str | None) -> tuple[TemplateSource, ...
         return (TemplateSource(chosen, _read_template_file(path)),)
     alternatives = f", or one of: {some(available)}" if available else ""
     raise ConfigError(
-        f"chat.template={chosen[:80]} is neither a file nor a template of {origin}.",
+        f"chat.template={chosen[:80]} is neither a file nor a chat template of {origin}.",
         f"Give a .jinja file{alternatives}.",
     )
 
