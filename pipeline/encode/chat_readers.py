@@ -19,6 +19,7 @@ from pipeline.config import ExportConfig, MixConfig, PackConfig
 from pipeline.encode.reader import RowReader
 from pipeline.errors import ConfigError, RefusedError
 from pipeline.output.columns import (
+    BACKGROUND,
     COMPARED,
     CONTEXT,
     DIGEST,
@@ -31,6 +32,9 @@ from pipeline.output.columns import (
     WORDS,
     TokenColumn,
 )
+
+# The first revision of the chat encoder whose column `compared` has the field `background`.
+_REVISION_WITH_BACKGROUND = 4
 
 
 class ChatReader(RowReader):
@@ -56,6 +60,18 @@ class ChatReader(RowReader):
 
     def compared_texts(self, rows: pa.RecordBatch) -> Ragged | None:
         return Ragged.of(rows[COMPARED].field(WORDS))
+
+    def background_texts(self, rows: pa.RecordBatch) -> Ragged | None:
+        texts = Ragged.of(rows[COMPARED].field(BACKGROUND))
+        return texts if len(texts.values) else None
+
+    def require_background(self) -> None:
+        if self.snapshot.manifest.encoder.revision < _REVISION_WITH_BACKGROUND:
+            raise RefusedError(
+                f"The conversations of {self.snapshot.storage.root} are from an earlier release, whose rows do not "
+                "have the text of their system messages, which select.benchmarks searches.",
+                "Refresh it with `tokenmill run`.",
+            )
 
     def contexts(self, rows: pa.RecordBatch) -> Ints:
         return arrays.view(rows[COMPARED].field(CONTEXT))

@@ -16,8 +16,8 @@ import xxhash
 from pipeline import arrays
 from pipeline.arrays import Ragged
 from pipeline.encode.chat.conversations import Conversation
-from pipeline.encode.chat.pieces import SYSTEM_ROLES, Piece, compared_text
-from pipeline.output.columns import CONTEXT, DIGEST, QUESTION, WORDS
+from pipeline.encode.chat.pieces import SYSTEM_ROLES, Piece, background_text, compared_text
+from pipeline.output.columns import BACKGROUND, CONTEXT, DIGEST, QUESTION, WORDS
 
 # A conversation with at least this many characters is told apart from others by its words alone.
 _DISTINCTIVE_CHARACTERS = 300
@@ -27,9 +27,11 @@ _DISTINCTIVE_CHARACTERS = 300
 class Compared:
     """The value of the `compared` column for one row."""
 
-    # The text of the messages, without the system messages and tools that many records share. Near copies and
-    # benchmark leaks are found in it. It is None in all rows of a conversation but the first.
+    # The text of the messages, without the system messages and tools that many records share. Near copies are
+    # found in it. It is None in all rows of a conversation but the first.
     words: str | None
+    # The text of the system messages and the documents. The search for benchmarks reads it before `words`.
+    background: str
     # A hash of everything in the conversation. Exact copies have the same one.
     digest: bytes
     # A hash of the first user message, which decides between train and validation.
@@ -47,6 +49,7 @@ class Compared:
         question = next(user_messages, words)
         return cls(
             words=words,
+            background=background_text(conversation, pieces),
             digest=xxhash.xxh3_128_digest(msgspec.json.encode(everything, order="sorted")),
             question=xxhash.xxh3_64_digest(question.strip().encode()),
             context=_context_hash(conversation, words),
@@ -54,7 +57,7 @@ class Compared:
 
     def for_continuation(self) -> Self:
         """Return the value for a later row of the same conversation."""
-        return replace(self, words=None)
+        return replace(self, words=None, background="")
 
 
 def _context_hash(conversation: Conversation, words: str) -> int:
@@ -78,6 +81,7 @@ def compared_column(rows: list[Compared]) -> pa.Array:
     """Return the values of a batch as an Arrow struct column."""
     members = {
         WORDS: arrays.strings([row.words for row in rows]),
+        BACKGROUND: arrays.strings([row.background for row in rows]),
         DIGEST: Ragged.from_bytes([row.digest for row in rows]).as_binary(),
         QUESTION: Ragged.from_bytes([row.question for row in rows]).as_binary(),
         CONTEXT: arrays.numbers(np.array([row.context for row in rows], np.uint64)),

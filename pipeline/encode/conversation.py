@@ -51,7 +51,7 @@ class ChatEncoder:
     """Makes one row, or a few, of each conversation. `encoder.Encoder` says what each member is for."""
 
     name: ClassVar[str] = "chat"
-    revision: ClassVar[int] = 3
+    revision: ClassVar[int] = 4
 
     def __init__(self, spec: Spec, options: EncoderOptions) -> None:
         self._spec = spec

@@ -117,6 +117,13 @@ class RowReader:
     def require_words(self) -> None:
         """Raise an error if the words that are compared would not be what the documents themselves say."""
 
+    def background_texts(self, rows: pa.RecordBatch) -> Ragged | None:
+        """Return the UTF-8 that is searched for benchmarks besides `compared_texts`, or None if there is none."""
+        return None
+
+    def require_background(self) -> None:
+        """Raise an error if the rows may have text that the search for benchmarks would miss."""
+
     def contexts(self, rows: pa.RecordBatch) -> Ints:
         """Return a hash of what two rows must share, besides their words, to be copies. For texts that is nothing."""
         return np.zeros(len(rows), np.uint64)

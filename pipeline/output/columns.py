@@ -30,11 +30,13 @@ PAIR_PARTS = TokenColumn("pair_parts", "uint8", absent=0)
 PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
 # Conversations share much of their text, such as the template and the system prompt. Deduplication and the split
-# therefore compare this column in place of the tokens. It is a struct with the four fields below.
+# therefore compare this column in place of the tokens. It is a struct with the five fields below.
 COMPARED = "compared"
 # The words of the messages, without the template, the system messages and the tools. A conversation that has several
 # rows has them in its first row only, and null in the others.
 WORDS = "words"
+# The text of its system messages and documents, likewise in its first row only. It is searched for benchmarks.
+BACKGROUND = "background"
 # A hash of the whole conversation.
 DIGEST = "digest"
 # A hash of its first question.

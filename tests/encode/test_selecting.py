@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import MixSource
+from pipeline.encode.conversation import ChatEncoder
 from pipeline.errors import ConfigError, RefusedError
 from tests.support import formats, needs, tiny
 from tests.support.mill import Mill, read_table
@@ -48,6 +49,37 @@ def test_shared_context_makes_no_copy_and_no_leak(mill):
     (mill.folder / "test.jsonl").write_bytes(formats.lines(records[39:]))
     removed = mill.removed(select__dedup="near", select__benchmarks=[str(mill.folder / "test.jsonl")])
     assert [(row["row"], row["reason"]) for row in removed] == [(39, "benchmark")]
+
+
+def test_a_test_question_is_found_in_a_system_message_or_a_document(mill):
+    question = "A farmer has seventeen sheep, and all but nine of them run away. How many does she still have?"
+    (mill.folder / "t.jinja").write_text("{% for d in documents or [] %}{{ d.text }}{% endfor %}" + TEMPLATE)
+    (mill.folder / "test.jsonl").write_bytes(formats.lines([{"question": question}]))
+    write(
+        mill,
+        [SYSTEM, *talk("Solve it.", "Nine.")],
+        [{"role": "system", "content": question}, *talk("Solve it.", "Nine.")],
+        talk("Solve it.", "Nine."),
+        {"system": question, "messages": talk("Solve it.", "Nine.")},
+        {"documents": [{"text": question}], "messages": talk("Solve it.", "Nine.")},
+        [SYSTEM, *talk(question, "Nine.")],
+    )
+    mill.run(chat__template=mill.folder / "t.jinja", corpus__messages_field="messages")
+    removed = mill.removed(select__benchmarks=[str(mill.folder / "test.jsonl")])
+    assert [row["row"] for row in removed] == [1, 3, 4, 5]
+
+
+def test_conversations_that_were_stored_without_their_system_text_need_a_refresh(mill, monkeypatch):
+    write(using(mill, "qwen2.5"), talk("Q", "A"))
+    (mill.folder / "test.jsonl").write_bytes(formats.lines([{"question": SYSTEM["content"]}]))
+    benchmarks = [str(mill.folder / "test.jsonl")]
+    with monkeypatch.context() as patch:
+        patch.setattr(ChatEncoder, "revision", 2)
+        mill.run()
+    with pytest.raises(RefusedError, match="text of their system messages"):
+        mill.removed(select__benchmarks=benchmarks)
+    mill.run()
+    assert mill.removed(select__benchmarks=benchmarks) == []
 
 
 def test_copies_are_found_across_dates_and_not_across_masks_or_templates(mill, tiny_tokenizer):

@@ -191,6 +191,8 @@ def test_a_refresh_makes_the_conversations_of_format_2_again_without_a_rebuild(r
     manifest = mill.json("manifest")
     result = mill.run()
     assert (result.status, result.made) == ("published", len(manifest["units"]))
+    for row in rows:
+        row["compared"]["background"] = ""  # format 2 lacks this field, and these records have no system message
     assert mill.rows() == rows  # none of the corrections applies to these records
     assert mill.verify().ok
     assert mill.verify(snapshot=manifest["snapshot"]).ok

@@ -127,6 +127,17 @@ def compared_text(conversation: Conversation, pieces: dict[Piece, Any]) -> str:
     return "\n".join(texts)
 
 
+def background_text(conversation: Conversation, pieces: dict[Piece, Any]) -> str:
+    """Return the system messages and the documents, which `compared_text` leaves out. Each ends with a line break."""
+    texts = []
+    for piece, value in pieces.items():
+        if piece.kind == "documents":
+            texts += value
+        elif piece.kind == "messages" and conversation.messages[piece.message]["role"] in SYSTEM_ROLES:
+            texts.append(value)
+    return "".join(f"{text}\n" for text in texts)
+
+
 def _placeholder(piece: Piece, pieces: dict[Piece, Any]) -> str:
     """Return the piece's placeholder, or "" if the conversation has no such piece."""
     return piece.placeholder if piece in pieces else ""

@@ -82,6 +82,7 @@ class BenchmarkFilter(Filter):
             return None
         for source in sources.inputs:
             source.reader.require_words()
+            source.reader.require_background()
         paths = CorpusConfig(path=options.benchmarks).paths()  # From Python, one path may be given without a list.
         return cls(paths, {shard: identify(shard) for shard in list_benchmarks(paths)}, options)
 
@@ -148,7 +149,7 @@ class _QuoteSigner(Signer):
     """Gives the first item that each document quotes, or NOT_FOUND."""
 
     kind = "quotes"
-    revision = 2
+    revision = 3
     compression = "zstd"
 
     files: dict[Shard, Identity]
@@ -175,7 +176,7 @@ class _QuoteSigner(Signer):
 
     def columns(self, chunk: Chunk, source: MixInput) -> dict[str, pa.Array]:
         assert self.index is not None
-        return {"item": arrays.numbers(self.index.search(chunk.words))}
+        return {"item": arrays.numbers(self.index.search(chunk.words_with_background()))}
 
     def _build_index(self, work: Work, source: MixInput, prefix: str) -> "_IndexFiles":
         """Write the files of the index. This is a task."""

@@ -49,6 +49,15 @@ class Chunk:
     def words(self) -> Words:
         return Words.of(self.texts)
 
+    def words_with_background(self) -> Words:
+        """Return `words`, with those of each conversation's system messages and documents in front."""
+        background = self.reader.background_texts(self.rows)
+        if background is None:
+            return self.words
+        own = self.reader.compared_texts(self.rows)
+        assert own is not None
+        return Words.of(Texts.of_utf8(Ragged.side_by_side([background, own])))
+
 
 def decoder_of(snapshot: Snapshot) -> Decoder:
     """Return the decoder of a snapshot's ids. It is slow to build, so it is kept."""
