@@ -64,7 +64,8 @@ def purge(config: Config) -> PurgeResult:
             lines.append(describe_not_checked(result.not_checked))
         raise DamagedError(
             "\n".join(lines),
-            "Run `pack`, `export` or `select` again for each of these folders, or delete it. Then run purge again.",
+            "For each of these folders, repeat its `pack`, `export` or `select` with the same keys, or delete the "
+            "folder. Then run purge again.",
         )
     return result
 
