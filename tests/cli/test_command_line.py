@@ -21,9 +21,10 @@ def test_help_shows_commands_keys_and_examples():
 def test_every_command_prints_one_json_value_and_leaves_no_litter(mill):
     mill.write("a.jsonl", ["some text"])
     words = [*mill.words(), "pack.dir=packed", "export.dir=megatron"]
+    further_words = {"purge": [f"corpus.blocklist={mill.write('ids', 'an id')}"], "rollback": ["snapshot=1"]}
+    words.append("corpus.exclude=ids")
     for command in (name for name in COMMANDS if name != "train"):
-        own = [f"corpus.blocklist={mill.write('ids', 'an id')}"] if command == "purge" else []
-        done = cli(command, *words, *own, "format=json", cwd=mill.folder)
+        done = cli(command, *words, *further_words.get(command, []), "format=json", cwd=mill.folder)
         assert (done.returncode, json.loads(done.stdout)["format_version"]) == (0, 1), done.stderr
     assert sorted(os.listdir(mill.folder)) == ["corpus", "megatron", "out", "packed"]
 

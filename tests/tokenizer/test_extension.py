@@ -170,7 +170,18 @@ def test_other_models_take_special_tokens_and_are_refused_for_learning(mill, nam
     assert load(mill.out / "tokenizer").vocab == old.vocab | {TOOLS[0]: old.size, TOOLS[1]: old.size + 1}
 
 
-SLOW = ["llama3", "qwen2", "gemma", "deepseek", "o200k-harmony", "nemo", "roberta", "pythia", "smollm2", "vicuna-13b"]
+SLOW = [
+    "llama3",
+    "qwen2",
+    "gemma",
+    "deepseek",
+    "o200k-harmony",
+    "nemo",
+    "roberta",
+    "pythia",
+    "smollm2",
+    "tinyllama-v1.1",
+]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral-7b", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])

@@ -98,7 +98,8 @@ def test_500_entries_that_no_merge_makes(tmp_path, name, prefix):
         "roberta",
         "bert",
         "t5",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in needs.RECENT if name != "qwen2"),
+        # Command R does have unreachable entries, as tests/tokenizer/test_separators.py shows.
+        *(pytest.param(name, marks=pytest.mark.slow) for name in needs.RECENT if name not in ("qwen2", "command-r")),
     ],
 )
 def test_a_sound_vocabulary_gets_no_warning(name):
