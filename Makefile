@@ -123,7 +123,8 @@ test: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tests
 	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 test-quick: $(VENV)/.dev ## Run the quick tests only, for use while editing
-	TOKENMILL_QUICK_TESTS=1 $(BIN)/pytest -n auto --dist loadgroup -r fE $(ARGS)
+	TOKENMILL_QUICK_TESTS=1 $(BIN)/pytest -n auto --dist loadgroup -r fE \
+		-m 'not long and not slow and not heavy and not lowest' $(ARGS)
 
 test-beside: $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tokenizer tests in environments that also have transformers
 	$(ORACLE)/bin/pytest -n 4 --dist loadgroup tests/tokenizer tests/validation tests/encode tests/write/test_fim.py \

@@ -26,6 +26,7 @@ def run_in(folder, *command):
     return subprocess.check_output(command, cwd=folder, env=outside_make(), text=True)
 
 
+@pytest.mark.slow
 def test_one_bad_night_is_stopped_and_one_is_rolled_back(tmp_path):
     lay_out_inputs(tmp_path)
     printed = " ".join(follow(PAGE, tmp_path, with_errors=True).split())

@@ -41,6 +41,7 @@ def lay_out_inputs(folder):
     return greek
 
 
+@pytest.mark.slow
 def test_the_commands_give_tokenizers_that_load_in_transformers(tmp_path):
     greek = lay_out_inputs(tmp_path)
     printed = follow(PAGE, tmp_path)

@@ -5,6 +5,7 @@ import re
 
 import datasets
 import pyarrow.parquet as pq
+import pytest
 
 import pipeline
 from pipeline import errors
@@ -28,6 +29,7 @@ def test_the_readme(checkout, installed):
     assert list(datasets.load_from_disk(checkout / "packed")["train"]["input_ids"]) == [[15496, 995, 50256]]
 
 
+@pytest.mark.slow
 def test_the_guide_to_pretraining(tmp_path):
     lay_out_inputs(tmp_path)
     assert "Row 0 of train" in follow("docs/guide-pretraining.md", tmp_path)

@@ -16,6 +16,8 @@ from tests.support.manual import outside_make
 from tests.support.needs import ROOT, SOURCES
 from tests.support.sweeps import sweep
 
+pytestmark = pytest.mark.long
+
 BIN = Path(sys.executable).parent
 
 
@@ -121,6 +123,7 @@ def localized(name, mill):
     return text.replace("/data/tokens", str(mill.out)).replace("/data/", f"{mill.folder}/")
 
 
+@pytest.mark.slow
 def test_the_cron_line_is_silent_unless_the_refresh_fails(mill):
     *_, setting, job = localized("tokenmill.cron", mill).splitlines()
     command = ["env", "-i", "PATH=/usr/bin:/bin", setting, "sh", "-c", job.split(maxsplit=5)[5]]

@@ -19,7 +19,10 @@ from tests.support import texts
 from tests.support.crashes import crash_at
 from tests.support.mill import cli, until
 
+pytestmark = pytest.mark.long
 
+
+@pytest.mark.slow
 def test_a_crash_at_every_write_of_a_publish_leaves_the_old_snapshot_or_the_new(mill):
     mill.write("a.jsonl", ["old"])
     mill.run()

@@ -15,6 +15,8 @@ from tests.support.mill import until
 from tests.support.needs import ROOT
 from tests.support.nights import garbled, good_nights, pages, stopped
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def mill(mill):

@@ -16,6 +16,8 @@ from pipeline.read import shard
 from tests.support import texts, tiny
 from tests.support.mill import contents, jsonl
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def built(mill):
@@ -157,6 +159,7 @@ def test_readers_are_undisturbed_and_map_is_never_stale(built):
     assert total(datasets.load_from_disk(built.out)) == built.json("stats")["tokens"]
 
 
+@pytest.mark.slow
 def test_many_small_files_share_parts_and_one_more_redoes_one_group(mill):
     for number in range(3000):
         mill.write(f"{number // 100}/{number}.txt", f"file {number} " * 1000)

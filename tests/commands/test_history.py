@@ -119,6 +119,7 @@ def test_the_history_outlives_gc_and_purge_and_the_stopped_report_does_not(mill)
     assert snapshots(mill) == [1, 2, None, 3, None]
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_write_neither_loses_nor_doubles_a_line(mill, tmp_path):
     good_nights(mill, 1)
     mill.write("night-2.jsonl", pages(2))
@@ -175,6 +176,7 @@ def test_a_folder_that_is_no_output_is_refused_and_not_created(mill):
     assert not mill.out.exists()
 
 
+@pytest.mark.slow
 def test_history_stop_and_rollback_in_a_bucket(mill, bucket, s3):
     mill.keys["output__dir"] = f"{bucket}/out"
     good_nights(mill, 1, 2)

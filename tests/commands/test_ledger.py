@@ -12,6 +12,8 @@ from tests.support.crashes import crash_at
 from tests.support.mill import contents
 from tests.support.takedowns import SECRET, block, ids_of, records
 
+pytestmark = pytest.mark.long
+
 MIRROR = SECRET | {"id": "mirror"}
 
 

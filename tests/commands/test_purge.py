@@ -20,6 +20,8 @@ from tests.support.crashes import crash_at
 from tests.support.mill import cli, contents
 from tests.support.takedowns import SECRET, block, ids_of, records
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def made(mill):
@@ -61,6 +63,7 @@ def test_a_changed_list_remakes_only_the_units_that_it_touches(made):
         assert made.verify().ok
 
 
+@pytest.mark.slow
 def test_any_history_of_lists_gives_what_a_build_from_scratch_gives(new_mill):
     ids = st.sets(st.sampled_from(["a0", "a1", "b0", "b2", "nobody"]), max_size=3)
 

@@ -17,6 +17,8 @@ from tests.support.mill import cli, contents, read_table
 from tests.support.nights import good_nights, pages
 from tests.support.takedowns import SECRET, block, ids_of, records
 
+pytestmark = pytest.mark.long
+
 released = test_released.released
 
 
@@ -122,6 +124,7 @@ def test_it_undoes_a_rebuild_with_another_recipe(mill):
     assert mill.run().status == "unchanged"
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_write_leaves_the_old_rows_or_the_new(mill, tmp_path):
     good_nights(mill, 1, 2)
     wanted, before = rows_of(mill, 1), mill.rows()

@@ -136,6 +136,7 @@ def test_a_place_is_found_in_any_part_and_in_an_archive(mill):
         assert found.input_ids == row["input_ids"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "tinyllama-v1.1", "deepseek-coder-finetune"])
 def test_real_tokenizers_give_their_own_text_and_find_any_substring(new_mill, name):
     mill, corpus = new_mill(needs.tokenizer(name)), [*texts.real(2, 500), "Wörld of Unbelievable things, in 日本"]

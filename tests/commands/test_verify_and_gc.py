@@ -7,6 +7,8 @@ from pipeline.errors import ConfigError, CorpusError, DamagedError
 from pipeline.storage.sealed import seal_json
 from tests.support.mill import contents
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def built(mill):

@@ -12,6 +12,8 @@ from tests.support import manual, needs
 from tests.support.mill import read_table
 from tests.support.talks import TEMPLATE, talk, write
 
+pytestmark = pytest.mark.long
+
 PIECES = ["<s><|user|>Q<|/user|>Bot: ", "Yes</s>", "No</s>"]
 
 

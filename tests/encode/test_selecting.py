@@ -14,6 +14,8 @@ from tests.support import formats, needs, tiny
 from tests.support.mill import Mill, read_table
 from tests.support.talks import TEMPLATE, shown, talk, template, write
 
+pytestmark = pytest.mark.long
+
 SYSTEM = {"role": "system", "content": " ".join(f"rule{number}" for number in range(400))}
 
 

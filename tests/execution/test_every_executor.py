@@ -18,6 +18,8 @@ from tests.support.crashes import crash_at
 from tests.support.mill import data, read_table
 from tests.support.sweeps import sweep
 
+pytestmark = pytest.mark.long
+
 JOBS = {"run": "output__dir", "pack": "pack__dir", "export": "export__dir"}
 SLURM = pytest.param("slurm", marks=[pytest.mark.xdist_group("slurm"), pytest.mark.slow])
 

@@ -39,6 +39,7 @@ def without_linux(mill):
     return mill
 
 
+@pytest.mark.slow
 def test_a_run_and_a_pack_give_the_same_bytes(without_linux):
     mill = without_linux
     for number in range(3):

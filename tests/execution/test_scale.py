@@ -22,6 +22,8 @@ from pipeline.write import order
 from tests.support import formats, servers, texts
 from tests.support.mill import configure, read_table
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize(
     ("count", "size", "form"),

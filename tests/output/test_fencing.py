@@ -50,6 +50,7 @@ def pause(monkeypatch, mill, method, is_the_moment, meanwhile):
     return waiting
 
 
+@pytest.mark.slow
 def test_a_pin_that_comes_too_late_fails(unlocked, monkeypatch):
     pause(monkeypatch, unlocked, "put", lambda call: "pinned" in call, lambda: unlocked.gc(gc__keep=1))
     with pytest.raises(ConfigError, match="gc has dropped snapshot 1"):
@@ -57,6 +58,7 @@ def test_a_pin_that_comes_too_late_fails(unlocked, monkeypatch):
     assert not Output(str(unlocked.keys["output__dir"])).is_pinned(1)
 
 
+@pytest.mark.slow
 def test_a_gc_that_missed_a_pin_fails(unlocked, monkeypatch):
     pause(monkeypatch, unlocked, "swap", lambda call: "state.json" in call, lambda: unlocked.pin(snapshot=1))
     with pytest.raises(BusyError):
@@ -65,6 +67,7 @@ def test_a_gc_that_missed_a_pin_fails(unlocked, monkeypatch):
     assert unlocked.verify(snapshot=1).ok
 
 
+@pytest.mark.slow
 def test_a_commit_that_gc_has_overtaken_fails_and_one_beside_a_pin_does_not(unlocked, monkeypatch):
     unlocked.write("a.jsonl", ["third"])
     pause(monkeypatch, unlocked, "put", lambda call: "000003/stats.json" in call, unlocked.gc)

@@ -17,6 +17,8 @@ from tests.support.crashes import crash_at
 from tests.support.mill import Mill, contents, read_table
 from tests.support.needs import ROOT
 
+pytestmark = pytest.mark.long
+
 # Each output's fixture and folder, and the keys that made it.
 OUTPUTS = {
     "first": ("format-1", "output", {"corpus__max_bad_fraction": 0.5}),

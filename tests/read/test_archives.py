@@ -13,6 +13,8 @@ from tests.support import formats, needs, servers
 from tests.support.hub import Site
 from tests.support.mill import jsonl
 
+pytestmark = pytest.mark.long
+
 # Not in the order of their names.
 FILES = {
     "z/b.JSONL.gz": gzip.compress(jsonl(["Two.", "Three."]) + b"bad\n"),

@@ -62,6 +62,7 @@ FILE = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(FILE, min_size=1, max_size=4), st.integers(1, 2000), st.integers(40, 300), st.sampled_from([24, 1e-4]))
 def test_any_mix_of_good_and_bad_records_is_accounted_for(new_mill, files, batch_bytes, block, split_mb):

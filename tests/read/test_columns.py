@@ -19,6 +19,8 @@ from pipeline.read.units import divide
 from tests.support import formats
 from tests.support.sweeps import sweep
 
+pytestmark = pytest.mark.long
+
 ODD_LINES = [
     *(b"", b"  ", b"{}", b"[]", b"null", b'{"text": null}', b'{"text": 1}', b'{"text": ""}', b' {"text": "a"} '),
     *(b'{"Text": "a"}', b'{"text": "a", "ID": "x"}', b'{"text": "a", "\\u0049d": "x"}', b'{"text": "a", "id": null}'),

@@ -17,6 +17,8 @@ from tests.support import formats, needs
 from tests.support.mill import contents
 from tests.support.talks import TEMPLATE, shown, talk, write
 
+pytestmark = pytest.mark.long
+
 ALL = ["email", "ip", "phone", "card"]
 MASKED = {
     "a.b+c@mail.example.org": "email@example.com",
@@ -145,6 +147,7 @@ def test_a_run_without_masking_does_not_import_the_libraries_that_confirm(mill):
     assert imported(corpus__mask="[email,phone]", output__rebuild=True) == {"phonenumbers", "tlds"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 @settings(max_examples=40)
 @given(data=st.data())

@@ -8,6 +8,8 @@ from pipeline.errors import ConfigError, RefusedError
 from tests.support import formats, needs
 from tests.support.takedowns import block, ids_of
 
+pytestmark = pytest.mark.long
+
 MENUS = {"corpus__drop_lines": "menus"}
 PROSE = [
     "The river rose by a metre overnight.",

@@ -16,6 +16,8 @@ from tests.support import formats, servers
 from tests.support.hub import Site
 from tests.support.mill import jsonl
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def site(mill):
@@ -31,6 +33,7 @@ def succeeds(done):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_a_hub_file_that_changes_in_mid_run_is_read_at_one_commit(mill, site):
     def version(word):
         return {

@@ -12,6 +12,8 @@ from tests.support import formats
 from tests.support.crashes import crash_at
 from tests.support.mill import jsonl
 
+pytestmark = pytest.mark.long
+
 LINES = b"".join(jsonl([f"document {number**3}"]) + b"\nbad\n" * (number % 97 == 0) for number in range(1500))
 
 

@@ -9,6 +9,8 @@ from pipeline.stats.history import DeliveryFigures, Run
 from tests.support.browser import SCRIPT, opened
 from tests.support.nights import garbled, good_nights, pages, stopped
 
+pytestmark = pytest.mark.long
+
 
 def history(whitespace_shares):
     """A large corpus, which deliveries with these shares do not move."""
@@ -45,6 +47,7 @@ def test_a_slow_drift_fills_the_chart_even_beside_one_wild_night():
     assert chart.has_drifted
 
 
+@pytest.mark.slow
 def test_a_drift_that_no_night_was_flagged_for_is_named_at_the_top(mill):
     mill.keys["workers"] = 1
     for night in range(15):

@@ -10,6 +10,8 @@ from tests.support import texts, tiny
 from tests.support.browser import SCRIPT, opened
 from tests.support.mill import COMMAND
 
+pytestmark = pytest.mark.long
+
 ESCAPES = "\x1b[31m[bold]"
 
 

@@ -13,6 +13,8 @@ from pipeline.read import items
 from tests.support import formats, needs, texts
 from tests.support.sweeps import sweep
 
+pytestmark = pytest.mark.long
+
 QUESTION = "A farmer has seventeen sheep, and all but nine of them run away; how many does she still have"
 OTHER = 'Which planet of our system, "by mass", is second only to the one that Galileo watched at night'
 

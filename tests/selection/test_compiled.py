@@ -13,6 +13,8 @@ import pytest
 from pipeline.selection.words import compiled
 from tests.support import needs, texts
 
+pytestmark = pytest.mark.long
+
 PAGES = [" ".join(texts.prose()[start : start + 200]) for start in range(0, 1200, 200)]
 
 
@@ -23,6 +25,7 @@ def imports_numba(mill, command, **keys):
     return bool(re.search(r"\bnumba$", log, re.MULTILINE))
 
 
+@pytest.mark.slow
 def test_only_a_job_that_signs_imports_numba(mill):
     mill.write("a.jsonl", PAGES)
     assert not imports_numba(mill, "run")
@@ -53,6 +56,7 @@ def nowhere_to_write(tmp_path, monkeypatch):
     return tmp_path / f"tmp/tokenmill-{os.getuid()}"
 
 
+@pytest.mark.slow
 def test_two_workers_compile_once_in_a_read_only_installation_without_a_home(mill, nowhere_to_write):
     for number, page in enumerate(PAGES):
         mill.write(f"{number}.jsonl", [page, f"{page} again"])

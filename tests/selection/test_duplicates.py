@@ -18,6 +18,8 @@ from tests.support.browser import SCRIPT, opened
 from tests.support.mill import cli, read_table
 from tests.support.sweeps import sweep
 
+pytestmark = pytest.mark.long
+
 WORDS = texts.prose()
 NEAR = {"select__dedup": "near"}
 
@@ -101,6 +103,7 @@ def counted_pairs(counts, *arguments, find_pairs=pairs._pairs_in_bucket):
         yield numbers, matches
 
 
+@pytest.mark.slow
 def test_thousands_of_copies_make_few_pairs_and_leave_one(mill, monkeypatch):
     page, rng = passage(3), random.Random(0)
     mill.write("a.jsonl", [page] * 1500 + [f"{page} {number}" for number in range(1500)])
@@ -117,6 +120,7 @@ def test_thousands_of_copies_make_few_pairs_and_leave_one(mill, monkeypatch):
     assert 2000 < sum(map(int, counts.read_text().split())) < 50 * 3500
 
 
+@pytest.mark.slow
 def test_conversations_are_compared_by_their_content(new_mill):
     mill = new_mill(needs.tokenizer("qwen2"))
     mill.keys |= {"corpus__messages_field": "messages", "chat__template": needs.shared("chat-templates/qwen2.5.jinja")}

@@ -12,6 +12,8 @@ from pipeline.selection.words.texts import Texts
 from tests.support import formats, needs, oracle, texts
 from tests.support.mill import cli
 
+pytestmark = pytest.mark.long
+
 PAGES = [
     {"score": 10, "language": "en", "url": "https://good.org/bad.com"},
     {"score": "3.0", "language": "de", "url": "HTTP://user@WWW.Bad.com.:80/x"},

@@ -17,6 +17,8 @@ from tests.support.crashes import crash_at
 from tests.support.mill import read_table
 from tests.support.sweeps import sweep
 
+pytestmark = pytest.mark.long
+
 WORDS = texts.prose()
 
 
@@ -230,6 +232,7 @@ STEPS = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.lists(STEPS, min_size=4, max_size=8))
 def test_no_history_trains_on_what_was_held_out_or_purged(new_mill, steps):

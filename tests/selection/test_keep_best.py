@@ -11,6 +11,8 @@ from tests.support import formats, needs, texts
 from tests.support.mill import read_table
 from tests.support.talks import talk
 
+pytestmark = pytest.mark.long
+
 WORDS = texts.prose()
 BEST = {"select__dedup": "near", "select__keep_best": "score"}
 

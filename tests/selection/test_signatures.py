@@ -10,6 +10,8 @@ from pipeline.selection.words import texts as decoding
 from tests.support import formats, needs, texts
 from tests.support.mill import contents
 
+pytestmark = pytest.mark.long
+
 WORDS = texts.prose()
 PAGES = [" ".join(WORDS[start : start + 200]) + "." for start in range(0, 1600, 200)]
 

@@ -13,6 +13,8 @@ from pipeline.errors import ConfigError, DamagedError, RefusedError
 from tests.support.mill import cli, read_table
 from tests.support.talks import TEMPLATE, talk, write
 
+pytestmark = pytest.mark.long
+
 STABLE = {"stable": MixStage(tokens="3k", weights={"web": 80, "code": 20})}
 BOTH = STABLE | {"anneal": MixStage(tokens=2000, weights={"web": 50, "code": 50}, length=128)}
 

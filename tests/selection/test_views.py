@@ -16,6 +16,8 @@ from pipeline.selection.strata import queues_for, serve
 from tests.support import formats
 from tests.support.mill import read_table
 
+pytestmark = pytest.mark.long
+
 ALL = set(range(600))
 BEST = {number for number in ALL if number % 5 >= 3}
 EVEN = {number for number in ALL if number % 2 == 0}

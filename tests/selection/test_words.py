@@ -23,6 +23,8 @@ from pipeline.selection.words.runs import Words
 from pipeline.selection.words.sketches import RUN_WORDS, SIZE, sketch
 from pipeline.selection.words.texts import Decoder, Texts
 
+pytestmark = pytest.mark.long
+
 # Texts with their measures and sketches, as a vectorized NumPy version computed them. Outputs store such values, so a
 # change that alters one must raise the revision of its signer.
 EXPECTED = json.loads(Path(__file__).with_name("expected_words.json").read_text())

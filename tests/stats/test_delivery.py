@@ -17,6 +17,8 @@ from pipeline.storage.sealed import decode
 from tests.support import needs, texts
 from tests.support.mill import cli
 
+pytestmark = pytest.mark.long
+
 WORDS = texts.prose()
 ERROR_PAGE = "503 Service Unavailable. The server is temporarily unable to service your request."
 

@@ -5,6 +5,8 @@ import pytest
 from pipeline.errors import GateError
 from tests.support import needs, texts
 
+pytestmark = pytest.mark.long
+
 
 def topics(stats):
     return {item["topic"]: item["message"] for item in stats["attention"]}

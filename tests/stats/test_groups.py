@@ -39,6 +39,7 @@ def as_normalized(text, name):
     return unicodedata.normalize("NFD", text) if name == "bert" else text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "tinyllama-v1.1"])
 def test_the_figures_of_each_group(new_mill, name):
     mill = new_mill(needs.tokenizer(name))
@@ -65,6 +66,7 @@ def test_the_figures_of_each_group(new_mill, name):
             assert (found["am"]["text_lost"] > 0.2) == (name in ("bert", "t5"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1280, 360])
 def test_the_table_has_a_cell_for_each_group_and_output(mill, width):
     write_corpus(mill)

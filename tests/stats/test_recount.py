@@ -14,6 +14,8 @@ from pipeline.read import batch as batches
 from tests.support import needs, oracle, texts, tiny
 from tests.support.mill import timeless
 
+pytestmark = pytest.mark.long
+
 TEXTS = texts.real(12) + texts.awkward(200) + ["word " * 9000]
 WHITE_SPACE = re.compile("[\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]+")
 

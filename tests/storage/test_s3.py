@@ -44,6 +44,7 @@ def result(mill):
     return pipeline.load(mill.keys["output__dir"]).to_list(), timeless(mill.statistics())
 
 
+@pytest.mark.slow
 def test_s3_gives_the_rows_of_a_local_run_and_refreshes_by_etag(cloud, s3, bucket, relay):
     mill, expected = cloud
     first = mill.cli(corpus__split_mb=0.05)
@@ -123,6 +124,7 @@ def test_wrong_places_get_a_message(mill, bucket):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_conflict_is_no_lost_race(mill, bucket, relay):
     body, refused = b"<Error><Code>ConditionalRequestConflict</Code><Message>again</Message></Error>", set()
 
@@ -135,9 +137,11 @@ def test_a_conflict_is_no_lost_race(mill, bucket, relay):
     relay.answer = conflict
     mill.write("a.jsonl", ["text"])
     done = mill.cli(output__dir=f"{bucket}/out")
-    assert (done.returncode, len(refused)) == (0, 3), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert {key.rpartition("/")[2] for key in refused} == {"lease.json", "manifest.json", "state.json", "history.jsonl"}
 
 
+@pytest.mark.slow
 def test_gc_aborts_the_uploads_that_a_kill_left_and_no_others(mill, bucket, s3):
     mill.write("a.jsonl", ["text"])
     mill.run(output__dir=f"{bucket}/out", workers=1)

@@ -66,6 +66,7 @@ def test_one_holder_at_a_time(storage, root):
         pass
 
 
+@pytest.mark.slow
 def test_refresh_verify_gc_load_and_pack(mill, root):
     mill.keys["output__dir"] = root
     mill.write("a.jsonl", ["one", "two"])
@@ -98,6 +99,7 @@ def test_a_place_with_other_files_is_refused(mill, storage, root):
     assert set(storage.children()) <= {"thesis.pdf", ".tokenmill"}
 
 
+@pytest.mark.slow
 def test_two_publishers_that_race_leave_one_whole_snapshot(mill, root, monkeypatch):
     """With the lock out of action, as after a lapsed lease, the conditional writes alone decide."""
     mill.keys["output__dir"] = root

@@ -12,6 +12,8 @@ import pipeline
 from pipeline.errors import RefusedError
 from pipeline.storage.disk import DiskStorage
 
+pytestmark = pytest.mark.long
+
 
 def failing_with(number):
     def call(*arguments, **options):

@@ -21,7 +21,8 @@ ANSWERS = [f"Answer {number} is long." * 8 for number in range(16)]
 
 def outside_make(**more):
     """The environment of a reader's shell. The tests themselves run under make."""
-    own = {key: value for key, value in os.environ.items() if not key.startswith(("MAKE", "MFLAGS", "ARGS"))}
+    from_make = ("MAKE", "MFLAGS", "ARGS", "OUT", "PACKED", "MEGATRON")
+    own = {key: value for key, value in os.environ.items() if not key.startswith(from_make)}
     return own | {"PATH": f"{Path(sys.executable).parent}:{own['PATH']}"} | more
 
 

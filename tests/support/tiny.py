@@ -35,8 +35,8 @@ def template(single, pair="$A $B", ids=None):
 
 
 def files(filler=0):
-    """The JSON files by name. `filler` adds entries that no text produces, to reach large ids."""
-    entries = [*SPECIALS, *(f"filler{n}" for n in range(filler)), *ALPHABET, *map("".join, MERGES)]
+    """The JSON files by name. `filler` adds spare entries that no text produces, to reach large ids."""
+    entries = [*SPECIALS, *(f"unused{n}" for n in range(filler)), *ALPHABET, *map("".join, MERGES)]
     tokenizer = {
         "version": "1.0",
         "truncation": None,

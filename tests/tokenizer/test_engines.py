@@ -23,6 +23,8 @@ from tests.support.mill import configure
 from tests.support.parity import assert_engines_agree, assert_same
 from tests.support.sweeps import sweep
 
+pytestmark = pytest.mark.long
+
 FAST = [
     "gpt2",
     "roberta",

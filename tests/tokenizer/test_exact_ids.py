@@ -7,6 +7,8 @@ import pytest
 from tests.support import needs, oracle, texts, tiny
 from tests.support.mill import read_table
 
+pytestmark = pytest.mark.long
+
 # The EOS that a document gets beyond its tokenizer's template.
 EXTRA_EOS = {"gpt2": 50256, "roberta": None, "bert": None, "t5": None, "pythia": 0, "tinyllama-v1.1": 2}
 BOS = {"roberta": 0, "tinyllama-v1.1": 1}

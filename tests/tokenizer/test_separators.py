@@ -8,6 +8,8 @@ from pipeline.errors import ConfigError, RefusedError, TokenizerError
 from tests.support import needs, oracle, tiny
 from tests.support.mill import as_first_released
 
+pytestmark = pytest.mark.long
+
 
 def configured(mill, name, **files):
     content = {"tokenizer.json": (needs.tokenizer(name) / "tokenizer.json").read_text()}
@@ -59,6 +61,7 @@ def test_harmonys_return_ends_a_turn(mill):
     assert "eos-is-end-of-turn" in warnings(mill)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "ids", "warned"),
     [
@@ -116,6 +119,7 @@ def test_an_output_of_the_first_release_loses_its_doubled_bos_in_a_refresh(mill)
     assert mill.run().status == "unchanged"
 
 
+@pytest.mark.slow
 def test_a_pattern_that_backtracks_is_named(mill):
     files = tiny.files()
     split = {"type": "Split", "pattern": {"Regex": "(a|aa)+(?=b)|."}, "behavior": "Isolated", "invert": False}

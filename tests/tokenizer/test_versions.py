@@ -15,6 +15,7 @@ def old(mill, **keys):
     return subprocess.run(words, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_refresh_under_the_other_version_is_refused_only_where_rows_could_differ(mill):
     mill.write("a.jsonl", ["one\u061dtwo"])
     mill.run()

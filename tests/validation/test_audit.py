@@ -152,6 +152,7 @@ print(json.dumps(ids))
 """
 
 
+@pytest.mark.slow
 def test_each_class_is_rebuilt_as_transformers_does_it(tmp_path):
     python = needs.environment("oracle", "test")
     cases = [

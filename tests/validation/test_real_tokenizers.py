@@ -30,6 +30,7 @@ def rules(result, severity):
     return {finding.rule for finding in result.findings if finding.severity == severity}
 
 
+@pytest.mark.slow
 def test_every_folder_gets_the_right_verdict():
     names = [*needs.HUB, *(folder.name for folder in needs.shared("real-tokenizers").glob("*/"))]
     assert set(DEFECTS) < set(names)

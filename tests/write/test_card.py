@@ -9,6 +9,8 @@ import yaml
 from pipeline import MixSource
 from tests.support import formats, tiny
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def packed(mill):

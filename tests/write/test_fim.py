@@ -47,6 +47,7 @@ def spelled(ids):
     return "".join(vocabulary[id] for id in ids)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(
     length=st.integers(32, 600),
@@ -80,6 +81,7 @@ def test_each_copy_is_split_differently_and_inside_tokens_too(mill, tmp_path):
     assert max(map(len, pieces)) > 100 + 3 + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "given", "markers"),
     [

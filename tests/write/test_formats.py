@@ -15,6 +15,8 @@ from pipeline.tokenizer.files import read_files
 from pipeline.tokenizer.spec import Spec
 from tests.support import needs, texts, tiny
 
+pytestmark = pytest.mark.long
+
 
 def megatron(stem):
     index = stem.with_suffix(".idx").read_bytes()

@@ -13,6 +13,8 @@ from pipeline.write.layouts import unpack
 from tests.support.mill import read_table
 from tests.support.talks import TEMPLATE, talk, write
 
+pytestmark = pytest.mark.long
+
 ONE_A_ROW = [{"pack__layout": "labels"}, {"pack__strategy": "none"}]
 
 

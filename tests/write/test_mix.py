@@ -14,6 +14,8 @@ from tests.support import formats, tiny
 from tests.support.manual import TEMPLATE
 from tests.support.mill import cli, read_table
 
+pytestmark = pytest.mark.long
+
 SIZES = {"a": 120, "b": 40, "c": 15}
 
 
@@ -40,6 +42,7 @@ def documents(mill):
     return {tuple(row["input_ids"]) for row in mill.rows()}
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(
     weights=st.tuples(st.integers(1, 9), st.integers(1, 9)),

@@ -21,6 +21,8 @@ from tests.support import tiny
 from tests.support.crashes import crash_at
 from tests.support.mill import contents, read_table
 
+pytestmark = pytest.mark.long
+
 
 def documents(count, seed=0):
     rng = random.Random(seed)
@@ -58,6 +60,7 @@ def joined(rows):
     return found
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     strategy=st.sampled_from(["concat", "best_fit"]),

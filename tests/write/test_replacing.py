@@ -17,6 +17,8 @@ from tests.support import formats, needs
 from tests.support.crashes import crash_at
 from tests.support.mill import cli, contents, read_table
 
+pytestmark = pytest.mark.long
+
 
 def write(mill, count, name="a.jsonl"):
     mill.write(name, formats.lines({"id": f"d{n}", "text": f"text {n} of {name}"} for n in range(count)))

@@ -16,6 +16,8 @@ from tests.support import formats
 from tests.support.crashes import crash_at
 from tests.support.mill import cli, configure, contents
 
+pytestmark = pytest.mark.long
+
 
 def grow(mill, count):
     """Publish a snapshot of the output with this many documents."""
@@ -254,6 +256,7 @@ def test_a_node_that_syncs_by_size_gets_the_current_pack(five_packs, tmp_path, l
     )
 
 
+@pytest.mark.slow
 def test_a_node_that_syncs_by_size_gets_the_current_output(mill):
     node = mill.folder / "node"
     for text in ("aaaa", "bbbb", "cccc"):
@@ -264,6 +267,7 @@ def test_a_node_that_syncs_by_size_gets_the_current_output(mill):
         assert (node / name).read_bytes() == (mill.out / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_snapshots_of_a_pack_in_a_bucket(mill, bucket):
     keys = {"pack__dir": f"{bucket}/packed", "pack__strategy": "none", "workers": 1}
     for count in (2, 3):

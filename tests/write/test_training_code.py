@@ -13,6 +13,8 @@ from pipeline.cli.text_derived import pack_lines
 from pipeline.errors import RefusedError
 from tests.support import manual, needs, texts, tiny
 
+pytestmark = pytest.mark.long
+
 # Megatron takes uint16 below 65,500 entries, although up to 65,536 would fit.
 DTYPES = [(0, "uint16"), (65_250, "int32"), (70_000, "int32")]
 

@@ -10,6 +10,8 @@ from pipeline.execution.cpus import cgroup_quotas, usable_cpus
 from tests.support import texts
 from tests.support.needs import ROOT
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def sharded(mill):
@@ -46,6 +48,7 @@ def test_a_corpus_that_changes_between_tasks_loses_and_doubles_nothing(sharded):
     assert sharded.result() == sharded.from_scratch()
 
 
+@pytest.mark.slow
 def test_the_driver_reads_no_receipt_when_nothing_changed(sharded):
     sharded.run()
     command = [sys.executable, ROOT / "scripts/bench/simulate.py", sharded.out, "3000"]
