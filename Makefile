@@ -128,7 +128,10 @@ test-quick: $(VENV)/.dev ## Run the quick tests only, for use while editing
 
 test-beside: $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the tokenizer tests in environments that also have transformers
 	$(ORACLE)/bin/pytest -n 4 --dist loadgroup tests/tokenizer tests/validation tests/encode tests/write/test_fim.py \
-		tests/commands/test_show.py --ignore tests/tokenizer/test_versions.py -m 'not heavy and not lowest' $(ARGS)
+		tests/commands/test_show.py --ignore tests/tokenizer/test_versions.py --ignore tests/tokenizer/test_extension.py \
+		-m 'not heavy and not lowest' $(ARGS)
+	@# The slow cases of this file load large tokenizers many times, and 0.23 is slow to load them.
+	$(ORACLE)/bin/pytest -n 4 tests/tokenizer/test_extension.py $(ARGS)
 
 test-slow: $(VENV)/.dev $(ORACLE)/.installed $(ORACLE4)/.installed ## Run the slow tests, which try many crashes, tokenizers and servers
 	$(BIN)/pytest -n 4 --dist loadgroup -m slow $(ARGS)
