@@ -54,6 +54,8 @@ if not IS_INSIDE:
         (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "PYTEST_"))}
         environment |= QUIET | {"HOME": str(tmp_path), "TOKENMILL_TEST_NAMESPACE": "1"}
+        # Ray lowers its workers' priority by default, so the tests that run beside this one would starve them.
+        environment["RAY_worker_niceness"] = "0"
         words = [*namespace(), sys.executable, "-m", "pytest", "-q", "--tb=short", f"--basetemp={tmp_path}/t", __file__]
         done = subprocess.run(words, env=environment, cwd=needs.ROOT, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stdout[-6000:]
