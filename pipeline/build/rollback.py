@@ -211,6 +211,7 @@ class Rollback:
     # Publishing
 
     def _publish(self, history: History) -> Manifest:
+        """Publish a new snapshot that lists the target's parts, and add it to the history."""
         storage = self.output.storage
         current = self._current
         current_stats = current.read_json(STATS, Stats) if current and current.has(STATS) else None

@@ -135,7 +135,7 @@ class CutFinder:
         first_left_out = _last_within(arrays.offsets_of(together.figures[self._measure][order]), room)
         # The rows of a conversation share a key. So if one does not fit, all are left out.
         key = together.keys[order[first_left_out]]
-        below = {stratum: own.figures[:, own.keys < key].sum(axis=1) for stratum, own in in_bin.items()}
+        below = {stratum: listing.figures[:, listing.keys < key].sum(axis=1) for stratum, listing in in_bin.items()}
         return _Cut(int(key), {stratum: before_bin[stratum] + below[stratum] for stratum in point.strata})
 
 

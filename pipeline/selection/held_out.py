@@ -1,5 +1,7 @@
 """Complete the validation split, so that no text in it is trained on: neither in this result, nor in a later one.
 
+A *result* is what one `pack` or `export` writes into its folder. The next one into that folder is a later result.
+
 The hash split (`split.py`) has *drawn* validation documents by looking at each one alone. That is not enough, and three
 more kinds of document are held out here:
 
@@ -13,10 +15,11 @@ copy. Without dedup, 7 and 9 are held out. With near dedup, 7 and 9 are dropped 
 Then the new ledger is written. It has the old keys, and those of the *protected* documents, which are the held-out ones
 and their dropped copies: 2, 7 and 9. A later result knows a document by any of these keys (see `read/identity.py`):
 
-    content    its tokens                          finds it when it has been renamed
-    id         its id                              finds it when it has been edited, even in another file
-    place      its id in its file                  does so where other files use the same ids
-    member     that place in its source of a mix   does so where other sources have the same files too
+    key        made of                          finds the document
+    content    its tokens                       after it has been renamed
+    id         its record id                    after it has been edited, even in another file
+    place      its input file and record id     after it has been edited, if other files use the same record ids
+    member     its mix source, file and id      after it has been edited, if other mix sources have the same files too
 
 The keys `id` and `place` are its *names*. A name that a training document has too is *ambiguous*. It stays out of the
 ledger, or a corpus whose ids are row numbers would lose "row 17" of every file to validation for the sake of one copy.
@@ -129,7 +132,7 @@ class HeldOut:
             survivors = self._read_list(survivor_list).astype(np.int64) - 1  # `_list_survivors` has added 1.
         survivors_here = survivors[(survivors >= span.start) & (survivors < span.end)]
         decisions.statuses[survivors_here - span.start] = Status.VALIDATION
-        decisions = decisions.by_document()
+        decisions = decisions.by_document()  # All rows of a conversation go to the same split.
 
         # A dropped copy of a held-out document is protected too, or it would be trained on once that one is deleted.
         is_dropped_copy = decisions.are_copies & arrays.is_among(decisions.matches, survivors)
@@ -157,7 +160,7 @@ class HeldOut:
         return _BeforeDedup(decisions.by_document().statuses == Status.VALIDATION, len(remembered))
 
     def _refuse_other_split(self, holdouts: list[SpanHoldout]) -> None:
-        """Refuse settings that ask for a split without earlier validation documents.
+        """Refuse settings that ask for a split which would exclude documents that were held out before.
 
         The ledger would keep those held out, but the split would then not be the one that the user has asked for.
         """
@@ -176,7 +179,8 @@ class HeldOut:
         if has_changed and any(holdout.remembered for holdout in holdouts):
             log.warning(
                 "%s drew its validation split by token ids. Those documents stay held out, and others are drawn by "
-                "their ids, which an earlier result may have had in train. To draw as before, set select.split_by=ids",
+                "their record ids, which an earlier result may have had in train. "
+                "To draw as before, set select.split_by=ids, which stands for token ids",
                 self.work.storage.root,
             )
 
@@ -206,7 +210,10 @@ class HeldOut:
         return self.work.write_numbers(prefix, key=all_keys, is_only_key=is_only_key)
 
     def _refuse_unrecognisable(self, old_content_only: Ints, contents: Ints) -> None:
-        """Refuse if a new recipe has changed the tokens of held-out documents that are known by nothing else."""
+        """Refuse if a new recipe has changed the tokens of held-out documents that are known by nothing else.
+
+        A *recipe* is the tokenizer and the settings that an output was made with.
+        """
         recipes = {source.origin.recipe for source in self.sources.inputs}
         still_has_old_recipes = self.ledger.recipes.issubset(recipes)
         if still_has_old_recipes:

@@ -47,6 +47,8 @@ class _Upload(NamedTuple):
 
 
 class S3Storage:
+    """The files below one `s3://` URL."""
+
     folder = None
 
     def __init__(self, root: str) -> None:

@@ -155,6 +155,7 @@ class ExportJob(DerivedJob[ExportFigures]):
         return name.endswith(list(self._format.files)[-1])
 
     def write(self, selection: Selection) -> tuple[ExportFigures, Files]:
+        """Write the documents as fragments in parallel, and then join those into the files of each part."""
         vocabulary_size = self.spec.sources.vocabulary_size
         dtype = self._format.dtype(vocabulary_size)
         blocks = arrange(selection, Order(self._shuffle_seed(), _NO_ROW_LENGTH, traced=False))

@@ -10,7 +10,10 @@ If the template has `{% generation %}` tags, they say where the answers are. Mos
    starts with:                                                   <|im_start|>assistant\n
 3. The answer is the rest, without trailing whitespace:                                  Hello<|im_end|>
 
-The probes also reveal four quirks, each of which has a correction here:
+The *generation prompt* is what the template appends to ask a served model for an answer.
+
+A *probe* is a small sample conversation from `probes.py`, which is rendered to see how the template behaves. The probes
+reveal four quirks, each of which has a correction here:
 
 - *Open-ended answers* (GLM): nothing follows the content, and the next turn's marker is what ends the answer.
 - *An unfinished last answer* (Hunyuan 3): each answer has its end, except the last. It is given the same one.
@@ -54,7 +57,7 @@ class AnswerFinder:
     """Finds the answers in what one template writes. It probes the template when it is built."""
 
     def __init__(self, template: Template, switches: dict[str, Any]) -> None:
-        """Probe the template. `switches` are a record's variables that choose among its modes."""
+        """Probe the template. `switches` are the variables that choose its mode, such as `enable_thinking`."""
         self.template = template
         self.writer = Writer(template, switches)
         # `probes.PLAIN` and `probes.WITH_CALL`, as this template renders them. The latter is None on an error.
@@ -63,7 +66,7 @@ class AnswerFinder:
         self._generation_prompt = self._find_generation_prompt()
         # The four quirks that the module's docstring describes.
         self._missing_last_end = self._find_missing_last_end()
-        self.probe = self._with_last_end(self.probe)
+        self.probe = self._with_last_end(self.probe)  # The remaining quirks are looked for in the corrected probe.
         self._end_of_open_answer, self._end_of_open_call = self._find_ends_of_open_answers()
         self._late_end_of_results = self._find_late_end_of_results()
         self._inline_result_markers = self._find_inline_result_markers()
@@ -107,7 +110,8 @@ class AnswerFinder:
     def require_certainty(self, conversation: Conversation) -> None:
         """Stop the run if the template's answers cannot be found in conversations of this kind.
 
-        Reject the record if its content could be mistaken for the markers around a tool's result.
+        That raises `TokenizerError`. If only this record is at fault, because its content could be mistaken for the
+        markers around a tool's result, it raises `BadConversationError`, which rejects the record.
         """
         if self.doubt:
             raise self._uncertain("", self.doubt)
@@ -133,6 +137,7 @@ class AnswerFinder:
     @cached_property
     def doubt(self) -> str | None:
         """Why the answers of a plain conversation cannot be found with certainty, or None if they can."""
+        # `uses_marks` means that `marking.py` finds the turns, because the template's loop cannot be traced.
         if self.writer.uses_marks and not self._generation_prompt:
             first_question_turn = "".join(self.probe.texts_of(0))
             if doubt := doubt_about_marked_answers(self.probe.text, first_question_turn):
@@ -163,13 +168,13 @@ class AnswerFinder:
         header = self._generation_prompt
         if not turn.startswith(header):  # the prompt may go on with `<think>`, for example, and this turn may not
             header = common_prefix([header, turn[: len(header)]])
-        is_open_ended = self._end_of_open_call if is_call else self._end_of_open_answer
-        if is_open_ended and (next_marker := NEXT_MARKER.match(text, end)):
+        end_if_open = self._end_of_open_call if is_call else self._end_of_open_answer
+        if end_if_open and (next_marker := NEXT_MARKER.match(text, end)):
             return TextSpan(start + len(header), next_marker.end())
         return TextSpan(start + len(header), start + len(turn.rstrip()))
 
     def _with_last_reasoning(self, rendered: Rendered, messages: list[Message]) -> Rendered:
-        """Write the last answer's reasoning after its header. If its turn is not known, planning reports the loss."""
+        """Write the last answer's reasoning after its header. If its turn is unknown, `planning.py` reports that."""
         for index, start, end in rendered.message_spans:
             if index == len(messages) - 1:
                 after_header = self._answer_within(rendered.text, start, end, is_call=False).start
@@ -307,7 +312,7 @@ def _generation_blocks_of(rendered: Rendered, messages: list[Message], answers: 
     if rendered.message_spans:
         block_messages = [_message_at(block.start, rendered.message_spans) for block in blocks]
     elif len(blocks) == len(assistant_indices):
-        # The loop could not be traced, but there is one block for each answer.
+        # `tracing.py` could not follow the template's loop over the messages, but each answer has one block.
         block_messages = assistant_indices
     else:
         raise BadConversationError("only some answers are trained on, and the chat template does not tell them apart")

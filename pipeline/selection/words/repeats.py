@@ -62,7 +62,10 @@ def count_run_characters(hashes: Hashes, lengths: Int64s, offsets: Int64s) -> In
 
 @helper
 def _commonest_run_characters(word_lengths: Int64s, size: int, starts: Int64s, occurrences: Int64s) -> int:
-    """Of runs that are equally common the earliest counts, with a space between its words."""
+    """Return the length of the commonest run, with a space between its words, times how often it occurs.
+
+    Of runs that are equally common, the earliest counts.
+    """
     best_start = 0
     most = 1
     for index, count in enumerate(occurrences):
